@@ -1,0 +1,27 @@
+"""mlirpipe: a PyTorch compiler on upstream MLIR."""
+
+from importlib import import_module
+from typing import Any
+
+from mlirpipe.errors import Error
+
+__version__ = "0.1.0"
+
+# Loaded on first use: `mlirpipe-opt` starts without torch, and `load` works without MLIR.
+_HOMES = {
+    "Pipeline": "mlirpipe.passes.pipeline",
+    "register_pass": "mlirpipe.passes.registry",
+    "count_flops": "mlirpipe.passes.flops",
+}
+
+__all__ = ["Error", *_HOMES]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'mlirpipe' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

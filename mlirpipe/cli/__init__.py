@@ -1,0 +1,1 @@
+"""The mlirpipe and mlirpipe-opt commands."""

@@ -1,0 +1,1 @@
+"""The CPU target: schedules, lowering and object code."""

@@ -1,0 +1,17 @@
+"""The errors that mlirpipe raises."""
+
+
+class Error(Exception):
+    """Base of every error that mlirpipe raises."""
+
+
+class CompileError(Error):
+    """A model, module or kernel could not be compiled."""
+
+
+class InputError(Error, ValueError):
+    """An argument, a file or a tensor is not what was expected."""
+
+
+class OutOfRangeError(Error, IndexError):
+    """A check on the data failed while a kernel ran, such as an index beyond its tensor."""

@@ -1,0 +1,1 @@
+"""The GPU target: schedules, lowering to NVVM and PTX, and the emulator."""

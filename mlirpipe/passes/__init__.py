@@ -1,0 +1,1 @@
+"""Pipelines, schedules and the passes that every target shares."""

@@ -1,0 +1,1 @@
+"""Profiles and the pages and traces made from them."""

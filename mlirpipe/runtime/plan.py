@@ -1,0 +1,95 @@
+"""What the compiler hands the runtime for one compiled subgraph."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal, Protocol
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    import torch
+
+ALIGNMENT = 256
+"""Bytes to which the arena, and every slot in it, is aligned."""
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One launch of a GPU function."""
+
+    entry: str
+    grid: tuple[int, int, int]
+    block: tuple[int, int, int]
+    dynamic_shared_bytes: int
+    arguments: tuple[int, ...]
+    """For each pointer parameter, which of the step's slots it gets; the status word is last."""
+
+
+@dataclass(frozen=True)
+class KernelCode:
+    """One kernel as the machine runs it.
+
+    It takes a pointer for each slot of a step, then one to an int32 status word. A failed check
+    stores its position in `checks`, counted from 1, in that word.
+    """
+
+    code: bytes
+    """An object file for the CPU, PTX for a GPU."""
+    checks: tuple[str, ...] = ()
+    thread_scratch_bytes: int = 0
+    """CPU only: private memory that each thread needs."""
+    launches: tuple[Launch, ...] = ()
+    """GPU only: run in this order."""
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A dense, row-major buffer. A bool takes one byte."""
+
+    space: Literal["input", "output", "weight", "arena"]
+    position: int
+    """Which input, output or weight; in the arena, the offset in bytes."""
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class Step:
+    """One call of a kernel."""
+
+    kernel: str
+    reads: tuple[Slot, ...]
+    writes: tuple[Slot, ...]
+    """The kernel's results, then any workspace that it needs."""
+    scopes: tuple[str, ...] = ()
+    """The scope that does the most work comes first."""
+    flops: int | None = None
+
+    @property
+    def slots(self) -> tuple[Slot, ...]:
+        return self.reads + self.writes
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Kernels, the order to call them in, and where their operands live."""
+
+    target: str
+    """`cpu`, or a GPU architecture such as `sm_80`."""
+    features: tuple[str, ...]
+    """CPU features that the code uses, as LLVM spells them."""
+    kernels: dict[str, KernelCode]
+    steps: tuple[Step, ...]
+    weights: "tuple[torch.Tensor, ...]"
+    """Folded and packed, on the CPU."""
+    arena_bytes: int
+
+
+class Executor(Protocol):
+    """Runs a plan. Safe to call from several threads."""
+
+    def run(self, inputs: "Sequence[torch.Tensor]", outputs: "Sequence[torch.Tensor]") -> None:
+        """Fill `outputs`. The caller has checked shapes and dtypes, and all are contiguous."""
+
+    def time_steps(
+        self, inputs: "Sequence[torch.Tensor]", outputs: "Sequence[torch.Tensor]"
+    ) -> list[float]:
+        """As `run`, and return the seconds that each step took."""

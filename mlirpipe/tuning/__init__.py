@@ -1,0 +1,1 @@
+"""Searches the knobs of each kernel's schedule and stores the best."""
