@@ -1,0 +1,53 @@
+"""A transform-dialect schedule as a stage of a pipeline."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from torch_mlir import ir
+from torch_mlir.dialects.transform import interpreter
+
+from mlirpipe.errors import InputError
+from mlirpipe.passes.context import walk
+from mlirpipe.passes.locations import LocatedError, origin_of
+from mlirpipe.passes.registry import register_pass
+
+
+@register_pass("mlirpipe-apply-schedule")
+@dataclass(frozen=True)
+class ApplySchedule:
+    """Apply a transform-dialect schedule that is kept apart from its payload.
+
+    Give either `file` or `text`. Unlike `--transform-preload-library` followed by
+    `--transform-interpreter`, this can be used many times in one pipeline.
+    """
+
+    text: str = field(default="", metadata={"help": "the schedule itself"})
+    file: Path | None = field(default=None, metadata={"help": "a file that holds the schedule"})
+    entry_point: str = field(
+        default="__transform_main", metadata={"help": "the named sequence to run"}
+    )
+
+    def __post_init__(self) -> None:
+        if bool(self.text) == bool(self.file):
+            raise InputError("give the schedule as either 'file' or 'text'")
+
+    def run(self, payload: ir.OpView) -> None:
+        schedule = ir.Module.parse(self._source(), payload.context)
+        for sequence in walk(schedule, "transform.named_sequence"):
+            if sequence.attributes["sym_name"].value == self.entry_point:
+                break
+        else:
+            raise InputError(f"the schedule has no named sequence '@{self.entry_point}'")
+        try:
+            interpreter.apply_named_sequence(payload, sequence, sequence.parent)
+        except ValueError as error:
+            reason = str(error).partition("Diagnostic message")[2].strip(" :\n") or str(error)
+            raise LocatedError(f"the schedule failed: {reason}", origin_of(payload)) from None
+
+    def _source(self) -> str:
+        if self.file is None:
+            return self.text
+        try:
+            return Path(self.file).read_text(encoding="utf-8-sig")
+        except (OSError, UnicodeError) as error:
+            raise InputError(f"cannot read the schedule '{self.file}': {error}") from None

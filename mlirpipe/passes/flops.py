@@ -1,0 +1,357 @@
+"""Counts of arithmetic and of memory traffic."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from torch_mlir import ir
+from torch_mlir._mlir_libs._mlirDialectsLinalg import get_indexing_maps
+
+from mlirpipe.errors import InputError
+from mlirpipe.passes.context import body, walk
+from mlirpipe.passes.diagnostics import remark
+from mlirpipe.passes.registry import register_pass
+from mlirpipe.passes.symbolic_sizes import (
+    Size,
+    Sizes,
+    ceil_div,
+    maximum,
+    minimum,
+    simplest,
+    sympy,
+)
+
+FLOPS = "mlirpipe.flops"
+DECLARED = "mlirpipe.declared"
+
+Count = Size | None
+"""An int, a sympy expression, or None when unknown."""
+Root = ir.Module | ir.Operation | ir.OpView
+
+_ARITHMETIC_DIALECTS = {"arith", "math", "complex"}
+_FREE_DIALECTS = {
+    *("affine", "bufferization", "builtin", "cf", "func", "index", "linalg", "memref"),
+    *("ml_program", "scf", "shape", "tensor", "transform", "ub", "vector"),
+}
+_FREE_ARITHMETIC = {
+    *("constant", "select", "bitcast", "index_cast", "index_castui", "convertf", "create", "re"),
+    *("im", "extf", "extsi", "extui", "truncf", "trunci", "sitofp", "uitofp", "fptosi", "fptoui"),
+}
+# Flops for each element of the first operand.
+_PER_ELEMENT = {
+    "math.fma": 2,
+    "vector.fma": 2,
+    "vector.reduction": 1,
+    "vector.multi_reduction": 1,
+    "vector.scan": 1,
+    "linalg.softmax": 5,  # maximum, subtract, exp, sum, divide
+}
+_RUN_ONCE = {"scf.execute_region", "scf.reduce", "memref.alloca_scope", "vector.mask"}
+_LONGEST_SUM = 1024
+
+
+def count_flops(root: Root) -> Count:
+    """The flops of a module or of one op: an int, a sympy expression, or None when unknown.
+
+    A multiply-add is 2 and any other arithmetic or math op is 1. Casts, selects, index arithmetic
+    and data movement are free. A module counts the functions that nothing in it calls.
+    """
+    return _Counter().count(_operation(root), Sizes())
+
+
+def count_bytes(root: Root) -> Size:
+    """The least traffic of an op, a function or a module: each tensor read or written once."""
+    op, sizes = _operation(root), Sizes()
+    if op.name == "builtin.module":
+        return sum(count_bytes(function) for function in _entry_points(op))
+    values = [*op.operands, *op.results]
+    if op.name == "func.func":
+        returned = [value for exit in walk(op, "func.return") for value in exit.operands]
+        values = [*body(op).arguments, *returned] if returned or _has_body(op) else []
+    elif op.name.startswith("linalg.") and len(op.results):
+        values = list(op.operands)  # The inits stand for the results.
+    tensors = [value for value in dict.fromkeys(values) if isinstance(value.type, ir.ShapedType)]
+    return simplest(sum(sizes.elements(v) * _element_bytes(v.type.element_type) for v in tensors))
+
+
+@register_pass("mlirpipe-count-flops")
+@dataclass(frozen=True)
+class CountFlops:
+    """Set `mlirpipe.flops` on functions and on the ops that compute.
+
+    A multiply-add is 2 and any other arithmetic or math op is 1. Casts, selects, index arithmetic
+    and data movement are free. A count that depends on dynamic sizes is a string such as
+    `"2*arg0_dim0"`. An external function counts the `mlirpipe.flops` that it or its call declares,
+    as does any op that also has the unit attribute `mlirpipe.declared`. An unknown count is left
+    unset, and a remark names the op that is the cause.
+    """
+
+    def run(self, root: ir.OpView) -> None:
+        counter = _Counter(annotate=True)
+        for function in walk(root, "func.func"):
+            counter.count(function, Sizes())
+        counter.count(root.operation, Sizes())
+
+
+class _Counter:
+    def __init__(self, annotate: bool = False) -> None:
+        self._annotate = annotate
+        self._functions: dict[ir.Operation, tuple[Count, Sizes]] = {}
+        self._unfinished: set[ir.Operation] = set()
+        self._symbols: dict[ir.Operation, dict[str, ir.Operation]] = {}
+        self._payload_depth = 0
+
+    def count(self, op: ir.Operation, sizes: Sizes) -> Count:
+        name = op.name
+        if name == "func.func":
+            return self._function(op)[0]
+        if name == "builtin.module":
+            others = [each for each in _ops(op) if each.name != "func.func"]
+            return _total(self.count(each, sizes) for each in (*_entry_points(op), *others))
+        if DECLARED in op.attributes:
+            return self._declared(op)
+        flops = simplest(self._computed(op, name, sizes))
+        is_linalg = name.startswith("linalg.") and (len(op.regions) or flops != 0)
+        if not self._payload_depth and (flops != 0 or is_linalg or name == "func.call"):
+            self._record(op, flops)
+        return flops
+
+    def _computed(self, op: ir.Operation, name: str, sizes: Sizes) -> Count:
+        dialect, _, mnemonic = name.partition(".")
+        if name in _PER_ELEMENT:
+            return _PER_ELEMENT[name] * sizes.elements(op.operands[0])
+        if dialect in _ARITHMETIC_DIALECTS:
+            if mnemonic in _FREE_ARITHMETIC or _is_index(op.operands[0].type):
+                return 0
+            return sizes.elements(op.results[0])
+        if dialect == "linalg" and len(op.regions):
+            return self._for_each_point(op, sizes)
+        if name == "func.call":
+            return self._call(op, sizes)
+        if name in ("scf.for", "scf.parallel", "scf.forall", "affine.for"):
+            return self._loop(op, sizes)
+        if name in ("vector.contract", "vector.outerproduct"):
+            return _vector_product(op, sizes)
+        if name in ("tensor.generate", "tensor.pad"):
+            return self._generated(op, sizes)
+        if dialect == "transform":
+            return 0
+        if dialect not in _FREE_DIALECTS or name == "func.call_indirect" or "winograd" in name:
+            return self._unknown(op, "mlirpipe has no rule for it")
+        return self._branches(op, sizes) if len(op.regions) else 0
+
+    def _function(self, function: ir.Operation) -> tuple[Count, Sizes]:
+        if function in self._functions:
+            return self._functions[function]
+        sizes = Sizes()
+        if DECLARED in function.attributes or not _has_body(function):
+            return (self._declared(function) if FLOPS in function.attributes else None), sizes
+        self._unfinished.add(function)
+        outer_depth, self._payload_depth = self._payload_depth, 0
+        flops = simplest(self._region(function, 0, sizes))
+        self._payload_depth = outer_depth
+        self._unfinished.remove(function)
+        self._record(function, flops)
+        self._functions[function] = flops, sizes
+        return flops, sizes
+
+    def _region(self, op: ir.Operation, index: int, sizes: Sizes) -> Count:
+        blocks = op.regions[index].blocks
+        flops = _total(self.count(each.operation, sizes) for block in blocks for each in block)
+        if len(blocks) > 1 and flops not in (0, None):
+            return self._unknown(op, "it has branches between blocks")
+        return flops
+
+    def _payload(self, op: ir.Operation, sizes: Sizes) -> Count:
+        """The flops for one element. The scalar ops that do them are not annotated."""
+        self._payload_depth += 1
+        flops = self._region(op, 0, sizes)
+        self._payload_depth -= 1
+        return flops
+
+    def _for_each_point(self, op: ir.Operation, sizes: Sizes) -> Count:
+        flops = self._payload(op, sizes)
+        if flops in (0, None):
+            return flops
+        maps = [attribute.value for attribute in get_indexing_maps(op)]
+        return flops * _points(maps, op.operands, sizes)
+
+    def _generated(self, op: ir.Operation, sizes: Sizes) -> Count:
+        flops = self._payload(op, sizes)
+        if flops in (0, None):
+            return flops
+        copied = sizes.elements(op.operands[0]) if op.name == "tensor.pad" else 0
+        return flops * (sizes.elements(op.results[0]) - copied)
+
+    def _call(self, call: ir.Operation, sizes: Sizes) -> Count:
+        name = call.attributes["callee"].value
+        callee = self._lookup(call, name)
+        if callee in self._unfinished:
+            return self._unknown(call, f"'@{name}' is recursive")
+        if callee is None or not (_has_body(callee) or FLOPS in callee.attributes):
+            if FLOPS in call.attributes:
+                return self._declared(call)
+            return self._unknown(call, f"'@{name}' is external and declares no '{FLOPS}'")
+        flops, inner = self._function(callee)
+        if flops is None or isinstance(flops, int):
+            return flops
+        actual = {
+            symbol: sizes.of(call.operands[number], dim)
+            for symbol, (number, dim) in inner.arguments.items()
+        }
+        # The callee's other symbols must not be taken for the caller's of the same name.
+        for symbol in flops.free_symbols - set(actual):
+            actual[symbol] = sympy().Symbol(f"{name}_{symbol}", integer=True, nonnegative=True)
+        return flops.subs(actual, simultaneous=True)
+
+    def _lookup(self, op: ir.Operation, name: str) -> ir.Operation | None:
+        while op.name != "builtin.module" and op.parent is not None:
+            op = op.parent.operation
+        if op not in self._symbols:
+            functions = [each for each in _ops(op) if each.name == "func.func"]
+            self._symbols[op] = {_symbol_name(function): function for function in functions}
+        return self._symbols[op].get(name)
+
+    def _loop(self, loop: ir.Operation, sizes: Sizes) -> Count:
+        flops = self._region(loop, 0, sizes)
+        if flops in (0, None):
+            return flops
+        ranges = zip(body(loop).arguments, *_bounds(loop, sizes), strict=False)
+        for variable, lower, upper, step in reversed(list(ranges)):
+            if step == 0:
+                return self._unknown(loop, "its step is zero")
+            flops = _sum_over(flops, sizes.variable(variable), lower, upper, step)
+        return flops
+
+    def _branches(self, op: ir.Operation, sizes: Sizes) -> Count:
+        counts = [self._region(op, index, sizes) for index in range(len(op.regions))]
+        if None in counts or op.name in _RUN_ONCE or not any(count != 0 for count in counts):
+            return _total(counts)
+        if op.name in ("scf.if", "affine.if", "scf.index_switch") and len(set(counts)) == 1:
+            return counts[0]
+        return self._unknown(op, "how often its body runs is only known at run time")
+
+    def _declared(self, op: ir.Operation) -> Count:
+        declared = op.attributes[FLOPS] if FLOPS in op.attributes else None  # noqa: SIM401
+        if isinstance(declared, ir.IntegerAttr) and declared.value >= 0:
+            return int(declared.value)
+        return self._unknown(op, f"its '{FLOPS}' is not a non-negative integer")
+
+    def _unknown(self, op: ir.Operation, reason: str) -> Count:
+        if self._annotate:
+            remark(op, f"the flop count of '{op.name}' is unknown: {reason}")
+        return None
+
+    def _record(self, op: ir.Operation, flops: Count) -> None:
+        if not self._annotate:
+            return
+        if isinstance(flops, int) and flops < 2**63:
+            op.attributes[FLOPS] = ir.IntegerAttr.get(ir.IntegerType.get_signless(64), flops)
+        elif flops is not None:
+            op.attributes[FLOPS] = ir.StringAttr.get(str(flops))
+        elif FLOPS in op.attributes:
+            del op.attributes[FLOPS]
+
+
+def _operation(root: Root) -> ir.Operation:
+    if not isinstance(root, Root):
+        raise InputError(f"expected an ir.Module or one of its ops, but got {type(root).__name__}")
+    return root.operation
+
+
+def _ops(op: ir.Operation) -> list[ir.Operation]:
+    return [each.operation for each in body(op)]
+
+
+def _has_body(function: ir.Operation) -> bool:
+    return len(function.regions[0].blocks) > 0
+
+
+def _symbol_name(function: ir.Operation) -> str:
+    return function.attributes["sym_name"].value
+
+
+def _entry_points(module: ir.Operation) -> list[ir.Operation]:
+    """The functions that nothing else calls, or all public ones if they call each other."""
+    functions = [op for op in _ops(module) if op.name == "func.func" and _has_body(op)]
+    called = {
+        call.attributes["callee"].value
+        for function in (functions if len(functions) > 1 else [])
+        for call in walk(function, "func.call")
+        if call.attributes["callee"].value != _symbol_name(function)
+    }
+    uncalled = [function for function in functions if _symbol_name(function) not in called]
+    return uncalled or functions
+
+
+def _total(counts: Iterable[Count]) -> Count:
+    every = list(counts)  # All are counted, so that each unknown op gets its remark.
+    return None if any(count is None for count in every) else simplest(sum(every))
+
+
+def _is_index(kind: ir.Type) -> bool:
+    return isinstance(getattr(kind, "element_type", kind), ir.IndexType)
+
+
+def _element_bytes(kind: ir.Type) -> int:
+    if isinstance(kind, ir.ComplexType):
+        return 2 * _element_bytes(kind.element_type)
+    if isinstance(kind, ir.VectorType):
+        return math.prod(kind.shape) * _element_bytes(kind.element_type)
+    return ceil_div(getattr(kind, "width", 64), 8)
+
+
+def _points(maps: list[ir.AffineMap], operands: Iterable[ir.Value], sizes: Sizes) -> Size:
+    """The size of the iteration space. A static size wins over a dynamic one for the same loop."""
+    extents: dict[int, Size] = {}
+    dynamic: dict[int, tuple[ir.Value, int]] = {}
+    for affine_map, operand in zip(maps, operands, strict=False):
+        shape = getattr(operand.type, "shape", ())
+        for dim, result in enumerate(affine_map.results):
+            if not isinstance(result, ir.AffineDimExpr):
+                continue
+            if shape[dim] >= 0:
+                extents[result.position] = shape[dim]
+            else:
+                dynamic.setdefault(result.position, (operand, dim))
+    unsized = [sizes.of(*source) for loop, source in dynamic.items() if loop not in extents]
+    return math.prod([*extents.values(), *unsized])
+
+
+def _vector_product(op: ir.Operation, sizes: Sizes) -> Size:
+    if op.name == "vector.outerproduct":
+        return (len(op.operands) - 1) * sizes.elements(op.results[0])
+    maps = [attribute.value for attribute in op.attributes["indexing_maps"]]
+    return 2 * _points(maps, op.operands, sizes)
+
+
+def _bounds(loop: ir.Operation, sizes: Sizes) -> tuple[list[Size], ...]:
+    """The lower bounds, upper bounds and steps of a loop's variables."""
+    view = loop.opview
+    if loop.name == "affine.for":
+        lower = sizes.apply(view.lowerBoundMap.value, view.lowerBoundOperands)
+        upper = sizes.apply(view.upperBoundMap.value, view.upperBoundOperands)
+        return [maximum(*lower)], [minimum(*upper)], [view.step.value]
+    if loop.name == "scf.forall":
+        return (
+            sizes.mixed(list(view.staticLowerBound), view.dynamicLowerBound),
+            sizes.mixed(list(view.staticUpperBound), view.dynamicUpperBound),
+            sizes.mixed(list(view.staticStep), view.dynamicStep),
+        )
+    if loop.name == "scf.for":
+        return tuple([sizes.of(bound)] for bound in loop.operands[:3])
+    return tuple([*map(sizes.of, part)] for part in (view.lowerBound, view.upperBound, view.step))
+
+
+def _sum_over(flops: Size, variable: Count, lower: Size, upper: Size, step: Size) -> Size:
+    trips = simplest(ceil_div(upper - lower, step))
+    trips = max(trips, 0) if isinstance(trips, int) else trips
+    if variable not in getattr(flops, "free_symbols", ()):
+        return flops * trips
+    # The body depends on the loop's variable: a ragged last tile, or a triangular loop.
+    if isinstance(trips, int) and trips <= _LONGEST_SUM:
+        terms = (flops.xreplace({variable: lower + trip * step}) for trip in range(trips))
+        return simplest(sum(terms))
+    each = flops.subs(variable, lower + variable * step)
+    total = sympy().Sum(each, (variable, 0, trips - 1))
+    return simplest(total.doit()) if each.is_polynomial(variable) else total
