@@ -1,0 +1,68 @@
+"""One data-sheet GPU for each architecture: limits to compile within, speeds to estimate with."""
+
+from dataclasses import dataclass
+
+from mlirpipe.errors import InputError
+
+WARP_SIZE = 32
+REGISTERS_PER_MULTIPROCESSOR = 65536
+SECTOR_BYTES = 32
+"""Global memory moves in aligned sectors of this size."""
+
+_KIB = 1024
+
+
+@dataclass(frozen=True)
+class GpuSpec:
+    arch: str
+    name: str
+    multiprocessors: int
+    clock_hz: float
+    memory_bytes_per_second: float
+    fma_per_clock: int
+    """f32 multiply-adds of one multiprocessor."""
+    tensor_fma_per_clock: int
+    """Dense f16 multiply-adds, with f32 accumulation, of one multiprocessor."""
+    shared_bytes: int
+    """Of one multiprocessor. The driver keeps 1 KiB of it for each block."""
+    resident_threads: int
+    resident_blocks: int
+
+    @property
+    def capability(self) -> int:
+        return int(self.arch.removeprefix("sm_"))
+
+    @property
+    def block_shared_bytes(self) -> int:
+        return self.shared_bytes - _KIB
+
+    def blocks_per_multiprocessor(self, threads: int, registers: int, shared_bytes: int) -> int:
+        """How many blocks are resident at once; 0 if even one does not fit."""
+        warps = -(-threads // WARP_SIZE)
+        warp_registers = -(-registers // 8) * 8 * WARP_SIZE
+        return min(
+            self.resident_blocks,
+            self.resident_threads // (warps * WARP_SIZE),
+            REGISTERS_PER_MULTIPROCESSOR // max(warps * warp_registers, 1),
+            self.shared_bytes // (shared_bytes + _KIB),
+        )
+
+
+SPECS = {
+    spec.arch: spec
+    for spec in (
+        GpuSpec("sm_80", "A100 SXM 80 GB", 108, 1.41e9, 2039e9, 64, 1024, 164 * _KIB, 2048, 32),
+        GpuSpec("sm_86", "RTX 3090", 82, 1.695e9, 936e9, 128, 256, 100 * _KIB, 1536, 16),
+        GpuSpec("sm_87", "Jetson AGX Orin", 16, 1.3e9, 204.8e9, 128, 1024, 164 * _KIB, 1536, 16),
+        GpuSpec("sm_89", "RTX 4090", 128, 2.52e9, 1008e9, 128, 256, 100 * _KIB, 1536, 24),
+        GpuSpec("sm_90", "H100 SXM", 132, 1.83e9, 3350e9, 128, 2048, 228 * _KIB, 2048, 32),
+        GpuSpec("sm_100", "B200", 148, 1.86e9, 7700e9, 128, 4096, 228 * _KIB, 2048, 32),
+        GpuSpec("sm_120", "RTX 5090", 170, 2.41e9, 1792e9, 128, 256, 100 * _KIB, 1536, 24),
+    )
+}
+
+
+def spec_of(arch: str) -> GpuSpec:
+    if arch not in SPECS:
+        raise InputError(f"unknown GPU architecture {arch!r}: choose one of {', '.join(SPECS)}")
+    return SPECS[arch]
