@@ -1,5 +1,6 @@
 """A transform-dialect schedule as a stage of a pipeline."""
 
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from torch_mlir.dialects.transform import interpreter
 from mlirpipe.errors import InputError
 from mlirpipe.passes.context import walk
 from mlirpipe.passes.locations import LocatedError, origin_of
+from mlirpipe.passes.parsing import parse_module
 from mlirpipe.passes.registry import register_pass
 
 
@@ -32,7 +34,7 @@ class ApplySchedule:
             raise InputError("give the schedule as either 'file' or 'text'")
 
     def run(self, payload: ir.OpView) -> None:
-        schedule = ir.Module.parse(self._source(), payload.context)
+        schedule = parse_module(self._source(), str(self.file or "<schedule>"), payload.context)
         for sequence in walk(schedule, "transform.named_sequence"):
             if sequence.attributes["sym_name"].value == self.entry_point:
                 break
@@ -41,8 +43,7 @@ class ApplySchedule:
         try:
             interpreter.apply_named_sequence(payload, sequence, sequence.parent)
         except ValueError as error:
-            reason = str(error).partition("Diagnostic message")[2].strip(" :\n") or str(error)
-            raise LocatedError(f"the schedule failed: {reason}", origin_of(payload)) from None
+            raise _located(str(error), payload) from None
 
     def _source(self) -> str:
         if self.file is None:
@@ -51,3 +52,13 @@ class ApplySchedule:
             return Path(self.file).read_text(encoding="utf-8-sig")
         except (OSError, UnicodeError) as error:
             raise InputError(f"cannot read the schedule '{self.file}': {error}") from None
+
+
+def _located(report: str, payload: ir.OpView) -> LocatedError:
+    """The bindings give the interpreter's diagnostics only as text: `at loc(...): message`."""
+    first = re.search(r"at (loc\(.*?\)): (.*)", report)
+    if first is None:
+        return LocatedError(report, origin_of(payload))
+    # The bindings can parse a location only as part of an op.
+    located = ir.Module.parse(f"module {{}} {first[1]}", payload.context)
+    return LocatedError(first[2], origin_of(located.operation))

@@ -22,12 +22,19 @@ class Diagnostic(NamedTuple):
 
     @classmethod
     def from_mlir(cls, diagnostic: ir.Diagnostic | ir.DiagnosticInfo) -> "Diagnostic":
+        # A caught error's location has the base class until it is made again.
+        location = ir.Location.from_attr(diagnostic.location.attr, diagnostic.location.context)
         return cls(
             diagnostic.severity.name.lower(),
             diagnostic.message,
-            next(iter(origins(diagnostic.location)), Origin()),
+            next(iter(origins(location)), Origin()),
             tuple(cls.from_mlir(note) for note in diagnostic.notes),
         )
+
+    def without_op(self) -> "Diagnostic":
+        """Without the note in which MLIR prints the whole op."""
+        notes = (note for note in self.notes if not note.message.startswith("see current op"))
+        return self._replace(notes=tuple(notes))
 
 
 class PassError(LocatedError):
@@ -42,8 +49,8 @@ class PassError(LocatedError):
 
     @classmethod
     def of(cls, stage: str, diagnostics: list[Diagnostic]) -> "PassError":
-        first = diagnostics[0] if diagnostics else Diagnostic("error", "it gave no reason")
-        error = cls(first.message, first.origin)
+        diagnostics = diagnostics or [Diagnostic("error", f"'{stage}' gave no reason for failing")]
+        error = cls(diagnostics[0].message, diagnostics[0].origin)
         error.stage, error.diagnostics = stage, tuple(diagnostics)
         return error
 

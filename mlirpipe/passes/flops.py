@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from torch_mlir import ir
 from torch_mlir._mlir_libs._mlirDialectsLinalg import get_indexing_maps
@@ -26,7 +27,7 @@ DECLARED = "mlirpipe.declared"
 
 Count = Size | None
 """An int, a sympy expression, or None when unknown."""
-Root = ir.Module | ir.Operation | ir.OpView
+Root: TypeAlias = ir.Module | ir.Operation | ir.OpView
 
 _ARITHMETIC_DIALECTS = {"arith", "math", "complex"}
 _FREE_DIALECTS = {

@@ -70,7 +70,7 @@ def _choices(kind: Any) -> dict[str, Any] | None:
     if typing.get_origin(kind) is Literal:
         return {str(choice): choice for choice in typing.get_args(kind)}
     if isinstance(kind, enum.EnumType):
-        return {name.lower(): member for name, member in kind.__members__.items()}
+        return {name.lower(): kind[name] for name in kind.__members__}
     return None
 
 

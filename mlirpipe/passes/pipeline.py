@@ -56,7 +56,7 @@ class Pipeline:
         if not isinstance(module, ir.Module | ir.Operation | ir.OpView):
             raise InputError(f"a pipeline runs on an ir.Module, not on {type(module).__name__}")
         try:
-            Runner(verify_each).run(self._stages, module.operation)  # type: ignore[attr-defined]
+            Runner(verify_each).run(self._stages, module.operation)
         except PassError as error:
             if remake_input is not None:
                 leave_reproducer(error, self._stages, remake_input())

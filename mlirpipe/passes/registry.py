@@ -123,15 +123,16 @@ def register_pass(name: Any = None, *, anchor: str | None = None) -> Any:
 
 def info_of(instance: Any) -> PassInfo:
     """The record of a pass, which need not be registered."""
-    cls = type(instance)
+    return _info_of_class(type(instance))
+
+
+def _info_of_class(cls: type) -> PassInfo:
     return vars(cls).get("__pass__") or PassInfo(_dashed(cls.__name__), cls)
 
 
 def instantiate(definition: Any) -> Any:
     """The pass that a class or function defines, with its default options."""
-    if isinstance(definition, type):
-        return definition()
-    return _as_class(definition)()
+    return _info_of_class(_as_class(definition)).create("")
 
 
 def find_pass(name: str) -> PassInfo | None:
@@ -143,6 +144,12 @@ def find_pass(name: str) -> PassInfo | None:
 def all_passes() -> list[PassInfo]:
     _import_builtin_passes()
     return [_registered[name] for name in sorted(_registered)]
+
+
+@functools.cache
+def upstream_names() -> list[str]:
+    """The passes of MLIR and Torch-MLIR. The bindings cannot list them, so they are stored."""
+    return Path(__file__).with_name("upstream_passes.txt").read_text().split()
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
@@ -164,6 +171,8 @@ def _claim_name(info: PassInfo) -> None:
     taken = _registered.get(info.name) if info.is_builtin else find_pass(info.name)
     if taken is not None and taken.is_builtin:
         raise InputError(f"the name '{info.name}' is taken by one of mlirpipe's own passes")
+    if info.name in upstream_names():
+        raise InputError(f"the name '{info.name}' is taken by an upstream pass")
     _registered[info.name] = info
 
 

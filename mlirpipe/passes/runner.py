@@ -15,8 +15,9 @@ from mlirpipe.passes.locations import LocatedError, origin_of
 from mlirpipe.passes.stages import ANY_OP, Nested, Stage, anchor_of, name_of
 from mlirpipe.passes.upstream import Upstream
 
-Observer = Callable[[Stage, ir.Operation], contextlib.AbstractContextManager[None]]
-"""Entered around each pass, with the op that it runs on."""
+Setup = Callable[[PassManager], None]
+Observer = Callable[[Stage, ir.Operation], contextlib.AbstractContextManager[Setup | None]]
+"""Entered around each pass, with its op. For an upstream pass it may set up the pass manager."""
 
 _observers: ContextVar[tuple[Observer, ...]] = ContextVar("observers", default=())
 
@@ -51,24 +52,26 @@ class Runner:
                 self.run(stage.stages, child)
             return
         with contextlib.ExitStack() as stack:
-            for observer in _observers.get():
-                stack.enter_context(observer(stage, op))
+            setups = [stack.enter_context(observer(stage, op)) for observer in _observers.get()]
             if isinstance(stage, Upstream):
-                self._run_native([stage], op)
+                self._run_native([stage], op, *filter(None, setups))
             else:
                 self._run_python(stage, op)
 
-    def _run_native(self, stages: list[Stage], op: ir.Operation) -> None:
+    def _run_native(self, stages: list[Stage], op: ir.Operation, *setups: Setup) -> None:
         text = ",".join(_native_text(stage, op.name) for stage in stages)
         try:
             manager = PassManager.parse(f"{op.name}({text})", op.context)
         except ValueError as error:
-            raise InputError(f"cannot run '{text}' on '{op.name}': {error}".strip()) from None
+            raise InputError(str(error).partition("\n")[0]) from None
         manager.enable_verifier(self.verify_each)
+        for setup in setups:
+            setup(manager)
         try:
             manager.run(op)
         except ir.MLIRError as error:
-            raise PassError.of(",".join(map(name_of, stages)), errors_of(error)) from None
+            errors = [_with_nesting_hint(each) for each in errors_of(error)]
+            raise PassError.of(",".join(map(name_of, stages)), errors) from None
 
     def _run_python(self, stage: Stage, op: ir.Operation) -> None:
         name = name_of(stage)
@@ -82,8 +85,8 @@ class Runner:
         try:
             op.verify()
         except ir.MLIRError as error:
-            blame = Diagnostic("note", f"the IR is invalid after pass '{name}'")
-            errors = [each._replace(notes=(*each.notes, blame)) for each in errors_of(error)]
+            blame = f" (after pass '{name}')"
+            errors = [each._replace(message=each.message + blame) for each in errors_of(error)]
             raise PassError.of(name, errors) from None
 
 
@@ -117,6 +120,12 @@ def _diagnose(error: Exception, name: str, op: ir.Operation) -> list[Diagnostic]
         return [Diagnostic("error", str(error), origin_of(op))]
     message = f"pass '{name}' raised {type(error).__name__}: {error}"
     return [Diagnostic("error", message, origin_of(op))]
+
+
+def _with_nesting_hint(error: Diagnostic) -> Diagnostic:
+    if not error.message.startswith("unable to schedule pass"):
+        return error
+    return error._replace(message=f"{error.message} Nest it, as in 'func.func(the-pass)'")
 
 
 def _is_native(stage: Stage) -> bool:

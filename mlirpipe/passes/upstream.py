@@ -3,14 +3,13 @@
 import functools
 import re
 from dataclasses import dataclass
-from importlib import resources
 
 from torch_mlir import ir
 from torch_mlir.passmanager import PassManager
 
 from mlirpipe.errors import InputError
 from mlirpipe.passes import context as _registers_torch_passes  # noqa: F401
-from mlirpipe.passes.registry import all_passes, suggestion
+from mlirpipe.passes.registry import all_passes, suggestion, upstream_names
 
 
 @dataclass(frozen=True)
@@ -30,12 +29,6 @@ class Upstream:
 
     def __str__(self) -> str:
         return f"{self.name}{{{self.options}}}" if self.options else self.name
-
-
-@functools.cache
-def upstream_names() -> list[str]:
-    """For help and suggestions only. The bindings cannot list passes, so the names are stored."""
-    return resources.files(__package__).joinpath("upstream_passes.txt").read_text().split()
 
 
 @functools.cache

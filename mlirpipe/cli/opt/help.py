@@ -1,0 +1,86 @@
+"""`--help`, `--list-passes`, and the pass reference in the docs, all made from the registry."""
+
+import textwrap
+from importlib.metadata import version
+
+import mlirpipe
+from mlirpipe.cli.opt.flags import OPTIONS
+from mlirpipe.passes.options import REQUIRED, Option, spell
+from mlirpipe.passes.registry import PassInfo, all_passes, upstream_names
+
+_NAME_WIDTH = 48
+_REFERENCE_INTRODUCTION = """\
+# Passes
+
+mlirpipe's own passes, for [`mlirpipe-opt`](opt.md) and `Pipeline.parse`. `mlirpipe-opt
+--list-passes` also names those of MLIR and Torch-MLIR. This page is made from the passes'
+docstrings by `python -m mlirpipe.cli.opt.help > docs/passes.md`.
+"""
+
+
+def version_text() -> str:
+    return f"mlirpipe-opt {mlirpipe.__version__}\n  Torch-MLIR {version('torch-mlir')}\n"
+
+
+def help_text() -> str:
+    lines = ["USAGE: mlirpipe-opt [options] [passes] [input file]", "", "Options:"]
+    for option in OPTIONS.values():
+        dashes = "-" if len(option.key) == 1 else "--"
+        lines.append(_row(f"  {dashes}{_usage(option)}", option.help))
+    lines += ["", *_python_passes(), "", "--list-passes adds the passes of MLIR and Torch-MLIR."]
+    return "\n".join(lines) + "\n"
+
+
+def pass_list() -> str:
+    upstream = (f"  --{name}" for name in upstream_names())
+    return "\n".join([*_python_passes(), "", "MLIR and Torch-MLIR passes:", *upstream]) + "\n"
+
+
+def reference() -> str:
+    """The text of docs/passes.md."""
+    sections = [_section(info) for info in all_passes() if info.is_builtin]
+    return "\n".join([_REFERENCE_INTRODUCTION, *sections])
+
+
+def _python_passes() -> list[str]:
+    lines = ["Python passes:"]
+    for info in all_passes():
+        lines.append(_row(f"  --{info.name}", info.summary))
+        for option in info.options.values():
+            details = f"{option.help} ({_default(option)})".lstrip()
+            lines.append(_row(f"      {_usage(option)}", details))
+    return lines
+
+
+def _usage(option: Option) -> str:
+    if option.type is bool:
+        return option.key
+    return f"{option.key}=<{option.type_name.replace(' or ', '|')}>"
+
+
+def _default(option: Option) -> str:
+    if option.default is REQUIRED:
+        return "required"
+    return f"default: {spell(option.default) or 'none'}"
+
+
+def _row(name: str, text: str) -> str:
+    wrapped = f"\n{'':{_NAME_WIDTH + 3}}".join(textwrap.wrap(text, 68))
+    return f"{name:{_NAME_WIDTH}} - {wrapped}" if text else name
+
+
+def _section(info: PassInfo) -> str:
+    lines = [f"## `--{info.name}`", "", info.help, ""]
+    if info.anchor not in (None, "builtin.module"):
+        lines += [f"Runs on each `{info.anchor}`.", ""]
+    if info.options:
+        lines += ["| Option | Type | Default | Meaning |", "|---|---|---|---|"]
+        for option in info.options.values():
+            default = _default(option).removeprefix("default: ")
+            lines.append(f"| `{option.key}` | {option.type_name} | {default} | {option.help} |")
+        lines.append("")
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    print(reference(), end="")

@@ -1,0 +1,111 @@
+"""`count_flops` and `count_bytes`. The rules for each kind of op are tested with lit."""
+
+import pytest
+import sympy
+from torch_mlir import ir
+
+from mlirpipe import Pipeline, count_flops
+from mlirpipe.errors import InputError
+from mlirpipe.passes.context import new_context, walk
+from mlirpipe.passes.flops import count_bytes
+
+MATMUL = """
+func.func @f(%a: tensor<Mx8xf16>, %b: tensor<8x6xf16>, %c: tensor<Mx6xf32>) -> tensor<Mx6xf32> {
+  %0 = linalg.matmul ins(%a, %b : tensor<Mx8xf16>, tensor<8x6xf16>)
+    outs(%c : tensor<Mx6xf32>) -> tensor<Mx6xf32>
+  return %0 : tensor<Mx6xf32>
+}
+"""
+TILE = """
+module attributes {transform.with_named_sequence} {
+  transform.named_sequence @__transform_main(%root: !transform.any_op {transform.readonly}) {
+    %op = transform.structured.match ops{["linalg.matmul"]} in %root
+      : (!transform.any_op) -> !transform.any_op
+    %tile, %loops:3 = transform.structured.tile_using_for %op tile_sizes [4, 4, 3]
+      : (!transform.any_op)
+      -> (!transform.any_op, !transform.any_op, !transform.any_op, !transform.any_op)
+    transform.yield
+  }
+}
+"""
+BUFFERIZE = "one-shot-bufferize{bufferize-function-boundaries}"
+
+
+def parse(text):
+    return ir.Module.parse(text, new_context())
+
+
+@pytest.mark.parametrize("rows", [10, "?"])
+@pytest.mark.parametrize(
+    "stages",
+    [
+        [],
+        ["linalg-generalize-named-ops"],
+        [TILE],
+        [BUFFERIZE, "convert-linalg-to-loops"],
+        [BUFFERIZE, "convert-linalg-to-affine-loops"],
+        [TILE, BUFFERIZE, "convert-linalg-to-parallel-loops"],
+    ],
+    ids=range(6),
+)
+def test_scheduling_does_not_change_the_count(stages, rows):
+    flops = count_flops(Pipeline(stages).run(parse(MATMUL.replace("M", str(rows)))))
+    if rows == "?":
+        (symbol,) = flops.free_symbols
+        assert symbol.name == "arg0_dim0"
+        flops = int(flops.subs(symbol, 10).doit())
+    assert type(flops) is int
+    assert flops == 2 * 10 * 8 * 6
+
+
+def test_dynamic_sizes_are_traced_through_reshapes():
+    module = parse("""
+    func.func @f(%x: tensor<?x4xf32>, %n: index) {
+      %flat = tensor.collapse_shape %x [[0, 1]] : tensor<?x4xf32> into tensor<?xf32>
+      %zero = arith.constant 0.0 : f32
+      %padded = tensor.pad %flat low[1] high[%n] {
+      ^bb0(%i: index):
+        tensor.yield %zero : f32
+      } : tensor<?xf32> to tensor<?xf32>
+      %both = tensor.concat dim(0) %padded, %flat : (tensor<?xf32>, tensor<?xf32>) -> tensor<?xf32>
+      %0 = math.exp %both : tensor<?xf32>
+      return
+    }""")
+    assert isinstance(count_flops(module), sympy.Expr)
+    assert str(count_flops(module)) == "8*arg0_dim0 + arg1 + 1"
+
+
+def test_module_counts_a_callee_once_for_each_call():
+    module = parse("""
+    func.func @leaf(%x: f32) {
+      %0 = arith.addf %x, %x : f32
+      return
+    }
+    func.func @main(%x: f32) {
+      call @leaf(%x) : (f32) -> ()
+      call @leaf(%x) : (f32) -> ()
+      call @leaf(%x) : (f32) -> ()
+      return
+    }""")
+    before = str(module)
+    assert count_flops(module) == 3
+    assert count_flops(walk(module, "func.call")[0]) == 1
+    assert str(module) == before
+
+
+def test_unknown_is_none():
+    module = parse("func.func private @g()\nfunc.func @f() { call @g() : () -> ()\n return }")
+    assert count_flops(module) is None
+    assert [count_flops(function) for function in module.body] == [None, None]
+
+
+def test_bytes():
+    module = parse(MATMUL.replace("M", "10"))
+    inputs, output = 2 * (10 * 8 + 8 * 6), 4 * 10 * 6
+    assert count_bytes(walk(module, "linalg.matmul")[0]) == inputs + output
+    assert count_bytes(module) == inputs + 2 * output
+
+
+def test_rejects_what_is_not_ir():
+    with pytest.raises(InputError, match="but got str"):
+        count_flops(MATMUL)
