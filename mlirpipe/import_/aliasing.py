@@ -1,0 +1,95 @@
+"""Which ops return views, and the in-place ops that can simply be made out-of-place."""
+
+from collections.abc import Hashable
+
+import torch
+from torch import fx
+from torch._ops import OpOverload
+
+from mlirpipe.import_.graph import Graph, argument, call_key, is_item, run_on_meta, spec
+from mlirpipe.import_.tracer import is_composite, out_of_place
+from mlirpipe.runtime.program import TensorSpec
+
+
+class Views:
+    def __init__(self) -> None:
+        self._known: dict[Hashable, bool] = {}
+
+    def __contains__(self, node: fx.Node) -> bool:
+        """Whether the node's result may share memory with one of its operands."""
+        if is_item(node):
+            return node.args[0] in self
+        if not isinstance(node.target, OpOverload):
+            return True
+        if not is_composite(node.target):
+            return node.target.is_view
+        key = call_key(node)
+        if key not in self._known:
+            self._known[key] = _shares_memory(node)
+        return self._known[key]
+
+
+def _shares_memory(node: fx.Node) -> bool:
+    """A composite op such as `reshape` or `dropout` copies or not, depending on its arguments."""
+    try:
+        inputs, returned = run_on_meta(node.target, node)
+    except Exception:  # Any op may refuse tensors with no data, in any way.
+        return True
+    results = returned if isinstance(returned, tuple | list) else [returned]
+    tensors = [result for result in results if isinstance(result, torch.Tensor)]
+    return any(torch._C._is_alias_of(result, tensor) for result in tensors for tensor in inputs)
+
+
+def make_functional(graph: Graph) -> bool:
+    """Rewrite each in-place op whose target nothing else sees. False if any other remains.
+
+    This covers `x += y` and `relu_` for a small part of what general functionalisation costs.
+    """
+    views = Views()
+    for node in graph.calls:
+        if _has_hidden_effect(node):
+            return False
+        if not isinstance(node.target, OpOverload) or not node.target._schema.is_mutable:
+            continue
+        pure = out_of_place(node.target)
+        if pure is None or not _is_private(node, views) or not _gives_same_type(pure, node):
+            return False
+        node.target = pure
+    return True
+
+
+def _has_hidden_effect(node: fx.Node) -> bool:
+    if isinstance(node.target, torch._ops.HigherOrderOperator):
+        return True
+    if not isinstance(node.target, OpOverload) or argument(node, "running_mean") is None:
+        return False
+    return bool(argument(node, "training") or argument(node, "use_input_stats"))
+
+
+def _is_private(write: fx.Node, views: Views) -> bool:
+    """Whether the memory written is an intermediate that is read later only through `write`."""
+    reader, target = write, write.args[0]
+    while isinstance(target, fx.Node) and target.op == "call_function":
+        if any(other > write or other in views for other in target.users if other is not reader):
+            return False
+        if target not in views:
+            return True
+        if len(target.all_input_nodes) != 1:
+            return False
+        reader, target = target, target.all_input_nodes[0]
+    return False
+
+
+def _gives_same_type(pure: OpOverload, node: fx.Node) -> bool:
+    specs = [spec(item) for item in (node, *node.all_input_nodes)]
+    if torch.Tag.nondeterministic_seeded in pure.tags:
+        return False
+    if not all(isinstance(item, TensorSpec) for item in specs):
+        return False
+    if pure in (torch.ops.aten.add.Tensor, torch.ops.aten.relu.default) and len(set(specs)) == 1:
+        return all(isinstance(arg, fx.Node) for arg in node.args)
+    try:
+        result = run_on_meta(pure, node)[1]
+    except Exception:  # As above.
+        return False
+    return TensorSpec.of(result)[:2] == spec(node)[:2]

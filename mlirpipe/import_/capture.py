@@ -1,0 +1,222 @@
+"""Captures a model with `torch.export`."""
+
+import logging
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch._export.utils import _check_input_constraints_for_graph
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.utils import _pytree as pytree
+
+from mlirpipe.errors import CompileError, InputError
+from mlirpipe.import_.aliasing import make_functional
+from mlirpipe.import_.graph import Graph, Weight, copy_graph, is_dynamic, remove_dead_calls
+from mlirpipe.import_.scopes import ScopeNamer
+from mlirpipe.runtime.program import Signature
+from mlirpipe.runtime.runner import Arguments
+from mlirpipe.runtime.structure import contents, flatten, flatten_contents, unflatten
+
+Model = torch.nn.Module | Callable[..., Any] | ExportedProgram
+
+
+def example_arguments(model: Model, args: Any, kwargs: dict[str, Any] | None) -> Arguments:
+    """Check what the user passed to `compile` and its kin."""
+    if not callable(model):
+        kind = type(model).__name__
+        raise InputError(
+            f"the model must be an nn.Module, a function or an ExportedProgram, not {kind}"
+        )
+    if args is None and kwargs is None:
+        if not isinstance(model, ExportedProgram) or model.example_inputs is None:
+            raise InputError("example inputs are needed, as in compile(model, (x,))")
+        args, kwargs = model.example_inputs
+    args = (args,) if isinstance(args, torch.Tensor) else args or ()
+    if not isinstance(args, tuple | list):
+        raise InputError(f"args must be a tuple of example inputs, not {type(args).__name__}")
+    return Arguments.of(tuple(args), dict(kwargs or {}))
+
+
+def capture(model: Model, arguments: Arguments) -> Graph:
+    """The functional graph of `model` for exactly these shapes."""
+    if isinstance(model, ExportedProgram):
+        return _from_exported(model, arguments)
+    signatures = []
+
+    def run(tensors: Any) -> tuple[Any, ...]:
+        signature, leaves = _trace_call(model, arguments, tensors)
+        signatures.append(signature)
+        return tuple(leaves)
+
+    # Tensors that are distinct objects stay distinct inputs, even if one was passed twice.
+    program = export(_FlatModel(model, run), tuple(tensor.detach() for tensor in arguments.tensors))
+    graph = _functional_graph(program, _without_wrapper)
+    graph.signature = signatures[-1]
+    return graph
+
+
+def export(module: torch.nn.Module, *inputs: Any, **options: Any) -> ExportedProgram:
+    try:
+        with _quiet(), torch.inference_mode(False), torch.no_grad():
+            return torch.export.export(module, *inputs, strict=False, **options)
+    except Exception as error:  # It runs the user's code, which may raise anything.
+        cause = next(iter(str(error).strip().splitlines()), "")
+        raise CompileError(
+            f"torch.export could not capture the model: {type(error).__name__}: {cause}"
+            + _advice(error)
+        ) from error
+
+
+def call_arguments(arguments: Arguments, tensors: Sequence[Any], mutables: list[Any]) -> Any:
+    """A copy of the call's `args` and `kwargs` that holds `tensors`."""
+    values = unflatten(arguments.structure, iter(tensors), mutables)
+    count = len(values) - len(arguments.keywords)
+    return values[:count], dict(zip(arguments.keywords, values[count:], strict=True))
+
+
+class _FlatModel(torch.nn.Module):
+    """Takes and returns only tensors, so `torch.export` need not know the classes around them."""
+
+    def __init__(self, model: Callable[..., Any], run: Callable[..., Any]) -> None:
+        super().__init__()
+        owner = getattr(model, "__self__", model)
+        self.model = owner if isinstance(owner, torch.nn.Module) else None
+        self.run = run
+
+    def forward(self, *tensors: torch.Tensor) -> tuple[Any, ...]:
+        return self.run(tensors)
+
+
+def _trace_call(model: Any, arguments: Arguments, tensors: Any) -> tuple[Signature, list[Any]]:
+    mutables: list[Any] = []
+    args, kwargs = call_arguments(arguments, tensors, mutables)
+    before = [contents(container) for container in mutables]
+    result = model(*args, **kwargs)
+
+    def identities(parts: Any) -> list[tuple[Any, int]]:
+        return [(key, id(item)) for part in parts for key, item in part]
+
+    changed = [
+        number
+        for number, old in enumerate(before)
+        if identities(old) != identities(contents(mutables[number]))
+    ]
+    leaves: list[Any] = []
+    structure = flatten(result, leaves, mutables)
+    updates = tuple((n, flatten_contents(mutables[n], leaves, mutables)) for n in changed)
+    return Signature(arguments.structure, arguments.keywords, structure, updates), leaves
+
+
+def _without_wrapper(path: str) -> str:
+    return "" if path == "model" else path.removeprefix("model.")
+
+
+def _from_exported(program: ExportedProgram, arguments: Arguments) -> Graph:
+    args, kwargs = call_arguments(arguments, [t.detach() for t in arguments.tensors], [])
+    try:
+        inputs, structure = program._get_flat_args_with_check(args, kwargs)
+        specs = zip(
+            program.graph.find_nodes(op="placeholder"),
+            program.graph_signature.input_specs,
+            strict=True,
+        )
+        placeholders = [node for node, item in specs if item.kind == InputKind.USER_INPUT]
+        with_paths = [
+            ((pytree.GetAttrKey(n.name),), x) for n, x in zip(placeholders, inputs, strict=True)
+        ]
+        _check_input_constraints_for_graph(placeholders, with_paths, program.range_constraints)
+    except (RuntimeError, ValueError) as error:
+        raise InputError(f"the exported program does not take these inputs: {error}") from error
+    for node, value in zip(placeholders, inputs, strict=True):
+        if isinstance(value, torch.Tensor) and value.dtype != node.meta["val"].dtype:
+            expected = node.meta["val"].dtype
+            raise InputError(
+                f"the exported program takes {expected} for {node.name}, not {value.dtype}"
+            )
+
+    graph = _functional_graph(program, str, inputs)
+    by_tensor = {id(value): node for value, node in zip(inputs, graph.inputs, strict=True)}
+    graph.inputs = [by_tensor[id(tensor)] for tensor in Arguments.of(args, kwargs).tensors]
+    markers = [torch.empty(0) for _ in graph.outputs]
+    by_marker = dict(zip(map(id, markers), graph.outputs, strict=True))
+    leaves: list[Any] = []
+    # The arguments' containers are numbered first.
+    result = flatten(
+        pytree.tree_unflatten(markers, program.call_spec.out_spec), leaves, list(arguments.mutables)
+    )
+    graph.outputs = [by_marker[id(leaf)] for leaf in leaves]
+    graph.signature = Signature(arguments.structure, arguments.keywords, result)
+    return graph
+
+
+def _functional_graph(
+    program: ExportedProgram, name_scope: ScopeNamer, inputs: Sequence[Any] = ()
+) -> Graph:
+    graph = _graph_of(program, name_scope, inputs)
+    if torch._C._is_any_autocast_enabled() or not make_functional(graph):
+        try:
+            with _quiet(), torch.inference_mode(False), torch.no_grad():
+                program = program.run_decompositions({})
+        except Exception as error:  # As in `export`.
+            raise CompileError(
+                f"PyTorch could not remove the model's in-place ops: {error}"
+            ) from error
+        graph = _graph_of(program, name_scope, inputs)
+    remove_dead_calls(graph)
+    return graph
+
+
+def _graph_of(program: ExportedProgram, name_scope: ScopeNamer, inputs: Sequence[Any]) -> Graph:
+    signature = program.graph_signature
+    stored = {**program.constants, **program.state_dict}
+    examples = []
+    if inputs and is_dynamic(program.graph_module):
+        supply = iter(inputs)
+        examples = [
+            next(supply) if item.kind == InputKind.USER_INPUT else stored.get(item.target)
+            for item in signature.input_specs
+        ]
+    graph = copy_graph(program.graph_module, name_scope, examples)
+    placeholders = list(zip(graph.inputs, signature.input_specs, strict=True))
+    results = list(zip(graph.outputs, signature.output_specs, strict=True))
+
+    by_name = {item.target or item.arg.name: node for node, item in placeholders}
+    graph.inputs = [node for node, item in placeholders if item.kind == InputKind.USER_INPUT]
+    graph.outputs = [value for value, item in results if item.kind == OutputKind.USER_OUTPUT]
+    graph.writes = {by_name[item.target]: value for value, item in results if item.target}
+    for node, item in placeholders:
+        if item.kind == InputKind.USER_INPUT:
+            continue
+        tensor = torch.empty(0) if item.kind == InputKind.TOKEN else stored[item.target]
+        if not isinstance(tensor, torch.Tensor):
+            raise CompileError(
+                f"{item.target} is a custom TorchScript object, which is not supported"
+            )
+        # Tensors that export lifts are numbered anew for each shape, so those names are no use.
+        name = name_scope(item.target or "")
+        node.meta["weight"] = Weight(
+            "" if "lifted_tensor" in name else name, tensor, node in graph.writes
+        )
+    return graph
+
+
+def _advice(error: Exception) -> str:
+    if "DataDependent" not in type(error).__name__:
+        return ""
+    return '. The model branches on data; torch.compile(model, backend="mlirpipe") can run it'
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """PyTorch logs a traceback for errors that it goes on to raise, and warns of its own code."""
+    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", r"`isinstance\(treespec, LeafSpec\)`")
+            yield
+    finally:
+        logger.disabled = was_disabled

@@ -1,0 +1,18 @@
+"""Our decomposition table: ATen ops written in terms of primitives and simpler ops.
+
+An op that is not here is tried with PyTorch's own decomposition, unless `REFUSALS` names it.
+"""
+
+from mlirpipe.import_.decompositions import (  # noqa: F401 - importing fills the table
+    attention,
+    contractions,
+    indexing,
+    norms,
+    pointwise,
+    pooling,
+    reductions,
+    views,
+)
+from mlirpipe.import_.decompositions.table import DECOMPOSITIONS, REFUSALS
+
+__all__ = ["DECOMPOSITIONS", "REFUSALS"]

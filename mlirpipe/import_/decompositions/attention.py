@@ -1,0 +1,78 @@
+"""Scaled dot-product attention: bmm, scale, mask, softmax, bmm."""
+
+import math
+from typing import Any
+
+import torch
+
+from mlirpipe.import_ import primitives as p
+from mlirpipe.import_.decompositions.contractions import batch_product
+from mlirpipe.import_.decompositions.reductions import reduce
+from mlirpipe.import_.decompositions.table import decomposes, widen
+from mlirpipe.import_.primitives import Tensor, Unsupported, aten
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    may_hide_rows: bool = True,
+) -> tuple[Tensor, Tensor]:
+    """The result, and each row's log-sum-exp for the backward pass.
+
+    `may_hide_rows` is False when the mask is known to leave each query some key to look at.
+    """
+    if dropout_p:
+        raise Unsupported("its dropout draws from PyTorch's random number generator")
+    if key.numel() == 0:
+        raise Unsupported("it reads a tensor with no elements")
+    if enable_gqa:
+        key, value = (t.repeat_interleave(query.shape[-3] // t.shape[-3], -3) for t in (key, value))
+    scores = batch_product(widen(query), widen(key.transpose(-1, -2)))
+    scores = scores * (1 / math.sqrt(query.shape[-1]) if scale is None else scale)
+    if is_causal:
+        queries, keys = scores.shape[-2:]
+        scores = torch.where(p.iota(keys) <= p.iota(queries)[:, None], scores, -math.inf)
+    if attn_mask is not None and attn_mask.dtype == torch.bool:
+        scores = torch.where(attn_mask, scores, -math.inf)
+    elif attn_mask is not None:
+        scores = scores + p.cast(attn_mask, scores.dtype)
+
+    last = [scores.dim() - 1]
+    peak = reduce("max", scores, last)
+    guarded = attn_mask is not None and may_hide_rows
+    if guarded:  # A row with every key hidden gives zeros in eager, not NaN.
+        peak = torch.where(peak == -math.inf, 0, peak)
+    weights = (scores - peak).exp()
+    total = reduce("sum", weights, last)
+    if guarded:
+        total = torch.where(total == 0, 1, total)
+    # Rounding the weights to the inputs' dtype, as eager's fused kernels do, suits tensor cores.
+    weights = p.cast(weights / total, query.dtype)
+    result = p.cast(batch_product(widen(weights), widen(value)), query.dtype)
+    return result, (peak + total.log()).squeeze(-1)
+
+
+@decomposes(aten.scaled_dot_product_attention)
+def attention(*args: Any, **options: Any) -> Tensor:
+    return attend(*args, **options)[0]
+
+
+@decomposes(aten._scaled_dot_product_flash_attention_for_cpu)
+def fused_cpu_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    attn_mask: Tensor | None = None,
+    **options: Any,
+) -> tuple[Tensor, Tensor]:
+    return attend(query, key, value, attn_mask, dropout_p, is_causal, enable_gqa=True, **options)

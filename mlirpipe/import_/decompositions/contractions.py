@@ -1,0 +1,203 @@
+"""Matrix products and convolutions."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from mlirpipe.import_ import primitives as p
+from mlirpipe.import_.decompositions.table import decomposes, per_dimension, rounds_once
+from mlirpipe.import_.decompositions.views import pad, spread
+from mlirpipe.import_.primitives import Number, Tensor, aten
+
+
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    """`mm` or `bmm` of wide tensors."""
+    shape, depth = [*left.shape[:-1], right.shape[-1]], left.shape[-1]
+    if depth == 0:
+        return p.full(shape, 0, left.dtype)
+    op = aten.mm.default if left.dim() == 2 else aten.bmm.default
+    return p.emit(
+        op, left, right, shape=shape, dtype=left.dtype, flops=2 * math.prod(shape) * depth
+    )
+
+
+def _rows_product(left: Tensor, matrix: Tensor) -> Tensor:
+    """All leading dimensions are rows of one product, so a weight is never broadcast."""
+    rows = p.reshape(left, [left.shape[:-1].numel(), left.shape[-1]])
+    return p.reshape(_product(rows, matrix), [*left.shape[:-1], matrix.shape[-1]])
+
+
+def batch_product(left: Tensor, right: Tensor) -> Tensor:
+    batch = torch.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    left, right = (
+        p.reshape(p.expand(side, batch + side.shape[-2:]), [batch.numel(), *side.shape[-2:]])
+        for side in (left, right)
+    )
+    return p.reshape(_product(left, right), [*batch, left.shape[-2], right.shape[-1]])
+
+
+@decomposes(aten.matmul, aten.mm.default, aten.bmm.default, aten.mv, aten.dot, aten.vdot)
+@rounds_once
+def matmul(left: Tensor, right: Tensor) -> Tensor:
+    if right.dim() == 1:
+        return _rows_product(left, right[:, None]).squeeze(-1)
+    if right.dim() == 2:
+        return _rows_product(left, right)
+    if left.dim() == 1:
+        return batch_product(left[None], right).squeeze(-2)
+    return batch_product(left, right)
+
+
+def product_with_shared_matrix(left: Tensor, right: Tensor) -> Tensor:
+    """`bmm` where every matrix of `right` is the same one, as autograd spells some linears."""
+    return matmul(left, right[0])
+
+
+@decomposes(aten.linear.default)
+@rounds_once
+def linear(tensor: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    result = matmul(tensor, weight.t())
+    return result if bias is None else result + bias
+
+
+def _with_addend(product: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
+    @rounds_once
+    def add(
+        addend: Tensor, left: Tensor, right: Tensor, beta: Number = 1, alpha: Number = 1
+    ) -> Tensor:
+        if not left.is_floating_point():
+            beta, alpha = int(beta), int(alpha)
+        result = product(left, right) if alpha == 1 else product(left, right) * alpha
+        if beta == 0:  # Then even a NaN in the addend is ignored.
+            return result
+        return result + (addend if beta == 1 else addend * beta)
+
+    return add
+
+
+decomposes(aten.addmm.default, aten.baddbmm.default, aten.addmv)(_with_addend(matmul))
+decomposes(aten.addbmm)(_with_addend(lambda left, right: matmul(left, right).sum(0)))
+
+
+@decomposes(aten.convolution)
+@rounds_once
+def convolution(
+    tensor: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    strides: Sequence[int],
+    padding: Sequence[int],
+    dilations: Sequence[int],
+    transposed: bool,
+    output_padding: Sequence[int],
+    groups: int,
+) -> Tensor:
+    rank = weight.dim() - 2
+    strides, padding, dilations, output_padding = (
+        per_dimension(values, rank) for values in (strides, padding, dilations, output_padding)
+    )
+    if transposed:
+        result = _transposed(tensor, weight, strides, padding, dilations, output_padding, groups)
+    else:
+        padded = pad(tensor, [amount for amount in reversed(padding) for _ in range(2)])
+        result = _convolve(padded, weight, strides, dilations, groups)
+    return result if bias is None else result + p.reshape(bias, [bias.numel()] + [1] * rank)
+
+
+def _convolve(
+    tensor: Tensor, weight: Tensor, strides: list[int], dilations: list[int], groups: int
+) -> Tensor:
+    """A convolution with no padding. Torch-MLIR has groups in two dimensions only."""
+    rank = len(strides)
+    if groups > 1 and rank == 1:
+        lifted = (tensor.unsqueeze(2), weight.unsqueeze(2), [1, *strides], [1, *dilations])
+        return _convolve(*lifted, groups).squeeze(2)
+    if groups > 1 and rank == 3:
+        pairs = zip(tensor.chunk(groups, 1), weight.chunk(groups, 0), strict=True)
+        return torch.cat([_convolve(*pair, strides, dilations, 1) for pair in pairs], 1)
+    geometry = zip(tensor.shape[2:], weight.shape[2:], strides, dilations, strict=True)
+    sizes = [(size - gap * (taps - 1) - 1) // stride + 1 for size, taps, stride, gap in geometry]
+    shape = [tensor.shape[0], weight.shape[0], *sizes]
+    arguments = (tensor, weight, None, strides, [0] * rank, dilations, False, [0] * rank, groups)
+    flops = 2 * math.prod(shape) * weight.shape[1:].numel()
+    return p.emit(
+        aten.convolution.default, *arguments, shape=shape, dtype=tensor.dtype, flops=flops
+    )
+
+
+def _transposed(
+    tensor: Tensor,
+    weight: Tensor,
+    strides: list[int],
+    padding: list[int],
+    dilations: list[int],
+    output_padding: list[int],
+    groups: int,
+) -> Tensor:
+    """One ordinary convolution gives each phase of the stride a channel; these then interleave.
+
+    So no multiplication is spent on the zeros that a stride puts between the input's elements.
+    """
+    rank = len(strides)
+    weight = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
+    crops: list[int] = []
+    for dim in reversed(range(rank)):
+        stride, size, place = strides[dim], tensor.shape[2 + dim], 2 + dim
+        reach = dilations[dim] * (weight.shape[place] - 1) + 1
+        taps = -(-reach // stride)
+        weight = spread(weight, place, dilations[dim])
+        after = [0, 0] * (weight.dim() - 1 - place)
+        weight = pad(weight, [*after, 0, taps * stride - weight.shape[place]])
+        weight = weight.unflatten(place, (taps, stride))
+        wanted = (size - 1) * stride + reach - padding[dim] + output_padding[dim]
+        crops += [-padding[dim], wanted - (size + taps - 1) * stride]
+
+    tap_dims, phase_dims = range(2, 2 + 2 * rank, 2), range(3, 2 + 2 * rank, 2)
+    weight = weight.flip(list(tap_dims)).permute(0, *phase_dims, 1, *tap_dims).flatten(0, rank)
+    padded = pad(tensor, [taps - 1 for taps in reversed(weight.shape[2:]) for _ in range(2)])
+    phases = _convolve(padded, weight, [1] * rank, [1] * rank, groups)
+    sizes = [size * stride for size, stride in zip(phases.shape[2:], strides, strict=True)]
+    phases = phases.unflatten(1, (phases.shape[1] // math.prod(strides), *strides))
+    order = [item for dim in range(2, 2 + rank) for item in (dim + rank, dim)]
+    return pad(p.reshape(phases.permute(0, 1, *order), [*phases.shape[:2], *sizes]), crops)
+
+
+@decomposes(aten.convolution_backward)
+def convolution_backward(
+    gradient: Tensor,
+    tensor: Tensor,
+    weight: Tensor,
+    bias_sizes: Any,
+    strides: Sequence[int],
+    padding: Sequence[int],
+    dilations: Sequence[int],
+    transposed: bool,
+    output_padding: Sequence[int],
+    groups: int,
+    wanted: Sequence[bool],
+) -> tuple[Tensor | None, ...]:
+    rank = weight.dim() - 2
+    strides, padding, dilations = (per_dimension(v, rank) for v in (strides, padding, dilations))
+
+    def for_input() -> Tensor:
+        geometry = zip(tensor.shape[2:], weight.shape[2:], strides, padding, dilations, strict=True)
+        unread = [(n + 2 * edge - gap * (k - 1) - 1) % step for n, k, step, edge, gap in geometry]
+        arguments = (strides, padding, dilations, not transposed, unread, groups)
+        result = convolution(gradient, weight, None, *arguments)
+        return result[(..., *(slice(size) for size in tensor.shape[2:]))]
+
+    def for_weight() -> Tensor:
+        """The batch plays the channels, and the gradient plays the filter."""
+        image, taps = (gradient, tensor) if transposed else (tensor, gradient)
+        image = image.unflatten(1, (groups, -1)).transpose(0, 2).flatten(1, 2)
+        arguments = (dilations, padding, strides, False, [0], groups)
+        result = convolution(image, taps.transpose(0, 1), None, *arguments).transpose(0, 1)
+        return result[(..., *(slice(size) for size in weight.shape[2:]))]
+
+    def for_bias() -> Tensor:
+        return gradient.sum([0, *range(2, gradient.dim())])
+
+    parts = zip((for_input, for_weight, for_bias), wanted, strict=True)
+    return tuple(part() if needed else None for part, needed in parts)

@@ -1,0 +1,246 @@
+"""Gathers and scatters. Every index that comes from data is checked, as eager checks it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from mlirpipe.import_ import primitives as p
+from mlirpipe.import_.decompositions.pointwise import as_tensor
+from mlirpipe.import_.decompositions.reductions import PAIRWISE, combiner, reduce
+from mlirpipe.import_.decompositions.table import axis, decomposes, widen, with_size
+from mlirpipe.import_.primitives import Number, Tensor, Unsupported, aten
+
+Indices = Sequence[Tensor | None]
+
+_SCATTER_WORK = 1 << 24
+_SCATTER_UPDATES = 32
+"""A scatter compares every place with every update. One of these limits must hold for it."""
+_REDUCTIONS = {"add": "sum", "multiply": "prod", "amax": "max", "amin": "min", "mean": "sum"}
+
+
+def _out_of_range(size: int) -> str:
+    return f"index out of range for a dimension of size {size}"
+
+
+def _long(index: Tensor) -> Tensor:
+    return p.cast(index, torch.int64)
+
+
+def _in_range(index: Tensor, size: int) -> Tensor:
+    return p.checked(index, (index >= 0) & (index < size), _out_of_range(size))
+
+
+def _from_end(index: Tensor, size: int) -> Tensor:
+    return torch.where(index < 0, _long(index) + size, _long(index))
+
+
+def _select(tensor: Tensor, dim: int, index: Tensor, check: str) -> Tensor:
+    """`tensor` with dimension `dim` replaced by the dimensions of `index`."""
+    shape = with_size(tensor.shape, dim, *index.shape)
+    placed = p.reshape(_long(index), [*index.shape] + [1] * (tensor.dim() - dim - 1))
+    coordinates = [*range(dim), placed, *range(dim + index.dim(), len(shape))]
+    return p.lookup(tensor, coordinates, shape, check)
+
+
+@decomposes(aten.embedding)
+def embedding(table: Tensor, index: Tensor, *_for_gradients: Any) -> Tensor:
+    return _select(table, 0, index, f"index out of range for an embedding of {len(table)} rows")
+
+
+@decomposes(aten.index_select.default)
+def index_select(tensor: Tensor, dim: int, index: Tensor) -> Tensor:
+    if tensor.dim() == 0:
+        return index_select(tensor[None], 0, index).squeeze(0)
+    return _select(tensor, axis(dim, tensor), index.flatten(), _out_of_range(tensor.shape[dim]))
+
+
+@decomposes(aten.gather.default)
+def gather(tensor: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Tensor:
+    if index.numel() == 0:
+        return p.full(index.shape, 0, tensor.dtype)
+    tensor, places = torch.atleast_1d(tensor), torch.atleast_1d(_long(index))
+    coordinates = with_size(range(tensor.dim()), axis(dim, tensor), places)
+    result = p.lookup(tensor, coordinates, places.shape, _out_of_range(tensor.shape[dim]))
+    return p.reshape(result, index.shape)
+
+
+@decomposes(aten.take)
+def take(tensor: Tensor, index: Tensor) -> Tensor:
+    size = tensor.numel()
+    return _select(tensor.flatten(), 0, _from_end(index, size), _out_of_range(size))
+
+
+def _layout(indices: Indices) -> tuple[dict[int, Tensor], torch.Size, int]:
+    """The index of each indexed dimension, their joint shape, and where it goes in the result."""
+    given = {dim: index for dim, index in enumerate(indices) if index is not None}
+    if any(index.dtype in (torch.bool, torch.uint8) for index in given.values()):
+        raise Unsupported("how many elements its mask picks depends on the data")
+    adjacent = max(given) - min(given) + 1 == len(given)
+    joint = torch.broadcast_shapes(*(index.shape for index in given.values()))
+    return given, joint, min(given) if adjacent else 0
+
+
+@decomposes(aten.index.Tensor)
+def index(tensor: Tensor, indices: Indices, check: str = "index out of range") -> Tensor:
+    given, joint, start = _layout(indices)
+    others = [dim for dim in range(tensor.dim()) if dim not in given]
+    sizes = [tensor.shape[dim] for dim in others]
+    coordinates: dict[int, Any] = {
+        dim: place if place < start else place + len(joint) for place, dim in enumerate(others)
+    }
+    for dim, places in given.items():
+        places = _from_end(places, tensor.shape[dim])
+        coordinates[dim] = p.reshape(places, [*places.shape] + [1] * (len(others) - start))
+    ordered = [coordinates[dim] for dim in range(tensor.dim())]
+    return p.lookup(tensor, ordered, [*sizes[:start], *joint, *sizes[start:]], check)
+
+
+@decomposes(aten._unsafe_index.Tensor)
+def trusted_index(tensor: Tensor, indices: Indices) -> Tensor:
+    return index(tensor, indices, check="")
+
+
+def _scatter(
+    tensor: Tensor, dim: int, places: Tensor, updates: Tensor, how: str | None, keep: bool = True
+) -> Tensor:
+    """Write or reduce `updates` into `tensor` at `places` along `dim`, which broadcast to them.
+
+    Each place looks through the updates for its own, so no two threads ever write one element.
+    `keep` says whether the old value takes part in a reduction.
+    """
+    size, count, rank = tensor.shape[dim], updates.shape[dim], tensor.dim() + 1
+    if updates.numel() == 0:
+        return p.same(tensor)
+    work = size * (updates if how else places).numel()
+    if count > _SCATTER_UPDATES and work > max(_SCATTER_WORK, _SCATTER_UPDATES * tensor.numel()):
+        raise Unsupported(f"PyTorch is faster at scattering {count:,} updates over {size:,} places")
+    hits = _in_range(_long(places), size).unsqueeze(dim) == p.positions(size, dim, rank)
+
+    def over_updates(kind: str, terms: Tensor) -> Tensor:
+        chosen = torch.where(hits, terms, combiner(kind, terms.dtype)[1])
+        return reduce(kind, chosen, [dim + 1]).squeeze(dim + 1)
+
+    last = over_updates("max", p.positions(count, dim + 1, rank))
+    if how is None:
+        coordinates = with_size(range(tensor.dim()), dim, last.clamp(min=0))
+        return torch.where(last >= 0, p.lookup(updates, coordinates, tensor.shape), tensor)
+    kind, old = _REDUCTIONS.get(how, how), widen(tensor)
+    new = over_updates(kind, widen(updates).unsqueeze(dim))
+    if keep:
+        new = PAIRWISE[kind](old, new)
+    if how == "mean":
+        terms = (hits.sum(dim + 1) + keep).clamp(min=1)
+        new = new.div(terms, rounding_mode=None if tensor.is_floating_point() else "floor")
+    return p.cast(new if keep else torch.where(last >= 0, new, old), tensor.dtype)
+
+
+@decomposes(aten.scatter_reduce.two)
+def scatter_reduce(
+    tensor: Tensor,
+    dim: int,
+    places: Tensor,
+    source: Tensor | Number,
+    reduce: str | None = None,
+    include_self: bool = True,
+) -> Tensor:
+    if places.numel() == 0:
+        return p.same(tensor)
+    target, places, dim = torch.atleast_1d(tensor), torch.atleast_1d(places), axis(dim, tensor)
+    corner = [slice(size) for size in places.shape]
+    updates = as_tensor(source, tensor.dtype)
+    updates = updates[tuple(corner)] if updates.dim() else p.expand(updates, places.shape)
+    # The indices may be smaller than the tensor in any dimension, and then only a corner changes.
+    corner[dim] = slice(None)
+    result = _scatter(target[tuple(corner)], dim, places, updates, reduce, include_self)
+    for other in range(target.dim()):
+        region = target[(slice(None),) * (other + 1) + tuple(corner[other + 1 :])]
+        result = region.slice_scatter(result, other, 0, result.shape[other])
+    return p.reshape(result, tensor.shape)
+
+
+_scatters = aten.scatter
+decomposes(_scatters.src, _scatters.value, _scatters.reduce, _scatters.value_reduce)(scatter_reduce)
+
+
+@decomposes(aten.scatter_add.default)
+def scatter_add(tensor: Tensor, dim: int, places: Tensor, source: Tensor) -> Tensor:
+    return scatter_reduce(tensor, dim, places, source, "sum")
+
+
+@decomposes(aten.index_reduce, aten.index_copy.default)
+def index_reduce(
+    tensor: Tensor,
+    dim: int,
+    places: Tensor,
+    source: Tensor,
+    how: str | None = None,
+    include_self: bool = True,
+) -> Tensor:
+    target, dim = torch.atleast_1d(tensor), axis(dim, tensor)
+    places = p.reshape(places, with_size([1] * target.dim(), dim, places.numel()))
+    updates = p.reshape(source, with_size(target.shape, dim, places.numel()))
+    return p.reshape(_scatter(target, dim, places, updates, how, include_self), tensor.shape)
+
+
+@decomposes(aten.index_add.default)
+def index_add(
+    tensor: Tensor, dim: int, places: Tensor, source: Tensor, alpha: Number = 1
+) -> Tensor:
+    scaled = source if alpha == 1 else source * as_tensor(alpha, source.dtype)
+    return index_reduce(tensor, dim, places, scaled, "sum")
+
+
+@decomposes(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
+def index_fill(tensor: Tensor, dim: int, places: Tensor, value: Tensor | Number) -> Tensor:
+    shape, dim = torch.atleast_1d(tensor).shape, axis(dim, tensor)
+    source = p.expand(as_tensor(value, tensor.dtype), with_size(shape, dim, places.numel()))
+    return index_reduce(tensor, dim, _from_end(places, shape[dim]), source)
+
+
+@decomposes(aten.index_put.default, aten._unsafe_index_put)
+def index_put(tensor: Tensor, indices: Indices, values: Tensor, accumulate: bool = False) -> Tensor:
+    values = p.cast(values, tensor.dtype)
+    *skipped, mask = indices
+    if mask is not None and mask.dtype == torch.bool and not any(i is not None for i in skipped):
+        trailing = tensor.dim() - len(skipped) - mask.dim()
+        if values.numel() == 1 or values.dim() <= trailing:
+            values = p.reshape(values, []) if values.numel() == 1 else values
+            mask = p.reshape(mask, [*mask.shape] + [1] * trailing)
+            return torch.where(mask, tensor + values if accumulate else values, tensor)
+
+    given, joint, start = _layout(indices)
+    others = [dim for dim in range(tensor.dim()) if dim not in given]
+    order = [*others[:start], *given, *others[start:]]
+    moved = tensor.permute(order)
+    target = moved.flatten(start, start + len(given) - 1)
+    places = p.full([], 0, torch.int64)
+    for dim, along in given.items():
+        size = tensor.shape[dim]
+        places = places * size + _in_range(_from_end(along, size), size)
+    places = p.reshape(places, with_size([1] * target.dim(), start, joint.numel()))
+    updates = p.expand(values, with_size(target.shape, start, *joint))
+    updates = p.reshape(updates, with_size(target.shape, start, joint.numel()))
+    result = _scatter(target, start, places, updates, "sum" if accumulate else None)
+    return p.reshape(result, moved.shape).permute([order.index(dim) for dim in range(len(order))])
+
+
+@decomposes(aten.put)
+def put(tensor: Tensor, places: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
+    result = index_put(tensor.flatten(), [places.flatten()], source.flatten(), accumulate)
+    return p.reshape(result, tensor.shape)
+
+
+@decomposes(aten.masked_scatter)
+def masked_scatter(tensor: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    tensor, mask = torch.broadcast_tensors(tensor, mask)
+    places = torch.where(mask, p.reshape(mask.flatten().cumsum(0), mask.shape) - 1, 0)
+    taken = _select(source.flatten(), 0, places, "masked_scatter's source has too few elements")
+    return torch.where(mask, taken, tensor)
+
+
+@decomposes(aten.one_hot)
+def one_hot(classes: Tensor, count: int = -1) -> Tensor:
+    if count < 0:
+        raise Unsupported("its number of classes depends on the data")
+    return _long(_in_range(classes, count).unsqueeze(-1) == p.iota(count))

@@ -1,0 +1,204 @@
+"""Pooling in one, two and three dimensions."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from mlirpipe.import_ import linalg_ops
+from mlirpipe.import_ import primitives as p
+from mlirpipe.import_.decompositions.reductions import combiner, mean_over, reduce
+from mlirpipe.import_.decompositions.table import decomposes, per_dimension, widen
+from mlirpipe.import_.decompositions.views import pad
+from mlirpipe.import_.primitives import Tensor, aten
+
+
+@dataclass(frozen=True)
+class _Slide:
+    """How a window moves along one dimension."""
+
+    size: int
+    taps: int
+    stride: int
+    padding: int
+    dilation: int
+    ceil_mode: bool
+
+    @property
+    def reach(self) -> int:
+        return self.dilation * (self.taps - 1) + 1
+
+    @property
+    def count(self) -> int:
+        room = self.size + 2 * self.padding - self.reach
+        if not self.ceil_mode:
+            return room // self.stride + 1
+        count = -(-room // self.stride) + 1
+        # The last window must start inside the input or its leading padding.
+        return count - ((count - 1) * self.stride >= self.size + self.padding)
+
+    @property
+    def overhang(self) -> int:
+        return max((self.count - 1) * self.stride + self.reach - self.size - self.padding, 0)
+
+    def starts(self) -> Tensor:
+        return p.iota(self.count) * self.stride - self.padding
+
+    def places(self) -> Tensor:
+        """The position of each tap of each window. Those in the padding are out of range."""
+        return self.starts()[:, None] + p.iota(self.taps) * self.dilation
+
+
+def _slides(
+    rank: int,
+    tensor: Tensor,
+    window: Sequence[int],
+    strides: Sequence[int] = (),
+    padding: Sequence[int] = (0,),
+    dilations: Sequence[int] = (1,),
+    ceil_mode: bool = False,
+) -> list[_Slide]:
+    columns = (
+        per_dimension(item, rank) for item in (window, strides or window, padding, dilations)
+    )
+    return [_Slide(*row, ceil_mode) for row in zip(tensor.shape[-rank:], *columns, strict=True)]
+
+
+def _pool(kind: str, wide: Tensor, slides: list[_Slide]) -> Tensor:
+    op, identity = combiner(kind, wide.dtype)
+    amounts = [amount for slide in reversed(slides) for amount in (slide.padding, slide.overhang)]
+    shape = [*wide.shape[: -len(slides)], *(slide.count for slide in slides)]
+    window = [slide.taps for slide in slides]
+    steps = [slide.stride for slide in slides], [slide.dilation for slide in slides]
+    arguments = (pad(wide, amounts, identity), window, *steps, op, identity)
+    flops = math.prod(shape) * math.prod(window)
+    return p.emit(linalg_ops.pool, *arguments, shape=shape, dtype=wide.dtype, flops=flops)
+
+
+def _windows(tensor: Tensor, places: list[Tensor], valid: list[Tensor]) -> tuple[Tensor, ...]:
+    """Every window laid out as [..., *windows, *taps]: elements, validity and flat positions.
+
+    `places` and `valid` have a [windows, taps] table for each pooled dimension.
+    """
+    rank = len(places)
+    coordinates: list[Any] = list(range(tensor.dim() - rank))
+    inside, flat = p.full([], True, torch.bool), p.full([], 0, torch.int64)
+    for dim, size in enumerate(tensor.shape[-rank:]):
+        shape = [1] * (2 * rank)
+        shape[dim], shape[rank + dim] = places[dim].shape
+        coordinates.append(p.reshape(places[dim], shape).clamp(0, size - 1))
+        inside, flat = inside & p.reshape(valid[dim], shape), flat * size + coordinates[-1]
+    return p.lookup(tensor, coordinates, [*tensor.shape[:-rank], *flat.shape]), inside, flat
+
+
+def _max_with_index(wide: Tensor, places: list[Tensor], valid: list[Tensor]) -> tuple[Tensor, ...]:
+    """Eager keeps the first of equal maxima, but the last NaN."""
+    items, inside, flat = _windows(wide, places, valid)
+    taps = list(range(wide.dim(), items.dim()))
+    best = reduce("max", torch.where(inside, items, combiner("max", wide.dtype)[1]), taps)
+    index = reduce("min", torch.where(inside & (items == best), flat, wide.numel()), taps)
+    if wide.is_floating_point():
+        last_nan = reduce("max", torch.where(inside & items.isnan(), flat, 0), taps)
+        index = torch.where(best.isnan(), last_nan, index)
+    return best.squeeze(taps), index.squeeze(taps)
+
+
+def _max_pool(rank: int, tensor: Tensor, *geometry: Any) -> Tensor:
+    return p.cast(_pool("max", widen(tensor), _slides(rank, tensor, *geometry)), tensor.dtype)
+
+
+def _max_pool_with_indices(rank: int, tensor: Tensor, *geometry: Any) -> tuple[Tensor, Tensor]:
+    slides = _slides(rank, tensor, *geometry)
+    places = [slide.places() for slide in slides]
+    valid = [(at >= 0) & (at < slide.size) for at, slide in zip(places, slides, strict=True)]
+    return _max_pool(rank, tensor, *geometry), _max_with_index(widen(tensor), places, valid)[1]
+
+
+def _max_pool_backward(rank: int, gradient: Tensor, tensor: Tensor, *rest: Any) -> Tensor:
+    """Each element collects from the few windows that cover it, where it was the maximum."""
+    *geometry, indices = rest
+    places, valid = [], []
+    for slide in _slides(rank, tensor, *geometry):
+        last = (p.iota(slide.size) + slide.padding) // slide.stride
+        places.append(last[:, None] - p.iota(-(-slide.reach // slide.stride)))
+        valid.append((places[-1] >= 0) & (places[-1] < slide.count))
+    shares, inside, _ = _windows(widen(gradient), places, valid)
+    sizes = tensor.shape[-rank:]
+    own = p.reshape(p.iota(sizes.numel()), [*sizes] + [1] * rank)
+    won = inside & (_windows(indices, places, valid)[0] == own)
+    return p.cast(torch.where(won, shares, 0).sum(list(range(-rank, 0))), tensor.dtype)
+
+
+def _average_pool(
+    rank: int,
+    tensor: Tensor,
+    window: Sequence[int],
+    strides: Sequence[int] = (),
+    padding: Sequence[int] = (0,),
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Tensor:
+    slides = _slides(rank, tensor, window, strides, padding, (1,), ceil_mode)
+    divisor: Any = 1
+    for dim, slide in enumerate(slides):
+        margin = slide.padding if count_include_pad else 0
+        if slide.padding <= margin and slide.overhang <= margin:
+            divisor = divisor * slide.taps
+            continue
+        starts = slide.starts()
+        counted = (starts + slide.taps).clamp(max=slide.size + margin) - starts.clamp(min=-margin)
+        divisor = divisor * p.reshape(counted, [slide.count] + [1] * (rank - 1 - dim))
+    rounding = None if tensor.is_floating_point() else "trunc"
+    sums = _pool("sum", widen(tensor), slides)
+    return p.cast(sums.div(divisor_override or divisor, rounding_mode=rounding), tensor.dtype)
+
+
+def _adaptive_windows(tensor: Tensor, counts: Sequence[int]) -> tuple[list[Tensor], list[Tensor]]:
+    places, valid = [], []
+    for size, count in zip(tensor.shape[-len(counts) :], counts, strict=True):
+        taps = max(
+            -(-(index + 1) * size // count) - index * size // count for index in range(count)
+        )
+        index = p.iota(count)[:, None]
+        places.append(index * size // count + p.iota(taps))
+        valid.append(places[-1] * count < (index + 1) * size)
+    return places, valid
+
+
+def _adaptive_average_pool(rank: int, tensor: Tensor, counts: Sequence[int]) -> Tensor:
+    counts, sizes = per_dimension(counts, rank), tensor.shape[-rank:]
+    if 0 in counts:
+        return p.full([*tensor.shape[:-rank], *counts], 0, tensor.dtype)
+    if set(counts) == {1}:
+        return p.cast(mean_over(widen(tensor), range(tensor.dim())[-rank:]), tensor.dtype)
+    if not any(size % count for size, count in zip(sizes, counts, strict=True)):
+        return _average_pool(
+            rank, tensor, [n // count for n, count in zip(sizes, counts, strict=True)]
+        )
+    items, inside, _ = _windows(widen(tensor), *_adaptive_windows(tensor, counts))
+    taps = list(range(-rank, 0))
+    return p.cast(torch.where(inside, items, 0).sum(taps) / inside.sum(taps), tensor.dtype)
+
+
+def _adaptive_max_pool(rank: int, tensor: Tensor, counts: Sequence[int]) -> tuple[Tensor, Tensor]:
+    windows = _adaptive_windows(tensor, per_dimension(counts, rank))
+    best, index = _max_with_index(widen(tensor), *windows)
+    return p.cast(best, tensor.dtype), index
+
+
+for _rank in (1, 2, 3):
+    for _name, _function in (
+        ("max_pool{}d", _max_pool),
+        ("max_pool{}d_with_indices", _max_pool_with_indices),
+        ("max_pool{}d_with_indices_backward", _max_pool_backward),
+        ("avg_pool{}d", _average_pool),
+        ("adaptive_avg_pool{}d", _adaptive_average_pool),
+        ("_adaptive_avg_pool{}d", _adaptive_average_pool),
+        ("adaptive_max_pool{}d", _adaptive_max_pool),
+    ):
+        if hasattr(aten, _name.format(_rank)):
+            decomposes(getattr(aten, _name.format(_rank)))(partial(_function, _rank))

@@ -1,0 +1,250 @@
+"""Reductions, scans and sorting."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from mlirpipe.import_ import linalg_ops
+from mlirpipe.import_ import primitives as p
+from mlirpipe.import_.decompositions.table import axis, decomposes, widen, with_size
+from mlirpipe.import_.decompositions.views import pad_dimension
+from mlirpipe.import_.primitives import Number, Tensor, Unsupported, aten
+
+Dims = int | Sequence[int] | None
+
+_COMBINERS = {
+    "sum": ("arith.addf", "arith.addi"),
+    "prod": ("arith.mulf", "arith.muli"),
+    "max": ("arith.maximumf", "arith.maxsi"),
+    "min": ("arith.minimumf", "arith.minsi"),
+}
+PAIRWISE = {"sum": torch.add, "prod": torch.mul, "max": torch.maximum, "min": torch.minimum}
+_LONG_SUM = 16_384
+"""Longer sums are added up in blocks, since one running total loses accuracy as it grows."""
+_SUM_BLOCK = 1024
+_SCAN_BLOCK = 16
+_LONGEST_SORT = 128
+
+
+def combiner(kind: str, dtype: torch.dtype) -> tuple[str, Number]:
+    """The arith op that reduces a wide dtype, and the value that it starts from."""
+    limits = (-math.inf, math.inf)
+    if not dtype.is_floating_point:
+        limits = (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    identities = {"sum": 0, "prod": 1, "max": limits[0], "min": limits[1]}
+    return _COMBINERS[kind][not dtype.is_floating_point], identities[kind]
+
+
+def reduce(kind: str, tensor: Tensor, dims: Sequence[int]) -> Tensor:
+    """Reduce a wide tensor over `dims`, counted from the front, and keep them with size 1."""
+    shape = [1 if dim in dims else size for dim, size in enumerate(tensor.shape)]
+    op, identity = combiner(kind, tensor.dtype)
+    if tensor.numel() == 0:
+        return p.full(shape, identity, tensor.dtype)
+    if shape == list(tensor.shape):
+        return p.same(tensor)
+    call = (linalg_ops.reduce, tensor, list(dims), op, identity)
+    if kind == "sum" and tensor.is_floating_point():
+        call = (aten.sum.dim_IntList, tensor, list(dims), True, None)
+    return p.emit(*call, shape=shape, dtype=tensor.dtype, flops=tensor.numel())
+
+
+def _axes(tensor: Tensor, dims: Dims) -> list[int]:
+    """No dimensions at all stands for every one."""
+    listed = [dims] if isinstance(dims, int) else dims or range(tensor.dim())
+    return sorted(axis(dim, tensor) for dim in listed if tensor.dim())
+
+
+def _count(tensor: Tensor, dims: Sequence[int]) -> int:
+    return math.prod(tensor.shape[dim] for dim in dims)
+
+
+def _finish(kept: Tensor, dims: Sequence[int], keepdim: bool, dtype: torch.dtype) -> Tensor:
+    return p.cast(kept if keepdim else kept.squeeze(dims), dtype)
+
+
+def accurate_sum(tensor: Tensor, dims: Sequence[int]) -> Tensor:
+    if not tensor.is_floating_point() or _count(tensor, dims) <= _LONG_SUM or not tensor.numel():
+        return reduce("sum", tensor, dims)
+    last = dims[-1]
+    size = tensor.shape[last]
+    if size <= _LONG_SUM:
+        return accurate_sum(reduce("sum", tensor, [last]), dims[:-1])
+    padded = pad_dimension(tensor, last, 0, -size % _SUM_BLOCK)
+    blocks = reduce("sum", padded.unflatten(last, (-1, _SUM_BLOCK)), [last + 1])
+    return accurate_sum(blocks.squeeze(last + 1), dims)
+
+
+def mean_over(tensor: Tensor, dims: Sequence[int]) -> Tensor:
+    return accurate_sum(tensor, dims) / _count(tensor, dims)
+
+
+def _total_dtype(tensor: Tensor, dtype: torch.dtype | None) -> torch.dtype:
+    return dtype or (tensor.dtype if tensor.is_floating_point() else torch.int64)
+
+
+@decomposes(aten.sum.default, aten.sum.dim_IntList)
+def total(tensor: Tensor, dims: Dims = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
+    dtype, axes = _total_dtype(tensor, dtype), _axes(tensor, dims)
+    return _finish(accurate_sum(widen(p.cast(tensor, dtype)), axes), axes, keepdim, dtype)
+
+
+@decomposes(aten.prod.default, aten.prod.dim_int)
+def product(tensor: Tensor, dims: Dims = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
+    dtype, axes = _total_dtype(tensor, dtype), _axes(tensor, dims)
+    return _finish(reduce("prod", widen(p.cast(tensor, dtype)), axes), axes, keepdim, dtype)
+
+
+@decomposes(aten.mean.default, aten.mean.dim)
+def mean(tensor: Tensor, dims: Dims = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
+    dtype, axes = dtype or tensor.dtype, _axes(tensor, dims)
+    wide = p.cast(tensor, torch.promote_types(dtype, torch.float32))
+    return _finish(mean_over(wide, axes), axes, keepdim, dtype)
+
+
+@decomposes(aten.var_mean.correction)
+def var_mean(
+    tensor: Tensor, dims: Dims = None, *, correction: Number | None = None, keepdim: bool = False
+) -> tuple[Tensor, Tensor]:
+    axes, wide = _axes(tensor, dims), widen(tensor)
+    centre = mean_over(wide, axes)
+    centred = wide - centre
+    # Taking the centred values' own mean out cancels the rounding error of the first mean.
+    centred = centred - mean_over(centred, axes)
+    freedom = max(_count(tensor, axes) - (1 if correction is None else correction), 0)
+    variance = accurate_sum(centred * centred, axes) / freedom
+    return _finish(variance, axes, keepdim, tensor.dtype), _finish(
+        centre, axes, keepdim, tensor.dtype
+    )
+
+
+@decomposes(aten.var.correction)
+def var(tensor: Tensor, dims: Dims = None, **options: Any) -> Tensor:
+    return var_mean(tensor, dims, **options)[0]
+
+
+@decomposes(aten.std_mean.correction)
+def std_mean(tensor: Tensor, dims: Dims = None, **options: Any) -> tuple[Tensor, Tensor]:
+    variance, centre = var_mean(widen(tensor), dims, **options)
+    return p.cast(variance.sqrt(), tensor.dtype), p.cast(centre, tensor.dtype)
+
+
+@decomposes(aten.std.correction)
+def std(tensor: Tensor, dims: Dims = None, **options: Any) -> Tensor:
+    return std_mean(tensor, dims, **options)[0]
+
+
+def _extreme(kind: str, tensor: Tensor, dims: Dims = None, keepdim: bool = False) -> Tensor:
+    axes = _axes(tensor, dims)
+    return _finish(reduce(kind, widen(tensor), axes), axes, keepdim, tensor.dtype)
+
+
+def _extreme_with_index(
+    kind: str, tensor: Tensor, dim: int, keepdim: bool = False
+) -> tuple[Tensor, Tensor]:
+    """NaN beats every number, and of equal elements the first wins."""
+    if tensor.dim() == 0:
+        return p.same(tensor), p.full([], 0, torch.int64)
+    dim, wide = axis(dim, tensor), widen(tensor)
+    best = reduce(kind, wide, [dim])
+    index = first_true((wide == best) | wide.isnan(), dim)
+    return _finish(best, [dim], keepdim, tensor.dtype), _finish(index, [dim], keepdim, torch.int64)
+
+
+def first_true(mask: Tensor, dim: int) -> Tensor:
+    """The first position along `dim`, which is kept, where `mask` holds; its size if none."""
+    size = mask.shape[dim]
+    return reduce("min", torch.where(mask, p.positions(size, dim, mask.dim()), size), [dim])
+
+
+def _extreme_index(
+    kind: str, tensor: Tensor, dim: int | None = None, keepdim: bool = False
+) -> Tensor:
+    if dim is not None:
+        return _extreme_with_index(kind, tensor, dim, keepdim)[1]
+    index = _extreme_with_index(kind, tensor.flatten(), 0)[1]
+    return p.reshape(index, [1] * tensor.dim()) if keepdim else index
+
+
+def _truth(kind: str, tensor: Tensor, dims: Dims = None, keepdim: bool = False) -> Tensor:
+    """`any` and `all`. Here an empty list of dimensions reduces none."""
+    axes = [] if dims in ([], ()) else _axes(tensor, dims)
+    kept = reduce(kind, widen(p.cast(tensor, torch.bool)), axes) > 0
+    return _finish(kept, axes, keepdim, torch.uint8 if tensor.dtype == torch.uint8 else torch.bool)
+
+
+def scan(kind: str, tensor: Tensor, dim: int) -> Tensor:
+    """Running totals of a wide tensor: within short blocks, and then across the blocks' totals."""
+    size = tensor.shape[dim]
+    identity = combiner(kind, tensor.dtype)[1]
+    if size <= _SCAN_BLOCK:
+        rank = tensor.dim() + 1
+        earlier = p.positions(size, dim + 1, rank) <= p.positions(size, dim, rank)
+        terms = torch.where(earlier, tensor.unsqueeze(dim), identity)
+        return reduce(kind, terms, [dim + 1]).squeeze(dim + 1)
+    padded = pad_dimension(tensor, dim, 0, -size % _SCAN_BLOCK, identity)
+    within = scan(kind, padded.unflatten(dim, (-1, _SCAN_BLOCK)), dim + 1)
+    across = scan(kind, within.narrow(dim + 1, _SCAN_BLOCK - 1, 1), dim)
+    totals = PAIRWISE[kind](pad_dimension(across, dim, 1, -1, identity), within)
+    return p.reshape(totals, padded.shape).narrow(dim, 0, size)
+
+
+def _cumulative(kind: str, tensor: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
+    dtype = _total_dtype(tensor, dtype)
+    tensor = p.cast(tensor, dtype)
+    if tensor.numel() <= 1:
+        return tensor
+    return p.cast(scan(kind, widen(tensor), axis(dim, tensor)), dtype)
+
+
+def _running_extreme(kind: str, tensor: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    """`cummax` and `cummin`. Here the last of equal elements wins."""
+    if tensor.numel() <= 1:
+        return p.same(tensor), p.full(tensor.shape, 0, torch.int64)
+    dim, wide = axis(dim, tensor), widen(tensor)
+    best = scan(kind, wide, dim)
+    places = p.positions(tensor.shape[dim], dim, tensor.dim())
+    index = scan("max", torch.where((wide == best) | wide.isnan(), places, 0), dim)
+    return p.cast(best, tensor.dtype), index
+
+
+for _kind in ("max", "min"):
+    _packet = getattr(aten, _kind)
+    decomposes(getattr(aten, f"a{_kind}"), _packet.default)(partial(_extreme, _kind))
+    decomposes(_packet.dim)(partial(_extreme_with_index, _kind))
+    decomposes(getattr(aten, f"arg{_kind}"))(partial(_extreme_index, _kind))
+    decomposes(getattr(aten, f"cum{_kind}").default)(partial(_running_extreme, _kind))
+decomposes(aten.any.default, aten.any.dim, aten.any.dims)(partial(_truth, "max"))
+decomposes(aten.all.default, aten.all.dim, aten.all.dims)(partial(_truth, "min"))
+decomposes(aten.cumsum.default)(partial(_cumulative, "sum"))
+decomposes(aten.cumprod.default)(partial(_cumulative, "prod"))
+
+
+@decomposes(aten.sort.default)
+def sort(tensor: Tensor, dim: int = -1, descending: bool = False) -> tuple[Tensor, Tensor]:
+    """A stable sort that finds each element's rank by comparing it with all the others."""
+    if tensor.numel() <= 1:
+        return p.same(tensor), p.full(tensor.shape, 0, torch.int64)
+    dim, rank = axis(dim, tensor), tensor.dim() + 1
+    size = tensor.shape[dim]
+    if size > _LONGEST_SORT:
+        raise Unsupported(f"PyTorch is faster at sorting more than {_LONGEST_SORT} elements")
+
+    def precedes(left: Tensor, right: Tensor) -> Tensor:
+        left, right = (right, left) if descending else (left, right)
+        return (left < right) | (right.isnan() & ~left.isnan())
+
+    item, other = tensor.unsqueeze(dim + 1), tensor.unsqueeze(dim)
+    place = p.positions(size, dim, rank)
+    earlier = p.positions(size, dim + 1, rank) < place
+    ranks = (precedes(other, item) | (earlier & ~precedes(item, other))).sum(dim + 1)
+    index = p.reshape(first_true(ranks.unsqueeze(dim) == place, dim + 1), tensor.shape)
+    return p.lookup(tensor, with_size(range(tensor.dim()), dim, index), tensor.shape), index
+
+
+@decomposes(aten.sort.stable)
+def stable_sort(tensor: Tensor, *, stable: bool | None, **options: Any) -> tuple[Tensor, Tensor]:
+    return sort(tensor, **options)

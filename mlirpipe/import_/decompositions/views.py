@@ -1,0 +1,274 @@
+"""Ops that make, copy or rearrange tensors without arithmetic."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch._prims_common import infer_size
+
+from mlirpipe.import_ import linalg_ops
+from mlirpipe.import_ import primitives as p
+from mlirpipe.import_.decompositions.pointwise import as_tensor, common_dtype
+from mlirpipe.import_.decompositions.table import axis, decomposes, with_size
+from mlirpipe.import_.primitives import Number, Tensor, Unsupported, aten
+
+prims = torch.ops.prims
+
+
+@decomposes(aten.alias, aten.detach, aten.clone, aten.lift_fresh, aten.lift_fresh_copy)
+def identity(tensor: Tensor, **_layout: Any) -> Tensor:
+    return p.same(tensor)
+
+
+@decomposes(aten._to_copy, prims.convert_element_type)
+def convert(tensor: Tensor, dtype: torch.dtype | None = None, **_layout: Any) -> Tensor:
+    return p.cast(tensor, dtype or tensor.dtype)
+
+
+@decomposes(aten.copy.default)
+def copy(target: Tensor, source: Tensor | Number, non_blocking: bool = False) -> Tensor:
+    return p.expand(as_tensor(source, target.dtype), target.shape)
+
+
+decomposes(aten.fill)(copy)
+
+
+@decomposes(aten.view.default, aten._unsafe_view, aten.reshape.default, aten._reshape_alias)
+def reshape(tensor: Tensor, shape: Sequence[int], _strides: Any = None) -> Tensor:
+    return p.reshape(tensor, infer_size(shape, tensor.numel()))
+
+
+@decomposes(aten.view.dtype)
+def reinterpret(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    if dtype.itemsize != tensor.dtype.itemsize or torch.bool in (dtype, tensor.dtype):
+        raise Unsupported("it reinterprets elements as ones of another size")
+    return p.emit(linalg_ops.scalar_op, "arith.bitcast", tensor, shape=tensor.shape, dtype=dtype)
+
+
+@decomposes(aten.unsqueeze)
+def unsqueeze(tensor: Tensor, dim: int) -> Tensor:
+    dim %= tensor.dim() + 1
+    return p.reshape(tensor, [*tensor.shape[:dim], 1, *tensor.shape[dim:]])
+
+
+@decomposes(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims, prims.squeeze)
+def squeeze(tensor: Tensor, dims: int | Sequence[int] | None = None) -> Tensor:
+    listed = range(tensor.dim()) if dims is None else [dims] if isinstance(dims, int) else dims
+    dropped = {axis(dim, tensor) for dim in listed}
+    sizes = enumerate(tensor.shape)
+    return p.reshape(tensor, [size for dim, size in sizes if size != 1 or dim not in dropped])
+
+
+@decomposes(aten.permute)
+def permute(tensor: Tensor, dims: Sequence[int]) -> Tensor:
+    order = [axis(dim, tensor) for dim in dims]
+    shape = [tensor.shape[dim] for dim in order]
+    moved = [dim for dim in order if tensor.shape[dim] != 1]
+    if moved == sorted(moved):
+        return p.reshape(tensor, shape)
+    return p.emit(aten.permute.default, tensor, order, shape=shape, dtype=tensor.dtype)
+
+
+@decomposes(aten.transpose.int)
+def transpose(tensor: Tensor, first: int, second: int) -> Tensor:
+    first, second = axis(first, tensor), axis(second, tensor)
+    swap = {first: second, second: first}
+    return permute(tensor, [swap.get(dim, dim) for dim in range(tensor.dim())])
+
+
+@decomposes(aten.t)
+def transpose_matrix(tensor: Tensor) -> Tensor:
+    return transpose(tensor, 0, -1)
+
+
+@decomposes(aten.expand)
+def expand(tensor: Tensor, sizes: Sequence[int], *, implicit: bool = False) -> Tensor:
+    shape = [
+        tensor.shape[dim] if size == -1 else size for dim, size in enumerate(sizes, -len(sizes))
+    ]
+    return p.expand(tensor, shape)
+
+
+@decomposes(aten.repeat)
+def repeat(tensor: Tensor, repeats: Sequence[int]) -> Tensor:
+    sizes = [1] * (len(repeats) - tensor.dim()) + list(tensor.shape)
+    pairs = list(zip(repeats, sizes, strict=True))
+    spaced = p.reshape(tensor, [item for size in sizes for item in (1, size)])
+    tiled = p.expand(spaced, [item for pair in pairs for item in pair])
+    return p.reshape(tiled, [count * size for count, size in pairs])
+
+
+@decomposes(aten.repeat_interleave.self_int)
+def repeat_interleave(tensor: Tensor, count: int, dim: int | None = None, **_size: Any) -> Tensor:
+    tensor, dim = (tensor.flatten(), 0) if dim is None else (tensor, axis(dim, tensor))
+    size = tensor.shape[dim]
+    copies = p.expand(unsqueeze(tensor, dim + 1), with_size(tensor.shape, dim, size, count))
+    return p.reshape(copies, with_size(tensor.shape, dim, size * count))
+
+
+@decomposes(aten.slice.Tensor)
+def take_slice(
+    tensor: Tensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
+) -> Tensor:
+    dim = axis(dim, tensor)
+    taken = range(tensor.shape[dim])[start:end:step]
+    if len(taken) == tensor.shape[dim]:
+        return p.same(tensor)
+    shape = with_size(tensor.shape, dim, len(taken))
+    bounds = (taken.start, taken.stop, step if len(taken) > 1 else 1)
+    bounds = bounds if len(taken) > 1 else (taken.start, taken.start + 1, 1)
+    return p.emit(aten.slice.Tensor, tensor, dim, *bounds, shape=shape, dtype=tensor.dtype)
+
+
+@decomposes(aten.select.int)
+def select(tensor: Tensor, dim: int, index: int) -> Tensor:
+    index %= tensor.shape[dim]
+    return squeeze(take_slice(tensor, dim, index, index + 1), dim)
+
+
+@decomposes(aten.split_with_sizes, aten.unsafe_split_with_sizes)
+def split_with_sizes(tensor: Tensor, sizes: Sequence[int], dim: int = 0) -> list[Tensor]:
+    starts = [sum(sizes[:index]) for index in range(len(sizes) + 1)]
+    return [take_slice(tensor, dim, *starts[index : index + 2]) for index in range(len(sizes))]
+
+
+@decomposes(aten.cat.default)
+def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    dtype = tensors[0].dtype
+    for tensor in tensors:
+        dtype = torch.promote_types(dtype, tensor.dtype)
+    # A 1-D empty tensor may be joined to one of any shape.
+    shaped = [tensor for tensor in tensors if tensor.shape != (0,)] or tensors
+    dim = axis(dim, shaped[0])
+    shape = with_size(shaped[0].shape, dim, sum(tensor.shape[dim] for tensor in shaped))
+    parts = [p.cast(tensor, dtype) for tensor in shaped if tensor.numel()]
+    if len(parts) == 1:
+        return parts[0]
+    return p.emit(aten.cat.default, parts, dim, shape=shape, dtype=dtype)
+
+
+@decomposes(aten.constant_pad_nd)
+def pad(tensor: Tensor, amounts: Sequence[int], value: Number = 0) -> Tensor:
+    """`amounts` holds a pair for each dimension, from the last. A negative one crops."""
+    pairs = list(zip(amounts[::2], amounts[1::2], strict=True))
+    pairs = [(0, 0)] * (tensor.dim() - len(pairs)) + pairs[::-1]
+    shape = [size + low + high for size, (low, high) in zip(tensor.shape, pairs, strict=True)]
+    for dim, (low, high) in enumerate(pairs):
+        tensor = take_slice(tensor, dim, max(-low, 0), max(tensor.shape[dim] + min(high, 0), 0))
+    if tensor.numel() == 0:
+        return p.full(shape, value, tensor.dtype)
+    if list(tensor.shape) == shape:
+        return p.same(tensor)
+    arguments = (tensor, [max(low, 0) for low, _ in pairs], p.as_element(value, tensor.dtype))
+    return p.emit(linalg_ops.pad, *arguments, shape=shape, dtype=tensor.dtype)
+
+
+def pad_dimension(tensor: Tensor, dim: int, low: int, high: int, value: Number = 0) -> Tensor:
+    return pad(tensor, [0, 0] * (tensor.dim() - 1 - axis(dim, tensor)) + [low, high], value)
+
+
+def spread(tensor: Tensor, dim: int, step: int) -> Tensor:
+    """`tensor` with `step` - 1 zeros after each element along `dim`."""
+    spaced = pad_dimension(unsqueeze(tensor, dim + 1), dim + 1, 0, step - 1)
+    return p.reshape(spaced, with_size(tensor.shape, dim, tensor.shape[dim] * step))
+
+
+@decomposes(aten.slice_scatter)
+def slice_scatter(
+    tensor: Tensor,
+    source: Tensor,
+    dim: int = 0,
+    start: int | None = None,
+    end: int | None = None,
+    step: int = 1,
+) -> Tensor:
+    dim = axis(dim, tensor)
+    size = tensor.shape[dim]
+    taken = range(size)[start:end:step]
+    if not taken:
+        return p.same(tensor)
+    source = p.expand(p.cast(source, tensor.dtype), with_size(tensor.shape, dim, len(taken)))
+    if step == 1 or len(taken) == 1:
+        before, after = take_slice(tensor, dim, 0, taken[0]), take_slice(tensor, dim, taken[-1] + 1)
+        return cat([before, source, after], dim)
+
+    def placed(items: Tensor, dim: int) -> Tensor:
+        return pad_dimension(spread(items, dim, step), dim, taken[0], size - taken[-1] - step)
+
+    written = placed(p.full([len(taken)], True, torch.bool), 0)
+    written = p.reshape(written, with_size([1] * tensor.dim(), dim, size))
+    return torch.where(written, placed(source, dim), tensor)
+
+
+@decomposes(aten.select_scatter)
+def select_scatter(tensor: Tensor, source: Tensor, dim: int, index: int) -> Tensor:
+    dim, index = axis(dim, tensor), index % tensor.shape[dim]
+    source = p.expand(source, with_size(tensor.shape, dim))
+    return slice_scatter(tensor, unsqueeze(source, dim), dim, index, index + 1)
+
+
+@decomposes(aten.flip)
+def flip(tensor: Tensor, dims: Sequence[int]) -> Tensor:
+    flipped = sorted(axis(dim, tensor) for dim in dims if tensor.dim() and tensor.shape[dim] > 1)
+    if not flipped:
+        return p.same(tensor)
+    return p.emit(aten.flip.default, tensor, flipped, shape=tensor.shape, dtype=tensor.dtype)
+
+
+@decomposes(aten.as_strided)
+def as_strided(
+    tensor: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int | None = None
+) -> Tensor:
+    """Only for decompositions: they take strides from traced tensors, which are contiguous."""
+    place = p.full([], offset or 0, torch.int64)
+    for dim, (size, stride) in enumerate(zip(shape, strides, strict=True)):
+        place = place + p.positions(size, dim, len(shape)) * stride
+    return p.lookup(tensor.flatten(), [place], shape)
+
+
+@decomposes(aten.full.default)
+def full(shape: Sequence[int], value: Number, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
+    return p.full(shape, value, dtype or common_dtype(value))
+
+
+@decomposes(aten.scalar_tensor)
+def scalar_tensor(value: Number, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
+    return p.full([], value, dtype or torch.get_default_dtype())
+
+
+@decomposes(aten.empty.memory_format, aten.empty_strided, aten.empty_permuted)
+def empty(
+    shape: Sequence[int], *_layout: Any, dtype: torch.dtype | None = None, **_: Any
+) -> Tensor:
+    return p.full(shape, 0, dtype or torch.get_default_dtype())
+
+
+@decomposes(aten.full_like)
+def full_like(tensor: Tensor, value: Number, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
+    return p.full(tensor.shape, value, dtype or tensor.dtype)
+
+
+@decomposes(aten.zeros_like, aten.empty_like, aten.zero)
+def zeros_like(tensor: Tensor, **options: Any) -> Tensor:
+    return full_like(tensor, 0, **options)
+
+
+@decomposes(aten.ones_like)
+def ones_like(tensor: Tensor, **options: Any) -> Tensor:
+    return full_like(tensor, 1, **options)
+
+
+@decomposes(aten.arange)
+def arange(*bounds: Number, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
+    start, end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+    steps = p.iota(max(math.ceil((end - start) / step), 0))
+    if any(isinstance(bound, float) for bound in bounds):
+        steps = p.cast(steps, torch.float64)
+    steps = steps if step == 1 else steps * step
+    return p.cast(steps + start if start else steps, dtype or common_dtype(*bounds))
+
+
+@decomposes(prims.iota)
+def iota(length: int, *, start: int, step: int, dtype: torch.dtype, **_: Any) -> Tensor:
+    return arange(start, start + length * step, step, dtype=dtype)

@@ -1,0 +1,193 @@
+"""Decides for each op whether it is compiled, and says why when it is not."""
+
+import math
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import fx
+from torch._ops import HigherOrderOperator, OpOverload
+from torch.fx.node import map_arg
+from torch.utils.flop_counter import FlopCounterMode
+
+from mlirpipe.import_.constants import Constants
+from mlirpipe.import_.decompositions.contractions import product_with_shared_matrix
+from mlirpipe.import_.decompositions.table import DECOMPOSITIONS
+from mlirpipe.import_.graph import (
+    Graph,
+    argument,
+    call_key,
+    is_item,
+    operands,
+    origin,
+    result_specs,
+    run_on_meta,
+    spec,
+)
+from mlirpipe.import_.primitives import Unsupported, Value, aten
+from mlirpipe.import_.tracer import Expansion, trace
+from mlirpipe.runtime.program import TensorSpec
+from mlirpipe.runtime.summary import OpRecord
+
+READS_LAYOUT = {
+    aten.as_strided,
+    aten.as_strided_copy,
+    aten.as_strided_scatter,
+    aten._reshape_alias_copy,
+    aten.resize,
+    aten.resize_as,
+    aten.set,
+    torch.ops.prims.as_strided,
+}
+_ATTENTION = (
+    aten.scaled_dot_product_attention.default,
+    aten._scaled_dot_product_flash_attention_for_cpu.default,
+)
+
+
+class Delegation:
+    """An expansion into primitives for each op that can be compiled, and a reason for each other.
+
+    Layers repeat, so each distinct call is expanded once.
+    """
+
+    def __init__(self, graph: Graph, constants: Constants, device: torch.device | None) -> None:
+        self.reasons: dict[fx.Node, str] = {}
+        self.expansions: dict[fx.Node, Expansion] = {}
+        self._constants, self._device = constants, device
+        self._known: dict[Hashable, Expansion | str] = {}
+        self._masks: dict[Hashable, str] = {}
+        for node in graph.calls:
+            if is_item(node) or (node in constants and node not in constants.learnt):
+                continue
+            outcome = self._refusal(node) or self._expand(node)
+            if isinstance(outcome, Expansion):
+                self.expansions[node] = outcome
+            elif node not in constants:
+                self.reasons[node] = outcome
+
+    def compiles(self, node: fx.Node) -> bool:
+        producer = node.args[0] if is_item(node) else node
+        return producer in self.expansions and producer not in self.reasons
+
+    def record(self, node: fx.Node) -> OpRecord:
+        place = origin(node)
+        specs = [*result_specs(node), *map(spec, node.all_input_nodes)]
+        sizes = [math.prod(item.shape) for item in specs if isinstance(item, TensorSpec)]
+        return OpRecord(
+            op=place.op or "",
+            scope=place.scope or "",
+            source=place.file and f"{place.file}:{place.line}",
+            flops=self._flops(node),
+            elements=max(sizes, default=0),
+            reason=self.reasons.get(node),
+        )
+
+    def _flops(self, node: fx.Node) -> int | None:
+        if node in self._constants:
+            return 0
+        if node in self.expansions:
+            return self.expansions[node].flops(used_results(node))
+        if not isinstance(node.target, OpOverload):
+            return None
+        try:
+            with FlopCounterMode(display=False) as counter:
+                run_on_meta(node.target, node)
+        except Exception:  # Any op may refuse tensors with no data, in any way.
+            return None
+        return counter.get_total_flops() or None
+
+    def _refusal(self, node: fx.Node) -> str | None:
+        if isinstance(node.target, HigherOrderOperator):
+            return "it is control flow, or wraps another op"
+        if not isinstance(node.target, OpOverload):
+            return "it computes a Python value from a tensor's data"
+        if node.target.overloadpacket in READS_LAYOUT:
+            return "it depends on how its input is laid out in memory"
+        if not node.target._schema.returns:
+            return "it only checks values, or has some other side effect"
+        for item in (*result_specs(node), *map(spec, node.all_input_nodes)):
+            if item is not None and not isinstance(item, TensorSpec):
+                return item if isinstance(item, str) else "it takes or returns nested lists"
+        checked = [node, *(item for item in node.all_input_nodes if item not in self._constants)]
+        devices = {item.device for n in checked for item in result_specs(n) if item is not None}
+        if self._device is not None and (others := devices - {self._device}):
+            return f"it has a tensor on {others.pop()}, and the target takes them on {self._device}"
+        return None
+
+    def _expand(self, node: fx.Node) -> Expansion | str:
+        function, hints = node.target, {}
+        if node.target in _ATTENTION and self._simplify_mask(node) == "partial":
+            function, hints = DECOMPOSITIONS[node.target], {"may_hide_rows": False}
+        if node.target is aten.bmm.default and _repeats_one_matrix(spec(node.args[1])):
+            function = product_with_shared_matrix
+        key = (call_key(node), bool(hints), tuple(used_results(node)))
+        if key not in self._known:
+            self._known[key] = _expansion(function, node, hints)
+        return self._known[key]
+
+    def _simplify_mask(self, node: fx.Node) -> str:
+        """Drop a constant mask that hides nothing, and spell a causal one as `is_causal`."""
+        mask = argument(node, "attn_mask")
+        if (
+            mask not in self._constants
+            or mask in self._constants.learnt
+            or argument(node, "is_causal")
+        ):
+            return "unknown"
+        key = (mask, (spec(node.args[0]).shape[-2], spec(node.args[1]).shape[-2]))
+        if key not in self._masks:
+            self._masks[key] = _mask_kind(self._constants.value(mask), *key[1])
+        kind = self._masks[key]
+        if kind in ("nothing", "causal"):
+            names = [formal.name for formal in node.target._schema.arguments]
+            given = dict(zip(names[3:], node.args[3:], strict=False)) | node.kwargs
+            node.args = node.args[:3]
+            node.kwargs = given | {"attn_mask": None, "is_causal": kind == "causal"}
+        return kind
+
+
+def used_results(node: fx.Node) -> list[int]:
+    return sorted({user.args[1] for user in node.users}) if type(spec(node)) is tuple else [0]
+
+
+def _repeats_one_matrix(batch: TensorSpec) -> bool:
+    return batch.shape[0] == 1 or (batch.shape[0] > 1 and batch.strides[0] == 0)
+
+
+def _mask_kind(mask: torch.Tensor, queries: int, keys: int) -> str:
+    is_bool = mask.dtype == torch.bool
+    visible = mask if is_bool else mask != -math.inf
+    if is_bool or not torch.where(visible, mask, 0).any():
+        if visible.all():
+            return "nothing"
+        if (visible == visible.new_ones(queries, keys).tril()).all():
+            return "causal"
+    return "partial" if visible.any(-1).all() else "hides rows"
+
+
+def _expansion(
+    function: Callable[..., Any], node: fx.Node, hints: dict[str, Any]
+) -> Expansion | str:
+    if any(spec(operand) is None for operand in operands(node)):
+        return "one of its operands is not a tensor"
+    args, kwargs = map_arg((node.args, node.kwargs), lambda operand: Value(*spec(operand)[:2]))
+    try:
+        expansion = trace(function, args, {**kwargs, **hints})
+    except Unsupported as refusal:
+        return str(refusal)
+    except Exception as error:  # PyTorch's decompositions raise what they like on cases they lack.
+        cause = next(iter(str(error).splitlines()), "")
+        return f"its decomposition fails on these arguments ({type(error).__name__}: {cause})"
+    return _conformed(expansion, node)
+
+
+def _conformed(expansion: Expansion, node: fx.Node) -> Expansion | str:
+    """Check the expansion against the shapes and dtypes that PyTorch says the op returns."""
+    specs = result_specs(node)
+    for index in used_results(node):
+        value, expected = expansion.results[index], specs[index]
+        found = value and (value.shape, value.dtype)
+        if expected is not None and found != expected[:2]:
+            return f"its decomposition gives {found}, where PyTorch gives {expected}"
+    return expansion

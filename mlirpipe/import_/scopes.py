@@ -1,0 +1,52 @@
+"""Reads an FX node's module path and source line."""
+
+import os
+import re
+from collections.abc import Callable
+from functools import lru_cache
+
+import torch
+from torch import fx
+
+from mlirpipe.passes.locations import Origin
+
+_FRAME = re.compile(r'File "(.+?)", line (\d+)')
+_REPEAT = re.compile(r"@\d+$")
+_LIBRARIES = (
+    os.path.dirname(torch.__file__) + os.sep,
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+)
+
+ScopeNamer = Callable[[str], str]
+"""Turns a module's path as the tracer recorded it into its name in `named_modules()`."""
+
+
+def origin_of_node(node: fx.Node, name_scope: ScopeNamer) -> Origin:
+    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
+    key, (path, _class) = next(reversed(stack.items())) if stack else ("", ("", None))
+    scope, repeat = name_scope(path), _REPEAT.search(key)
+    return Origin(
+        scope + (repeat[0] if repeat else ""),
+        op_name(node.target),
+        *_user_line(node.meta.get("stack_trace") or ""),
+    )
+
+
+def op_name(target: object) -> str:
+    if isinstance(target, torch._ops.HigherOrderOperator):
+        return f"{target.namespace}.{target.name()}"
+    return (
+        str(target)
+        if isinstance(target, torch._ops.OpOverload)
+        else getattr(target, "__name__", "")
+    )
+
+
+@lru_cache(maxsize=4096)
+def _user_line(stack_trace: str) -> tuple[str | None, int]:
+    """The innermost frame outside PyTorch, or else PyTorch's own."""
+    frames = [
+        frame for frame in _FRAME.findall(stack_trace) if not frame[0].startswith(_LIBRARIES[1])
+    ]
+    frames = [frame for frame in frames if not frame[0].startswith(_LIBRARIES)] or frames
+    return (frames[-1][0], int(frames[-1][1])) if frames else (None, 0)

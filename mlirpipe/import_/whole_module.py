@@ -1,0 +1,48 @@
+"""A whole model as one module of linalg."""
+
+from typing import Any
+
+import torch
+from torch import fx
+from torch_mlir import ir
+
+from mlirpipe.errors import CompileError
+from mlirpipe.import_.capture import Model, capture, example_arguments
+from mlirpipe.import_.constants import Constants, Snapshot
+from mlirpipe.import_.delegation import Delegation
+from mlirpipe.import_.element_types import DTYPES, dtype_name
+from mlirpipe.import_.graph import Graph, spec, weight
+from mlirpipe.import_.subgraph import Subgraph, lower_subgraph
+
+
+def import_model(
+    model: Model,
+    args: Any = None,
+    kwargs: dict[str, Any] | None = None,
+    *,
+    dynamic_shapes: Any = None,
+) -> ir.Module:
+    """`model` as linalg on tensors, with each op's scope as its location.
+
+    `@main` takes the input tensors and then the weights, which carry `mlirpipe.name`. It returns
+    the output tensors and then the new value of each tensor that the model changes in place.
+    `dynamic_shapes` is as for `torch.export.export`.
+    """
+    arguments = example_arguments(model, args, kwargs)
+    return lower_whole(capture(model, arguments)).module
+
+
+def lower_whole(graph: Graph) -> Subgraph:
+    with torch.no_grad(), torch._C._DisableAutocast():
+        constants = Constants(graph, Snapshot())
+        delegation = Delegation(graph, constants, None)
+        if delegation.reasons:
+            listed = "".join(f"\n  {delegation.record(node)}" for node in delegation.reasons)
+            raise CompileError(f"these ops have no linalg form:{listed}")
+        state = [node for node in graph.nodes.nodes if (item := weight(node)) and item.is_state]
+        results = [*graph.outputs, *graph.writes.values()]
+        outputs = [node for node in results if isinstance(node, fx.Node)]
+        for dtype in {spec(node).dtype for node in graph.inputs + outputs} - DTYPES:
+            raise CompileError(f"{dtype_name(dtype)} tensors are not supported")
+        nodes = [node for node in graph.calls if delegation.compiles(node)]
+        return lower_subgraph(nodes, outputs, delegation, constants, graph.inputs + state)

@@ -1,0 +1,126 @@
+"""A whole model for one set of input shapes: compiled plans, with PyTorch's ops between them.
+
+A program is plain data. Its instructions read and write numbered registers, of which the first
+hold the inputs.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from mlirpipe.runtime.plan import Plan
+from mlirpipe.runtime.structure import Container, Structure, describe
+from mlirpipe.runtime.summary import Summary
+
+
+class TensorSpec(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    strides: tuple[int, ...]
+    device: torch.device
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "TensorSpec":
+        return cls(tuple(tensor.shape), tensor.dtype, tensor.stride(), tensor.device)
+
+    def empty(self, device: torch.device | str | None = None) -> torch.Tensor:
+        device = device or self.device
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
+
+    def __str__(self) -> str:
+        where = "" if self.device.type == "cpu" else f" on {self.device}"
+        return f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)}{where}"
+
+
+@dataclass(frozen=True)
+class Register:
+    number: int
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """A tensor that a plan reads or writes."""
+
+    register: int
+    spec: TensorSpec
+    order: tuple[int, ...] | None = None
+    """The plan sees the dimensions in this order, which spares channels-last tensors a copy."""
+
+
+@dataclass(frozen=True)
+class RunPlan:
+    plan: Plan
+    inputs: tuple[Buffer, ...]
+    outputs: tuple[Buffer, ...]
+
+
+@dataclass(frozen=True)
+class Operator:
+    """A function by name: `aten.add.Tensor`, `higher_order.cond`, or `math:ceil` for Python's."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class CallOp:
+    """An op that PyTorch runs.
+
+    Arguments nest lists, tuples and dicts of: None, numbers, strings, torch's dtypes, devices,
+    layouts and memory formats, `Register`, `Operator`, and `Program` for a branch or loop body.
+    """
+
+    operator: Operator
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    result: int
+
+
+@dataclass(frozen=True)
+class Signature:
+    """How a call's Python values map to a program's tensors."""
+
+    arguments: Structure
+    """Of the positional arguments, then the keyword arguments in the order of their names."""
+    keywords: tuple[str, ...]
+    result: Structure
+    updates: tuple[tuple[int, Container], ...] = ()
+    """New contents for the mutable containers among the arguments that the model changes."""
+
+
+@dataclass(frozen=True)
+class Program:
+    inputs: tuple[TensorSpec | None, ...]
+    """None for an input that is not a tensor of a known shape."""
+    constants: dict[int, torch.Tensor]
+    """By register: weights that PyTorch's ops read, and the buffers that the model updates."""
+    instructions: tuple[RunPlan | CallOp, ...]
+    outputs: tuple[Any, ...]
+    """Each is a `Register` or a plain value."""
+    summary: Summary
+    written_inputs: tuple[int, ...] = ()
+    needs_strides: bool = False
+    """Whether results depend on the inputs' strides, as a returned view of an input does."""
+    signature: Signature | None = None
+    """None when the inputs and outputs are flat lists."""
+
+    @property
+    def plans(self) -> list[Plan]:
+        """Every plan, those inside branches and loops too."""
+        found = []
+        for instruction in self.instructions:
+            if isinstance(instruction, RunPlan):
+                found.append(instruction.plan)
+                continue
+            bodies = [arg for arg in instruction.args if isinstance(arg, Program)]
+            found += [plan for body in bodies for plan in body.plans]
+        return found
+
+
+def describe_call(arguments: Structure, keywords: tuple[str, ...], specs: Any) -> str:
+    """A call's arguments for a message, such as `(float32[2, 3], scale=2)`."""
+    assert isinstance(arguments, Container)
+    supply = iter(specs)
+    parts = [describe(item, supply) for _, item in arguments.items]
+    names = [""] * (len(parts) - len(keywords)) + [f"{name}=" for name in keywords]
+    return f"({', '.join(name + part for name, part in zip(names, parts, strict=True))})"
