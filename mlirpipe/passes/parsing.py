@@ -4,6 +4,7 @@ from torch_mlir import ir
 
 from mlirpipe.passes.context import walk
 from mlirpipe.passes.diagnostics import Diagnostic, PassError, errors_of
+from mlirpipe.passes.locations import Origin
 
 # The bindings give this name to any source that is not read by `Module.parseFile`.
 _UNNAMED = "-"
@@ -16,6 +17,10 @@ def parse_module(source: str | bytes, name: str, context: ir.Context) -> ir.Modu
     except ir.MLIRError as error:
         errors = [_renamed(each, name) for each in errors_of(error)]
         raise PassError.of("parser", errors) from None
+    except RuntimeError:
+        # Raised by the bindings when the parser's complaint quotes bytes that are not text.
+        corrupt = Diagnostic("error", "the input is corrupt", Origin(file=name))
+        raise PassError.of("parser", [corrupt]) from None
     if isinstance(source, bytes):
         return module
     for op in walk(module):

@@ -214,3 +214,8 @@ def test_truncated_input(opt):
             assert (status, out) == (1, b"")
             assert "error: " in err
             assert "in.mlir" in err
+
+
+def test_corrupt_bytecode(opt):
+    corrupt = opt(VALID, "--emit-bytecode").out.replace(b"func\0", b"f\xffnc\0")
+    assert opt(corrupt) == (1, b"", "in.mlir:0:0: error: the input is corrupt\n")
