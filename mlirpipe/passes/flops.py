@@ -100,6 +100,7 @@ class _Counter:
         self._functions: dict[ir.Operation, tuple[Count, Sizes]] = {}
         self._unfinished: set[ir.Operation] = set()
         self._symbols: dict[ir.Operation, dict[str, ir.Operation]] = {}
+        self._size_values: set[ir.Value] = set()
         self._payload_depth = 0
 
     def count(self, op: ir.Operation, sizes: Sizes) -> Count:
@@ -122,7 +123,7 @@ class _Counter:
         if name in _PER_ELEMENT:
             return _PER_ELEMENT[name] * sizes.elements(op.operands[0])
         if dialect in _ARITHMETIC_DIALECTS:
-            if mnemonic in _FREE_ARITHMETIC or _is_index(op.operands[0].type):
+            if self._computes_a_size(op) or mnemonic in _FREE_ARITHMETIC:
                 return 0
             return sizes.elements(op.results[0])
         if dialect == "linalg" and len(op.regions):
@@ -140,6 +141,20 @@ class _Counter:
         if dialect not in _FREE_DIALECTS or name == "func.call_indirect" or "winograd" in name:
             return self._unknown(op, "mlirpipe has no rule for it")
         return self._branches(op, sizes) if len(op.regions) else 0
+
+    def _computes_a_size(self, op: ir.Operation) -> bool:
+        """Index arithmetic, including what Torch-MLIR does on sizes that it has cast to i64."""
+        operands = list(op.operands)
+        if not operands or isinstance(operands[0].type, ir.FloatType):
+            return False
+        if self._payload_depth:
+            return _is_index(operands[0].type)
+        variables = [value for value in operands if not _is_constant(value)] or operands
+        if not all(value in self._size_values or _is_index(value.type) for value in variables):
+            return False
+        if isinstance(op.results[0].type, ir.IntegerType):
+            self._size_values.update(op.results)
+        return True
 
     def _function(self, function: ir.Operation) -> tuple[Count, Sizes]:
         if function in self._functions:
@@ -288,6 +303,10 @@ def _entry_points(module: ir.Operation) -> list[ir.Operation]:
 def _total(counts: Iterable[Count]) -> Count:
     every = list(counts)  # All are counted, so that each unknown op gets its remark.
     return None if any(count is None for count in every) else simplest(sum(every))
+
+
+def _is_constant(value: ir.Value) -> bool:
+    return isinstance(value, ir.OpResult) and value.owner.operation.name == "arith.constant"
 
 
 def _is_index(kind: ir.Type) -> bool:

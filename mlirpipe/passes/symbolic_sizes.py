@@ -59,6 +59,8 @@ _ARITHMETIC: dict[str, Callable[[Size, Size], Size]] = {
     "arith.maxsi": maximum,
     "arith.maxui": maximum,
 }
+# By `arith.cmpi` predicate. The unsigned ones are left out.
+_COMPARISONS = ("Eq", "Ne", "Lt", "Le", "Gt", "Ge")
 _AFFINE: dict[type, Callable[[Size, Size], Size]] = {
     ir.AffineAddExpr: operator.add,
     ir.AffineMulExpr: operator.mul,
@@ -138,6 +140,9 @@ class Sizes:
             return self.of(op.operands[0])
         if op.name in _ARITHMETIC:
             return _ARITHMETIC[op.name](*map(self.of, op.operands))
+        if op.name == "arith.select":
+            holds = self._decide(op.operands[0])
+            return None if holds is None else self.of(op.operands[1 if holds else 2])
         if op.name in ("tensor.dim", "memref.dim"):
             source, dim = op.operands[0], self.of(op.operands[1])
             valid = isinstance(dim, int) and source.type.has_rank and 0 <= dim < source.type.rank
@@ -146,6 +151,15 @@ class Sizes:
             results = self.apply(op.attributes["map"].value, op.operands)
             return (maximum if op.name == "affine.max" else minimum)(*results)
         return None
+
+    def _decide(self, condition: ir.Value) -> bool | None:
+        """Torch-MLIR asks of each size whether it is negative, which we know that it is not."""
+        op = _definition(condition, "arith.cmpi")
+        if op is None or op.attributes["predicate"].value >= len(_COMPARISONS):
+            return None
+        compare = getattr(sympy(), _COMPARISONS[op.attributes["predicate"].value])
+        answer = compare(*map(self.of, op.operands))
+        return bool(answer) if answer in (True, False) else None
 
     def _dimension(self, op: ir.Operation, dim: int) -> "Size | None":
         view, result = op.opview, op.results[0].type
@@ -160,6 +174,9 @@ class Sizes:
         if op.name in ("tensor.collapse_shape", "memref.collapse_shape"):
             group = [self.of(op.operands[0], each.value) for each in view.reassociation[dim]]
             return functools.reduce(operator.mul, group)
+        if op.name == "tensor.reshape":
+            shape = _definition(view.shape, "tensor.from_elements")
+            return None if shape is None else self.of(shape.operands[dim])
         if op.name == "tensor.pad":
             low = self.mixed(list(view.static_low), view.low)
             high = self.mixed(list(view.static_high), view.high)
@@ -168,6 +185,11 @@ class Sizes:
             sizes = [self.of(operand, dim) for operand in op.operands]
             return sum(sizes) if dim == view.dim.value else sizes[0]
         return None
+
+
+def _definition(value: ir.Value, name: str) -> ir.Operation | None:
+    found = isinstance(value, ir.OpResult) and value.owner.operation.name == name
+    return value.owner.operation if found else None
 
 
 def _has_extents(op: ir.Operation) -> bool:

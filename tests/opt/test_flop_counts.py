@@ -75,6 +75,25 @@ def test_dynamic_sizes_are_traced_through_reshapes():
     assert str(count_flops(module)) == "8*arg0_dim0 + arg1 + 1"
 
 
+def test_reshape_as_torch_mlir_writes_it():
+    module = parse("""
+    func.func @f(%x: tensor<?x4xf32>) {
+      %c0 = arith.constant 0 : index
+      %zero = arith.constant 0 : i64
+      %two = arith.constant 2 : i64
+      %dim = tensor.dim %x, %c0 : tensor<?x4xf32>
+      %rows = arith.index_cast %dim : index to i64
+      %inferred = arith.cmpi slt, %rows, %zero : i64
+      %given = arith.select %inferred, %two, %rows : i64
+      %twice = arith.muli %given, %two : i64
+      %shape = tensor.from_elements %twice, %two : tensor<2xi64>
+      %y = tensor.reshape %x(%shape) : (tensor<?x4xf32>, tensor<2xi64>) -> tensor<?x?xf32>
+      %0 = math.exp %y : tensor<?x?xf32>
+      return
+    }""")
+    assert str(count_flops(module)) == "4*arg0_dim0"
+
+
 def test_module_counts_a_callee_once_for_each_call():
     module = parse("""
     func.func @leaf(%x: f32) {
