@@ -66,3 +66,12 @@ def spec_of(arch: str) -> GpuSpec:
     if arch not in SPECS:
         raise InputError(f"unknown GPU architecture {arch!r}: choose one of {', '.join(SPECS)}")
     return SPECS[arch]
+
+
+def nearest_known(arch: str) -> str:
+    """The newest architecture in the table whose PTX a GPU of `arch` can run."""
+    capability = int(arch.removeprefix("sm_"))
+    older = [spec for spec in SPECS.values() if spec.capability <= capability]
+    if not older:
+        raise InputError(f"this GPU is {arch}, and mlirpipe needs sm_80 or later")
+    return older[-1].arch

@@ -8,7 +8,7 @@ from itertools import combinations
 
 import torch
 
-from mlirpipe.errors import InputError, OutOfRangeError
+from mlirpipe.errors import InputError
 from mlirpipe.runtime.cuda_driver import Buffer, DeviceError, Driver, Function
 from mlirpipe.runtime.plan import KernelCode, Launch, Plan, Slot, Step
 
@@ -79,17 +79,14 @@ class CudaExecutor:
                 if math.prod(launch.grid):
                     self.driver.launch(function, launch, [buffers[i] for i in launch.arguments])
         except DeviceError as error:
-            raise type(error)(f"{_describe(step)}: {error}") from None
+            raise type(error)(f"{step}: {error}") from None
 
     def _report_failed_check(self, status: torch.Tensor) -> None:
         if self.driver.is_capturing():
             # A replayed graph cannot raise, so it fails as torch's own indexing kernels do.
             torch._assert_async(status.eq(0).all(), "mlirpipe: an index is out of range")
             return
-        for step, failed in zip(self.plan.steps, status.tolist(), strict=True):
-            if failed:
-                message = self.plan.kernels[step.kernel].checks[failed - 1]
-                raise OutOfRangeError(f"{message} ({_describe(step)})")
+        self.plan.raise_failed_check(status.tolist())
 
     def _load(self, name: str, code: KernelCode) -> list[Function]:
         if not code.launches:
@@ -146,12 +143,6 @@ def _untimed(work: Sequence[Callable[[], None]]) -> list[float]:
     return []
 
 
-def _describe(step: Step) -> str:
-    if not step.scopes:
-        return f"kernel {step.kernel}"
-    return f"kernel {step.kernel} in {step.scopes[0] or 'the model itself'}"
-
-
 def _aligned(tensor: torch.Tensor) -> torch.Tensor:
     """A slice such as `x[1:]` is contiguous, but may start anywhere."""
     return tensor.clone() if tensor.data_ptr() % POINTER_ALIGNMENT else tensor
@@ -166,11 +157,11 @@ def _check_arena_slots(step: Step, arena_bytes: int) -> None:
     in_arena = [slot for slot in step.slots if slot.space == "arena" and slot.nbytes]
     for slot in in_arena:
         if slot.position % POINTER_ALIGNMENT or slot.position + slot.nbytes > arena_bytes:
-            raise InputError(f"{_describe(step)} has a buffer misaligned or outside the arena")
+            raise InputError(f"{step} has a buffer misaligned or outside the arena")
     for first, second in combinations(in_arena, 2):
         end = min(first.position + first.nbytes, second.position + second.nbytes)
         if second in step.writes and max(first.position, second.position) < end:
-            raise InputError(f"{_describe(step)} writes a buffer that overlaps another of its own")
+            raise InputError(f"{step} writes a buffer that overlaps another of its own")
 
 
 def _check_architecture(target: str, driver: Driver) -> None:

@@ -1,0 +1,309 @@
+"""Matmul, batch matmul and convolution, as one tiled matrix product with a fused epilogue."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from torch_mlir.dialects import gpu
+
+from mlirpipe.gpu.mapping import runs
+from mlirpipe.gpu.mapping.elements import Stage
+from mlirpipe.gpu.mapping.products import HALVES, FmaProduct, MmaProduct, Product, zeros
+from mlirpipe.gpu.mapping.thread import Thread, Values, axis_values, pieces
+from mlirpipe.gpu.mapping.tiles import Operand, Tile, pipeline, zero
+from mlirpipe.gpu.specs import WARP_SIZE
+from mlirpipe.passes.graph import dtypes, scalar, structure
+from mlirpipe.passes.graph import index as ix
+from mlirpipe.passes.graph.expr import Apply, Expr, Reduce, find, outer_reductions, reduce
+from mlirpipe.passes.graph.index import Axis, Index
+from mlirpipe.passes.graph.structure import extent
+from mlirpipe.passes.graph.tensor import Tensor
+
+_PRODUCTS = {"arith.addf": "arith.mulf", "arith.addi": "arith.muli"}
+_RESULT_PADDING = 8
+"""Elements after each row of results in shared memory, which moves the next row to other banks."""
+
+
+def factors(reduction: Reduce) -> tuple[Expr, Expr] | None:
+    """The two sides of a sum of products, as 16-bit floats if both are only widened from those."""
+    combiner, term = reduction.combining or ("", reduction)
+    if not isinstance(term, Apply) or term.name != _PRODUCTS.get(combiner):
+        return None
+    left, right = term.operands
+    narrow = [
+        s.operands[0] for s in term.operands if isinstance(s, Apply) and s.name == "arith.extf"
+    ]
+    if len(narrow) == 2 and term.dtype == "f32" and narrow[0].dtype == narrow[1].dtype:
+        left, right = narrow
+    return (left, right) if left.dtype in (*dtypes.FLOATS, "i32", "i64") else None
+
+
+def accumulator_dtype(dtype: str) -> str:
+    return "f32" if dtype in HALVES else dtype
+
+
+def finished(reduction: Reduce, total: Expr) -> Expr:
+    """The value of `reduction`, given the sum of its products."""
+    assert reduction.combining is not None
+    if total.dtype != reduction.dtype:
+        total = scalar.apply("arith.truncf", (total,), reduction.dtype, origin=reduction.origin)
+    if reduction.inits[0] is zero(reduction.dtype):
+        return total
+    return scalar.binary(reduction.combining[0], reduction.inits[0], total, reduction.origin)
+
+
+@dataclass(frozen=True)
+class MatrixWork:
+    """A stage computed from products of one left operand: with two rights, a gated MLP."""
+
+    stage: Stage
+    reductions: tuple[Reduce, ...]
+    left: Operand
+    rights: tuple[Operand, ...]
+    batch: tuple[Axis, ...]
+
+    @classmethod
+    def of(cls, stage: Stage) -> "MatrixWork | None":
+        reductions = outer_reductions([stage.body])
+        if not reductions or len(find(stage.body, Reduce)) > len(reductions):
+            return None
+        depth = reductions[0].over
+        if any([a.extent for a in r.over] != [a.extent for a in depth] for r in reductions):
+            return None
+        pairs = [factors(renamed(reduction, depth)) for reduction in reductions]
+        sides = [pair for pair in pairs if pair is not None]
+        if len(sides) < len(pairs) or len({side.dtype for pair in sides for side in pair}) > 1:
+            return None
+        # Threads write along the right's axes, so it should be the side with the output's last.
+        shared = [side for side in sides[0] if all(side in pair for pair in sides)]
+        left = min(
+            shared, key=lambda side: bool(side.axes.intersection(stage.axes[-1:])), default=None
+        )
+        if left is None:
+            return None
+        rights = [pair[1] if pair[0] is left else pair[0] for pair in sides]
+        if any(right.axes != rights[0].axes for right in rights):
+            return None
+        rows = tuple(axis for axis in stage.axes if axis in left.axes - rights[0].axes)
+        columns = tuple(axis for axis in stage.axes if axis in rights[0].axes - left.axes)
+        batch = tuple(axis for axis in stage.axes if axis not in rows + columns)
+        operands = tuple(Operand(right, columns, depth) for right in rights)
+        return cls(stage, tuple(reductions), Operand(left, rows, depth), operands, batch)
+
+    @property
+    def dtype(self) -> str:
+        return self.left.dtype
+
+    @property
+    def rows(self) -> tuple[Axis, ...]:
+        return self.left.outer
+
+    @property
+    def columns(self) -> tuple[Axis, ...]:
+        return self.rights[0].outer
+
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        """Rows, columns and depth."""
+        return extent(self.rows), extent(self.columns), extent(self.left.depth)
+
+    @cached_property
+    def is_windowed(self) -> bool:
+        loads = (runs.main_load(side.element) for side in (self.left, *self.rights))
+        return any(load and structure.has_window(load, self.reductions[0]) for load in loads)
+
+    def epilogue(self, totals: Sequence[Expr]) -> Stage:
+        values = zip(self.reductions, totals, strict=True)
+        body = scalar.replace(self.stage.body, {r: finished(r, total) for r, total in values})
+        return replace(self.stage, body=body)
+
+
+def renamed(reduction: Reduce, over: tuple[Axis, ...]) -> Reduce:
+    values = {old: new.index for old, new in zip(reduction.over, over, strict=True)}
+    return (
+        reduction if reduction.over == over else scalar.reindex_reduction(reduction, over, values)
+    )
+
+
+@dataclass(frozen=True)
+class Tiling:
+    rows: int
+    columns: int
+    depth: int
+    grid: tuple[int, int]
+    """Warps along the rows and the columns of a tile; threads, without tensor cores."""
+    slots: int
+    """Tiles in shared memory at once: the stages of the pipeline."""
+    splits: int
+    """Blocks that share the depth of one tile."""
+    tensor_cores: bool
+
+    @property
+    def threads(self) -> int:
+        return math.prod(self.grid) * (WARP_SIZE if self.tensor_cores else 1)
+
+    def product(self, thread: Thread, dtype: str, columns: int) -> Product:
+        kind = MmaProduct if self.tensor_cores else FmaProduct
+        return kind(thread, dtype, (self.rows, columns), self.grid)
+
+
+@dataclass(frozen=True)
+class Tiled:
+    """Each block computes one tile of results.
+
+    They pass through shared memory, so that the epilogue reads and writes whole lines. With
+    several splits, each writes partial sums, and `combining` is left for a second launch.
+    """
+
+    work: MatrixWork
+    tiling: Tiling
+
+    @cached_property
+    def steps(self) -> int:
+        return pieces(pieces(self.work.sizes[2], self.tiling.depth), self.tiling.splits)
+
+    @cached_property
+    def splits(self) -> int:
+        return pieces(self.work.sizes[2], self.steps * self.tiling.depth)
+
+    @property
+    def slots(self) -> int:
+        return min(self.tiling.slots, self.steps)
+
+    @property
+    def threads(self) -> int:
+        return self.tiling.threads
+
+    @cached_property
+    def _block_grid(self) -> list[int]:
+        (rows, columns, _), tiling = self.work.sizes, self.tiling
+        tiles = pieces(rows, tiling.rows), pieces(columns, tiling.columns)
+        return [self.splits, extent(self.work.batch), *tiles]
+
+    @property
+    def blocks(self) -> int:
+        return math.prod(self._block_grid)
+
+    @property
+    def shared_bytes(self) -> int:
+        tiling, count, dtype = self.tiling, len(self.work.rights), self.work.dtype
+        operands = self.slots * tiling.depth * (tiling.rows + count * tiling.columns)
+        results = count * tiling.rows * (tiling.columns + _RESULT_PADDING)
+        return max(operands * dtypes.BYTES[dtype], results * dtypes.BYTES[accumulator_dtype(dtype)])
+
+    @cached_property
+    def partial_sums(self) -> list[Tensor]:
+        """The workspace of a split product, one for each right operand."""
+        shape, dtype = (
+            [self.splits, *(a.extent for a in self.work.stage.axes)],
+            accumulator_dtype(self.work.dtype),
+        )
+        return [Tensor(shape, dtype) for _ in self.work.rights] if self.splits > 1 else []
+
+    @property
+    def combining(self) -> Stage:
+        split, work = Axis(self.splits), self.work
+        at = [split.index, *(axis.index for axis in work.stage.axes)]
+        combiner = "arith.addf" if work.dtype in dtypes.FLOATS else "arith.addi"
+        origin = work.reductions[0].origin
+        return work.epilogue(
+            [reduce(combiner, [split], t.load(at), origin) for t in self.partial_sums]
+        )
+
+    def emit(self, thread: Thread) -> None:
+        work, tiling = self.work, self.tiling
+        split, batch, row_tile, column_tile = ix.delinearize(thread.block, self._block_grid)
+        point = axis_values(work.batch, batch)
+        corner = row_tile * tiling.rows, column_tile * tiling.columns
+        product = tiling.product(thread, work.dtype, tiling.columns)
+        with thread.location(work.reductions[0].origin):
+            totals = self._multiply(thread, product, point, corner, split * self.steps)
+            thread.release_shared()
+            results = [self._shared(thread, product, own) for own in totals]
+            gpu.barrier()
+        local = Axis(tiling.rows), Axis(tiling.columns)
+        loads = [result.load(axis.index for axis in local) for result in results]
+        if self.splits == 1:
+            self._store(thread, work.epilogue(loads), point, corner, local)
+            return
+        which = Axis(self.splits)
+        for partial, load in zip(self.partial_sums, loads, strict=True):
+            stage = Stage(partial, (which, *work.stage.axes), load)
+            self._store(thread, stage, point | {which: split}, corner, local)
+
+    def _multiply(
+        self,
+        thread: Thread,
+        product: Product,
+        point: dict[Axis, Index],
+        corner: tuple[Index, Index],
+        first_step: Index,
+    ) -> list[Values]:
+        work, tiling = self.work, self.tiling
+
+        def tile_for(operand: Operand, side: int) -> tuple[Tile, Operand, Index]:
+            shape = (tiling.rows, tiling.columns)[side], tiling.depth
+            layout = operand.is_depth_major, self.slots, product.spacing[side]
+            return Tile(thread, work.dtype, shape, *layout), operand, corner[side]
+
+        sides = [tile_for(work.left, 0), *(tile_for(right, 1) for right in work.rights)]
+        left, *rights = (tile for tile, _, _ in sides)
+        start = zeros(thread, product, accumulator_dtype(work.dtype))
+
+        def each(totals: Values) -> list[Values]:
+            return [totals[at : at + len(start)] for at in range(0, len(totals), len(start))]
+
+        def fetch(step: Index, slot: Index) -> None:
+            for tile, operand, outer in sides:
+                tile.fetch(operand, slot, (outer, (first_step + step) * tiling.depth), point)
+
+        def compute(_: Index, slot: Index, totals: Values) -> Values:
+            pairs = zip(rights, each(totals), strict=True)
+            return [
+                v
+                for right, own in pairs
+                for v in product.accumulate((left, slot), (right, slot), own)
+            ]
+
+        return each(pipeline(thread, self.steps, self.slots, fetch, compute, start * len(rights)))
+
+    def _shared(self, thread: Thread, product: Product, totals: Values) -> Tensor:
+        shape = [self.tiling.rows, self.tiling.columns + _RESULT_PADDING]
+        result = thread.allocate_shared(shape, accumulator_dtype(self.work.dtype))
+        for row, values in zip(product.own_rows, product.unpack(totals), strict=True):
+            addresses = [row * shape[1] + column for column in product.own_columns]
+            thread.store(result, addresses, values)
+        return result
+
+    def _store(
+        self,
+        thread: Thread,
+        stage: Stage,
+        point: dict[Axis, Index],
+        corner: tuple[Index, Index],
+        local: tuple[Axis, Axis],
+    ) -> None:
+        work, tiling = self.work, self.tiling
+        rows, columns, _ = work.sizes
+        width = runs.run_width(
+            lambda at: stage.address_at(axis_values(work.columns, at)), columns, stage.full_width
+        )
+        line_runs = tiling.columns // width
+
+        def store_run(round_: Index, _: Values) -> Values:
+            run = round_ * self.threads + thread.id
+            row, column = run // line_runs, run % line_runs
+            wanted = [row, corner[0] + row, corner[1] // width + column]
+            with thread.within(wanted, [tiling.rows, rows, columns // width]) as (row, line, start):
+                points = [
+                    point
+                    | axis_values(work.rows, line)
+                    | axis_values(work.columns, start * width + lane)
+                    | {local[0]: row, local[1]: column * width + lane}
+                    for lane in range(width)
+                ]
+                stage.store(thread, points)
+            return []
+
+        thread.loop(pieces(tiling.rows * line_runs, self.threads), [], store_run)

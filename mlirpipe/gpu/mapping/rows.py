@@ -1,0 +1,194 @@
+"""Reductions, softmax and the norms: a group of threads shares each row and combines by shuffles.
+
+A short row stays in registers, so it is read once however many passes go over it.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, reduce
+
+from torch_mlir import ir
+from torch_mlir.dialects import gpu
+
+from mlirpipe.gpu.mapping import runs
+from mlirpipe.gpu.mapping.elements import Stage
+from mlirpipe.gpu.mapping.thread import Thread, Values, at_position, axis_values, pieces
+from mlirpipe.gpu.specs import SECTOR_BYTES, WARP_SIZE
+from mlirpipe.passes import builder
+from mlirpipe.passes.graph import dtypes, scalar
+from mlirpipe.passes.graph import index as ix
+from mlirpipe.passes.graph.expr import Expr, Load, Reduce, find, identity
+from mlirpipe.passes.graph.index import Axis, Index
+from mlirpipe.passes.graph.structure import extent
+
+ELEMENTS_IN_REGISTERS = 32
+"""Of one row, for each thread. Longer rows are read again in each pass."""
+
+Run = tuple[Expr, list[Index]]
+"""Whether a run lies inside its row, and its positions, which are in the row either way."""
+
+
+@dataclass(frozen=True)
+class RowWork:
+    """A stage whose reductions are the same for all of its `columns`."""
+
+    stage: Stage
+    reductions: tuple[Reduce, ...]
+    rows: tuple[Axis, ...]
+    columns: tuple[Axis, ...]
+
+    @classmethod
+    def of(cls, stage: Stage) -> "RowWork | None":
+        reductions = find(stage.body, Reduce)
+        if not reductions or any(not r.axes.issubset(stage.axes) for r in reductions):
+            return None
+        if any(reduction.axes != reductions[0].axes for reduction in reductions):
+            return None
+        rows = tuple(axis for axis in stage.axes if axis in reductions[0].axes)
+        columns = tuple(axis for axis in stage.axes if axis not in rows)
+        return cls(stage, tuple(reductions), rows, columns)
+
+    @cached_property
+    def _longest(self) -> Reduce:
+        return max(self.reductions, key=lambda reduction: extent(reduction.over))
+
+    @property
+    def length(self) -> int:
+        return max(extent(self._longest.over), extent(self.columns))
+
+    @cached_property
+    def load(self) -> Load | None:
+        return runs.main_load(self._longest.updates[0])
+
+    @cached_property
+    def is_contiguous(self) -> bool:
+        """Whether a row's elements lie closer together than the rows do."""
+        along = runs.stride_along(self.load, self._longest.over[-1])
+        across = runs.stride_along(self.load, self.rows[-1]) if self.rows else 0
+        return not 0 < across < along
+
+    @cached_property
+    def full_width(self) -> int:
+        if self.load is None:
+            return 1
+        load, over = self.load, self._longest.over
+        widest = runs.full_width(load.dtype)
+        if self.columns:
+            widest = min(widest, self.stage.full_width)
+
+        def address_at(position: Index) -> Index | None:
+            moved = at_position(load, over, position)
+            return moved.address if isinstance(moved, Load) else None
+
+        return runs.run_width(address_at, extent(over), widest)
+
+
+@dataclass(frozen=True)
+class Rows:
+    work: RowWork
+    threads: int
+    lanes: int
+    """Threads for each row: a power of two."""
+    width: int
+
+    @property
+    def blocks(self) -> int:
+        return pieces(extent(self.work.rows), self.threads // self.lanes)
+
+    def emit(self, thread: Thread) -> None:
+        _RowThread(self, thread).emit()
+
+
+class _RowThread:
+    def __init__(self, mapping: Rows, thread: Thread) -> None:
+        self.mapping, self.work, self.thread = mapping, mapping.work, thread
+        self.lanes, self.block_rows = mapping.lanes, mapping.threads // mapping.lanes
+        # Neighbouring threads go wherever memory is contiguous.
+        if self.work.is_contiguous:
+            self.local_row, self.lane = ix.delinearize(thread.id, [self.block_rows, self.lanes])
+        else:
+            self.lane, self.local_row = ix.delinearize(thread.id, [self.lanes, self.block_rows])
+        row, count = thread.block * self.block_rows + self.local_row, extent(self.work.rows)
+        # Threads past the last row repeat it, since shuffles and barriers need them all.
+        self.has_row, self.row = scalar.inside(row, count), row.clamp(0, count - 1)
+        self.point = axis_values(self.work.rows, self.row)
+
+    def emit(self) -> None:
+        thread, stage, columns = self.thread, self.work.stage, self.work.columns
+        body = scalar.rewrite(stage.body, self.point)
+        for reduction in find(body, Reduce):
+            if reduction.combining:
+                thread.known[reduction] = self._reduce(reduction, *reduction.combining)
+            else:
+                thread.values([reduction])
+
+        def store(found: Sequence[Run], _: Values) -> Values:
+            for inside, positions in found:
+                with thread.when(scalar.both(self.has_row, inside)):
+                    points = [self.point | axis_values(columns, at) for at in positions]
+                    values = thread.values([at_position(body, columns, at) for at in positions])
+                    thread.store(stage.output, [stage.address_at(p) for p in points], values)
+            return []
+
+        self._sweep(extent(columns), [], store)
+
+    def _reduce(self, reduction: Reduce, combiner: str, term: Expr) -> ir.Value:
+        thread, neutral = self.thread, identity(combiner, reduction.dtype)
+
+        def combine(left: ir.Value, right: ir.Value) -> ir.Value:
+            return builder.binary(combiner, left, right)
+
+        def accumulate(found: Sequence[Run], totals: Values) -> Values:
+            for inside, positions in found:
+                terms = thread.values([at_position(term, reduction.over, at) for at in positions])
+                part = scalar.select(inside, thread.hold(reduce(combine, terms)), neutral)
+                totals = [combine(totals[0], thread.value(part))]
+            return totals
+
+        with thread.location(reduction.origin):
+            (total,) = self._sweep(extent(reduction.over), [thread.value(neutral)], accumulate)
+            total = self._combine_threads(combiner, total)
+            init = reduction.inits[0]
+            return total if init is neutral else combine(thread.values([init])[0], total)
+
+    def _combine_threads(self, combiner: str, total: ir.Value) -> ir.Value:
+        """Within a warp by shuffles, and between warps through shared memory."""
+        thread = self.thread
+        shuffled = min(self.lanes, WARP_SIZE) if self.work.is_contiguous else 1
+        total = thread.combine_lanes(combiner, total, shuffled)
+        parts = self.lanes // shuffled
+        if parts == 1:
+            return total
+        partials = thread.allocate_shared([parts, self.block_rows], str(total.type))
+        with thread.when(scalar.inside(self.lane % shuffled, 1)):
+            own = partials.load([self.lane // shuffled, self.local_row])
+            thread.store(partials, [own.address], [total])
+        gpu.barrier()
+        loads = [partials.load([ix.constant(part), self.local_row]) for part in range(parts)]
+        return reduce(lambda a, b: builder.binary(combiner, a, b), thread.values(loads))
+
+    def _sweep(
+        self, length: int, state: Values, visit: Callable[[Sequence[Run], Values], Values]
+    ) -> Values:
+        """Shows `visit` this thread's share of `length` positions."""
+        width = math.gcd(self.mapping.width, length)
+        count, lead = length // width, self._lead(length, width)
+        steps = pieces(count + lead.bounds[1], self.lanes)
+
+        def run_at(step: Index) -> Run:
+            run = step * self.lanes + self.lane - lead
+            start = run.clamp(0, count - 1) * width
+            return scalar.inside(run, count), [start + lane for lane in range(width)]
+
+        if steps * width <= ELEMENTS_IN_REGISTERS:
+            return visit([run_at(ix.constant(step)) for step in range(steps)], state)
+        return self.thread.loop(steps, state, lambda step, state: visit([run_at(step)], state))
+
+    def _lead(self, length: int, width: int) -> Index:
+        """Idle lanes before a row that starts inside a sector, so that warps start on sectors."""
+        load = self.work.load
+        if load is None or not self.work.is_contiguous or min(self.lanes, length) < WARP_SIZE:
+            return ix.constant(0)
+        sector_runs = max(SECTOR_BYTES // (width * dtypes.BYTES[load.dtype]), 1)
+        return self.row * (length // width % sector_runs) % sector_runs

@@ -1,0 +1,289 @@
+"""What one GPU thread does, emitted from expressions."""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch_mlir import ir
+from torch_mlir.dialects import gpu, memref, scf, vector
+
+from mlirpipe.gpu.mapping import runs
+from mlirpipe.gpu.mapping.integers import IntegerEmitter, resized
+from mlirpipe.gpu.specs import WARP_SIZE
+from mlirpipe.passes import builder
+from mlirpipe.passes.builder import create
+from mlirpipe.passes.graph import dtypes, scalar
+from mlirpipe.passes.graph import index as ix
+from mlirpipe.passes.graph.expr import Accumulator, Apply, Expr, Load, Reduce, nodes
+from mlirpipe.passes.graph.index import Axis, Index
+from mlirpipe.passes.graph.structure import extent
+from mlirpipe.passes.graph.tensor import Tensor
+
+Values = list[ir.Value]
+_UNROLLED_STEPS = 9
+"""A serial reduction this short, such as a 3x3 window, gets no loop."""
+_SHARED_ALIGNMENT = 128
+"""One row of banks, so that a tile's swizzle starts at bank 0."""
+_serials = itertools.count()
+
+
+class Mapping(Protocol):
+    """One launch."""
+
+    @property
+    def blocks(self) -> int: ...
+
+    @property
+    def threads(self) -> int: ...
+
+    def emit(self, thread: "Thread") -> None: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Held(Expr):
+    """A value that is already in a register."""
+
+    serial: int
+    dtype: str
+
+
+def stored_type(dtype: str) -> ir.Type:
+    return builder.element_type("i8" if dtype == "i1" else dtype)
+
+
+class Thread(IntegerEmitter):
+    """Emits the body of a `gpu.launch`. `buffers` has a flat memref for each stored tensor."""
+
+    def __init__(self, mapping: Mapping, buffers: dict[Tensor, ir.Value]) -> None:
+        super().__init__()
+        self.buffers, self.threads = dict(buffers), mapping.threads
+        self.block = self.bind(gpu.block_id("x", upper_bound=mapping.blocks), mapping.blocks)
+        self.id = self.bind(gpu.thread_id("x", upper_bound=mapping.threads), mapping.threads)
+        self.shared_bytes = 0
+        self._shared_in_use = 0
+        self._runs: dict[Load, tuple[Index, int]] = {}
+
+    # Memory
+
+    def allocate_shared(self, shape: Sequence[int], dtype: str) -> Tensor:
+        tensor = Tensor(shape, dtype)
+        space = ir.Attribute.parse("#gpu.address_space<workgroup>")
+        dynamic = ir.ShapedType.get_dynamic_size()
+        raw = gpu.dynamic_shared_memory(
+            ir.MemRefType.get([dynamic], stored_type("i8"), None, space)
+        )
+        flat = ir.MemRefType.get([tensor.size], stored_type(dtype), None, space)
+        start = builder.index_constant(self._shared_in_use)
+        self.buffers[tensor] = memref.view(flat, raw, start, [])
+        self._shared_in_use += -(-tensor.nbytes // _SHARED_ALIGNMENT) * _SHARED_ALIGNMENT
+        self.shared_bytes = max(self.shared_bytes, self._shared_in_use)
+        return tensor
+
+    def release_shared(self) -> None:
+        """Let later tensors take the place of those so far."""
+        gpu.barrier()
+        self._shared_in_use = 0
+
+    def read(self, tensor: Tensor, position: ir.Value, width: int) -> Values:
+        buffer, dtype = self.buffers[tensor], tensor.dtype
+        if width == 1:
+            values = [memref.load(buffer, [position])]
+        else:
+            wide = ir.VectorType.get([width], stored_type(dtype))
+            loaded = vector.load(wide, buffer, [position], alignment=width * dtypes.BYTES[dtype])
+            values = [vector.extract(loaded, [], [lane]) for lane in range(width)]
+        if dtype == "i1":
+            return [builder.compare("arith.cmpi", scalar.NE, value, 0) for value in values]
+        return values
+
+    def write(self, tensor: Tensor, position: ir.Value, values: Values) -> None:
+        buffer, dtype = self.buffers[tensor], tensor.dtype
+        if dtype == "i1":
+            values = [create("arith.extui", stored_type(dtype), [value]) for value in values]
+        if len(values) == 1:
+            memref.store(values[0], buffer, [position])
+            return
+        wide = vector.from_elements(ir.VectorType.get([len(values)], values[0].type), values)
+        vector.store(wide, buffer, [position], alignment=len(values) * dtypes.BYTES[dtype])
+
+    def store(self, tensor: Tensor, addresses: Sequence[Index], values: Values) -> None:
+        """Each value to its address, with neighbours in one instruction."""
+        value_at = dict(zip(addresses, values, strict=True))
+        found = runs.group_into_runs(addresses, runs.full_width(tensor.dtype))
+        for start, width in dict.fromkeys(found.values()):
+            self.write(tensor, self.address(start), [value_at[start + i] for i in range(width)])
+
+    def load(self, load: Load) -> ir.Value:
+        start, width = self._runs.get(load, (load.address, 1))
+        key = (load.tensor, start, width)
+        if (key, 0) not in self.known:
+            for lane, value in enumerate(self.read(load.tensor, self.address(start), width)):
+                self.known[key, lane] = value
+        return self.known[key, load.address.offset - start.offset]
+
+    # Expressions
+
+    def hold(self, value: ir.Value) -> Expr:
+        held = Held(next(_serials), str(value.type))
+        self.known[held] = value
+        return held
+
+    def values(self, exprs: Sequence[Expr]) -> Values:
+        """Evaluated together, they share wide loads and the loops of their reductions."""
+        loops: dict[tuple[Axis, ...], list[Reduce]] = defaultdict(list)
+        for node in self._plan_loads(exprs):
+            if isinstance(node, Reduce):
+                loops[node.over].append(node)
+        for over, reductions in loops.items():
+            self._reduce_serially(over, reductions)
+        return [self.value(expr) for expr in exprs]
+
+    def _plan_loads(self, exprs: Sequence[Expr]) -> list[Expr]:
+        """Returns the nodes that are still to be emitted, outside any reduction."""
+        found = nodes(exprs, lambda node: node not in self.known and not isinstance(node, Reduce))
+        pending = [node for node in found if node not in self.known]
+        by_tensor: dict[Tensor, list[Load]] = defaultdict(list)
+        for node in pending:
+            if isinstance(node, Load):
+                by_tensor[node.tensor].append(node)
+        for tensor, loads in by_tensor.items():
+            groups = runs.group_into_runs((x.address for x in loads), runs.full_width(tensor.dtype))
+            for load in loads:
+                if groups[load.address][1] > 1:
+                    self._runs[load] = groups[load.address]
+        return pending
+
+    def _reduce_serially(self, over: tuple[Axis, ...], reductions: list[Reduce]) -> None:
+        inside = nodes(update for reduction in reductions for update in reduction.updates)
+        ready = [
+            n for n in inside if isinstance(n, Reduce) and all(a in self.known for a in n.axes)
+        ]
+        self.values(ready)
+        inits = self.values([init for reduction in reductions for init in reduction.inits])
+        totals = iter(self._accumulate(over, [r.updates for r in reductions], inits))
+        for reduction in reductions:
+            self.known[reduction], *_ = (next(totals) for _ in reduction.inits)
+
+    def _accumulate(
+        self, over: Sequence[Axis], updates: list[tuple[Expr, ...]], totals: Values
+    ) -> Values:
+        def at(point: dict[Axis, Index]) -> list[tuple[Expr, ...]]:
+            return [tuple(scalar.rewrite(update, point) for update in group) for group in updates]
+
+        if extent(over) > _UNROLLED_STEPS:
+            outer, *inner = over
+            piece = Axis(1 if inner else math.gcd(outer.extent, 4))
+
+            def step(index: Index, totals: Values) -> Values:
+                point = {outer: index * piece.extent + piece.index}
+                return self._accumulate(inner or [piece], at(point), totals)
+
+            return self.loop(outer.extent // piece.extent, totals, step)
+        positions = itertools.product(*(map(ix.constant, range(axis.extent)) for axis in over))
+        points = [at(dict(zip(over, position, strict=True))) for position in positions]
+        self._plan_loads([update for point in points for group in point for update in group])
+        for point in points:
+            held = iter(map(self.hold, totals))
+            slots = [[next(held) for _ in group] for group in point]
+            pairs = zip(point, slots, strict=True)
+            totals = self.values([_with_totals(u, own) for group, own in pairs for u in group])
+        return totals
+
+    # Control flow
+
+    def loop(
+        self,
+        steps: int,
+        state: Values,
+        step: Callable[[Index, Values], Values],
+        end: Index | None = None,
+    ) -> Values:
+        """Threads `state` through `steps` steps, or through the first `end` of them."""
+        if steps == 1:
+            return step(ix.constant(0), state)
+        last = self.index(ix.constant(steps) if end is None else end)
+        loop = scf.ForOp(
+            builder.constant(last.type, 0), last, builder.constant(last.type, 1), state
+        )
+        with self.scope(loop.body):
+            scf.yield_(step(self.bind(loop.induction_variable, steps), list(loop.inner_iter_args)))
+        return list(loop.results)
+
+    @contextmanager
+    def when(self, condition: Expr) -> Iterator[None]:
+        if condition is scalar.TRUE:
+            yield
+            return
+        with self.scope(scf.IfOp(self.value(condition)).then_block):
+            yield
+            scf.yield_([])
+
+    @contextmanager
+    def within(self, indices: Sequence[Index], extents: Sequence[int]) -> Iterator[list[Index]]:
+        """Runs only where each index is below its extent, and gives indices known to be so."""
+        pairs = list(zip(indices, extents, strict=True))
+        condition: Expr = scalar.TRUE
+        for index, size in pairs:
+            condition = scalar.both(condition, scalar.inside(index, size))
+        with self.when(condition):
+            yield [
+                index
+                if scalar.inside(index, size) is scalar.TRUE
+                else self.bind(self.index(index), size)
+                for index, size in pairs
+            ]
+
+    # Other threads
+
+    def combine_lanes(self, combiner: str, value: ir.Value, lanes: int) -> ir.Value:
+        """The reduction over each `lanes` neighbouring threads of a warp, in all of them."""
+        for bit in range(lanes.bit_length() - 1):
+            value = builder.binary(combiner, value, _shuffled(value, 1 << bit))
+        return value
+
+
+def _shuffled(value: ir.Value, distance: int) -> ir.Value:
+    """`value` in the lane whose number differs by the bit `distance`. A shuffle moves 32 bits."""
+    word, kind = builder.element_type("i32"), value.type
+    if str(kind) in ("f32", "i32"):
+        offset, width = builder.constant(word, distance), builder.constant(word, WARP_SIZE)
+        return gpu.shuffle(value, offset, width, gpu.ShuffleMode.XOR)[0]
+    if isinstance(kind, ir.FloatType):
+        bits = create("arith.bitcast", builder.element_type(f"i{kind.width}"), [value])
+        return create("arith.bitcast", kind, [_shuffled(bits, distance)])
+    if kind.width < 32:
+        return resized(_shuffled(resized(value, "i32"), distance), str(kind))
+    halves = (value, builder.binary("arith.shrui", value, 32))
+    low, high = (
+        create("arith.extui", kind, [_shuffled(resized(h, "i32"), distance)]) for h in halves
+    )
+    return builder.binary("arith.ori", low, builder.binary("arith.shli", high, 32))
+
+
+def _with_totals(update: Expr, totals: Sequence[Expr]) -> Expr:
+    """`update` with its own accumulators replaced. Those of a reduction inside it stay."""
+    done: dict[Expr, Expr] = {}
+    for node in nodes([update], lambda node: isinstance(node, Apply)):
+        done[node] = totals[node.slot] if isinstance(node, Accumulator) else node
+        if isinstance(node, Apply):
+            operands = tuple(done[operand] for operand in node.operands)
+            done[node] = Apply(node.name, operands, node.dtype, node.detail, node.origin)
+    return done[update]
+
+
+def at_position(expr: Expr, axes: Sequence[Axis], position: Index) -> Expr:
+    """`expr` at a row-major position among `axes`."""
+    return scalar.rewrite(expr, axis_values(axes, position))
+
+
+def axis_values(axes: Sequence[Axis], position: Index) -> dict[Axis, Index]:
+    indices = ix.delinearize(position, [axis.extent for axis in axes])
+    return dict(zip(axes, indices, strict=True))
+
+
+def pieces(size: int, piece: int) -> int:
+    return -(-size // piece)

@@ -1,0 +1,223 @@
+"""Tiles of a matrix in shared memory: their swizzled layout, and the pipeline that fills them."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from torch_mlir import ir
+from torch_mlir.dialects import gpu, nvgpu, nvvm
+
+from mlirpipe.gpu.mapping import runs
+from mlirpipe.gpu.mapping.integers import resized
+from mlirpipe.gpu.mapping.thread import Thread, Values, axis_values, pieces
+from mlirpipe.passes import builder
+from mlirpipe.passes.graph import dtypes, scalar
+from mlirpipe.passes.graph import index as ix
+from mlirpipe.passes.graph.expr import Apply, Constant, Expr, Load
+from mlirpipe.passes.graph.index import Axis, Index
+from mlirpipe.passes.graph.structure import extent
+
+_BANK_CHUNKS = 8
+"""The 16-byte chunks that one pass through the banks can serve."""
+_SMALLEST_ASYNC_BYTES = 4
+_UNROLLED_PASSES = 8
+
+
+@dataclass(frozen=True)
+class Operand:
+    """One side of a product, as a matrix. The `depth` axes are the ones that are summed over.
+
+    `element` may be any expression. For a convolution it is the padded image, so that the matrix
+    of patches is never built.
+    """
+
+    element: Expr
+    outer: tuple[Axis, ...]
+    depth: tuple[Axis, ...]
+
+    @property
+    def dtype(self) -> str:
+        return self.element.dtype
+
+    @cached_property
+    def is_depth_major(self) -> bool:
+        """Whether it is contiguous along the depth, or more nearly so than the other way."""
+        load = runs.main_load(self.element)
+        along, across = (
+            runs.stride_along(load, axes[-1]) if axes else 0 for axes in (self.depth, self.outer)
+        )
+        return not 0 < across < (along or math.inf)
+
+    @cached_property
+    def width(self) -> int:
+        """How many elements one instruction can fetch."""
+        axes = self.depth if self.is_depth_major else self.outer
+
+        def address_at(position: Index) -> Index | None:
+            load = runs.main_load(scalar.rewrite(self.element, axis_values(axes, position)))
+            return None if load is None else load.address
+
+        return runs.run_width(address_at, extent(axes), runs.full_width(self.dtype))
+
+    def run_at(self, outer: Index, depth: Index, batch: dict[Axis, Index]) -> list[Expr]:
+        """`width` elements. Past the depth they are zero; past the other edge, never used."""
+        outer_width, depth_width = (1, self.width) if self.is_depth_major else (self.width, 1)
+
+        def clamped(position: Index, axes: tuple[Axis, ...], width: int) -> Index:
+            return (position // width).clamp(0, extent(axes) // width - 1) * width
+
+        inside = scalar.inside(depth, extent(self.depth))
+        outer, depth = (
+            clamped(outer, self.outer, outer_width),
+            clamped(depth, self.depth, depth_width),
+        )
+        points = (
+            batch | axis_values(self.outer, outer + i) | axis_values(self.depth, depth + k)
+            for i in range(outer_width)
+            for k in range(depth_width)
+        )
+        nothing = zero(self.dtype)
+        return [scalar.select(inside, scalar.rewrite(self.element, p), nothing) for p in points]
+
+
+def zero(dtype: str) -> Constant:
+    return Constant(0.0 if dtype in dtypes.FLOATS else 0, dtype)
+
+
+class Tile:
+    """`slots` copies of an outer-by-depth tile, laid out with the same side contiguous as its source.
+
+    The 16-byte chunks of a line are permuted by an xor with the line's number. Eight threads
+    that read the same chunk of lines `spacing` apart then hit different banks.
+    """
+
+    def __init__(
+        self,
+        thread: Thread,
+        dtype: str,
+        shape: tuple[int, int],
+        is_depth_major: bool,
+        slots: int = 1,
+        spacing: int = 1,
+    ) -> None:
+        self.thread, self.dtype, self.is_depth_major = thread, dtype, is_depth_major
+        self.outer, self.depth = shape
+        self.lines, self.line_length = shape if is_depth_major else shape[::-1]
+        self.chunk = runs.full_width(dtype)
+        self.tensor = thread.allocate_shared([slots, self.lines, self.line_length], dtype)
+        lines_in_a_pass = _BANK_CHUNKS // math.gcd(self.line_length // self.chunk, _BANK_CHUNKS)
+        self._period = max(spacing, lines_in_a_pass)
+
+    def position(self, slot: Index, outer: Index, depth: Index) -> ir.Value:
+        thread, span = self.thread, _BANK_CHUNKS * self.chunk
+        line, column = (outer, depth) if self.is_depth_major else (depth, outer)
+        plain = line * self.line_length + column
+        low, twist = plain % span, line // self._period % _BANK_CHUNKS * self.chunk
+        key = ("swizzle", low, twist)
+        if key not in thread.known:
+            swizzled = builder.binary("arith.xori", thread.index(low), thread.index(twist))
+            thread.known[key] = swizzled
+            thread.known[key, "axis"] = thread.bind(swizzled, span)
+        start = slot * (self.lines * self.line_length) + plain // span * span
+        return thread.address(start + thread.known[key, "axis"])
+
+    def fetch(
+        self, operand: Operand, slot: Index, start: tuple[Index, Index], batch: dict[Axis, Index]
+    ) -> None:
+        """All threads together start copying the part of `operand` that begins at `start`."""
+        thread, width = self.thread, operand.width
+        line_runs = self.line_length // width
+        count = self.lines * line_runs
+
+        def copy(round_: Index, _: Values) -> Values:
+            with thread.within([round_ * thread.threads + thread.id], [count]) as (run,):
+                line, column = run // line_runs, run % line_runs * width
+                outer, depth = (line, column) if self.is_depth_major else (column, line)
+                elements = operand.run_at(start[0] + outer, start[1] + depth, batch)
+                self._copy(elements, self.position(slot, outer, depth))
+            return []
+
+        rounds = pieces(count, thread.threads)
+        group = math.gcd(rounds, _UNROLLED_PASSES // 2) if rounds > _UNROLLED_PASSES else rounds
+
+        def copy_group(number: Index, _: Values) -> Values:
+            for member in range(group):
+                copy(number * group + member, [])
+            return []
+
+        thread.loop(rounds // group, [], copy_group)
+
+    def _copy(self, elements: list[Expr], position: ir.Value) -> None:
+        thread, width = self.thread, len(elements)
+        nbytes = width * dtypes.BYTES[self.dtype]
+        plain = _as_plain_copy(elements) if nbytes >= _SMALLEST_ASYNC_BYTES else None
+        if plain is None:
+            thread.write(self.tensor, position, thread.values(elements))
+            return
+        condition, load = plain
+        thread.values([condition, *load.children])
+        wanted = None
+        if condition is not scalar.TRUE:
+            count = scalar.select(condition, Constant(width, "i32"), Constant(0, "i32"))
+            wanted = resized(thread.value(count), "index")
+        nvgpu.device_async_copy(
+            thread.buffers[self.tensor],
+            [position],
+            thread.buffers[load.tensor],
+            [thread.address(load.address)],
+            width,
+            src_elements=wanted,
+            bypass_l1=nbytes == runs.VECTOR_BYTES or None,
+        )
+
+
+def _as_plain_copy(elements: Sequence[Expr]) -> tuple[Expr, Load] | None:
+    """A condition and the first load, if these are a run of memory where it holds and else zeros."""
+    conditions, loads = set(), []
+    for element in elements:
+        condition: Expr = scalar.TRUE
+        while isinstance(element, Apply) and element.name == "arith.select":
+            if element.operands[2] is not zero(element.dtype):
+                return None
+            condition, element = scalar.both(condition, element.operands[0]), element.operands[1]
+        if not isinstance(element, Load):
+            return None
+        conditions.add(condition)
+        loads.append(element)
+    is_one_run = len({x.tensor for x in loads}) == 1 and runs.is_run([x.address for x in loads])
+    return (conditions.pop(), loads[0]) if is_one_run and len(conditions) == 1 else None
+
+
+def pipeline(
+    thread: Thread,
+    steps: int,
+    slots: int,
+    fetch: Callable[[Index, Index], None],
+    compute: Callable[[Index, Index, Values], Values],
+    state: Values,
+    end: Index | None = None,
+) -> Values:
+    """Computes each step while the tiles of the next `slots - 1` are on their way.
+
+    Both functions get a step and its slot. One barrier a step does two jobs: it shows everyone the
+    tiles that have arrived, and it frees the slot of the step before for the next fetch.
+    """
+    ahead = max(slots - 1, 1)
+    for first in map(ix.constant, range(ahead)):
+        fetch(first, first)
+        nvvm.cp_async_commit_group()
+
+    def step(current: Index, state: Values) -> Values:
+        nvvm.cp_async_wait_group(ahead - 1)
+        gpu.barrier()
+        if steps > ahead:
+            needed = scalar.TRUE if end is None else scalar.guard(end - current - ahead - 1)
+            with thread.when(needed), thread.within([current + ahead], [steps]) as (later,):
+                fetch(later, later % slots)
+        nvvm.cp_async_commit_group()
+        return compute(current, current % slots, state)
+
+    state = thread.loop(steps, state, step, end)
+    nvvm.cp_async_wait_group(0)
+    return state

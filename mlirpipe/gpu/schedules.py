@@ -1,0 +1,107 @@
+"""The GPU's schedule: picks a mapping by a kernel's structure, and declares its knobs."""
+
+from mlirpipe.gpu import tilings
+from mlirpipe.gpu.launches import DEFAULT_THREADS
+from mlirpipe.gpu.mapping import runs
+from mlirpipe.gpu.mapping.attention import AttentionWork
+from mlirpipe.gpu.mapping.contraction import MatrixWork
+from mlirpipe.gpu.mapping.elements import Stage
+from mlirpipe.gpu.mapping.rows import RowWork
+from mlirpipe.gpu.specs import GpuSpec, spec_of
+from mlirpipe.gpu.stages import Work, classify, split_into_launches
+from mlirpipe.passes import operands
+from mlirpipe.passes.schedule import Schedule, register_schedule
+
+
+@register_schedule("mlirpipe-gpu-schedule")
+def gpu_schedule(
+    schedule: Schedule, arch: str = "sm_80", tf32_matmul: bool = False, tf32_conv: bool = False
+) -> None:
+    """Map each kernel to blocks and threads, as `gpu.launch`.
+
+    Attention, contractions and reductions along rows each have a mapping of their own. Any other
+    kernel gets a thread for every few elements.
+    """
+    spec = spec_of(arch)
+    _pack_weights(schedule)
+    work = _last_work(schedule, fuse_attention=True)
+    if isinstance(work, AttentionWork):
+        if default := tilings.default_attention_choice(work, spec):
+            return _attention(schedule, work, default, spec)
+        work = _last_work(schedule)
+    if isinstance(work, MatrixWork):
+        _matrix(schedule, work, spec, tf32_conv if work.is_windowed else tf32_matmul)
+    elif isinstance(work, RowWork):
+        _rows(schedule, work, spec)
+    else:
+        assert isinstance(work, Stage)
+        threads = schedule.knob("threads", tilings.THREADS[1:], DEFAULT_THREADS)
+        width = schedule.knob("width", runs.widths(work.full_width))
+        schedule.apply("map_elements", schedule.function, threads=threads, width=width)
+
+
+def _last_work(schedule: Schedule, fuse_attention: bool = False) -> Work:
+    return classify(split_into_launches(schedule.graph, fuse_attention)[-1])
+
+
+def _pack_weights(schedule: Schedule) -> None:
+    """Lay out once, at compile time, weights that could not be fetched 16 bytes at a time."""
+    result = schedule.stages[-1]
+    weights = [load for _, load in operands.reused_operands(result)]
+    if not weights or not all(load.tensor.is_constant for load in weights):
+        return
+    work = MatrixWork.of(split_into_launches(schedule.graph)[-1])
+    widest = runs.full_width(weights[0].dtype)
+    if work is None or all(right.width == widest for right in work.rights):
+        return
+    if result.shape[-1] % (2 * work.rights[0].width) == 0:
+        schedule.rewrite("pack", operands.pack_operands, stage=result.name, width=0)
+        schedule.rewrite("hoist_constants", operands.hoist_stages)
+
+
+def _matrix(schedule: Schedule, work: MatrixWork, spec: GpuSpec, tf32: bool) -> None:
+    tf32 = tf32 and work.dtype == "f32"
+    default = tilings.default_matrix_choice(work, spec, tf32)
+    rows, columns, depth = work.sizes
+    depths = tilings.depths(work.dtype)
+    choice = tilings.MatrixChoice(
+        schedule.knob("rows", tilings.sides_for(rows), default.rows),
+        schedule.knob("columns", tilings.sides_for(columns), default.columns),
+        schedule.knob("depth", depths, default.depth),
+        schedule.knob("threads", tilings.THREADS, default.threads),
+        schedule.knob("stages", (2, 3, 4), default.stages),
+        schedule.knob(
+            "splits", [n for n in tilings.SPLITS if n * depths[1] <= depth], default.splits
+        ),
+    )
+    _require_shared(schedule, tilings.tiled(work, choice, tf32).shared_bytes, spec)
+    schedule.apply("map_matrix", schedule.function, **choice._asdict(), tf32=tf32)
+
+
+def _attention(
+    schedule: Schedule, work: AttentionWork, default: tilings.AttentionChoice, spec: GpuSpec
+) -> None:
+    choice = tilings.AttentionChoice(
+        schedule.knob("rows", (16, 32, 64, 128), default.rows),
+        schedule.knob("keys", (16, 32, 64, 128), default.keys),
+        schedule.knob("threads", tilings.THREADS[:-1], default.threads),
+        schedule.knob("stages", (2, 3), default.stages),
+    )
+    _require_shared(schedule, tilings.attention(work, choice).shared_bytes, spec)
+    schedule.apply("map_attention", schedule.function, **choice._asdict())
+
+
+def _rows(schedule: Schedule, work: RowWork, spec: GpuSpec) -> None:
+    default = tilings.default_rows(work, spec)
+    useful = [lanes for lanes in (2**n for n in range(10)) if lanes < 2 * work.length]
+    threads = schedule.knob("threads", tilings.THREADS, default.threads)
+    lanes = schedule.knob("lanes", useful, default.lanes)
+    width = schedule.knob("width", runs.widths(work.full_width), default.width)
+    tilings.shared_rows(work, threads, lanes, width)
+    schedule.apply("map_rows", schedule.function, threads=threads, lanes=lanes, width=width)
+
+
+def _require_shared(schedule: Schedule, nbytes: int, spec: GpuSpec) -> None:
+    schedule.require(
+        nbytes <= spec.block_shared_bytes, f"tiles that fit in {spec.arch}'s shared memory"
+    )

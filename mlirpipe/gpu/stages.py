@@ -1,0 +1,75 @@
+"""Cuts a kernel into launches, and recognises the kind of work that each is."""
+
+from mlirpipe.gpu.mapping import runs
+from mlirpipe.gpu.mapping.attention import AttentionWork
+from mlirpipe.gpu.mapping.contraction import MatrixWork
+from mlirpipe.gpu.mapping.elements import Stage
+from mlirpipe.gpu.mapping.rows import RowWork
+from mlirpipe.passes.graph import scalar
+from mlirpipe.passes.graph.expr import Expr, Load, outer_reductions
+from mlirpipe.passes.graph.structure import extent
+from mlirpipe.passes.graph.tensor import Computed, Graph, Tensor, storage_of
+
+Work = AttentionWork | MatrixWork | RowWork | Stage
+
+_SHORTEST_SHARED_ROW = 32
+_ENOUGH_OUTPUTS = 1 << 15
+"""With this many, a thread for each keeps a GPU busy."""
+_SMALLEST_MATRIX = (2, 8, 4)
+"""The shorter side, the longer side and the depth below which tiles would be nearly all padding."""
+
+
+def split_into_launches(graph: Graph, fuse_attention: bool = True) -> list[Stage]:
+    """As few as can be without repeating a reduction. The last one computes the result."""
+    (result,) = map(storage_of, graph.results)
+    if not isinstance(result, Computed):
+        result = Computed.of(result.shape, result.load, [])
+    reducing = [t for t in graph.computed() if t is not result and outer_reductions([t.body])]
+    stored: list[Computed] = []
+    for tensor in reducing:
+        whole = _inlined(result, stored)
+        if RowWork.of(whole) or (fuse_attention and AttentionWork.of(whole)):
+            break
+        stored.append(tensor)
+    return [_inlined(tensor, stored) for tensor in (*stored, result)]
+
+
+def _inlined(tensor: Computed, stored: list[Computed]) -> Stage:
+    def expand(node: Expr) -> Expr | None:
+        if not isinstance(node, Load) or not is_inlined(node.tensor):
+            return None
+        assert isinstance(node.tensor, Computed)
+        return scalar.rewrite(node.tensor.at(node.indices), {}, expand)
+
+    def is_inlined(source: Tensor) -> bool:
+        return isinstance(source, Computed) and source not in stored
+
+    axes = tuple(axis for axis in tensor.axes if axis.extent > 1)
+    return Stage(tensor, axes, scalar.rewrite(tensor.body, {}, expand))
+
+
+def classify(stage: Stage) -> Work:
+    if attention := AttentionWork.of(stage):
+        return attention
+    matrix = MatrixWork.of(stage)
+    if matrix and _is_worth_tiling(matrix):
+        return matrix
+    rows = RowWork.of(stage)
+    return rows if rows and _is_worth_sharing(rows) else stage
+
+
+def _is_worth_tiling(work: MatrixWork) -> bool:
+    *sides, depth = work.sizes
+    sizes = zip((*sorted(sides), depth), _SMALLEST_MATRIX, strict=True)
+    return all(size >= least for size, least in sizes)
+
+
+def _is_worth_sharing(work: RowWork) -> bool:
+    """Whether several threads should work on each row."""
+    if extent(work.columns) > 1:
+        return True
+    if not any(reduction.combining for reduction in work.reductions):
+        return False
+    is_packed = runs.stride_along(work.load, work.reductions[0].over[-1]) == 1
+    is_idle = extent(work.rows) < _ENOUGH_OUTPUTS
+    return work.length >= _SHORTEST_SHARED_ROW and (is_packed or is_idle)
