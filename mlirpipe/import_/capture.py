@@ -1,21 +1,26 @@
 """Captures a model with `torch.export`."""
 
+import inspect
+import io
 import logging
+import sys
+import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 from typing import Any
 
 import torch
 from torch._export.utils import _check_input_constraints_for_graph
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils import _pytree as pytree
 
 from mlirpipe.errors import CompileError, InputError
 from mlirpipe.import_.aliasing import make_functional
 from mlirpipe.import_.graph import Graph, Weight, copy_graph, is_dynamic, remove_dead_calls
-from mlirpipe.import_.scopes import ScopeNamer
+from mlirpipe.import_.scopes import ScopeNamer, record_source_lines, user_line
 from mlirpipe.runtime.program import Signature
 from mlirpipe.runtime.runner import Arguments
 from mlirpipe.runtime.structure import contents, flatten, flatten_contents, unflatten
@@ -44,6 +49,16 @@ def capture(model: Model, arguments: Arguments) -> Graph:
     """The functional graph of `model` for exactly these shapes."""
     if isinstance(model, ExportedProgram):
         return _from_exported(model, arguments)
+    program, signature = export(model, arguments)
+    graph = _functional_graph(program, without_wrapper)
+    graph.signature = signature
+    return graph
+
+
+def export(
+    model: Callable[..., Any], arguments: Arguments, dynamic_shapes: Any = None
+) -> tuple[ExportedProgram, Signature]:
+    """A program that takes and returns only tensors. `dynamic_shapes` has an entry for each."""
     signatures = []
 
     def run(tensors: Any) -> tuple[Any, ...]:
@@ -52,22 +67,36 @@ def capture(model: Model, arguments: Arguments) -> Graph:
         return tuple(leaves)
 
     # Tensors that are distinct objects stay distinct inputs, even if one was passed twice.
-    program = export(_FlatModel(model, run), tuple(tensor.detach() for tensor in arguments.tensors))
-    graph = _functional_graph(program, _without_wrapper)
-    graph.signature = signatures[-1]
-    return graph
+    inputs = tuple(tensor.detach() for tensor in arguments.tensors)
+    shapes = dynamic_shapes and (dynamic_shapes,)
+    with _tracing("torch.export could not capture the model"):
+        flat = _FlatModel(model, run)
+        return torch.export.export(flat, inputs, dynamic_shapes=shapes, strict=False), signatures[
+            -1
+        ]
 
 
-def export(module: torch.nn.Module, *inputs: Any, **options: Any) -> ExportedProgram:
-    try:
-        with _quiet(), torch.inference_mode(False), torch.no_grad():
-            return torch.export.export(module, *inputs, strict=False, **options)
-    except Exception as error:  # It runs the user's code, which may raise anything.
-        cause = next(iter(str(error).strip().splitlines()), "")
-        raise CompileError(
-            f"torch.export could not capture the model: {type(error).__name__}: {cause}"
-            + _advice(error)
-        ) from error
+def decompose(program: ExportedProgram, table: dict[Any, Any]) -> ExportedProgram:
+    """Trace `program` again, which also removes its in-place ops."""
+    with _tracing("PyTorch could not make the model functional"):
+        return program.run_decompositions(table)
+
+
+def root_module(model: Model) -> torch.nn.Module | None:
+    """The module whose `named_modules()` gives the scopes. A function's is the one it names."""
+    owner = getattr(model, "__self__", model)
+    if isinstance(owner, torch.nn.Module):
+        return owner
+    if not inspect.isfunction(model):
+        return None
+    variables = inspect.getclosurevars(model)
+    named = {**variables.globals, **variables.nonlocals}.items()
+    modules = {name: value for name, value in named if isinstance(value, torch.nn.Module)}
+    if len(modules) <= 1:
+        return next(iter(modules.values()), None)
+    root = torch.nn.Module()
+    root._modules.update(modules)
+    return root
 
 
 def call_arguments(arguments: Arguments, tensors: Sequence[Any], mutables: list[Any]) -> Any:
@@ -82,11 +111,11 @@ class _FlatModel(torch.nn.Module):
 
     def __init__(self, model: Callable[..., Any], run: Callable[..., Any]) -> None:
         super().__init__()
-        owner = getattr(model, "__self__", model)
-        self.model = owner if isinstance(owner, torch.nn.Module) else None
+        self.model = root_module(model)
         self.run = run
 
     def forward(self, *tensors: torch.Tensor) -> tuple[Any, ...]:
+        record_source_lines(get_proxy_mode().tracer)
         return self.run(tensors)
 
 
@@ -110,14 +139,14 @@ def _trace_call(model: Any, arguments: Arguments, tensors: Any) -> tuple[Signatu
     return Signature(arguments.structure, arguments.keywords, structure, updates), leaves
 
 
-def _without_wrapper(path: str) -> str:
+def without_wrapper(path: str) -> str:
     return "" if path == "model" else path.removeprefix("model.")
 
 
 def _from_exported(program: ExportedProgram, arguments: Arguments) -> Graph:
     args, kwargs = call_arguments(arguments, [t.detach() for t in arguments.tensors], [])
     try:
-        inputs, structure = program._get_flat_args_with_check(args, kwargs)
+        inputs = program._get_flat_args_with_check(args, kwargs)[0]
         specs = zip(
             program.graph.find_nodes(op="placeholder"),
             program.graph_signature.input_specs,
@@ -157,14 +186,7 @@ def _functional_graph(
 ) -> Graph:
     graph = _graph_of(program, name_scope, inputs)
     if torch._C._is_any_autocast_enabled() or not make_functional(graph):
-        try:
-            with _quiet(), torch.inference_mode(False), torch.no_grad():
-                program = program.run_decompositions({})
-        except Exception as error:  # As in `export`.
-            raise CompileError(
-                f"PyTorch could not remove the model's in-place ops: {error}"
-            ) from error
-        graph = _graph_of(program, name_scope, inputs)
+        graph = _graph_of(decompose(program, {}), name_scope, inputs)
     remove_dead_calls(graph)
     return graph
 
@@ -203,20 +225,22 @@ def _graph_of(program: ExportedProgram, name_scope: ScopeNamer, inputs: Sequence
     return graph
 
 
-def _advice(error: Exception) -> str:
-    if "DataDependent" not in type(error).__name__:
-        return ""
-    return '. The model branches on data; torch.compile(model, backend="mlirpipe") can run it'
-
-
 @contextmanager
-def _quiet() -> Iterator[None]:
-    """PyTorch logs a traceback for errors that it goes on to raise, and warns of its own code."""
-    logger = logging.getLogger("torch._subclasses.fake_tensor")
-    was_disabled, logger.disabled = logger.disabled, True
+def _tracing(failure: str) -> Iterator[None]:
+    """Reports any error in one line, in place of the logs and graphs that PyTorch would print."""
+    logging_was, printed = logging.root.manager.disable, io.StringIO()
+    logging.disable(logging.ERROR)
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), redirect_stderr(printed):
             warnings.filterwarnings("ignore", r"`isinstance\(treespec, LeafSpec\)`")
-            yield
+            with torch.inference_mode(False), torch.no_grad():
+                yield
+    except Exception as error:  # Tracing runs the user's code, which may raise anything.
+        kind, cause = type(error).__name__, next(iter(str(error).strip().splitlines()), "")
+        if "DataDependent" in kind:
+            cause = f'it branches on data, which torch.compile(backend="mlirpipe") allows. {cause}'
+        file, line = user_line("".join(traceback.format_tb(error.__traceback__)))
+        raise CompileError(f"{failure} at {file}:{line}: {kind}: {cause}") from error
     finally:
-        logger.disabled = was_disabled
+        logging.disable(logging_was)
+    sys.stderr.write(printed.getvalue())

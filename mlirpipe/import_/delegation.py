@@ -80,7 +80,7 @@ class Delegation:
             source=place.file and f"{place.file}:{place.line}",
             flops=self._flops(node),
             elements=max(sizes, default=0),
-            reason=self.reasons.get(node),
+            reason=None if node in self._constants else self.reasons.get(node),
         )
 
     def _flops(self, node: fx.Node) -> int | None:
@@ -190,4 +190,5 @@ def _conformed(expansion: Expansion, node: fx.Node) -> Expansion | str:
         found = value and (value.shape, value.dtype)
         if expected is not None and found != expected[:2]:
             return f"its decomposition gives {found}, where PyTorch gives {expected}"
-    return expansion
+    refusals = (value.refusal for value in expansion.needed(used_results(node)) if value.refusal)
+    return next(refusals, expansion)

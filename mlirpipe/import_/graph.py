@@ -129,7 +129,7 @@ def is_dynamic(module: fx.GraphModule) -> bool:
 def copy_graph(
     module: fx.GraphModule, name_scope: ScopeNamer, examples: Sequence[Any] = ()
 ) -> Graph:
-    """Copy a traced graph. With `examples`, one for each input, its symbolic sizes become theirs."""
+    """Copy a traced graph. Symbolic sizes become those of `examples`, one for each input."""
     copier = _Copier(name_scope, specialise=bool(examples))
     placeholders = module.graph.find_nodes(op="placeholder")
     values = examples or [node.meta.get("val") for node in placeholders]
@@ -139,10 +139,8 @@ def copy_graph(
         for node, value in zip(inputs, values, strict=True)
     ]
     result = copier.inline(module, known)
-    graph = Graph(
-        copier.graph, inputs, list(result) if isinstance(result, tuple | list) else [result]
-    )
-    return graph
+    outputs = list(result) if isinstance(result, tuple | list) else [result]
+    return Graph(copier.graph, inputs, outputs)
 
 
 def remove_dead_calls(graph: Graph) -> None:
@@ -195,7 +193,7 @@ class _Copier:
         return node
 
     def _call(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
-        if node.target is aten._assert_tensor_metadata.default:
+        if node.target is aten._assert_tensor_metadata.default or _bounds_masked_select(node):
             return None
         if is_item(node) and isinstance(args[0], tuple | list):
             return args[0][args[1]]
@@ -255,3 +253,14 @@ def _has_symbols(value: Any) -> bool:
     if isinstance(value, tuple | list):
         return any(_has_symbols(item) for item in value)
     return value is not None and isinstance(spec_of(value), str)
+
+
+def _bounds_masked_select(node: fx.Node) -> bool:
+    """Export asserts that `masked_select` picks no more than its input has, before broadcasting."""
+    if node.target is not aten._assert_scalar.default:
+        return False
+    for target in (operator.le, aten.sym_size.int, aten.masked_select.default):
+        node = node.args[0]
+        if getattr(node, "target", None) is not target:
+            return False
+    return True

@@ -63,7 +63,7 @@ def pad(result: Spec, source: ir.Value, low: list[int], number: float) -> ir.Val
 def scalar_op(result: Spec, name: str, *operands: ir.Value) -> ir.Value:
     """The arith or math op `name`, applied to each element."""
     kind = element_type(result.dtype)
-    return _pointwise(result, operands, lambda *items: _create(name, kind, *items))
+    return _pointwise(result, operands, lambda *items: create(name, kind, *items))
 
 
 def cast(result: Spec, source: ir.Value, source_dtype: torch.dtype) -> ir.Value:
@@ -107,7 +107,7 @@ def reduce(
     return _generic(
         [(source, loops), (_filled(result, identity), kept)],
         [dim in dims for dim in range(len(loops))],
-        lambda item, total: _create(combiner, item.type, item, total),
+        lambda item, total: create(combiner, item.type, item, total),
     )
 
 
@@ -131,7 +131,7 @@ def pool(
     return _generic(
         [(source, read), (extent, inner), (_filled(result, identity), outer)],
         [dim >= rank for dim in range(len(loops))],
-        lambda item, _, total: _create(combiner, item.type, item, total),
+        lambda item, _, total: create(combiner, item.type, item, total),
     )
 
 
@@ -164,7 +164,7 @@ def _convert(item: ir.Value, source: torch.dtype, dtype: torch.dtype) -> ir.Valu
     if dtype == torch.bool:
         return arith.cmpi(arith.CmpIPredicate.ne, item, _constant(0, source))
     if source.is_floating_point and dtype.is_floating_point:
-        return _create(
+        return create(
             "arith.extf" if dtype.itemsize > source.itemsize else "arith.truncf", kind, item
         )
     if source.is_floating_point:
@@ -172,9 +172,9 @@ def _convert(item: ir.Value, source: torch.dtype, dtype: torch.dtype) -> ir.Valu
         wide = torch.int64 if dtype == torch.int64 else torch.int32
         return _convert(arith.fptosi(element_type(wide), item), wide, dtype)
     if dtype.is_floating_point:
-        return _create("arith.uitofp" if source in UNSIGNED else "arith.sitofp", kind, item)
+        return create("arith.uitofp" if source in UNSIGNED else "arith.sitofp", kind, item)
     if kind.width > item.type.width:
-        return _create("arith.extui" if source in UNSIGNED else "arith.extsi", kind, item)
+        return create("arith.extui" if source in UNSIGNED else "arith.extsi", kind, item)
     return item if kind.width == item.type.width else arith.trunci(kind, item)
 
 
@@ -230,8 +230,8 @@ def _constant(number: float, dtype: torch.dtype) -> ir.Value:
     return arith.ConstantOp(element_type(dtype), element_attribute(number, dtype)).result
 
 
-def _create(name: str, kind: ir.Type, *operands: ir.Value) -> ir.Value:
-    return ir.Operation.create(name, [kind], list(operands)).result
+def create(name: str, kind: ir.Type, *operands: ir.Value, **attributes: ir.Attribute) -> ir.Value:
+    return ir.Operation.create(name, [kind], list(operands), attributes).result
 
 
 def _assert(condition: ir.Value, message: str) -> None:

@@ -9,6 +9,7 @@ from torch_mlir import ir
 from torch_mlir.dialects import func
 
 from mlirpipe.import_.element_types import tensor_type, torch_tensor_type
+from mlirpipe.import_.linalg_ops import create
 from mlirpipe.import_.primitives import Value, dependencies
 from mlirpipe.passes.context import body, run_upstream
 from mlirpipe.passes.locations import LocatedError, Origin, origins
@@ -20,9 +21,7 @@ class ModuleBuilder:
     """Builds `func.func @main`. Use it inside an MLIR context and location."""
 
     def __init__(self) -> None:
-        self.module = ir.Module.create()
-        # Only a pass that depends on the torch_c dialect can load it.
-        run_upstream(self.module, "torch-func-backend-type-conversion")
+        self.module = new_module()
         self._function = func.FuncOp("main", ([], []), ip=ir.InsertionPoint(self.module.body))
         self._block = self._function.add_entry_block()
         self._weight_names: list[str | None] = []
@@ -54,6 +53,13 @@ class ModuleBuilder:
         lower(self.module, TO_LINALG)
         name_weights(self.module, self._weight_names)
         return self.module
+
+
+def new_module() -> ir.Module:
+    module = ir.Module.create()
+    # Only a pass that depends on the torch_c dialect can load it.
+    run_upstream(module, "torch-func-backend-type-conversion")
+    return module
 
 
 def lower(module: ir.Module, *pipelines: str) -> None:
@@ -89,29 +95,24 @@ def _bind(arg: Any, known: dict[Value, ir.Value]) -> Any:
 def _torch_op(value: Value, known: dict[Value, ir.Value]) -> ir.Value:
     name = "torch." + str(value.op).removesuffix(".default")
     operands = [_torch_operand(arg, known) for arg in value.args]
-    result = _create(name, torch_tensor_type(value.shape, value.dtype), operands)
-    return _create("torch_c.to_builtin_tensor", tensor_type(value.shape, value.dtype), [result])
+    result = create(name, torch_tensor_type(value.shape, value.dtype), *operands)
+    return create("torch_c.to_builtin_tensor", tensor_type(value.shape, value.dtype), result)
 
 
 def _torch_operand(arg: Any, known: dict[Value, ir.Value]) -> ir.Value:
     if isinstance(arg, Value):
         kind = torch_tensor_type(arg.shape, arg.dtype)
-        return _create("torch_c.from_builtin_tensor", kind, [known[arg]])
+        return create("torch_c.from_builtin_tensor", kind, known[arg])
     if isinstance(arg, list):
         kind = ir.Type.parse(f"!torch.list<{'vtensor' if isinstance(arg[0], Value) else 'int'}>")
-        return _create(
-            "torch.prim.ListConstruct", kind, [_torch_operand(item, known) for item in arg]
+        return create(
+            "torch.prim.ListConstruct", kind, *(_torch_operand(item, known) for item in arg)
         )
     if arg is None:
-        return _create("torch.constant.none", ir.Type.parse("!torch.none"), [])
+        return create("torch.constant.none", ir.Type.parse("!torch.none"))
     if isinstance(arg, bool):
-        return _create(
-            "torch.constant.bool", ir.Type.parse("!torch.bool"), [], ir.BoolAttr.get(arg)
+        return create(
+            "torch.constant.bool", ir.Type.parse("!torch.bool"), value=ir.BoolAttr.get(arg)
         )
     number = ir.IntegerAttr.get(ir.IntegerType.get_signless(64), arg)
-    return _create("torch.constant.int", ir.Type.parse("!torch.int"), [], number)
-
-
-def _create(name: str, kind: ir.Type, operands: list[ir.Value], value: Any = None) -> ir.Value:
-    attributes = {} if value is None else {"value": value}
-    return ir.Operation.create(name, [kind], operands, attributes).result
+    return create("torch.constant.int", ir.Type.parse("!torch.int"), value=number)

@@ -35,6 +35,8 @@ class Value:
     op: Callable[..., Any] | None = None
     args: tuple[Any, ...] = ()
     flops: int = 0
+    refusal: str | None = None
+    """Why the op must fall back if this value is needed."""
     serial: int = field(default_factory=lambda: next(_serials))
 
     def operands(self) -> Iterator["Value"]:
@@ -185,3 +187,8 @@ def checked(tensor: Tensor, condition: Tensor, message: str) -> Traced:
     """`tensor` itself. Computing it raises `message` wherever `condition` is false."""
     arguments = (tensor, condition, message)
     return emit(linalg_ops.checked, *arguments, shape=tensor.shape, dtype=tensor.dtype)
+
+
+def refused(shape: Sequence[int], dtype: torch.dtype, reason: str) -> Traced:
+    """A result that cannot be computed. Its op is still compiled where nothing reads it."""
+    return Traced(Value(tuple(shape), dtype, refusal=reason))

@@ -1,9 +1,12 @@
 """Reads an FX node's module path and source line."""
 
+import contextlib
 import os
 import re
+import sys
 from collections.abc import Callable
 from functools import lru_cache
+from typing import Any
 
 import torch
 from torch import fx
@@ -12,10 +15,8 @@ from mlirpipe.passes.locations import Origin
 
 _FRAME = re.compile(r'File "(.+?)", line (\d+)')
 _REPEAT = re.compile(r"@\d+$")
-_LIBRARIES = (
-    os.path.dirname(torch.__file__) + os.sep,
-    os.path.dirname(os.path.dirname(__file__)) + os.sep,
-)
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_PLUMBING = (os.path.dirname(os.path.dirname(__file__)) + os.sep, contextlib.__file__)
 
 ScopeNamer = Callable[[str], str]
 """Turns a module's path as the tracer recorded it into its name in `named_modules()`."""
@@ -28,8 +29,33 @@ def origin_of_node(node: fx.Node, name_scope: ScopeNamer) -> Origin:
     return Origin(
         scope + (repeat[0] if repeat else ""),
         op_name(node.target),
-        *_user_line(node.meta.get("stack_trace") or ""),
+        *user_line(node.meta.get("stack_trace") or ""),
     )
+
+
+def record_source_lines(tracer: Any) -> None:
+    """Have export note each op's innermost line outside PyTorch, or else its layer's line.
+
+    Left alone it keeps only frames named `forward`, so plain functions get no line at all.
+    """
+    create_node = tracer.create_node
+
+    def create_located_node(*args: Any, **kwargs: Any) -> fx.Node:
+        node, frame, chosen = create_node(*args, **kwargs), sys._getframe(1), None
+        while frame.f_back and not frame.f_code.co_filename.startswith(_PLUMBING[0]):
+            if not frame.f_code.co_filename.startswith((_TORCH, *_PLUMBING)):
+                chosen = frame
+                break
+            chosen = chosen or (frame if frame.f_code.co_name == "forward" else None)
+            frame = frame.f_back
+        if chosen and not node.stack_trace:
+            code = chosen.f_code
+            node.stack_trace = (
+                f'File "{code.co_filename}", line {chosen.f_lineno}, in {code.co_name}'
+            )
+        return node
+
+    tracer.record_stack_traces, tracer.create_node = False, create_located_node
 
 
 def op_name(target: object) -> str:
@@ -43,10 +69,8 @@ def op_name(target: object) -> str:
 
 
 @lru_cache(maxsize=4096)
-def _user_line(stack_trace: str) -> tuple[str | None, int]:
+def user_line(stack_trace: str) -> tuple[str | None, int]:
     """The innermost frame outside PyTorch, or else PyTorch's own."""
-    frames = [
-        frame for frame in _FRAME.findall(stack_trace) if not frame[0].startswith(_LIBRARIES[1])
-    ]
-    frames = [frame for frame in frames if not frame[0].startswith(_LIBRARIES)] or frames
+    frames = [frame for frame in _FRAME.findall(stack_trace) if not frame[0].startswith(_PLUMBING)]
+    frames = [frame for frame in frames if not frame[0].startswith(_TORCH)] or frames
     return (frames[-1][0], int(frames[-1][1])) if frames else (None, 0)

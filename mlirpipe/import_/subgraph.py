@@ -70,16 +70,15 @@ class _Lowering:
                 self._values[node] = self._results[node.args[0]][node.args[1]]
             return
         expansion = self._delegation.expansions[node]
-        wanted = {
-            i: value for i in used_results(node) if (value := expansion.results[i]) is not None
-        }
+        used = {index: expansion.results[index] for index in used_results(node)}
+        wanted = {index: value for index, value in used.items() if value and 0 not in value.shape}
         needed = set(dependencies(list(wanted.values())))
         pairs = zip(expansion.operands, operands(node), strict=True)
         known = {value: self.operand(source, node) for value, source in pairs if value in needed}
         results = self.builder.emit(list(wanted.values()), known, origin(node))
         if type(spec(node)) is tuple:
             self._results[node] = dict(zip(wanted, results, strict=True))
-        else:
+        elif results:
             self._values[node] = results[0]
 
     def operand(self, node: fx.Node, user: fx.Node) -> ir.Value:
@@ -89,6 +88,8 @@ class _Lowering:
         return self._values[node]
 
     def result(self, node: fx.Node) -> ir.Value:
+        if 0 in spec(node).shape:
+            return self._emit(Value(*spec(node)[:2], linalg_ops.full, (0,)), {}, node)
         value = self.operand(node, node)
         order = memory_order(spec(node)) if self._follows_memory else None
         return value if order is None else self._permute(value, spec(node).dtype, order, node)

@@ -27,9 +27,12 @@ class Expansion:
     """In the order that the op's arguments mention tensors."""
     results: tuple[Value | None, ...]
 
+    def needed(self, used: Sequence[int]) -> list[Value]:
+        """The values behind the results at the positions `used`."""
+        return dependencies([value for index in used if (value := self.results[index])])
+
     def flops(self, used: Sequence[int]) -> int:
-        wanted = [value for index in used if (value := self.results[index]) is not None]
-        return sum(value.flops for value in dependencies(wanted))
+        return sum(value.flops for value in self.needed(used))
 
 
 def trace(function: Callable[..., Any], args: Any, kwargs: Any) -> Expansion:
@@ -110,12 +113,12 @@ class _Tracer(TorchDispatchMode):
             return DECOMPOSITIONS[op](*args, **kwargs)
         if op.overloadpacket in REFUSALS:
             raise Unsupported(REFUSALS[op.overloadpacket])
+        if torch.Tag.nondeterministic_seeded in op.tags and not is_composite(op):
+            raise Unsupported("it draws from PyTorch's random number generator")
         if op._schema.is_mutable:
             return self._write(op, args, kwargs)
         if is_composite(op):
             return op.decompose(*args, **kwargs)
-        if torch.Tag.nondeterministic_seeded in op.tags:
-            raise Unsupported("it draws from PyTorch's random number generator")
         if op.namespace == "prims":
             return op.impl_aten(*args, **kwargs)
         if op in decomposition_table:

@@ -4,14 +4,16 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.export import ExportedProgram
 from torch_mlir import ir
 
-from mlirpipe.errors import CompileError
-from mlirpipe.import_.capture import Model, capture, example_arguments
+from mlirpipe.errors import CompileError, InputError
+from mlirpipe.import_.capture import Model, capture, example_arguments, export, without_wrapper
 from mlirpipe.import_.constants import Constants, Snapshot
 from mlirpipe.import_.delegation import Delegation
+from mlirpipe.import_.dynamic import lower_dynamic, shapes_by_tensor
 from mlirpipe.import_.element_types import DTYPES, dtype_name
-from mlirpipe.import_.graph import Graph, spec, weight
+from mlirpipe.import_.graph import Graph, is_dynamic, spec, weight
 from mlirpipe.import_.subgraph import Subgraph, lower_subgraph
 
 
@@ -29,6 +31,14 @@ def import_model(
     `dynamic_shapes` is as for `torch.export.export`.
     """
     arguments = example_arguments(model, args, kwargs)
+    if isinstance(model, ExportedProgram):
+        if dynamic_shapes is not None:
+            raise InputError("an ExportedProgram already fixes which of its shapes are dynamic")
+        if args is None and is_dynamic(model.graph_module):
+            return lower_dynamic(model, str)
+    elif dynamic_shapes is not None:
+        program, _ = export(model, arguments, shapes_by_tensor(model, arguments, dynamic_shapes))
+        return lower_dynamic(program, without_wrapper)
     return lower_whole(capture(model, arguments)).module
 
 

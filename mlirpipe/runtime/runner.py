@@ -30,6 +30,10 @@ class Arguments(NamedTuple):
         tensors: list[torch.Tensor] = []
         mutables: list[Any] = []
         structure = flatten((*args, *[kwargs[name] for name in keywords]), tensors, mutables)
+        try:
+            hash(structure)
+        except TypeError as error:
+            raise InputError(f"inputs must be tensors or plain values; got an {error}") from None
         for tensor in tensors:
             if tensor.layout != torch.strided or tensor.is_nested:
                 raise InputError("sparse and nested tensors cannot be inputs")

@@ -12,6 +12,28 @@ from mlirpipe.import_.decompositions.table import decomposes, widen
 from mlirpipe.import_.primitives import Tensor, Unsupported, aten
 
 
+def _for_each_head(shared: Tensor, query: Tensor) -> Tensor:
+    return shared.repeat_interleave(query.shape[-3] // shared.shape[-3], -3)
+
+
+def _factor(query: Tensor, scale: float | None) -> float:
+    return 1 / math.sqrt(query.shape[-1]) if scale is None else scale
+
+
+def _scores(
+    query: Tensor, key: Tensor, mask: Tensor | None, is_causal: bool, scale: float | None
+) -> Tensor:
+    scores = batch_product(widen(query), widen(key.mT)) * _factor(query, scale)
+    if is_causal:
+        queries, keys = scores.shape[-2:]
+        scores = torch.where(p.iota(keys) <= p.iota(queries)[:, None], scores, -math.inf)
+    if mask is None:
+        return scores
+    if mask.dtype == torch.bool:
+        return torch.where(mask, scores, -math.inf)
+    return scores + p.cast(mask, scores.dtype)
+
+
 def attend(
     query: Tensor,
     key: Tensor,
@@ -33,17 +55,8 @@ def attend(
     if key.numel() == 0:
         raise Unsupported("it reads a tensor with no elements")
     if enable_gqa:
-        key, value = (t.repeat_interleave(query.shape[-3] // t.shape[-3], -3) for t in (key, value))
-    scores = batch_product(widen(query), widen(key.transpose(-1, -2)))
-    scores = scores * (1 / math.sqrt(query.shape[-1]) if scale is None else scale)
-    if is_causal:
-        queries, keys = scores.shape[-2:]
-        scores = torch.where(p.iota(keys) <= p.iota(queries)[:, None], scores, -math.inf)
-    if attn_mask is not None and attn_mask.dtype == torch.bool:
-        scores = torch.where(attn_mask, scores, -math.inf)
-    elif attn_mask is not None:
-        scores = scores + p.cast(attn_mask, scores.dtype)
-
+        key, value = _for_each_head(key, query), _for_each_head(value, query)
+    scores = _scores(query, key, attn_mask, is_causal, scale)
     last = [scores.dim() - 1]
     peak = reduce("max", scores, last)
     guarded = attn_mask is not None and may_hide_rows
@@ -76,3 +89,27 @@ def fused_cpu_attention(
     **options: Any,
 ) -> tuple[Tensor, Tensor]:
     return attend(query, key, value, attn_mask, dropout_p, is_causal, enable_gqa=True, **options)
+
+
+@decomposes(aten._scaled_dot_product_flash_attention_for_cpu_backward)
+def fused_cpu_attention_backward(
+    gradient: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    result: Tensor,
+    log_totals: Tensor,
+    dropout_p: float,
+    is_causal: bool,
+    *,
+    attn_mask: Tensor | None = None,
+    scale: float | None = None,
+) -> tuple[Tensor, ...]:
+    keys, values = widen(_for_each_head(key, query)), widen(_for_each_head(value, query))
+    weights = (_scores(query, keys, attn_mask, is_causal, scale) - log_totals[..., None]).exp()
+    gradient = widen(gradient)
+    expected = (gradient * widen(result)).sum(-1, keepdim=True)
+    of_scores = weights * (batch_product(gradient, values.mT) - expected) * _factor(query, scale)
+    of_shared = batch_product(of_scores.mT, widen(query)), batch_product(weights.mT, gradient)
+    summed = (part.unflatten(1, (key.shape[1], -1)).sum(2) for part in of_shared)
+    return tuple(p.cast(part, query.dtype) for part in (batch_product(of_scores, keys), *summed))

@@ -81,6 +81,20 @@ decomposes(aten.addmm.default, aten.baddbmm.default, aten.addmv)(_with_addend(ma
 decomposes(aten.addbmm)(_with_addend(lambda left, right: matmul(left, right).sum(0)))
 
 
+@decomposes(aten.bilinear)
+@rounds_once
+def bilinear(left: Tensor, right: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    halfway = linear(right, weight.flatten(0, 1)).unflatten(-1, weight.shape[:2])
+    result = (halfway * left.unsqueeze(-2)).sum(-1)
+    return result if bias is None else result + bias
+
+
+@decomposes(aten._cdist_forward)
+@rounds_once
+def distances(left: Tensor, right: Tensor, order: float, _mode: int | None) -> Tensor:
+    return torch.linalg.vector_norm(left.unsqueeze(-2) - right.unsqueeze(-3), order, dim=-1)
+
+
 @decomposes(aten.convolution)
 @rounds_once
 def convolution(

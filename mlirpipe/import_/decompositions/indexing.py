@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from mlirpipe.import_ import primitives as p
-from mlirpipe.import_.decompositions.pointwise import as_tensor
+from mlirpipe.import_.decompositions.pointwise import as_tensor, common_dtype
 from mlirpipe.import_.decompositions.reductions import PAIRWISE, combiner, reduce
 from mlirpipe.import_.decompositions.table import axis, decomposes, widen, with_size
 from mlirpipe.import_.primitives import Number, Tensor, Unsupported, aten
@@ -244,3 +244,43 @@ def one_hot(classes: Tensor, count: int = -1) -> Tensor:
     if count < 0:
         raise Unsupported("its number of classes depends on the data")
     return _long(_in_range(classes, count).unsqueeze(-1) == p.iota(count))
+
+
+@decomposes(aten.searchsorted.Tensor, aten.searchsorted.Scalar)
+def searchsorted(
+    bounds: Tensor,
+    values: Tensor | Number,
+    *,
+    out_int32: bool = False,
+    right: bool = False,
+    side: str | None = None,
+    sorter: Tensor | None = None,
+) -> Tensor:
+    """Eager's own bisection, step for step, so that NaN ends in the same place."""
+    bounds = bounds if sorter is None else gather(bounds, -1, sorter)
+    values = as_tensor(values, common_dtype(bounds, values))
+    size = bounds.shape[-1]
+    start, end = p.full(values.shape, 0, torch.int64), p.full(values.shape, size, torch.int64)
+    for _ in range(size.bit_length()):
+        middle = (start + end) >> 1
+        coordinates = [*range(bounds.dim() - 1), middle.clamp(max=size - 1)]
+        probe = p.lookup(bounds, coordinates, values.shape)
+        lies_below = probe > values if right or side == "right" else probe >= values
+        start = torch.where(~lies_below & (start < end), middle + 1, start)
+        end = torch.where(lies_below, middle, end)
+    return p.cast(start, torch.int32 if out_int32 else torch.int64)
+
+
+@decomposes(aten.bucketize.Tensor, aten.bucketize.Scalar)
+def bucketize(values: Tensor | Number, bounds: Tensor, **options: Any) -> Tensor:
+    return searchsorted(bounds, values, **options)
+
+
+@decomposes(aten.isin.Tensor_Tensor)
+def isin(
+    items: Tensor, among: Tensor, *, assume_unique: bool = False, invert: bool = False
+) -> Tensor:
+    if among.numel() > _SCATTER_UPDATES and items.numel() * among.numel() > _SCATTER_WORK:
+        raise Unsupported("PyTorch is faster at searching sets this large")
+    found = (items.unsqueeze(-1) == among.flatten()).any(-1)
+    return ~found if invert else found

@@ -239,7 +239,9 @@ _SIMPLE_POWERS: dict[float, Callable[[Tensor], Tensor]] = {
 @decomposes(aten.pow.Tensor_Scalar, aten.pow.Tensor_Tensor, aten.pow.Scalar)
 def power(base: Operand, exponent: Operand) -> Tensor:
     dtype, (wide_base, wide_exponent) = _promoted(base, exponent)
-    if not isinstance(exponent, Tensor) and exponent in _SIMPLE_POWERS:
+    is_simple = not isinstance(exponent, Tensor) and exponent in _SIMPLE_POWERS
+    # In float16 eager takes no square root, and so has another answer for minus infinity.
+    if is_simple and not (dtype == torch.float16 and exponent % 1):
         return cast(_SIMPLE_POWERS[exponent](wide_base), dtype)
     if dtype.is_floating_point:
         return cast(_apply("math.powf", wide_base, wide_exponent), dtype)
@@ -343,3 +345,18 @@ def gelu(tensor: Tensor, approximate: str = "none") -> Tensor:
         return tensor * 0.5 * (1 + torch.erf(tensor * math.sqrt(0.5)))
     inner = math.sqrt(2 / math.pi) * (tensor + 0.044715 * tensor**3)
     return tensor * 0.5 * (1 + torch.tanh(inner))
+
+
+@decomposes(aten.hypot.default)
+def hypot(left: Tensor, right: Tensor) -> Tensor:
+    """Scaled by the longer side, so that no square overflows."""
+    dtype, sides = _promoted(left.abs(), right.abs())
+    longer, shorter = torch.maximum(*sides), torch.minimum(*sides)
+    result = torch.where(longer == 0, 0, longer * (1 + (shorter / longer) ** 2).sqrt())
+    return cast(torch.where(left.isinf() | right.isinf(), math.inf, result), dtype)
+
+
+@decomposes(aten.angle)
+def angle(tensor: Tensor) -> Tensor:
+    dtype, (wide,) = _promoted(tensor, to_float=True)
+    return cast(torch.where(wide.isnan(), wide, cast(wide < 0, wide.dtype) * math.pi), dtype)

@@ -117,19 +117,41 @@ def _max_pool_with_indices(rank: int, tensor: Tensor, *geometry: Any) -> tuple[T
     return _max_pool(rank, tensor, *geometry), _max_with_index(widen(tensor), places, valid)[1]
 
 
-def _max_pool_backward(rank: int, gradient: Tensor, tensor: Tensor, *rest: Any) -> Tensor:
-    """Each element collects from the few windows that cover it, where it was the maximum."""
-    *geometry, indices = rest
+def _covering_windows(slides: list[_Slide]) -> tuple[list[Tensor], list[Tensor]]:
+    """For each element of the input, the windows whose reach it lies in."""
     places, valid = [], []
-    for slide in _slides(rank, tensor, *geometry):
-        last = (p.iota(slide.size) + slide.padding) // slide.stride
-        places.append(last[:, None] - p.iota(-(-slide.reach // slide.stride)))
-        valid.append((places[-1] >= 0) & (places[-1] < slide.count))
+    for slide in slides:
+        padded = p.iota(slide.size)[:, None] + slide.padding
+        windows = padded // slide.stride - p.iota(-(-slide.reach // slide.stride))
+        reached = padded - windows * slide.stride < slide.reach
+        places.append(windows)
+        valid.append(reached & (windows >= 0) & (windows < slide.count))
+    return places, valid
+
+
+def _max_pool_backward(rank: int, gradient: Tensor, tensor: Tensor, *rest: Any) -> Tensor:
+    """Each element collects from the windows in which it was the maximum."""
+    *geometry, indices = rest
+    places, valid = _covering_windows(_slides(rank, tensor, *geometry))
     shares, inside, _ = _windows(widen(gradient), places, valid)
     sizes = tensor.shape[-rank:]
     own = p.reshape(p.iota(sizes.numel()), [*sizes] + [1] * rank)
     won = inside & (_windows(indices, places, valid)[0] == own)
     return p.cast(torch.where(won, shares, 0).sum(list(range(-rank, 0))), tensor.dtype)
+
+
+def _window_sizes(slides: list[_Slide], count_include_pad: bool) -> Tensor | int:
+    """What each window is divided by: a plain number unless those at the borders differ."""
+    divisor: Any = 1
+    for dim, slide in enumerate(slides):
+        margin = slide.padding if count_include_pad else 0
+        if slide.padding <= margin and slide.overhang <= margin:
+            divisor = divisor * slide.taps
+            continue
+        starts = slide.starts()
+        counted = (starts + slide.taps).clamp(max=slide.size + margin) - starts.clamp(min=-margin)
+        divisor = divisor * p.reshape(counted, [slide.count] + [1] * (len(slides) - 1 - dim))
+    return divisor
 
 
 def _average_pool(
@@ -143,18 +165,27 @@ def _average_pool(
     divisor_override: int | None = None,
 ) -> Tensor:
     slides = _slides(rank, tensor, window, strides, padding, (1,), ceil_mode)
-    divisor: Any = 1
-    for dim, slide in enumerate(slides):
-        margin = slide.padding if count_include_pad else 0
-        if slide.padding <= margin and slide.overhang <= margin:
-            divisor = divisor * slide.taps
-            continue
-        starts = slide.starts()
-        counted = (starts + slide.taps).clamp(max=slide.size + margin) - starts.clamp(min=-margin)
-        divisor = divisor * p.reshape(counted, [slide.count] + [1] * (rank - 1 - dim))
+    divisor = divisor_override or _window_sizes(slides, count_include_pad)
     rounding = None if tensor.is_floating_point() else "trunc"
     sums = _pool("sum", widen(tensor), slides)
-    return p.cast(sums.div(divisor_override or divisor, rounding_mode=rounding), tensor.dtype)
+    return p.cast(sums.div(divisor, rounding_mode=rounding), tensor.dtype)
+
+
+def _average_pool_backward(
+    rank: int,
+    gradient: Tensor,
+    tensor: Tensor,
+    window: Sequence[int],
+    strides: Sequence[int],
+    padding: Sequence[int],
+    ceil_mode: bool,
+    count_include_pad: bool,
+    divisor_override: int | None,
+) -> Tensor:
+    slides = _slides(rank, tensor, window, strides, padding, (1,), ceil_mode)
+    each = widen(gradient) / (divisor_override or _window_sizes(slides, count_include_pad))
+    shares, inside, _ = _windows(each, *_covering_windows(slides))
+    return p.cast(torch.where(inside, shares, 0).sum(list(range(-rank, 0))), tensor.dtype)
 
 
 def _adaptive_windows(tensor: Tensor, counts: Sequence[int]) -> tuple[list[Tensor], list[Tensor]]:
@@ -196,6 +227,7 @@ for _rank in (1, 2, 3):
         ("max_pool{}d_with_indices", _max_pool_with_indices),
         ("max_pool{}d_with_indices_backward", _max_pool_backward),
         ("avg_pool{}d", _average_pool),
+        ("avg_pool{}d_backward", _average_pool_backward),
         ("adaptive_avg_pool{}d", _adaptive_average_pool),
         ("_adaptive_avg_pool{}d", _adaptive_average_pool),
         ("adaptive_max_pool{}d", _adaptive_max_pool),

@@ -1,4 +1,4 @@
-"""Reductions, scans and sorting."""
+"""Reductions and scans."""
 
 import math
 from collections.abc import Sequence
@@ -9,9 +9,9 @@ import torch
 
 from mlirpipe.import_ import linalg_ops
 from mlirpipe.import_ import primitives as p
-from mlirpipe.import_.decompositions.table import axis, decomposes, widen, with_size
+from mlirpipe.import_.decompositions.table import axis, decomposes, widen
 from mlirpipe.import_.decompositions.views import pad_dimension
-from mlirpipe.import_.primitives import Number, Tensor, Unsupported, aten
+from mlirpipe.import_.primitives import Number, Tensor, aten
 
 Dims = int | Sequence[int] | None
 
@@ -26,7 +26,6 @@ _LONG_SUM = 16_384
 """Longer sums are added up in blocks, since one running total loses accuracy as it grows."""
 _SUM_BLOCK = 1024
 _SCAN_BLOCK = 16
-_LONGEST_SORT = 128
 
 
 def combiner(kind: str, dtype: torch.dtype) -> tuple[str, Number]:
@@ -221,30 +220,3 @@ decomposes(aten.any.default, aten.any.dim, aten.any.dims)(partial(_truth, "max")
 decomposes(aten.all.default, aten.all.dim, aten.all.dims)(partial(_truth, "min"))
 decomposes(aten.cumsum.default)(partial(_cumulative, "sum"))
 decomposes(aten.cumprod.default)(partial(_cumulative, "prod"))
-
-
-@decomposes(aten.sort.default)
-def sort(tensor: Tensor, dim: int = -1, descending: bool = False) -> tuple[Tensor, Tensor]:
-    """A stable sort that finds each element's rank by comparing it with all the others."""
-    if tensor.numel() <= 1:
-        return p.same(tensor), p.full(tensor.shape, 0, torch.int64)
-    dim, rank = axis(dim, tensor), tensor.dim() + 1
-    size = tensor.shape[dim]
-    if size > _LONGEST_SORT:
-        raise Unsupported(f"PyTorch is faster at sorting more than {_LONGEST_SORT} elements")
-
-    def precedes(left: Tensor, right: Tensor) -> Tensor:
-        left, right = (right, left) if descending else (left, right)
-        return (left < right) | (right.isnan() & ~left.isnan())
-
-    item, other = tensor.unsqueeze(dim + 1), tensor.unsqueeze(dim)
-    place = p.positions(size, dim, rank)
-    earlier = p.positions(size, dim + 1, rank) < place
-    ranks = (precedes(other, item) | (earlier & ~precedes(item, other))).sum(dim + 1)
-    index = p.reshape(first_true(ranks.unsqueeze(dim) == place, dim + 1), tensor.shape)
-    return p.lookup(tensor, with_size(range(tensor.dim()), dim, index), tensor.shape), index
-
-
-@decomposes(aten.sort.stable)
-def stable_sort(tensor: Tensor, *, stable: bool | None, **options: Any) -> tuple[Tensor, Tensor]:
-    return sort(tensor, **options)

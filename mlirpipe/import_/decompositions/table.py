@@ -16,7 +16,6 @@ DECOMPOSITIONS: dict[OpOverload, Callable[..., Any]] = {}
 
 REFUSALS: dict[OpOverloadPacket, str] = {
     aten._local_scalar_dense: "it reads a tensor's value in Python",
-    aten.topk: "PyTorch's order among equal elements cannot be reproduced",
 }
 """Ops that fall back although PyTorch may have a decomposition for them, with the reason."""
 

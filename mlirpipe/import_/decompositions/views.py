@@ -208,6 +208,36 @@ def select_scatter(tensor: Tensor, source: Tensor, dim: int, index: int) -> Tens
     return slice_scatter(tensor, unsqueeze(source, dim), dim, index, index + 1)
 
 
+@decomposes(aten.diagonal_scatter)
+def diagonal_scatter(
+    tensor: Tensor, source: Tensor, offset: int = 0, first: int = 0, second: int = 1
+) -> Tensor:
+    if source.numel() == 0:
+        return p.same(tensor)
+    moved = tensor.movedim((first, second), (-2, -1))
+    rows, columns = moved.shape[-2:]
+    start = max(-offset, 0)
+    by_row = pad(p.cast(source, tensor.dtype), [start, rows - start - source.shape[-1]])
+    on_diagonal = p.iota(columns) - p.iota(rows)[:, None] == offset
+    return torch.where(on_diagonal, by_row[..., None], moved).movedim((-2, -1), (first, second))
+
+
+@decomposes(aten.pad)
+def pad_in_mode(
+    tensor: Tensor, amounts: Sequence[int], mode: str = "constant", *value: Any
+) -> Tensor:
+    if mode != "circular":
+        return aten.pad.default.decompose(tensor, amounts, mode, *value)
+    for back, (low, high) in enumerate(zip(amounts[::2], amounts[1::2], strict=True), 1):
+        middle = pad_dimension(tensor, -back, min(low, 0), min(high, 0))
+        size, low, high = middle.shape[-back], max(low, 0), max(high, 0)
+        if max(low, high) > size:
+            raise Unsupported("it wraps around more than it keeps")
+        ends = take_slice(middle, -back, size - low), take_slice(middle, -back, 0, high)
+        tensor = cat([ends[0], middle, ends[1]], -back)
+    return tensor
+
+
 @decomposes(aten.flip)
 def flip(tensor: Tensor, dims: Sequence[int]) -> Tensor:
     flipped = sorted(axis(dim, tensor) for dim in dims if tensor.dim() and tensor.shape[dim] > 1)

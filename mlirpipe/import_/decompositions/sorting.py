@@ -1,0 +1,68 @@
+"""Sorting short rows, and the ops that pick from a sorted row."""
+
+import torch
+
+from mlirpipe.import_ import primitives as p
+from mlirpipe.import_.decompositions.reductions import first_true
+from mlirpipe.import_.decompositions.table import axis, decomposes, with_size
+from mlirpipe.import_.primitives import Tensor, Unsupported, aten
+
+_LONGEST_ROW = 128
+
+
+def _stable_sort(tensor: Tensor, dim: int, descending: bool) -> tuple[Tensor, Tensor]:
+    """Finds each element's rank by comparing it with all the others. NaN is the greatest."""
+    if tensor.numel() <= 1:
+        return p.same(tensor), p.full(tensor.shape, 0, torch.int64)
+    dim, rank = axis(dim, tensor), tensor.dim() + 1
+    size = tensor.shape[dim]
+    if size > _LONGEST_ROW:
+        raise Unsupported(f"PyTorch is faster at sorting more than {_LONGEST_ROW} elements")
+
+    def precedes(left: Tensor, right: Tensor) -> Tensor:
+        left, right = (right, left) if descending else (left, right)
+        return (left < right) | (right.isnan() & ~left.isnan())
+
+    item, other = tensor.unsqueeze(dim + 1), tensor.unsqueeze(dim)
+    place = p.positions(size, dim, rank)
+    earlier = p.positions(size, dim + 1, rank) < place
+    ranks = (precedes(other, item) | (earlier & ~precedes(item, other))).sum(dim + 1)
+    index = p.reshape(first_true(ranks.unsqueeze(dim) == place, dim + 1), tensor.shape)
+    return p.lookup(tensor, with_size(range(tensor.dim()), dim, index), tensor.shape), index
+
+
+def _without_indices(values: Tensor) -> tuple[Tensor, Tensor]:
+    reason = "its indices are used, and only PyTorch knows its own order for equal elements"
+    return values, p.refused(values.shape, torch.int64, reason)
+
+
+@decomposes(aten.sort.stable)
+def sort(
+    tensor: Tensor, *, stable: bool | None, dim: int = -1, descending: bool = False
+) -> tuple[Tensor, Tensor]:
+    values, index = _stable_sort(tensor, dim, descending)
+    return (values, index) if stable else _without_indices(values)
+
+
+@decomposes(aten.sort.default)
+def unstable_sort(tensor: Tensor, dim: int = -1, descending: bool = False) -> tuple[Tensor, Tensor]:
+    return sort(tensor, stable=False, dim=dim, descending=descending)
+
+
+@decomposes(aten.topk.default)
+def topk(
+    tensor: Tensor, count: int, dim: int = -1, largest: bool = True, in_order: bool = True
+) -> tuple[Tensor, Tensor]:
+    if not in_order:
+        raise Unsupported("only PyTorch knows the order in which it returns unsorted elements")
+    values = _stable_sort(tensor, dim, largest)[0]
+    return _without_indices(values.narrow(dim, 0, count) if tensor.dim() else values)
+
+
+@decomposes(aten.median.default)
+def median(tensor: Tensor) -> Tensor:
+    """The lower of the two middle elements, or NaN if there is one."""
+    if tensor.numel() == 0:
+        raise Unsupported("it reads a tensor with no elements")
+    values = _stable_sort(tensor.flatten(), 0, False)[0]
+    return torch.where(values[-1].isnan(), values[-1], values[(len(values) - 1) // 2])

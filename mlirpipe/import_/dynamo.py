@@ -1,0 +1,81 @@
+"""Reads what Dynamo knows about the graph that it hands a backend. Much of that is private."""
+
+import inspect
+import re
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dynamo.eval_frame import OptimizedModule
+from torch._dynamo.symbolic_convert import InstructionTranslator
+
+from mlirpipe.import_.scopes import ScopeNamer
+
+_STEP = re.compile(r"\['(.*?)'\]|\[(\d+)\]|\.([^.\[]+)")
+_TABLES = ("_modules", "_parameters", "_buffers")
+
+
+def scope_namer(module: fx.GraphModule) -> ScopeNamer:
+    """Call it while Dynamo compiles `module`.
+
+    Dynamo spells a path from a variable of the frame, as in `L['self'].layers[0]`, and after a
+    graph break that frame may be any submodule's. So each path is followed to its module, which
+    is then looked up in the model.
+    """
+    frame = InstructionTranslator.current_tx()
+    variables = {"L": frame.f_locals, "G": frame.f_globals}
+    owner = frame.f_locals.get("self")
+    model = _compiled_model() or owner
+    names = {}
+    if isinstance(model, torch.nn.Module):
+        names = {id(submodule): name for name, submodule in model.named_modules()}
+
+    stacks = (node.meta.get("nn_module_stack") or {} for node in module.graph.nodes)
+    paths = {path for stack in stacks for path, _class in stack.values()}
+    known = {path: names.get(id(_follow(path, variables)), plain_path(path)) for path in paths}
+    known[""] = names.get(id(owner), "")
+    return lambda path: known.get(path, plain_path(path))
+
+
+def weight_names(module: fx.GraphModule) -> dict[int, str]:
+    """The name of each input that is a parameter or a buffer, by position."""
+    sources = [
+        getattr(node, "_dynamo_source", None) for node in module.graph.find_nodes(op="placeholder")
+    ]
+    paths = {position: source.name for position, source in enumerate(sources) if source}
+    is_weight = re.compile(r"\._(parameters|buffers)\['[^']*'\]$").search
+    return {position: plain_path(path) for position, path in paths.items() if is_weight(path)}
+
+
+def plain_path(path: str) -> str:
+    steps = [step for step in _steps(path) if step not in _TABLES]
+    return ".".join(steps[1:] if steps[:1] in (["self"], ["fn"]) else steps)
+
+
+def _steps(path: str) -> list[str]:
+    return ["".join(groups) for groups in _STEP.findall(path)]
+
+
+def _follow(path: str, variables: dict[str, Any]) -> Any:
+    value = variables.get(path[:1])
+    for step in _steps(path):
+        if isinstance(value, dict):
+            value = value.get(step)
+        elif isinstance(value, tuple | list) and step.isdigit():
+            value = value[int(step)]
+        else:
+            value = getattr(value, step, None)
+    return value
+
+
+def _compiled_model() -> torch.nn.Module | None:
+    """The module that was passed to `torch.compile`, or else the outermost one being called."""
+    frame, outermost = inspect.currentframe(), None
+    while frame is not None:
+        if frame.f_code.co_name in ("__call__", "_wrapped_call_impl"):
+            caller = frame.f_locals.get("self")
+            if isinstance(caller, OptimizedModule):
+                return caller._orig_mod
+            outermost = caller if isinstance(caller, torch.nn.Module) else outermost
+        frame = frame.f_back
+    return outermost

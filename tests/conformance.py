@@ -1,0 +1,223 @@
+"""Runs PyTorch's own `op_db` through mlirpipe, one process for each op.
+
+    python tests/conformance.py --results results.json --page docs/supported-ops.md
+
+Results are added to the JSON file as they arrive, so a run can be resumed, or repeated for the ops
+that failed. The exit status is 1 if any op is wrong or crashed.
+"""
+
+import argparse
+import json
+import multiprocessing
+import random
+import sys
+import warnings
+from collections import Counter
+from pathlib import Path
+
+import torch
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils import _pytree as pytree
+
+import mlirpipe
+
+DTYPES = ("float32", "int32", "uint8", "bool", "bfloat16")
+# From best to worst. An op gets the worst outcome of its samples, except as `run_op` says.
+OUTCOMES = ("no kernel", "compiled", "fell back", "not captured", "crashed", "wrong")
+FAILURES = ("crashed", "wrong")
+TOLERANCES = {torch.float16: 2e-3, torch.bfloat16: 1.6e-2, torch.float64: 1e-7}
+SECONDS_PER_OP = 600
+OPS = {op.full_name: op for op in op_db}
+
+
+def pick_samples(op, dtype, count, seed):
+    torch.manual_seed(seed)
+    samples = list(op.sample_inputs("cpu", dtype))
+    return random.Random(seed).sample(samples, min(count, len(samples)))
+
+
+def as_function(op, sample):
+    """The sample as a function of its tensors, and those tensors."""
+    leaves, structure = pytree.tree_flatten(
+        ((sample.input, *sample.args), sample.kwargs), is_leaf=lambda x: isinstance(x, torch.Size)
+    )
+
+    def function(*tensors):
+        supply = iter(tensors)
+        filled = [next(supply) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
+        args, kwargs = pytree.tree_unflatten(filled, structure)
+        return op.op(*args, **kwargs)
+
+    return function, [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+
+
+def call(function, tensors):
+    """Random ops repeat, because `op_db` seeds them with 42 too."""
+    torch.manual_seed(42)
+    return pytree.tree_leaves(function(*tensors))
+
+
+def copies(tensors):
+    """Some ops write to their inputs, and some read the storage around them."""
+
+    def copy(tensor):
+        if tensor.layout != torch.strided:
+            return tensor.clone()
+        layout = (tensor.storage_offset(), tensor.shape, tensor.stride())
+        return tensor.new_empty(0).set_(tensor.untyped_storage().clone(), *layout)
+
+    return [copy(tensor) for tensor in tensors]
+
+
+def check(actual, expected, exact):
+    """Integers must be equal. A float may also differ by as much as eager itself is off."""
+    is_float = isinstance(expected, torch.Tensor) and expected.is_floating_point()
+    if not is_float or expected.layout != torch.strided:
+        torch.testing.assert_close(actual, expected, equal_nan=True) if isinstance(
+            expected, torch.Tensor | float | complex
+        ) else torch.testing.assert_close(actual == expected, True)
+        return
+    relative = TOLERANCES.get(expected.dtype, 1e-4)
+    try:
+        torch.testing.assert_close(
+            actual, expected, rtol=relative, atol=relative / 10, equal_nan=True
+        )
+    except AssertionError:
+        truth = exact()
+        if truth is None or (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
+            raise
+        eager_error = (expected - truth).nan_to_num(0, 0, 0).abs().max().item()
+        bounds = {"rtol": relative, "atol": relative / 10 + 2 * eager_error}
+        torch.testing.assert_close(actual.double(), truth.double(), equal_nan=True, **bounds)
+
+
+def run_sample(op, sample, options):
+    function, tensors = as_function(op, sample)
+    try:
+        expected = call(function, copies(tensors))
+    except Exception:
+        return None
+    try:
+        compiled = mlirpipe.compile(function, copies(tensors), **options)
+    except mlirpipe.Error as error:
+        return "not captured", str(error)
+    actual = call(compiled, copies(tensors))
+    summary = compiled.summary
+    reasons = [record.reason for record in summary.fallbacks]
+    if faults := [reason for reason in reasons if reason.startswith("compiler fault")]:
+        return "crashed", faults[0]
+
+    def exact(position):
+        try:
+            wide = [t.double() if t.is_floating_point() else t for t in copies(tensors)]
+            return call(function, wide)[position]
+        except Exception:
+            return None
+
+    for position, pair in enumerate(zip(actual, expected, strict=True)):
+        try:
+            if op.has_nondeterministic_output:
+                assert (pair[0].shape, pair[0].dtype) == (pair[1].shape, pair[1].dtype)
+            else:
+                check(*pair, lambda position=position: exact(position))
+        except AssertionError as error:
+            return "wrong", f"output {position}: {error}"
+    if reasons:
+        return "fell back", reasons[0]
+    return "compiled" if summary.num_delegated_subgraphs else "no kernel", ""
+
+
+def run_op(name, dtype, samples, seed, options):
+    """The op's outcome and its cause, or None if eager runs none of its samples."""
+    op, outcomes = OPS[name], []
+    for sample in pick_samples(op, dtype, samples, seed):
+        try:
+            outcome = run_sample(op, sample, options)
+        except Exception as error:
+            outcome = "crashed", f"{type(error).__name__}: {error}"
+        if outcome is not None and outcome[0] in FAILURES:
+            return outcome[0], f"{outcome[1]}\n{sample.summary()}"
+        outcomes += [outcome] if outcome else []
+    return max(outcomes, key=lambda outcome: OUTCOMES.index(outcome[0]), default=None)
+
+
+def run_isolated(name, dtypes, samples=3, seed=0, **options):
+    """Yields each dtype's outcome from a forked process, which may abort or hang."""
+    dtypes = [d for d in dtypes if OPS[name].supports_dtype(getattr(torch, d), "cpu")]
+
+    def work(pipe):
+        # OpenMP's threads do not survive a fork.
+        torch.set_num_threads(1)
+        warnings.simplefilter("ignore")
+        for dtype in dtypes:
+            pipe.send(run_op(name, getattr(torch, dtype), samples, seed, options))
+
+    while dtypes:
+        reader, writer = multiprocessing.Pipe(duplex=False)
+        process = multiprocessing.get_context("fork").Process(target=work, args=(writer,))
+        process.start()
+        writer.close()
+        try:
+            while dtypes:
+                dtype = dtypes.pop(0)
+                if not reader.poll(SECONDS_PER_OP):
+                    raise TimeoutError
+                if outcome := reader.recv():
+                    yield dtype, outcome
+        except (EOFError, TimeoutError):
+            process.join(1)
+            yield dtype, ("crashed", f"the process hung or died (exit code {process.exitcode})")
+        finally:
+            process.kill()
+            process.join()
+
+
+def warm_up(**options):
+    """Imports and caches are then inherited by each fork."""
+    torch.set_num_threads(1)
+    inputs = (torch.randn(3, 3),)
+    mlirpipe.compile(lambda x: (x @ x.add_(1)).softmax(0), inputs, **options)(*inputs)
+
+
+def tally(results, dtype):
+    return Counter(by_dtype[dtype][0] for by_dtype in results.values() if dtype in by_dtype)
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("ops", nargs="*", help="by default, all that have no result yet")
+    parser.add_argument("--results", type=Path, required=True)
+    parser.add_argument("--dtypes", nargs="+", default=DTYPES)
+    parser.add_argument("--samples", type=int, default=3, help="for each op and dtype")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument(
+        "--again", nargs="+", default=(), choices=OUTCOMES, help="outcomes to rerun"
+    )
+    parser.add_argument("--target", default="cpu", help="a GPU target runs in the emulator")
+    parser.add_argument("--page", type=Path, help="write the page of supported ops here")
+    flags = parser.parse_args()
+
+    options = {"target": flags.target, "emulate": flags.target != "cpu"}
+    results = json.loads(flags.results.read_text()) if flags.results.exists() else {}
+    warm_up(**options)
+    for name in flags.ops or OPS:
+        known = results.setdefault(name, {})
+        dtypes = [
+            d for d in flags.dtypes if flags.ops or d not in known or known[d][0] in flags.again
+        ]
+        for dtype, outcome in run_isolated(name, dtypes, flags.samples, flags.seed, **options):
+            known[dtype] = outcome
+            flags.results.write_text(json.dumps(results, indent=1))
+            if outcome[0] in FAILURES or flags.ops:
+                print(f"{name} in {dtype}: {outcome[0]}: {outcome[1]}\n", flush=True)
+
+    tallies = {dtype: tally(results, dtype) for dtype in flags.dtypes}
+    for dtype, counts in tallies.items():
+        print(f"{dtype}: " + ", ".join(f"{counts[outcome]} {outcome}" for outcome in OUTCOMES))
+    return any(counts[failure] for counts in tallies.values() for failure in FAILURES)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

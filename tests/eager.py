@@ -1,0 +1,37 @@
+"""Compares compiled programs with eager PyTorch."""
+
+import copy
+
+import torch
+
+import mlirpipe
+from mlirpipe.runtime.runner import Arguments
+
+
+def tensors_in(value):
+    return Arguments.of((value,), {}).tensors
+
+
+def assert_same(actual, expected, **tolerances):
+    """The same classes around tensors that are close; NaN equals NaN."""
+    assert Arguments.of((actual,), {}).structure == Arguments.of((expected,), {}).structure
+    torch.testing.assert_close(
+        tensors_in(actual), tensors_in(expected), equal_nan=True, **tolerances
+    )
+
+
+def assert_near(actual, expected, limit=1e-4):
+    """Each tensor is within a relative L2 error of `limit`."""
+    for left, right in zip(tensors_in(actual), tensors_in(expected), strict=True):
+        assert (left.shape, left.dtype) == (right.shape, right.dtype)
+        assert (left.double() - right.double()).norm() <= limit * right.double().norm()
+
+
+def check(model, *args, fallback=False, options=None, **tolerances):
+    """Compile, run and compare. By default nothing may fall back."""
+    compiled = mlirpipe.compile(model, args, fallback=fallback, **(options or {}))
+    assert not [op for op in compiled.summary.fallbacks if op.reason.startswith("compiler fault")]
+    actual = compiled(*copy.deepcopy(args))
+    with torch.no_grad():
+        assert_same(actual, model(*copy.deepcopy(args)), **tolerances)
+    return compiled

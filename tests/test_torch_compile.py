@@ -1,0 +1,234 @@
+"""`torch.compile(backend="mlirpipe")`."""
+
+import copy
+import gc
+import resource
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+from eager import assert_same
+from torch import nn
+
+import mlirpipe
+from mlirpipe import variants
+
+pytestmark = pytest.mark.filterwarnings("error:mlirpipe could not compile")
+
+
+@pytest.fixture(autouse=True)
+def fresh_start():
+    torch.manual_seed(0)
+    torch._dynamo.reset()
+    variants._summaries.clear()
+
+
+def fast(model, **options):
+    return torch.compile(model, backend="mlirpipe", options=options)
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(7, 13), nn.ReLU(), nn.Linear(13, 5))
+
+
+class Broken(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(4, 4), nn.Linear(4, 4)
+
+    def forward(self, x):
+        x = self.first(x)
+        return self.second(x).tanh() if x.sum() > 0 else self.second(-x)
+
+
+@torch.no_grad()
+def test_graph_breaks_keep_the_models_scopes():
+    model = nn.Sequential()
+    model.add_module("body", nn.Sequential(Broken(), nn.Softmax(-1)))
+    compiled = fast(model)
+    for x in (torch.full((2, 4), 9.0), torch.full((2, 4), -9.0)):
+        assert_same(compiled(x), model(x))
+    scopes = {scope for summary in mlirpipe.summaries() for scope in summary.by_scope()}
+    assert {"body.0", "body.0.first", "body.0.second"} <= scopes <= set(dict(model.named_modules()))
+
+
+def test_graphs_with_only_side_effects_or_nothing():
+    def function(x, y):
+        x.add_(1)
+        torch._dynamo.graph_break()
+        y.sin()
+
+    x = torch.zeros(3)
+    assert fast(function)(x, torch.ones(2)) is None
+    assert x.tolist() == [1, 1, 1]
+
+
+def test_mutation_aliasing_and_mixed_outputs():
+    def function(x, y, *, scale):
+        x[0] *= scale
+        doubled = y * 2
+        return {"view": x.t(), "none": None, "size": len(x), "pair": (doubled, doubled[1:])}
+
+    x = torch.randn(3, 4)
+    expected_x = x.clone()
+    actual = fast(function)(x, x[0], scale=3.0)
+    assert_same((actual, x), (function(expected_x, expected_x[0], scale=3.0), expected_x))
+    assert actual["view"].data_ptr() == x.data_ptr()
+    assert actual["pair"][1].data_ptr() == actual["pair"][0][1:].data_ptr()
+
+
+def test_odd_tensors():
+    def function(x):
+        return (x * 2).exp(), x.sum()
+
+    compiled = fast(function, fallback=False)
+    strided = torch.randn(4, 3).t(), torch.randn(4).expand(3, 4), torch.randn(13)[1:].view(3, 4)
+    for x in (torch.randn(3, 4), *strided, torch.randn(0, 4), torch.tensor(2.0)):
+        assert_same(compiled(x), function(x), check_stride=True)
+
+
+def test_changing_shapes_and_scalars_specialise():
+    def function(x, count, scale):
+        return x.reshape(-1, 2)[:count].softmax(-1) * scale + x.shape[0], x.shape[0] + count
+
+    compiled = fast(function, fallback=False)
+    for size, count, scale in [(8, 2, 0.5), (12, 3, 1.5), (20, 4, 2.5), (12, 2, 3.5)]:
+        x = torch.randn(size)
+        assert_same(compiled(x, count, scale), function(x, count, scale))
+    compiles = len(mlirpipe.summaries())
+    compiled(torch.randn(20), 4, 7.5)
+    assert len(mlirpipe.summaries()) == compiles
+
+
+def test_inference_mode_and_autocast():
+    model, x = mlp(), torch.randn(4, 7)
+    compiled = fast(model, fallback=False)
+    with torch.inference_mode():
+        assert_same(compiled(x), model(x))
+        with torch.autocast("cpu", torch.bfloat16):
+            assert_same(compiled(x), model(x), atol=1e-2, rtol=2e-2)
+
+
+def step_with_fused_optimizer(model):
+    for parameter in model.parameters():
+        parameter.grad = torch.ones_like(parameter)
+    torch.optim.AdamW(model.parameters(), lr=0.1, fused=True).step()
+
+
+@torch.no_grad()
+def test_weights_stay_live():
+    model, x = mlp(), torch.randn(4, 7)
+    compiled = fast(model)
+    for change in (
+        lambda model: None,
+        lambda model: model.load_state_dict(mlp().state_dict()),
+        lambda model: model.load_state_dict(mlp().state_dict(), assign=True),
+        lambda model: model[0].weight.data.mul_(2),
+        lambda model: model[2].weight.detach().numpy().fill(0.5),
+        lambda model: setattr(model[0].weight, "data", torch.randn(7, 13).t()),
+        step_with_fused_optimizer,
+    ):
+        change(model)
+        assert_same(compiled(x), model(x))
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+@torch.no_grad()
+def test_two_instances_of_one_class(freeze):
+    models, x = [mlp(), mlp()], torch.randn(4, 7)
+    compiled = [fast(model, freeze=freeze) for model in models]
+    for index in (0, 1, 0):
+        assert_same(compiled[index](x), models[index](x))
+
+
+@torch.no_grad()
+def test_freezing_takes_a_snapshot_that_goes_with_the_model():
+    model, x = nn.Sequential(nn.Linear(7, 3), nn.BatchNorm1d(3)).eval(), torch.randn(4, 7)
+    expected, compiled = model(x), fast(model, freeze=True)
+    compiled(x)
+    model[0].weight.mul_(2)
+    model[1].running_mean.add_(1)
+    assert_same(compiled(x), expected)
+    weight = weakref.ref(model[0].weight)
+    del model, compiled
+    gc.collect()
+    assert weight() is None
+
+
+def test_threads_and_earlier_results():
+    model, inputs = mlp().requires_grad_(False), list(torch.randn(64, 6, 7))
+    with ThreadPoolExecutor(4) as pool:
+        assert_same(list(pool.map(fast(model), inputs)), [model(x) for x in inputs])
+
+
+def test_bad_options_are_named():
+    with pytest.raises(Exception, match="unknown option 'frozen'"):
+        fast(mlp(), frozen=True)(torch.randn(4, 7))
+    with pytest.raises(mlirpipe.Error, match="lgamma"):
+        fast(lambda x: x.lgamma(), fallback=False)(torch.rand(3))
+
+
+def small_cnn():
+    layers = nn.Sequential(
+        *(nn.Conv2d(3, 6, 3, padding=1, bias=False), nn.BatchNorm2d(6), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Conv2d(6, 8, 3, stride=2, groups=2), nn.SiLU(), nn.AdaptiveAvgPool2d(1)),
+        *(nn.Flatten(), nn.Linear(8, 5)),
+    )
+    return layers, torch.randn(4, 6, 3, 11, 12), torch.randint(5, (4, 6))
+
+
+def small_transformer():
+    block = nn.TransformerEncoderLayer(16, 2, 24, dropout=0, activation="gelu", batch_first=True)
+    layers = nn.Sequential(nn.Embedding(20, 16), block, nn.Linear(16, 20), nn.Flatten(0, 1))
+    return layers, torch.randint(20, (4, 3, 7)), torch.randint(20, (4, 21))
+
+
+@pytest.mark.parametrize("build", [small_cnn, small_transformer])
+def test_training_gives_eagers_losses(build):
+    model, batches, labels = build()
+    twin = copy.deepcopy(model)
+
+    def train(forward):
+        optimizer, losses = torch.optim.SGD(forward.parameters(), lr=0.05, momentum=0.8), []
+        for step in range(50):
+            optimizer.zero_grad()
+            loss = nn.functional.cross_entropy(forward(batches[step % 4]), labels[step % 4])
+            loss.backward()
+            optimizer.step()
+            losses.append(loss.item())
+        return torch.tensor(losses)
+
+    losses = train(fast(model))
+    torch.testing.assert_close(losses, train(twin), rtol=1e-3, atol=0)
+    torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=1e-2, atol=1e-3)
+    assert losses[-4:].mean() < losses[:4].mean()
+    forward, backward = mlirpipe.summaries()
+    assert not forward.fallbacks and not backward.fallbacks
+    assert set(backward.by_scope()) <= set(dict(model.named_modules()))
+
+
+def resident_bytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+
+
+@pytest.mark.parametrize("through_dynamo", [False, True])
+@torch.no_grad()
+def test_ten_thousand_calls_leak_nothing(through_dynamo):
+    model, x = mlp(), torch.randn(32, 7)
+
+    def function(x):
+        return model(model(x).lgamma().repeat(1, 2)[:, :7])
+
+    compiled = fast(function) if through_dynamo else mlirpipe.compile(function, (x,))
+
+    def usage_after(calls):
+        for _ in range(calls):
+            compiled(x)
+        gc.collect()
+        return resident_bytes(), len(gc.get_objects())
+
+    (memory, objects), (memory_after, objects_after) = usage_after(1000), usage_after(10_000)
+    assert memory_after - memory < 2**18
+    assert objects_after - objects < 100
