@@ -15,6 +15,8 @@ _HOMES = {
     "Pipeline": "mlirpipe.passes.pipeline",
     "register_pass": "mlirpipe.passes.registry",
     "count_flops": "mlirpipe.passes.flops",
+    "register_schedule": "mlirpipe.passes.schedule",
+    "Schedule": "mlirpipe.passes.schedule",
 }
 
 __all__ = ["Error", *_HOMES]

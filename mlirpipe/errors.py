@@ -1,5 +1,7 @@
 """The errors that mlirpipe raises."""
 
+from typing import Any
+
 
 class Error(Exception):
     """Base of every error that mlirpipe raises."""
@@ -7,6 +9,9 @@ class Error(Exception):
 
 class CompileError(Error):
     """A model, module or kernel could not be compiled."""
+
+    origins: tuple[Any, ...] = ()
+    """If one kernel is at fault, where all its ops came from."""
 
 
 class InputError(Error, ValueError):

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, Protocol
 
+from mlirpipe.errors import OutOfRangeError
+
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
@@ -10,6 +12,9 @@ if TYPE_CHECKING:
 
 ALIGNMENT = 256
 """Bytes to which the arena, and every slot in it, is aligned."""
+
+CPU_ENTRY = "entry"
+"""The function of a CPU kernel: `entry(pointers, thread_scratch, thread, threads)`."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,8 @@ class KernelCode:
     code: bytes
     """An object file for the CPU, PTX for a GPU."""
     checks: tuple[str, ...] = ()
+    workspace_bytes: tuple[int, ...] = ()
+    """Buffers for what passes between its stages. They follow its results."""
     thread_scratch_bytes: int = 0
     """CPU only: private memory that each thread needs."""
     launches: tuple[Launch, ...] = ()
@@ -43,7 +50,7 @@ class KernelCode:
 
 @dataclass(frozen=True)
 class Slot:
-    """A dense, row-major buffer. A bool takes one byte."""
+    """A dense, row-major buffer. A bool takes one byte. One that is never touched may be empty."""
 
     space: Literal["input", "output", "weight", "arena"]
     position: int
@@ -67,6 +74,10 @@ class Step:
     def slots(self) -> tuple[Slot, ...]:
         return self.reads + self.writes
 
+    def __str__(self) -> str:
+        place = f" in {self.scopes[0] or 'the model itself'}" if self.scopes else ""
+        return f"kernel {self.kernel}{place}"
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -81,6 +92,12 @@ class Plan:
     weights: "tuple[torch.Tensor, ...]"
     """Folded and packed, on the CPU."""
     arena_bytes: int
+
+    def raise_failed_check(self, status_words: "Sequence[int]") -> None:
+        """Report the first step, if any, whose status word is set."""
+        for step, failed in zip(self.steps, status_words, strict=True):
+            if failed:
+                raise OutOfRangeError(f"{self.kernels[step.kernel].checks[failed - 1]} ({step})")
 
 
 class Executor(Protocol):

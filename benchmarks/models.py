@@ -1,0 +1,110 @@
+"""The six benchmark models, built from their configs with seeded weights."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import transformers as hf
+
+TOKENS, PIXELS = 128, 224
+
+
+@dataclass(frozen=True)
+class Case:
+    """A model that takes tensors and returns a tuple of tensors, with its inputs."""
+
+    name: str
+    model: torch.nn.Module
+    args: tuple[torch.Tensor, ...]
+
+
+class _LastHiddenState(torch.nn.Module):
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, x: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return tuple(self.model(x).to_tuple())
+
+
+class _DecodeOneToken(torch.nn.Module):
+    """Takes a token and the keys and values so far; returns its state and the longer cache."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, token: torch.Tensor, *past: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        cache = hf.DynamicCache(config=self.model.config)
+        for layer, keys, values in zip(cache.layers, past[::2], past[1::2], strict=True):
+            layer.lazy_initialization(keys, values)
+            layer.keys, layer.values = keys, values
+        state = self.model(token, past_key_values=cache, use_cache=True).last_hidden_state
+        return state, *_flat(cache)
+
+
+def _flat(cache: hf.DynamicCache) -> list[torch.Tensor]:
+    return [tensor.contiguous() for layer in cache.layers for tensor in (layer.keys, layer.values)]
+
+
+def _resnet(layers: int | None) -> torch.nn.Module:
+    depths = {} if layers is None else {"depths": [max(1, layers // 2)] * 4}
+    return hf.ResNetModel(hf.ResNetConfig(**depths))
+
+
+def _llama(layers: int | None) -> torch.nn.Module:
+    sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": layers or 30}
+    heads = {"num_attention_heads": 9, "num_key_value_heads": 3}
+    return hf.LlamaModel(hf.LlamaConfig(**sizes, **heads, use_cache=False))
+
+
+_BUILDERS: dict[str, Callable[[int | None], torch.nn.Module]] = {
+    "resnet50": _resnet,
+    "mobilenet_v2": lambda _: hf.MobileNetV2Model(hf.MobileNetV2Config()),
+    "bert": lambda layers: hf.BertModel(hf.BertConfig(num_hidden_layers=layers or 12)),
+    "gpt2": lambda layers: hf.GPT2Model(hf.GPT2Config(n_layer=layers or 12, use_cache=False)),
+    "vit": lambda layers: hf.ViTModel(hf.ViTConfig(num_hidden_layers=layers or 12)),
+    "llama": _llama,
+}
+NAMES = tuple(_BUILDERS)
+DECODERS = ("gpt2", "llama")
+
+
+def _example(model: torch.nn.Module, batch: int, tokens: int) -> torch.Tensor:
+    if model.main_input_name == "pixel_values":
+        return torch.randn(batch, 3, PIXELS, PIXELS)
+    return torch.randint(0, model.config.vocab_size, (batch, tokens))
+
+
+def _calibrate(model: torch.nn.Module) -> None:
+    """Give batch norms the statistics of real activations, which would otherwise die out."""
+    norms = [m for m in model.modules() if isinstance(m, torch.nn.BatchNorm2d)]
+    if not norms:
+        return
+    for norm in norms:
+        norm.momentum = 1.0
+        norm.weight.uniform_(0.5, 1.0)
+        norm.bias.uniform_(-0.1, 0.5)
+    model.train()(_example(model, 2, TOKENS))
+
+
+def _model(name: str, layers: int | None) -> torch.nn.Module:
+    torch.manual_seed(0)
+    model = _BUILDERS[name](layers).requires_grad_(False)
+    _calibrate(model)
+    return model.eval()
+
+
+def build(name: str, batch: int = 1, layers: int | None = None, tokens: int = TOKENS) -> Case:
+    """`layers` makes a shallower or deeper version of all but MobileNetV2."""
+    model = _model(name, layers)
+    label = name if batch == 1 else f"{name}, batch {batch}"
+    return Case(label, _LastHiddenState(model).eval(), (_example(model, batch, tokens),))
+
+
+def build_decoder(name: str, layers: int | None = None) -> Case:
+    """One more token after a prompt of `TOKENS`."""
+    model = _model(name, layers)
+    cache = model(_example(model, 1, TOKENS), use_cache=True).past_key_values
+    args = (_example(model, 1, 1), *_flat(cache))
+    return Case(f"{name}, decoding", _DecodeOneToken(model).eval(), args)

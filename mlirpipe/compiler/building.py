@@ -1,0 +1,187 @@
+"""Takes one kernel from linalg to machine code."""
+
+import base64
+import dataclasses
+import hashlib
+import json
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from torch_mlir import ir
+
+from mlirpipe.compiler import cache
+from mlirpipe.passes import builder
+from mlirpipe.passes.apply_schedule import ApplySchedule
+from mlirpipe.passes.choices import Choices, Decision, Record, recording
+from mlirpipe.passes.context import body, new_context, walk
+from mlirpipe.passes.graph import attributes as attrs
+from mlirpipe.passes.graph import functions
+from mlirpipe.passes.graph.tensor import Graph
+from mlirpipe.passes.outline import structure_text
+from mlirpipe.passes.pipeline import Pipeline
+from mlirpipe.passes.registry import info_of
+from mlirpipe.passes.stages import Nested, Stage
+from mlirpipe.passes.target import Target
+from mlirpipe.passes.upstream import Upstream
+from mlirpipe.runtime.plan import KernelCode, Launch
+
+_per_thread = threading.local()
+
+
+@contextmanager
+def parsed(text: str) -> Iterator[ir.Module]:
+    """A module in this thread's context, which is current meanwhile."""
+    if not hasattr(_per_thread, "context"):
+        _per_thread.context = new_context()
+    with _per_thread.context, ir.Location.unknown():
+        yield ir.Module.parse(text)
+
+
+@dataclass(frozen=True)
+class KernelSource:
+    """One function of linalg on tensors, as text, so that it can go to another process."""
+
+    name: str
+    key: str
+    """A hash of its structure. Names and locations are no part of it."""
+    text: str
+
+    @classmethod
+    def of(cls, function: ir.Operation) -> "KernelSource":
+        key = hashlib.sha256(structure_text(function).encode()).hexdigest()
+        text = function.get_asm(enable_debug_info=True, use_local_scope=True, assume_verified=True)
+        return cls(builder.name_of(function), key, text)
+
+    def graph(self) -> Graph:
+        with parsed(self.text) as module:
+            return functions.read_function(functions.kernels(module)[0])
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """An argument that a schedule added: a constant kernel, and the arguments that it reads."""
+
+    source: KernelSource
+    operands: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class BuiltKernel:
+    code: KernelCode
+    scripts: tuple[str, ...]
+    """The transform IR of each schedule that was applied, with its choices filled in."""
+    decisions: tuple[Decision, ...]
+    prepared: tuple[Prepared, ...]
+    unread: tuple[int, ...]
+    """The arguments that only `prepared` needed."""
+
+    def to_json(self) -> bytes:
+        return json.dumps(
+            dataclasses.asdict(self), default=lambda b: base64.b64encode(b).decode()
+        ).encode()
+
+    @classmethod
+    def from_json(cls, text: bytes) -> "BuiltKernel":
+        fields = json.loads(text, object_hook=lambda d: {k: _frozen(v) for k, v in d.items()})
+        code = fields["code"]
+        code["code"] = base64.b64decode(code["code"])
+        code["launches"] = tuple(Launch(**launch) for launch in code["launches"])
+        return cls(
+            KernelCode(**code),
+            fields["scripts"],
+            tuple(Decision(**decision) for decision in fields["decisions"]),
+            tuple(Prepared(KernelSource(**p["source"]), p["operands"]) for p in fields["prepared"]),
+            fields["unread"],
+        )
+
+
+def _frozen(value: object) -> object:
+    return tuple(value) if isinstance(value, list) else value
+
+
+def is_schedule(stage: Stage) -> bool:
+    return isinstance(stage, ApplySchedule) or getattr(stage, "is_schedule", False)
+
+
+def _is_ours(stage: Stage) -> bool:
+    """Whether its text says all that it does, which a cache key needs."""
+    if isinstance(stage, Nested):
+        return all(map(_is_ours, stage.stages))
+    return isinstance(stage, Upstream) or (
+        info_of(stage).is_builtin and not getattr(stage, "file", None)
+    )
+
+
+@dataclass(frozen=True)
+class KernelBuilder:
+    """The part of a pipeline that runs on each kernel alone."""
+
+    target: Target
+    scheduling: Pipeline
+    """From the first schedule to the last."""
+    lowering: Pipeline
+
+    def decide(self, source: KernelSource, choices: Choices) -> tuple[Decision, ...]:
+        """The knobs that these choices lead to, with no compiling. Raises `InfeasibleError`."""
+        needs_payload = not all(getattr(stage, "is_schedule", False) for stage in self.scheduling)
+        with parsed(source.text) as module, recording(Record(choices, needs_payload)) as record:
+            self.scheduling.run(module, verify_each=False)
+        return tuple(record.decisions)
+
+    def cached(self, source: KernelSource, choices: Choices) -> BuiltKernel:
+        pipeline = self.scheduling + self.lowering
+        if not all(map(_is_ours, pipeline)):
+            return self.build(source, choices)
+        key = repr([source.key, self.target.identity, str(pipeline), sorted(choices.items())])
+        if stored := cache.read(key):
+            return BuiltKernel.from_json(stored)
+        built = self.build(source, choices)
+        cache.write(key, built.to_json())
+        return built
+
+    def build(self, source: KernelSource, choices: Choices) -> BuiltKernel:
+        with self._scheduled(source, choices) as (module, record):
+            prepared, unread = _take_out_preparers(module)
+            self._lower(module, source, choices)
+            code = self.target.generate(module)
+        return BuiltKernel(code, tuple(record.scripts), tuple(record.decisions), prepared, unread)
+
+    def print_stage(self, source: KernelSource, choices: Choices, stage: str) -> str:
+        if stage == "linalg":
+            with parsed(source.text) as module:
+                return module.operation.get_asm(enable_debug_info=True)
+        with self._scheduled(source, choices) as (module, _):
+            if stage == "scheduled":
+                return module.operation.get_asm(enable_debug_info=True)
+            _take_out_preparers(module)
+            self._lower(module, source, choices)
+            return self.target.emit(module, stage)
+
+    @contextmanager
+    def _scheduled(
+        self, source: KernelSource, choices: Choices
+    ) -> Iterator[tuple[ir.Module, Record]]:
+        with parsed(source.text) as module:
+            with recording(Record(choices)) as record:
+                self.scheduling.run(module, remake_input=None if choices else lambda: source.text)
+            yield module, record
+
+    def _lower(self, module: ir.Module, source: KernelSource, choices: Choices) -> None:
+        self.lowering.run(
+            module, remake_input=lambda: self.print_stage(source, choices, "scheduled")
+        )
+
+
+def _take_out_preparers(module: ir.Module) -> tuple[tuple[Prepared, ...], tuple[int, ...]]:
+    (kernel,) = (k for k in functions.kernels(module) if attrs.CONSTANT not in k.attributes)
+    preparers = {builder.name_of(op): op for op in walk(module, "func.func")}
+    prepared = []
+    for marks in functions.argument_attributes(kernel):
+        if attrs.PREPARED_BY in marks:
+            preparer = preparers[marks[attrs.PREPARED_BY].value]
+            prepared.append(Prepared(KernelSource.of(preparer), tuple(marks[attrs.PREPARED_FROM])))
+            preparer.erase()
+    unread = [a.arg_number for a in body(kernel).arguments if next(iter(a.uses), None) is None]
+    return tuple(prepared), tuple(unread)

@@ -1,0 +1,84 @@
+"""A compiled kernel, as `compiled.kernels` shows it."""
+
+from dataclasses import dataclass, field
+
+from torch_mlir import ir
+from torch_mlir.dialects import transform
+
+from mlirpipe.compiler.building import BuiltKernel, KernelBuilder, KernelSource, parsed
+from mlirpipe.errors import InputError
+from mlirpipe.passes.context import body, walk
+from mlirpipe.passes.locations import Origin
+
+_STAGES = ("linalg", "scheduled", "llvm", "asm")
+_GPU_STAGES = ("gpu", "ptx")
+_MAIN = "__transform_main"
+
+
+@dataclass(frozen=True)
+class KernelUse:
+    """A distinct kernel of a module, and what its calls add up to."""
+
+    source: KernelSource
+    calls: int
+    flops: int | None
+    """Of one call, as is `bytes`."""
+    bytes: int
+    origins: tuple[Origin, ...]
+
+    @property
+    def scopes(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(o.scope for o in self.origins if o.scope is not None))
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One fused linalg function. Identical ones are compiled and tuned once."""
+
+    name: str
+    scopes: tuple[str, ...]
+    calls: int
+    flops: int | None
+    bytes: int
+    _use: KernelUse = field(repr=False)
+    _built: BuiltKernel = field(repr=False)
+    _builder: KernelBuilder = field(repr=False)
+
+    @classmethod
+    def of(cls, use: KernelUse, built: BuiltKernel, builder: KernelBuilder) -> "Kernel":
+        return cls(
+            use.source.name, use.scopes, use.calls, use.flops, use.bytes, use, built, builder
+        )
+
+    @property
+    def schedule(self) -> str:
+        """Transform-dialect IR that turns `ir("linalg")` into `ir("scheduled")`."""
+        scripts = self._built.scripts
+        return scripts[0] if len(scripts) == 1 else _in_sequence(scripts)
+
+    def ir(self, stage: str = "linalg") -> str:
+        stages = _STAGES + (() if self._builder.target.name == "cpu" else _GPU_STAGES)
+        if stage not in stages:
+            raise InputError(f"a kernel has no stage {stage!r}: use one of {', '.join(stages)}")
+        choices = {decision.name: decision.selected for decision in self._built.decisions}
+        return self._builder.print_stage(self._use.source, choices, stage)
+
+
+def _in_sequence(scripts: tuple[str, ...]) -> str:
+    """One schedule that applies each of `scripts`, which may be none."""
+    with parsed("module attributes {transform.with_named_sequence} {}") as joined:
+        with ir.InsertionPoint(joined.body):
+            read_only = [{"transform.readonly": ir.UnitAttr.get()}]
+            main = transform.NamedSequenceOp(
+                _MAIN, [transform.AnyOpType.get()], [], arg_attrs=read_only
+            )
+        end = transform.YieldOp(ip=ir.InsertionPoint(main.body))
+        for script in map(ir.Module.parse, scripts):
+            for sequence in walk(script, "transform.named_sequence"):
+                if sequence.attributes["sym_name"].value != _MAIN:
+                    sequence.move_before(main)
+                    continue
+                body(sequence).arguments[0].replace_all_uses_with(main.bodyTarget)
+                for op in list(body(sequence).operations)[:-1]:
+                    op.move_before(end)
+        return str(joined)

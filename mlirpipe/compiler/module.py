@@ -1,0 +1,149 @@
+"""Compiles a module in two steps: into distinct kernels, then each of those into code."""
+
+import io
+import os
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch_mlir import ir
+
+from mlirpipe.compiler.building import BuiltKernel, KernelBuilder, KernelSource, is_schedule
+from mlirpipe.compiler.kernel import Kernel, KernelUse
+from mlirpipe.compiler.planner import Planner
+from mlirpipe.compiler.weights import WeightStore
+from mlirpipe.errors import CompileError, InputError
+from mlirpipe.passes import builder
+from mlirpipe.passes.choices import Choices
+from mlirpipe.passes.flops import count_bytes, count_flops
+from mlirpipe.passes.graph import attributes as attrs
+from mlirpipe.passes.graph import functions
+from mlirpipe.passes.graph.tensor import Call, CallResult, Computed, in_order
+from mlirpipe.passes.pipeline import Pipeline
+from mlirpipe.passes.stages import name_of
+from mlirpipe.passes.target import Target
+from mlirpipe.runtime.plan import Plan
+
+_OUTLINING = "mlirpipe-outline-kernels"
+
+
+@dataclass(frozen=True)
+class CompiledModule:
+    plan: Plan
+    kernels: tuple[Kernel, ...]
+
+
+class OutlinedModule:
+    """A module that has been through the first part of a pipeline, which changes it in place."""
+
+    def __init__(self, module: ir.Module, target: Target, pipeline: Pipeline | None = None) -> None:
+        forming, self.builder = _split(_expanded(pipeline or target.pipeline()), target)
+        saved = io.BytesIO()
+        module.operation.write_bytecode(saved)
+        forming.run(module, remake_input=lambda: ir.Module.parse(saved.getvalue(), module.context))
+        with module.context, ir.Location.unknown():
+            self._read(module)
+
+    def _read(self, module: ir.Module) -> None:
+        main = _main_function(module)
+        self._graph = functions.read_function(main)
+        marks = zip(self._graph.arguments, functions.argument_attributes(main), strict=True)
+        self._weight_names = {a: m[attrs.NAME].value for a, m in marks if attrs.CONSTANT in m}
+        tensors = in_order(self._graph.results)
+        if any(isinstance(tensor, Computed) and not tensor.reshaped_from for tensor in tensors):
+            raise CompileError(f"after '{_OUTLINING}', a pipeline may add ops only inside kernels")
+        varying = [t.call for t in tensors if isinstance(t, CallResult) and not t.is_constant]
+        self._calls = list(dict.fromkeys(varying))
+        sites: dict[str, list[Call]] = defaultdict(list)
+        for call in self._calls:
+            sites[call.callee].append(call)
+        kernels = {builder.name_of(kernel): kernel for kernel in functions.kernels(module)}
+        self.kernels = [_use(kernels[name], calls) for name, calls in sites.items()]
+        """Those that run in each call, in the order of their first use."""
+        self._constant_kernels = {
+            name: KernelSource.of(kernel)
+            for name, kernel in kernels.items()
+            if attrs.CONSTANT in kernel.attributes
+        }
+
+    def link(
+        self,
+        weights: Mapping[str, torch.Tensor],
+        choices: Mapping[str, Choices],
+        store: WeightStore | None = None,
+    ) -> CompiledModule:
+        """Build each kernel with the choices listed under its key, and plan the calls."""
+        store, target = store or WeightStore(), self.builder.target
+        built = {u.source.name: self._build(u, choices.get(u.source.key, {})) for u in self.kernels}
+        recipes = {t: store.weight(name, weights[name]) for t, name in self._weight_names.items()}
+        planner = Planner(self._graph, recipes, self._constant_kernels, store)
+        steps = planner.steps(self._calls, built, {u.source.name: u.flops for u in self.kernels})
+        code = {name: kernel.code for name, kernel in built.items()}
+        plan = Plan(
+            target.name,
+            target.features,
+            code,
+            tuple(steps),
+            tuple(planner.weights),
+            planner.arena.nbytes,
+        )
+        kernels = (Kernel.of(use, built[use.source.name], self.builder) for use in self.kernels)
+        return CompiledModule(plan, tuple(kernels))
+
+    def _build(self, use: KernelUse, choices: Choices) -> BuiltKernel:
+        try:
+            return self.builder.cached(use.source, choices)
+        except CompileError as error:
+            error.origins = use.origins
+            raise
+
+
+def compile_module(
+    module: ir.Module,
+    weights: Mapping[str, torch.Tensor],
+    target: Target,
+    *,
+    pipeline: Pipeline | None = None,
+    database: str | os.PathLike[str] | None = None,
+    store: WeightStore | None = None,
+) -> CompiledModule:
+    """Compile the one function of `module`. `weights` has its constant arguments by name."""
+    return OutlinedModule(module, target, pipeline).link(weights, {}, store)
+
+
+def _expanded(pipeline: Pipeline) -> Pipeline:
+    """With each pass that stands for others, such as `mlirpipe-to-cpu`, replaced by those."""
+    if not isinstance(pipeline, Pipeline):
+        raise InputError(f"pipeline must be a mlirpipe.Pipeline, not {type(pipeline).__name__}")
+    return Pipeline([_expanded(s.pipeline()) if hasattr(s, "pipeline") else s for s in pipeline])
+
+
+def _split(pipeline: Pipeline, target: Target) -> tuple[Pipeline, KernelBuilder]:
+    """The stages for the whole module, and from the first schedule on, those for each kernel."""
+    lowering = name_of(target.pipeline()[-1])
+    for needed in (_OUTLINING, lowering):
+        if needed not in pipeline:
+            raise InputError(
+                f"a pipeline for {target.name} needs the stage '{needed}':"
+                f" start from Pipeline.default('{target.name}')"
+            )
+    start, end = pipeline.index(_OUTLINING), pipeline.index(lowering)
+    schedules = [position for position in range(start, end) if is_schedule(pipeline[position])]
+    first, last = (schedules[0], schedules[-1] + 1) if schedules else (end, end)
+    return pipeline[:first], KernelBuilder(target, pipeline[first:last], pipeline[last:])
+
+
+def _main_function(module: ir.Module) -> ir.Operation:
+    candidates = functions.entry_points(module)
+    named = [function for function in candidates if builder.name_of(function) == "main"]
+    if len(named or candidates) != 1:
+        raise InputError("the module must have exactly one function, or one called @main")
+    return (named or candidates)[0]
+
+
+def _use(kernel: ir.Operation, calls: list[Call]) -> KernelUse:
+    origins = tuple(dict.fromkeys(origin for call in calls for origin in call.origins))
+    flops = count_flops(kernel)
+    known = flops if isinstance(flops, int) else None
+    return KernelUse(KernelSource.of(kernel), len(calls), known, int(count_bytes(kernel)), origins)

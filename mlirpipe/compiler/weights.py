@@ -1,0 +1,62 @@
+"""Folded and packed weights: each is made once, and shared by all the shapes of a model."""
+
+import hashlib
+import zlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from mlirpipe.compiler.evaluate import evaluate
+from mlirpipe.errors import InputError
+from mlirpipe.passes.graph.tensor import Graph
+from mlirpipe.runtime.memory import allocate
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to make a constant. Recipes with the same key make the same elements."""
+
+    key: str
+    make: Callable[[], torch.Tensor]
+
+
+def derived(key: str, graph: Graph, sources: Sequence[Recipe]) -> Recipe:
+    """The result of the constant kernel `graph`, whose structure has this `key`."""
+    digest = hashlib.sha256(repr([key, *(source.key for source in sources)]).encode()).hexdigest()
+    return Recipe(digest, lambda: evaluate(graph, [source.make() for source in sources])[0])
+
+
+class WeightStore:
+    """The snapshot of a model's weights. It holds only the forms that kernels read."""
+
+    def __init__(self) -> None:
+        self._made: dict[str, torch.Tensor] = {}
+        self._checksums: dict[str, int] = {}
+
+    def weight(self, name: str, tensor: torch.Tensor) -> Recipe:
+        key = f"{name} {tensor.numel()} {tensor.dtype}"
+
+        def checked() -> torch.Tensor:
+            value = tensor.detach().cpu().contiguous()
+            checksum = zlib.crc32(value.view(-1).view(torch.uint8).numpy())
+            if self._checksums.setdefault(key, checksum) != checksum:
+                raise InputError(
+                    f"these shapes need '{name}' in a new layout, but it has changed since the"
+                    " model was compiled: compile the model again"
+                )
+            return value
+
+        return Recipe(key, checked)
+
+    @staticmethod
+    def literal(value: torch.Tensor) -> Recipe:
+        digest = hashlib.sha256(value.view(-1).view(torch.uint8).numpy()).hexdigest()
+        return Recipe(f"{digest} {value.dtype}", lambda: value)
+
+    def get(self, recipe: Recipe) -> torch.Tensor:
+        if recipe.key not in self._made:
+            value = recipe.make()
+            copy = allocate(value.numel() * value.element_size()).view(value.dtype)
+            self._made[recipe.key] = copy.view(value.shape).copy_(value)
+        return self._made[recipe.key]

@@ -1,0 +1,45 @@
+"""From the LLVM dialect to machine code, with no C compiler or linker."""
+
+import functools
+
+import llvmlite.binding as llvm
+from torch_mlir import ir
+
+from mlirpipe.cpu.machine import Machine
+from mlirpipe.passes.context import walk
+from mlirpipe.passes.llvm_ir import translate
+
+
+@functools.cache
+def _target_machine(machine: Machine) -> llvm.TargetMachine:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm.Target.from_default_triple().create_target_machine(
+        cpu="x86-64",
+        features=",".join(f"+{feature}" for feature in machine.features),
+        opt=2,
+        reloc="pic",
+        codemodel="small",
+    )
+
+
+def optimized(lowered: ir.Module, machine: Machine) -> llvm.ModuleRef:
+    for function in walk(lowered, "llvm.func"):
+        function.attributes["tune_cpu"] = ir.StringAttr.get(machine.tuned_for)
+    target = _target_machine(machine)
+    module = llvm.parse_assembly(translate(lowered.operation), llvm.create_context())
+    module.triple, module.data_layout = target.triple, str(target.target_data)
+    options = llvm.create_pipeline_tuning_options(speed_level=2)
+    # Schedules have unrolled and vectorised already, with an eye on the registers.
+    options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
+    builder = llvm.create_pass_builder(target, options)
+    builder.getModulePassManager().run(module, builder)
+    return module
+
+
+def object_code(module: llvm.ModuleRef, machine: Machine) -> bytes:
+    return _target_machine(machine).emit_object(module)
+
+
+def assembly(module: llvm.ModuleRef, machine: Machine) -> str:
+    return _target_machine(machine).emit_assembly(module)

@@ -1,0 +1,144 @@
+"""From scheduled kernels to the LLVM dialect."""
+
+from dataclasses import dataclass
+
+from torch_mlir import ir
+from torch_mlir.dialects import cf, func, llvm, memref
+
+from mlirpipe.cpu import threads
+from mlirpipe.cpu.vector_math import approximate_math
+from mlirpipe.passes import bufferize, builder
+from mlirpipe.passes.context import body, run_upstream, walk
+from mlirpipe.passes.graph import attributes as attrs
+from mlirpipe.passes.graph import functions, scalar
+from mlirpipe.passes.locations import LocatedError, origin_of
+from mlirpipe.passes.registry import register_pass
+
+WORKSPACE, SCRATCH, CHECKS = "mlirpipe.workspace", "mlirpipe.scratch", "mlirpipe.checks"
+
+_TO_LLVM = (
+    "scf-forall-to-for",
+    "func.func(lower-vector-multi-reduction,lower-vector-mask)",
+    "convert-vector-to-scf{full-unroll}",
+    "expand-strided-metadata",
+    "lower-affine",
+    "math-extend-to-supported-types{extra-types=f32,f64 target-type=f32}",
+    "arith-expand{include-bf16}",
+    "convert-math-to-llvm{approximate-log1p=false}",
+    "convert-math-to-libm",
+    "convert-scf-to-cf",
+    "convert-vector-to-llvm",
+    "convert-func-to-llvm{use-bare-ptr-memref-call-conv}",
+    "convert-to-llvm",
+    "reconcile-unrealized-casts",
+)
+
+
+@register_pass("mlirpipe-cpu-lower", anchor="builtin.module")
+@dataclass(frozen=True)
+class LowerForCpu:
+    """Bufferise, share loops among threads, expand math functions, and go to the LLVM dialect.
+
+    A kernel then takes a pointer for each operand, result and workspace buffer, a status word,
+    its thread's scratch memory, the thread's number and the number of threads. Any other function
+    takes a pointer for each operand and result, and calls its kernels on the calling thread.
+    Linalg ops that no schedule has handled become plain loops.
+    """
+
+    def run(self, module: ir.OpView) -> None:
+        bufferize.bufferize(module)
+        approximate_math(module)
+        _narrow_to_half_through_f32(module)
+        calls = walk(module, "func.call")
+        for kernel in functions.kernels(module):
+            name = builder.name_of(kernel)
+            _lower_kernel(kernel, [c for c in calls if c.attributes["callee"].value == name])
+        if any(
+            call.attributes["callee"].value == threads.BARRIER for call in walk(module, "func.call")
+        ):
+            func.FuncOp(
+                threads.BARRIER, ([], []), visibility="private", ip=ir.InsertionPoint(body(module))
+            )
+        if walk(module, "memref.alloc"):
+            run_upstream(module, "buffer-deallocation-pipeline", "convert-bufferization-to-memref")
+        run_upstream(module, *_TO_LLVM)
+        for op in walk(module)[1:]:
+            if not op.name.startswith("llvm."):
+                raise LocatedError(f"'{op.name}' could not be lowered for the CPU", origin_of(op))
+
+
+def _narrow_to_half_through_f32(module: ir.OpView) -> None:
+    """As eager does. Doing it at once would call a helper that only a C compiler provides."""
+    for op in walk(module, "arith.truncf", "arith.sitofp", "arith.uitofp"):
+        source, result = op.operands[0].type, op.result.type
+        single = builder.like(result, "f32")
+        if source != single and result in (
+            builder.like(result, "f16"),
+            builder.like(result, "bf16"),
+        ):
+            with ir.InsertionPoint(op), op.location:
+                wide = builder.create(op.name, single, [op.operands[0]])
+                op.result.replace_all_uses_with(builder.create("arith.truncf", result, [wide]))
+            op.erase()
+
+
+def _lower_kernel(kernel: ir.Operation, calls: list[ir.Operation]) -> None:
+    workspace = bufferize.pass_in_workspace(kernel)
+    checks = bufferize.report_checks(kernel)
+    index = ir.IndexType.get()
+    scratch, thread, count = bufferize.append_arguments(kernel, [_bytes_type(1), index, index])
+    scratch_bytes = threads.place_in_scratch(kernel, scratch)
+    threads.share_work(kernel, thread, count)
+    kernel.attributes[WORKSPACE] = ir.DenseI64ArrayAttr.get(list(map(bufferize.nbytes, workspace)))
+    kernel.attributes[SCRATCH] = builder.integer_attribute(scratch_bytes)
+    kernel.attributes[CHECKS] = ir.ArrayAttr.get(list(map(ir.StringAttr.get, checks)))
+    # What a kernel writes is memory of its own.
+    apart, plain = ir.DictAttr.get({"llvm.noalias": ir.UnitAttr.get()}), ir.DictAttr.get({})
+    kernel.attributes["arg_attrs"] = ir.ArrayAttr.get(
+        [apart] * (len(body(kernel).arguments) - 2) + [plain] * 2
+    )
+    for call in calls:
+        with ir.InsertionPoint(call), call.location:
+            _call_on_one_thread(call, workspace, scratch_bytes, checks)
+
+
+def _bytes_type(size: int) -> ir.Type:
+    return ir.MemRefType.get([size], builder.element_type("i8"))
+
+
+def _call_on_one_thread(
+    call: ir.Operation, workspace: list[ir.Type], scratch_bytes: int, checks: list[str]
+) -> None:
+    i32 = builder.element_type("i32")
+    types = [*workspace, ir.MemRefType.get([], i32), _bytes_type(scratch_bytes + 1)]
+    *buffers, status, scratch = (memref.alloc(kind, [], []) for kind in types)
+    memref.store(builder.constant(i32, 0), status, [])
+    scratch = memref.reinterpret_cast(_bytes_type(1), scratch, [], [], [], [0], [1], [1])
+    team = [builder.index_constant(0), builder.index_constant(1)]
+    func.CallOp(
+        [], call.attributes["callee"].value, [*call.operands, *buffers, status, scratch, *team]
+    )
+    for code, message in enumerate(checks, start=1):
+        cf.assert_(builder.compare("arith.cmpi", scalar.NE, memref.load(status, []), code), message)
+    call.erase()
+
+
+def the_kernel(lowered: ir.Module) -> ir.Operation:
+    (kernel,) = (op for op in walk(lowered, "llvm.func") if attrs.KERNEL in op.attributes)
+    return kernel
+
+
+def add_entry(kernel: ir.Operation, name: str) -> None:
+    """Add the function that the runtime calls, which finds the kernel's pointers in a table."""
+    pointer, i64 = llvm.PointerType.get(), builder.element_type("i64")
+    signature = ir.TypeAttr.get(ir.Type.parse("!llvm.func<void (ptr, ptr, i64, i64)>"))
+    entry = llvm.LLVMFuncOp(name, signature, ip=ir.InsertionPoint(body(kernel.parent)))
+    block = entry.regions[0].blocks.append(pointer, pointer, i64, i64)
+    table, *others = block.arguments
+    with ir.InsertionPoint(block):
+        count = len(body(kernel).arguments) - len(others)
+        cells = [llvm.getelementptr(pointer, table, [], [n], pointer, None) for n in range(count)]
+        operands = [llvm.load(pointer, cell) for cell in cells] + others
+        llvm.call(None, operands, [], [], callee=builder.name_of(kernel))
+        llvm.return_()
+    kernel.attributes["linkage"] = ir.Attribute.parse("#llvm.linkage<internal>")

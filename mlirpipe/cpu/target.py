@@ -1,0 +1,69 @@
+"""The CPU as a `Target`."""
+
+from dataclasses import dataclass, field
+from importlib import import_module
+
+from torch_mlir import ir
+
+from mlirpipe.cpu import codegen, lowering
+from mlirpipe.cpu.machine import NATIVE, host_model, machine_named
+from mlirpipe.cpu.schedules import cpu_schedule
+from mlirpipe.errors import InputError
+from mlirpipe.passes.pipeline import Pipeline
+from mlirpipe.passes.registry import register_pass
+from mlirpipe.passes.target import kernel_forming_passes
+from mlirpipe.runtime.plan import CPU_ENTRY, Executor, KernelCode, Plan
+
+
+@dataclass(frozen=True)
+class CpuTarget:
+    cpu: str = NATIVE
+    name = "cpu"
+
+    @property
+    def features(self) -> tuple[str, ...]:
+        return machine_named(self.cpu).features
+
+    @property
+    def identity(self) -> str:
+        return repr(machine_named(self.cpu))
+
+    @property
+    def hardware(self) -> str:
+        return host_model()
+
+    def pipeline(self) -> Pipeline:
+        schedule = cpu_schedule.__pass__.cls(cpu=self.cpu)
+        return Pipeline(kernel_forming_passes(), schedule, lowering.LowerForCpu())
+
+    def generate(self, lowered: ir.Module) -> KernelCode:
+        kernel, machine = lowering.the_kernel(lowered), machine_named(self.cpu)
+        lowering.add_entry(kernel, CPU_ENTRY)
+        return KernelCode(
+            codegen.object_code(codegen.optimized(lowered, machine), machine),
+            checks=tuple(message.value for message in kernel.attributes[lowering.CHECKS]),
+            workspace_bytes=tuple(kernel.attributes[lowering.WORKSPACE]),
+            thread_scratch_bytes=kernel.attributes[lowering.SCRATCH].value,
+        )
+
+    def emit(self, lowered: ir.Module, kind: str) -> str:
+        if kind not in ("llvm", "asm"):
+            raise InputError(f"the CPU target has no stage '{kind}'")
+        machine = machine_named(self.cpu)
+        module = codegen.optimized(lowered, machine)
+        return str(module) if kind == "llvm" else codegen.assembly(module, machine)
+
+    def executor(self, plan: Plan) -> Executor:
+        # The executor needs torch, which `mlirpipe-opt` starts without.
+        return import_module("mlirpipe.runtime.cpu").CpuExecutor(plan)
+
+
+@register_pass("mlirpipe-to-cpu", anchor="builtin.module")
+@dataclass(frozen=True)
+class ToCpu:
+    """The whole CPU pipeline: from linalg on tensors with static shapes to the LLVM dialect."""
+
+    cpu: str = field(default=NATIVE, metadata={"help": "native, or x86-64-v2, -v3 or -v4"})
+
+    def pipeline(self) -> Pipeline:
+        return CpuTarget(self.cpu).pipeline()

@@ -1,0 +1,97 @@
+"""The part of lowering that targets share: kernels on buffers that their caller provides."""
+
+import math
+from collections.abc import Sequence
+
+from torch_mlir import ir
+from torch_mlir.dialects import linalg, memref
+
+from mlirpipe.passes import builder
+from mlirpipe.passes.context import body, run_upstream, walk
+from mlirpipe.passes.graph import attributes as attrs
+from mlirpipe.passes.graph import functions, scalar
+from mlirpipe.passes.graph.dtypes import BYTES
+
+
+def bufferize(module: ir.OpView) -> None:
+    """Turn tensors into memrefs, results into arguments, and leftover linalg ops into loops."""
+    for function in functions.functions(module):
+        marks = [
+            {entry.name: entry.attr for entry in old}
+            for old in functions.argument_attributes(function)
+        ]
+        for mark, argument in zip(marks, body(function).arguments, strict=True):
+            if isinstance(argument.type, ir.RankedTensorType):
+                mark["bufferization.writable"] = ir.BoolAttr.get(False)
+        function.attributes["arg_attrs"] = ir.ArrayAttr.get(list(map(ir.DictAttr.get, marks)))
+    run_upstream(
+        module,
+        "eliminate-empty-tensors",
+        "one-shot-bufferize{bufferize-function-boundaries allow-return-allocs-from-loops"
+        " function-boundary-type-conversion=identity-layout-map}",
+        "canonicalize",
+        "buffer-results-to-out-params{hoist-static-allocs modify-public-functions}",
+    )
+    for copy in walk(module, "memref.copy"):
+        # A strided copy would call a runtime library that is not there.
+        with ir.InsertionPoint(copy), copy.location:
+            linalg.copy(copy.operands[0], outs=[copy.operands[1]])
+        copy.erase()
+    run_upstream(module, "convert-linalg-to-loops")
+    for kernel in functions.kernels(module):
+        if attrs.OPAQUE in kernel.attributes:
+            _clamp_accesses(kernel)
+
+
+def _clamp_accesses(kernel: ir.Operation) -> None:
+    """Nothing is known of the indices in an opaque kernel, and a failed check does not stop it."""
+    for access in walk(kernel, "memref.load", "memref.store"):
+        first = 1 if access.name == "memref.load" else 2
+        buffer = access.operands[first - 1]
+        with ir.InsertionPoint(access), access.location:
+            for dim in range(buffer.type.rank):
+                last = builder.binary(
+                    "arith.subi", memref.dim(buffer, builder.index_constant(dim)), 1
+                )
+                access.operands[first + dim] = builder.binary(
+                    "arith.minui", access.operands[first + dim], last
+                )
+
+
+def nbytes(buffer: ir.Type) -> int:
+    return math.prod(buffer.shape) * BYTES[attrs.dtype_of(buffer.element_type)]
+
+
+def append_arguments(function: ir.Operation, types: Sequence[ir.Type]) -> list[ir.Value]:
+    block, marks = body(function), functions.argument_attributes(function)
+    added = [block.add_argument(kind, function.location) for kind in types]
+    results = function.attributes["function_type"].value.results
+    signature = ir.FunctionType.get([argument.type for argument in block.arguments], results)
+    function.attributes["function_type"] = ir.TypeAttr.get(signature)
+    function.attributes["arg_attrs"] = ir.ArrayAttr.get(marks + [ir.DictAttr.get({})] * len(added))
+    return added
+
+
+def pass_in_workspace(kernel: ir.Operation) -> list[ir.Type]:
+    """Make each buffer that the kernel allocates outside any loop an argument. Returns the types."""
+    ops = [op.operation for op in body(kernel).operations]
+    allocations = [op for op in ops if op.name == "memref.alloc" and len(op.operands) == 0]
+    types = [op.result.type for op in allocations]
+    for allocation, argument in zip(allocations, append_arguments(kernel, types), strict=True):
+        allocation.result.replace_all_uses_with(argument)
+        allocation.erase()
+    return types
+
+
+def report_checks(kernel: ir.Operation) -> list[str]:
+    """Add the status word as an argument, and make failed asserts set it. Returns their messages."""
+    i32 = builder.element_type("i32")
+    (status,) = append_arguments(kernel, [ir.MemRefType.get([], i32)])
+    codes: dict[str, int] = {}
+    for check in walk(kernel, "cf.assert"):
+        code = codes.setdefault(check.attributes["msg"].value, len(codes) + 1)
+        with ir.InsertionPoint(check), check.location:
+            with builder.only_if(builder.compare("arith.cmpi", scalar.EQ, check.operands[0], 0)):
+                memref.store(builder.constant(i32, code), status, [])
+        check.erase()
+    return list(codes)

@@ -1,0 +1,68 @@
+"""Chooses the order of each tensor's dims in memory."""
+
+from dataclasses import dataclass
+
+from torch_mlir import ir
+
+from mlirpipe.passes.graph import axes, functions, scalar, structure
+from mlirpipe.passes.graph.expr import Expr, Load, Reduce, find, outer_reductions
+from mlirpipe.passes.graph.index import Axis
+from mlirpipe.passes.graph.tensor import Computed, Graph, Tensor, storage_of
+from mlirpipe.passes.registry import register_pass
+
+
+@register_pass("mlirpipe-choose-layouts", anchor="builtin.module")
+@dataclass(frozen=True)
+class ChooseLayouts:
+    """Store the output channels of each contraction last, and let other ops follow their inputs.
+
+    One channels-last layout so runs through a whole CNN. Arguments and results keep their layout.
+    The loops of each reduction are put in the order of the memory that it reads.
+    """
+
+    def run(self, module: ir.OpView) -> None:
+        functions.rewrite_graphs(module, _choose_layouts)
+
+
+def _choose_layouts(graph: Graph) -> None:
+    results = set(map(storage_of, graph.pinned()))
+    graph.rewrite_each(lambda tensor: _laid_out(tensor, tensor in results))
+
+
+def _laid_out(tensor: Computed, is_result: bool) -> Computed | None:
+    if outer_reductions([tensor.body]):
+        tensor.body = scalar.rewrite(tensor.body, {}, _in_memory_order)
+    elif is_result:
+        return None  # It would only need a transposing copy after it.
+    order = _best_order(tensor)
+    if order == tensor.axes:
+        return None
+    stored = Computed.over(order, tensor.body, tensor.origins)
+    return Computed(tensor.axes, stored.load(axis.index for axis in order), tensor.origins)
+
+
+def _in_memory_order(node: Expr) -> Expr | None:
+    if not isinstance(node, Reduce) or node.combining is None:
+        return None
+    load = _main_load(node, node.over)
+    over = axes.by_stride(node.over, load) if load else node.over
+    return Reduce(over, node.inits, node.updates, node.origin)
+
+
+def _best_order(tensor: Computed) -> tuple[Axis, ...]:
+    contraction = structure.contraction_of(tensor, arguments_are_weights=True)
+    if contraction and contraction.columns:
+        others = [axis for axis in tensor.axes if axis not in contraction.columns]
+        return axes.by_stride(others, contraction.lhs) + contraction.columns
+    load = _main_load(tensor.body, tensor.axes)
+    return axes.by_stride(tensor.axes, load) if load else tensor.axes
+
+
+def _main_load(expr: Expr, needed: tuple[Axis, ...]) -> Load | None:
+    """Of the loads that have all `needed` axes, the one whose layout matters most."""
+    loads = [load for load in find(expr, Load) if load.axes.issuperset(needed)]
+
+    def weight(load: Load) -> tuple[bool, bool, int]:
+        return not load.tensor.is_constant, type(load.tensor) is not Tensor, load.tensor.size
+
+    return max(loads, key=weight, default=None)

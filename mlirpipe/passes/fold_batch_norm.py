@@ -1,0 +1,77 @@
+"""Moves a constant scale behind a contraction into its weights."""
+
+from dataclasses import dataclass
+
+from torch_mlir import ir
+
+from mlirpipe.passes.graph import functions, scalar, structure
+from mlirpipe.passes.graph.expr import Apply, Constant, Expr, Load, find, outer_nodes
+from mlirpipe.passes.graph.index import Axis
+from mlirpipe.passes.graph.tensor import Computed
+from mlirpipe.passes.locations import Origin
+from mlirpipe.passes.registry import register_pass
+
+
+@register_pass("mlirpipe-fold-batch-norm", anchor="builtin.module")
+@dataclass(frozen=True)
+class FoldBatchNorm:
+    """Rewrite `(conv(x, w) + b) * scale + shift` as `conv(x, w * scale) + (b * scale + shift)`.
+
+    It applies to any f32 or f64 contraction with constant weights and a constant scale for each
+    output channel. It expects fused input, and leaves the products to `mlirpipe-fold-constants`.
+    """
+
+    def run(self, module: ir.OpView) -> None:
+        functions.rewrite_graphs(module, lambda graph: graph.rewrite_each(_fold))
+
+
+def _fold(tensor: Computed) -> None:
+    contraction = structure.contraction_of(tensor)
+    if tensor.is_constant or not contraction or not contraction.rhs.tensor.is_constant:
+        return
+    reduction, weight = contraction.reduction, contraction.rhs
+    if weight.dtype not in ("f32", "f64") or reduction.inits[0] is not scalar.zero(weight.dtype):
+        return
+    channels = [axis for axis in tensor.axes if axis in weight.axes]
+    chain = _affine_chain(tensor.body, reduction, frozenset(channels))
+    if not any(op.name == "arith.mulf" and isinstance(k, Load) for op, k in chain):
+        return
+    scaled: Expr = weight
+    shift: Expr | None = None
+    for op, constant in chain:
+        if op.name == "arith.mulf":
+            scaled = scalar.binary(op.name, scaled, constant, op.origin)
+            shift = shift and scalar.binary(op.name, shift, constant, op.origin)
+        else:
+            shift = scalar.binary(op.name, shift, constant, op.origin) if shift else constant
+    last = chain[-1][0]
+    weights = _stored(scaled, [*channels, *reduction.over], reduction.origin)
+    folded = scalar.replace(reduction, {weight: weights})
+    if shift:
+        folded = scalar.binary(
+            "arith.addf", folded, _stored(shift, channels, last.origin), last.origin
+        )
+    tensor.body = scalar.replace(tensor.body, {last: folded})
+
+
+def _affine_chain(body: Expr, start: Expr, channels: frozenset[Axis]) -> list[tuple[Apply, Expr]]:
+    """The sums and products with a constant that follow `start`, each with its constant."""
+    chain = []
+    everything = outer_nodes([body])
+    while True:
+        users = [node for node in everything if start in node.children]
+        user = users[0] if len(users) == 1 else None
+        if not isinstance(user, Apply) or user.name not in ("arith.addf", "arith.mulf"):
+            return chain
+        other = user.operands[user.operands[0] is start]
+        is_constant = all(load.tensor.is_constant for load in find(other, Load))
+        if not isinstance(other, Load | Constant) or not is_constant or other.axes - channels:
+            return chain
+        chain.append((user, other))
+        start = user
+
+
+def _stored(element: Expr, axes: list[Axis], origin: Origin) -> Load:
+    used = [axis for axis in axes if axis in element.axes]
+    tensor = Computed.over(used, element, [origin])
+    return tensor.load(axis.index for axis in used)

@@ -1,0 +1,120 @@
+"""Fuses each op into the one that reads it, wherever that repeats no work."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from torch_mlir import ir
+
+from mlirpipe.passes.context import run_upstream, walk
+from mlirpipe.passes.graph import axes, functions, scalar, structure
+from mlirpipe.passes.graph import index as ix
+from mlirpipe.passes.graph.expr import (
+    Constant,
+    Expr,
+    Load,
+    Reduce,
+    find,
+    identity,
+    nodes,
+    outer_reductions,
+)
+from mlirpipe.passes.graph.tensor import Computed, Graph, Tensor
+from mlirpipe.passes.graph.views import inline
+from mlirpipe.passes.registry import register_pass
+
+_LARGEST_BODY = 160
+"""Nodes. Beyond this, registers run out and compile time grows, so a tensor is stored."""
+
+
+@register_pass("mlirpipe-fuse", anchor="builtin.module")
+@dataclass(frozen=True)
+class Fuse:
+    """Fold views into index arithmetic, and fuse each op into the only op that reads it.
+
+    Reshapes, transposes, slices and broadcasts always disappear. Elementwise ops become the
+    epilogue of the contraction or reduction before them. Dims of size 1 are dropped, and a dim
+    that a reader divides is split.
+    """
+
+    def run(self, module: ir.OpView) -> None:
+        if walk(module, "func.call"):
+            run_upstream(module, "inline{default-pipeline=}")
+        run_upstream(module, "convert-elementwise-to-linalg")
+        functions.rewrite_graphs(module, fuse)
+
+
+def fuse(graph: Graph) -> None:
+    for tensor in graph.computed():
+        if isinstance(tensor.body, Reduce):
+            tensor.body = _started_from_identity(tensor.body)
+    _inline_single_uses(graph)
+    graph.rewrite_each(_refined)
+
+
+def _started_from_identity(reduction: Reduce) -> Expr:
+    """Moves a bias out of the accumulator, where convolutions put it."""
+    if reduction.combining is None or isinstance(reduction.inits[0], Constant):
+        return reduction
+    combiner, origin = reduction.combining[0], reduction.origin
+    bare = Reduce(reduction.over, (identity(combiner, reduction.dtype),), reduction.updates, origin)
+    return scalar.binary(combiner, bare, reduction.inits[0], origin)
+
+
+def _inline_single_uses(graph: Graph) -> None:
+    pinned = graph.pinned()
+    readers: dict[Tensor, set[Computed]] = defaultdict(set)
+    for tensor in reversed(graph.computed()):
+        home = tensor
+        if tensor not in pinned and len(readers[tensor]) == 1:
+            (reader,) = readers[tensor]
+            if _can_inline(tensor, reader):
+                inline(reader, {tensor})
+                reader.add_origins(tensor.origins)
+                home = reader
+        for operand in tensor.operands:
+            readers[operand].add(home)
+
+
+def _can_inline(tensor: Computed, reader: Computed) -> bool:
+    parts = nodes([reader.body])
+    loads = [part for part in parts if isinstance(part, Load) and part.tensor is tensor]
+    if len(loads) != 1 or tensor.is_constant != reader.is_constant:
+        return False
+    if len(parts) + len(nodes([tensor.body])) > _LARGEST_BODY:
+        return False
+    load, present = loads[0], outer_reductions([reader.body])
+    around = [reduction for reduction in present if load in nodes([reduction])]
+    times = reader.size * sum(structure.extent(reduction.over) for reduction in around)
+    if max(times, reader.size) > tensor.size:
+        return False
+    added = outer_reductions([tensor.at(load.indices)])
+    if not added:
+        return True
+    is_irregular = any(isinstance(a, ix.Clamp | ix.Datum) for a in load.address.atoms())
+    if around or is_irregular:
+        return False
+    return all(_share_a_loop(old, new) for old in present for new in added)
+
+
+def _share_a_loop(first: Reduce, second: Reduce) -> bool:
+    """Whether two reductions read the same data, as the two projections of a gated MLP do."""
+    if [axis.extent for axis in first.over] != [axis.extent for axis in second.over]:
+        return False
+    renamed = {old: new.index for old, new in zip(second.over, first.over, strict=True)}
+    second = scalar.reindex_reduction(second, first.over, renamed)
+    return not set(find(first, Load)).isdisjoint(find(second, Load))
+
+
+def _refined(tensor: Computed) -> Computed | None:
+    def split_reduction(node: Expr) -> Expr | None:
+        while isinstance(node, Reduce) and (split := axes.split_divided(node.over, node.updates)):
+            node = scalar.reindex_reduction(node, *split)
+        return node
+
+    body = tensor.body
+    if outer_reductions([body]):
+        body = scalar.rewrite(body, {}, split_reduction)
+    refined = Computed([axis for axis in tensor.axes if axis.extent > 1], body, tensor.origins)
+    while split := axes.split_divided(refined.axes, [refined.body]):
+        refined = axes.regrouped(refined, split)
+    return axes.view_as(tensor, refined)

@@ -1,0 +1,94 @@
+"""Decides which tensors are computed in one kernel."""
+
+from collections import defaultdict
+
+from mlirpipe.passes.graph import structure
+from mlirpipe.passes.graph.expr import outer_reductions
+from mlirpipe.passes.graph.tensor import Computed, Graph, Tensor, storage_of
+
+Group = list[Computed]
+"""Operands first. Only the last is read from outside."""
+
+_MOST_STAGES = 12
+_LONGEST_ROW = 1 << 16
+"""Elements of one tensor that a thread may keep for one row."""
+_FEWEST_ROWS = 8
+_SMALL_TENSOR = 1 << 14
+"""Up to this size, sharing work among threads gains less than a kernel boundary costs."""
+_WIDEST_HEAD = 256
+
+
+def group_tensors(graph: Graph) -> list[Group]:
+    """The kernels of `graph`, in an order that they can run in."""
+    tensors = [tensor for tensor in graph.computed() if not tensor.reshaped_from]
+    pinned = set(map(storage_of, graph.pinned()))
+    readers: dict[Tensor, list[Computed]] = defaultdict(list)
+    for tensor in tensors:
+        for operand in tensor.operands:
+            readers[operand].append(tensor)
+    groups = {tensor: [tensor] for tensor in tensors}
+
+    def only_reader(tensor: Tensor) -> Group | None:
+        found = [groups[reader] for reader in readers[tensor]]
+        is_private = tensor not in pinned and found and all(g is found[0] for g in found)
+        return found[0] if is_private else None
+
+    def join(members: Group, group: Group) -> None:
+        group[:0] = members
+        groups.update(dict.fromkeys(members, group))
+
+    for tensor in reversed(tensors):
+        group = only_reader(tensor)
+        if group and (_joins_by_row(tensor, group) or _is_padding_for(tensor, group)):
+            join([tensor], group)
+    for scores in tensors:
+        softmax = only_reader(scores) if len(groups[scores]) == 1 else None
+        product = softmax and only_reader(softmax[-1])
+        if softmax and product and len(product) == 1 and _is_attention(scores, softmax, product[0]):
+            join([scores, *softmax], product)
+    return [groups[tensor] for tensor in tensors if groups[tensor][-1] is tensor]
+
+
+def _joins_by_row(tensor: Computed, group: Group) -> bool:
+    """Whether it is part of a softmax, a norm or the like, which can be done a row at a time."""
+    members = [tensor, *group]
+    if len(members) > _MOST_STAGES or any(map(_reuses_operands, members)):
+        return False
+    if tensor.size < group[-1].size and not outer_reductions([tensor.body]):
+        return False
+    return _has_rows(members)
+
+
+def _reuses_operands(tensor: Computed) -> bool:
+    return structure.kind_of([tensor]) in ("matmul", "convolution", "pooling")
+
+
+def _has_rows(members: Group) -> bool:
+    inner = [load for member in members for load in member.loads if load.tensor in members]
+    if not all(map(structure.reads_whole_dims, inner)):
+        return False
+    rows = structure.extent([row[members[-1]] for row in structure.shared_rows(members)])
+    largest = max(member.size for member in members)
+    return largest <= _SMALL_TENSOR or (rows >= _FEWEST_ROWS and largest <= rows * _LONGEST_ROW)
+
+
+def _is_padding_for(tensor: Computed, group: Group) -> bool:
+    """Whether a target may as well do its copying as part of the reader's loads."""
+    if len(group) > 1 or structure.kind_of(group) not in ("convolution", "pooling"):
+        return False
+    return structure.only_moves_data(tensor) and not any(load.children for load in tensor.loads)
+
+
+def _is_attention(scores: Computed, softmax: Group, output: Computed) -> bool:
+    """Whether two contractions have a long, normalised dim between two short ones."""
+    first, second = structure.contraction_of(scores), structure.contraction_of(output)
+    if not first or not second or len(softmax) < 2 or second.lhs.tensor is not softmax[-1]:
+        return False
+    if first.rhs.tensor.is_constant or second.rhs.tensor.is_constant:
+        return False
+    if max(first.depth, structure.extent(second.columns)) > _WIDEST_HEAD:
+        return False
+    members = [scores, *softmax, output]
+    rows = [row[output] for row in structure.shared_rows(members)]
+    has_one_long_dim = len(scores.axes) == len(rows) + 1 == len(output.axes)
+    return has_one_long_dim and output.axes[:-1] == tuple(rows) and _has_rows(members)

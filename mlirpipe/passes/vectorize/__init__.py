@@ -1,0 +1,1 @@
+"""Computes a tile of a linalg op in vector registers, on buffers."""

@@ -1,0 +1,104 @@
+"""Runs a plan on the CPU as one native call."""
+
+import weakref
+from collections.abc import Sequence
+
+import llvmlite.binding as llvm
+import numpy as np
+import torch
+
+from mlirpipe.errors import InputError
+from mlirpipe.runtime import cpu_team
+from mlirpipe.runtime.memory import allocate
+from mlirpipe.runtime.plan import Plan
+
+_PAGE = 4096
+_loaded: weakref.WeakValueDictionary[bytes, cpu_team.LoadedKernel] = weakref.WeakValueDictionary()
+
+
+class CpuExecutor:
+    def __init__(self, plan: Plan) -> None:
+        present = llvm.get_host_cpu_features()
+        if missing := [feature for feature in plan.features if not present.get(feature)]:
+            raise InputError(
+                f"the program was built for a CPU with {', '.join(missing)}, which this one lacks"
+            )
+        self.plan = plan
+        self._kernels = {name: _load(kernel.code) for name, kernel in plan.kernels.items()}
+        self._idle: list[_Frame] = []
+
+    def run(self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
+        self._run(inputs, outputs, 0)
+
+    def time_steps(
+        self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]
+    ) -> list[float]:
+        clock = np.zeros(len(self.plan.steps) + 1)
+        self._run(inputs, outputs, clock.ctypes.data)
+        return np.diff(clock).tolist()
+
+    def _run(
+        self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor], clock: int
+    ) -> None:
+        # Memory is kept between calls, because fresh pages cost a fault each.
+        try:
+            frame = self._idle.pop()
+        except IndexError:
+            frame = _Frame(self.plan, self._kernels)
+        try:
+            frame.run(inputs, outputs, clock)
+        finally:
+            self._idle.append(frame)
+
+
+def _load(code: bytes) -> cpu_team.LoadedKernel:
+    kernel = _loaded.get(code)
+    if kernel is None:
+        kernel = _loaded[code] = cpu_team.LoadedKernel(code)
+    return kernel
+
+
+class _Frame:
+    """The memory and the tables of one call at a time."""
+
+    def __init__(self, plan: Plan, kernels: dict[str, cpu_team.LoadedKernel]) -> None:
+        self.plan, self.arena = plan, allocate(plan.arena_bytes)
+        self.status = np.zeros(len(plan.steps), np.int32)
+        self.has_checks = any(kernel.checks for kernel in plan.kernels.values())
+        self.pointers = np.zeros(sum(len(step.slots) + 1 for step in plan.steps), np.int64)
+        most = max((kernel.thread_scratch_bytes for kernel in plan.kernels.values()), default=0)
+        self.scratch_stride, self.scratch = -(-most // _PAGE) * _PAGE, allocate(0)
+        self.given: dict[str, tuple[list[int], list[int]]] = {"input": ([], []), "output": ([], [])}
+        """Which pointers change with each call, and to which of the caller's tensors."""
+        job, cell = [len(plan.steps), 0, self.scratch_stride, 0], 0
+        for number, step in enumerate(plan.steps):
+            job += [kernels[step.kernel].address, self.pointers[cell:].ctypes.data]
+            for slot in step.slots:
+                if slot.space == "arena":
+                    self.pointers[cell] = self.arena.data_ptr() + slot.position
+                elif slot.space == "weight":
+                    self.pointers[cell] = plan.weights[slot.position].data_ptr()
+                else:
+                    self.given[slot.space][0].append(cell)
+                    self.given[slot.space][1].append(slot.position)
+                cell += 1
+            self.pointers[cell] = self.status[number:].ctypes.data
+            cell += 1
+        self.job = np.array(job, np.int64)
+        self.job_address = self.job.ctypes.data
+
+    def run(
+        self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor], clock: int
+    ) -> None:
+        for (cells, positions), tensors in zip(self.given.values(), (inputs, outputs), strict=True):
+            self.pointers[cells] = [tensors[position].data_ptr() for position in positions]
+        threads = torch.get_num_threads()
+        if len(self.scratch) < threads * self.scratch_stride:
+            self.scratch = allocate(threads * self.scratch_stride)
+            self.job[cpu_team.SCRATCH] = self.scratch.data_ptr()
+        self.job[cpu_team.CLOCK] = clock
+        cpu_team.job_runner()(self.job_address, threads)
+        if self.has_checks and self.status.any():
+            words = self.status.tolist()
+            self.status[:] = 0
+            self.plan.raise_failed_check(words)
