@@ -1,0 +1,67 @@
+"""The options that the commands share."""
+
+import argparse
+import re
+from collections.abc import Callable
+from typing import Any
+
+DTYPES = ("float32", "float16", "bfloat16", "float64")
+
+
+def add_model_options(parser: argparse.ArgumentParser, takes_saved: bool = False) -> None:
+    """MODEL and what `models.load_model` reads, with `--target` and `--json`."""
+    forms = "model.pt2, file.py:function (which returns the model and its inputs), or hf:NAME"
+    parser.add_argument("model", metavar="MODEL", help="model.mlp, " * takes_saved + forms)
+    parser.add_argument(
+        "--shape",
+        type=_shape,
+        action="append",
+        default=[],
+        help="use a random input of this shape, such as 1x3x224x224; repeat it for later inputs",
+    )
+    parser.add_argument("--dtype", choices=DTYPES, help="convert the weights and inputs to this")
+    parser.add_argument(
+        "--target",
+        default="auto",
+        help="cpu, cuda, or an architecture such as sm_80 (default: the inputs' device)",
+    )
+    parser.add_argument("--threads", type=positive(int), help="CPU threads (default: torch's)")
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+
+
+def add_compile_options(parser: argparse.ArgumentParser, emulates: bool = True) -> None:
+    """What `compile_keywords` reads."""
+    parser.set_defaults(emulate=False)
+    if emulates:
+        parser.add_argument(
+            "--emulate", action="store_true", help="run GPU kernels on the CPU, with checks on"
+        )
+    parser.add_argument("--database", metavar="FILE", help="the tuning database to use")
+    parser.add_argument(
+        "--no-fallback", action="store_true", help="fail if PyTorch would have to run any op"
+    )
+
+
+def compile_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {
+        "target": arguments.target,
+        "emulate": arguments.emulate,
+        "database": arguments.database,
+        "fallback": not arguments.no_fallback,
+    }
+
+
+def positive(kind: type) -> Callable[[str], Any]:
+    def number(text: str) -> Any:
+        if not (value := kind(text)) > 0:
+            raise argparse.ArgumentTypeError(f"{text} is not positive")
+        return value
+
+    return number
+
+
+def _shape(text: str) -> tuple[int, ...]:
+    sizes = re.split(r"\s*[x,]\s*", text.strip("()[] "))
+    if not all(size.isdecimal() and int(size) for size in sizes):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a shape such as 1x3x224x224 or 1,128")
+    return tuple(map(int, sizes))
