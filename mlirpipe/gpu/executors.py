@@ -1,35 +1,64 @@
-"""Chooses what runs a GPU plan. It imports no MLIR, so saved programs can use it too."""
+"""Runs a GPU plan, on a device or in the emulator. It imports no MLIR, for saved programs' sake."""
 
 from collections.abc import Sequence
-from typing import NoReturn
+from dataclasses import dataclass
 
 import torch
 
-from mlirpipe.errors import InputError
-from mlirpipe.gpu.emulator import EmulatedDriver
+from mlirpipe.gpu.assembler import assemble
+from mlirpipe.gpu.emulator import Counts, EmulatedDriver
 from mlirpipe.runtime.cuda import CudaExecutor
-from mlirpipe.runtime.cuda_driver import CudaDriver
-from mlirpipe.runtime.plan import Executor, Plan
+from mlirpipe.runtime.cuda_driver import CudaDriver, require_gpu
+from mlirpipe.runtime.plan import Executor, Plan, Step
+
+Tensors = Sequence[torch.Tensor]
 
 
-def executor_for(plan: Plan, emulate: bool, device: torch.device | None = None) -> Executor:
-    if emulate:
-        return CudaExecutor(plan, EmulatedDriver(plan.target))
-    if not torch.cuda.is_available():
-        return _WithoutGpu(plan.target)
-    return CudaExecutor(plan, CudaDriver(device))
+def executor_for(plan: Plan, emulate: bool) -> Executor:
+    return CudaExecutor(plan, EmulatedDriver(plan.target)) if emulate else _OnTheirDevice(plan)
 
 
-class _WithoutGpu:
-    """A program can be compiled, inspected and saved where it cannot run."""
+class _OnTheirDevice:
+    """Loads the plan on whichever GPU the tensors of a call are on."""
 
-    def __init__(self, arch: str) -> None:
-        self._arch = arch
+    def __init__(self, plan: Plan) -> None:
+        require_gpu()
+        self._plan = plan
+        self._loaded: dict[torch.device, CudaExecutor] = {}
 
-    def run(self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> NoReturn:
-        raise InputError(
-            f"this was compiled for {self._arch}, and torch finds no CUDA GPU on this machine: "
-            'pass emulate=True to run its kernels on the CPU, or use target="cpu"'
-        )
+    def run(self, inputs: Tensors, outputs: Tensors) -> None:
+        self._executor(outputs[0].device).run(inputs, outputs)
 
-    time_steps = run
+    def time_steps(self, inputs: Tensors, outputs: Tensors) -> list[float]:
+        return self._executor(outputs[0].device).time_steps(inputs, outputs)
+
+    def _executor(self, device: torch.device) -> CudaExecutor:
+        if device not in self._loaded:
+            self._loaded[device] = CudaExecutor(self._plan, CudaDriver(device))
+        return self._loaded[device]
+
+
+@dataclass(frozen=True)
+class StepReport:
+    """What the emulator and the assembler say of one step. Nothing here is measured."""
+
+    step: Step
+    counts: Counts
+    estimated_seconds: float
+    registers: int
+    """The most that any of its launches gives a thread."""
+    spill_bytes: int
+
+
+def emulate_steps(
+    plan: Plan, inputs: Tensors, outputs: Tensors, sampled_blocks: int | None = None
+) -> list[StepReport]:
+    """Run `plan` on CPU tensors. With `sampled_blocks` it is quick, but `outputs` are not valid."""
+    driver = EmulatedDriver(plan.target, sampled_blocks)
+    seconds = CudaExecutor(plan, driver).time_steps(inputs, outputs)
+    reports = []
+    for step, counts, estimate in zip(plan.steps, driver.step_counts, seconds, strict=True):
+        used = assemble(plan.kernels[step.kernel].code, plan.target).values()
+        registers, spilled = max(r.registers for r in used), sum(r.spill_bytes for r in used)
+        reports.append(StepReport(step, counts, estimate, registers, spilled))
+    return reports

@@ -92,7 +92,7 @@ def _gather_modules(launches: list[ir.Operation], symbols: ir.SymbolTable) -> No
 
 
 def report_checks_in_status(function: ir.Operation, messages: list[str]) -> None:
-    """Give a `gpu.func` that has assertions one more argument, where a failed one stores its number.
+    """Give a `gpu.func` with assertions one more argument, where a failed one puts its number.
 
     A failed `cf.assert` would trap, and that ends the process's whole CUDA context.
     """
@@ -107,11 +107,13 @@ def report_checks_in_status(function: ir.Operation, messages: list[str]) -> None
         message = assertion.attributes["msg"].value
         if message not in messages:
             messages.append(message)
-        with ir.InsertionPoint(assertion), assertion.location:
-            with builder.only_if(builder.binary("arith.xori", assertion.operands[0], 1)):
-                number = builder.constant(word, messages.index(message) + 1)
-                first = [builder.index_constant(0)]
-                memref.atomic_rmw(arith.AtomicRMWKind.maxs, number, status, first)
+        with (
+            ir.InsertionPoint(assertion),
+            assertion.location,
+            builder.only_if(builder.binary("arith.xori", assertion.operands[0], 1)),
+        ):
+            number = builder.constant(word, messages.index(message) + 1)
+            memref.atomic_rmw(arith.AtomicRMWKind.maxs, number, status, [builder.index_constant(0)])
         assertion.erase()
 
 

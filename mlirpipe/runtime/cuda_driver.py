@@ -70,12 +70,12 @@ class Driver(Protocol):
 
 def attached_architecture(device: torch.device | None = None) -> str:
     """The architecture of a GPU in this machine, such as `sm_90`."""
-    _require_gpu()
+    require_gpu()
     major, minor = torch.cuda.get_device_capability(device)
     return f"sm_{major}{minor}"
 
 
-def _require_gpu() -> None:
+def require_gpu() -> None:
     if not torch.cuda.is_available():
         raise InputError(f"torch finds no CUDA GPU on this machine: {_WITHOUT_A_GPU}")
 
@@ -84,7 +84,7 @@ class CudaDriver:
     """A real GPU, in the primary context, which is also torch's."""
 
     def __init__(self, device: torch.device | None = None) -> None:
-        _require_gpu()
+        require_gpu()
         try:
             from cuda.bindings import driver
         except ImportError as error:

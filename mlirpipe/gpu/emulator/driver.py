@@ -87,6 +87,7 @@ class EmulatedDriver:
 
     def _estimate(self, kernel: Kernel, launch: Launch, counts: Counts) -> float:
         resources = assemble(self._sources[kernel], self.spec.arch)[launch.entry]
+        resources = resources._replace(static_shared_bytes=kernel.static_shared_bytes)
         return estimate_seconds(self.spec, launch, counts, resources)
 
 

@@ -44,9 +44,11 @@ def estimate_seconds(spec: GpuSpec, launch: Launch, counts: Counts, resources: R
         / blocks
     )
     warps = blocks * -(-threads // WARP_SIZE)
+    blocking = (counts.global_requests - counts.async_requests) / warps
+    latencies = math.ceil(blocking / REQUESTS_IN_FLIGHT) + counts.async_waits / warps
     waiting_clocks = (
         counts.instructions / warps * ISSUE_LATENCY_CLOCKS
-        + -(-counts.global_requests / warps // REQUESTS_IN_FLIGHT) * MEMORY_LATENCY_CLOCKS
+        + latencies * MEMORY_LATENCY_CLOCKS
         + counts.barriers / blocks * BARRIER_CLOCKS
     )
     waves = -(-busiest // resident)

@@ -78,6 +78,7 @@ def copy_asynchronously(threads: Threads, instruction: Instruction) -> None:
         groups_left = instruction.operands[0] if instruction.operands else 0
         assert isinstance(groups_left, int)
         shared.wait_for_copies(groups_left)
+        threads.counts.async_waits += threads.active_warps / (groups_left + 1)
     if instruction.which("ca", "cg"):
         _start_copy(threads, instruction)
 
@@ -94,6 +95,7 @@ def _start_copy(threads: Threads, instruction: Instruction) -> None:
     data = np.zeros((1, 1, size), np.uint8)
     if (mask & reading).any():
         threads.activate(mask & reading)
+        threads.counts.async_requests += threads.active_warps
         data = threads.memory.global_.load(threads.address(source), size)
         threads.activate(mask)
     if not reading.all():

@@ -14,7 +14,7 @@ from mlirpipe.gpu.mapping.contraction import Tiling, accumulator_dtype, factors,
 from mlirpipe.gpu.mapping.elements import Stage
 from mlirpipe.gpu.mapping.products import Grid, Product, zeros
 from mlirpipe.gpu.mapping.thread import Thread, Values, axis_values, pieces
-from mlirpipe.gpu.mapping.tiles import Operand, Tile, pipeline, zero
+from mlirpipe.gpu.mapping.tiles import Operand, Tile, pipeline
 from mlirpipe.passes import builder
 from mlirpipe.passes.builder import create
 from mlirpipe.passes.causal import masked
@@ -22,6 +22,7 @@ from mlirpipe.passes.graph import dtypes, scalar, structure
 from mlirpipe.passes.graph import index as ix
 from mlirpipe.passes.graph.expr import Apply, Constant, Expr, Guard, Reduce, find, outer_reductions
 from mlirpipe.passes.graph.index import Axis, Index
+from mlirpipe.passes.graph.scalar import zero
 from mlirpipe.passes.graph.structure import extent
 
 _HIDDEN = Constant(-math.inf, "f32")

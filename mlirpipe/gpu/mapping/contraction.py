@@ -11,12 +11,13 @@ from mlirpipe.gpu.mapping import runs
 from mlirpipe.gpu.mapping.elements import Stage
 from mlirpipe.gpu.mapping.products import HALVES, FmaProduct, MmaProduct, Product, zeros
 from mlirpipe.gpu.mapping.thread import Thread, Values, axis_values, pieces
-from mlirpipe.gpu.mapping.tiles import Operand, Tile, pipeline, zero
+from mlirpipe.gpu.mapping.tiles import Operand, Tile, pipeline
 from mlirpipe.gpu.specs import WARP_SIZE
 from mlirpipe.passes.graph import dtypes, scalar, structure
 from mlirpipe.passes.graph import index as ix
 from mlirpipe.passes.graph.expr import Apply, Expr, Reduce, find, outer_reductions, reduce
 from mlirpipe.passes.graph.index import Axis, Index
+from mlirpipe.passes.graph.scalar import zero
 from mlirpipe.passes.graph.structure import extent
 from mlirpipe.passes.graph.tensor import Tensor
 
@@ -31,12 +32,21 @@ def factors(reduction: Reduce) -> tuple[Expr, Expr] | None:
     if not isinstance(term, Apply) or term.name != _PRODUCTS.get(combiner):
         return None
     left, right = term.operands
-    narrow = [
-        s.operands[0] for s in term.operands if isinstance(s, Apply) and s.name == "arith.extf"
-    ]
-    if len(narrow) == 2 and term.dtype == "f32" and narrow[0].dtype == narrow[1].dtype:
-        left, right = narrow
+    for half in HALVES if term.dtype == "f32" else ():
+        if (first := _narrowed(left, half)) and (second := _narrowed(right, half)):
+            return first, second
     return (left, right) if left.dtype in (*dtypes.FLOATS, "i32", "i64") else None
+
+
+def _narrowed(value: Expr, half: str) -> Expr | None:
+    """The same number as a `half`, if it is only widened from one, or padded with zeros."""
+    match value:
+        case Apply("arith.extf", (source,)) if source.dtype == half:
+            return source
+        case Apply("arith.select", (condition, then, otherwise)):
+            if (first := _narrowed(then, half)) and (second := _narrowed(otherwise, half)):
+                return scalar.select(condition, first, second)
+    return zero(half) if value is zero(value.dtype) else None
 
 
 def accumulator_dtype(dtype: str) -> str:

@@ -1,17 +1,23 @@
 """The mapping that fits any tensor: each thread computes a few neighbouring elements on its own."""
 
 import math
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+
+from torch_mlir.dialects import gpu
 
 from mlirpipe.gpu.mapping import runs
-from mlirpipe.gpu.mapping.thread import Thread, at_position, pieces
-from mlirpipe.gpu.specs import SECTOR_BYTES, WARP_SIZE
-from mlirpipe.passes.graph import dtypes, scalar
+from mlirpipe.gpu.mapping.clamps import clamp_whole_runs
+from mlirpipe.gpu.mapping.thread import Thread, Values, at_position, pieces
 from mlirpipe.passes.graph import index as ix
-from mlirpipe.passes.graph.expr import Expr, Load, find
+from mlirpipe.passes.graph import scalar
+from mlirpipe.passes.graph.expr import Expr, Load, find, outer_nodes
 from mlirpipe.passes.graph.index import Axis, Index
 from mlirpipe.passes.graph.tensor import Tensor
+
+_SIDE = 32
+"""Of the tiles that a transpose goes through."""
 
 
 @dataclass(frozen=True)
@@ -24,7 +30,7 @@ class Stage:
 
     @cached_property
     def full_width(self) -> int:
-        """The elements in 16 bytes of the widest type that is read or written along the last axis."""
+        """The elements in 16 bytes of the widest type that is accessed along the last axis."""
         moving = [load for load in find(self.body, Load) if load.axes.intersection(self.axes[-1:])]
         return min(runs.full_width(part.dtype) for part in (self.output, *moving))
 
@@ -39,18 +45,12 @@ class Stage:
 
 
 def map_elements(stage: Stage, threads: int, width: int) -> "Elements | Transposing":
-    across = transposed_axis(stage)
-    if across is None:
-        return Elements(stage, threads, width)
-    return Transposing(stage, threads, width, across)
-
-
-def transposed_axis(stage: Stage) -> Axis | None:
-    """The axis along which the input is contiguous, if the output is so along another."""
     load = runs.main_load(stage.body)
-    if len(stage.axes) < 2 or runs.stride_along(load, stage.axes[-1]) <= runs.MAX_WIDTH // 4:
-        return None
-    return next((axis for axis in stage.axes[:-1] if runs.stride_along(load, axis) == 1), None)
+    if load and load in outer_nodes([stage.body]) and len(load.axes) == len(stage.axes) > 1:
+        strides = [runs.stride_along(load, axis) for axis in stage.axes]
+        if strides[-1] > 2 and 1 in strides:
+            return Transposing(stage, threads, width, load, stage.axes[strides.index(1)])
+    return Elements(stage, threads, width)
 
 
 @dataclass(frozen=True)
@@ -75,67 +75,81 @@ class Elements:
             with thread.within([number], [left_over]) as (position,):
                 self._store(thread, [position + whole * self.width])
 
+    @cached_property
+    def _body(self) -> Expr:
+        return clamp_whole_runs(self.stage.body) if self.width > 1 else self.stage.body
+
     def _store(self, thread: Thread, positions: list[Index]) -> None:
         stage = self.stage
-        values = thread.values([at_position(stage.body, stage.axes, at) for at in positions])
+        values = thread.values([at_position(self._body, stage.axes, at) for at in positions])
         thread.store(stage.output, positions, values)
 
 
 @dataclass(frozen=True)
 class Transposing:
-    """Each thread turns a small square in its registers, and a warp takes a patch of squares.
+    """For a `load` that is contiguous along `across` and not along the output's last axis.
 
-    The patch is at least a sector long on both sides, so that reads and writes both coalesce.
+    Each block reads a tile one way into shared memory, and goes through it the other way. A short
+    side is taken whole: its lines then follow each other in memory, whatever their length.
     """
 
     stage: Stage
     threads: int
     width: int
+    load: Load
     across: Axis
 
     @cached_property
-    def _square(self) -> tuple[int, int]:
-        """Elements along the input's contiguous axis, and along the output's."""
-        across, along = (math.gcd(a.extent, self.width) for a in (self.across, self.stage.axes[-1]))
-        return across, along
+    def _sides(self) -> dict[Axis, int]:
+        axes = self.across, self.stage.axes[-1]
+        return {axis: axis.extent if axis.extent <= 2 * _SIDE else _SIDE for axis in axes}
 
     @cached_property
-    def _patch(self) -> tuple[int, int]:
-        """Lanes along those axes."""
-        run_bytes = self._square[1] * dtypes.BYTES[self.stage.output.dtype]
-        along = min(max(SECTOR_BYTES // run_bytes, 4), 8)
-        return WARP_SIZE // along, along
-
-    @cached_property
-    def _others(self) -> list[Axis]:
-        return [axis for axis in self.stage.axes[:-1] if axis is not self.across]
-
-    @cached_property
-    def _squares(self) -> list[int]:
-        sides = zip((self.across, self.stage.axes[-1]), self._square, strict=True)
-        return [axis.extent // side for axis, side in sides]
-
-    @cached_property
-    def _patches(self) -> list[int]:
-        counts = (pieces(*pair) for pair in zip(self._squares, self._patch, strict=True))
-        return [*(axis.extent for axis in self._others), *counts]
+    def _tiles(self) -> list[int]:
+        return [pieces(axis.extent, self._sides.get(axis, 1)) for axis in self.stage.axes]
 
     @property
     def blocks(self) -> int:
-        return pieces(math.prod(self._patches) * WARP_SIZE, self.threads)
+        return math.prod(self._tiles)
 
     def emit(self, thread: Thread) -> None:
-        warp = thread.block * (self.threads // WARP_SIZE) + thread.id // WARP_SIZE
-        lanes = ix.delinearize(thread.id % WARP_SIZE, self._patch)
-        with thread.within([warp], [math.prod(self._patches)]) as (patch,):
-            *outer, first, second = ix.delinearize(patch, self._patches)
-            squares = [first * self._patch[0] + lanes[0], second * self._patch[1] + lanes[1]]
-            with thread.within(squares, self._squares) as (row, column):
-                height, width = self._square
-                point = dict(zip(self._others, outer, strict=True))
-                points = [
-                    point | {self.across: row * height + i, self.stage.axes[-1]: column * width + j}
-                    for i in range(height)
-                    for j in range(width)
-                ]
-                self.stage.store(thread, points)
+        stage, across, last = self.stage, self.across, self.stage.axes[-1]
+        tile_numbers = zip(stage.axes, ix.delinearize(thread.block, self._tiles), strict=True)
+        corner = {axis: number * self._sides.get(axis, 1) for axis, number in tile_numbers}
+        # An odd length spreads a column over the banks.
+        tile = thread.allocate_shared([self._sides[across], self._sides[last] | 1], self.load.dtype)
+        local = {axis: Axis(side) for axis, side in self._sides.items()}
+        staged = tile.load(axis.index for axis in local.values())
+
+        def read(points: list[dict[Axis, Index]]) -> None:
+            values = thread.values([scalar.rewrite(self.load, point) for point in points])
+            thread.store(tile, [staged.address.substitute(point) for point in points], values)
+
+        self._sweep(thread, (last, across), corner, local, read)
+        gpu.barrier()
+        writing = replace(stage, body=scalar.replace(stage.body, {self.load: staged}))
+        self._sweep(thread, (across, last), corner, local, partial(writing.store, thread))
+
+    def _sweep(
+        self,
+        thread: Thread,
+        order: tuple[Axis, Axis],
+        corner: dict[Axis, Index],
+        local: dict[Axis, Axis],
+        visit: Callable[[list[dict[Axis, Index]]], None],
+    ) -> None:
+        slow, fast = order
+        width = math.gcd(fast.extent, self.width)
+        lines, line_runs = self._sides[slow], self._sides[fast] // width
+
+        def step(round_: Index, _: Values) -> Values:
+            number = round_ * self.threads + thread.id
+            line, run = number // line_runs, number % line_runs
+            wanted = [line, corner[slow] + line, corner[fast] // width + run]
+            with thread.within(wanted, [lines, slow.extent, fast.extent // width]) as inside:
+                point = corner | {local[slow]: inside[0], slow: inside[1]}
+                lanes = [(run * width + i, inside[2] * width + i) for i in range(width)]
+                visit([point | {local[fast]: within, fast: whole} for within, whole in lanes])
+            return []
+
+        thread.loop(pieces(lines * line_runs, self.threads), [], step)

@@ -16,6 +16,7 @@ from mlirpipe.passes.graph import dtypes, scalar
 from mlirpipe.passes.graph import index as ix
 from mlirpipe.passes.graph.expr import Apply, Constant, Expr, Load
 from mlirpipe.passes.graph.index import Axis, Index
+from mlirpipe.passes.graph.scalar import zero
 from mlirpipe.passes.graph.structure import extent
 
 _BANK_CHUNKS = 8
@@ -81,12 +82,8 @@ class Operand:
         return [scalar.select(inside, scalar.rewrite(self.element, p), nothing) for p in points]
 
 
-def zero(dtype: str) -> Constant:
-    return Constant(0.0 if dtype in dtypes.FLOATS else 0, dtype)
-
-
 class Tile:
-    """`slots` copies of an outer-by-depth tile, laid out with the same side contiguous as its source.
+    """`slots` copies of an outer-by-depth tile, contiguous along the same side as its source.
 
     The 16-byte chunks of a line are permuted by an xor with the line's number. Eight threads
     that read the same chunk of lines `spacing` apart then hit different banks.
@@ -173,7 +170,7 @@ class Tile:
 
 
 def _as_plain_copy(elements: Sequence[Expr]) -> tuple[Expr, Load] | None:
-    """A condition and the first load, if these are a run of memory where it holds and else zeros."""
+    """If these are a run of memory under a condition and else zeros: that, and the first load."""
     conditions, loads = set(), []
     for element in elements:
         condition: Expr = scalar.TRUE

@@ -1,0 +1,131 @@
+"""Compiles whole models for a GPU, assembles every kernel, and runs them in the emulator.
+
+    python benchmarks/gpu_models.py [MODEL ...] [--arch sm_80 sm_90] [--dtype float32 float16]
+
+Nothing runs on a GPU. The exit status is 1 if a model falls back, spills, or is too far off.
+"""
+
+import argparse
+import copy
+import sys
+import time
+from dataclasses import dataclass
+
+import models
+import torch
+
+import mlirpipe
+from mlirpipe.gpu.emulator import Counts
+from mlirpipe.gpu.executors import StepReport, Tensors, emulate_steps
+from mlirpipe.passes.graph import structure
+from mlirpipe.passes.graph.expr import outer_reductions
+from mlirpipe.runtime.plan import Plan
+from mlirpipe.runtime.runner import Runner
+
+F32_ERROR_LIMIT = 1e-4
+
+
+@dataclass
+class Outcome:
+    error: float
+    """The largest relative L2 error of an output, against eager in f32."""
+    limit: float
+    tensor_core_share: float
+    """Of the flops of matmuls, convolutions and attention."""
+    steps: list[StepReport]
+
+    @property
+    def passes(self) -> bool:
+        return self.error <= self.limit and not any(step.spill_bytes for step in self.steps)
+
+
+@dataclass
+class _Reporting:
+    plan: Plan
+    steps: list[StepReport]
+
+    def run(self, inputs: Tensors, outputs: Tensors) -> None:
+        for output in outputs:
+            output.view(-1).view(torch.uint8).fill_(0xFF)
+        self.steps += emulate_steps(self.plan, inputs, outputs)
+
+
+def run_with_reports(compiled, args) -> tuple[object, list[StepReport]]:
+    """Calls `compiled` in the emulator, with its outputs filled with NaN first."""
+    steps: list[StepReport] = []
+    variant = compiled._first
+    variant.runner = Runner(variant.program, lambda plan: _Reporting(plan, steps))
+    return compiled(*args), steps
+
+
+def largest_error(actual: Tensors, exact: Tensors) -> float:
+    pairs = zip(actual, exact, strict=True)
+    return torch.stack([(a.double() - e).norm() / e.double().norm() for a, e in pairs]).max().item()
+
+
+def contraction_flops(kernel) -> int:
+    return sum(
+        2 * structure.extent([*reduction.axes, *reduction.over])
+        for stage in structure.stages(kernel._use.source.graph())
+        for reduction in outer_reductions([stage.body])
+        if structure.contraction_of(stage, reduction)
+    )
+
+
+@torch.no_grad()
+def check(case: models.Case, arch: str, dtype: torch.dtype) -> Outcome:
+    exact = case.model(*case.args)
+    model = copy.deepcopy(case.model).to(dtype)
+    args = tuple(arg.to(dtype) if arg.is_floating_point() else arg for arg in case.args)
+    is_exact = dtype == torch.float32
+    limit = F32_ERROR_LIMIT if is_exact else 2 * largest_error(model(*args), exact)
+    compiled = mlirpipe.compile(model, args, target=arch, emulate=True, fallback=False)
+    actual, steps = run_with_reports(compiled, args)
+    flops = {kernel.name: contraction_flops(kernel) for kernel in compiled.kernels}
+    on_cores = sum(flops[s.step.kernel] for s in steps if s.counts.mma_instructions)
+    share = on_cores / sum(flops[s.step.kernel] for s in steps)
+    return Outcome(largest_error(actual, exact), limit, share, steps)
+
+
+def print_kernels(steps: list[StepReport]) -> None:
+    for name, report in {report.step.kernel: report for report in steps}.items():
+        counts = report.counts
+        print(
+            f"    {name:16} {report.estimated_seconds * 1e6:7.1f} us (estimate)"
+            f" {report.registers:4} registers {report.spill_bytes:4} B spilled"
+            f" {counts.sectors / counts.minimum_sectors:5.2f}x sectors"
+            f" {counts.bank_conflicts / max(counts.shared_wavefronts, 1):4.0%} conflicts"
+        )
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", default=models.NAMES)
+    parser.add_argument("--arch", nargs="+", default=["sm_80", "sm_90"])
+    parser.add_argument("--dtype", nargs="+", default=["float32", "float16"])
+    parser.add_argument("--layers", type=int, help="a shallower version")
+    parser.add_argument("--kernels", action="store_true", help="a line for each kernel")
+    flags = parser.parse_args()
+    print("| Model | Target | Type | Error | Limit | On tensor cores | Most registers | Spills |")
+    failed = False
+    for name in flags.models:
+        case = models.build(name, layers=flags.layers)
+        for arch, dtype in ((arch, dtype) for arch in flags.arch for dtype in flags.dtype):
+            start = time.process_time()
+            outcome = check(case, arch, getattr(torch, dtype))
+            steps, failed = outcome.steps, failed or not outcome.passes
+            total = sum((step.counts for step in steps), Counts())
+            print(
+                f"| {name} | {arch} | {dtype} | {outcome.error:.1e} | {outcome.limit:.1e}"
+                f" | {outcome.tensor_core_share:.1%} | {max(s.registers for s in steps)}"
+                f" | {sum(s.spill_bytes for s in steps)} |  {total.instructions:,} instructions,"
+                f" checked in {time.process_time() - start:.0f} s of CPU time",
+                flush=True,
+            )
+            if flags.kernels:
+                print_kernels(steps)
+    return failed
+
+
+if __name__ == "__main__":
+    sys.exit(main())
