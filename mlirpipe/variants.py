@@ -77,7 +77,7 @@ class ModelCompiler:
         self.target = targets.resolve(name, emulate=options.emulate)
         if gpu is not None and (name == "cpu" or options.emulate):
             raise InputError(f"this target runs on the CPU, but an input is on {gpu}")
-        self._device = gpu or torch.device("cpu")
+        self.device = gpu or torch.device("cpu")
         self._snapshot, self._store = Snapshot(), WeightStore()
 
     def compile(self, graph: Graph) -> Variant:
@@ -96,7 +96,7 @@ class ModelCompiler:
             return module.plan
 
         compiler = ProgramCompiler(
-            compile_subgraph, self._device, self._snapshot, self.options.fallback
+            compile_subgraph, self.device, self._snapshot, self.options.fallback
         )
         program = compiler.compile(graph)
         _summaries.append(program.summary)
@@ -120,6 +120,10 @@ class VariantCache:
                 if len(self._variants) > CACHED_VARIANTS:
                     self._variants.popitem(last=False)
         return variant
+
+    def values(self) -> list[Variant]:
+        with self._lock:
+            return list(self._variants.values())
 
     def _find(self, key: Hashable) -> Variant | None:
         with self._lock:

@@ -16,6 +16,7 @@ from collections import Counter
 from pathlib import Path
 
 import torch
+from eager import poisoned
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils import _pytree as pytree
 
@@ -71,11 +72,11 @@ def copies(tensors):
 
 def check(actual, expected, exact):
     """Integers must be equal. A float may also differ by as much as eager itself is off."""
-    is_float = isinstance(expected, torch.Tensor) and expected.is_floating_point()
-    if not is_float or expected.layout != torch.strided:
-        torch.testing.assert_close(actual, expected, equal_nan=True) if isinstance(
-            expected, torch.Tensor | float | complex
-        ) else torch.testing.assert_close(actual == expected, True)
+    if not isinstance(expected, torch.Tensor | float | complex):
+        assert actual == expected
+        return
+    if not (torch.is_tensor(expected) and expected.is_floating_point()) or expected.is_sparse:
+        torch.testing.assert_close(actual, expected, equal_nan=True)
         return
     relative = TOLERANCES.get(expected.dtype, 1e-4)
     try:
@@ -101,7 +102,8 @@ def run_sample(op, sample, options):
         compiled = mlirpipe.compile(function, copies(tensors), **options)
     except mlirpipe.Error as error:
         return "not captured", str(error)
-    actual = call(compiled, copies(tensors))
+    with poisoned():
+        actual = call(compiled, copies(tensors))
     summary = compiled.summary
     reasons = [record.reason for record in summary.fallbacks]
     if faults := [reason for reason in reasons if reason.startswith("compiler fault")]:
@@ -176,7 +178,8 @@ def warm_up(**options):
     """Imports and caches are then inherited by each fork."""
     torch.set_num_threads(1)
     inputs = (torch.randn(3, 3),)
-    mlirpipe.compile(lambda x: (x @ x.add_(1)).softmax(0), inputs, **options)(*inputs)
+    with poisoned():
+        mlirpipe.compile(lambda x: (x @ x.add_(1)).softmax(0), inputs, **options)(*inputs)
 
 
 def tally(results, dtype):

@@ -1,11 +1,22 @@
 """Compares compiled programs with eager PyTorch."""
 
 import copy
+from contextlib import contextmanager
 
 import torch
 
 import mlirpipe
 from mlirpipe.runtime.runner import Arguments
+
+
+@contextmanager
+def poisoned():
+    """New tensors start as NaN or the greatest integer, so an element left unwritten shows."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 def tensors_in(value):
@@ -31,7 +42,8 @@ def check(model, *args, fallback=False, options=None, **tolerances):
     """Compile, run and compare. By default nothing may fall back."""
     compiled = mlirpipe.compile(model, args, fallback=fallback, **(options or {}))
     assert not [op for op in compiled.summary.fallbacks if op.reason.startswith("compiler fault")]
-    actual = compiled(*copy.deepcopy(args))
+    with poisoned():
+        actual = compiled(*copy.deepcopy(args))
     with torch.no_grad():
         assert_same(actual, model(*copy.deepcopy(args)), **tolerances)
     return compiled

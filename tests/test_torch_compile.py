@@ -227,7 +227,8 @@ def test_ten_thousand_calls_leak_nothing(through_dynamo):
         for _ in range(calls):
             compiled(x)
         gc.collect()
-        return resident_bytes(), len(gc.get_objects())
+        objects = len(gc.get_objects())
+        return resident_bytes(), objects
 
     (memory, objects), (memory_after, objects_after) = usage_after(1000), usage_after(10_000)
     assert memory_after - memory < 2**18

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
 from mlirpipe.errors import CompileError
 from mlirpipe.passes.graph import scalar
@@ -20,7 +21,6 @@ DTYPES = {
     "f64": torch.float64,
 }
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
-Tensor = torch.Tensor
 
 
 def _unsigned(x: Tensor) -> Tensor:

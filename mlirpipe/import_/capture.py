@@ -8,7 +8,7 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch._export.utils import _check_input_constraints_for_graph
@@ -25,7 +25,7 @@ from mlirpipe.runtime.program import Signature
 from mlirpipe.runtime.runner import Arguments
 from mlirpipe.runtime.structure import contents, flatten, flatten_contents, unflatten
 
-Model = torch.nn.Module | Callable[..., Any] | ExportedProgram
+Model: TypeAlias = torch.nn.Module | Callable[..., Any] | ExportedProgram
 
 
 def example_arguments(model: Model, args: Any, kwargs: dict[str, Any] | None) -> Arguments:

@@ -153,7 +153,7 @@ def _lower_apart(module: ir.Module) -> str:
     """In a child process, because Torch-MLIR aborts or hangs on some valid ops."""
 
     @pebble.concurrent.process(
-        timeout=_LOWERING_SECONDS, context=multiprocessing.get_context("fork")
+        timeout=_LOWERING_SECONDS, mp_context=multiprocessing.get_context("fork")
     )
     def work() -> str:
         lower(module, _TO_TORCH, TO_LINALG)

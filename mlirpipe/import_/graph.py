@@ -160,7 +160,7 @@ class _Copier:
     def __init__(self, name_scope: ScopeNamer, specialise: bool) -> None:
         self.graph = fx.Graph()
         self.name_scope = name_scope
-        self.fake_mode = FakeTensorMode() if specialise else None
+        self.fake_mode: Any = FakeTensorMode() if specialise else None
 
     def placeholder(self, value: Any) -> fx.Node:
         node = self.graph.placeholder("value")

@@ -11,12 +11,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from mlirpipe.import_ import linalg_ops
 from mlirpipe.import_.element_types import DTYPES, dtype_name
 
 aten = torch.ops.aten
-Tensor = torch.Tensor
 Number = bool | int | float
 
 _serials = itertools.count()

@@ -29,7 +29,7 @@ from mlirpipe.runtime.program import (
     RunPlan,
     TensorSpec,
 )
-from mlirpipe.runtime.summary import Summary
+from mlirpipe.runtime.summary import OpRecord, Summary
 
 aten = torch.ops.aten
 _PLAIN_CONTROL_FLOW = ("higher_order.cond", "higher_order.while_loop")
@@ -149,8 +149,9 @@ class _Builder:
         # `reshape` is `view` where the strides allow, and still works if they are not as traced.
         is_view = node.target in (aten.view.default, aten._unsafe_view.default)
         function = aten.reshape.default if is_view else node.target
-        result = self._append(function, *map_aggregate((node.args, node.kwargs), encode))
-        self._registers[node] = result.number
+        args, kwargs = map_aggregate((node.args, node.kwargs), encode)
+        record = self._delegation.record(node) if node in self._delegation.reasons else None
+        self._registers[node] = self._append(function, args, kwargs, record).number
 
     def _body(self, graph: Graph, owner: str) -> Program:
         refusal = None if owner in _PLAIN_CONTROL_FLOW else f"it is inside {owner}"
@@ -158,9 +159,13 @@ class _Builder:
         self._bodies.append(program.summary)
         return program
 
-    def _append(self, function: Any, args: Any, kwargs: Any = ()) -> Register:
+    def _append(
+        self, function: Any, args: Any, kwargs: Any = (), record: OpRecord | None = None
+    ) -> Register:
         result = next(self._numbers)
-        self._instructions.append(CallOp(_operator(function), tuple(args), dict(kwargs), result))
+        self._instructions.append(
+            CallOp(_operator(function), tuple(args), dict(kwargs), result, record)
+        )
         return Register(result)
 
     def _operand(self, node: fx.Node) -> Register:

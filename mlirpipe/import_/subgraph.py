@@ -89,7 +89,9 @@ class _Lowering:
 
     def result(self, node: fx.Node) -> ir.Value:
         if 0 in spec(node).shape:
-            return self._emit(Value(*spec(node)[:2], linalg_ops.full, (0,)), {}, node)
+            return self._emit(
+                Value(spec(node).shape, spec(node).dtype, linalg_ops.full, (0,)), {}, node
+            )
         value = self.operand(node, node)
         order = memory_order(spec(node)) if self._follows_memory else None
         return value if order is None else self._permute(value, spec(node).dtype, order, node)

@@ -11,7 +11,7 @@ import torch
 
 from mlirpipe.runtime.plan import Plan
 from mlirpipe.runtime.structure import Container, Structure, describe
-from mlirpipe.runtime.summary import Summary
+from mlirpipe.runtime.summary import OpRecord, Summary
 
 
 class TensorSpec(NamedTuple):
@@ -74,6 +74,8 @@ class CallOp:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     result: int
+    record: OpRecord | None = None
+    """None for what only moves data about: views, copies and picking one of several results."""
 
 
 @dataclass(frozen=True)

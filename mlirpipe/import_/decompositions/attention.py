@@ -4,12 +4,13 @@ import math
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from mlirpipe.import_ import primitives as p
 from mlirpipe.import_.decompositions.contractions import batch_product
 from mlirpipe.import_.decompositions.reductions import reduce
 from mlirpipe.import_.decompositions.table import decomposes, widen
-from mlirpipe.import_.primitives import Tensor, Unsupported, aten
+from mlirpipe.import_.primitives import Unsupported, aten
 
 
 def _for_each_head(shared: Tensor, query: Tensor) -> Tensor:

@@ -5,11 +5,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from mlirpipe.import_ import primitives as p
 from mlirpipe.import_.decompositions.table import decomposes, per_dimension, rounds_once
 from mlirpipe.import_.decompositions.views import pad, spread
-from mlirpipe.import_.primitives import Number, Tensor, aten
+from mlirpipe.import_.primitives import Number, aten
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:

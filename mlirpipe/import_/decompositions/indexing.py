@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from mlirpipe.import_ import primitives as p
 from mlirpipe.import_.decompositions.pointwise import as_tensor, common_dtype
 from mlirpipe.import_.decompositions.reductions import PAIRWISE, combiner, reduce
 from mlirpipe.import_.decompositions.table import axis, decomposes, widen, with_size
-from mlirpipe.import_.primitives import Number, Tensor, Unsupported, aten
+from mlirpipe.import_.primitives import Number, Unsupported, aten
 
 Indices = Sequence[Tensor | None]
 

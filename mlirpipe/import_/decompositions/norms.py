@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from mlirpipe.import_ import primitives as p
 from mlirpipe.import_.decompositions.reductions import accurate_sum, mean_over, reduce
 from mlirpipe.import_.decompositions.table import axis, decomposes, widen
-from mlirpipe.import_.primitives import Tensor, Unsupported, aten
+from mlirpipe.import_.primitives import Unsupported, aten
 
 
 def _shifted(tensor: Tensor, dim: int) -> tuple[Tensor, list[int]]:
@@ -103,7 +104,7 @@ def frozen_batch_norm(
 ) -> tuple[Tensor, ...]:
     """The scale and shift depend on the weights alone, so they can be folded."""
     wide = widen(tensor)
-    scale = _affine((p.cast(variance, wide.dtype) + eps).rsqrt(), weight, None)
+    scale = _affine(torch.rsqrt(p.cast(variance, wide.dtype) + eps), weight, None)
     shift = _affine(-p.cast(mean, wide.dtype) * scale, None, bias)
     result = wide * _by_channel(scale, tensor) + _by_channel(shift, tensor)
     nothing = p.full([0], 0, tensor.dtype)
@@ -157,5 +158,5 @@ def batch_norm_without_statistics(
 
 @decomposes(aten.batch_norm)
 def batch_norm_result(*args: Any) -> Tensor:
-    *args, _use_cudnn = args
-    return batch_norm(*args)[0]
+    """The last argument only says whether cuDNN may be used."""
+    return batch_norm(*args[:-1])[0]

@@ -3,9 +3,10 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
+from torch import Tensor
 from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
 
 from mlirpipe.import_ import linalg_ops
@@ -13,7 +14,6 @@ from mlirpipe.import_.decompositions.table import decomposes, rounds_once
 from mlirpipe.import_.element_types import compute_dtype
 from mlirpipe.import_.primitives import (
     Number,
-    Tensor,
     aten,
     cast,
     checked,
@@ -23,7 +23,7 @@ from mlirpipe.import_.primitives import (
     value_of,
 )
 
-Operand = Tensor | Number
+Operand: TypeAlias = Tensor | Number
 
 
 def common_dtype(*operands: Operand, to_float: bool = False) -> torch.dtype:

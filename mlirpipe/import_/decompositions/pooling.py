@@ -7,13 +7,14 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from mlirpipe.import_ import linalg_ops
 from mlirpipe.import_ import primitives as p
 from mlirpipe.import_.decompositions.reductions import combiner, mean_over, reduce
 from mlirpipe.import_.decompositions.table import decomposes, per_dimension, widen
 from mlirpipe.import_.decompositions.views import pad
-from mlirpipe.import_.primitives import Tensor, aten
+from mlirpipe.import_.primitives import aten
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,8 @@ def _slides(
     columns = (
         per_dimension(item, rank) for item in (window, strides or window, padding, dilations)
     )
-    return [_Slide(*row, ceil_mode) for row in zip(tensor.shape[-rank:], *columns, strict=True)]
+    rows = zip(tensor.shape[-rank:], *columns, [ceil_mode] * rank, strict=True)
+    return [_Slide(*row) for row in rows]
 
 
 def _pool(kind: str, wide: Tensor, slides: list[_Slide]) -> Tensor:

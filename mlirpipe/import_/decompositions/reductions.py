@@ -6,12 +6,13 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from mlirpipe.import_ import linalg_ops
 from mlirpipe.import_ import primitives as p
 from mlirpipe.import_.decompositions.table import axis, decomposes, widen
 from mlirpipe.import_.decompositions.views import pad_dimension
-from mlirpipe.import_.primitives import Number, Tensor, aten
+from mlirpipe.import_.primitives import Number, aten
 
 Dims = int | Sequence[int] | None
 
@@ -45,7 +46,7 @@ def reduce(kind: str, tensor: Tensor, dims: Sequence[int]) -> Tensor:
         return p.full(shape, identity, tensor.dtype)
     if shape == list(tensor.shape):
         return p.same(tensor)
-    call = (linalg_ops.reduce, tensor, list(dims), op, identity)
+    call: Any = (linalg_ops.reduce, tensor, list(dims), op, identity)
     if kind == "sum" and tensor.is_floating_point():
         call = (aten.sum.dim_IntList, tensor, list(dims), True, None)
     return p.emit(*call, shape=shape, dtype=tensor.dtype, flops=tensor.numel())

@@ -1,11 +1,12 @@
 """Sorting short rows, and the ops that pick from a sorted row."""
 
 import torch
+from torch import Tensor
 
 from mlirpipe.import_ import primitives as p
 from mlirpipe.import_.decompositions.reductions import first_true
 from mlirpipe.import_.decompositions.table import axis, decomposes, with_size
-from mlirpipe.import_.primitives import Tensor, Unsupported, aten
+from mlirpipe.import_.primitives import Unsupported, aten
 
 _LONGEST_ROW = 128
 

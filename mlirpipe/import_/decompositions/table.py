@@ -5,10 +5,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 from torch._ops import OpOverload, OpOverloadPacket
 
 from mlirpipe.import_.element_types import compute_dtype
-from mlirpipe.import_.primitives import Tensor, aten, cast
+from mlirpipe.import_.primitives import aten, cast
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch._prims_common import infer_size
 
 from mlirpipe.import_ import linalg_ops
 from mlirpipe.import_ import primitives as p
 from mlirpipe.import_.decompositions.pointwise import as_tensor, common_dtype
 from mlirpipe.import_.decompositions.table import axis, decomposes, with_size
-from mlirpipe.import_.primitives import Number, Tensor, Unsupported, aten
+from mlirpipe.import_.primitives import Number, Unsupported, aten
 
 prims = torch.ops.prims
 
@@ -251,7 +252,7 @@ def as_strided(
     tensor: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int | None = None
 ) -> Tensor:
     """Only for decompositions: they take strides from traced tensors, which are contiguous."""
-    place = p.full([], offset or 0, torch.int64)
+    place: Tensor = p.full([], offset or 0, torch.int64)
     for dim, (size, stride) in enumerate(zip(shape, strides, strict=True)):
         place = place + p.positions(size, dim, len(shape)) * stride
     return p.lookup(tensor.flatten(), [place], shape)
@@ -292,7 +293,7 @@ def ones_like(tensor: Tensor, **options: Any) -> Tensor:
 @decomposes(aten.arange)
 def arange(*bounds: Number, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
     start, end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
-    steps = p.iota(max(math.ceil((end - start) / step), 0))
+    steps: Tensor = p.iota(max(math.ceil((end - start) / step), 0))
     if any(isinstance(bound, float) for bound in bounds):
         steps = p.cast(steps, torch.float64)
     steps = steps if step == 1 else steps * step
