@@ -1,7 +1,9 @@
 """The CPU as a `Target`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
+from typing import Any
 
 from torch_mlir import ir
 
@@ -18,7 +20,9 @@ from mlirpipe.runtime.plan import CPU_ENTRY, Executor, KernelCode, Plan
 @dataclass(frozen=True)
 class CpuTarget:
     cpu: str = NATIVE
-    name = "cpu"
+    name = device = "cpu"
+    is_estimated = False
+    data_sheet = None
 
     @property
     def features(self) -> tuple[str, ...]:
@@ -56,6 +60,9 @@ class CpuTarget:
     def executor(self, plan: Plan) -> Executor:
         # The executor needs torch, which `mlirpipe-opt` starts without.
         return import_module("mlirpipe.runtime.cpu").CpuExecutor(plan)
+
+    def estimate(self, plan: Plan, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[float]:
+        return self.executor(plan).time_steps(inputs, outputs)
 
 
 @register_pass("mlirpipe-to-cpu", anchor="builtin.module")

@@ -1,6 +1,8 @@
 """What the compiler and the tuner need to know of a machine."""
 
-from typing import Protocol
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 from torch_mlir import ir
 
@@ -10,6 +12,23 @@ from mlirpipe.passes.fuse import Fuse
 from mlirpipe.passes.outline import FoldConstants, MergeKernels, OutlineKernels
 from mlirpipe.passes.pipeline import Pipeline
 from mlirpipe.runtime.plan import Executor, KernelCode, Plan
+
+
+@dataclass(frozen=True)
+class Peaks:
+    """The most that a whole machine does in a second."""
+
+    flops_per_second: float
+    """In f32."""
+    half_flops_per_second: float
+    """In products of f16 or bf16 matrices."""
+    bytes_per_second: float
+    """From main memory."""
+    cache_bytes_per_second: float
+    cache_bytes: int
+    """The size of the last cache before main memory."""
+    measured: bool
+    """False if these come from a data sheet."""
 
 
 class Target(Protocol):
@@ -31,6 +50,18 @@ class Target(Protocol):
     def hardware(self) -> str:
         """The model of the CPU or GPU, which timings depend on."""
 
+    @property
+    def device(self) -> str:
+        """The torch device of the tensors that its executors take."""
+
+    @property
+    def is_estimated(self) -> bool:
+        """Whether the hardware is absent, so that times can only be estimated."""
+
+    @property
+    def data_sheet(self) -> Peaks | None:
+        """None if the peaks have to be measured."""
+
     def pipeline(self) -> Pipeline:
         """`kernel_forming_passes()`, then a schedule, then the lowering."""
 
@@ -41,6 +72,9 @@ class Target(Protocol):
         """That module as `llvm` or `asm`, and on a GPU also as `gpu` or `ptx`."""
 
     def executor(self, plan: Plan) -> Executor: ...
+
+    def estimate(self, plan: Plan, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[float]:
+        """The seconds of each step, as quickly as can be had. It need not fill `outputs`."""
 
 
 def kernel_forming_passes() -> Pipeline:
