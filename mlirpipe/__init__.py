@@ -10,6 +10,7 @@ __version__ = "0.1.0"
 # Loaded on first use: `mlirpipe-opt` starts without torch, and `load` works without MLIR.
 _HOMES = {
     "compile": "mlirpipe.api",
+    "load": "mlirpipe.loading",
     "summaries": "mlirpipe.variants",
     "import_model": "mlirpipe.import_.whole_module",
     "Pipeline": "mlirpipe.passes.pipeline",

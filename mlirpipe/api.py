@@ -10,8 +10,10 @@ import torch
 from mlirpipe.errors import CompileError, InputError
 from mlirpipe.import_.capture import Model, capture, example_arguments, root_module
 from mlirpipe.passes.pipeline import Pipeline
+from mlirpipe.report.profile import Profile, profile_program
 from mlirpipe.runtime.program import TensorSpec, describe_call
 from mlirpipe.runtime.runner import Arguments
+from mlirpipe.runtime.saved import Saved, write_saved
 from mlirpipe.runtime.summary import Summary
 from mlirpipe.variants import ModelCompiler, Options, Variant, VariantCache, compiling
 
@@ -69,9 +71,27 @@ class Compiled:
         arguments = Arguments.of(args, kwargs)
         return self._variant(arguments).runner.call(arguments)
 
+    def profile(self, *args: Any, **kwargs: Any) -> Profile:
+        """Time each kernel and fallback op of a call. The inputs and buffers stay as they are."""
+        arguments = Arguments.of(args, kwargs)
+        variant = self._variant(arguments)
+        executor_for = None if self._compiler.options.emulate else variant.target.executor
+        target, modules = variant.target.name, variant.modules
+        return profile_program(
+            self._name, variant.program, arguments, target, executor_for, modules
+        )
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write one file for `mlirpipe.load`, with each shape that has been compiled so far."""
+        programs = [variant.program for variant in (self._first, *self._others.values())]
+        write_saved(path, Saved(self._name, self._first.target.name, programs))
+
     def __repr__(self) -> str:
-        name = getattr(self._model, "__name__", type(self._model).__name__)
-        return f"<mlirpipe.Compiled {name}{self._expected()}>"
+        return f"<mlirpipe.Compiled {self._name}{self._expected()}>"
+
+    @property
+    def _name(self) -> str:
+        return getattr(self._model, "__name__", type(self._model).__name__)
 
     def _variant(self, arguments: Arguments) -> Variant:
         key = _shapes(arguments)

@@ -5,10 +5,8 @@ import importlib.util
 import inspect
 import logging
 import sys
-import traceback
 import zipfile
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -20,10 +18,9 @@ from torch.export.passes import move_to_device_pass
 
 from mlirpipe import targets
 from mlirpipe.cli.hugging_face import load_pretrained
-from mlirpipe.cli.terminal import progress
-from mlirpipe.errors import Error, InputError
+from mlirpipe.cli.terminal import progress, users_code
+from mlirpipe.errors import InputError
 from mlirpipe.import_.capture import call_arguments, example_arguments, root_module
-from mlirpipe.import_.scopes import user_line
 from mlirpipe.runtime.runner import Arguments
 
 _FORMS = "MODEL is model.pt2, file.py:function or hf:NAME"
@@ -41,6 +38,12 @@ class Example:
     @cached_property
     def eager(self) -> Callable[..., Any]:
         return self.model.module() if isinstance(self.model, ExportedProgram) else self.model
+
+    @property
+    def dtypes(self) -> set[torch.dtype]:
+        """Those of its weights."""
+        root = root_module(self.eager)
+        return set() if root is None else {weight.dtype for weight in root.parameters()}
 
     def fresh_inputs(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Copies of `args` and `kwargs`, since a model may change them."""
@@ -65,20 +68,6 @@ def load_model(arguments: argparse.Namespace, on_device: bool = True) -> Example
         if wants_gpu and torch.cuda.is_available():
             model, tensors = _on_gpu(model), [tensor.cuda() for tensor in tensors]
     return Example(name, model, *call_arguments(inputs, tensors, []))
-
-
-@contextmanager
-def users_code(failure: str) -> Iterator[None]:
-    """Reports in one line whatever the user's code, or a library that reads their files, raises."""
-    try:
-        yield
-    except Error:
-        raise
-    except (Exception, SystemExit) as error:
-        cause = next(iter(str(error).strip().splitlines()), "")
-        file, line = user_line("".join(traceback.format_tb(error.__traceback__)))
-        place = f" ({file}:{line})" if file and not file.startswith(("<", sys.prefix)) else ""
-        raise InputError(f"{failure}: {type(error).__name__}: {cause}{place}") from error
 
 
 def _load(name: str, shapes: Sequence[tuple[int, ...]]) -> tuple[Any, Arguments]:

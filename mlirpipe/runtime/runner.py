@@ -11,6 +11,7 @@ from torch.fx.node import map_aggregate
 from mlirpipe.errors import InputError
 from mlirpipe.runtime.plan import Executor, Plan
 from mlirpipe.runtime.program import CallOp, Operator, Program, Register, RunPlan
+from mlirpipe.runtime.stepping import visible_to_profiler
 from mlirpipe.runtime.structure import Structure, flatten, refill, unflatten
 
 _Step = Callable[[dict[int, Any]], None]
@@ -93,7 +94,7 @@ class Runner:
                     )
 
     def _plan_step(self, instruction: RunPlan) -> _Step:
-        run = self._executor_for(instruction.plan).run
+        run = visible_to_profiler(instruction.plan, self._executor_for)
         reads = [(buffer.register, buffer.order) for buffer in instruction.inputs]
 
         def step(registers: dict[int, Any]) -> None:

@@ -1,0 +1,66 @@
+"""Gets a runnable program for MODEL: compiled now, or loaded with no compiler."""
+
+import argparse
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+import mlirpipe
+from mlirpipe.cli.options import compile_keywords
+from mlirpipe.cli.terminal import progress
+from mlirpipe.errors import InputError
+
+if TYPE_CHECKING:
+    from mlirpipe.cli.models import Example
+
+
+@dataclass(frozen=True)
+class Prepared:
+    compiled: Any
+    target: str
+    seconds: float
+    """That compiling or loading took."""
+    fresh_inputs: Callable[[], tuple[tuple[Any, ...], dict[str, Any]]]
+    example: "Example | None"
+    """None for a saved program."""
+
+
+def prepare(arguments: argparse.Namespace) -> Prepared:
+    if arguments.model.endswith(".mlp") and not arguments.model.startswith("hf:"):
+        return _load_saved(arguments)
+    return compile_example(import_module("mlirpipe.cli.models").load_model(arguments), arguments)
+
+
+def compile_example(example: "Example", arguments: argparse.Namespace) -> Prepared:
+    start = time.perf_counter()
+    with progress("Compiling"):
+        compiled = mlirpipe.compile(
+            example.model, example.args, example.kwargs, **compile_keywords(arguments)
+        )
+    return Prepared(
+        compiled,
+        compiled._first.target.name,
+        time.perf_counter() - start,
+        example.fresh_inputs,
+        example,
+    )
+
+
+def _load_saved(arguments: argparse.Namespace) -> Prepared:
+    for option in ("shape", "dtype", "database", "no_fallback"):
+        if getattr(arguments, option):
+            flag = "--" + option.replace("_", "-")
+            raise InputError(f"{flag} applies to compiling, and {arguments.model} is compiled")
+    if arguments.threads:
+        torch.set_num_threads(arguments.threads)
+    start = time.perf_counter()
+    with progress(f"Loading {arguments.model}"):
+        loaded = mlirpipe.load(arguments.model, emulate=arguments.emulate)
+    seconds = time.perf_counter() - start
+    if arguments.target not in ("auto", loaded.target, "cpu" if loaded.target == "cpu" else "cuda"):
+        raise InputError(f"{arguments.model} was built for {loaded.target}, not {arguments.target}")
+    return Prepared(loaded, loaded.target, seconds, loaded.example_inputs, None)

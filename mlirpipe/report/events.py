@@ -1,0 +1,202 @@
+"""Times each kernel and each fallback op of a program."""
+
+import dataclasses
+import statistics
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from importlib import import_module
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from mlirpipe.errors import OutOfRangeError
+from mlirpipe.runtime.plan import Executor, Plan, Step
+from mlirpipe.runtime.program import CallOp, Program, Register
+from mlirpipe.runtime.runner import Runner
+
+_SECONDS, _FEWEST_RUNS, _MOST_RUNS = 1.0, 5, 200
+_SAMPLED_ABOVE_FLOPS, _SAMPLED_BLOCKS = 1e9, 4
+
+Tensors = Sequence[torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Event:
+    """One call of a kernel, or of an op that PyTorch runs."""
+
+    name: str
+    scopes: tuple[str, ...]
+    """The event counts under the first, which does most of its work."""
+    seconds: float
+    flops: int | None
+    bytes: int
+    plan: Plan | None = field(default=None, repr=False)
+    """None for a fallback."""
+    weight_bytes: int = 0
+    """The part of `bytes` that is weights."""
+    counts: dict[str, int] = field(default_factory=dict)
+    """What the emulator and the assembler say of a GPU kernel."""
+
+    @property
+    def scope(self) -> str:
+        return self.scopes[0] if self.scopes else ""
+
+
+def measure(
+    program: Program, executor_for: Callable[[Plan], Executor], inputs: Tensors
+) -> list[Event]:
+    """The events of one call, each with its median time over about a second of calls."""
+    recorder = _Recorder(program, lambda plan: _timer(plan, executor_for(plan)))
+    recorder.record(inputs)
+    runs, deadline = [], time.perf_counter() + _SECONDS
+    while len(runs) < _FEWEST_RUNS or (len(runs) < _MOST_RUNS and time.perf_counter() < deadline):
+        runs.append(recorder.record(inputs))
+    # A branch on random numbers may take another path each time, so positions would not match.
+    samples: dict[Hashable, list[float]] = defaultdict(list)
+    for run in runs:
+        for key, event in run.items():
+            samples[key].append(event.seconds)
+    return [
+        dataclasses.replace(event, seconds=statistics.median(samples[key]))
+        for key, event in runs[0].items()
+    ]
+
+
+def estimate(program: Program, inputs: Tensors) -> list[Event]:
+    """The events of one call in the emulator. A large program runs only a sample of its blocks."""
+    flops = sum(step.flops or 0 for plan in program.plans for step in plan.steps)
+    # Sampling leaves values unwritten, and neither PyTorch's ops nor checks may depend on those.
+    may_sample = flops > _SAMPLED_ABOVE_FLOPS and not program.summary.fallbacks
+
+    def run(blocks: int | None) -> list[Event]:
+        recorder = _Recorder(program, lambda plan: _estimator(plan, blocks))
+        return list(recorder.record(inputs).values())
+
+    try:
+        return run(_SAMPLED_BLOCKS if may_sample else None)
+    except OutOfRangeError:
+        if not may_sample:
+            raise
+        return run(None)
+
+
+_Observer = Callable[[Tensors, Tensors], list[Event]]
+"""Runs a plan, and returns an event for each step."""
+
+
+def _timer(plan: Plan, executor: Executor) -> _Observer:
+    untimed = [_kernel_event(plan, step) for step in plan.steps]
+
+    def run(inputs: Tensors, outputs: Tensors) -> list[Event]:
+        times = zip(untimed, executor.time_steps(inputs, outputs), strict=True)
+        return [dataclasses.replace(event, seconds=seconds) for event, seconds in times]
+
+    return run
+
+
+def _estimator(plan: Plan, sampled_blocks: int | None) -> _Observer:
+    def event(report: Any) -> Event:
+        resources = {"registers": report.registers, "spill_bytes": report.spill_bytes}
+        return dataclasses.replace(
+            _kernel_event(plan, report.step),
+            seconds=report.estimated_seconds,
+            counts=dataclasses.asdict(report.counts) | resources,
+        )
+
+    emulate_steps = import_module("mlirpipe.gpu.executors").emulate_steps
+    return lambda *tensors: list(map(event, emulate_steps(plan, *tensors, sampled_blocks)))
+
+
+def _kernel_event(plan: Plan, step: Step) -> Event:
+    code = plan.kernels[step.kernel]
+    results = step.writes[: len(step.writes) - len(code.workspace_bytes)]
+    written = sum(slot.nbytes for slot in results)
+    # A kernel that checks indices looks rows up, and reads no more of a table than it writes.
+    read = [(s.space, min(s.nbytes, written) if code.checks else s.nbytes) for s in step.reads]
+    weights = sum(nbytes for space, nbytes in read if space == "weight")
+    moved = written + sum(nbytes for _, nbytes in read)
+    return Event(step.kernel, step.scopes, 0.0, step.flops, moved, plan, weights)
+
+
+class _Recorder(Runner):
+    """Runs a program on copies of whatever it writes to, and keeps the events."""
+
+    def __init__(self, program: Program, observer_for: Callable[[Plan], _Observer]) -> None:
+        self._events: dict[Hashable, Event] = {}
+        self._visits: Counter[Hashable] = Counter()
+        self._seconds_in_plans = 0.0
+        self._observer_for = observer_for
+        self._on_gpu = any(spec and spec.device.type == "cuda" for spec in program.inputs)
+        super().__init__(with_own_state(program), self._observed)
+
+    def record(self, inputs: Tensors) -> dict[Hashable, Event]:
+        self._events, self._visits = {}, Counter()
+        written = self.program.written_inputs
+        self.run([x.clone() if n in written else x for n, x in enumerate(inputs)])
+        return self._events
+
+    def _add(self, place: Hashable, event: Event) -> None:
+        self._visits[place] += 1
+        self._events[place, self._visits[place]] = event
+
+    def _clock(self) -> float:
+        """It stands still while a plan runs, so a branch or loop is not charged for its body."""
+        if self._on_gpu:
+            torch.cuda.synchronize()
+        return time.perf_counter() - self._seconds_in_plans
+
+    def _observed(self, plan: Plan) -> Any:
+        observe = self._observer_for(plan)
+
+        def run(inputs: Tensors, outputs: Tensors) -> None:
+            start = self._clock()
+            for position, event in enumerate(observe(inputs, outputs)):
+                self._add((id(plan), position), event)
+            self._seconds_in_plans += self._clock() - start
+
+        return SimpleNamespace(run=run)
+
+    def _op_step(self, instruction: CallOp) -> Callable[[dict[int, Any]], None]:
+        step, record = super()._op_step(instruction), instruction.record
+        if instruction.operator.name.endswith(":getitem"):
+            return step
+        scopes, flops = ((record.scope,), record.flops) if record else ((), 0)
+
+        def timed(registers: dict[int, Any]) -> None:
+            start = self._clock()
+            step(registers)
+            seconds = self._clock() - start
+            moved = _bytes_moved(instruction, registers)
+            self._add(
+                id(instruction), Event(instruction.operator.name, scopes, seconds, flops, moved)
+            )
+
+        return timed
+
+
+def _bytes_moved(instruction: CallOp, registers: dict[int, Any]) -> int:
+    def tensors(value: Any) -> list[torch.Tensor]:
+        leaves = (leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor))
+        return [leaf for leaf in leaves if leaf.layout == torch.strided]
+
+    operands = tree_leaves((instruction.args, instruction.kwargs))
+    read = tensors([registers[arg.number] for arg in operands if isinstance(arg, Register)])
+    sources = {tensor.untyped_storage().data_ptr() for tensor in read}
+    results = tensors(registers[instruction.result])
+    is_view = all(tensor.untyped_storage().data_ptr() in sources for tensor in results)
+    return 0 if is_view else sum(tensor.nbytes for tensor in read + results)
+
+
+def with_own_state(program: Program) -> Program:
+    """A program that updates copies of this one's buffers."""
+    calls = [item for item in program.instructions if isinstance(item, CallOp)]
+    written = {call.args[0] for call in calls if call.operator.name == "aten.copy_.default"}
+    constants = {
+        number: tensor.clone() if Register(number) in written else tensor
+        for number, tensor in program.constants.items()
+    }
+    return dataclasses.replace(program, constants=constants)

@@ -1,0 +1,65 @@
+"""The least time that a machine needs for an event's flops and bytes."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from mlirpipe import targets
+from mlirpipe.passes.target import Peaks
+from mlirpipe.report import text
+from mlirpipe.report.events import Event
+from mlirpipe.runtime.program import Program
+from mlirpipe.tuning.peaks import peaks_of
+
+
+@dataclass(frozen=True)
+class Roofline:
+    hardware: str
+    peaks: Peaks
+    weights_stay_in_cache: bool
+
+    def least_seconds(self, event: Event) -> float:
+        """Only what cannot stay in the cache from one use to the next must come from memory."""
+        activations = event.bytes - event.weight_bytes
+        from_memory = 0 if self.weights_stay_in_cache else event.weight_bytes
+        from_memory += activations if activations > self.peaks.cache_bytes else 0
+        return max(
+            (event.flops or 0) / self._flop_rate(event),
+            from_memory / self.peaks.bytes_per_second,
+            event.bytes / self.peaks.cache_bytes_per_second,
+        )
+
+    def _flop_rate(self, event: Event) -> float:
+        if event.plan is None or event.plan.target == "cpu":
+            return self.peaks.flops_per_second
+        kernel = event.plan.kernels[event.name]
+        if b".tf32" in kernel.code or (kernel.library and kernel.library.tf32):
+            return self.peaks.half_flops_per_second / 2
+        if b"mma.sync" in kernel.code or (kernel.library and "16" in kernel.library.dtype):
+            return self.peaks.half_flops_per_second
+        return self.peaks.flops_per_second
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"hardware": self.hardware, **dataclasses.asdict(self.peaks)}
+
+    def __str__(self) -> str:
+        peaks = self.peaks
+        rates = [text.amount(peaks.flops_per_second, "FLOP/s")]
+        if peaks.half_flops_per_second != peaks.flops_per_second:
+            rates.append(f"{text.amount(peaks.half_flops_per_second, 'FLOP/s')} on tensor cores")
+        rates.append(f"{text.amount(peaks.bytes_per_second, 'B/s')} from memory")
+        rates.append(f"{text.amount(peaks.cache_bytes_per_second, 'B/s')} from cache")
+        basis = "measured" if peaks.measured else "data sheet"
+        return f"{', '.join(rates)} ({basis}; {self.hardware})"
+
+
+def roofline_of(program: Program, target_name: str, emulate: bool) -> Roofline:
+    target = targets.resolve(target_name, emulate)
+    peaks, hardware = peaks_of(target), target.hardware
+    if target_name == "cpu":
+        threads = torch.get_num_threads()
+        hardware = f"{threads} thread{'s' * (threads != 1)} of {hardware}"
+    weights = {id(weight): weight.nbytes for plan in program.plans for weight in plan.weights}
+    return Roofline(hardware, peaks, sum(weights.values()) <= peaks.cache_bytes)
