@@ -5,9 +5,10 @@ from importlib import import_module
 
 from torch_mlir import ir
 
-from mlirpipe.errors import InputError
+from mlirpipe.errors import CompileError, InputError
 from mlirpipe.passes.context import walk
 from mlirpipe.passes.graph import functions
+from mlirpipe.passes.pipeline import Pipeline
 from mlirpipe.passes.target import Target
 
 
@@ -23,11 +24,23 @@ def resolve(name: str, emulate: bool = False) -> Target:
 
 def emit(module: ir.Module, kind: str) -> str:
     """Finish lowering a module from whatever stage it is at, and print it as `kind`."""
-    on_gpu = kind == "ptx" or bool(walk(module, "gpu.module"))
+    on_gpu = kind == "ptx" or bool(walk(module, "gpu.module", "gpu.launch"))
     target = resolve("sm_80" if on_gpu else "cpu")
-    if functions.functions(module) and not walk(module, "gpu.module"):
-        pipeline = target.pipeline()
-        is_buffered = any(op.name.startswith(("memref.", "llvm.")) for op in walk(module))
-        (pipeline[-1:] if is_buffered and not functions.kernels(module) else pipeline).run(module)
+    _remaining_stages(module, target.pipeline()).run(module)
+    if on_gpu and not walk(module, "gpu.module"):
+        raise CompileError("the module has no GPU kernel, and no linalg on tensors to make one of")
     with module.context, module.operation.location:
         return target.emit(module, kind)
+
+
+def _remaining_stages(module: ir.Module, pipeline: Pipeline) -> Pipeline:
+    ops = walk(module)[1:]
+    if walk(module, "gpu.module") or all(op.name.startswith("llvm.") for op in ops):
+        return Pipeline()
+    if functions.kernels(module):
+        entries = [op for entry in functions.entry_points(module) for op in walk(entry)]
+        if not any(op.name.startswith("linalg.") for op in entries):
+            return pipeline[-2:]  # The schedule passes over kernels that have had one.
+    values = (value for op in ops for value in (*op.operands, *op.results))
+    is_scheduled = any(isinstance(value.type, ir.MemRefType | ir.VectorType) for value in values)
+    return pipeline[-1:] if is_scheduled and not functions.kernels(module) else pipeline

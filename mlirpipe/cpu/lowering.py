@@ -1,11 +1,13 @@
 """From scheduled kernels to the LLVM dialect."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 
 from torch_mlir import ir
 from torch_mlir.dialects import cf, func, llvm, memref
 
 from mlirpipe.cpu import threads
+from mlirpipe.cpu.limits import compare_with_limits
 from mlirpipe.cpu.vector_math import approximate_math
 from mlirpipe.passes import bufferize, builder
 from mlirpipe.passes.context import body, run_upstream, walk
@@ -16,6 +18,11 @@ from mlirpipe.passes.registry import register_pass
 
 WORKSPACE, SCRATCH, CHECKS = "mlirpipe.workspace", "mlirpipe.scratch", "mlirpipe.checks"
 
+_FLOAT_ARITHMETIC = (
+    *("arith.addf", "arith.subf", "arith.mulf", "arith.divf", "arith.remf", "arith.negf"),
+    *("arith.maximumf", "arith.minimumf", "arith.maxnumf", "arith.minnumf"),
+    *("math.fma", "vector.fma", "vector.reduction"),
+)
 _TO_LLVM = (
     "scf-forall-to-for",
     "func.func(lower-vector-multi-reduction,lower-vector-mask)",
@@ -41,18 +48,21 @@ class LowerForCpu:
 
     A kernel then takes a pointer for each operand, result and workspace buffer, a status word,
     its thread's scratch memory, the thread's number and the number of threads. Any other function
-    takes a pointer for each operand and result, and calls its kernels on the calling thread.
+    takes a pointer for each tensor operand and result, and runs its kernels on the calling thread.
     Linalg ops that no schedule has handled become plain loops.
     """
 
     def run(self, module: ir.OpView) -> None:
         bufferize.bufferize(module)
         approximate_math(module)
+        compare_with_limits(module)
         _narrow_to_half_through_f32(module)
-        calls = walk(module, "func.call")
+        _compute_bf16_in_f32(module)
+        calls: dict[str, list[ir.Operation]] = defaultdict(list)
+        for call in walk(module, "func.call"):
+            calls[call.attributes["callee"].value].append(call)
         for kernel in functions.kernels(module):
-            name = builder.name_of(kernel)
-            _lower_kernel(kernel, [c for c in calls if c.attributes["callee"].value == name])
+            _lower_kernel(kernel, calls[builder.name_of(kernel)])
         if any(
             call.attributes["callee"].value == threads.BARRIER for call in walk(module, "func.call")
         ):
@@ -80,6 +90,26 @@ def _narrow_to_half_through_f32(module: ir.OpView) -> None:
                 wide = builder.create(op.name, single, [op.operands[0]])
                 op.result.replace_all_uses_with(builder.create("arith.truncf", result, [wide]))
             op.erase()
+
+
+def _compute_bf16_in_f32(module: ir.OpView) -> None:
+    """LLVM would do the same, but round each lane with a call."""
+
+    def is_bf16(kind: ir.Type) -> bool:
+        return isinstance(getattr(kind, "element_type", kind), ir.BF16Type)
+
+    def widened(value: ir.Value) -> ir.Value:
+        return builder.create("arith.extf", builder.like(value.type, "f32"), [value])
+
+    for op in walk(module, *_FLOAT_ARITHMETIC):
+        if not is_bf16(op.result.type):
+            continue
+        with ir.InsertionPoint(op), op.location:
+            attributes = {name: op.attributes[name] for name in op.attributes}
+            single = builder.like(op.result.type, "f32")
+            wide = builder.create(op.name, single, list(map(widened, op.operands)), **attributes)
+            op.result.replace_all_uses_with(builder.create("arith.truncf", op.result.type, [wide]))
+        op.erase()
 
 
 def _lower_kernel(kernel: ir.Operation, calls: list[ir.Operation]) -> None:

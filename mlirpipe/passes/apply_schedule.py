@@ -8,10 +8,12 @@ from torch_mlir import ir
 from torch_mlir.dialects.transform import interpreter
 
 from mlirpipe.errors import InputError
+from mlirpipe.passes.choices import current_record, fill_in
 from mlirpipe.passes.context import walk
 from mlirpipe.passes.locations import LocatedError, origin_of
 from mlirpipe.passes.parsing import parse_module
 from mlirpipe.passes.registry import register_pass
+from mlirpipe.passes.transform_ops import keeping_tracebacks
 
 
 @register_pass("mlirpipe-apply-schedule")
@@ -20,7 +22,8 @@ class ApplySchedule:
     """Apply a transform-dialect schedule that is kept apart from its payload.
 
     Give either `file` or `text`. Unlike `--transform-preload-library` followed by
-    `--transform-interpreter`, this can be used many times in one pipeline.
+    `--transform-interpreter`, this can be used many times in one pipeline. A knob with nothing
+    selected takes its first option, and the tuner searches the others.
     """
 
     text: str = field(default="", metadata={"help": "the schedule itself"})
@@ -40,10 +43,13 @@ class ApplySchedule:
                 break
         else:
             raise InputError(f"the schedule has no named sequence '@{self.entry_point}'")
-        try:
-            interpreter.apply_named_sequence(payload, sequence, sequence.parent)
-        except ValueError as error:
-            raise _located(str(error), payload) from None
+        fill_in(schedule)
+        current_record().scripts.append(str(schedule))
+        with keeping_tracebacks():
+            try:
+                interpreter.apply_named_sequence(payload, sequence, sequence.parent)
+            except ValueError as error:
+                raise _located(str(error), payload) from None
 
     def _source(self) -> str:
         if self.file is None:

@@ -15,6 +15,12 @@ from mlirpipe.passes.graph.dtypes import BYTES
 
 def bufferize(module: ir.OpView) -> None:
     """Turn tensors into memrefs, results into arguments, and leftover linalg ops into loops."""
+    for op in [op.operation for op in body(module).operations]:
+        if (
+            op.name == "transform.named_sequence"
+            or "transform.with_named_sequence" in op.attributes
+        ):
+            op.erase()  # A schedule that came in the same file has been applied by now.
     for function in functions.functions(module):
         marks = [
             {entry.name: entry.attr for entry in old}
@@ -24,6 +30,13 @@ def bufferize(module: ir.OpView) -> None:
             if isinstance(argument.type, ir.RankedTensorType):
                 mark["bufferization.writable"] = ir.BoolAttr.get(False)
         function.attributes["arg_attrs"] = ir.ArrayAttr.get(list(map(ir.DictAttr.get, marks)))
+    for op in walk(module, "linalg.generic"):
+        _keep_unwritten_elements(op)
+    for kernel in functions.kernels(module):
+        if attrs.OPAQUE in kernel.attributes:
+            run_upstream(kernel, "lower-affine")
+            for loop in walk(kernel, "scf.for"):
+                _carry_in_place(loop)
     run_upstream(
         module,
         "eliminate-empty-tensors",
@@ -40,7 +53,35 @@ def bufferize(module: ir.OpView) -> None:
     run_upstream(module, "convert-linalg-to-loops")
     for kernel in functions.kernels(module):
         if attrs.OPAQUE in kernel.attributes:
+            run_upstream(kernel, "buffer-hoisting", "buffer-loop-hoisting")
             _clamp_accesses(kernel)
+
+
+def _keep_unwritten_elements(op: ir.Operation) -> None:
+    """Upstream drops an init that the body does not read, even if it is written only in part."""
+    block, maps = body(op), list(linalg.get_indexing_maps(op))
+    terminator = block.operations[len(block.operations) - 1]
+    first = len(maps) - len(op.results)
+    for slot, (mapping, old) in enumerate(list(zip(maps, block.arguments, strict=True))[first:]):
+        if mapping.value.is_projected_permutation:
+            continue
+        with ir.InsertionPoint(terminator), op.location:
+            choice = [
+                builder.constant(builder.element_type("i1"), 1),
+                terminator.operands[slot],
+                old,
+            ]
+            terminator.operands[slot] = builder.create("arith.select", old.type, choice)
+
+
+def _carry_in_place(loop: ir.Operation) -> None:
+    """Copy each new tensor over the old one, so that no iteration has to allocate."""
+    block = body(loop)
+    terminator = block.operations[len(block.operations) - 1]
+    for slot, old in enumerate(list(block.arguments)[1:]):
+        if isinstance(old.type, ir.RankedTensorType) and old.type.has_static_shape:
+            with ir.InsertionPoint(terminator), loop.location:
+                terminator.operands[slot] = linalg.copy(terminator.operands[slot], outs=[old])
 
 
 def _clamp_accesses(kernel: ir.Operation) -> None:
@@ -73,7 +114,7 @@ def append_arguments(function: ir.Operation, types: Sequence[ir.Type]) -> list[i
 
 
 def pass_in_workspace(kernel: ir.Operation) -> list[ir.Type]:
-    """Make each buffer that the kernel allocates outside any loop an argument. Returns the types."""
+    """Make each buffer that the kernel allocates outside loops an argument. Returns the types."""
     ops = [op.operation for op in body(kernel).operations]
     allocations = [op for op in ops if op.name == "memref.alloc" and len(op.operands) == 0]
     types = [op.result.type for op in allocations]
@@ -84,14 +125,15 @@ def pass_in_workspace(kernel: ir.Operation) -> list[ir.Type]:
 
 
 def report_checks(kernel: ir.Operation) -> list[str]:
-    """Add the status word as an argument, and make failed asserts set it. Returns their messages."""
+    """Add the status word as an argument, which failed asserts set. Returns their messages."""
     i32 = builder.element_type("i32")
     (status,) = append_arguments(kernel, [ir.MemRefType.get([], i32)])
     codes: dict[str, int] = {}
     for check in walk(kernel, "cf.assert"):
         code = codes.setdefault(check.attributes["msg"].value, len(codes) + 1)
         with ir.InsertionPoint(check), check.location:
-            with builder.only_if(builder.compare("arith.cmpi", scalar.EQ, check.operands[0], 0)):
+            failed = builder.compare("arith.cmpi", scalar.EQ, check.operands[0], 0)
+            with builder.only_if(failed):
                 memref.store(builder.constant(i32, code), status, [])
         check.erase()
     return list(codes)

@@ -131,7 +131,9 @@ def _info_of_class(cls: type) -> PassInfo:
 
 
 def instantiate(definition: Any) -> Any:
-    """The pass that a class or function defines, with its default options."""
+    """The pass that a class or function defines. A `functools.partial` of one sets options."""
+    if isinstance(definition, functools.partial):
+        return _as_class(definition.func)(**definition.keywords)
     return _info_of_class(_as_class(definition)).create("")
 
 

@@ -1,5 +1,6 @@
 """The stages of a pipeline: Python passes, upstream passes, and passes nested under an op."""
 
+import functools
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -74,7 +75,7 @@ def as_stages(item: Any) -> list[Stage]:
         return [ApplySchedule(item)] if _SCHEDULE_TEXT.match(item) else parse_stages(item)
     if isinstance(item, Iterable):
         return [stage for part in item for stage in as_stages(part)]
-    if isinstance(item, type) or (hasattr(item, "__code__") and callable(item)):
+    if isinstance(item, type | functools.partial) or hasattr(item, "__code__"):
         return as_stages(instantiate(item))
     if isinstance(item, Upstream | Nested) or hasattr(item, "run") or hasattr(item, "pipeline"):
         return [item]

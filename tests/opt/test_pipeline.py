@@ -3,6 +3,7 @@ import pickle
 import shlex
 import sys
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -127,6 +128,10 @@ def test_text_and_pickle_round_trip():
 )
 def test_any_options_round_trip(instance):
     assert Pipeline.parse(str(Pipeline(instance))).stages == (instance,)
+
+
+def test_partial_sets_the_options_of_a_function():
+    assert Pipeline(partial(rename_functions, name="g")) == Pipeline("rename-functions{name=g}")
 
 
 def test_options_as_mlir_spells_them():

@@ -15,10 +15,10 @@ from mlirpipe.cli.opt.plugins import load_plugin
 from mlirpipe.cli.opt.report import Printer, print_traceback
 from mlirpipe.cli.opt.source import Source, check_limits, read_source
 from mlirpipe.cli.opt.verify import Verifier
-from mlirpipe.errors import Error, InputError
+from mlirpipe.errors import CompileError, Error, InputError
 from mlirpipe.passes.context import new_context
-from mlirpipe.passes.diagnostics import Diagnostic, PassError, listening
-from mlirpipe.passes.locations import LocatedError
+from mlirpipe.passes.diagnostics import Diagnostic, PassError, errors_of, listening
+from mlirpipe.passes.locations import LocatedError, Origin
 from mlirpipe.passes.parsing import parse_module
 from mlirpipe.passes.pipeline import Pipeline
 from mlirpipe.passes.pipeline_text import parse_elements
@@ -151,6 +151,10 @@ class _Job:
             failures = list(error.diagnostics)
         except LocatedError as error:
             failures = [Diagnostic("error", error.message, error.origin)]
+        except CompileError as error:
+            failures = [Diagnostic("error", str(error), Origin(file=chunk.name))]
+        except ir.MLIRError as error:
+            failures = errors_of(error)
         for failure in failures:
             listener(failure)
         return None

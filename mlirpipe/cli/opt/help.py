@@ -1,5 +1,6 @@
 """`--help`, `--list-passes`, and the pass reference in the docs, all made from the registry."""
 
+import inspect
 import textwrap
 from importlib.metadata import version
 
@@ -7,6 +8,7 @@ import mlirpipe
 from mlirpipe.cli.opt.flags import OPTIONS
 from mlirpipe.passes.options import REQUIRED, Option, spell
 from mlirpipe.passes.registry import PassInfo, all_passes, upstream_names
+from mlirpipe.passes.transform_ops import TransformOp, transform_ops
 
 _NAME_WIDTH = 48
 _REFERENCE_INTRODUCTION = """\
@@ -15,6 +17,19 @@ _REFERENCE_INTRODUCTION = """\
 mlirpipe's own passes, for [`mlirpipe-opt`](opt.md) and `Pipeline.parse`. `mlirpipe-opt
 --list-passes` also names those of MLIR and Torch-MLIR. This page is made from the passes'
 docstrings by `python -m mlirpipe.cli.opt.help > docs/passes.md`.
+"""
+_OPS_INTRODUCTION = """\
+# Transform ops
+
+The `mlirpipe` dialect adds these to upstream's. Each takes one handle, and its options
+as attributes. Options that are listed in `knobs` come from the further operands, which are params:
+
+```mlir
+"mlirpipe.vectorize"(%tile, %unroll) {lanes = 8, knobs = ["unroll"]}
+  : (!transform.any_op, !transform.param<i64>) -> ()
+```
+
+In a Python schedule, `s.apply("vectorize", tile, lanes=8, unroll=knob)` writes the same.
 """
 
 
@@ -39,7 +54,8 @@ def pass_list() -> str:
 def reference() -> str:
     """The text of docs/passes.md."""
     sections = [_section(info) for info in all_passes() if info.is_builtin]
-    return "\n".join([_REFERENCE_INTRODUCTION, *sections])
+    ops = [_op_section(op) for _, op in sorted(transform_ops().items())]
+    return "\n".join([_REFERENCE_INTRODUCTION, *sections, _OPS_INTRODUCTION, *ops])
 
 
 def _python_passes() -> list[str]:
@@ -80,6 +96,12 @@ def _section(info: PassInfo) -> str:
             lines.append(f"| `{option.key}` | {option.type_name} | {default} | {option.help} |")
         lines.append("")
     return "\n".join(lines)
+
+
+def _op_section(op: TransformOp) -> str:
+    _, *parameters = inspect.signature(op.function).parameters.values()
+    options = f"Options: {', '.join(f'`{each}`' for each in parameters)}.\n" if parameters else ""
+    return "\n".join([f"## `{op.name}`", "", op.help, "", options]).rstrip() + "\n"
 
 
 if __name__ == "__main__":

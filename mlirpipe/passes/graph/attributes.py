@@ -1,5 +1,7 @@
 """The names by which passes mark IR for each other, and conversions of types and attributes."""
 
+import re
+
 from torch_mlir import ir
 
 from mlirpipe.passes.graph import dtypes
@@ -25,13 +27,16 @@ PREPARED_FROM = "mlirpipe.prepared_from"
 IN_BOUNDS = "mlirpipe.in_bounds"
 """On a `tensor.extract` that needs no clamp."""
 
+_FLOAT_NAMES = {ir.F16Type: "f16", ir.BF16Type: "bf16", ir.F32Type: "f32", ir.F64Type: "f64"}
+
 
 class UnreadableError(Exception):
     """The IR has no form as an index expression."""
 
 
 def dtype_of(element: ir.Type) -> str:
-    name = str(element)
+    # Printing a type is slow.
+    name = _FLOAT_NAMES.get(type(element)) or str(element)
     if name == "index":
         return "i64"
     if name not in dtypes.BYTES:
@@ -42,6 +47,8 @@ def dtype_of(element: ir.Type) -> str:
 def static_shape(tensor: ir.Type) -> list[int]:
     if not isinstance(tensor, ir.RankedTensorType) or not tensor.has_static_shape:
         raise UnreadableError(f"{tensor} is not a tensor with a static shape")
+    if tensor.encoding is not None:
+        raise UnreadableError("tensors with an encoding are not supported")
     if 0 in tensor.shape:
         raise UnreadableError(f"{tensor} has no elements")
     if isinstance(tensor.element_type, ir.IndexType):
@@ -54,6 +61,20 @@ def constant_of(attribute: ir.Attribute, dtype: str) -> Constant:
     if dtype in dtypes.FLOATS:
         return Constant(float(value), dtype)
     return Constant(int(value) & 1 if dtype == "i1" else int(value), dtype)
+
+
+def inline_resource(constant: ir.Operation) -> None:
+    """Make a `dense_resource` constant `dense`: a kernel's text must hold all that it needs."""
+    value = constant.attributes["value"]
+    if type(value) is not ir.Attribute or not str(value).startswith("dense_resource"):
+        return
+    # The bindings give a resource's bytes only in print, after four that hold its alignment.
+    holder = ir.Module.create(constant.location)
+    holder.operation.attributes["mlirpipe.resource"] = value
+    digits = re.search(r': "0x\w{8}(\w+)"', str(holder))
+    if digits is None:
+        raise UnreadableError("its elements have been elided")
+    constant.attributes["value"] = ir.Attribute.parse(f'dense<"0x{digits[1]}"> : {value.type}')
 
 
 def affine_index(expr: ir.AffineExpr, dims: list[Index], symbols: list[Index]) -> Index:

@@ -1,6 +1,6 @@
 """Reads a function as a graph, and writes a graph as a function."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from torch_mlir import ir
@@ -20,11 +20,17 @@ from mlirpipe.passes.graph.writer import Writer
 from mlirpipe.passes.locations import LocatedError, origin_of
 
 _CHEAP_TO_COPY = ("arith.constant", "tensor.empty")
+# What upstream can and cannot turn into loops.
+_WITH_LOOPS = ("linalg.", "tensor.", "scf.", "affine.", "arith.", "math.", CHECK)
+_WITHOUT_LOOPS = ("linalg.winograd", "tensor.gather", "tensor.scatter")
 
 
 def functions(module: ir.Module | ir.OpView | ir.Operation) -> list[ir.Operation]:
     """The functions of `module` that have a body."""
     ops = [op.operation for op in body(module).operations]
+    for op in ops:
+        if op.name == "builtin.module" and walk(op, "func.func"):
+            raise LocatedError("cannot compile the functions of a nested module", origin_of(op))
     return [op for op in ops if op.name == "func.func" and len(op.regions[0].blocks) > 0]
 
 
@@ -55,15 +61,8 @@ def blaming(op: ir.Operation) -> Iterator[None]:
     try:
         yield
     except UnreadableError as error:
-        raise LocatedError(f"cannot compile {op.name}: {error}", origin_of(op)) from None
-
-
-def rewrite_graphs(module: ir.OpView, change: Callable[[Graph], object]) -> None:
-    """Apply `change` to the graph of each function that is not a kernel."""
-    for function in entry_points(module):
-        graph = read_function(function)
-        change(graph)
-        replace_body(function, graph)
+        what = f"@{builder.name_of(op)}" if op.name == "func.func" else op.name
+        raise LocatedError(f"cannot compile {what}: {error}", origin_of(op)) from None
 
 
 def read_function(function: ir.Operation) -> Graph:
@@ -145,8 +144,9 @@ def _read_or_isolate(reader: Reader, op: ir.Operation, symbols: ir.SymbolTable) 
 
 
 def _runs_as_loops(op: ir.Operation) -> bool:
-    dialects = ("linalg.", "tensor.", "scf.", "affine.", "arith.", "math.", CHECK)
-    return all(inner.name.startswith(dialects) for inner in walk(op))
+    names = [inner.name for inner in walk(op)]
+    has_loops = (n.startswith(_WITH_LOOPS) and not n.startswith(_WITHOUT_LOOPS) for n in names)
+    return op.name != "arith.constant" and all(has_loops)
 
 
 def _isolate(op: ir.Operation, symbols: ir.SymbolTable) -> tuple[ir.Operation, list[ir.Value]]:
@@ -159,6 +159,8 @@ def _isolate(op: ir.Operation, symbols: ir.SymbolTable) -> tuple[ir.Operation, l
     operands = [value for value in outside if value not in copied]
     for value in op.results:
         _described(value)
+    for constant in walk(op, "arith.constant"):
+        attrs.inline_resource(constant)
     with op.location:
         types = [tensor_type(*_described(value)) for value in operands]
         with ir.InsertionPoint(op.parent):

@@ -63,10 +63,10 @@ class Reader:
             self.tensors[op.result] = tensor_ops.READERS[name](self, op)
         elif name.startswith("linalg.") and len(op.regions) == 1 and len(op.results) > 0:
             self._read_structured(op)
-        elif len(op.results) == 1 and len(op.regions) == 0:
+        elif len(op.results) == 1 and len(op.regions) == 0 and not on_tensors:
             self.scalars[op.result] = self._read_scalar(op, Origin())
         else:
-            raise UnreadableError(f"{name} is not supported")
+            raise UnreadableError("this op is not supported")
 
     def yielded(self, block: ir.Block, arguments: Sequence[Expr], origin: Origin) -> list[Expr]:
         """What a region yields for these arguments, under its checks."""

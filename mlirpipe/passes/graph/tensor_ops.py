@@ -38,6 +38,8 @@ def slice_operands(reader: Reader, op: ir.Operation, which: str) -> list[Index]:
 
 def kept_dims(sizes: Sequence[Index], shape: Sequence[int]) -> list[int]:
     """The dims of a slice with these `sizes` that remain in its result, whose shape is `shape`."""
+    if len(sizes) == len(shape):
+        return list(range(len(shape)))  # Also a dynamic dim whose size turns out to be 1.
     kept: list[int] = []
     for dim, size in enumerate(sizes):
         is_unit = size == ix.constant(1)
@@ -65,6 +67,7 @@ def _padded(source: Tensor, indices: Sequence[Index], otherwise: Expr) -> Expr:
 
 
 def _constant(reader: Reader, op: ir.Operation) -> Tensor:
+    attrs.inline_resource(op)
     elements, dtype = op.attributes["value"], attrs.dtype_of(op.result.type.element_type)
     if not isinstance(elements, ir.DenseElementsAttr):
         raise UnreadableError("only dense constants are supported")
@@ -113,6 +116,11 @@ def _reshape(reader: Reader, op: ir.Operation) -> Tensor:
 
 def _cast(reader: Reader, op: ir.Operation) -> Tensor:
     return reader.tensor(op.operands[0])
+
+
+def _bitcast(reader: Reader, op: ir.Operation) -> Tensor:
+    source, dtype = reader.tensor(op.operands[0]), attrs.dtype_of(op.result.type.element_type)
+    return _result(reader, op, lambda at: scalar.apply("arith.bitcast", (source.load(at),), dtype))
 
 
 def _extract_slice(reader: Reader, op: ir.Operation) -> Tensor:
@@ -243,6 +251,7 @@ READERS: dict[str, Callable[[Reader, ir.Operation], Tensor]] = {
     "linalg.pack": _pack,
     "linalg.softmax": _softmax,
     "linalg.unpack": _unpack,
+    "tensor.bitcast": _bitcast,
     "tensor.cast": _cast,
     "tensor.collapse_shape": _reshape,
     "tensor.concat": _concat,
