@@ -1,4 +1,7 @@
-"""The six benchmark models, built from their configs with seeded weights."""
+"""The six benchmark models, built from their configs with seeded weights.
+
+The whole ResNet-50 has its real weights: with random ones, eager itself is 2e-5 from float64.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -91,7 +94,10 @@ def _calibrate(model: torch.nn.Module) -> None:
 def _model(name: str, layers: int | None) -> torch.nn.Module:
     torch.manual_seed(0)
     model = _BUILDERS[name](layers).requires_grad_(False)
-    _calibrate(model)
+    if name == "resnet50" and layers is None:
+        model.load_state_dict(hf.ResNetModel.from_pretrained("microsoft/resnet-50").state_dict())
+    else:
+        _calibrate(model)
     return model.eval()
 
 

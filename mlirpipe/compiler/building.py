@@ -14,8 +14,9 @@ from torch_mlir import ir
 from mlirpipe.compiler import cache
 from mlirpipe.passes import builder
 from mlirpipe.passes.apply_schedule import ApplySchedule
-from mlirpipe.passes.choices import Choices, Decision, Record, recording
+from mlirpipe.passes.choices import Choices, Chooser, Decision, InfeasibleError, Record, recording
 from mlirpipe.passes.context import body, new_context, walk
+from mlirpipe.passes.diagnostics import PassError
 from mlirpipe.passes.graph import attributes as attrs
 from mlirpipe.passes.graph import functions
 from mlirpipe.passes.graph.tensor import Graph
@@ -25,7 +26,7 @@ from mlirpipe.passes.registry import info_of
 from mlirpipe.passes.stages import Nested, Stage
 from mlirpipe.passes.target import Target
 from mlirpipe.passes.upstream import Upstream
-from mlirpipe.runtime.plan import KernelCode, Launch
+from mlirpipe.runtime.plan import KernelCode, Launch, LibraryCall
 
 _per_thread = threading.local()
 
@@ -88,6 +89,7 @@ class BuiltKernel:
         code = fields["code"]
         code["code"] = base64.b64decode(code["code"])
         code["launches"] = tuple(Launch(**launch) for launch in code["launches"])
+        code["library"] = code["library"] and LibraryCall(**code["library"])
         return cls(
             KernelCode(**code),
             fields["scripts"],
@@ -98,7 +100,7 @@ class BuiltKernel:
 
 
 def _frozen(value: object) -> object:
-    return tuple(value) if isinstance(value, list) else value
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value
 
 
 def is_schedule(stage: Stage) -> bool:
@@ -123,11 +125,21 @@ class KernelBuilder:
     """From the first schedule to the last."""
     lowering: Pipeline
 
-    def decide(self, source: KernelSource, choices: Choices) -> tuple[Decision, ...]:
+    def decide(
+        self, source: KernelSource, choices: Choices, chooser: Chooser | None = None
+    ) -> tuple[Decision, ...]:
         """The knobs that these choices lead to, with no compiling. Raises `InfeasibleError`."""
         needs_payload = not all(getattr(stage, "is_schedule", False) for stage in self.scheduling)
-        with parsed(source.text) as module, recording(Record(choices, needs_payload)) as record:
-            self.scheduling.run(module, verify_each=False)
+        with (
+            parsed(source.text) as module,
+            recording(Record(choices, needs_payload, chooser)) as record,
+        ):
+            try:
+                self.scheduling.run(module, verify_each=False)
+            except PassError as error:
+                if isinstance(error.__cause__, InfeasibleError):
+                    raise error.__cause__ from None
+                raise
         return tuple(record.decisions)
 
     def cached(self, source: KernelSource, choices: Choices) -> BuiltKernel:

@@ -1,7 +1,6 @@
 """Compiled kernels on disk. Any number of processes may share the folder."""
 
 import contextlib
-import functools
 import hashlib
 import os
 import tempfile
@@ -17,8 +16,7 @@ def cache_folder() -> Path:
     return Path(os.environ.get("MLIRPIPE_CACHE_DIR") or platformdirs.user_cache_dir("mlirpipe"))
 
 
-@functools.cache
-def compiler_version() -> str:
+def _hash_the_compiler() -> str:
     """Changes with any edit of the compiler, so a checkout never runs stale code."""
     digest = hashlib.sha256(repr(list(map(metadata.version, ("torch-mlir", "llvmlite")))).encode())
     package = Path(__file__).parent.parent
@@ -28,8 +26,12 @@ def compiler_version() -> str:
     return digest.hexdigest()
 
 
+# Read now: later, the files could differ from the code that this process has loaded.
+_COMPILER_VERSION = _hash_the_compiler()
+
+
 def _path(key: str) -> Path:
-    name = hashlib.sha256(f"{compiler_version()} {key}".encode()).hexdigest()
+    name = hashlib.sha256(f"{_COMPILER_VERSION} {key}".encode()).hexdigest()
     return cache_folder() / "kernels" / name
 
 

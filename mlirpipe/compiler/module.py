@@ -1,10 +1,14 @@
 """Compiles a module in two steps: into distinct kernels, then each of those into code."""
 
+import gc
 import io
+import itertools
 import os
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch_mlir import ir
@@ -16,9 +20,11 @@ from mlirpipe.compiler.weights import WeightStore
 from mlirpipe.errors import CompileError, InputError
 from mlirpipe.passes import builder
 from mlirpipe.passes.choices import Choices
+from mlirpipe.passes.diagnostics import PassError
 from mlirpipe.passes.flops import count_bytes, count_flops
 from mlirpipe.passes.graph import attributes as attrs
 from mlirpipe.passes.graph import functions
+from mlirpipe.passes.graph.graph_pass import GraphPass, GraphPasses
 from mlirpipe.passes.graph.tensor import Call, CallResult, Computed, in_order
 from mlirpipe.passes.pipeline import Pipeline
 from mlirpipe.passes.stages import name_of
@@ -39,11 +45,10 @@ class OutlinedModule:
 
     def __init__(self, module: ir.Module, target: Target, pipeline: Pipeline | None = None) -> None:
         forming, self.builder = _split(_expanded(pipeline or target.pipeline()), target)
-        saved = io.BytesIO()
-        module.operation.write_bytecode(saved)
-        forming.run(module, remake_input=lambda: ir.Module.parse(saved.getvalue(), module.context))
-        with module.context, ir.Location.unknown():
-            self._read(module)
+        with _without_garbage_collection():
+            _run_batched(forming, module)
+            with module.context, ir.Location.unknown():
+                self._read(module)
 
     def _read(self, module: ir.Module) -> None:
         main = _main_function(module)
@@ -70,12 +75,12 @@ class OutlinedModule:
     def link(
         self,
         weights: Mapping[str, torch.Tensor],
-        choices: Mapping[str, Choices],
+        ready: Mapping[str, BuiltKernel],
         store: WeightStore | None = None,
     ) -> CompiledModule:
-        """Build each kernel with the choices listed under its key, and plan the calls."""
+        """Plan the calls. A kernel whose key is not in `ready` gets its default schedule."""
         store, target = store or WeightStore(), self.builder.target
-        built = {u.source.name: self._build(u, choices.get(u.source.key, {})) for u in self.kernels}
+        built = {u.source.name: ready.get(u.source.key) or self.build(u, {}) for u in self.kernels}
         recipes = {t: store.weight(name, weights[name]) for t, name in self._weight_names.items()}
         planner = Planner(self._graph, recipes, self._constant_kernels, store)
         steps = planner.steps(self._calls, built, {u.source.name: u.flops for u in self.kernels})
@@ -91,9 +96,10 @@ class OutlinedModule:
         kernels = (Kernel.of(use, built[use.source.name], self.builder) for use in self.kernels)
         return CompiledModule(plan, tuple(kernels))
 
-    def _build(self, use: KernelUse, choices: Choices) -> BuiltKernel:
+    def build(self, use: KernelUse, choices: Choices) -> BuiltKernel:
         try:
-            return self.builder.cached(use.source, choices)
+            with _without_garbage_collection():
+                return self.builder.cached(use.source, choices)
         except CompileError as error:
             error.origins = use.origins
             raise
@@ -110,6 +116,36 @@ def compile_module(
 ) -> CompiledModule:
     """Compile the one function of `module`. `weights` has its constant arguments by name."""
     return OutlinedModule(module, target, pipeline).link(weights, {}, store)
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Passes make many small objects, and each collection would scan all of torch's too."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _run_batched(pipeline: Pipeline, module: ir.Module) -> None:
+    saved = io.BytesIO()
+    module.operation.write_bytecode(saved)
+    stages: list[Any] = []
+    for on_graphs, run in itertools.groupby(pipeline, lambda stage: isinstance(stage, GraphPass)):
+        stages += [GraphPasses(tuple(run))] if on_graphs else run
+
+    def original() -> ir.Module:
+        return ir.Module.parse(saved.getvalue(), module.context)
+
+    try:
+        Pipeline(stages).run(module)
+    except PassError:
+        # One pass at a time, so that the error names the pass and comes with its reproducer.
+        pipeline.run(original(), remake_input=original)
+        raise
 
 
 def _expanded(pipeline: Pipeline) -> Pipeline:

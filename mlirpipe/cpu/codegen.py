@@ -1,10 +1,12 @@
 """From the LLVM dialect to machine code, with no C compiler or linker."""
 
 import functools
+import re
 
 import llvmlite.binding as llvm
 from torch_mlir import ir
 
+from mlirpipe.cpu.helpers import narrowing_helpers
 from mlirpipe.cpu.machine import Machine
 from mlirpipe.passes.context import walk
 from mlirpipe.passes.llvm_ir import translate
@@ -27,13 +29,18 @@ def optimized(lowered: ir.Module, machine: Machine) -> llvm.ModuleRef:
     for function in walk(lowered, "llvm.func"):
         function.attributes["tune_cpu"] = ir.StringAttr.get(machine.tuned_for)
     target = _target_machine(machine)
-    module = llvm.parse_assembly(translate(lowered.operation), llvm.create_context())
+    text, context = translate(lowered.operation), llvm.create_context()
+    module = llvm.parse_assembly(text, context)
     module.triple, module.data_layout = target.triple, str(target.target_data)
     options = llvm.create_pipeline_tuning_options(speed_level=2)
     # Schedules have unrolled and vectorised already, with an eye on the registers.
     options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
     builder = llvm.create_pass_builder(target, options)
     builder.getModulePassManager().run(module, builder)
+    if re.search(r"\b(half|bfloat)\b", text):
+        helpers = llvm.parse_assembly(narrowing_helpers(), context)
+        helpers.triple, helpers.data_layout = module.triple, module.data_layout
+        module.link_in(helpers)
     return module
 
 

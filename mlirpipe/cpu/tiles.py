@@ -1,6 +1,6 @@
 """Picks the register tile of a stage from its accesses and the machine's registers."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from mlirpipe.cpu.machine import Machine
@@ -8,28 +8,42 @@ from mlirpipe.passes.graph import structure
 from mlirpipe.passes.graph.axes import merge_reduction_axes, rough_stride
 from mlirpipe.passes.graph.dtypes import BYTES, FLOATS
 from mlirpipe.passes.graph.expr import Load, find, nodes, outer_reductions
-from mlirpipe.passes.graph.index import Axis
+from mlirpipe.passes.graph.index import Axis, Clamp
 from mlirpipe.passes.graph.tensor import Computed
-from mlirpipe.passes.operands import reused_operands
-from mlirpipe.passes.schedule import Option, Schedule
+from mlirpipe.passes.schedule import Handle, Option, Schedule
 
-_BUSY_ACCUMULATORS = 8
+BUSY_ACCUMULATORS = 8
 """Two FMA units with a latency of four cycles idle with fewer sums than this in flight."""
-_WORTH_PACKING = 4
-"""Reads of each weight from which copying it into panels pays, if that is done in every call."""
-_LONGEST_WRITTEN_OUT = 25
+_LIGHT_BODY = 12
+"""Nodes. A heavier element keeps the processor busy without being unrolled."""
+
+Extents = Mapping[Axis, int]
+"""For the axes that an outer loop has tiled, the size of those tiles."""
 
 
 @dataclass
 class RegisterTile:
+    stage: Computed
     lanes: int
     sizes: dict[Axis, int] = field(default_factory=dict)
     """Along axes that are not named, the tile has one element."""
     options: dict[str, Option] = field(default_factory=dict)
     """For `mlirpipe.vectorize`."""
 
-    def along(self, axes: tuple[Axis, ...]) -> list[int]:
+    def along(self, axes: Sequence[Axis]) -> list[int]:
         return [min(self.sizes.get(axis, 1), axis.extent) for axis in axes]
+
+    def share_among_threads(self, s: Schedule) -> None:
+        """Schedule the whole stage."""
+        op = s.stage(self.stage.name)
+        if self.stage.axes:
+            op, _ = s.tile_parallel(op, self.along(self.stage.axes))
+        s.vectorize(op, self.lanes, **self.options)
+
+    def loop_on_one_thread(self, s: Schedule, inside: Handle | None) -> None:
+        """Schedule the piece of the stage that lies inside a loop."""
+        op = s.tile(s.stage(self.stage.name, inside), self.along(self.stage.axes))
+        s.vectorize(op, self.lanes, **self.options)
 
 
 def lanes_for(stage: Computed, machine: Machine) -> int:
@@ -37,41 +51,25 @@ def lanes_for(stage: Computed, machine: Machine) -> int:
     return machine.vector_bytes // max(4, BYTES[stage.dtype], *widths)
 
 
-def reuse(stage: Computed, load: Load) -> int:
-    """How many elements of `stage` read each element that `load` reads."""
-    return structure.extent([axis for axis in stage.axes if axis not in load.axes])
-
-
-def wants_packing(stage: Computed, machine: Machine) -> bool:
-    weights = [load for _, load in reused_operands(stage)]
-    if not weights or _is_too_narrow(stage, machine):
-        return False
-    if all(load.tensor.is_constant for load in weights):
-        return True
-    is_strided = any(load.address.stride(stage.axes[-1]) != 1 for load in weights)
-    return reuse(stage, weights[0]) >= _WORTH_PACKING * (2 if is_strided else 8)
-
-
-def _is_too_narrow(stage: Computed, machine: Machine) -> bool:
+def is_too_narrow(stage: Computed, machine: Machine) -> bool:
+    """Whether its last axis would leave most lanes idle, and its reductions would not."""
     is_narrow = not stage.axes or stage.shape[-1] * 2 < lanes_for(stage, machine)
     return is_narrow and _reduces_contiguously(stage)
 
 
 def _reduces_contiguously(stage: Computed) -> bool:
     reductions = list(map(merge_reduction_axes, outer_reductions([stage.body])))
-    return bool(reductions) and all(
-        reduction.combining
-        and reduction.over[-1].extent >= 4
-        and all(
-            rough_stride(load.address, reduction.over[-1]) <= 1 for load in find(reduction, Load)
-        )
-        for reduction in reductions
-    )
+    for reduction in reductions:
+        last = reduction.over[-1]
+        strides = [rough_stride(load.address, last) for load in find(reduction, Load)]
+        if not reduction.combining or last.extent < 4 or max(strides, default=0) > 1:
+            return False
+    return bool(reductions)
 
 
 def runs_along_reduction(stage: Computed, machine: Machine) -> bool:
     """Whether vectors had better run along the reduction than along the last axis."""
-    if _is_too_narrow(stage, machine):
+    if is_too_narrow(stage, machine):
         return True
     if not _reduces_contiguously(stage):
         return False
@@ -79,90 +77,55 @@ def runs_along_reduction(stage: Computed, machine: Machine) -> bool:
     return any(rough_stride(load.address, stage.axes[-1]) > 1 for load in loads)
 
 
-def panel_vectors(s: Schedule, stage: Computed, machine: Machine) -> int:
-    """The vectors in a row of the tile. It does not depend on the rows, so shapes share weights."""
-    sums = len(outer_reductions([stage.body]))
-    needed = -(-stage.shape[-1] // lanes_for(stage, machine))
-    usual = max(1, machine.registers // 8 // sums)
-    default = needed if needed <= usual + 1 and sums == 1 else min(usual, needed)
-    options = [n for n in (1, 2, 3, 4, 6) if n <= needed and 2 * n * sums < machine.registers]
-    return s.knob(f"{stage.name}.vectors", options, default)
-
-
-def contraction_tile(
-    s: Schedule,
-    stage: Computed,
-    machine: Machine,
-    rows: list[Axis],
-    vectors: int,
-    extents: Mapping[Axis, int],
-) -> RegisterTile:
-    """Rows times vectors of accumulators, beside one row of weights and one broadcast input."""
-    lanes, reductions = lanes_for(stage, machine), outer_reductions([stage.body])
-    per_row = vectors * len(reductions)
-    most = max(1, (machine.registers - 1 - per_row) // per_row)
-    tile, height = RegisterTile(lanes), 1
-    if rows:
-        count = extents.get(rows[-1], rows[-1].extent)
-        options = range(1, min(most, count) + 1)
-        default = min(reversed(options), key=lambda n: tile_cycles(count, n, per_row))
-        height = tile.sizes[rows[-1]] = s.knob(f"{stage.name}.rows", options[-4:], default)
-    if len(rows) > 1 and 2 * height <= most:
-        tile.sizes[rows[-2]] = min(most // height, extents.get(rows[-2], rows[-2].extent))
-        height *= tile.sizes[rows[-2]]
-    # With few rows, several panels at once keep the FMA units and the memory system busy.
-    panels = max(1, _BUSY_ACCUMULATORS // (height * per_row)) if height < most // 2 else 1
-    tile.sizes[stage.axes[-1]] = vectors * lanes * panels
-    depth = merge_reduction_axes(reductions[0]).over[-1].extent
-    tile.options["unroll"] = s.knob(f"{stage.name}.unroll", [1, 2, 4, 8], 4 if depth > 7 else 8)
+def plain_tile(s: Schedule, stage: Computed, machine: Machine, extents: Extents) -> RegisterTile:
+    """The tile of anything but a matmul."""
+    tile = RegisterTile(stage, lanes_for(stage, machine))
+    if runs_along_reduction(stage, machine):
+        _along_reduction(s, tile, extents)
+    elif len(stage.axes) > 1 and structure.kind_of([stage]) in ("convolution", "pooling"):
+        _window(s, tile, machine)
+    elif stage.axes:
+        _along_last_axis(s, tile, extents)
     return tile
 
 
-def tile_cycles(count: int, height: int, per_row: int) -> float:
-    """Cycles for one step of the reduction over `count` rows, in tiles of `height`."""
+def _along_reduction(s: Schedule, tile: RegisterTile, extents: Extents) -> None:
+    stage, results = tile.stage, 1
+    if stage.axes:
+        results = tile.sizes[stage.axes[-1]] = min(4, extents.get(stage.axes[-1], stage.shape[-1]))
+    sums = results * len(outer_reductions([stage.body]))
+    copies = s.knob(f"{stage.name}.unroll", [1, 2, 4], max(1, min(4, BUSY_ACCUMULATORS // sums)))
+    tile.options = {"along_reduction": True, "unroll": copies}
 
-    def cycles(rows: int) -> float:
-        return max(rows * per_row, _BUSY_ACCUMULATORS + 1, rows + per_row) / 2 + 0.15 if rows else 0
 
-    return count // height * cycles(height) + cycles(count % height)
+def _window(s: Schedule, tile: RegisterTile, machine: Machine) -> None:
+    """A line of pixels, which share the loads of each line of the window."""
+    stage = tile.stage
+    *_, pixel, last = stage.axes
+    width = outer_reductions([stage.body])[0].over[-1].extent
+    # Each pixel holds a sum and an input.
+    options = range(1, min(pixel.extent, machine.registers // 2 - 1, 8) + 1)
+    default = min(reversed(options), key=lambda n: -(-pixel.extent // n) * (n + width - 1))
+    pixels = s.knob(f"{stage.name}.pixels", options[-6:], default)
+    vectors = s.knob(f"{stage.name}.vectors", [1, 2], 1 if pixels > 3 else 2)
+    tile.sizes = {pixel: pixels, last: tile.lanes * vectors}
+    tile.options = {"unroll": min(width, 8), "peel": len(stage.axes) - 2}
 
 
-def plain_tile(
-    s: Schedule, stage: Computed, machine: Machine, extents: Mapping[Axis, int]
-) -> RegisterTile:
-    """The tile of anything but a contraction with vectors along its columns."""
-    tile = RegisterTile(lanes_for(stage, machine))
-    reductions = outer_reductions([stage.body])
-    if runs_along_reduction(stage, machine):
-        results = min(4, extents.get(stage.axes[-1], stage.shape[-1])) if stage.axes else 1
-        tile.sizes = dict.fromkeys(stage.axes[-1:], results)
-        copies = max(1, min(4, _BUSY_ACCUMULATORS // (results * len(reductions))))
-        tile.options = {
-            "along_reduction": True,
-            "unroll": s.knob(f"{stage.name}.unroll", [1, 2, 4], copies),
-        }
-        return tile
-    if not stage.axes:
-        return tile
-    *outer, last = stage.axes
-    terms = max((structure.extent(reduction.over) for reduction in reductions), default=0)
-    is_windowed = structure.kind_of([stage]) in ("convolution", "pooling")
-    if is_windowed and outer and terms <= _LONGEST_WRITTEN_OUT:
-        # Neighbouring pixels share most of their loads.
-        pixels = min((4, 3, 5), key=lambda n: -outer[-1].extent % n) if terms <= 9 else 2
-        tile.sizes = {
-            last: tile.lanes,
-            outer[-1]: s.knob(f"{stage.name}.pixels", [1, 2, 4, 7], pixels),
-        }
-        tile.options["write_out"] = _LONGEST_WRITTEN_OUT
-        return tile
+def _along_last_axis(s: Schedule, tile: RegisterTile, extents: Extents) -> None:
+    stage, last = tile.stage, tile.stage.axes[-1]
     across = _transposed_axis(stage)
-    is_light = len(nodes([stage.body])) <= 12 and not across
-    default = 4 if reductions or is_light else 1
-    tile.sizes[last] = tile.lanes * s.knob(f"{stage.name}.vectors", [1, 2, 4, 8], default)
+    is_light = len(nodes([stage.body])) <= _LIGHT_BODY and not across
+    default = 4 if is_light or outer_reductions([stage.body]) else 1
+    clamps = [a for load in stage.loads for a in load.address.atoms() if isinstance(a, Clamp)]
+    if any(last in clamp.operand.terms for clamp in clamps):
+        # Where pieces meet is then known at compile time.
+        default = 8 if last.extent <= 8 * tile.lanes else default
+        tile.options["peel"] = len(stage.axes) - 1
+    vectors = s.knob(f"{stage.name}.vectors", [1, 2, 4, 8], default)
+    tile.sizes[last] = min(tile.lanes * vectors, extents.get(last, last.extent))
     if across:
         tile.sizes[across] = tile.lanes
-    return tile
 
 
 def _transposed_axis(stage: Computed) -> Axis | None:

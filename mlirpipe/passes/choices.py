@@ -1,6 +1,6 @@
 """The choices that schedules make, and how a tuner makes them differently."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -13,6 +13,7 @@ from mlirpipe.passes.context import walk
 
 Choice = int | float | str | bool
 Choices = Mapping[str, Choice]
+Chooser = Callable[[str, Sequence[Choice], Choice], Choice]
 
 
 class InfeasibleError(CompileError):
@@ -36,6 +37,8 @@ class Record:
     """Knobs that are not named here keep their defaults."""
     applies: bool = True
     """When false, schedules are only built, which is enough to learn their knobs."""
+    chooser: Chooser | None = None
+    """If given, it decides in place of `choices`, from a knob's name, options and default."""
     decisions: list[Decision] = field(default_factory=list)
     scripts: list[str] = field(default_factory=list)
 
@@ -58,7 +61,8 @@ def current_record() -> Record:
 
 def decide(name: str, options: Sequence[Choice], default: Choice) -> Choice:
     record = current_record()
-    selected = record.choices.get(name, default)
+    chooser = record.chooser
+    selected = chooser(name, options, default) if chooser else record.choices.get(name, default)
     if selected not in options:
         raise InfeasibleError(f"{selected!r} is not an option of the knob '{name}'")
     record.decisions.append(Decision(name, tuple(options), selected))

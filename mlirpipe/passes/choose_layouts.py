@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from torch_mlir import ir
 
-from mlirpipe.passes.graph import axes, functions, scalar, structure
+from mlirpipe.passes.graph import axes, scalar, structure
 from mlirpipe.passes.graph.expr import Expr, Load, Reduce, find, outer_reductions
+from mlirpipe.passes.graph.graph_pass import GraphPass
 from mlirpipe.passes.graph.index import Axis
 from mlirpipe.passes.graph.tensor import Computed, Graph, Tensor, storage_of
 from mlirpipe.passes.registry import register_pass
@@ -13,20 +14,16 @@ from mlirpipe.passes.registry import register_pass
 
 @register_pass("mlirpipe-choose-layouts", anchor="builtin.module")
 @dataclass(frozen=True)
-class ChooseLayouts:
+class ChooseLayouts(GraphPass):
     """Store the output channels of each contraction last, and let other ops follow their inputs.
 
     One channels-last layout so runs through a whole CNN. Arguments and results keep their layout.
     The loops of each reduction are put in the order of the memory that it reads.
     """
 
-    def run(self, module: ir.OpView) -> None:
-        functions.rewrite_graphs(module, _choose_layouts)
-
-
-def _choose_layouts(graph: Graph) -> None:
-    results = set(map(storage_of, graph.pinned()))
-    graph.rewrite_each(lambda tensor: _laid_out(tensor, tensor in results))
+    def change(self, graph: Graph, function: ir.Operation) -> None:
+        results = set(map(storage_of, graph.pinned()))
+        graph.rewrite_each(lambda tensor: _laid_out(tensor, tensor in results))
 
 
 def _laid_out(tensor: Computed, is_result: bool) -> Computed | None:

@@ -4,25 +4,26 @@ from dataclasses import dataclass
 
 from torch_mlir import ir
 
-from mlirpipe.passes.graph import functions, scalar, structure
+from mlirpipe.passes.graph import scalar, structure
 from mlirpipe.passes.graph.expr import Apply, Constant, Expr, Load, find, outer_nodes
+from mlirpipe.passes.graph.graph_pass import GraphPass
 from mlirpipe.passes.graph.index import Axis
-from mlirpipe.passes.graph.tensor import Computed
+from mlirpipe.passes.graph.tensor import Computed, Graph
 from mlirpipe.passes.locations import Origin
 from mlirpipe.passes.registry import register_pass
 
 
 @register_pass("mlirpipe-fold-batch-norm", anchor="builtin.module")
 @dataclass(frozen=True)
-class FoldBatchNorm:
+class FoldBatchNorm(GraphPass):
     """Rewrite `(conv(x, w) + b) * scale + shift` as `conv(x, w * scale) + (b * scale + shift)`.
 
     It applies to any f32 or f64 contraction with constant weights and a constant scale for each
     output channel. It expects fused input, and leaves the products to `mlirpipe-fold-constants`.
     """
 
-    def run(self, module: ir.OpView) -> None:
-        functions.rewrite_graphs(module, lambda graph: graph.rewrite_each(_fold))
+    def change(self, graph: Graph, function: ir.Operation) -> None:
+        graph.rewrite_each(_fold)
 
 
 def _fold(tensor: Computed) -> None:

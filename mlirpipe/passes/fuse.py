@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch_mlir import ir
 
 from mlirpipe.passes.context import run_upstream, walk
-from mlirpipe.passes.graph import axes, functions, scalar, structure
+from mlirpipe.passes.graph import axes, scalar, structure
 from mlirpipe.passes.graph import index as ix
 from mlirpipe.passes.graph.expr import (
     Constant,
@@ -18,17 +18,20 @@ from mlirpipe.passes.graph.expr import (
     nodes,
     outer_reductions,
 )
+from mlirpipe.passes.graph.graph_pass import GraphPass
 from mlirpipe.passes.graph.tensor import Computed, Graph, Tensor
 from mlirpipe.passes.graph.views import inline
 from mlirpipe.passes.registry import register_pass
 
+_CHEAP_OPS = ("arith.negf", "arith.addf", "arith.subf", "arith.mulf")
+_CHEAP_REPEATS = 2
 _LARGEST_BODY = 160
 """Nodes. Beyond this, registers run out and compile time grows, so a tensor is stored."""
 
 
 @register_pass("mlirpipe-fuse", anchor="builtin.module")
 @dataclass(frozen=True)
-class Fuse:
+class Fuse(GraphPass):
     """Fold views into index arithmetic, and fuse each op into the only op that reads it.
 
     Reshapes, transposes, slices and broadcasts always disappear. Elementwise ops become the
@@ -36,19 +39,17 @@ class Fuse:
     that a reader divides is split.
     """
 
-    def run(self, module: ir.OpView) -> None:
+    def prepare(self, module: ir.OpView) -> None:
         if walk(module, "func.call"):
             run_upstream(module, "inline{default-pipeline=}")
         run_upstream(module, "convert-elementwise-to-linalg")
-        functions.rewrite_graphs(module, fuse)
 
-
-def fuse(graph: Graph) -> None:
-    for tensor in graph.computed():
-        if isinstance(tensor.body, Reduce):
-            tensor.body = _started_from_identity(tensor.body)
-    _inline_single_uses(graph)
-    graph.rewrite_each(_refined)
+    def change(self, graph: Graph, function: ir.Operation) -> None:
+        for tensor in graph.computed():
+            if isinstance(tensor.body, Reduce):
+                tensor.body = _started_from_identity(tensor.body)
+        _inline_single_uses(graph)
+        graph.rewrite_each(_refined)
 
 
 def _started_from_identity(reduction: Reduce) -> Expr:
@@ -85,7 +86,9 @@ def _can_inline(tensor: Computed, reader: Computed) -> bool:
     load, present = loads[0], outer_reductions([reader.body])
     around = [reduction for reduction in present if load in nodes([reduction])]
     times = reader.size * sum(structure.extent(reduction.over) for reduction in around)
-    if max(times, reader.size) > tensor.size:
+    # A concatenation computes each of its parts everywhere, which is still cheaper than a store.
+    repeats = _CHEAP_REPEATS if _is_cheap(tensor) and not around else 1
+    if max(times, reader.size) > tensor.size * repeats:
         return False
     added = outer_reductions([tensor.at(load.indices)])
     if not added:
@@ -94,6 +97,14 @@ def _can_inline(tensor: Computed, reader: Computed) -> bool:
     if around or is_irregular:
         return False
     return all(_share_a_loop(old, new) for old in present for new in added)
+
+
+def _is_cheap(tensor: Computed) -> bool:
+    parts = nodes([tensor.body])
+    return len(parts) <= 3 and all(
+        isinstance(part, Load | Constant) or getattr(part, "name", "") in _CHEAP_OPS
+        for part in parts
+    )
 
 
 def _share_a_loop(first: Reduce, second: Reduce) -> bool:

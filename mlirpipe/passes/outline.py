@@ -2,7 +2,6 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch_mlir import ir
@@ -14,6 +13,7 @@ from mlirpipe.passes.graph import attributes as attrs
 from mlirpipe.passes.graph import axes, functions, scalar, structure
 from mlirpipe.passes.graph import index as ix
 from mlirpipe.passes.graph.expr import Expr, Load, Reduce, outer_reductions
+from mlirpipe.passes.graph.graph_pass import GraphPass
 from mlirpipe.passes.graph.tensor import (
     Call,
     CallResult,
@@ -33,23 +33,21 @@ RESULT = "result"
 
 @register_pass("mlirpipe-fold-constants", anchor="builtin.module")
 @dataclass(frozen=True)
-class FoldConstants:
+class FoldConstants(GraphPass):
     """Move what depends on weights alone into kernels marked `mlirpipe.constant`.
 
     A weight is an argument marked `mlirpipe.constant`, or a dense constant. `mlirpipe.compile`
     runs these kernels once, and keeps only their results.
     """
 
-    def run(self, module: ir.OpView) -> None:
-        def constants(graph: Graph) -> list[Group]:
-            return [[t] for t in graph.computed() if t.is_constant and not t.reshaped_from]
-
-        _outline_groups(module, constants, attrs.CONSTANT)
+    def change(self, graph: Graph, function: ir.Operation) -> None:
+        groups = [[t] for t in graph.computed() if t.is_constant and not t.reshaped_from]
+        _outline_groups(groups, function, attrs.CONSTANT)
 
 
 @register_pass("mlirpipe-outline-kernels", anchor="builtin.module")
 @dataclass(frozen=True)
-class OutlineKernels:
+class OutlineKernels(GraphPass):
     """Move fused ops into functions marked `mlirpipe.kernel`, leaving only calls and reshapes.
 
     The steps of a softmax or a norm share a kernel, as do those of attention, and a convolution
@@ -57,12 +55,9 @@ class OutlineKernels:
     `result`. The location of each call holds the scopes of all the ops in it.
     """
 
-    def run(self, module: ir.OpView) -> None:
-        def kernels(graph: Graph) -> list[Group]:
-            _give_results_their_own_memory(graph)
-            return group_tensors(graph)
-
-        _outline_groups(module, kernels)
+    def change(self, graph: Graph, function: ir.Operation) -> None:
+        _give_results_their_own_memory(graph)
+        _outline_groups(group_tensors(graph), function)
 
 
 @register_pass("mlirpipe-merge-kernels", anchor="builtin.module")
@@ -100,14 +95,11 @@ def structure_text(kernel: ir.Operation) -> str:
     return text[text.index("(") :]
 
 
-def _outline_groups(module: ir.OpView, choose: Callable[[Graph], list[Group]], *marks: str) -> None:
-    for function in functions.entry_points(module):
-        graph = functions.read_function(function)
-        symbols = ir.SymbolTable(module.operation)
-        with ir.InsertionPoint(function):
-            for group in choose(graph):
-                _outline(group, symbols, marks)
-        functions.replace_body(function, graph)
+def _outline_groups(groups: list[Group], caller: ir.Operation, *marks: str) -> None:
+    symbols = ir.SymbolTable(caller.parent)
+    with ir.InsertionPoint(caller):
+        for group in groups:
+            _outline(group, symbols, marks)
 
 
 def _give_results_their_own_memory(graph: Graph) -> None:
@@ -135,7 +127,7 @@ def _outline(group: Group, symbols: ir.SymbolTable, marks: tuple[str, ...]) -> N
         function = functions.write_kernel(name, kernel, symbols, *marks)
     call = Call(builder.name_of(function), operands, origins)
     result = call.add_result(kernel.results[0].shape, root.dtype, attrs.CONSTANT in marks)
-    root.name, root.body = "", reshaped(result, root.shape, []).at(root.indices)
+    root.name, root.body = "", result.load_flat(ix.linearize(root.indices, root.shape))
 
 
 def _heaviest_first(group: Group) -> list[Origin]:
@@ -168,8 +160,11 @@ def detached(group: Group) -> tuple[Graph, list[Tensor]]:
         if not isinstance(node, Load) or node.tensor not in inside:
             return None
         new = inside[node.tensor]
-        same = new.shape == node.tensor.shape
-        return new.load(node.indices if same else ix.delinearize(node.address, new.shape))
+        return (
+            new.load(node.indices)
+            if new.shape == node.tensor.shape
+            else new.load_flat(node.address)
+        )
 
     for position, stage in enumerate(stages):
         stage.name, stage.body = f"stage{position}", scalar.rewrite(stage.body, {}, redirect)

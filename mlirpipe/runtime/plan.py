@@ -30,6 +30,15 @@ class Launch:
 
 
 @dataclass(frozen=True)
+class LibraryCall:
+    """A batched matmul that is left to the vendor's library, through `torch.bmm`."""
+
+    dtype: str
+    operands: tuple[tuple[int, tuple[int, ...], tuple[int, ...]], ...]
+    """Left, right and result: which of the step's slots, its shape, and its strides in elements."""
+
+
+@dataclass(frozen=True)
 class KernelCode:
     """One kernel as the machine runs it.
 
@@ -46,6 +55,8 @@ class KernelCode:
     """CPU only: private memory that each thread needs."""
     launches: tuple[Launch, ...] = ()
     """GPU only: run in this order."""
+    library: LibraryCall | None = None
+    """GPU only: runs before the launches."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """Turns expressions into arith and math ops, on scalars or on vectors."""
 
-from collections import ChainMap
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 
@@ -28,7 +27,7 @@ class Emitter:
     """Emits each expression once per scope. A subclass says how a load is done."""
 
     def __init__(self) -> None:
-        self.known: ChainMap[Hashable, ir.Value] = ChainMap()
+        self.known: dict[Hashable, ir.Value] = {}
         """The value of each axis, index and expression so far. Callers bind axes here."""
         self.steps: dict[Axis, int] = {}
         """For an axis that is bound to a multiple of itself, the factor."""
@@ -40,12 +39,12 @@ class Emitter:
     @contextmanager
     def scope(self, block: ir.Block) -> Iterator[None]:
         """Emit into a nested block, whose values are forgotten at its end."""
-        self.known = self.known.new_child()
+        outer, self.known = self.known, dict(self.known)
         try:
             with ir.InsertionPoint(block):
                 yield
         finally:
-            self.known = self.known.parents
+            self.known = outer
 
     def location(self, origin: Origin) -> ir.Location:
         if origin == Origin():
@@ -128,12 +127,19 @@ class Emitter:
         if index.offset:
             return builder.binary("arith.addi", self.index(index - index.offset), index.offset)
         # Adding the newest axis last lets outer loops share the rest of the sum.
-        last = max(index.terms, key=_age)
+        last = max(index.terms, key=self._age)
         if len(index.terms) == 1:
             return self._term(last, index.terms[last])
         term, lane = Index({last: index.terms[last]}, 0), lane_of(index.axes)
         rest = self.spread(self.index(index - term), lane)
         return builder.binary("arith.addi", rest, self.spread(self.index(term), lane))
+
+    def _age(self, atom: Atom) -> tuple[int, str]:
+        return max(map(self.depth, ix.atom_axes(atom)), default=-1), type(atom).__name__
+
+    def depth(self, axis: Axis) -> int:
+        """Greater for the axes of inner loops."""
+        return ix.HIGHEST if isinstance(axis, Lane) else axis.serial
 
     def _term(self, atom: Atom, coefficient: int) -> ir.Value:
         if isinstance(atom, Axis) and not isinstance(atom, Lane):
@@ -171,8 +177,3 @@ class Emitter:
 
 def _to_index(value: ir.Value) -> ir.Value:
     return create("arith.index_cast", builder.like(value.type, "index"), [value])
-
-
-def _age(atom: Atom) -> tuple[bool, int]:
-    axes = ix.atom_axes(atom)
-    return lane_of(axes) is not None, max((axis.serial for axis in axes), default=-1)

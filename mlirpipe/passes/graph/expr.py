@@ -5,11 +5,11 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from mlirpipe.passes.graph import dtypes
 from mlirpipe.passes.graph import index as ix
+from mlirpipe.passes.graph.caching import cached_property
 from mlirpipe.passes.graph.index import Axis, Index
 from mlirpipe.passes.locations import Origin
 
@@ -32,16 +32,17 @@ COMBINERS = frozenset(
 """Ops whose reductions may run in any order."""
 
 
-class _Interned(type):
-    _known: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
+_known: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
 
+
+class _Interned(type):
     def __call__(cls, *fields: Any) -> Any:
         # hex() tells 0.0 from -0.0, and makes NaN equal to itself.
         first = fields[0].hex() if isinstance(fields[0], float) else fields[0]
         key = (cls, first, fields[1:])
-        found = _Interned._known.get(key)
+        found = _known.get(key)
         if found is None:
-            found = _Interned._known[key] = super().__call__(*fields)
+            found = _known[key] = super().__call__(*fields)
         return found
 
 
@@ -74,8 +75,8 @@ class _Indexed(Expr):
         @property
         def indices(self) -> tuple[Index, ...]: ...
 
-    @property
-    def children(self) -> tuple[Expr, ...]:
+    @cached_property
+    def children(self) -> tuple[Expr, ...]:  # type: ignore[override]
         return tuple(value for index in self.indices for value in index.data)
 
     @cached_property
@@ -203,16 +204,16 @@ def nodes(roots: Iterable[Expr], enter: Callable[[Expr], bool] = lambda _: True)
     """Each distinct node under `roots`, operands first. Stays outside those `enter` refuses."""
     seen: dict[Expr, None] = {}
 
-    def visit(node: Expr) -> None:
+    stack = [(root, False) for root in roots][::-1]
+    while stack:
+        node, has_operands_done = stack.pop()
         if node in seen:
-            return
-        if enter(node):
-            for child in node.children:
-                visit(child)
-        seen[node] = None
-
-    for root in roots:
-        visit(root)
+            continue
+        if has_operands_done or not node.children or not enter(node):
+            seen[node] = None
+        else:
+            stack.append((node, True))
+            stack.extend([(child, False) for child in node.children[::-1]])
     return list(seen)
 
 

@@ -6,8 +6,9 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
+
+from mlirpipe.passes.graph.caching import cached_property
 
 if TYPE_CHECKING:
     from mlirpipe.passes.graph.expr import Expr

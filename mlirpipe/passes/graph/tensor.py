@@ -39,6 +39,12 @@ class Tensor:
     def load(self, indices: Iterable[Index]) -> Load:
         return Load(self, tuple(indices))
 
+    def load_flat(self, address: Index) -> Load:
+        load = self.load(ix.delinearize(address, self.shape))
+        # Working the address out again from the indices can give an equal but messier sum.
+        vars(load)["address"] = address
+        return load
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}<{'x'.join(map(str, (*self.shape, self.dtype)))}>"
 
@@ -134,10 +140,10 @@ class CallResult(Tensor):
 
 
 def reshaped(source: Tensor, shape: Sequence[int], origins: Iterable[Origin]) -> Computed:
-    def element(indices: tuple[Index, ...]) -> Expr:
-        return source.load(ix.delinearize(ix.linearize(indices, shape), source.shape))
-
-    return Computed.of(shape, element, origins)
+    storage = storage_of(source)
+    if isinstance(source, Computed) and storage is not source:
+        origins = [*origins, *source.origins]
+    return Computed.of(shape, lambda at: storage.load_flat(ix.linearize(at, shape)), origins)
 
 
 def storage_of(tensor: Tensor) -> Tensor:

@@ -22,9 +22,12 @@ Operand = tuple[ir.Value, Sequence[Index]]
 
 
 class _Body(Emitter):
-    def __init__(self, values: dict[Tensor, ir.Value]) -> None:
+    def __init__(self, values: dict[Tensor, ir.Value], loops: list[Axis]) -> None:
         super().__init__()
-        self.values = values
+        self.values, self.loops = values, loops
+
+    def depth(self, axis: Axis) -> int:
+        return self.loops.index(axis)
 
     def load(self, load: Load) -> ir.Value:
         operands = [self.values[load.tensor], *map(self.index, load.indices)]
@@ -78,7 +81,7 @@ class Writer:
             if isinstance(init, Constant):
                 filler = builder.constant(builder.element_type(init.dtype), init.value)
                 empty = _empty([axis.extent for axis in axes], init.dtype)
-                inits.append(linalg.fill(filler, outs=[empty]))
+                inits.append(_fill(filler, empty))
             else:
                 inits.append(_part_of(stage, self._elementwise(axes, init, stage)))
         with fused_location([reduction.origin]):
@@ -109,7 +112,7 @@ class Writer:
         op = _generic_op(loops, len(axes), operands, outputs)
         elements = [value.type.element_type for value in op.operands]
         block = op.regions[0].blocks.append(*elements)
-        emitter = _Body(self.values)
+        emitter = _Body(self.values, loops)
         emitter.known.update(zip(inputs, block.arguments, strict=False))
         for slot, expr in enumerate(yields):
             emitter.known[Accumulator(slot, expr.dtype)] = block.arguments[len(operands) + slot]
@@ -151,6 +154,13 @@ def _part_of(stage: str, value: ir.Value) -> ir.Value:
 
 def _empty(shape: Sequence[int], dtype: str) -> ir.Value:
     return create("tensor.empty", tensor_type(shape, dtype))
+
+
+def _fill(filler: ir.Value, empty: ir.Value) -> ir.Value:
+    """`linalg.fill`, which the bindings take a millisecond to make."""
+    op = linalg.FillOp([empty.type], [filler], [empty])
+    linalg.fill_builtin_region(op.operation)
+    return op.result
 
 
 def _generic_op(

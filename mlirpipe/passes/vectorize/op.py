@@ -17,7 +17,7 @@ from mlirpipe.passes.graph.functions import blaming
 from mlirpipe.passes.graph.index import Axis, Index
 from mlirpipe.passes.transform_ops import transform_op
 from mlirpipe.passes.vectorize.memory import at_lane
-from mlirpipe.passes.vectorize.prefetch import PrefetchingEmitter
+from mlirpipe.passes.vectorize.prefetch import PrefetchingEmitter, fetch_epilogue
 from mlirpipe.passes.vectorize.reductions import across_lanes, unrolled
 from mlirpipe.passes.vectorize.registers import RegisterEmitter
 from mlirpipe.passes.vectorize.tile import Tile
@@ -33,7 +33,9 @@ def vectorize(
     along_reduction: bool = False,
     unroll: int = 1,
     write_out: int = 0,
+    peel: int | None = None,
     prefetch: bool = False,
+    prefetch_epilogue: bool = False,
 ) -> None:
     """Compute a tile of a parallel linalg op in registers, and store it into a new buffer.
 
@@ -42,7 +44,9 @@ def vectorize(
 
     Vectors of `lanes` elements run along the last dim, or with `along_reduction`, along the last
     loop of each reduction. That loop does `unroll` steps at a time. Reductions of at most
-    `write_out` terms get no loop. `prefetch` fetches the next panel of packed weights.
+    `write_out` terms get no loop. The first and last tile along dim `peel` get their own code, which
+    settles at compile time what padding they meet. While a reduction runs, `prefetch` fetches the
+    next panel of packed weights, and `prefetch_epilogue` what the tile reads and writes after it.
     """
     with blaming(op):
         tile = Tile(op)
@@ -65,12 +69,15 @@ def vectorize(
         element = scalar.replace(element, spread)
     address = tile.destination.load(tile.position).address
     with ir.InsertionPoint(op):
-        for sizes in tile.variants(emitter):
+        for sizes, loops in tile.variants(emitter, peel):
             points = _points(tile.axes, sizes, by_width, 1 if along_reduction else lanes)
-            elements = [scalar.rewrite(element, point) for point in points]
+            elements = [scalar.rewrite(element, {**point, **loops}) for point in points]
             if write_out:
                 elements = [unrolled(element, write_out) for element in elements]
-            _store(emitter, tile, elements, [address.substitute(point) for point in points])
+            addresses = [address.substitute({**point, **loops}) for point in points]
+            if prefetch_epilogue:
+                fetch_epilogue(emitter, tile.destination, elements, addresses)
+            _store(emitter, tile, elements, addresses)
     tile.retire()
 
 

@@ -1,4 +1,4 @@
-"""Fetches the next panel of weights from memory while the current one is in use."""
+"""Fetches memory while a reduction keeps the FMA units busy."""
 
 from collections.abc import Sequence
 
@@ -7,13 +7,15 @@ from torch_mlir.dialects import memref
 from mlirpipe.passes.graph import index as ix
 from mlirpipe.passes.graph.dtypes import BYTES
 from mlirpipe.passes.graph.emitter import lane_of
-from mlirpipe.passes.graph.expr import Expr, Load, nodes
-from mlirpipe.passes.graph.index import Axis
+from mlirpipe.passes.graph.expr import Expr, Load, nodes, outer_nodes
+from mlirpipe.passes.graph.index import Axis, Index
 from mlirpipe.passes.graph.structure import extent
+from mlirpipe.passes.graph.tensor import Tensor
+from mlirpipe.passes.vectorize.memory import MemoryEmitter, at_lane
 from mlirpipe.passes.vectorize.registers import RegisterEmitter
 
 _CACHE_LINE = 64
-_INTO_L2 = 2
+_INTO_L1, _INTO_L2 = 3, 2
 
 
 class PrefetchingEmitter(RegisterEmitter):
@@ -50,3 +52,20 @@ class PrefetchingEmitter(RegisterEmitter):
         for offset in range(0, share, _CACHE_LINE // BYTES[load.dtype]):
             at = self.index(following + progress * share + offset)
             memref.prefetch(self.buffer(load.tensor), [at], False, _INTO_L2, True)
+
+
+def fetch_epilogue(
+    emitter: MemoryEmitter, destination: Tensor, elements: list[Expr], addresses: list[Index]
+) -> None:
+    """One prefetch for each cache line that a tile stores to, or loads after its reductions."""
+    loads = [node for node in outer_nodes(elements) if isinstance(node, Load)]
+    large = [(load.tensor, load.address) for load in loads if load.tensor.size >= destination.size]
+    lines = {}
+    for tensor, address in [*large, *((destination, address) for address in addresses)]:
+        lane = lane_of(address.axes)
+        if lane and address.is_linear:
+            start = at_lane(address, lane, 0)
+            line = start.offset * BYTES[tensor.dtype] // _CACHE_LINE
+            lines[tensor, start - start.offset, line] = start
+    for (tensor, _, _), start in lines.items():
+        memref.prefetch(emitter.buffer(tensor), [emitter.index(start)], False, _INTO_L1, True)

@@ -147,10 +147,11 @@ class RegisterEmitter(MemoryEmitter):
         for point in points:
             updates = [with_fma(scalar.rewrite(update, point)) for update in fold.updates]
             # What was computed from the old accumulators must not be reused for the new.
-            self.known = self.known.new_child(dict(zip(fold.accumulators, values, strict=True)))
+            outer, self.known = self.known, dict(self.known)
+            self.known.update(zip(fold.accumulators, values, strict=True))
             self.prepare(updates)
             values = [self.vector(*pair) for pair in zip(updates, fold.lanes, strict=True)]
-            self.known = self.known.parents
+            self.known = outer
         return values
 
 

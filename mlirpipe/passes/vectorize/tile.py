@@ -1,7 +1,9 @@
 """Reads a linalg op that upstream has tiled: what it computes, how large it is, where it goes."""
 
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from torch_mlir import ir
@@ -14,7 +16,7 @@ from mlirpipe.passes.graph import scalar
 from mlirpipe.passes.graph.attributes import UnreadableError, dtype_of
 from mlirpipe.passes.graph.dtypes import BYTES
 from mlirpipe.passes.graph.emitter import Emitter
-from mlirpipe.passes.graph.expr import Expr
+from mlirpipe.passes.graph.expr import AxisValues, Expr
 from mlirpipe.passes.graph.index import Axis, Index
 from mlirpipe.passes.graph.reader import Reader
 from mlirpipe.passes.graph.tensor import Computed, Tensor, in_order
@@ -32,6 +34,12 @@ class Stored(Tensor):
         super().__init__(value.type.shape, dtype_of(value.type.element_type))
         self.value = value
         """A tensor, or a memref with the identity layout."""
+
+
+class Variant(NamedTuple):
+    sizes: tuple[int, ...]
+    loops: AxisValues
+    """What is known of the loops around the tile."""
 
 
 class _TileReader(Reader):
@@ -154,36 +162,58 @@ class Tile:
         whole.replace_all_uses_with(result)
         self.destination = Stored(buffer)
 
-    def variants(self, emitter: Emitter) -> Iterator[tuple[int, ...]]:
-        """Each size that the tile can have. Ops emitted meanwhile run when it has that size."""
-        yield from _branches(emitter, self.sizes, self._possible_sizes())
+    def variants(self, emitter: Emitter, peel: int | None = None) -> Iterator[Variant]:
+        """Each form that the tile can take. Ops emitted meanwhile run when it has that form.
 
-    def _possible_sizes(self) -> list[tuple[int, ...]]:
-        used = [axis for axis in self.loops if any(axis in size.axes for size in self.sizes)]
-        grid = dict(zip(used, np.ix_(*(np.arange(axis.extent) for axis in used)), strict=True))
-        columns = [np.unique(size.evaluate(lambda axis: grid[axis])) for size in self.sizes]
-        choices = [[int(n) for n in column[::-1] if n > 0] for column in columns]
-        return list(itertools.product(*choices))
+        With `peel`, the first and the last tile along that dim are forms of their own.
+        """
+        along = [
+            axis for axis in self.loops if peel is not None and axis in self.position[peel].axes
+        ]
+        for values in _peeled(emitter, along[-1]) if along else [{}]:
+            sizes = [size.substitute(values) for size in self.sizes]
+            options = _possible_values(sizes)
+            for choice in _branches(emitter, [_equal(sizes, option) for option in options]):
+                yield Variant(options[choice], values)
 
     def retire(self) -> None:
         """Leave the linalg op unused, now that other ops do its work."""
         self.op.result.replace_all_uses_with(self.op.operands[-1])
 
 
-def _branches(
-    emitter: Emitter, sizes: list[Index], options: list[tuple[int, ...]]
-) -> Iterator[tuple[int, ...]]:
-    if len(options) == 1:
-        yield options[0]
+def _possible_values(sizes: list[Index]) -> list[tuple[int, ...]]:
+    used = list({axis for size in sizes for axis in size.axes})
+    grid = dict(zip(used, np.ix_(*(np.arange(axis.extent) for axis in used)), strict=True))
+    columns = [np.unique(size.evaluate(grid.__getitem__)) for size in sizes]
+    return list(itertools.product(*([int(n) for n in column[::-1] if n > 0] for column in columns)))
+
+
+def _equal(indices: Sequence[Index], numbers: Sequence[int]) -> Expr:
+    pairs = zip(indices, numbers, strict=True)
+    return functools.reduce(scalar.both, (scalar.inside(i - n, 1) for i, n in pairs), scalar.TRUE)
+
+
+def _peeled(emitter: Emitter, axis: Axis) -> Iterator[AxisValues]:
+    ends, middle = sorted({0, axis.extent - 1}), Axis(max(1, axis.extent - 2))
+    cases = [_equal([axis.index], [end]) for end in ends] + [scalar.TRUE] * (axis.extent > 2)
+    for choice in _branches(emitter, cases):
+        if choice == len(ends):
+            emitter.known[middle] = emitter.index(axis.index - 1)
+        yield {axis: ix.constant(ends[choice]) if choice < len(ends) else middle.index + 1}
+
+
+def _branches(emitter: Emitter, conditions: list[Expr], first: int = 0) -> Iterator[int]:
+    """Yields each position inside the branch for that condition. The last is not tested."""
+    if first >= len(conditions) - 1:
+        yield from range(first, len(conditions))
         return
-    matches: Expr = scalar.TRUE
-    for size, wanted in zip(sizes, options[0], strict=True):
-        matches = scalar.both(matches, scalar.inside(size - wanted, 1))
-    branch = scf.IfOp(emitter.value(matches), has_else=True)
-    for block, remaining in ((branch.then_block, options[:1]), (branch.else_block, options[1:])):
-        with emitter.scope(block):
-            yield from _branches(emitter, sizes, remaining)
-            scf.yield_([])
+    branch = scf.IfOp(emitter.value(conditions[first]), has_else=True)
+    with emitter.scope(branch.then_block):
+        yield first
+        scf.yield_([])
+    with emitter.scope(branch.else_block):
+        yield from _branches(emitter, conditions, first + 1)
+        scf.yield_([])
 
 
 def _enclosing_loops(op: ir.Operation) -> list[ir.Operation]:

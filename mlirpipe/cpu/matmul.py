@@ -1,0 +1,207 @@
+"""Schedules a sum of products in which one factor is broadcast and the other runs along lanes.
+
+That is every matmul, and every convolution but a depthwise one.
+"""
+
+from dataclasses import dataclass
+
+from mlirpipe.cpu import tiles
+from mlirpipe.cpu.machine import Machine
+from mlirpipe.cpu.tiles import BUSY_ACCUMULATORS, Extents, RegisterTile
+from mlirpipe.passes import operands
+from mlirpipe.passes.graph import structure
+from mlirpipe.passes.graph.axes import merge_reduction_axes
+from mlirpipe.passes.graph.dtypes import BYTES
+from mlirpipe.passes.graph.expr import Load, outer_reductions
+from mlirpipe.passes.graph.index import Axis
+from mlirpipe.passes.graph.structure import extent
+from mlirpipe.passes.graph.tensor import Computed
+from mlirpipe.passes.schedule import Handle, Schedule
+
+_ROWS_WORTH_TRANSPOSING, _ROWS_WORTH_COPYING = 8, 32
+"""From this many uses of each weight, packing pays even if it is done in every call."""
+_ROWS_IN_A_BLOCK = 256
+
+
+def wants_packing(stage: Computed, machine: Machine) -> bool:
+    weights = [load for _, load in operands.reused_operands(stage)]
+    if not weights or tiles.is_too_narrow(stage, machine):
+        return False
+    if all(load.tensor.is_constant for load in weights):
+        return True
+    uses = extent([axis for axis in stage.axes if axis not in weights[0].axes])
+    is_strided = any(load.address.stride(stage.axes[-1]) != 1 for load in weights)
+    return uses >= (_ROWS_WORTH_TRANSPOSING if is_strided else _ROWS_WORTH_COPYING)
+
+
+def pack(s: Schedule, stage: Computed, width: int) -> list[Computed]:
+    """Pack the weights of `stage`. Returns the copies that must be made in every call."""
+    before = s.stages
+    s.rewrite("pack", operands.pack_operands, stage=stage.name, width=width)
+    if width and operands.hoistable(s.graph):
+        s.rewrite("hoist_constants", operands.hoist_stages)
+    return [copy for copy in s.stages if copy not in before]
+
+
+@dataclass(frozen=True)
+class Matmul:
+    stage: Computed
+    machine: Machine
+    inputs: Load
+    weights: list[Load]
+    """One for each of its sums."""
+
+    @classmethod
+    def of(cls, stage: Computed, machine: Machine) -> "Matmul | None":
+        pairs = [structure.factors(reduction) for reduction in outer_reductions([stage.body])]
+        if not pairs or not stage.axes:
+            return None
+        if tiles.runs_along_reduction(stage, machine) and not wants_packing(stage, machine):
+            return None
+        ordered = [
+            sorted(pair or (), key=lambda load: stage.axes[-1] in load.axes) for pair in pairs
+        ]
+        if any([stage.axes[-1] in load.axes for load in pair] != [False, True] for pair in ordered):
+            return None
+        return cls(stage, machine, ordered[0][0], [pair[1] for pair in ordered])
+
+    @property
+    def rows(self) -> list[Axis]:
+        return [a for a in self.stage.axes if all(a not in load.axes for load in self.weights)]
+
+    @property
+    def batch(self) -> list[Axis]:
+        return [a for a in self.stage.axes if a in self.inputs.axes and a not in self.rows]
+
+    @property
+    def columns(self) -> list[Axis]:
+        return [axis for axis in self.stage.axes if axis not in self.rows + self.batch]
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(extent(list(load.axes)) * BYTES[load.dtype] for load in self.weights)
+
+    @property
+    def has_large_weights(self) -> bool:
+        return self.weight_bytes > self.machine.l2_bytes // 2
+
+    def choose_vectors(self, s: Schedule) -> int:
+        """How many make a row of the tile. The rows have no say, so all shapes share the weights."""
+        sums, registers = len(self.weights), self.machine.registers
+        needed = -(-self.stage.shape[-1] // tiles.lanes_for(self.stage, self.machine))
+        usual = max(1, registers // 8 // sums)
+        default = needed if needed <= usual + 1 and sums == 1 else min(usual, needed)
+        options = [n for n in (1, 2, 3, 4, 6) if n <= needed and 2 * n * sums < registers]
+        return s.knob(f"{self.stage.name}.vectors", options, default)
+
+    def choose_tile(self, s: Schedule, vectors: int, extents: Extents) -> RegisterTile:
+        """Rows of accumulators, beside one row of weights and one broadcast input."""
+        stage, rows, per_row = self.stage, self.rows, vectors * len(self.weights)
+        most = max(1, (self.machine.registers - 1 - per_row) // per_row)
+        tile, height = RegisterTile(stage, tiles.lanes_for(stage, self.machine)), 1
+        counts = {axis: extents.get(axis, axis.extent) for axis in rows}
+        rows = [axis for axis in rows if counts[axis] > 1]
+        if rows:
+            options = range(1, min(most, counts[rows[-1]]) + 1)
+            default = min(reversed(options), key=lambda n: _cycles(counts[rows[-1]], n, per_row))
+            height = tile.sizes[rows[-1]] = s.knob(f"{stage.name}.rows", options[-4:], default)
+        if len(rows) > 1 and 2 * height <= most:
+            tile.sizes[rows[-2]] = min(most // height, counts[rows[-2]])
+            height *= tile.sizes[rows[-2]]
+        panels = 1
+        if height < most // 2:
+            # With few rows, several panels at once keep the FMA units and the memory busy.
+            enough = max(1, BUSY_ACCUMULATORS // (height * per_row))
+            panels = s.knob(f"{stage.name}.panels", [n for n in (1, 2, 3) if n < enough], enough)
+        tile.sizes[stage.axes[-1]] = vectors * tile.lanes * panels
+        depth = merge_reduction_axes(outer_reductions([stage.body])[0]).over[-1].extent
+        unroll = 4 if depth > 9 else depth
+        tile.options["unroll"] = s.knob(f"{stage.name}.unroll", [1, 2, 4, 8], unroll)
+        return tile
+
+
+def _cycles(count: int, height: int, per_row: int) -> float:
+    """For one step of the reduction over `count` rows, in tiles of `height`."""
+
+    def of_tile(rows: int) -> float:
+        return max(rows * per_row, BUSY_ACCUMULATORS + 1) / 2 + 0.3 if rows else 0
+
+    return count // height * of_tile(height) + of_tile(count % height)
+
+
+class MatmulSchedule:
+    """Schedules a matmul over all threads.
+
+    Packing rewrites the kernel, so it is done first, here. Call `finish` when the stages that the
+    matmul reads have been scheduled.
+    """
+
+    def __init__(self, s: Schedule, matmul: Matmul) -> None:
+        self.s, self.matmul, stage = s, matmul, matmul.stage
+        self.tile = matmul.choose_tile(s, vectors := matmul.choose_vectors(s), {})
+        is_constant = all(load.tensor.is_constant for load in matmul.weights)
+        packs = wants_packing(stage, matmul.machine)
+        self.packs_by_panel = packs and not is_constant and matmul.has_large_weights
+        """Whether each thread copies a panel of weights just before it uses it."""
+        width = 0 if self.packs_by_panel else vectors * self.tile.lanes
+        self.copies = pack(s, stage, width) if packs else []
+        if matmul.rows:
+            overflows = stage.nbytes > matmul.machine.l2_bytes
+            self._offer("prefetch_epilogue", overflows)
+        if matmul.rows and packs and is_constant:
+            self._offer("prefetch", matmul.has_large_weights)
+
+    def _offer(self, option: str, default: bool) -> None:
+        self.tile.options[option] = self.s.knob(f"{self.tile.stage.name}.{option}", [0, 1], default)
+
+    def finish(self) -> None:
+        s, matmul, tile, stage = self.s, self.matmul, self.tile, self.matmul.stage
+        for copy in () if self.packs_by_panel else self.copies:
+            tiles.plain_tile(s, copy, matmul.machine, {}).share_among_threads(s)
+        block = self._choose_block()
+        order = matmul.batch + (
+            matmul.rows + matmul.columns if block else matmul.columns + matmul.rows
+        )
+        op = s.interchange(s.stage(stage.name), [stage.axes.index(axis) for axis in order])
+        sizes = dict(zip(order, tile.along(order), strict=True))
+        op, loop = s.tile_parallel(op, list((sizes | block).values()))
+        if self.packs_by_panel:
+            self._pack_panel(loop)
+        op = s.tile(
+            op, [size if block.get(axis, size) > size else 0 for axis, size in sizes.items()]
+        )
+        s.vectorize(op, tile.lanes, **tile.options)
+
+    def _choose_block(self) -> dict[Axis, int]:
+        """The rows that stay in cache while all the panels pass; none, if a panel sees all rows."""
+        matmul, count = self.matmul, extent(self.matmul.rows)
+        if not matmul.rows:
+            return {}
+        if not matmul.has_large_weights:
+            default = 1
+        elif count <= _ROWS_IN_A_BLOCK:
+            default = 0
+        else:
+            depth = extent(outer_reductions([matmul.stage.body])[0].over)
+            default = max(96, matmul.machine.l2_bytes // 2 // (depth * BYTES[matmul.inputs.dtype]))
+        options = [n for n in (0, 1, 24, 48, 96, 192, 384) if n < count]
+        rows: int = self.s.knob(f"{matmul.stage.name}.row_block", options, default)
+        if self.packs_by_panel:
+            rows = max(rows, _ROWS_IN_A_BLOCK) if rows else count
+        block: dict[Axis, int] = {}
+        for axis in reversed(matmul.rows) if rows else ():
+            step = self.tile.sizes.get(axis, 1)
+            pieces = -(-axis.extent // max(rows, step))
+            block[axis] = min(axis.extent, -(-axis.extent // (pieces * step)) * step)
+            rows = max(1, rows // axis.extent)
+        return block
+
+    def _pack_panel(self, loop: Handle) -> None:
+        s, stage = self.s, self.matmul.stage
+        loop = s.fuse(s.parts(stage.name), loop)
+        for copy in self.copies:
+            loop = s.fuse(s.stage(copy.name), loop)
+            width = self.tile.sizes[stage.axes[-1]]
+            tile = tiles.plain_tile(s, copy, self.matmul.machine, {})
+            tile.sizes[copy.axes[-1]] = width
+            tile.loop_on_one_thread(s, loop)

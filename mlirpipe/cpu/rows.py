@@ -1,0 +1,77 @@
+"""Schedules a softmax, a norm or attention a few rows at a time, so only results leave the cache."""
+
+from mlirpipe.cpu import matmul, tiles
+from mlirpipe.cpu.machine import Machine
+from mlirpipe.cpu.matmul import Matmul
+from mlirpipe.cpu.tiles import Extents, RegisterTile
+from mlirpipe.passes.graph import structure
+from mlirpipe.passes.graph.expr import outer_reductions
+from mlirpipe.passes.graph.index import Axis
+from mlirpipe.passes.graph.tensor import Computed
+from mlirpipe.passes.schedule import Handle, Schedule
+
+
+def by_rows(s: Schedule, machine: Machine) -> None:
+    stages = s.stages
+    result, shared = stages[-1], structure.shared_rows(stages)
+    block = _choose_block(s, machine, [row[result] for row in shared])
+    extents = {axis: block[row[result]] for row in shared for axis in row.values()}
+    planned = [tile for stage in stages for tile in _tiles(s, stage, machine, extents)]
+    loop = _fuse_into_one_loop(s, block) if block else None
+    for tile in planned:
+        tile.loop_on_one_thread(s, loop)
+
+
+def _tiles(s: Schedule, stage: Computed, machine: Machine, extents: Extents) -> list[RegisterTile]:
+    """The tile of `stage`, after those of any copies that it now reads."""
+    product = Matmul.of(stage, machine) if s.kind == "attention" else None
+    if product is None:
+        return [tiles.plain_tile(s, stage, machine, extents)]
+    tile = product.choose_tile(s, product.choose_vectors(s), extents)
+    copies = matmul.pack(s, stage, width=0) if matmul.wants_packing(stage, machine) else []
+    return [*(tiles.plain_tile(s, copy, machine, {}) for copy in copies), tile]
+
+
+def _fuse_into_one_loop(s: Schedule, block: dict[Axis, int]) -> Handle:
+    *others, result = s.stages
+    order = [*block, *(axis for axis in result.axes if axis not in block)]
+    op = s.interchange(s.stage(result.name), [result.axes.index(axis) for axis in order])
+    _, loop = s.tile_parallel(op, [block.get(axis, 0) for axis in order])
+    for stage in [result, *reversed(others)]:
+        if stage is not result:
+            loop = s.fuse(s.stage(stage.name), loop)
+        if outer_reductions([stage.body]):
+            loop = s.fuse(s.parts(stage.name), loop)
+    s.eliminate_duplicates()
+    # Its own loops go back to the order of memory.
+    s.interchange(s.stage(result.name, loop), [order.index(axis) for axis in result.axes])
+    return loop
+
+
+def _choose_block(s: Schedule, machine: Machine, rows: list[Axis]) -> dict[Axis, int]:
+    """How many positions along each of `rows` one iteration takes, outermost first."""
+    result = s.stages[-1]
+    if not rows:
+        return {}
+    if contraction := structure.contraction_of(result):
+        queries = max(contraction.rows, key=lambda axis: axis.extent, default=rows[-1])
+        block = dict.fromkeys((axis for axis in rows if axis is not queries), 1)
+        return block | {queries: _queries_at_a_time(s, queries.extent if contraction.rows else 1)}
+    inner = rows[-1]
+    if inner is result.axes[-1]:
+        size = tiles.lanes_for(result, machine) * s.knob("vectors_at_a_time", [1, 2, 4], 2)
+    else:
+        count = structure.extent(rows)
+        row_bytes = max(stage.nbytes for stage in s.stages) // count
+        has_room = 8 * row_bytes <= machine.l1_bytes and count >= 64
+        size = s.knob("rows_at_a_time", [1, 2, 4, 8], 4 if has_room else 1)
+    return dict.fromkeys(rows, 1) | {inner: min(size, inner.extent)}
+
+
+def _queries_at_a_time(s: Schedule, count: int) -> int:
+    """Each block copies the keys again, but more blocks share out better among threads."""
+    if count < 8:
+        return count
+    pieces = -(-count // s.knob("rows_at_a_time", [24, 48, 72, 144, 288], 72))
+    whole_tiles = 6
+    return min(count, -(-count // (whole_tiles * pieces)) * whole_tiles)
