@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from mlirpipe.compiler.kernel import Kernel
 from mlirpipe.errors import CompileError, InputError
 from mlirpipe.import_.capture import Model, capture, example_arguments, root_module
 from mlirpipe.passes.pipeline import Pipeline
@@ -63,9 +64,9 @@ class Compiled:
         return self._first.program.summary
 
     @property
-    def kernels(self) -> list[Any]:
+    def kernels(self) -> list[Kernel]:
         """The distinct kernels for the example inputs."""
-        return [kernel for module in self._first.modules for kernel in module.kernels]
+        return self._first.kernels
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         arguments = Arguments.of(args, kwargs)

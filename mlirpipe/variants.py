@@ -3,7 +3,7 @@
 import threading
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from os import PathLike
 from typing import Any
@@ -11,13 +11,15 @@ from typing import Any
 import torch
 
 from mlirpipe import targets
-from mlirpipe.compiler import WeightStore, compile_module
+from mlirpipe.compiler import CompiledModule, WeightStore, compile_module
+from mlirpipe.compiler.kernel import Kernel
 from mlirpipe.errors import InputError
 from mlirpipe.import_.constants import Snapshot
 from mlirpipe.import_.graph import Graph
 from mlirpipe.import_.program_builder import ProgramCompiler
 from mlirpipe.import_.subgraph import Subgraph
 from mlirpipe.passes.pipeline import Pipeline
+from mlirpipe.passes.target import Target
 from mlirpipe.runtime.plan import Plan
 from mlirpipe.runtime.program import Program
 from mlirpipe.runtime.runner import Runner
@@ -54,9 +56,21 @@ class Variant:
     """A model compiled for one set of shapes."""
 
     program: Program
-    modules: list[Any]
+    modules: list[CompiledModule]
     """The compiler's result for each of the program's plans."""
-    target: Any
+    target: Target
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        """A kernel that several subgraphs call is listed once."""
+        distinct: dict[str, Kernel] = {}
+        for kernel in (kernel for module in self.modules for kernel in module.kernels):
+            key = kernel._use.source.key
+            if earlier := distinct.get(key):
+                scopes = tuple(dict.fromkeys(earlier.scopes + kernel.scopes))
+                kernel = replace(earlier, scopes=scopes, calls=earlier.calls + kernel.calls)
+            distinct[key] = kernel
+        return list(distinct.values())
 
     @cached_property
     def runner(self) -> Runner:

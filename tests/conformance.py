@@ -11,6 +11,7 @@ import json
 import multiprocessing
 import random
 import sys
+import textwrap
 import warnings
 from collections import Counter
 from pathlib import Path
@@ -23,12 +24,38 @@ from torch.utils import _pytree as pytree
 import mlirpipe
 
 DTYPES = ("float32", "int32", "uint8", "bool", "bfloat16")
-# From best to worst. An op gets the worst outcome of its samples, except as `run_op` says.
+# From best to worst. An op gets the worst outcome of its samples.
 OUTCOMES = ("no kernel", "compiled", "fell back", "not captured", "crashed", "wrong")
 FAILURES = ("crashed", "wrong")
 TOLERANCES = {torch.float16: 2e-3, torch.bfloat16: 1.6e-2, torch.float64: 1e-7}
 SECONDS_PER_OP = 600
 OPS = {op.full_name: op for op in op_db}
+PAGE = """# Supported ops
+
+Any op runs: what mlirpipe does not compile falls back to PyTorch, and `compiled.summary` says why.
+This page counts the {count} ops of PyTorch {version}'s own test database, `op_db`, on the CPU. Each
+ran on up to {samples} of its samples, drawn at random, and is listed under its worst outcome. An op is
+left out of a dtype that eager does not support.
+
+{table}
+
+| Outcome | Meaning |
+|---|---|
+| no kernel | a view, or a constant that is computed while compiling; nothing falls back |
+| compiled | generated kernels do all the work |
+| fell back | PyTorch runs some or all of it, for at least one sample |
+| not captured | `mlirpipe.compile` raises an error, as the op branches on data or takes sparse tensors |
+| crashed | an exception, a compiler fault, or a process that died or hung |
+| wrong | an integer differs from eager's, or a float is further from the float64 result than twice eager's error plus a tolerance: relatively 1e-4 in float32 and 1.6e-2 in bfloat16 |
+
+To make this page again:
+
+```sh
+python tests/conformance.py --results results.json --samples {samples} --page docs/supported-ops.md
+```
+
+{lists}
+"""  # noqa: E501
 
 
 def pick_samples(op, dtype, count, seed):
@@ -186,6 +213,30 @@ def tally(results, dtype):
     return Counter(by_dtype[dtype][0] for by_dtype in results.values() if dtype in by_dtype)
 
 
+def page(results, samples):
+    """The manual's page of supported ops."""
+    rows = [
+        f"| {dtype} | " + " | ".join(str(tally(results, dtype)[item]) for item in OUTCOMES) + " |"
+        for dtype in DTYPES
+    ]
+    groups = {outcome: [] for outcome in OUTCOMES}
+    for name, by_dtype in sorted(results.items()):
+        if "float32" in by_dtype:
+            groups[by_dtype["float32"][0]].append(f"`{name.replace('nn.functional.', 'F.')}`")
+    lists = [
+        f"## {outcome.capitalize()} in float32\n\n" + textwrap.fill(", ".join(names), 100)
+        for outcome, names in groups.items()
+        if names
+    ]
+    return PAGE.format(
+        version=torch.__version__.split("+")[0],
+        count=len(OPS),
+        samples=samples,
+        table="\n".join([f"| dtype | {' | '.join(OUTCOMES)} |", "|---" * 7 + "|", *rows]),
+        lists="\n\n".join(lists),
+    )
+
+
 def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
@@ -216,6 +267,8 @@ def main():
             if outcome[0] in FAILURES or flags.ops:
                 print(f"{name} in {dtype}: {outcome[0]}: {outcome[1]}\n", flush=True)
 
+    if flags.page:
+        flags.page.write_text(page(results, flags.samples))
     tallies = {dtype: tally(results, dtype) for dtype in flags.dtypes}
     for dtype, counts in tallies.items():
         print(f"{dtype}: " + ", ".join(f"{counts[outcome]} {outcome}" for outcome in OUTCOMES))

@@ -242,6 +242,7 @@ def test_threads_and_earlier_results():
         ((torch.ones(4, 8),), r"compiled for \(float32\[4, 7\]\).*float32\[4, 8\]"),
         ((torch.ones(4, 7, device="meta"),), "on meta"),
         ((), r"called with \(\)"),
+        ((collections.deque([torch.ones(4, 7)]),), "cannot be passed in a deque"),
         ((numpy.ones((4, 7)),), "numpy.ndarray"),
         ((torch.ones(4, 7).to_sparse(),), "sparse"),
     ],

@@ -18,6 +18,14 @@ def accumulate(total: torch.Tensor, x: torch.Tensor) -> None:
     total += x
 
 
+@torch.library.custom_op("mlirpipe_tests::shorter_than_promised", mutates_args=[])
+def shorter_than_promised(x: torch.Tensor) -> torch.Tensor:
+    return x[1:].clone()
+
+
+shorter_than_promised.register_fake(lambda x: torch.empty_like(x))
+
+
 class Gamma(nn.Module):
     def forward(self, x):
         return x.lgamma()
@@ -47,6 +55,14 @@ def test_the_summary_accounts_for_every_op():
     assert json.loads(json.dumps(summary.to_dict()))["fallbacks"][0]["flops"] is None
     assert summary.to_dataframe()["non_delegated"].sum() == 1
     assert mlirpipe.summaries()[-1] is summary
+
+
+def test_a_matmul_left_to_cublas_is_shown():
+    pipeline = mlirpipe.Pipeline("mlirpipe-to-gpu{cublas=always}")
+    model, x = nn.Sequential(nn.Linear(32, 16, bias=False)), torch.randn(8, 32)
+    summary = mlirpipe.compile(model, (x,), target="sm_80", emulate=True, pipeline=pipeline).summary
+    assert summary.to_dict()["library_calls"] == [{"scope": "0", "flops": 2 * 8 * 32 * 16}]
+    assert "cuBLAS: 1 matmul" in str(summary)
 
 
 def test_no_fallback_lists_every_op():
@@ -108,6 +124,18 @@ def test_a_custom_op_that_writes_its_argument():
         return total + 1
 
     check(function, torch.randn(4), fallback=True)
+
+
+def test_a_kernel_never_reads_past_what_an_op_returned():
+    compiled = mlirpipe.compile(lambda x: shorter_than_promised(x) + 1, (torch.randn(4),))
+    with pytest.raises(mlirpipe.Error, match=r"takes float32\[4\], but got float32\[3\]"):
+        compiled(torch.randn(4))
+
+
+def test_a_kernel_that_two_subgraphs_call_is_listed_once():
+    model = nn.Sequential(nn.Sigmoid(), Gamma(), nn.Sigmoid())
+    (kernel,) = check(model, torch.randn(4), fallback=True).kernels
+    assert (kernel.calls, kernel.scopes) == (2, ("0", "2"))
 
 
 def test_complex_numbers_stay_in_pytorch():

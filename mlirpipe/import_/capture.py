@@ -21,7 +21,7 @@ from mlirpipe.errors import CompileError, InputError
 from mlirpipe.import_.aliasing import make_functional
 from mlirpipe.import_.graph import Graph, Weight, copy_graph, is_dynamic, remove_dead_calls
 from mlirpipe.import_.scopes import ScopeNamer, record_source_lines, user_line
-from mlirpipe.runtime.program import Signature
+from mlirpipe.runtime.program import Signature, TensorSpec
 from mlirpipe.runtime.runner import Arguments
 from mlirpipe.runtime.structure import contents, flatten, flatten_contents, unflatten
 
@@ -66,8 +66,8 @@ def export(
         signatures.append(signature)
         return tuple(leaves)
 
-    # Tensors that are distinct objects stay distinct inputs, even if one was passed twice.
-    inputs = tuple(tensor.detach() for tensor in arguments.tensors)
+    # New tensors, or export would take it for granted that examples which share memory always do.
+    inputs = tuple(TensorSpec.of(tensor).empty() for tensor in arguments.tensors)
     shapes = dynamic_shapes and (dynamic_shapes,)
     with _tracing("torch.export could not capture the model"):
         flat = _FlatModel(model, run)

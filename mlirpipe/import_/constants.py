@@ -26,11 +26,9 @@ class Snapshot:
 
     def name(self, item: Weight) -> str:
         """Tied weights get one name. Holding on to the tensor keeps its address from reuse."""
-        tensor = item.tensor
-        if not item.name and not is_layer_weight(item):
-            return content_name(tensor)
-        name = item.name or f"tensor{len(self._names)}"
-        return self._names.setdefault((tensor.data_ptr(), TensorSpec.of(tensor)), (name, tensor))[0]
+        tensor, name = item.tensor.detach(), item.name or f"tensor{len(self._names)}"
+        key = tensor.data_ptr(), TensorSpec.of(tensor)
+        return self._names.setdefault(key, (name, tensor))[0]
 
     def copy(self, item: Weight) -> torch.Tensor:
         name = self.name(item)

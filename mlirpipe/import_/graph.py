@@ -48,6 +48,15 @@ class Graph:
     signature: Signature | None = None
 
     @property
+    def output_nodes(self) -> list[fx.Node]:
+        return [item for item in self.outputs if isinstance(item, fx.Node)]
+
+    @property
+    def results(self) -> list[fx.Node]:
+        """All that a call must compute."""
+        return [*self.output_nodes, *self.writes.values()]
+
+    @property
     def calls(self) -> list[fx.Node]:
         return [node for node in self.nodes.nodes if node.op == "call_function"]
 
@@ -145,9 +154,7 @@ def copy_graph(
 
 def remove_dead_calls(graph: Graph) -> None:
     """Ops that return nothing, and random ones, run for their effects and stay."""
-    needed = {
-        item for item in (*graph.outputs, *graph.writes.values()) if isinstance(item, fx.Node)
-    }
+    needed = set(graph.results)
     for node in reversed(graph.calls):
         is_op = isinstance(node.target, OpOverload)
         random = is_op and torch.Tag.nondeterministic_seeded in node.target.tags

@@ -34,8 +34,7 @@ class Partition:
         self._stage_of: dict[fx.Node, int] = {}
         self._assign(graph)
 
-        results = [*graph.outputs, *graph.writes.values()]
-        wanted = [item for item in results if isinstance(item, fx.Node)]
+        wanted = graph.results
         for stage in self.stages:
             wanted += [operand for node in stage.fallbacks for operand in node.all_input_nodes]
         escaping = self._through_repeated(wanted)

@@ -12,7 +12,7 @@ from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx.node import map_aggregate
 from torch.utils._python_dispatch import _disable_current_modes
 
-from mlirpipe.errors import CompileError, InputError
+from mlirpipe.errors import CompileError, InputError, OutOfRangeError
 from mlirpipe.import_.constants import Constants, Snapshot
 from mlirpipe.import_.delegation import READS_LAYOUT, Delegation
 from mlirpipe.import_.graph import Body, Graph, is_item, origin, spec, weight
@@ -96,10 +96,10 @@ class _Builder:
                 listed = "".join(f"\n  {self._delegation.record(node)}" for node in nodes)
                 raise CompileError(f"fallback=False, but PyTorch would have to run:{listed}")
             partition = Partition(self._graph, self._delegation, self._constants)
-            if all(self._compile(stage) for stage in partition.stages if stage.outputs):
+            if all(self._compile(stage, partition) for stage in partition.stages if stage.outputs):
                 return partition
 
-    def _compile(self, stage: Stage) -> bool:
+    def _compile(self, stage: Stage, partition: Partition) -> bool:
         if _key(stage) in self._plans:
             return True
         try:
@@ -107,16 +107,16 @@ class _Builder:
                 stage.compiled, stage.outputs, self._delegation, self._constants
             )
             self._plans[_key(stage)] = self._compiler.compile_subgraph(subgraph), subgraph.inputs
-        except InputError:
+        except (InputError, OutOfRangeError):
             raise
         except Exception as error:  # No fault of the compiler may stop the model from running.
-            self._blame(stage, error)
+            self._blame(stage, partition, error)
             return False
         return True
 
-    def _blame(self, stage: Stage, error: Exception) -> None:
+    def _blame(self, stage: Stage, partition: Partition, error: Exception) -> None:
         places = getattr(error, "origins", None) or [getattr(error, "origin", None)]
-        nodes = sorted(node for node in stage.compiled if not is_item(node))
+        nodes = sorted(node for node in stage.compiled - partition.views if not is_item(node))
         blamed = [node for node in nodes if origin(node) in places]
         cause = next(iter(str(getattr(error, "message", error)).splitlines()), "")
         if not isinstance(error, CompileError):
@@ -196,6 +196,8 @@ class _Builder:
         if any(getattr(node.target, "overloadpacket", None) in READS_LAYOUT for node in called):
             return True
         inputs = set(self._graph.inputs)
+        if not inputs.isdisjoint([*self._graph.writes, *self._graph.output_nodes]):
+            return True
         return any(
             node in partition.views and inputs & set(node.all_input_nodes) for node in called
         )
@@ -206,9 +208,13 @@ class _Builder:
         uncounted = partition.views.difference(*(stage.compiled for stage in used))
         nodes = [node for node in self._graph.calls if not is_item(node) and node not in uncounted]
         records = [self._delegation.record(node) for node in nodes]
+        plans = [self._plans[_key(stage)][0] for stage in used]
+        steps = [step for plan in plans for step in plan.steps if plan.kernels[step.kernel].library]
+        calls = [(next(iter(step.scopes), ""), step.flops) for step in steps]
         return Summary(
             len(used) + sum(body.num_delegated_subgraphs for body in self._bodies),
             (*records, *(record for body in self._bodies for record in body.records)),
+            (*calls, *(call for body in self._bodies for call in body.library_calls)),
         )
 
 

@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-from torch import fx
 from torch.export import ExportedProgram
 from torch_mlir import ir
 
@@ -50,8 +49,7 @@ def lower_whole(graph: Graph) -> Subgraph:
             listed = "".join(f"\n  {delegation.record(node)}" for node in delegation.reasons)
             raise CompileError(f"these ops have no linalg form:{listed}")
         state = [node for node in graph.nodes.nodes if (item := weight(node)) and item.is_state]
-        results = [*graph.outputs, *graph.writes.values()]
-        outputs = [node for node in results if isinstance(node, fx.Node)]
+        outputs = graph.results
         for dtype in {spec(node).dtype for node in graph.inputs + outputs} - DTYPES:
             raise CompileError(f"{dtype_name(dtype)} tensors are not supported")
         nodes = [node for node in graph.calls if delegation.compiles(node)]

@@ -10,7 +10,15 @@ from torch.fx.node import map_aggregate
 
 from mlirpipe.errors import InputError
 from mlirpipe.runtime.plan import Executor, Plan
-from mlirpipe.runtime.program import CallOp, Operator, Program, Register, RunPlan
+from mlirpipe.runtime.program import (
+    Buffer,
+    CallOp,
+    Operator,
+    Program,
+    Register,
+    RunPlan,
+    TensorSpec,
+)
 from mlirpipe.runtime.stepping import visible_to_profiler
 from mlirpipe.runtime.structure import Structure, flatten, refill, unflatten
 
@@ -44,7 +52,7 @@ class Arguments(NamedTuple):
 class Runner:
     """A program made ready to run. Safe to call from several threads.
 
-    `executor_for` is asked once for each plan. Callers check the inputs' shapes and dtypes.
+    `executor_for` is asked once for each plan.
     """
 
     def __init__(self, program: Program, executor_for: Callable[[Plan], Executor]) -> None:
@@ -95,13 +103,9 @@ class Runner:
 
     def _plan_step(self, instruction: RunPlan) -> _Step:
         run = visible_to_profiler(instruction.plan, self._executor_for)
-        reads = [(buffer.register, buffer.order) for buffer in instruction.inputs]
 
         def step(registers: dict[int, Any]) -> None:
-            inputs = [
-                _dense(registers[number] if order is None else registers[number].permute(order))
-                for number, order in reads
-            ]
+            inputs = [_dense(registers[buffer.register], buffer) for buffer in instruction.inputs]
             outputs = []
             for buffer in instruction.outputs:
                 tensor = registers[buffer.register] = buffer.spec.empty()
@@ -143,9 +147,18 @@ def find_operator(operator: Operator) -> Any:
         ) from None
 
 
-def _dense(tensor: torch.Tensor) -> torch.Tensor:
-    """A tensor whose memory holds exactly its elements, in order."""
-    return tensor.resolve_neg().contiguous()
+def _dense(tensor: torch.Tensor, buffer: Buffer) -> torch.Tensor:
+    """`tensor` as a kernel may read it. A fallback op need not return what it promised."""
+    shape, dtype, _, device = buffer.spec
+    if tensor.shape != shape or tensor.dtype != dtype or tensor.device != device:
+        raise InputError(f"a kernel takes {buffer.spec}, but got {TensorSpec.of(tensor)}")
+    if buffer.order is not None:
+        tensor = tensor.permute(buffer.order)
+    if tensor.is_neg() or not tensor.is_contiguous():
+        tensor = tensor.clone(memory_format=torch.contiguous_format)
+    if not tensor.data_ptr():
+        raise InputError(f"a kernel cannot read a {type(tensor).__name__} that holds no data")
+    return tensor
 
 
 def _overlap(left: torch.Tensor, right: torch.Tensor) -> bool:

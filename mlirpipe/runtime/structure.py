@@ -6,11 +6,14 @@ transformers cache, and can repeat the changes that a model makes to one.
 
 import dataclasses
 import enum
+import gc
 import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
+
+from mlirpipe.errors import InputError
 
 _LEAF_TYPES = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 _OPAQUE_TYPES = (type, enum.Enum, types.ModuleType, types.FunctionType, torch.nn.Module)
@@ -59,7 +62,7 @@ def flatten(value: Any, leaves: list[Any], mutables: list[Any]) -> Structure:
         leaves.append(value)
         return None
     if not _is_container(value):
-        return Literal(value, repr(value) if isinstance(value, int | float | complex) else "")
+        return _literal(value)
     if not isinstance(value, tuple):
         for number, earlier in enumerate(mutables):
             if earlier is value:
@@ -129,3 +132,12 @@ def _is_container(value: Any) -> bool:
     if isinstance(value, _OPAQUE_TYPES) or callable(value):
         return False
     return hasattr(value, "__dict__") or dataclasses.is_dataclass(value)
+
+
+def _literal(value: Any) -> Literal:
+    if isinstance(value, int | float | complex):
+        return Literal(value, repr(value))
+    if any(isinstance(part, torch.Tensor) for part in gc.get_referents(value)):
+        kind = type(value).__name__
+        raise InputError(f"tensors cannot be passed in a {kind}; use a tuple, list or dict")
+    return Literal(value, "")

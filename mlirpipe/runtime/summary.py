@@ -42,6 +42,8 @@ class Summary:
 
     num_delegated_subgraphs: int
     records: tuple[OpRecord, ...]
+    library_calls: tuple[tuple[str, int | None], ...] = ()
+    """The scope and flops of each delegated matmul that is left to cuBLAS."""
 
     @property
     def fallbacks(self) -> list[OpRecord]:
@@ -82,6 +84,7 @@ class Summary:
             "delegated_flop_share": self.delegated_flop_share,
             "by_operator": {op: asdict(row) for op, row in self.by_operator().items()},
             "by_scope": {scope: asdict(row) for scope, row in self.by_scope().items()},
+            "library_calls": [{"scope": scope, "flops": n} for scope, n in self.library_calls],
             "fallbacks": [
                 {key: getattr(record, key) for key in ("op", "scope", "source", "reason", "flops")}
                 for record in self.fallbacks
@@ -104,7 +107,19 @@ class Summary:
             f"Delegated {self.num_delegated_nodes} of {len(self.records)} ops in {subgraphs} "
             f"subgraph{'s' * (subgraphs != 1)}: {estimated}{percent:g}% of the flops."
         ]
-        return "\n".join(lines + self._operator_table() + self._fallback_list())
+        return "\n".join(
+            lines + self._library_line() + self._operator_table() + self._fallback_list()
+        )
+
+    def _library_line(self) -> list[str]:
+        if not self.library_calls:
+            return []
+        count, scopes = len(self.library_calls), dict(self.library_calls)
+        work = sum(flops or 0 for _, flops in self.library_calls) / 1e6
+        names = ", ".join(scope or "the model itself" for scope in scopes)
+        return [
+            f"Left to cuBLAS: {count} matmul{'s' * (count != 1)} ({work:,.1f} MFLOP) in {names}."
+        ]
 
     def _operator_table(self) -> list[str]:
         rows = self.by_operator()

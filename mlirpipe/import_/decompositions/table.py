@@ -17,6 +17,8 @@ DECOMPOSITIONS: dict[OpOverload, Callable[..., Any]] = {}
 
 REFUSALS: dict[OpOverloadPacket, str] = {
     aten._local_scalar_dense: "it reads a tensor's value in Python",
+    aten.linspace: "it reads its bounds in Python",
+    aten.logspace: "it reads its bounds in Python",
 }
 """Ops that fall back although PyTorch may have a decomposition for them, with the reason."""
 
