@@ -11,6 +11,7 @@ __version__ = "0.1.0"
 _HOMES = {
     "compile": "mlirpipe.api",
     "load": "mlirpipe.loading",
+    "tune": "mlirpipe.autotune",
     "summaries": "mlirpipe.variants",
     "import_model": "mlirpipe.import_.whole_module",
     "Pipeline": "mlirpipe.passes.pipeline",

@@ -16,7 +16,8 @@ from torch_mlir import ir
 from mlirpipe.compiler.building import BuiltKernel, KernelBuilder, KernelSource, is_schedule
 from mlirpipe.compiler.kernel import Kernel, KernelUse
 from mlirpipe.compiler.planner import Planner
-from mlirpipe.compiler.weights import WeightStore
+from mlirpipe.compiler.records import recorded_kernels
+from mlirpipe.compiler.weights import Recipe, WeightStore
 from mlirpipe.errors import CompileError, InputError
 from mlirpipe.passes import builder
 from mlirpipe.passes.choices import Choices
@@ -38,6 +39,8 @@ _OUTLINING = "mlirpipe-outline-kernels"
 class CompiledModule:
     plan: Plan
     kernels: tuple[Kernel, ...]
+    unread: Mapping[tuple[int, int], Recipe]
+    """By step and operand, the weights that packing replaced. It holds no copy of them."""
 
 
 class OutlinedModule:
@@ -94,7 +97,7 @@ class OutlinedModule:
             planner.arena.nbytes,
         )
         kernels = (Kernel.of(use, built[use.source.name], self.builder) for use in self.kernels)
-        return CompiledModule(plan, tuple(kernels))
+        return CompiledModule(plan, tuple(kernels), planner.unread)
 
     def build(self, use: KernelUse, choices: Choices) -> BuiltKernel:
         try:
@@ -115,7 +118,11 @@ def compile_module(
     store: WeightStore | None = None,
 ) -> CompiledModule:
     """Compile the one function of `module`. `weights` has its constant arguments by name."""
-    return OutlinedModule(module, target, pipeline).link(weights, {}, store)
+    outlined = OutlinedModule(module, target, pipeline)
+    sources = [use.source for use in outlined.kernels]
+    with _without_garbage_collection():
+        tuned = recorded_kernels(sources, outlined.builder, database)
+    return outlined.link(weights, tuned, store)
 
 
 @contextmanager
@@ -134,8 +141,9 @@ def _run_batched(pipeline: Pipeline, module: ir.Module) -> None:
     saved = io.BytesIO()
     module.operation.write_bytecode(saved)
     stages: list[Any] = []
-    for on_graphs, run in itertools.groupby(pipeline, lambda stage: isinstance(stage, GraphPass)):
-        stages += [GraphPasses(tuple(run))] if on_graphs else run
+    for on_graphs, group in itertools.groupby(pipeline, lambda stage: isinstance(stage, GraphPass)):
+        run: tuple[Any, ...] = tuple(group)
+        stages += [GraphPasses(run)] if on_graphs else run
 
     def original() -> ir.Module:
         return ir.Module.parse(saved.getvalue(), module.context)

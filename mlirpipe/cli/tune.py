@@ -1,0 +1,85 @@
+"""`mlirpipe tune`."""
+
+import argparse
+import contextlib
+import sys
+from importlib import import_module
+from typing import Any
+
+import torch
+
+from mlirpipe.autotune import tune
+from mlirpipe.cli import options
+from mlirpipe.cli.models import load_model
+from mlirpipe.cli.terminal import print_json
+from mlirpipe.compiler.database import Database
+from mlirpipe.errors import InputError
+from mlirpipe.tuning.search import SEARCHES
+
+_CONNECT_SECONDS = 10
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_model_options(parser)
+    parser.epilog = "MODEL may also be a .mlir file of linalg on tensors."
+    parser.add_argument(
+        "--budget",
+        metavar="SECONDS",
+        type=options.positive(float),
+        default=60.0,
+        help="wall time, from when the model is loaded (default: 60)",
+    )
+    parser.add_argument("--trials", type=int, help="stop after this many candidates")
+    parser.add_argument("--database", metavar="FILE", help="the tuning database to use")
+    parser.add_argument("--search", choices=list(SEARCHES), default="guided")
+    parser.add_argument("--seed", type=int, default=0, help="makes the proposals repeatable")
+    parser.add_argument("--scheduler", metavar="ADDRESS", help="build and time on a Dask cluster")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    database = Database(arguments.database).create()
+    try:
+        with _client(arguments.scheduler) as executor, contextlib.redirect_stdout(sys.stderr):
+            report = tune(
+                *model_and_inputs(arguments),
+                target=arguments.target,
+                budget=arguments.budget,
+                trials=arguments.trials,
+                database=database.path,
+                search=arguments.search,
+                seed=arguments.seed,
+                executor=executor,
+                progress=True,
+            )
+    except KeyboardInterrupt:
+        print(f"\nFinished trials are in {database.path}. Run again to go on.", file=sys.stderr)
+        raise
+    if arguments.json:
+        print_json({"model": arguments.model, "database": str(database.path), **report.to_dict()})
+    else:
+        print(f"{report}\nDatabase: {database.path}")
+    return 0
+
+
+def model_and_inputs(arguments: argparse.Namespace) -> tuple[Any, Any, Any]:
+    if not arguments.model.endswith(".mlir"):
+        example = load_model(arguments)
+        return example.model, example.args, example.kwargs
+    if arguments.shape or arguments.dtype:
+        raise InputError("--shape and --dtype cannot change a .mlir file")
+    if arguments.threads:
+        torch.set_num_threads(arguments.threads)
+    return arguments.model, None, None
+
+
+def _client(address: str | None) -> contextlib.AbstractContextManager[Any]:
+    if address is None:
+        return contextlib.nullcontext()
+    try:
+        distributed = import_module("distributed")
+    except ModuleNotFoundError:
+        raise InputError("--scheduler needs Dask: pip install 'mlirpipe[dask]'") from None
+    try:
+        return distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot reach a Dask scheduler at {address}: {error}") from None

@@ -1,0 +1,81 @@
+"""Builds kernels as the tuning database says."""
+
+import warnings
+from collections.abc import Sequence
+
+import torch
+
+from mlirpipe.compiler.building import BuiltKernel, KernelBuilder, KernelSource
+from mlirpipe.compiler.database import Database, DatabasePath, Key, TuningRecord
+from mlirpipe.errors import CompileError, InputError
+
+
+def key_of(source: KernelSource, builder: KernelBuilder) -> Key:
+    target = builder.target
+    threads = torch.get_num_threads() if target.name == "cpu" else 0
+    return Key(source.key, target.name, target.hardware, threads, str(builder.scheduling))
+
+
+def script_of(built: BuiltKernel) -> str:
+    return "\n".join(built.scripts)
+
+
+def recorded_kernels(
+    sources: Sequence[KernelSource], builder: KernelBuilder, path: DatabasePath
+) -> dict[str, BuiltKernel]:
+    """By key, those of `sources` for which a record applies and differs from the default."""
+    records = _read(path, builder)
+    built = {}
+    for source in sources:
+        record = _most_trusted(records, key_of(source, builder), builder.target.is_estimated)
+        if record and record.choices and (kernel := _replay(record, source, builder)):
+            built[source.key] = kernel
+    return built
+
+
+def _read(path: DatabasePath, builder: KernelBuilder) -> list[TuningRecord]:
+    database = Database(path)
+    if not database.path.exists():
+        if path is not None:
+            _warn(f"there is no tuning database '{path}', so kernels keep their default schedules")
+        return []
+    try:
+        return database.records(target=builder.target.name, schedule=str(builder.scheduling))
+    except InputError as error:
+        if path is not None:
+            raise
+        _warn(f"{error}; kernels keep their default schedules")
+        return []
+
+
+def _most_trusted(
+    records: Sequence[TuningRecord], key: Key, is_estimated: bool
+) -> TuningRecord | None:
+    """A measurement before an estimate. With no GPU here, any GPU of the architecture counts."""
+    usable = [
+        record
+        for record in records
+        if (record.key.kernel, record.key.threads) == (key.kernel, key.threads)
+        and (record.key.hardware == key.hardware or is_estimated or not record.measured)
+    ]
+    return max(usable, key=lambda record: (record.measured, record.adopted), default=None)
+
+
+def _replay(
+    record: TuningRecord, source: KernelSource, builder: KernelBuilder
+) -> BuiltKernel | None:
+    try:
+        built = builder.cached(source, record.choices)
+    except CompileError as error:
+        cause = str(getattr(error, "message", error)).partition("\n")[0]
+    else:
+        # Only that very script was checked and timed.
+        if script_of(built) == record.script:
+            return built
+        cause = "its schedule has changed"
+    _warn(f"the tuning record of {source.name} no longer applies, so it is skipped: {cause}")
+    return None
+
+
+def _warn(message: str) -> None:
+    warnings.warn(f"mlirpipe: {message}", stacklevel=2)

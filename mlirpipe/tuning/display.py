@@ -1,0 +1,147 @@
+"""A report as a table: live on a terminal, and as plain lines anywhere else."""
+
+import io
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from rich import box
+from rich.console import Console, Group
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+if TYPE_CHECKING:
+    from mlirpipe.tuning.report import Report, TaskReport
+
+_LINE_EVERY_SECONDS = 5
+_SCOPE_WIDTH = 40
+_NUMBERS = ("Flops", "Weight", "GFLOP/s", "Roofline", "Default", "Best", "Trials")
+
+
+@contextmanager
+def watching(is_shown: bool) -> Iterator[Callable[["Report"], None] | None]:
+    """A function to call with each interim report."""
+    if not is_shown:
+        yield None
+        return
+    console = Console(stderr=True)
+    if not (console.is_terminal or console.is_jupyter):
+        yield _PlainLines()
+        return
+    # Drawn only between timings, which a thread that redraws would disturb.
+    with Live(console=console, auto_refresh=False, transient=True) as live:
+
+        def draw(report: "Report") -> None:
+            table = _table(_heaviest_first(report)[: max(1, console.height - 7)], report.measured)
+            live.update(Group(table, Text(_progress_line(report))), refresh=True)
+
+        yield draw
+
+
+class _PlainLines:
+    def __init__(self) -> None:
+        self._due = 0.0
+
+    def __call__(self, report: "Report") -> None:
+        if report.elapsed_seconds >= self._due:
+            self._due = report.elapsed_seconds + _LINE_EVERY_SECONDS
+            print(_progress_line(report), file=sys.stderr, flush=True)
+
+
+def as_text(report: "Report") -> str:
+    if not report.tasks:
+        return "Nothing to tune: the model has no compiled kernels."
+    lines = [rendered(_table(_heaviest_first(report), report.measured)), ""]
+    for task in report.tasks:
+        for kind, count in Counter(failure.kind for failure in task.failures).items():
+            first = next(failure for failure in task.failures if failure.kind == kind)
+            lines.append(f"{task.name}: {count} {kind}, the first with: {first.reason}")
+    tuned = sum(bool(task.choices) for task in report.tasks)
+    lines.append(
+        f"{report.trials} trials in {report.elapsed_seconds:.1f} s;"
+        f" {tuned} of {len(report.tasks)} kernels have a faster schedule than their default."
+    )
+    if report.untuned_seconds and report.tuned_seconds:
+        lines.append(_change(report, report.untuned_seconds, report.tuned_seconds))
+    if report.remark:
+        lines.append(f"{report.remark[0].upper()}{report.remark[1:]}.")
+    return "\n".join(lines)
+
+
+def rendered(table: Table) -> str:
+    text = io.StringIO()
+    Console(file=text, width=240, force_terminal=False, force_jupyter=False).print(table)
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+
+
+def new_table() -> Table:
+    return Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    scale, unit = (1e6, "us") if seconds < 1e-3 else (1e3, "ms") if seconds < 1 else (1, "s")
+    return f"{seconds * scale:.4g} {unit}"
+
+
+def _change(report: "Report", before: float, after: float) -> str:
+    label = "Whole model" if report.measured else "Whole model, estimated and not measured"
+    return f"{label}: {duration(before)} before, {duration(after)} after ({before / after:.3f}x)"
+
+
+def _progress_line(report: "Report") -> str:
+    before = sum(task.weight * (task.default_seconds or 0) for task in report.tasks)
+    after = sum(task.weight * (task.best_seconds or 0) for task in report.tasks)
+    failed = sum(len(task.failures) for task in report.tasks)
+    return (
+        f"{report.elapsed_seconds:4.0f} s: {report.trials} trials, {failed} failed; kernels"
+        f" {'take' if report.measured else 'are estimated at'} {duration(before)} untuned,"
+        f" {duration(after)} with the best so far"
+    )
+
+
+def _heaviest_first(report: "Report") -> list["TaskReport"]:
+    return sorted(report.tasks, key=lambda task: -task.weight * (task.default_seconds or 0))
+
+
+def _table(tasks: Sequence["TaskReport"], measured: bool) -> Table:
+    table = new_table()
+    table.add_column("Task" if measured else "Task (times are estimates)", overflow="ellipsis")
+    for heading in _NUMBERS:
+        table.add_column(heading, justify="right", no_wrap=True)
+    table.add_column("Status", no_wrap=True)
+    for task in tasks:
+        # Text, so that brackets in a scope are not read as markup.
+        table.add_row(Text(_label(task), no_wrap=True), *_numbers(task), task.status)
+    return table
+
+
+def _label(task: "TaskReport") -> str:
+    scope = next(iter(task.scopes), "")
+    if len(scope) > _SCOPE_WIDTH:
+        scope = "..." + scope[3 - _SCOPE_WIDTH :]
+    return f"{scope} ({task.name})" if scope else task.name
+
+
+def _numbers(task: "TaskReport") -> list[str]:
+    flops, best, roofline = task.flops, task.best_seconds, task.roofline_seconds
+    return [
+        "unknown" if flops is None else _count(flops),
+        str(task.weight),
+        f"{flops / best / 1e9:.1f}" if flops and best else "-",
+        f"{roofline / best:.0%}" if roofline and best else "-",
+        duration(task.default_seconds),
+        duration(best),
+        str(task.trials),
+    ]
+
+
+def _count(number: int) -> str:
+    for scale, prefix in ((1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k")):
+        if number >= scale:
+            return f"{number / scale:.4g}{prefix}"
+    return str(number)

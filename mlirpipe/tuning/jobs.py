@@ -1,0 +1,132 @@
+"""The three things that a worker does: find candidates, build one, and try one out."""
+
+import contextlib
+import functools
+import os
+import pickle
+import random
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import cloudpickle
+import torch
+
+import mlirpipe
+from mlirpipe.compiler.building import BuiltKernel, KernelBuilder, KernelSource
+from mlirpipe.errors import InputError
+from mlirpipe.passes.choices import Choice, Choices, InfeasibleError
+from mlirpipe.passes.target import Target
+from mlirpipe.tuning import faults, sandbox
+from mlirpipe.tuning.bench import Bench, Checked, Timing, Workload
+from mlirpipe.tuning.faults import Fault
+from mlirpipe.tuning.space import Proposals, Space, Walk, Wish
+
+_BENCHES_KEPT = 8
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What all the jobs of a run share: the pipeline, and the machine that they are meant for."""
+
+    pickled_builder: bytes
+    threads: int
+    cores: int
+    machine: tuple[str, ...]
+
+    @classmethod
+    def of(cls, builder: KernelBuilder) -> "Setting":
+        threads = torch.get_num_threads()
+        cores = min(threads, _cores()) if builder.target.name == "cpu" else 1
+        return cls(_pickled(builder), threads, cores, _machine(builder.target))
+
+    @property
+    def builder(self) -> KernelBuilder:
+        return _unpickled(self.pickled_builder)
+
+    def call(self, job: Callable[..., Any], *arguments: Any) -> Callable[[], Any]:
+        """`job(self, *arguments)`, to be run by a worker whose machine matches."""
+        return functools.partial(_on_matching_machine, self, job, arguments)
+
+
+def _on_matching_machine(
+    setting: Setting, job: Callable[..., Any], arguments: Sequence[Any]
+) -> Any:
+    for here, wanted in zip(_machine(setting.builder.target), setting.machine, strict=True):
+        if here != wanted:
+            return Fault(faults.ABANDONED, f"it has {here}, not {wanted}")
+    if _cores() < setting.cores:
+        return Fault(faults.ABANDONED, f"it has {_cores()} of the {setting.cores} cores needed")
+    torch.set_num_threads(1)
+    return job(setting, *arguments)
+
+
+def _machine(target: Target) -> tuple[str, ...]:
+    return target.hardware, target.identity, f"mlirpipe {mlirpipe.__version__}"
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0))
+
+
+def _pickled(builder: KernelBuilder) -> bytes:
+    """The user's own passes go whole, as a worker may have no way to import them."""
+    homes = {type(stage).__module__ for stage in builder.scheduling + builder.lowering}
+    shipped = cloudpickle.list_registry_pickle_by_value()
+    with contextlib.ExitStack() as registrations:
+        for home in homes & sys.modules.keys() - shipped:
+            if not home.startswith("mlirpipe."):
+                cloudpickle.register_pickle_by_value(sys.modules[home])
+                registrations.callback(cloudpickle.unregister_pickle_by_value, sys.modules[home])
+        try:
+            return cloudpickle.dumps(builder)
+        except (pickle.PicklingError, TypeError) as error:
+            raise InputError(f"the pipeline cannot be sent to a worker: {error}") from error
+
+
+_unpickled = functools.lru_cache(maxsize=4)(pickle.loads)
+
+
+def probe(setting: Setting) -> None:
+    """Nothing: that it runs at all shows that the worker matches."""
+
+
+def propose(
+    setting: Setting, source: KernelSource, space: Space, wishes: Sequence[Wish], seed: int
+) -> Proposals:
+    def is_feasible(walk: Walk) -> bool:
+        def choose(name: str, options: Sequence[Choice], default: Choice) -> Choice:
+            selected = walk.choose(name, options, default)
+            sandbox.note(walk.trace)
+            return selected
+
+        sandbox.note(())
+        try:
+            setting.builder.decide(source, {}, choose)
+        except Exception as error:
+            # Any other failure shows again in the build, which records it.
+            return not any(isinstance(e, InfeasibleError) for e in (error, error.__cause__))
+        return True
+
+    return space.propose(wishes, random.Random(seed), is_feasible)
+
+
+def build(setting: Setting, source: KernelSource, choices: Choices) -> BuiltKernel:
+    return setting.builder.build(source, choices)
+
+
+def measure(setting: Setting, workload: Workload, built: BuiltKernel) -> Timing | Fault:
+    target = setting.builder.target
+    if target.is_estimated:
+        return _bench(workload, target).estimate(built)
+    torch.set_num_threads(setting.threads)
+    return _bench(workload, target).measure(built)
+
+
+def check(setting: Setting, workload: Workload, built: BuiltKernel) -> Checked | Fault:
+    torch.set_num_threads(1 if setting.builder.target.is_estimated else setting.threads)
+    return _bench(workload, setting.builder.target).check(built)
+
+
+_bench = functools.lru_cache(maxsize=_BENCHES_KEPT)(Bench)

@@ -1,0 +1,168 @@
+"""The last word before a record is adopted: races inside the whole model, on its own inputs."""
+
+import statistics
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import psutil
+
+from mlirpipe.tuning import values
+from mlirpipe.tuning.subject import Lineup, Subject
+from mlirpipe.tuning.task import WORTHWHILE, Entrant, Task
+
+_FEWEST_ROUNDS, _USUAL_ROUNDS, _MOST_ROUNDS = 4, 16, 60
+_FINALISTS_SHARE = 0.65
+"""Of the time that is left. The rest is for the race of the winners against the untuned model."""
+_WINS_NEEDED = 0.7
+_DRIFT = 0.1
+"""The share of a kernel's tolerance by which the model's results may typically move."""
+_WRONG = 0.05
+
+Picks = dict[Task, Entrant]
+_Times = list[dict[str, float]]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    picks: Picks
+    """For each task that has been judged, with its ratio as found here."""
+    untuned_seconds: float | None
+    tuned_seconds: float | None
+    remark: str = ""
+
+
+def seconds_needed(subject: Subject, tasks: Sequence[Task]) -> float:
+    rivals = max(len(_rivals(task)) for task in tasks)
+    if not rivals:
+        return 0.0
+    runs = _USUAL_ROUNDS * (rivals + 3)
+    return (rivals + 1) * subject.link_seconds / 2 + runs * _model_seconds(tasks)
+
+
+def judge(subject: Subject, tasks: Sequence[Task], deadline: float, cache_bytes: int) -> Verdict:
+    """Pick each kernel's best entrant, and keep the picks only if the whole model gains."""
+    race = _Race(subject, tasks, cache_bytes)
+    now = time.monotonic()
+    picks = race.of_finalists(now + (deadline - now) * _FINALISTS_SHARE)
+    return race.of_models(picks, deadline)
+
+
+def _rivals(task: Task) -> list[Entrant]:
+    """Of the default."""
+    return ([] if task.incumbent is task.default else [task.incumbent]) + task.finalists
+
+
+def _model_seconds(tasks: Sequence[Task]) -> float:
+    return sum(task.use.calls * (task.default_seconds or 0.0) for task in tasks)
+
+
+class _Race:
+    def __init__(self, subject: Subject, tasks: Sequence[Task], cache_bytes: int) -> None:
+        self._subject, self._tasks = subject, tasks
+        self._untuned = Lineup(subject, {})
+        self._fits_cache = subject.nbytes < 2 * cache_bytes
+
+    def of_finalists(self, deadline: float) -> Picks:
+        """The nth lineup has the nth rival of every kernel, so one race judges all kernels."""
+        rivals = {task: _rivals(task) for task in self._tasks}
+        lineups = [self._untuned]
+        for rank in range(max(map(len, rivals.values()))):
+            if rank >= 2 and not self._has_room(len(lineups) + 1, deadline):
+                break
+            lineups.append(self._link({t: each[rank] for t, each in rivals.items() if each[rank:]}))
+        times = self._time(lineups, deadline) if len(lineups) > 1 else [[]]
+        picks = {}
+        for task, entrants in rivals.items():
+            runs = zip([task.default, *entrants], times, strict=False)
+            samples = {entrant: [run[task.key.kernel] for run in each] for entrant, each in runs}
+            picks[task] = _winner(task, samples)
+        return picks
+
+    def of_models(self, picks: Picks, deadline: float) -> Verdict:
+        if all(entrant is task.default for task, entrant in picks.items()):
+            return Verdict(picks, _model_seconds(self._tasks), _model_seconds(self._tasks))
+        tuned, remark = self._link(picks), ""
+        drift, limit = self._drift(tuned)
+        lossy = [t for t, e in picks.items() if e.checked and e.checked.is_less_accurate]
+        if drift > limit and lossy:
+            safer = {task: task.incumbent for task in lossy}
+            tuned, picks = self._link(picks | safer), picks | safer
+            remark = f"{len(lossy)} faster schedules were left out, as they moved the results"
+            drift, _ = self._drift(tuned)
+        before, after = self._time([self._untuned, tuned], deadline)
+        totals = [[sum(run.values()) for run in runs] for runs in (before, after)]
+        untuned_seconds, ratio = statistics.median(totals[0]), _ratio(totals[1], totals[0])
+        if drift > max(limit, _WRONG):
+            remark = "nothing was adopted: the tuned model's results differ from the untuned one's"
+            return Verdict({}, untuned_seconds, untuned_seconds, remark)
+        if ratio >= 1:
+            remark = "the tuned model was no faster than the untuned one, so it keeps its defaults"
+            defaults = {task: task.default for task in picks}
+            return Verdict(defaults, untuned_seconds, untuned_seconds, remark)
+        confirmed = {task: _confirmed(task, each, before, after) for task, each in picks.items()}
+        return Verdict(confirmed, untuned_seconds, ratio * untuned_seconds, remark)
+
+    def _has_room(self, lineups: int, deadline: float) -> bool:
+        """Each lineup may pack all the weights in a layout of its own."""
+        racing = 2 * _FEWEST_ROUNDS * lineups * _model_seconds(self._tasks)
+        has_time = time.monotonic() + self._subject.link_seconds + racing < deadline
+        return has_time and psutil.virtual_memory().available > 3 * self._subject.nbytes
+
+    def _link(self, picks: Picks) -> Lineup:
+        changed = {t.key.kernel: each.built for t, each in picks.items() if each is not t.default}
+        return Lineup(self._subject, changed)
+
+    def _time(self, lineups: Sequence[Lineup], deadline: float) -> list[_Times]:
+        times: list[_Times] = [[] for _ in lineups]
+        turns, round_seconds = list(zip(lineups, times, strict=True)), 0.0
+        for number in range(_MOST_ROUNDS):
+            started = time.monotonic()
+            if number >= _FEWEST_ROUNDS and started + round_seconds > deadline:
+                break
+            for lineup, runs in turns:
+                if self._fits_cache or not number:
+                    lineup.time()  # In use, it would find the caches as it left them itself.
+                runs.append(lineup.time())
+            turns.append(turns.pop(0))
+            round_seconds = time.monotonic() - started
+        return times
+
+    def _drift(self, tuned: Lineup) -> tuple[float, float]:
+        """How far its results are from the untuned model's, and how far they may be."""
+        if not all(part.has_real_weights for part in self._subject.parts):
+            return 0.0, 0.0  # Random weights can make a deep model magnify any rounding.
+        results = []
+        for lineup in (tuned, self._untuned):
+            lineup.time()
+            results.append([output for output in lineup.outputs if output.is_floating_point()])
+        limit = _DRIFT * values.tolerance([output.dtype for output in results[0]])
+        return values.typical_error(*results), limit
+
+
+def _winner(task: Task, samples: Mapping[Entrant, list[float]]) -> Entrant:
+    """An entrant must beat the holder clearly, and the incumbent only has to beat the default."""
+    holder = task.incumbent
+    if holder is not task.default and _ratio(samples[holder], samples[task.default]) >= 1:
+        holder = task.default
+    challengers = [each for each in task.finalists if each in samples]
+    better = [each for each in challengers if _beats(samples[each], samples[holder])]
+    return min(better, key=lambda each: _ratio(samples[each], samples[holder]), default=holder)
+
+
+def _confirmed(task: Task, entrant: Entrant, before: _Times, after: _Times) -> Entrant:
+    """With the ratio of the second race, which unlike the first's is not the best of several."""
+    if entrant is task.default:
+        return entrant
+    tuned, untuned = ([run[task.key.kernel] for run in runs] for runs in (after, before))
+    ratio = _ratio(tuned, untuned)
+    return replace(entrant, ratio=ratio) if ratio < 1 else task.default
+
+
+def _ratio(times: Sequence[float], others: Sequence[float]) -> float:
+    return statistics.median(mine / other for mine, other in zip(times, others, strict=True))
+
+
+def _beats(times: Sequence[float], others: Sequence[float]) -> bool:
+    wins = statistics.mean(mine < other for mine, other in zip(times, others, strict=True))
+    return wins >= _WINS_NEEDED and _ratio(times, others) < WORTHWHILE

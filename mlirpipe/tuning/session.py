@@ -1,0 +1,340 @@
+"""One tuning run: rounds of proposing, building and timing, and then the adoption of records."""
+
+import contextlib
+import math
+import numbers
+import pickle
+import statistics
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from mlirpipe.compiler.building import BuiltKernel
+from mlirpipe.compiler.database import Database, TuningRecord
+from mlirpipe.compiler.records import key_of, recorded_kernels, script_of
+from mlirpipe.errors import InputError
+from mlirpipe.passes.target import Target
+from mlirpipe.tuning import jobs, racing, sandbox
+from mlirpipe.tuning.bench import Timing, Workload
+from mlirpipe.tuning.budget import BATCH, Priority, by_headroom, share_out
+from mlirpipe.tuning.cluster import DaskPool
+from mlirpipe.tuning.cost_model import MOST_TRIALS
+from mlirpipe.tuning.faults import Fault
+from mlirpipe.tuning.peaks import peaks_of
+from mlirpipe.tuning.report import Report, TaskReport
+from mlirpipe.tuning.roofline import roofline_of
+from mlirpipe.tuning.search import SEARCHES
+from mlirpipe.tuning.space import Trace, choices_of
+from mlirpipe.tuning.subject import Lineup, Subject
+from mlirpipe.tuning.task import WORTHWHILE, Entrant, Task
+from mlirpipe.tuning.workers import ExecutorPool, LocalPool, Pool, Workers, check_executor, is_dask
+
+HANG_SECONDS = 15.0
+"""A job that takes longer than this, and longer than its kernel's size explains, has hung."""
+_RUNS_IN_A_JOB = 200
+_LAST_WORD_SHARE = 0.4
+"""The most of the budget that is kept for judging the finalists."""
+_RESUMING_SHARE = 0.25
+_RESUMED_FINALISTS = 2
+_EMULATED_FLOPS, _EMULATED_BYTES = 2e8, 2e7
+"""Roughly what the emulator gets through in a second."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    budget: float | None = 60
+    trials: int | None = None
+    search: str = "guided"
+    seed: int = 0
+    executor: Any = None
+    skips_tuned: bool = False
+    """Whether a kernel that has a record is left alone."""
+    priority: Priority = by_headroom
+
+    def __post_init__(self) -> None:
+        seconds, trials = self.budget, self.trials
+        if seconds is not None and not (isinstance(seconds, numbers.Real) and seconds >= 0):
+            raise InputError(f"budget must be a number of seconds, not {seconds!r}")
+        if trials is not None and not (isinstance(trials, numbers.Integral) and trials >= 0):
+            raise InputError(f"trials must be a count of candidates, not {trials!r}")
+        if self.search not in list(SEARCHES):
+            raise InputError(f"unknown search {self.search!r}: use {' or '.join(SEARCHES)}")
+        if not isinstance(self.seed, numbers.Integral):
+            raise InputError(f"seed must be an integer, not {self.seed!r}")
+        check_executor(self.executor)
+
+
+Watcher = Callable[[Report], None]
+
+
+def run(
+    subject: Subject,
+    target: Target,
+    database: Database,
+    settings: Settings,
+    started: float,
+    watcher: Watcher | None = None,
+) -> Report:
+    """`started`, of `time.monotonic`, is when the budget began: importing the model counts."""
+    if not subject.kernels:
+        return Report([], not target.is_estimated, time.monotonic() - started)
+    return _Session(subject, database, settings, started).run(watcher or (lambda _: None))
+
+
+class _Session:
+    def __init__(
+        self, subject: Subject, database: Database, settings: Settings, started: float
+    ) -> None:
+        self.subject, self.database, self.settings = subject, database, settings
+        self.builder = subject.parts[0].outlined.builder
+        self.target = self.builder.target
+        self.started = started
+        self.deadline = started + (math.inf if settings.budget is None else settings.budget)
+        self.search = SEARCHES[settings.search](int(settings.seed))
+        self.setting = jobs.Setting.of(self.builder)
+        with self._machine_alone():
+            self.peaks = peaks_of(self.target)
+            self.tasks = self._new_tasks()
+        self._recall()
+        self.history = database.trials(
+            MOST_TRIALS, target=self.target.name, hardware=self.target.hardware
+        )
+        self.workers = Workers(self._new_pool)
+
+    def run(self, watcher: Watcher) -> Report:
+        with contextlib.closing(self.workers):
+            if self.target.is_estimated:
+                self._estimate_defaults()
+            self._rebuild_earlier_finalists()
+            watcher(self._report())
+            while shares := self._next_shares():
+                self._try(self._propose(shares))
+                watcher(self._report())
+            verdict = self._judge_estimates() if self.target.is_estimated else self._race()
+        self._adopt(verdict.picks)
+        return self._report(verdict)
+
+    def _new_tasks(self) -> list[Task]:
+        nbytes, tasks = self.subject.nbytes, []
+        measured = {} if self.target.is_estimated else self._time_untuned()
+        between = min(nbytes, 2 * self.peaks.cache_bytes)
+        for key, placed in self.subject.kernels.items():
+            use, cold = placed.use, placed.cold_arguments
+            roofline = roofline_of(use, self.peaks, cold, nbytes)
+            seconds = measured[key] / use.calls if measured else None
+            rough = seconds or roofline.seconds or use.bytes / self.peaks.bytes_per_second
+            workload = Workload(use.source, placed.default, rough, cold, between)
+            tasks.append(Task(use, key_of(use.source, self.builder), workload, roofline))
+            tasks[-1].default_seconds = seconds
+        return tasks
+
+    def _time_untuned(self) -> dict[str, float]:
+        untuned = Lineup(self.subject, {})
+        runs, enough = [untuned.time()], time.monotonic() + 0.5
+        while len(runs) < 4 or (len(runs) < 30 and time.monotonic() < enough):
+            runs.append(untuned.time())
+        return {key: statistics.median(run[key] for run in runs[1:]) for key in runs[0]}
+
+    def _recall(self) -> None:
+        """What the database knows of these very kernels."""
+        records = {record.key: record for record in self.database.records(target=self.target.name)}
+        sources = [task.use.source for task in self.tasks if task.key in records]
+        built = recorded_kernels(sources, self.builder, self.database.path)
+        for task in self.tasks:
+            task.resume(self.database.trials(**task.key._asdict(), revision=task.revision))
+            if not (record := records.get(task.key)):
+                continue
+            task.is_skipped = self.settings.skips_tuned and record.revision == task.revision
+            kernel = built.get(task.key.kernel)
+            if kernel and script_of(kernel) == record.script:
+                ratio = record.seconds / record.default_seconds
+                task.incumbent = replace(
+                    task.default, built=kernel, choices=record.choices, ratio=ratio
+                )
+
+    def _new_pool(self) -> Pool:
+        executor = self.settings.executor
+        if not is_dask(executor):
+            return LocalPool() if executor is None else ExecutorPool(executor)
+        probe = pickle.dumps(self.setting.call(jobs.probe))
+        return DaskPool(executor, sandbox.Job(probe, False, HANG_SECONDS, math.inf), self.deadline)
+
+    def _estimate_defaults(self) -> None:
+        work = [(task, task.default.built) for task in self.tasks]
+        for position, timing in self._on_bench(jobs.measure, work, self.deadline):
+            if isinstance(timing, Timing):
+                self.tasks[position].default_seconds = timing.seconds
+
+    def _rebuild_earlier_finalists(self) -> None:
+        """The best trials of a run that was cut short have yet to be raced."""
+        best = [
+            (task, trial)
+            for task in self.tasks
+            for trial in sorted(task.trials, key=lambda trial: trial.ratio)[:_RESUMED_FINALISTS]
+            if trial.ratio < WORTHWHILE * task.incumbent.ratio and not task.is_skipped
+            if trial.choices != task.incumbent.choices
+        ]
+        best.sort(key=lambda pair: -_gain(pair[0], pair[1].ratio))
+        now = time.monotonic()
+        deadline = now + (self.deadline - now) * (_RESUMING_SHARE if self._may_search() else 0.5)
+        results = self._build([(task, trial.decisions) for task, trial in best], deadline)
+        rebuilt = [(*best[i], built) for i, built in results if not isinstance(built, Fault)]
+        entrants = [
+            (t, Entrant(built, trial.choices, trial.ratio, None)) for t, trial, built in rebuilt
+        ]
+        checking = now + 2 * (deadline - now)
+        for task, entrant in (
+            entrants if self.target.is_estimated else self._check(entrants, checking)
+        ):
+            task.consider(entrant)
+
+    def _may_search(self) -> bool:
+        return self._trials_left() > 0 and any(task.is_open for task in self.tasks)
+
+    def _trials_left(self) -> float:
+        made = sum(len(task.trials) - task.resumed for task in self.tasks)
+        return math.inf if self.settings.trials is None else self.settings.trials - made
+
+    def _next_shares(self) -> Mapping[Task, int]:
+        if not self._may_search() or time.monotonic() >= self._search_deadline():
+            return {}
+        count = min(BATCH * max(2, self.workers.slots), self._trials_left())
+        return share_out(self.tasks, int(count), self.settings.priority)
+
+    def _search_deadline(self) -> float:
+        if self.target.is_estimated:
+            checks = [_emulation_seconds(task) for task in self.tasks if task.finalists]
+            needed = max([sum(checks) / self.workers.slots, *checks]) if checks else 0.0
+        else:
+            needed = racing.seconds_needed(self.subject, self.tasks)
+        return self.deadline - min(needed, _LAST_WORD_SHARE * (self.deadline - self.started))
+
+    def _propose(self, shares: Mapping[Task, int]) -> list[tuple[Task, Trace]]:
+        self.search.learn(self.history)
+        tasks, calls = list(shares), []
+        for task, count in shares.items():
+            wishes, seed = self.search.wishes(task, count), self.search.chance.getrandbits(32)
+            calls.append(self.setting.call(jobs.propose, task.use.source, task.space, wishes, seed))
+        candidates = []
+        for position, found in self.workers.run(calls, HANG_SECONDS, self._search_deadline()):
+            task = tasks[position]
+            if isinstance(found, Fault):
+                self._tell(task, pickle.loads(found.note) if found.note else (), found)
+                continue
+            for trace in found.pruned:
+                task.strike_off(trace)
+            task.pruned += len(found.pruned)
+            candidates += [(task, trace) for trace in found.feasible]
+        return candidates
+
+    def _try(self, candidates: Sequence[tuple[Task, Trace]]) -> None:
+        """Build all, and only then time them: a build beside a timing would spoil it."""
+        deadline, ready = self._search_deadline(), []
+        for position, built in self._build(candidates, deadline):
+            if isinstance(built, Fault):
+                self._tell(*candidates[position], built)
+            else:
+                ready.append((*candidates[position], built))
+        work = [(task, built) for task, _, built in ready]
+        for position, result in self._on_bench(jobs.measure, work, deadline):
+            task, trace, built = ready[position]
+            self._tell(task, trace, result, built)
+
+    def _tell(
+        self, task: Task, trace: Trace, result: Timing | Fault, built: BuiltKernel | None = None
+    ) -> None:
+        self.history.append(task.tell(trace, result, built))
+        self.database.add_trials(self.history[-1:])
+
+    def _build(
+        self, candidates: Sequence[tuple[Task, Trace]], deadline: float
+    ) -> Iterator[tuple[int, BuiltKernel | Fault]]:
+        call = self.setting.call
+        calls = [call(jobs.build, task.use.source, choices_of(t)) for task, t in candidates]
+        return self.workers.run(calls, HANG_SECONDS, deadline)
+
+    def _on_bench(
+        self, job: Callable[..., Any], work: Sequence[tuple[Task, BuiltKernel]], deadline: float
+    ) -> Iterator[tuple[int, Any]]:
+        calls = [self.setting.call(job, task.workload, built) for task, built in work]
+        if self.target.is_estimated:
+            usual = 4 * max((_emulation_seconds(task) for task, _ in work), default=0.0)
+        else:
+            usual = _RUNS_IN_A_JOB * max((task.workload.seconds for task, _ in work), default=0.0)
+        is_timing = not self.target.is_estimated
+        return self.workers.run(calls, HANG_SECONDS + usual, deadline, is_timing)
+
+    def _check(
+        self, entrants: Sequence[tuple[Task, Entrant]], deadline: float
+    ) -> list[tuple[Task, Entrant]]:
+        """Those that prove right by `deadline`. The trial of one that is wrong is corrected."""
+        passed = []
+        work = [(task, entrant.built) for task, entrant in entrants]
+        for position, result in self._on_bench(jobs.check, work, deadline):
+            task, entrant = entrants[position]
+            if isinstance(result, Fault):
+                self.database.add_trials([task.disqualify(entrant, result)])
+            else:
+                passed.append((task, replace(entrant, checked=result)))
+        return passed
+
+    def _race(self) -> racing.Verdict:
+        with self._machine_alone():
+            return racing.judge(self.subject, self.tasks, self.deadline, self.peaks.cache_bytes)
+
+    def _judge_estimates(self) -> racing.Verdict:
+        """Each kernel's best estimate wins, if the emulator finds its values right."""
+        picks = {task: task.incumbent for task in self.tasks}
+
+        def unchecked() -> list[tuple[Task, Entrant]]:
+            leaders = [(task, task.finalists[0]) for task in self.tasks if task.finalists]
+            better = [(t, e) for t, e in leaders if e.ratio < WORTHWHILE * picks[t].ratio]
+            return sorted(better, key=lambda pair: -_gain(pair[0], pair[1].ratio))
+
+        while unchecked() and time.monotonic() < self.deadline:
+            picks.update(self._check(unchecked(), self.deadline))
+        late = [task for task, _ in unchecked()]
+        remark = f"{len(late)} winners are yet to be checked in the emulator: tune again"
+        before = sum(task.use.calls * (task.default_seconds or 0.0) for task in self.tasks)
+        after = before - sum(_gain(task, entrant.ratio) for task, entrant in picks.items())
+        judged = {task: entrant for task, entrant in picks.items() if task not in late}
+        return racing.Verdict(judged, before, after, remark if late else "")
+
+    def _adopt(self, picks: racing.Picks) -> None:
+        self.database.adopt(
+            TuningRecord(
+                key=task.key,
+                revision=task.revision,
+                name=task.use.source.name,
+                choices=dict(entrant.choices),
+                script=script_of(entrant.built),
+                seconds=task.default_seconds * entrant.ratio,
+                default_seconds=task.default_seconds,
+                measured=not self.target.is_estimated,
+                adopted=time.time(),
+            )
+            for task, entrant in picks.items()
+            if task.default_seconds and (task.trials or task.incumbent is not task.default)
+        )
+
+    def _report(self, verdict: racing.Verdict | None = None) -> Report:
+        elapsed, measured = time.monotonic() - self.started, not self.target.is_estimated
+        if verdict is None:
+            return Report([TaskReport.of(task, None) for task in self.tasks], measured, elapsed)
+        tasks = [TaskReport.of(t, verdict.picks.get(t, t.incumbent)) for t in self.tasks]
+        before, after = verdict.untuned_seconds, verdict.tuned_seconds
+        return Report(tasks, measured, elapsed, before, after, verdict.remark)
+
+    def _machine_alone(self) -> contextlib.AbstractContextManager[None]:
+        # Another tuner's job ends within its limit. If it holds on longer, that tuner is suspended.
+        patience = min(self.deadline, time.monotonic() + HANG_SECONDS)
+        return sandbox.machine_lock(True, lambda: time.monotonic() < patience)
+
+
+def _gain(task: Task, ratio: float) -> float:
+    return task.use.calls * (task.default_seconds or 0.0) * (1 - ratio)
+
+
+def _emulation_seconds(task: Task) -> float:
+    return 0.5 + (task.use.flops or 0) / _EMULATED_FLOPS + task.use.bytes / _EMULATED_BYTES
