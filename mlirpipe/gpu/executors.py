@@ -7,6 +7,7 @@ import torch
 
 from mlirpipe.gpu.assembler import assemble
 from mlirpipe.gpu.emulator import Counts, EmulatedDriver
+from mlirpipe.gpu.emulator.estimate import estimate_library_seconds
 from mlirpipe.runtime.cuda import CudaExecutor
 from mlirpipe.runtime.cuda_driver import CudaDriver, require_gpu
 from mlirpipe.runtime.plan import Executor, Plan, Step
@@ -58,7 +59,11 @@ def emulate_steps(
     seconds = CudaExecutor(plan, driver).time_steps(inputs, outputs)
     reports = []
     for step, counts, estimate in zip(plan.steps, driver.step_counts, seconds, strict=True):
-        used = assemble(plan.kernels[step.kernel].code, plan.target).values()
-        registers, spilled = max(r.registers for r in used), sum(r.spill_bytes for r in used)
+        code = plan.kernels[step.kernel]
+        used = list(assemble(code.code, plan.target).values()) if code.launches else []
+        registers = max((resources.registers for resources in used), default=0)
+        spilled = sum(resources.spill_bytes for resources in used)
+        if code.library:
+            estimate += estimate_library_seconds(driver.spec, code.library)
         reports.append(StepReport(step, counts, estimate, registers, spilled))
     return reports

@@ -4,7 +4,7 @@ Each maps the kernel's result in its own way. A reduction that cannot be part of
 one of its own before it, and a buffer.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from torch_mlir import ir
@@ -105,7 +105,8 @@ class Host:
         self.workspace += tiled.partial_sums
         return [tiled, plain(tiled.combining)]
 
-    def finish(self, mappings: Sequence[Mapping]) -> None:
+    def finish(self, mappings: Sequence[Mapping], first: Callable[[], None] = lambda: None) -> None:
+        """`first` emits whatever comes before the launches."""
         before = [m for stage in self.earlier for m in self._by_default(stage, _SMALLEST_GPU)]
         block = body(self.kernel)
         *old, terminator = (op.operation for op in block.operations)
@@ -118,16 +119,13 @@ class Host:
             self.buffers[self.last.output] = _flattened(result, self.last.output)
             for tensor in self.workspace:
                 self.buffers[tensor] = memref.alloc(flat_type(tensor), [], [])
-            self.begin()
+            first()
             for mapping in (*before, *mappings):
                 _launch(mapping, self.buffers)
             flags = dict.fromkeys(("restrict", "writable"), ir.UnitAttr.get())
             func.ReturnOp([create("bufferization.to_tensor", kind, [result], **flags)])
         for op in [terminator, *reversed(old)]:
             op.erase()
-
-    def begin(self) -> None:
-        """Emit whatever comes before the launches."""
 
     def _by_default(self, stage: Stage, spec: GpuSpec) -> list[Mapping]:
         match classify(stage):

@@ -22,6 +22,7 @@ _TO_NVVM = (
     "convert-vector-to-llvm",
     "convert-scf-to-cf",
     "convert-gpu-to-nvvm{use-bare-ptr-memref-call-conv}",
+    "convert-math-to-llvm",
     "convert-nvvm-to-llvm",
     "reconcile-unrealized-casts",
 )
@@ -44,7 +45,7 @@ class LowerForGpu:
     def run(self, module: ir.OpView) -> None:
         kernels = [k for k in functions.kernels(module) if attrs.CONSTANT not in k.attributes]
         for kernel in kernels:
-            if attrs.OPAQUE not in kernel.attributes and not walk(kernel, "gpu.launch"):
+            if attrs.OPAQUE not in kernel.attributes and not walk(kernel, "memref.alloc"):
                 with kernel.location:
                     map_elements_op(kernel)
         _outline(module)

@@ -1,6 +1,9 @@
 """The GPU's schedule: picks a mapping by a kernel's structure, and declares its knobs."""
 
+from typing import Literal
+
 from mlirpipe.gpu import tilings
+from mlirpipe.gpu.cublas import operands_of
 from mlirpipe.gpu.launches import DEFAULT_THREADS
 from mlirpipe.gpu.mapping import runs
 from mlirpipe.gpu.mapping.attention import AttentionWork
@@ -12,15 +15,22 @@ from mlirpipe.gpu.stages import Work, classify, split_into_launches
 from mlirpipe.passes import operands
 from mlirpipe.passes.schedule import Schedule, register_schedule
 
+Cublas = Literal["never", "tuned", "always"]
+
 
 @register_schedule("mlirpipe-gpu-schedule")
 def gpu_schedule(
-    schedule: Schedule, arch: str = "sm_80", tf32_matmul: bool = False, tf32_conv: bool = False
+    schedule: Schedule,
+    arch: str = "sm_80",
+    tf32_matmul: bool = False,
+    tf32_conv: bool = False,
+    cublas: Cublas = "never",
 ) -> None:
     """Map each kernel to blocks and threads, as `gpu.launch`.
 
     Attention, contractions and reductions along rows each have a mapping of their own. Any other
-    kernel gets a thread for every few elements.
+    kernel gets a thread for every few elements. With `cublas=tuned`, leaving a matmul to cuBLAS
+    is a knob that is off by default.
     """
     spec = spec_of(arch)
     _pack_weights(schedule)
@@ -29,7 +39,9 @@ def gpu_schedule(
         if default := tilings.default_attention_choice(work, spec):
             return _attention(schedule, work, default, spec)
         work = _last_work(schedule)
-    if isinstance(work, MatrixWork):
+    if isinstance(work, MatrixWork) and _prefers_cublas(schedule, work, cublas):
+        schedule.apply("call_cublas", schedule.function)
+    elif isinstance(work, MatrixWork):
         _matrix(schedule, work, spec, tf32_conv if work.is_windowed else tf32_matmul)
     elif isinstance(work, RowWork):
         _rows(schedule, work, spec)
@@ -57,6 +69,12 @@ def _pack_weights(schedule: Schedule) -> None:
     if result.shape[-1] % (2 * work.rights[0].width) == 0:
         schedule.rewrite("pack", operands.pack_operands, stage=result.name, width=0)
         schedule.rewrite("hoist_constants", operands.hoist_stages)
+
+
+def _prefers_cublas(schedule: Schedule, work: MatrixWork, cublas: Cublas) -> bool:
+    if cublas == "never" or not operands_of(work):
+        return False
+    return cublas == "always" or bool(schedule.knob("cublas", (0, 1)))
 
 
 def _matrix(schedule: Schedule, work: MatrixWork, spec: GpuSpec, tf32: bool) -> None:

@@ -9,6 +9,9 @@ REGISTERS_PER_MULTIPROCESSOR = 65536
 SECTOR_BYTES = 32
 """Global memory moves in aligned sectors of this size."""
 
+CACHE_BYTES_PER_CLOCK = 48
+"""From the L2 cache to one multiprocessor: a round figure, for all architectures."""
+
 _KIB = 1024
 
 
@@ -23,14 +26,23 @@ class GpuSpec:
     """f32 multiply-adds of one multiprocessor."""
     tensor_fma_per_clock: int
     """Dense f16 multiply-adds, with f32 accumulation, of one multiprocessor."""
-    shared_bytes: int
+    shared_kib: int
     """Of one multiprocessor. The driver keeps 1 KiB of it for each block."""
     resident_threads: int
     resident_blocks: int
+    cache_mib: int
+
+    @property
+    def cache_bytes(self) -> int:
+        return self.cache_mib * _KIB * _KIB
 
     @property
     def capability(self) -> int:
         return int(self.arch.removeprefix("sm_"))
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.shared_kib * _KIB
 
     @property
     def block_shared_bytes(self) -> int:
@@ -51,13 +63,13 @@ class GpuSpec:
 SPECS = {
     spec.arch: spec
     for spec in (
-        GpuSpec("sm_80", "A100 SXM 80 GB", 108, 1.41e9, 2039e9, 64, 1024, 164 * _KIB, 2048, 32),
-        GpuSpec("sm_86", "RTX 3090", 82, 1.695e9, 936e9, 128, 256, 100 * _KIB, 1536, 16),
-        GpuSpec("sm_87", "Jetson AGX Orin", 16, 1.3e9, 204.8e9, 128, 1024, 164 * _KIB, 1536, 16),
-        GpuSpec("sm_89", "RTX 4090", 128, 2.52e9, 1008e9, 128, 256, 100 * _KIB, 1536, 24),
-        GpuSpec("sm_90", "H100 SXM", 132, 1.83e9, 3350e9, 128, 2048, 228 * _KIB, 2048, 32),
-        GpuSpec("sm_100", "B200", 148, 1.86e9, 7700e9, 128, 4096, 228 * _KIB, 2048, 32),
-        GpuSpec("sm_120", "RTX 5090", 170, 2.41e9, 1792e9, 128, 256, 100 * _KIB, 1536, 24),
+        GpuSpec("sm_80", "A100 SXM 80 GB", 108, 1.41e9, 2039e9, 64, 1024, 164, 2048, 32, 40),
+        GpuSpec("sm_86", "RTX 3090", 82, 1.695e9, 936e9, 128, 256, 100, 1536, 16, 6),
+        GpuSpec("sm_87", "Jetson AGX Orin", 16, 1.3e9, 204.8e9, 128, 1024, 164, 1536, 16, 4),
+        GpuSpec("sm_89", "RTX 4090", 128, 2.52e9, 1008e9, 128, 256, 100, 1536, 24, 72),
+        GpuSpec("sm_90", "H100 SXM", 132, 1.83e9, 3350e9, 128, 2048, 228, 2048, 32, 50),
+        GpuSpec("sm_100", "B200", 148, 1.86e9, 7700e9, 128, 4096, 228, 2048, 32, 126),
+        GpuSpec("sm_120", "RTX 5090", 170, 2.41e9, 1792e9, 128, 256, 100, 1536, 24, 96),
     )
 }
 

@@ -2,22 +2,24 @@
 
 import re
 import sys
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from importlib import import_module
+from typing import Any
 
 from torch_mlir import ir
 
 from mlirpipe.errors import CompileError, InputError
-from mlirpipe.gpu import codegen, lowering
-from mlirpipe.gpu.schedules import gpu_schedule
-from mlirpipe.gpu.specs import nearest_known, spec_of
+from mlirpipe.gpu import codegen, cublas, lowering
+from mlirpipe.gpu.schedules import Cublas, gpu_schedule
+from mlirpipe.gpu.specs import CACHE_BYTES_PER_CLOCK, nearest_known, spec_of
 from mlirpipe.passes import bufferize
 from mlirpipe.passes.context import body, walk
 from mlirpipe.passes.graph import functions
 from mlirpipe.passes.pipeline import Pipeline
 from mlirpipe.passes.registry import register_pass
-from mlirpipe.passes.target import kernel_forming_passes
-from mlirpipe.runtime.plan import Executor, KernelCode, Launch, Plan
+from mlirpipe.passes.target import Peaks, kernel_forming_passes
+from mlirpipe.runtime.plan import Executor, KernelCode, Launch, LibraryCall, Plan
 
 _VIEWS = ("memref.reinterpret_cast", "builtin.unrealized_conversion_cast")
 
@@ -28,6 +30,7 @@ class GpuTarget:
     emulate: bool = False
     tf32_matmul: bool = False
     tf32_conv: bool = False
+    cublas: Cublas = "never"
     features = ()
 
     @property
@@ -35,15 +38,43 @@ class GpuTarget:
         return self.name
 
     @property
+    def is_estimated(self) -> bool:
+        """Whether nothing here can run its code but the emulator."""
+        torch = sys.modules.get("torch")
+        if self.emulate or torch is None or not torch.cuda.is_available():
+            return True
+        major, minor = torch.cuda.get_device_capability()
+        return 10 * major + minor < spec_of(self.name).capability
+
+    @property
+    def device(self) -> str:
+        return "cpu" if self.is_estimated else "cuda"
+
+    @property
     def hardware(self) -> str:
-        torch = import_module("torch")
-        if self.emulate or not torch.cuda.is_available():
+        if self.is_estimated:
             return f"estimated for {spec_of(self.name).name}"
-        return torch.cuda.get_device_name()
+        return sys.modules["torch"].cuda.get_device_name()
+
+    @property
+    def data_sheet(self) -> Peaks:
+        spec = spec_of(self.name)
+        clocks = spec.multiprocessors * spec.clock_hz
+        return Peaks(
+            flops_per_second=2 * spec.fma_per_clock * clocks,
+            half_flops_per_second=2 * spec.tensor_fma_per_clock * clocks,
+            bytes_per_second=spec.memory_bytes_per_second,
+            cache_bytes_per_second=CACHE_BYTES_PER_CLOCK * clocks,
+            cache_bytes=spec.cache_bytes,
+            measured=False,
+        )
 
     def pipeline(self) -> Pipeline:
         schedule = gpu_schedule.__pass__.cls(
-            arch=self.name, tf32_matmul=self.tf32_matmul, tf32_conv=self.tf32_conv
+            arch=self.name,
+            tf32_matmul=self.tf32_matmul,
+            tf32_conv=self.tf32_conv,
+            cublas=self.cublas,
         )
         return Pipeline(kernel_forming_passes(), schedule, lowering.LowerForGpu(self.name))
 
@@ -57,6 +88,7 @@ class GpuTarget:
             checks=tuple(checks),
             workspace_bytes=tuple(map(bufferize.nbytes, workspace)),
             launches=launches,
+            library=next(map(_library_call, walk(kernel, "func.call")), None),
         )
 
     def emit(self, lowered: ir.Module, kind: str) -> str:
@@ -77,6 +109,11 @@ class GpuTarget:
         # Executors need torch, which `mlirpipe-opt` starts without.
         return import_module("mlirpipe.gpu.executors").executor_for(plan, self.emulate)
 
+    def estimate(self, plan: Plan, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[float]:
+        """The seconds of each step, from two blocks of each launch. `outputs` stay incomplete."""
+        emulate_steps = import_module("mlirpipe.gpu.executors").emulate_steps
+        return [step.estimated_seconds for step in emulate_steps(plan, inputs, outputs, 2)]
+
     def _arch_of(self, module: ir.Operation) -> str:
         """A module that was printed and read back says what it was lowered for."""
         named = re.search(r'chip = "(\w+)"', str(module.attributes.get("targets", "")))
@@ -96,6 +133,15 @@ def _launch(op: ir.Operation, kernel: ir.Operation, checks: list[str]) -> Launch
     block = _number(launch.blockSizeX), _number(launch.blockSizeY), _number(launch.blockSizeZ)
     shared = launch.dynamicSharedMemorySize
     return Launch(entry, grid, block, 0 if shared is None else _number(shared), tuple(arguments))
+
+
+def _library_call(call: ir.Operation) -> LibraryCall:
+    callee = ir.SymbolTable(call.parent.parent)[call.attributes["callee"].value]
+    operands = tuple(
+        (_argument_number(value), tuple(marks[cublas.SHAPE]), tuple(marks[cublas.STRIDES]))
+        for value, marks in zip(call.operands, callee.attributes["arg_attrs"], strict=True)
+    )
+    return LibraryCall(str(call.operands[0].type.element_type), operands)
 
 
 def _number(value: ir.Value) -> int:
@@ -119,7 +165,9 @@ def gpu_target(name: str, emulate: bool = False) -> GpuTarget:
     if name == "cuda":
         attached = import_module("mlirpipe.runtime.cuda_driver").attached_architecture()
         name = nearest_known(attached)
-    return GpuTarget(spec_of(name).arch, emulate, *_tf32_settings())
+    target = GpuTarget(spec_of(name).arch, emulate, *_tf32_settings())
+    # Only a real GPU can say whether cuBLAS is faster.
+    return target if target.is_estimated else replace(target, cublas="tuned")
 
 
 def _tf32_settings() -> tuple[bool, bool]:
@@ -141,9 +189,10 @@ class ToGpu:
 
     arch: str = field(default="sm_80", metadata={"help": "the GPU architecture"})
     tf32: bool = field(default=False, metadata={"help": "round f32 operands for tensor cores"})
+    cublas: Cublas = field(default="never", metadata={"help": "when matmuls are left to cuBLAS"})
 
     def __post_init__(self) -> None:
         spec_of(self.arch)
 
     def pipeline(self) -> Pipeline:
-        return GpuTarget(self.arch, tf32_matmul=self.tf32, tf32_conv=self.tf32).pipeline()
+        return GpuTarget(self.arch, False, self.tf32, self.tf32, self.cublas).pipeline()

@@ -97,7 +97,9 @@ def default_matrix_choice(work: MatrixWork, spec: GpuSpec, tf32: bool) -> Matrix
                 mapping = tiled(work, choice, tf32)
             except InfeasibleError:
                 continue
-            if mapping.shared_bytes <= spec.block_shared_bytes and mapping.splits == splits:
+            fills_gpu_unsplit = splits > 1 and mapping.blocks >= splits * spec.multiprocessors
+            is_wasteful = fills_gpu_unsplit or mapping.splits < splits
+            if mapping.shared_bytes <= spec.block_shared_bytes and not is_wasteful:
                 yield mapping, choice
 
     return min(feasible(), key=lambda pair: _rough_clocks(pair[0], spec))[1]

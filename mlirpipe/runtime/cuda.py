@@ -10,7 +10,8 @@ import torch
 
 from mlirpipe.errors import InputError
 from mlirpipe.runtime.cuda_driver import Buffer, DeviceError, Driver, Function
-from mlirpipe.runtime.plan import KernelCode, Launch, Plan, Slot, Step
+from mlirpipe.runtime.plan import KernelCode, Launch, LibraryCall, Plan, Slot, Step
+from mlirpipe.runtime.stepping import profiler_span
 
 POINTER_ALIGNMENT = 16
 """Kernels are compiled on the promise that every buffer is aligned to this many bytes."""
@@ -18,6 +19,12 @@ POINTER_ALIGNMENT = 16
 MAX_GRID = (2**31 - 1, 65535, 65535)
 MAX_BLOCK = (1024, 1024, 64)
 _STATUS_BYTES = 4
+_LIBRARY_DTYPES = {
+    "f16": torch.half,
+    "bf16": torch.bfloat16,
+    "f32": torch.float,
+    "f64": torch.double,
+}
 
 
 class CudaExecutor:
@@ -70,12 +77,18 @@ class CudaExecutor:
 
     def _step(self, position: int, memory: "_Memory") -> None:
         step = self.plan.steps[position]
+        with profiler_span(step):
+            self._launch(step, memory, memory.status_word(position))
+
+    def _launch(self, step: Step, memory: "_Memory", status: Buffer) -> None:
         buffers = [memory.buffer(slot, writable=False) for slot in step.reads]
         buffers += [memory.buffer(slot, writable=True) for slot in step.writes]
-        buffers.append(memory.status_word(position))
-        launches = self.plan.kernels[step.kernel].launches
+        buffers.append(status)
+        code = self.plan.kernels[step.kernel]
+        if code.library:
+            _multiply(code.library, [memory.bytes_of(slot) for slot in step.slots])
         try:
-            for launch, function in zip(launches, self._functions[step.kernel], strict=True):
+            for launch, function in zip(code.launches, self._functions[step.kernel], strict=True):
                 if math.prod(launch.grid):
                     self.driver.launch(function, launch, [buffers[i] for i in launch.arguments])
         except DeviceError as error:
@@ -133,8 +146,21 @@ class _Memory:
             )
         return Buffer(tensor.data_ptr(), slot.nbytes, writable)
 
+    def bytes_of(self, slot: Slot) -> torch.Tensor:
+        if slot.space == "arena":
+            return self._arena[slot.position : slot.position + slot.nbytes]
+        return self._tensors[slot.space][slot.position].detach().view(-1).view(torch.uint8)
+
     def status_word(self, step: int) -> Buffer:
         return Buffer(self._status.data_ptr() + _STATUS_BYTES * step, _STATUS_BYTES, True)
+
+
+def _multiply(call: LibraryCall, slots: Sequence[torch.Tensor]) -> None:
+    left, right, result = (
+        slots[number].view(_LIBRARY_DTYPES[call.dtype]).as_strided(shape, strides)
+        for number, shape, strides in call.operands
+    )
+    torch.bmm(left, right, out=result)
 
 
 def _untimed(work: Sequence[Callable[[], None]]) -> list[float]:

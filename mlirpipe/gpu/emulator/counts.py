@@ -27,7 +27,7 @@ class Counts:
     async_requests: int = 0
     """Those of them that are `cp.async`, for which a warp does not stop."""
     async_waits: float = 0
-    """Each `cp.async.wait_group N` counts 1 / (N + 1): the share of a latency that it may expose."""
+    """Each `cp.async.wait_group N` counts 1 / (N + 1): the share of a latency that it exposes."""
     sectors: int = 0
     """The 32-byte sectors that each load or store of a warp touches, added up."""
     minimum_sectors: int = 0

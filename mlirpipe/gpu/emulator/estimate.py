@@ -8,14 +8,12 @@ import math
 
 from mlirpipe.gpu.assembler import Resources
 from mlirpipe.gpu.emulator.counts import Counts
-from mlirpipe.gpu.specs import SECTOR_BYTES, WARP_SIZE, GpuSpec
-from mlirpipe.runtime.plan import Launch
+from mlirpipe.gpu.specs import CACHE_BYTES_PER_CLOCK, SECTOR_BYTES, WARP_SIZE, GpuSpec
+from mlirpipe.runtime.plan import Launch, LibraryCall
 
 LAUNCH_SECONDS = 2e-6
 SCHEDULERS = 4
 """In a multiprocessor; each issues one instruction of one warp per clock."""
-CACHE_BYTES_PER_CLOCK = 48
-"""From the L2 cache to one multiprocessor."""
 MEMORY_LATENCY_CLOCKS = 400
 REQUESTS_IN_FLIGHT = 4
 """That one warp overlaps."""
@@ -57,3 +55,11 @@ def estimate_seconds(spec: GpuSpec, launch: Launch, counts: Counts, resources: R
     # How often spilled registers are reloaded is unknown; their share of the registers stands in.
     spilling = 1 + resources.spill_bytes / (4 * resources.registers)
     return LAUNCH_SECONDS + max(clocks / spec.clock_hz, memory_seconds) * spilling
+
+
+def estimate_library_seconds(spec: GpuSpec, call: LibraryCall) -> float:
+    """cuBLAS cannot be emulated, so it is taken to run at the GPU's peak."""
+    (_, left, _), (_, right, _), _ = call.operands
+    rate = spec.tensor_fma_per_clock if call.dtype in ("f16", "bf16") else spec.fma_per_clock
+    clocks = math.prod(left) * right[-1] / (rate * spec.multiprocessors)
+    return LAUNCH_SECONDS + clocks / spec.clock_hz

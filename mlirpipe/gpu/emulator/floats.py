@@ -11,7 +11,7 @@ import numpy as np
 from mlirpipe.gpu.emulator.ptx import Fault, Instruction, Operand
 from mlirpipe.gpu.emulator.threads import Threads, dtype_of, executes
 
-FLOAT_TYPES = {"f16", "bf16", "f16x2", "bf16x2", "tf32", "f32", "f64"}
+FLOAT_TYPES = {"f16", "bf16", "f16x2", "bf16x2", "tf32", "f32", "f32x2", "f64"}
 TF32_BITS = np.uint32(0xFFFFE000)
 _TO_INTEGER = {"rni": np.rint, "rzi": np.trunc, "rmi": np.floor, "rpi": np.ceil}
 
@@ -83,7 +83,9 @@ def read_numbers(threads: Threads, operand: Operand, ptx_type: str) -> list[np.n
     bits = threads.read(operand, ptx_type)
     if not ptx_type.endswith("x2"):
         return [decode(bits, ptx_type)]
-    return [decode((bits >> shift).astype(np.uint16), ptx_type[:-2]) for shift in (0, 16)]
+    size = bits.itemsize // 2
+    halves = ((bits >> shift).astype(f"u{size}") for shift in (0, 8 * size))
+    return [decode(half.view(dtype_of(ptx_type[:-2])), ptx_type[:-2]) for half in halves]
 
 
 def _write_numbers(threads: Threads, instruction: Instruction, numbers: list[np.ndarray]) -> None:
@@ -96,7 +98,8 @@ def _write_numbers(threads: Threads, instruction: Instruction, numbers: list[np.
     numbers = [_flushed(number, instruction) for number in numbers]
     value, *high = [encode(number, ptx_type.removesuffix("x2"), rounding) for number in numbers]
     if high:
-        value = value.view(np.uint16) | high[0].view(np.uint16).astype(np.uint32) << 16
+        pairs = np.stack(np.broadcast_arrays(value, *high), axis=-1)
+        value = pairs.view(dtype_of(ptx_type))[..., 0]
     threads.write(instruction.operands[0], value)
 
 
@@ -107,7 +110,7 @@ def _flushed(number: np.ndarray, instruction: Instruction) -> np.ndarray:
 
 
 def compute(threads: Threads, instruction: Instruction) -> None:
-    """Any instruction whose operands and result are of one float type."""
+    """Any instruction that computes floats from floats."""
     opcode = "fma" if instruction.opcode == "mad" else instruction.opcode
     if opcode == "fma":
         threads.counts.fma_instructions += threads.active_warps
@@ -117,7 +120,10 @@ def compute(threads: Threads, instruction: Instruction) -> None:
         total = np.multiply(left, right, dtype=np.float64) + addend
         threads.write(instruction.operands[0], total.astype(np.float32))
         return
-    operands = [read_numbers(threads, o, instruction.type) for o in instruction.operands[1:]]
+    # With two types, as in `add.f32.f16`, the first is that of the result and the last operand.
+    *first, last = instruction.operands[1:]
+    operands = [read_numbers(threads, operand, instruction.type) for operand in first]
+    operands.append(read_numbers(threads, last, instruction.types[0]))
     results = []
     for numbers in zip(*operands, strict=True):
         wide = [_flushed(number, instruction).astype(np.float64) for number in numbers]

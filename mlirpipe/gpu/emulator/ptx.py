@@ -15,9 +15,24 @@ class Fault(DeviceError):
 
 TYPE_BYTES = {
     "pred": 1,
+    "f32x2": 8,
     **{f"{kind}{bits}": bits // 8 for kind in "bsu" for bits in (8, 16, 32, 64)},
     **{"f16": 2, "bf16": 2, "f16x2": 4, "bf16x2": 4, "tf32": 4, "f32": 4, "f64": 8},
 }
+
+_MODIFIERS = {
+    modifier
+    for group in (
+        "rn rz rm rp rna rni rzi rmi rpi approx full ftz sat relu NaN finite infinite notanumber",
+        "lo hi wide cc l r wrap clamp eq ne lt le gt ge ls hs equ neu ltu leu gtu geu num nan",
+        "global shared shared::cta local const param to nc volatile v2 v4 v8 uni",
+        "relaxed cta gpu sys add min max and or xor exch cas noftz",
+        "async ca cg commit_group wait_group wait_all sync aligned up down bfly idx",
+        "m8n8 x1 x2 x4 trans m16n8k8 m16n8k16 row col",
+    )
+    for modifier in group.split()
+}
+"""Any other is refused: to ignore one would be to run a different instruction."""
 
 
 class Register(NamedTuple):
@@ -204,6 +219,8 @@ def _instruction(statement: str, widths: dict[str, int]) -> Instruction:
     if not match:
         raise Fault(f"the emulator cannot parse `{statement}`")
     opcode, *modifiers = match["name"].split(".")
+    if unknown := set(modifiers) - _MODIFIERS - TYPE_BYTES.keys():
+        raise Fault(f"the emulator does not know .{unknown.pop()}, in `{statement}`")
     operands = [_operand(text, widths) for text in _OPERAND.findall(match["rest"])]
     guard = Register(match["guard"], 1) if match["guard"] else None
     return Instruction(statement, opcode, modifiers, operands, guard, bool(match["not"]))

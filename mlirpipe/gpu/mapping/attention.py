@@ -9,10 +9,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 
 from torch_mlir import ir
+from torch_mlir.dialects import gpu
 
 from mlirpipe.gpu.mapping.contraction import Tiling, accumulator_dtype, factors, finished, renamed
 from mlirpipe.gpu.mapping.elements import Stage
 from mlirpipe.gpu.mapping.products import Grid, Product, zeros
+from mlirpipe.gpu.mapping.results import PADDING, ResultTile
 from mlirpipe.gpu.mapping.thread import Thread, Values, axis_values, pieces
 from mlirpipe.gpu.mapping.tiles import Operand, Tile, pipeline
 from mlirpipe.passes import builder
@@ -178,7 +180,8 @@ class Attention:
         tiling = self.tiling
         queries, streamed = tiling.rows * self.head_sizes[0], tiling.columns * sum(self.head_sizes)
         weights = 0 if tiling.tensor_cores else tiling.rows * tiling.columns
-        return (queries + self.slots * streamed + weights) * dtypes.BYTES[self.work.key.dtype]
+        operands = (queries + self.slots * streamed + weights) * dtypes.BYTES[self.work.key.dtype]
+        return max(operands, tiling.rows * (self.head_sizes[1] + 2 * PADDING) * dtypes.BYTES["f32"])
 
     def emit(self, thread: Thread) -> None:
         _AttentionThread(self, thread).emit()
@@ -278,29 +281,14 @@ class _AttentionThread:
     def _store(self, peaks: Values, totals: Values, sums: Grid) -> None:
         thread, work, product = self.thread, self.work, self.weighting
         totals = [thread.combine_lanes("arith.addf", total, product.row_lanes) for total in totals]
-        columns = extent(work.value.outer)
-        width = math.gcd(columns, product.column_run)
-        for row, peak, total, own in zip(product.own_rows, peaks, totals, sums, strict=True):
-            statistics = thread.hold(peak), thread.hold(total)
-            bodies = [work.epilogue(thread.hold(value), *statistics) for value in own]
-            with thread.within([self.first_row + row], [extent(work.query.outer)]) as (line,):
-                point = self.point | axis_values(work.query.outer, line)
-                for first in range(0, len(own), width):
-                    run = product.own_columns[first] // width
-                    if run.bounds[0] < columns // width:
-                        self._store_run(point, run, bodies[first : first + width])
-
-    def _store_run(self, point: dict[Axis, Index], run: Index, bodies: list[Expr]) -> None:
-        thread, stage, axes, width = (
-            self.thread,
-            self.work.stage,
-            self.work.value.outer,
-            len(bodies),
-        )
-        with thread.within([run], [extent(axes) // width]) as (start,):
-            points = [point | axis_values(axes, start * width + lane) for lane in range(width)]
-            values = thread.values(list(map(scalar.rewrite, bodies, points)))
-            thread.store(stage.output, list(map(stage.address_at, points)), values)
+        axes, corner = (work.query.outer, work.value.outer), (self.first_row, ix.constant(0))
+        shape = self.mapping.tiling.rows, self.mapping.head_sizes[1]
+        results = ResultTile(thread, axes, corner, shape)
+        thread.release_shared()
+        weighted = results.share(product, product.pack(sums))
+        peak, total = (results.share_by_row(product, values) for values in (peaks, totals))
+        gpu.barrier()
+        results.store(replace(work.stage, body=work.epilogue(weighted, peak, total)), self.point)
 
 
 def _maximum(left: ir.Value, right: ir.Value) -> ir.Value:

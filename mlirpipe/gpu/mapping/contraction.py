@@ -10,6 +10,7 @@ from torch_mlir.dialects import gpu
 from mlirpipe.gpu.mapping import runs
 from mlirpipe.gpu.mapping.elements import Stage
 from mlirpipe.gpu.mapping.products import HALVES, FmaProduct, MmaProduct, Product, zeros
+from mlirpipe.gpu.mapping.results import PADDING, ResultTile
 from mlirpipe.gpu.mapping.thread import Thread, Values, axis_values, pieces
 from mlirpipe.gpu.mapping.tiles import Operand, Tile, pipeline
 from mlirpipe.gpu.specs import WARP_SIZE
@@ -22,8 +23,6 @@ from mlirpipe.passes.graph.structure import extent
 from mlirpipe.passes.graph.tensor import Tensor
 
 _PRODUCTS = {"arith.addf": "arith.mulf", "arith.addi": "arith.muli"}
-_RESULT_PADDING = 8
-"""Elements after each row of results in shared memory, which moves the next row to other banks."""
 
 
 def factors(reduction: Reduce) -> tuple[Expr, Expr] | None:
@@ -162,8 +161,7 @@ class Tiling:
 class Tiled:
     """Each block computes one tile of results.
 
-    They pass through shared memory, so that the epilogue reads and writes whole lines. With
-    several splits, each writes partial sums, and `combining` is left for a second launch.
+    With several splits, each writes partial sums, and `combining` is left for a second launch.
     """
 
     work: MatrixWork
@@ -199,7 +197,7 @@ class Tiled:
     def shared_bytes(self) -> int:
         tiling, count, dtype = self.tiling, len(self.work.rights), self.work.dtype
         operands = self.slots * tiling.depth * (tiling.rows + count * tiling.columns)
-        results = count * tiling.rows * (tiling.columns + _RESULT_PADDING)
+        results = count * tiling.rows * (tiling.columns + PADDING)
         return max(operands * dtypes.BYTES[dtype], results * dtypes.BYTES[accumulator_dtype(dtype)])
 
     @cached_property
@@ -227,20 +225,19 @@ class Tiled:
         point = axis_values(work.batch, batch)
         corner = row_tile * tiling.rows, column_tile * tiling.columns
         product = tiling.product(thread, work.dtype, tiling.columns)
+        shape = tiling.rows, tiling.columns
+        results = ResultTile(thread, (work.rows, work.columns), corner, shape)
         with thread.location(work.reductions[0].origin):
             totals = self._multiply(thread, product, point, corner, split * self.steps)
             thread.release_shared()
-            results = [self._shared(thread, product, own) for own in totals]
+            loads = [results.share(product, own) for own in totals]
             gpu.barrier()
-        local = Axis(tiling.rows), Axis(tiling.columns)
-        loads = [result.load(axis.index for axis in local) for result in results]
         if self.splits == 1:
-            self._store(thread, work.epilogue(loads), point, corner, local)
+            results.store(work.epilogue(loads), point)
             return
         which = Axis(self.splits)
         for partial, load in zip(self.partial_sums, loads, strict=True):
-            stage = Stage(partial, (which, *work.stage.axes), load)
-            self._store(thread, stage, point | {which: split}, corner, local)
+            results.store(Stage(partial, (which, *work.stage.axes), load), point | {which: split})
 
     def _multiply(
         self,
@@ -277,43 +274,3 @@ class Tiled:
             ]
 
         return each(pipeline(thread, self.steps, self.slots, fetch, compute, start * len(rights)))
-
-    def _shared(self, thread: Thread, product: Product, totals: Values) -> Tensor:
-        shape = [self.tiling.rows, self.tiling.columns + _RESULT_PADDING]
-        result = thread.allocate_shared(shape, accumulator_dtype(self.work.dtype))
-        for row, values in zip(product.own_rows, product.unpack(totals), strict=True):
-            addresses = [row * shape[1] + column for column in product.own_columns]
-            thread.store(result, addresses, values)
-        return result
-
-    def _store(
-        self,
-        thread: Thread,
-        stage: Stage,
-        point: dict[Axis, Index],
-        corner: tuple[Index, Index],
-        local: tuple[Axis, Axis],
-    ) -> None:
-        work, tiling = self.work, self.tiling
-        rows, columns, _ = work.sizes
-        width = runs.run_width(
-            lambda at: stage.address_at(axis_values(work.columns, at)), columns, stage.full_width
-        )
-        line_runs = tiling.columns // width
-
-        def store_run(round_: Index, _: Values) -> Values:
-            run = round_ * self.threads + thread.id
-            row, column = run // line_runs, run % line_runs
-            wanted = [row, corner[0] + row, corner[1] // width + column]
-            with thread.within(wanted, [tiling.rows, rows, columns // width]) as (row, line, start):
-                points = [
-                    point
-                    | axis_values(work.rows, line)
-                    | axis_values(work.columns, start * width + lane)
-                    | {local[0]: row, local[1]: column * width + lane}
-                    for lane in range(width)
-                ]
-                stage.store(thread, points)
-            return []
-
-        thread.loop(pieces(tiling.rows * line_runs, self.threads), [], store_run)

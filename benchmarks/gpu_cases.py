@@ -1,0 +1,113 @@
+"""What the hardware check runs: each kernel family, large matmuls, and small whole models.
+
+Everything is made from a seed with torch alone, so both machines build the same case.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
+VOCABULARY = 1000
+
+
+@dataclass(frozen=True)
+class Case:
+    make: Callable[[], Callable]
+    shapes: list[tuple[int, ...]]
+    dtype: torch.dtype
+    takes_tokens: bool = False
+    knobs: dict[str, int] = field(default_factory=dict)
+    """The options of `mlirpipe.map_matrix`; without any, the default schedule."""
+    cublas: bool = False
+
+    def build(self, device: str, dtype: torch.dtype) -> tuple[Callable, tuple[torch.Tensor, ...]]:
+        """The model and its inputs. Their values are those of `self.dtype`, held in `dtype`."""
+        generator = torch.Generator().manual_seed(0)
+
+        def drawn(shape: tuple[int, ...], scale: float = 1.0) -> torch.Tensor:
+            values = torch.randn(shape, generator=generator) * scale
+            return values.to(self.dtype).to(device, dtype)
+
+        model = self.make()
+        if isinstance(model, nn.Module):
+            for weight in model.eval().requires_grad_(False).parameters():
+                weight.data = drawn(weight.shape, weight[0].numel() ** -0.5)
+            model.to(device, dtype)
+        if self.takes_tokens:
+            tokens = torch.randint(VOCABULARY, self.shapes[0], generator=generator)
+            return model, (tokens.to(device),)
+        return model, tuple(map(drawn, self.shapes))
+
+
+class _Residual(nn.Sequential):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x + super().forward(x)
+
+
+class _SelfAttention(nn.Linear):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        heads = super().forward(x).unflatten(-1, (3, -1, 32)).permute(2, 0, 3, 1, 4)
+        return F.scaled_dot_product_attention(*heads, is_causal=True).transpose(1, 2).flatten(2)
+
+
+def _transformer(width: int) -> nn.Module:
+    layers: list[nn.Module] = [nn.Embedding(VOCABULARY, width)]
+    for _ in range(2):
+        attention = _SelfAttention(width, 3 * width), nn.Linear(width, width)
+        mlp = nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        layers += [_Residual(nn.LayerNorm(width), *part) for part in (attention, mlp)]
+    return nn.Sequential(*layers)
+
+
+def _cnn(width: int) -> nn.Module:
+    stem = nn.Conv2d(3, width, 7, 2, 3), nn.BatchNorm2d(width), nn.ReLU(), nn.MaxPool2d(3, 2, 1)
+    dense = nn.Conv2d(width, width, 3, padding=1), nn.ReLU()
+    separable = nn.Conv2d(width, width, 3, padding=1, groups=width), nn.Conv2d(width, width, 1)
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width, 10)
+    return nn.Sequential(*stem, _Residual(*dense), _Residual(*separable), *head)
+
+
+_SCHEDULES = [
+    (128, 128, 32, 128, 4),
+    (128, 128, 64, 256, 3),
+    (128, 256, 32, 256, 3),
+    (64, 64, 64, 128, 4),
+]
+
+
+def cases(small: bool) -> dict[str, Case]:
+    """`small` shrinks them for the emulator."""
+    n, tokens, width, pixels = (136, 40, 32, 24) if small else (4096, 1024, 256, 224)
+    square, heads = [(n, n)] * 2, [(1 if small else 8, 2 if small else 12, tokens, 64)] * 3
+
+    def function(body: Callable, shapes: list, dtype: torch.dtype = F16, **options) -> Case:
+        return Case(lambda: body, shapes, dtype, **options)
+
+    found = {
+        "elementwise": function(lambda x, y: F.gelu(x) * y, square),
+        "transpose": function(lambda x: x.t().contiguous(), square[:1], F32),
+        "softmax": function(lambda x: x.softmax(-1), square[:1]),
+        "layer_norm": Case(lambda: nn.LayerNorm(768), [(n, 768)], F32),
+        "column_sums": function(lambda x: x.sum(0), square[:1], F32),
+        "matmul_f32": function(torch.mm, square, F32),
+        "matmul_bf16": function(F.linear, square, BF16),
+        "matmul_f16": function(torch.mm, square),
+        "matmul_cublas": function(torch.mm, square, cublas=True),
+        "matmul_ragged": function(torch.mm, [(n - 3, n // 4 + 1), (n // 4 + 1, n // 2 - 1)]),
+        "matmul_skinny": function(F.linear, [(8, 4096), (n // 8, 4096)]),
+        "convolution": Case(lambda: nn.Conv2d(width, width, 3), [(2, width, pixels // 4, 56)], F16),
+        "attention_f16": function(F.scaled_dot_product_attention, heads),
+        "attention_f32": function(F.scaled_dot_product_attention, heads, F32),
+    }
+    for values in _SCHEDULES:
+        knobs = dict(zip(("rows", "columns", "depth", "threads", "stages"), values, strict=True))
+        found["matmul_" + "_".join(map(str, values))] = function(torch.mm, square, knobs=knobs)
+    for name, dtype in (("f32", F32), ("f16", F16)):
+        image = [(1, 3, pixels, pixels)]
+        found[f"cnn_{name}"] = Case(lambda: _cnn(width), image, dtype)
+        found[f"transformer_{name}"] = Case(lambda: _transformer(width), [(1, tokens)], dtype, True)
+    return found

@@ -1,0 +1,75 @@
+"""Takes a tile of results from the registers of a product to global memory.
+
+It goes through shared memory, so that the epilogue reads and writes whole lines, 16 bytes a thread.
+"""
+
+from torch_mlir import ir
+
+from mlirpipe.gpu.mapping import runs
+from mlirpipe.gpu.mapping.elements import Stage
+from mlirpipe.gpu.mapping.products import Product
+from mlirpipe.gpu.mapping.thread import Thread, Values, axis_values, pieces
+from mlirpipe.passes.graph import scalar
+from mlirpipe.passes.graph.expr import Load
+from mlirpipe.passes.graph.index import Axis, Index
+from mlirpipe.passes.graph.structure import extent
+
+PADDING = 8
+"""Elements after each row in shared memory, which move the next row to other banks."""
+
+
+class ResultTile:
+    """The part of the output, seen as a matrix of `axes`, that begins at `corner`."""
+
+    def __init__(
+        self,
+        thread: Thread,
+        axes: tuple[tuple[Axis, ...], tuple[Axis, ...]],
+        corner: tuple[Index, Index],
+        shape: tuple[int, int],
+    ) -> None:
+        self._thread, self._axes, self._corner = thread, axes, corner
+        self._row, self._column = map(Axis, shape)
+
+    def share(self, product: Product, totals: Values) -> Load:
+        """Write a product's results. What this returns reads them, once a barrier has passed."""
+        grid, length = product.unpack(totals), self._column.extent + PADDING
+        shared = self._thread.allocate_shared([self._row.extent, length], str(grid[0][0].type))
+        for row, values in zip(product.own_rows, grid, strict=True):
+            addresses = [row * length + column for column in product.own_columns]
+            self._thread.store(shared, addresses, values)
+        return shared.load([self._row.index, self._column.index])
+
+    def share_by_row(self, product: Product, values: list[ir.Value]) -> Load:
+        """The same for one value in each row, which all the threads of that row hold."""
+        thread = self._thread
+        shared = thread.allocate_shared([self._row.extent], str(values[0].type))
+        with thread.when(scalar.inside(thread.id % product.row_lanes, 1)):
+            thread.store(shared, product.own_rows, values)
+        return shared.load([self._row.index])
+
+    def store(self, stage: Stage, point: dict[Axis, Index]) -> None:
+        """Compute `stage` over the tile. `point` gives its other axes."""
+        thread, (rows, columns), corner = self._thread, self._axes, self._corner
+        width = runs.run_width(
+            lambda at: stage.address_at(axis_values(columns, at)), extent(columns), stage.full_width
+        )
+        line_runs = self._column.extent // width
+        limits = [self._row.extent, extent(rows), extent(columns) // width]
+
+        def store_run(round_: Index, _: Values) -> Values:
+            run = round_ * thread.threads + thread.id
+            row, column = run // line_runs, run % line_runs
+            wanted = [row, corner[0] + row, corner[1] // width + column]
+            with thread.within(wanted, limits) as (row, line, start):
+                in_line = point | axis_values(rows, line) | {self._row: row}
+                points = [
+                    in_line
+                    | axis_values(columns, start * width + lane)
+                    | {self._column: column * width + lane}
+                    for lane in range(width)
+                ]
+                stage.store(thread, points)
+            return []
+
+        thread.loop(pieces(self._row.extent * line_runs, thread.threads), [], store_run)
