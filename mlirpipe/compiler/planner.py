@@ -53,6 +53,7 @@ class Planner:
         self._weight_slots: dict[str, Slot] = {}
         self.arena = _Arena()
         self.weights: list[torch.Tensor] = []
+        self.unread: dict[tuple[int, int], Recipe] = {}
 
     def steps(
         self,
@@ -61,12 +62,15 @@ class Planner:
         flops: Mapping[str, int | None],
     ) -> list[Step]:
         last_reader = {storage_of(operand): call for call in calls for operand in call.operands}
-        steps = []
+        steps: list[Step] = []
         for call in calls:
             kernel, operands = built[call.callee], list(map(storage_of, call.operands))
             reads = [
                 _NOTHING if i in kernel.unread else self._read(t) for i, t in enumerate(operands)
             ]
+            for position in kernel.unread:
+                if position < len(operands) and operands[position].is_constant:
+                    self.unread[len(steps), position] = self._recipe(operands[position])
             for prepared in kernel.prepared:
                 sources = [operands[position] for position in prepared.operands]
                 reads.append(self._weight(self._derived(prepared.source, sources)))
