@@ -58,6 +58,9 @@ class LowerForCpu:
         compare_with_limits(module)
         _narrow_to_half_through_f32(module)
         _compute_bf16_in_f32(module)
+        for function in functions.entry_points(module):
+            if "arg_attrs" in function.attributes:
+                del function.attributes["arg_attrs"]  # LLVM would warn of each weight's marks.
         calls: dict[str, list[ir.Operation]] = defaultdict(list)
         for call in walk(module, "func.call"):
             calls[call.attributes["callee"].value].append(call)

@@ -1,0 +1,13 @@
+// RUN: mlirpipe-opt %s --mlirpipe-fuse --mlirpipe-outline-kernels --mlirpipe-gpu-lower=arch=sm_90 \
+// RUN:   | FileCheck %s
+
+// With no schedule, each element gets a thread.
+// CHECK: gpu.launch_func @[[MODULE:.*]]::@[[ENTRY:[a-z_0-9]+]]
+// CHECK: gpu.module @[[MODULE]] [#nvvm.target<chip = "sm_90">]
+// CHECK-NEXT: gpu.func @[[ENTRY]]
+// CHECK: gpu.thread_id
+// CHECK: math.exp
+func.func @main(%x: tensor<100xf32>) -> tensor<100xf32> {
+  %0 = math.exp %x : tensor<100xf32>
+  return %0 : tensor<100xf32>
+}
