@@ -75,7 +75,9 @@ def run(arguments: argparse.Namespace) -> int:
 def _run_saved(program: Prepared, outcome: Outcome) -> None:
     with progress("Running"):
         outputs = _tensors_of_call(program.compiled, program)[0]
-    specs = [f"{str(t.dtype).removeprefix('torch.')}{list(t.shape)}" for t in outputs]
+    specs = [
+        f"{str(t.dtype).removeprefix('torch.')}{list(t.shape)}" for t in dict.fromkeys(outputs)
+    ]
     outcome.facts |= {"load_seconds": program.seconds, "outputs": specs, "matches": None}
     outcome.lines += [
         f"Loaded for {program.target} in {text.duration(program.seconds)}.",

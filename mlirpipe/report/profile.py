@@ -188,7 +188,9 @@ class Profile:
         """Each subgraph numbers its kernels from 0, so those after the first get a prefix."""
         numbers = (n for n, plan in enumerate(self._plans) if plan is event.plan)
         number = next(numbers, 0)
-        return f"{number}/{event.name}" if number else event.name
+        name = f"{number}/{event.name}" if number else event.name
+        is_library = event.plan is not None and event.plan.kernels[event.name].library
+        return f"{name} (cuBLAS)" if is_library else name
 
     def _rows(self, key: Callable[[Event], Hashable]) -> dict[Any, Row]:
         groups = defaultdict(list)

@@ -1,6 +1,5 @@
 """Numbers and tables as people read them."""
 
-import re
 from collections.abc import Sequence
 
 
@@ -36,14 +35,19 @@ def scope_name(scope: str) -> str:
 
 
 def scope_pattern(scopes: Sequence[str]) -> str:
-    """The first of `scopes`, with `*` for each number in which its siblings differ."""
-    parts = [re.split(r"(\d+)", scope) for scope in dict.fromkeys(scopes)]
-    siblings = [other for other in parts if other[::2] == parts[0][::2]]
-    pattern = "".join(
-        same[0] if len(set(same)) == 1 else "*" for same in zip(*siblings, strict=True)
-    )
-    others = len(parts) - len(siblings)
-    return scope_name(pattern) + f" and {others} more" * bool(others)
+    """Many scopes in short, such as `layer.*.{query,key}`."""
+    paths = [scope.split(".") for scope in dict.fromkeys(scopes)]
+    alike = [path for path in paths if len(path) == len(paths[0])]
+    pattern = ".".join(_one_of(parts) for parts in zip(*alike, strict=True))
+    others = len(paths) - len(alike)
+    return scope_name(pattern) + (f" and {others} more" if others else "")
+
+
+def _one_of(parts: Sequence[str]) -> str:
+    names = list(dict.fromkeys(map(scope_name, parts)))
+    if len(names) == 1:
+        return names[0]
+    return "*" if len(names) > 3 or all(map(str.isdecimal, names)) else f"{{{','.join(names)}}}"
 
 
 def table(rows: Sequence[Sequence[str]], left: Sequence[int] = (0,)) -> str:
