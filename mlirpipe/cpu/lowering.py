@@ -47,8 +47,9 @@ class LowerForCpu:
     """Bufferise, share loops among threads, expand math functions, and go to the LLVM dialect.
 
     A kernel then takes a pointer for each operand, result and workspace buffer, a status word,
-    its thread's scratch memory, the thread's number and the number of threads. Any other function
-    takes a pointer for each tensor operand and result, and runs its kernels on the calling thread.
+    its thread's scratch memory, the thread's number, the number of threads, and the counters by
+    which they share out work. Any other function takes a pointer for each tensor operand and
+    result, and runs its kernels on the calling thread.
     Linalg ops that no schedule has handled become plain loops.
     """
 
@@ -118,17 +119,16 @@ def _compute_bf16_in_f32(module: ir.OpView) -> None:
 def _lower_kernel(kernel: ir.Operation, calls: list[ir.Operation]) -> None:
     workspace = bufferize.pass_in_workspace(kernel)
     checks = bufferize.report_checks(kernel)
-    index = ir.IndexType.get()
-    scratch, thread, count = bufferize.append_arguments(kernel, [_bytes_type(1), index, index])
+    scratch, *team = bufferize.append_arguments(kernel, [_bytes_type(1), *threads.Team.types()])
     scratch_bytes = threads.place_in_scratch(kernel, scratch)
-    threads.share_work(kernel, thread, count)
+    threads.share_work(kernel, threads.Team(*team))
     kernel.attributes[WORKSPACE] = ir.DenseI64ArrayAttr.get(list(map(bufferize.nbytes, workspace)))
     kernel.attributes[SCRATCH] = builder.integer_attribute(scratch_bytes)
     kernel.attributes[CHECKS] = ir.ArrayAttr.get(list(map(ir.StringAttr.get, checks)))
     # What a kernel writes is memory of its own.
     apart, plain = ir.DictAttr.get({"llvm.noalias": ir.UnitAttr.get()}), ir.DictAttr.get({})
     kernel.attributes["arg_attrs"] = ir.ArrayAttr.get(
-        [apart] * (len(body(kernel).arguments) - 2) + [plain] * 2
+        [apart] * (len(body(kernel).arguments) - len(team)) + [plain] * len(team)
     )
     for call in calls:
         with ir.InsertionPoint(call), call.location:
@@ -147,7 +147,7 @@ def _call_on_one_thread(
     *buffers, status, scratch = (memref.alloc(kind, [], []) for kind in types)
     memref.store(builder.constant(i32, 0), status, [])
     scratch = memref.reinterpret_cast(_bytes_type(1), scratch, [], [], [], [0], [1], [1])
-    team = [builder.index_constant(0), builder.index_constant(1)]
+    team = threads.Team.of_one()
     func.CallOp(
         [], call.attributes["callee"].value, [*call.operands, *buffers, status, scratch, *team]
     )
@@ -164,9 +164,9 @@ def the_kernel(lowered: ir.Module) -> ir.Operation:
 def add_entry(kernel: ir.Operation, name: str) -> None:
     """Add the function that the runtime calls, which finds the kernel's pointers in a table."""
     pointer, i64 = llvm.PointerType.get(), builder.element_type("i64")
-    signature = ir.TypeAttr.get(ir.Type.parse("!llvm.func<void (ptr, ptr, i64, i64)>"))
+    signature = ir.TypeAttr.get(ir.Type.parse("!llvm.func<void (ptr, ptr, i64, i64, ptr)>"))
     entry = llvm.LLVMFuncOp(name, signature, ip=ir.InsertionPoint(body(kernel.parent)))
-    block = entry.regions[0].blocks.append(pointer, pointer, i64, i64)
+    block = entry.regions[0].blocks.append(pointer, pointer, i64, i64, pointer)
     table, *others = block.arguments
     with ir.InsertionPoint(block):
         count = len(body(kernel).arguments) - len(others)

@@ -86,7 +86,7 @@ class Matmul:
         return self.weight_bytes > self.machine.l2_bytes // 2
 
     def choose_vectors(self, s: Schedule) -> int:
-        """How many make a row of the tile. The rows have no say, so all shapes share the weights."""
+        """How many make a row of the tile. Rows have no say, so all shapes share the weights."""
         sums, registers = len(self.weights), self.machine.registers
         needed = -(-self.stage.shape[-1] // tiles.lanes_for(self.stage, self.machine))
         usual = max(1, registers // 8 // sums)
@@ -115,7 +115,7 @@ class Matmul:
             panels = s.knob(f"{stage.name}.panels", [n for n in (1, 2, 3) if n < enough], enough)
         tile.sizes[stage.axes[-1]] = vectors * tile.lanes * panels
         depth = merge_reduction_axes(outer_reductions([stage.body])[0]).over[-1].extent
-        unroll = 4 if depth > 9 else depth
+        unroll = depth if depth <= 9 else 8 if depth >= 128 else 4
         tile.options["unroll"] = s.knob(f"{stage.name}.unroll", [1, 2, 4, 8], unroll)
         return tile
 

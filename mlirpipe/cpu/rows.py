@@ -1,4 +1,4 @@
-"""Schedules a softmax, a norm or attention a few rows at a time, so only results leave the cache."""
+"""Schedules a softmax, a norm or attention a few rows at a time, which stay in the cache."""
 
 from mlirpipe.cpu import matmul, tiles
 from mlirpipe.cpu.machine import Machine

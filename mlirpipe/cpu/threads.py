@@ -1,18 +1,23 @@
 """Turns a kernel into the code that each thread of a team runs."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 
 from torch_mlir import ir
-from torch_mlir.dialects import func, memref, scf
+from torch_mlir.dialects import arith, func, memref, scf
 
 from mlirpipe.passes import builder
 from mlirpipe.passes.bufferize import nbytes
 from mlirpipe.passes.builder import binary, index_constant
 from mlirpipe.passes.context import body, walk
 from mlirpipe.passes.graph import scalar
+from mlirpipe.runtime.plan import CLAIMS_PER_THREAD
 
 BARRIER = "GOMP_barrier"
 _CACHE_LINE = 64
+_CHUNKS_PER_THREAD, _NEIGHBOURS = 24, 3
 _READS = (
     "memref.load",
     "vector.load",
@@ -37,20 +42,59 @@ def place_in_scratch(kernel: ir.Operation, scratch: ir.Value) -> int:
     return used
 
 
-def share_work(kernel: ir.Operation, thread: ir.Value, threads: ir.Value) -> None:
+@dataclass(frozen=True)
+class Team:
+    """The arguments that tell a kernel which thread runs it."""
+
+    thread: ir.Value
+    threads: ir.Value
+    claims: ir.Value
+    """`CLAIMS_PER_THREAD` counters for each thread, all zero when the kernel starts."""
+
+    @staticmethod
+    def types() -> list[ir.Type]:
+        # Only the address of the counters is passed, so their number need not be known.
+        claims = ir.MemRefType.get([CLAIMS_PER_THREAD], builder.element_type("i64"))
+        return [ir.IndexType.get(), ir.IndexType.get(), claims]
+
+    @staticmethod
+    def of_one() -> list[ir.Value]:
+        """The arguments with which the calling thread runs a kernel alone."""
+        claims = memref.alloc(Team.types()[-1], [], [])
+        zero = builder.constant(claims.type.element_type, 0)
+        for position in range(CLAIMS_PER_THREAD):
+            memref.store(zero, claims, [index_constant(position)])
+        return [index_constant(0), index_constant(1), claims]
+
+    def counter(self, owner: ir.Value, loop: int) -> list[ir.Value]:
+        """The memref and index that count how many of a thread's chunks of a loop are taken."""
+        everyone = ir.MemRefType.get(
+            [ir.ShapedType.get_dynamic_size()], self.claims.type.element_type
+        )
+        size = binary("arith.muli", self.threads, CLAIMS_PER_THREAD)
+        counters = memref.reinterpret_cast(
+            everyone, self.claims, [], [size], [], [0], everyone.shape, [1]
+        )
+        line = binary("arith.muli", owner, CLAIMS_PER_THREAD)
+        return [counters, binary("arith.addi", line, loop % CLAIMS_PER_THREAD)]
+
+
+def share_work(kernel: ir.Operation, team: Team) -> None:
     """Split each outermost `scf.forall` among the threads, and leave other work to the first."""
     *ops, terminator = (op.operation for op in body(kernel).operations)
     if any(op.results and (op.regions or op.name in _READS) for op in ops):
         # A value read from memory would differ between threads.
-        return _only_on_first_thread(ops, thread, terminator)
+        return _only_on_first_thread(ops, team.thread, terminator)
     for position, op in enumerate(op for op in ops if not op.results):
         if position > 0:
             with ir.InsertionPoint(op), op.location:
                 func.CallOp([], BARRIER, [])
+                counters, used = team.counter(team.thread, position - 1)
+                memref.store(builder.constant(counters.type.element_type, 0), counters, [used])
         if op.name == "scf.forall" and _is_normalized(op):
-            _split(op, thread, threads)
+            _share_loop(op, team, position)
         else:
-            _only_on_first_thread([op], thread, op)
+            _only_on_first_thread([op], team.thread, op)
 
 
 def _only_on_first_thread(ops: list[ir.Operation], thread: ir.Value, place: ir.Operation) -> None:
@@ -66,31 +110,63 @@ def _is_normalized(loop: ir.Operation) -> bool:
     return len(loop.operands) == 0 and lower == {0} and step == {1}
 
 
-def _split(loop: ir.Operation, thread: ir.Value, threads: ir.Value) -> None:
-    """Each thread takes an equal run of the iterations in order, however they are nested."""
-    *outer, inner = extents = list(loop.attributes["staticUpperBound"])
+def _share_loop(loop: ir.Operation, team: Team, number: int) -> None:
+    """Each thread owns an equal run of the iterations, and takes it a chunk at a time.
+
+    When it is done it takes what its neighbours have left, since cores seldom run equally fast.
+    """
+    extents, index = list(loop.attributes["staticUpperBound"]), ir.IndexType.get()
+    total, i64 = math.prod(extents), builder.element_type("i64")
     with ir.InsertionPoint(loop), loop.location:
-        first, last = (
-            binary("arith.divui", binary("arith.muli", t, math.prod(extents)), threads)
-            for t in (thread, binary("arith.addi", thread, 1))
-        )
-        one = index_constant(1)
-        lines = scf.ForOp(
-            binary("arith.divui", first, inner), binary("arith.ceildivui", last, inner), one
-        )
-        with ir.InsertionPoint(lines.body):
-            line, positions = lines.induction_variable, []
-            start = binary("arith.muli", line, inner)
-            for extent in reversed(outer):
-                positions.insert(0, binary("arith.remui", line, extent))
-                line = binary("arith.divui", line, extent)
-            low = binary("arith.maxsi", binary("arith.subi", first, start), 0)
-            high = binary("arith.minsi", binary("arith.subi", last, start), inner)
-            items = scf.ForOp(low, high, one)
-            scf.YieldOp([])
-        end = scf.YieldOp([], ip=ir.InsertionPoint(items.body))
-    for old, new in zip(body(loop).arguments, [*positions, items.induction_variable], strict=True):
-        old.replace_all_uses_with(new)
-    for op in list(body(loop).operations)[:-1]:
-        op.move_before(end)
+        each = binary("arith.ceildivui", index_constant(total), team.threads)
+        chunks = binary("arith.minui", each, _CHUNKS_PER_THREAD)
+        all_chunks = binary("arith.muli", chunks, team.threads)
+        with _loop(0, binary("arith.minui", team.threads, 1 + _NEIGHBOURS)) as distance:
+            owner = binary("arith.remui", binary("arith.addi", team.thread, distance), team.threads)
+            counters, position = team.counter(owner, number)
+            claiming = scf.WhileOp([index], [])
+            with ir.InsertionPoint(claiming.before.blocks.append()):
+                claim = memref.atomic_rmw(
+                    arith.AtomicRMWKind.addi, builder.constant(i64, 1), counters, [position]
+                )
+                claim = builder.create("arith.index_cast", index, [claim])
+                scf.condition(builder.compare("arith.cmpi", scalar.ULT, claim, chunks), [claim])
+            claimed = claiming.after.blocks.append(index)
+            with ir.InsertionPoint(claimed):
+                chunk = binary(
+                    "arith.addi", binary("arith.muli", owner, chunks), claimed.arguments[0]
+                )
+                first, last = (
+                    binary("arith.divui", binary("arith.muli", edge, total), all_chunks)
+                    for edge in (chunk, binary("arith.addi", chunk, 1))
+                )
+                _run_iterations(loop, extents, first, last)
+                scf.yield_([])
     loop.erase()
+
+
+def _run_iterations(
+    loop: ir.Operation, extents: list[int], first: ir.Value, last: ir.Value
+) -> None:
+    """Moves the body of `loop` here. Only the start of each innermost run needs divisions."""
+    *outer, inner = extents
+    with _loop(binary("arith.divui", first, inner), binary("arith.ceildivui", last, inner)) as line:
+        start, positions = binary("arith.muli", line, inner), []
+        for extent in reversed(outer):
+            positions.insert(0, binary("arith.remui", line, extent))
+            line = binary("arith.divui", line, extent)
+        low = binary("arith.maxsi", binary("arith.subi", first, start), 0)
+        with _loop(low, binary("arith.minsi", binary("arith.subi", last, start), inner)) as item:
+            for old, new in zip(body(loop).arguments, [*positions, item], strict=True):
+                old.replace_all_uses_with(new)
+            for op in list(body(loop).operations)[:-1]:
+                ir.InsertionPoint.current.insert(op.detach_from_parent())
+
+
+@contextmanager
+def _loop(start: ir.Value | int, end: ir.Value) -> Iterator[ir.Value]:
+    start = index_constant(start) if isinstance(start, int) else start
+    loop = scf.ForOp(start, end, index_constant(1))
+    with ir.InsertionPoint(loop.body):
+        yield loop.induction_variable
+        scf.yield_([])

@@ -10,7 +10,7 @@ import torch
 from mlirpipe.errors import InputError
 from mlirpipe.runtime import cpu_team
 from mlirpipe.runtime.memory import allocate
-from mlirpipe.runtime.plan import Plan
+from mlirpipe.runtime.plan import CLAIMS_PER_THREAD, Plan
 
 _PAGE = 4096
 _loaded: weakref.WeakValueDictionary[bytes, cpu_team.LoadedKernel] = weakref.WeakValueDictionary()
@@ -67,10 +67,10 @@ class _Frame:
         self.has_checks = any(kernel.checks for kernel in plan.kernels.values())
         self.pointers = np.zeros(sum(len(step.slots) + 1 for step in plan.steps), np.int64)
         most = max((kernel.thread_scratch_bytes for kernel in plan.kernels.values()), default=0)
-        self.scratch_stride, self.scratch = -(-most // _PAGE) * _PAGE, allocate(0)
+        self.scratch_stride, self.threads = -(-most // _PAGE) * _PAGE, 0
         self.given: dict[str, tuple[list[int], list[int]]] = {"input": ([], []), "output": ([], [])}
         """Which pointers change with each call, and to which of the caller's tensors."""
-        job, cell = [len(plan.steps), 0, self.scratch_stride, 0], 0
+        job, cell = [len(plan.steps), 0, self.scratch_stride, 0, 0], 0
         for number, step in enumerate(plan.steps):
             job += [kernels[step.kernel].address, self.pointers[cell:].ctypes.data]
             for slot in step.slots:
@@ -93,12 +93,18 @@ class _Frame:
         for (cells, positions), tensors in zip(self.given.values(), (inputs, outputs), strict=True):
             self.pointers[cells] = [tensors[position].data_ptr() for position in positions]
         threads = torch.get_num_threads()
-        if len(self.scratch) < threads * self.scratch_stride:
-            self.scratch = allocate(threads * self.scratch_stride)
-            self.job[cpu_team.SCRATCH] = self.scratch.data_ptr()
+        if threads > self.threads:
+            self._make_room_for(threads)
+        self.claims[:] = 0
         self.job[cpu_team.CLOCK] = clock
         cpu_team.job_runner()(self.job_address, threads)
         if self.has_checks and self.status.any():
             words = self.status.tolist()
             self.status[:] = 0
             self.plan.raise_failed_check(words)
+
+    def _make_room_for(self, threads: int) -> None:
+        self.threads, self.scratch = threads, allocate(threads * self.scratch_stride)
+        self.claims = allocate(2 * threads * CLAIMS_PER_THREAD * 8).numpy()
+        self.job[cpu_team.SCRATCH] = self.scratch.data_ptr()
+        self.job[cpu_team.CLAIMS] = self.claims.ctypes.data

@@ -10,9 +10,9 @@ import llvmlite.binding as llvm
 import torch
 from llvmlite import ir
 
-from mlirpipe.runtime.plan import CPU_ENTRY
+from mlirpipe.runtime.plan import CLAIMS_PER_THREAD, CPU_ENTRY
 
-STEPS, SCRATCH, SCRATCH_STRIDE, CLOCK, FIRST_STEP = range(5)
+STEPS, SCRATCH, SCRATCH_STRIDE, CLAIMS, CLOCK, FIRST_STEP = range(6)
 """A job is an array of 64-bit words: these, then for each step its code and its pointer table."""
 
 _OPENMP = (
@@ -102,8 +102,16 @@ def _worker_module() -> ir.Module:
 
     code.position_at_end(run)
     row = code.add(code.mul(step, _I64(2)), _I64(FIRST_STEP))
-    kernel = code.inttoptr(word(row), ir.FunctionType(_VOID, [_I64] * 4).as_pointer())
-    code.call(kernel, [word(code.add(row, _I64(1))), scratch, thread, threads])
+    kernel = code.inttoptr(word(row), ir.FunctionType(_VOID, [_I64] * 5).as_pointer())
+    # Steps take turns with two sets of counters, so that the idle set can be cleared with no race.
+    line = ir.VectorType(_I64, CLAIMS_PER_THREAD)
+    busy, idle = (code.mul(code.and_(n, _I64(1)), threads) for n in (step, code.not_(step)))
+    claims = code.inttoptr(word(_I64(CLAIMS)), _POINTER)
+    code.store(
+        ir.Constant(line, None), code.gep(claims, [code.add(idle, thread)], source_etype=line)
+    )
+    counters = code.ptrtoint(code.gep(claims, [busy], source_etype=line), _I64)
+    code.call(kernel, [word(code.add(row, _I64(1))), scratch, thread, threads, counters])
     call("GOMP_barrier", _VOID)
     step.add_incoming(code.add(step, _I64(1)), run)
     code.branch(loop)

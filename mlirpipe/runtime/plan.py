@@ -14,7 +14,10 @@ ALIGNMENT = 256
 """Bytes to which the arena, and every slot in it, is aligned."""
 
 CPU_ENTRY = "entry"
-"""The function of a CPU kernel: `entry(pointers, thread_scratch, thread, threads)`."""
+"""The function of a CPU kernel: `entry(pointers, thread_scratch, thread, threads, claims)`."""
+
+CLAIMS_PER_THREAD = 8
+"""The 64-bit counters, one cache line of them, by which a thread's work is taken."""
 
 
 @dataclass(frozen=True)

@@ -44,9 +44,10 @@ def vectorize(
 
     Vectors of `lanes` elements run along the last dim, or with `along_reduction`, along the last
     loop of each reduction. That loop does `unroll` steps at a time. Reductions of at most
-    `write_out` terms get no loop. The first and last tile along dim `peel` get their own code, which
-    settles at compile time what padding they meet. While a reduction runs, `prefetch` fetches the
-    next panel of packed weights, and `prefetch_epilogue` what the tile reads and writes after it.
+    `write_out` terms get no loop. The first and last tile along dim `peel` get their own code,
+    which settles at compile time what padding they meet. While a reduction runs, `prefetch`
+    fetches the next panel of packed weights, and `prefetch_epilogue` what the tile reads and
+    writes after it.
     """
     with blaming(op):
         tile = Tile(op)
