@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import hashlib
 import json
-import time
+from collections.abc import Sequence
 from pathlib import Path
 
 import psutil
@@ -17,12 +17,15 @@ from mlirpipe.runtime.memory import allocate
 from mlirpipe.runtime.plan import KernelCode, Plan, Slot, Step
 from mlirpipe.tuning import peak_kernels
 
-_FORMAT = 1
+_FORMAT = 2
 _CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
 _USUAL_L3 = 32 << 20
 _FITS_L2 = 128 << 10
-_UNDISTURBED = 0.9
-"""The share of its cores' time that a measurement must have had for it to be kept."""
+_PIECE = 4 << 20
+"""What a thread reads from memory in one run: little enough that most runs are not interrupted."""
+_MOST_BYTES = 2 << 30
+_UNDISTURBED = 0.7
+"""If all threads together reach less of what each does alone, other work had the cores."""
 
 
 def peaks_of(target: Target) -> Peaks:
@@ -36,8 +39,8 @@ def _of_cpu(target: Target, threads: int) -> Peaks:
     path = cache_folder() / "peaks" / f"{hashlib.sha256(machine.encode()).hexdigest()}.json"
     with contextlib.suppress(OSError, ValueError, TypeError):
         return Peaks(**json.loads(path.read_bytes()))
-    peaks, share_of_cores = _measure(target, threads)
-    if share_of_cores >= _UNDISTURBED:
+    peaks, is_undisturbed = _measure(target, threads)
+    if is_undisturbed:
         _keep(peaks, path)
     return peaks
 
@@ -48,29 +51,30 @@ def _keep(peaks: Peaks, path: Path) -> None:
         path.write_text(json.dumps(dataclasses.asdict(peaks)))
 
 
-def _measure(target: Target, threads: int) -> tuple[Peaks, float]:
+def _measure(target: Target, threads: int) -> tuple[Peaks, bool]:
     features, cache_bytes = target.features, _last_cache_bytes()
-    memory = allocate(min(max(4 * cache_bytes, 128 << 20), 1 << 30)).zero_()
+    memory = allocate(min(max(8 * cache_bytes, 2 * threads * _PIECE), _MOST_BYTES)).zero_()
+    pieces = memory[: len(memory) - len(memory) % (threads * _PIECE)].split(threads * _PIECE)
     multiplying, flops = peak_kernels.multiply_adds(features)
-    streaming, streamed = peak_kernels.reads(features, len(memory) // threads, 1)
+    streaming, streamed = peak_kernels.reads(features, _PIECE, 1)
     rereading, reread = peak_kernels.reads(features, _FITS_L2, 64)
 
-    wall, busy = time.perf_counter(), time.process_time()
-    flop_rate = threads * flops / _fastest(target, multiplying, memory, 200)
-    memory_rate = threads * streamed / _fastest(target, streaming, memory, 12)
-    cache_rate = threads * reread / _fastest(target, rereading, memory, 100)
-    share = (time.process_time() - busy) / (time.perf_counter() - wall) / threads
+    def rates(cores: int) -> tuple[float, float]:
+        flop_rate = cores * flops / _quick(target, multiplying, pieces[:1], 200)
+        return flop_rate, cores * reread / _quick(target, rereading, pieces[:1], 200)
 
-    if share < _UNDISTURBED and threads > 1:
-        # Threads that wait for a core say little, but one alone soon gets a turn that is whole.
-        cores = min(threads, psutil.cpu_count(logical=False) or threads)
-        torch.set_num_threads(1)
-        try:
-            flop_rate = max(flop_rate, cores * flops / _fastest(target, multiplying, memory, 200))
-            cache_rate = max(cache_rate, cores * reread / _fastest(target, rereading, memory, 100))
-        finally:
-            torch.set_num_threads(threads)
-    return Peaks(flop_rate, flop_rate, memory_rate, cache_rate, cache_bytes, True), share
+    memory_rate = threads * streamed / _quick(target, streaming, pieces, 4)
+    flop_rate, cache_rate = rates(threads)
+    # Threads that wait for a core say little, but one alone soon gets a turn that is whole.
+    torch.set_num_threads(1)
+    try:
+        alone = rates(min(threads, psutil.cpu_count(logical=False) or threads))
+    finally:
+        torch.set_num_threads(threads)
+    is_undisturbed = flop_rate > _UNDISTURBED * alone[0]
+    if not is_undisturbed:
+        flop_rate, cache_rate = alone
+    return Peaks(flop_rate, flop_rate, memory_rate, cache_rate, cache_bytes, True), is_undisturbed
 
 
 def _last_cache_bytes() -> int:
@@ -79,7 +83,9 @@ def _last_cache_bytes() -> int:
     return max(sizes, default=_USUAL_L3)
 
 
-def _fastest(target: Target, code: KernelCode, memory: torch.Tensor, runs: int) -> float:
-    step = Step("peak", (Slot("input", 0, len(memory)),), ())
-    plan = Plan(target.name, target.features, {"peak": code}, (step,) * runs, (), 0)
-    return min(target.executor(plan).time_steps([memory], []))
+def _quick(target: Target, code: KernelCode, buffers: Sequence[torch.Tensor], passes: int) -> float:
+    """The seconds of one of the quickest runs, as the kernel passes from buffer to buffer."""
+    steps = [Step("peak", (Slot("input", i, len(each)),), ()) for i, each in enumerate(buffers)]
+    plan = Plan(target.name, target.features, {"peak": code}, tuple(steps * passes), (), 0)
+    seconds = sorted(target.executor(plan).time_steps(buffers, []))
+    return seconds[len(seconds) // 20]

@@ -11,7 +11,7 @@ from mlirpipe.tuning import values
 from mlirpipe.tuning.subject import Lineup, Subject
 from mlirpipe.tuning.task import WORTHWHILE, Entrant, Task
 
-_FEWEST_ROUNDS, _USUAL_ROUNDS, _MOST_ROUNDS = 4, 16, 60
+_FEWEST_ROUNDS, _USUAL_ROUNDS, _MOST_ROUNDS = 4, 16, 32
 _FINALISTS_SHARE = 0.65
 """Of the time that is left. The rest is for the race of the winners against the untuned model."""
 _WINS_NEEDED = 0.7

@@ -3,40 +3,46 @@
 This module imports neither torch nor MLIR, as the workers of a cluster load it too.
 """
 
+import atexit
 import contextlib
 import dataclasses
 import fcntl
 import os
 import pickle
 import signal
-import subprocess
 import sys
 import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from importlib import import_module
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
+from typing import IO
 
 import psutil
 
 from mlirpipe.tuning import faults
 from mlirpipe.tuning.faults import Fault
+from mlirpipe.tuning.fork_server import ForkServer
 
 IDLE_SECONDS = 30
-"""A child takes seconds to start, so it waits this long for the next job."""
+"""The fork server takes seconds to start, so it waits this long for the next job."""
 MEMORY_SHARE = 0.5
 """A child that takes more of the machine's memory than this is stopped."""
 _START_SECONDS = 120
 _TICK_SECONDS = 0.1
 _NOTE, _RESULT, _FAULT = b"n", b"r", b"f"
 
-_idle: "list[_Child]" = []
-_idle_lock = threading.Lock()
+# Ctrl-C reaches the whole process group, and it is for the tuner to say what stops.
+_PROGRAM = """
+import signal
+signal.signal(signal.SIGINT, signal.SIG_IGN)
+from mlirpipe.tuning import fork_server, jobs, sandbox
+fork_server.serve(sandbox.work)
+"""
+
 _parent: Connection | None = None
-os.register_at_fork(after_in_child=_idle.clear)
 
 
 @dataclass(frozen=True)
@@ -61,11 +67,8 @@ def attend(job: Job, stop: threading.Event | None = None) -> bytes | Fault:
     with machine_lock(job.is_timing, is_wanted):
         if not is_wanted():
             return Fault(faults.ABANDONED, "the machine was busy")
-        child = _take()
-        try:
+        with children.one() as child:
             return child.run(job, is_wanted)
-        finally:
-            _put_back(child)
 
 
 @contextlib.contextmanager
@@ -96,32 +99,23 @@ def note(value: object) -> None:
 
 
 class _Child:
-    def __init__(self) -> None:
+    def __init__(self, server: ForkServer) -> None:
+        self.server, self.pid = server, 0
         self.connection, theirs = Pipe()
         self.output = tempfile.TemporaryFile()  # noqa: SIM115
-        self.is_ready = False
-        self.retirement: threading.Timer | None = None
-        # Unlike multiprocessing, this does not import the user's script again.
-        program = f"import {__name__} as sandbox; sandbox._serve({theirs.fileno()})"
-        with theirs:
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", "-c", program],
-                stdin=subprocess.PIPE,
-                stdout=self.output,
-                stderr=self.output,
-                pass_fds=[theirs.fileno()],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-            )
+        with theirs, contextlib.suppress(OSError):  # If the server has died, `run` finds out.
+            server.fork(theirs, self.output)
 
     def run(self, job: Job, is_wanted: Callable[[], bool]) -> bytes | Fault:
-        if not self.is_ready:
+        if not self.pid:
             started = self._answer(_START_SECONDS, is_wanted)
             if isinstance(started, Fault):
-                return Fault(faults.ABANDONED, f"a worker did not start: {started.reason}")
-            self.is_ready = True
+                cause = _last_line(self.server.output) or started.reason
+                return Fault(faults.ABANDONED, f"a worker did not start: {cause}")
+            self.pid = int(started)
         self.output.seek(0)
         self.output.truncate()
-        with contextlib.suppress(OSError):  # If it has died, the answer says how.
+        with contextlib.suppress(OSError):
             self.connection.send((sys.path, job.call))
         return self._answer(job.limit_seconds, is_wanted)
 
@@ -130,12 +124,10 @@ class _Child:
         while fault is None:
             before = time.monotonic()
             try:
-                message = (
-                    self.connection.recv_bytes() if self.connection.poll(_TICK_SECONDS) else b""
-                )
+                has_spoken = self.connection.poll(_TICK_SECONDS)
+                message = self.connection.recv_bytes() if has_spoken else b""
             except (EOFError, OSError):
-                fault = self._cause_of_death()
-                break
+                return dataclasses.replace(self._cause_of_death(), note=last_note)
             kind, content = message[:1], message[1:]
             if kind == _RESULT:
                 return content
@@ -148,69 +140,100 @@ class _Child:
                 fault = Fault(faults.ABANDONED, "time ran out")
             elif waited > limit_seconds:
                 fault = Fault(faults.TIMED_OUT, f"no answer in {limit_seconds:.0f} s")
-            elif (
-                not kind and psutil.Process(self.process.pid).memory_percent() > 100 * MEMORY_SHARE
-            ):
+            elif not has_spoken and self._memory_share() > MEMORY_SHARE:
                 fault = Fault(faults.OUT_OF_MEMORY, f"it took over {MEMORY_SHARE:.0%} of memory")
-        self.close()
+        self.end()
         return dataclasses.replace(fault, note=last_note)
 
+    def _memory_share(self) -> float:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return psutil.Process(self.pid).memory_percent() / 100 if self.pid else 0.0
+        return 0.0
+
     def _cause_of_death(self) -> Fault:
-        status = self.process.wait()
-        self.output.seek(0)
-        last_words = self.output.read().decode(errors="replace").strip().rpartition("\n")[2]
+        last_words, status = _last_line(self.output), self.end()
         cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-        return Fault(faults.CRASHED, f"{cause}: {last_words[:300]}".removesuffix(": "))
+        return Fault(faults.CRASHED, f"{cause}: {last_words}".removesuffix(": "))
 
-    def close(self) -> None:
-        with self.process, self.connection, self.output:
-            self.process.kill()
+    def end(self) -> int:
+        with self.connection, self.output:
+            return self.server.end(self.pid) if self.pid else 1
 
 
-def _take() -> _Child:
-    """The child that was used last, which is the likeliest to have this task's data at hand."""
-    with _idle_lock:
-        while _idle:
-            child = _idle.pop()
-            assert child.retirement is not None
-            child.retirement.cancel()
-            if child.process.poll() is None:
+def _last_line(output: IO[bytes]) -> str:
+    output.seek(0)
+    return output.read().decode(errors="replace").strip().rpartition("\n")[2][:300]
+
+
+class _Children:
+    """This process's workers. They are ended once all have been idle for a while."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._server: ForkServer | None = None
+        self._idle: list[_Child] = []
+        self._busy = 0
+        self._retirement = threading.Timer(IDLE_SECONDS, self.retire)
+
+    @contextlib.contextmanager
+    def one(self) -> Iterator[_Child]:
+        with self._lock:
+            self._retirement.cancel()
+            child = self._take()
+            self._busy += 1
+        try:
+            yield child
+        finally:
+            with self._lock:
+                self._busy -= 1
+                self._idle += [] if child.connection.closed else [child]
+                self._retirement.cancel()
+                self._retirement = threading.Timer(IDLE_SECONDS, self.retire)
+                self._retirement.daemon = True
+                self._retirement.start()
+
+    def retire(self) -> None:
+        with self._lock:
+            if self._busy or self._server is None:
+                return
+            while self._idle:
+                self._idle.pop().end()
+            self._server.close()
+            self._server = None
+
+    def forget(self) -> None:
+        """After a fork they are another process's."""
+        if self._server is not None:
+            self._server.disown()
+        vars(self).update(vars(_Children()))
+
+    def _take(self) -> _Child:
+        # The one that was used last is the likeliest to have this task's operands at hand.
+        while self._idle:
+            child = self._idle.pop()
+            if not child.connection.poll():
                 return child
-            child.close()
-    return _Child()
+            child.end()
+        if self._server is None or self._server.process.poll() is not None:
+            self._server = ForkServer(_PROGRAM)
+        return _Child(self._server)
 
 
-def _put_back(child: _Child) -> None:
-    if child.process.poll() is not None:
-        return
-    child.retirement = threading.Timer(IDLE_SECONDS, _retire, [child])
-    child.retirement.daemon = True
-    with _idle_lock:
-        _idle.append(child)
-        child.retirement.start()
+children = _Children()
+os.register_at_fork(after_in_child=children.forget)
+atexit.register(children.retire)
 
 
-def _retire(child: _Child) -> None:
-    with _idle_lock:
-        if child in _idle:
-            _idle.remove(child)
-            child.close()
-
-
-def _serve(descriptor: int) -> None:
+def work(connection: Connection) -> None:
+    """The life of a worker."""
     global _parent
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    # When the parent goes, so does the other end of stdin; SIGIO then ends even a hung kernel.
-    fcntl.fcntl(0, fcntl.F_SETOWN, os.getpid())
-    fcntl.fcntl(0, fcntl.F_SETFL, os.O_ASYNC)
+    _parent = connection
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
-    import_module("mlirpipe.tuning.jobs")
-    _parent = Connection(descriptor)
-    _parent.send_bytes(_RESULT)
+    connection.send_bytes(_RESULT + str(os.getpid()).encode())
     while True:
-        sys.path[:], call = _parent.recv()
-        _parent.send_bytes(_answer_to(call))
+        sys.path[:], call = connection.recv()
+        connection.send_bytes(_answer_to(call))
 
 
 def _answer_to(call: bytes) -> bytes:

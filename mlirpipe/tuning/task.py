@@ -24,7 +24,7 @@ ALL_FAILED, TUNED_BEFORE = "all failed", "tuned before"
 FINALISTS = 4
 WORTHWHILE = 0.99
 """A candidate must take less than this share of its rival's time to count as better."""
-_NEAR = 0.95
+_NEAR, _WELL_ABOVE = 0.95, 1.2
 _FAILURES_BEFORE_GIVING_UP = 12
 
 
@@ -85,6 +85,9 @@ class Task:
 
     def share_of_roofline(self, ratio: float) -> float | None:
         if self.roofline.seconds is None or self.default_seconds is None:
+            return None
+        # A default that is well above the roof shows that the roof is wrong.
+        if self.roofline.seconds > _WELL_ABOVE * self.default_seconds:
             return None
         return self.roofline.seconds / (self.default_seconds * ratio)
 

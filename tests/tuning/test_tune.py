@@ -1,0 +1,282 @@
+"""`mlirpipe.tune` from end to end, and what `compile` makes of its records."""
+
+import dataclasses
+import json
+import sqlite3
+import warnings
+
+import pytest
+import torch
+
+import mlirpipe
+from mlirpipe.cli.main import main
+from mlirpipe.compiler.database import Database
+from mlirpipe.errors import InputError
+from mlirpipe.tuning import racing, sandbox
+from mlirpipe.tuning.subject import Lineup
+
+from .schedules import before_the_default, elementwise, operands
+
+MATMUL = """\ufeff\
+func.func @main(%a: tensor<37x48xf32>, %b: tensor<48x50xf32>) -> tensor<37x50xf32> {
+  %zero = arith.constant dense<0.0> : tensor<37x50xf32>
+  %c = linalg.matmul ins(%a, %b : tensor<37x48xf32>, tensor<48x50xf32>)
+                     outs(%zero : tensor<37x50xf32>) -> tensor<37x50xf32>
+  return %c : tensor<37x50xf32>
+}
+""".replace("\n", "\r\n")
+
+HAND_WRITTEN = """module attributes {transform.with_named_sequence} {
+  transform.named_sequence @__transform_main(%root: !transform.any_op {transform.readonly}) {
+    %op = transform.structured.match ops{["linalg.generic"]} in %root
+        : (!transform.any_op) -> !transform.any_op
+    transform.tune.alternatives<"shape"> {
+      %rows = transform.tune.knob<"rows"> options = [1, 2] -> !transform.param<i64>
+      %tile, %loop = transform.structured.tile_using_for %op tile_sizes [%rows]
+          : (!transform.any_op, !transform.param<i64>) -> (!transform.any_op, !transform.any_op)
+      transform.yield
+    }, {
+      %tile, %loop = transform.structured.tile_using_for %op tile_sizes [0, 16]
+          : (!transform.any_op) -> (!transform.any_op, !transform.any_op)
+      transform.yield
+    }
+    transform.yield
+  }
+}"""
+
+
+def tune_scalar(database, **options):
+    pipeline = before_the_default("scalar-by-default")
+    options = {"budget": None, "pipeline": pipeline} | options
+    return mlirpipe.tune(elementwise, operands(), database=database, **options)
+
+
+def lanes_used(database, schedule="scalar-by-default"):
+    pipeline = before_the_default(schedule)
+    compiled = mlirpipe.compile(elementwise, operands(), database=database, pipeline=pipeline)
+    torch.testing.assert_close(compiled(*operands()), elementwise(*operands()))
+    (kernel,) = compiled.kernels
+    return next(n for n in (8, 4, 1) if f'knob<"lanes"> = {n} ' in kernel.schedule)
+
+
+@pytest.fixture(scope="module")
+def tuned(tmp_path_factory):
+    path = tmp_path_factory.mktemp("tuned") / "réglages ?#%.db"
+    return tune_scalar(path), path
+
+
+@pytest.fixture
+def record(tuned):
+    return Database(tuned[1]).records()[0]
+
+
+def test_the_winner_is_reported_and_used_by_compile(tuned):
+    report, path = tuned
+    (task,) = report.tasks
+    assert report.measured
+    assert (task.weight, task.flops, task.trials) == (1, 4 * 96 * 208, 2)
+    assert task.status == "space spent"
+    assert task.best_seconds < task.default_seconds
+    assert report.tuned_seconds < report.untuned_seconds
+    assert lanes_used(path) == task.choices["lanes"] > 1
+    assert "space spent" in str(report)
+    json.dumps(report.to_dict(), allow_nan=False)
+
+
+def test_a_second_run_repeats_no_trial_and_keeps_the_record(tuned):
+    report = tune_scalar(tuned[1])
+    assert report.trials == 0
+    assert report.tasks[0].choices["lanes"] == lanes_used(tuned[1]) > 1
+
+
+@pytest.mark.parametrize("other", [{"hardware": "another CPU"}, {"threads": 7}, {"kernel": "0"}])
+def test_a_record_holds_only_where_it_was_measured(other, record, database):
+    Database(database).adopt([dataclasses.replace(record, key=record.key._replace(**other))])
+    assert lanes_used(database) == 1
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"choices": {"lanes": 5}}, "5 is not an option"),
+        ({"choices": {"renamed": 8}}, "its schedule has changed"),
+        ({"script": "an older schedule"}, "its schedule has changed"),
+    ],
+)
+def test_a_record_that_no_longer_applies_is_skipped(change, cause, record, database):
+    Database(database).adopt([dataclasses.replace(record, **change)])
+    with pytest.warns(UserWarning, match=f"no longer applies.*{cause}"):
+        assert lanes_used(database) == 1
+
+
+def test_a_missing_database_is_not_made_by_compile(database):
+    with pytest.warns(UserWarning, match="there is no tuning database"):
+        assert lanes_used(database) == 1
+    assert not database.exists()
+
+
+def test_nothing_is_adopted_unless_the_whole_model_gains(database, monkeypatch):
+    time_lineup, judge_models = Lineup.time, racing._Race.of_models
+
+    def of_models(race, picks, deadline):
+        def time_with_harm_elsewhere(lineup):
+            return time_lineup(lineup) | {"a neighbour": 0.0 if lineup is race._untuned else 1.0}
+
+        assert any(entrant.choices for entrant in picks.values())
+        monkeypatch.setattr(Lineup, "time", time_with_harm_elsewhere)
+        return judge_models(race, picks, deadline)
+
+    monkeypatch.setattr(racing._Race, "of_models", of_models)
+    assert "no faster" in tune_scalar(database).remark
+    assert lanes_used(database) == 1
+
+
+class Network(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding = torch.nn.Embedding(3, 16 * 11)
+        self.convolution = torch.nn.Conv2d(16, 16, 3, padding=1)
+        self.layers = torch.nn.ModuleList(torch.nn.Linear(11, 11) for _ in range(3))
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, tokens):
+        self.calls += 1
+        x = self.convolution(self.embedding(tokens).view(1, 9, 11, 16).permute(0, 3, 1, 2))
+        x = torch.linalg.qr(x[0, 0]).R + x + torch.rand(1)
+        for layer in self.layers:
+            x = layer(x).relu()
+        return x.abs().log()
+
+
+def test_a_model_with_fallbacks_is_tuned_and_left_as_it_was(database):
+    model, tokens = Network().eval(), torch.arange(9) % 3
+    state = torch.get_rng_state()
+    report = mlirpipe.tune(model, (tokens,), budget=None, trials=14, database=database)
+    assert model.calls == 0
+    assert torch.equal(state, torch.get_rng_state())
+    assert report.trials == 14
+    assert [failure for task in report.tasks for failure in task.failures] == []
+    assert {"convolution", "layers.0", "layers.2"} <= {s for t in report.tasks for s in t.scopes}
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        compiled = mlirpipe.compile(model, (tokens,), database=database)
+    assert sum(t.weight for t in report.tasks) == sum(k.calls for k in compiled.kernels)
+    results = []
+    for run in (compiled, model):
+        torch.manual_seed(0)
+        results.append(run(tokens).exp())
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("model", [lambda x: x, lambda x: None, torch.linalg.qr])
+def test_with_nothing_to_tune_no_worker_is_started(model, database, monkeypatch):
+    monkeypatch.delattr(sandbox, "attend")
+    report = mlirpipe.tune(model, (torch.randn(4, 4),), budget=900, database=database)
+    assert report.tasks == []
+    assert "Nothing to tune" in str(report)
+
+
+def test_knobs_and_alternatives_of_hand_written_transform_ir_are_searched(database):
+    report = tune_scalar(database, pipeline=before_the_default(HAND_WRITTEN))
+    assert report.tasks[0].failures == ()
+    tried = {(t.choices["shape"], t.choices["rows"]) for t in Database(database).trials()}
+    assert tried == {(0, 2), (1, 1), (1, 2)}
+
+
+def test_a_gpu_is_tuned_by_estimate_and_the_same_seed_repeats_it(tmp_path):
+    model, x = torch.nn.Linear(64, 96).eval(), torch.randn(70, 64)
+    runs = []
+    for path in (tmp_path / "first.db", tmp_path / "second.db"):
+        report = mlirpipe.tune(model, (x,), target="sm_80", budget=None, trials=10, database=path)
+        runs.append([(trial.choices, trial.seconds) for trial in Database(path).trials()])
+    assert runs[0] == runs[1]
+    assert not report.measured
+    assert "estimated" in str(report)
+    (task,) = report.tasks
+    assert task.failures == ()
+    assert task.best_seconds < task.default_seconds
+
+    def compiled():
+        return mlirpipe.compile(model, (x,), target="sm_80", emulate=True, database=path)
+
+    (estimate,), tuned = Database(path).records(), compiled()
+    assert tuned.kernels[0].schedule == estimate.script
+    torch.testing.assert_close(tuned(x), model(x), atol=1e-5, rtol=1e-5)
+
+    on_hardware = estimate.key._replace(hardware="NVIDIA A100")
+    older = dataclasses.replace(estimate, key=on_hardware, choices={}, measured=True, adopted=0)
+    Database(path).adopt([older])
+    assert compiled().kernels[0].schedule != estimate.script, "a measurement comes first"
+
+
+def test_max_autotune_tunes_each_side_of_a_graph_break_once(database):
+    def model(x, y):
+        x = elementwise(x, y)
+        torch._dynamo.graph_break()
+        return elementwise(x[:64], y[:64])
+
+    def run():
+        torch._dynamo.reset()
+        options = {"budget": 900, "database": database, "pipeline": pipeline}
+        fast = torch.compile(model, backend="mlirpipe", options=options)
+        torch.testing.assert_close(fast(*operands()), model(*operands()))
+        return Database(database).records()
+
+    pipeline = before_the_default("scalar-by-default")
+    records = run()
+    assert [record.choices["lanes"] > 1 for record in records] == [True, True]
+    assert run() == records
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [
+        {"budget": -1},
+        {"budget": "long"},
+        {"budget": float("nan")},
+        {"trials": 2.5},
+        {"search": "best"},
+        {"seed": None},
+        {"executor": 4},
+        {"target": "tpu"},
+        {"database": 3},
+    ],
+    ids=str,
+)
+def test_a_bad_argument_is_named(bad, database):
+    with pytest.raises(InputError, match=next(iter(bad))):
+        mlirpipe.tune(elementwise, operands(), **{"database": database} | bad)
+
+
+def test_the_commands_tune_a_linalg_file_and_move_its_records(tuned, tmp_path, database, capsys):
+    def command(*words):
+        assert main([*map(str, words), "--json"]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    source, exported = tmp_path / "matmul.mlir", tmp_path / "exported.db"
+    source.write_text(MATMUL, encoding="utf-8")
+    report = command("tune", source, "--trials", 3, "--budget", 900, "--database", database)
+    assert (report["trials"], report["tasks"][0]["flops"]) == (3, 2 * 37 * 48 * 50)
+    assert report["tasks"][0]["failures"] == []
+
+    assert command("records", "merge", tuned[1], "--database", database)["records"] == 1
+    assert len(command("records", "list", "--database", database)) == 2
+    command("records", "export", source, "--database", database, "-o", exported)
+    assert [record.name for record in Database(exported).records()] == [report["tasks"][0]["name"]]
+    assert main(["records", "list", "--database", str(database)]) == 0
+    assert "lanes=" in capsys.readouterr().out
+
+
+def test_the_commands_refuse_bad_files_in_one_line(tmp_path, database, capsys):
+    foreign, broken = tmp_path / "customers.db", tmp_path / "broken.mlir"
+    sqlite3.connect(foreign).execute("CREATE TABLE customers (name)").connection.close()
+    broken.write_text("func.func @main(")
+    for words, cause in [
+        (["tune", tmp_path / "missing.mlir", "--database", database], "missing.mlir"),
+        (["tune", broken, "--database", database], "broken.mlir"),
+        (["tune", broken, "--database", foreign], "not a tuning database"),
+        (["records", "merge", foreign, "--database", database], "not a tuning database"),
+        (["records", "list", "--database", tmp_path / "absent.db"], "absent.db"),
+    ]:
+        assert main(list(map(str, words))) == 1
+        (line,) = capsys.readouterr().err.splitlines()
+        assert cause in line
