@@ -49,9 +49,16 @@ def to_ptx(llvm_ir: str, arch: str) -> str:
 
 
 @cache
-def _machine(arch: str) -> llvm.TargetMachine:
+def _initialize() -> None:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    # It would make three neighbouring loads into one of four, past the end of a buffer.
+    llvm.set_option("mlirpipe", "-disable-nvptx-load-store-vectorizer")
+
+
+@cache
+def _machine(arch: str) -> llvm.TargetMachine:
+    _initialize()
     # With no PTX version named, LLVM picks the oldest that has the architecture.
     return llvm.Target.from_triple(TRIPLE).create_target_machine(cpu=arch, opt=3)
 

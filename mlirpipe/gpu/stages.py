@@ -1,12 +1,17 @@
 """Cuts a kernel into launches, and recognises the kind of work that each is."""
 
+import math
+from dataclasses import replace
+
 from mlirpipe.gpu.mapping import runs
 from mlirpipe.gpu.mapping.attention import AttentionWork
 from mlirpipe.gpu.mapping.contraction import MatrixWork
 from mlirpipe.gpu.mapping.elements import Stage
 from mlirpipe.gpu.mapping.rows import RowWork
+from mlirpipe.gpu.mapping.thread import at_position, pieces
 from mlirpipe.passes.graph import scalar
-from mlirpipe.passes.graph.expr import Expr, Load, outer_reductions
+from mlirpipe.passes.graph.expr import Expr, Load, Reduce, identity, outer_reductions, reduce
+from mlirpipe.passes.graph.index import Axis
 from mlirpipe.passes.graph.structure import extent
 from mlirpipe.passes.graph.tensor import Computed, Graph, Tensor, storage_of
 
@@ -15,6 +20,7 @@ Work = AttentionWork | MatrixWork | RowWork | Stage
 _SHORTEST_SHARED_ROW = 32
 _ENOUGH_OUTPUTS = 1 << 15
 """With this many, a thread for each keeps a GPU busy."""
+_LONG_ROW, _PIECE, _ENOUGH_ROWS = 1 << 15, 1 << 12, 64
 _SMALLEST_MATRIX = (2, 8, 4)
 """The shorter side, the longer side and the depth below which tiles would be nearly all padding."""
 
@@ -31,7 +37,36 @@ def split_into_launches(graph: Graph, fuse_attention: bool = True) -> list[Stage
         if RowWork.of(whole) or (fuse_attention and AttentionWork.of(whole)):
             break
         stored.append(tensor)
-    return [_inlined(tensor, stored) for tensor in (*stored, result)]
+    stages = (_inlined(tensor, stored) for tensor in (*stored, result))
+    return [part for stage in stages for part in _with_long_rows_split(stage)]
+
+
+def _with_long_rows_split(stage: Stage) -> list[Stage]:
+    """A few very long rows would keep only a few blocks busy, so their pieces are reduced first."""
+    work = RowWork.of(stage)
+    if work is None or len(work.reductions) > 1 or not work.reductions[0].combining:
+        return [stage]
+    (whole,) = work.reductions
+    length = extent(whole.over)
+    if (
+        length < _LONG_ROW
+        or extent(work.rows) >= _ENOUGH_ROWS
+        or isinstance(classify(stage), MatrixWork)
+    ):
+        return [stage]
+    assert whole.combining is not None
+    combiner, term = whole.combining
+    piece, step = Axis(pieces(length, _PIECE)), Axis(_PIECE)
+    position, run = piece.index * _PIECE + step.index, math.gcd(length, runs.MAX_WIDTH)
+    clamped = (position // run).clamp(0, length // run - 1) * run + position % run
+    term = at_position(term, whole.over, clamped)
+    term = scalar.select(scalar.inside(position, length), term, identity(combiner, whole.dtype))
+    axes = (*work.rows, piece)
+    partials = Tensor([axis.extent for axis in axes], whole.dtype)
+    rest = reduce(combiner, [piece], partials.load(axis.index for axis in axes), whole.origin)
+    rest = Reduce(rest.over, whole.inits, rest.updates, whole.origin)
+    first = Stage(partials, axes, reduce(combiner, [step], term, whole.origin))
+    return [first, replace(stage, body=scalar.replace(stage.body, {whole: rest}))]
 
 
 def _inlined(tensor: Computed, stored: list[Computed]) -> Stage:

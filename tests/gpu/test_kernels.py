@@ -129,6 +129,16 @@ def test_a_skinny_matmul_splits_its_depth_among_blocks():
     assert compiled.kernels[0].ir("gpu").count("gpu.launch_func") == 2
 
 
+@pytest.mark.parametrize("length", [70_000, 40_001])
+def test_a_long_reduction_is_shared_among_blocks(length):
+    compiled, _ = check(lambda x: (x - 9).amax(-1) * 2, randn(3, length))
+    assert compiled.kernels[0].ir("gpu").count("gpu.launch_func") == 2
+
+
+def test_three_neighbouring_loads_do_not_become_four():
+    check(F.linear, randn(3), randn(4, 3))
+
+
 def test_both_projections_of_a_gated_mlp_share_a_launch():
     def model(x, gate, up):
         return F.silu(x @ gate) * (x @ up)

@@ -117,7 +117,7 @@ def compute(threads: Threads, instruction: Instruction) -> None:
     if opcode == "fma" and instruction.modifiers == ["rn", "f32"]:
         # The same as below, without the detours: models spend most of their time here.
         left, right, addend = threads.sources(instruction)
-        total = np.multiply(left, right, dtype=np.float64) + addend
+        total = left.astype(np.float64) * right + addend
         threads.write(instruction.operands[0], total.astype(np.float32))
         return
     # With two types, as in `add.f32.f16`, the first is that of the result and the last operand.

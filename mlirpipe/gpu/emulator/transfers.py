@@ -48,7 +48,7 @@ def load(threads: Threads, instruction: Instruction) -> None:
     space = threads.memory.space(name, threads, address)
     values = space.load(address, dtype.itemsize * len(targets)).view(dtype)
     for position, target in enumerate(targets):
-        threads.write(target, values[..., position])
+        threads.write(target, np.ascontiguousarray(values[..., position]))
 
 
 @executes("st")
