@@ -150,6 +150,27 @@ def test_buffers_are_state_that_all_shapes_share():
     assert model.calls == 0
 
 
+def test_an_assigned_buffer_is_state_and_a_plain_attribute_is_refused():
+    class Running(nn.Module):
+        def forward(self, x):
+            before, self.total = self.total, self.total + x
+            return before
+
+    inner, x = Running(), torch.ones(2)
+    inner.total = torch.zeros(2)
+    with pytest.raises(mlirpipe.Error, match=r"0\.total; register it as a buffer"):
+        mlirpipe.compile(nn.Sequential(inner), (x,))
+    del inner.total
+    inner.register_buffer("total", torch.zeros(2))
+    compiled = mlirpipe.compile(nn.Sequential(inner), (x,))
+    assert [compiled(x)[0].item() for _ in range(3)] == [0, 1, 2]
+
+
+def test_vmap_and_recurrent_layers():
+    check(torch.vmap(lambda x: x @ x.T), torch.randn(3, 2, 4))
+    check(nn.LSTM(3, 4), torch.randn(2, 1, 3))
+
+
 def test_batch_norm_in_training_mode_updates_its_statistics():
     class Model(nn.BatchNorm1d):
         def forward(self, x):

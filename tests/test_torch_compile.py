@@ -111,6 +111,18 @@ def test_inference_mode_and_autocast():
             assert_same(compiled(x), model(x), atol=1e-2, rtol=2e-2)
 
 
+@pytest.mark.parametrize("norm_first", [False, True])
+@torch.no_grad()
+def test_the_fused_paths_of_torchs_own_transformer(norm_first):
+    layer = nn.TransformerEncoderLayer(8, 2, 12, batch_first=True, norm_first=norm_first).eval()
+    x, padding = torch.randn(2, 5, 8), torch.arange(5) >= torch.tensor([[5], [3]])
+
+    def function(x, padding):
+        return layer(x, src_key_padding_mask=padding), layer.self_attn(x, x, x, padding)
+
+    assert_same(fast(function, fallback=False)(x, padding), function(x, padding))
+
+
 def step_with_fused_optimizer(model):
     for parameter in model.parameters():
         parameter.grad = torch.ones_like(parameter)

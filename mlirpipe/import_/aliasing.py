@@ -59,9 +59,10 @@ def make_functional(graph: Graph) -> bool:
 
 
 def _has_hidden_effect(node: fx.Node) -> bool:
-    if isinstance(node.target, torch._ops.HigherOrderOperator):
-        return True
-    if not isinstance(node.target, OpOverload) or argument(node, "running_mean") is None:
+    if not isinstance(node.target, OpOverload):
+        # Such as control flow, or the calls that enter and leave vmap.
+        return node.target.__module__ not in ("_operator", "builtins", "math", "torch")
+    if argument(node, "running_mean") is None:
         return False
     return bool(argument(node, "training") or argument(node, "use_input_stats"))
 

@@ -11,6 +11,7 @@ from contextlib import contextmanager, redirect_stderr
 from typing import Any, TypeAlias
 
 import torch
+from torch import fx
 from torch._export.utils import _check_input_constraints_for_graph
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
@@ -19,6 +20,7 @@ from torch.utils import _pytree as pytree
 
 from mlirpipe.errors import CompileError, InputError
 from mlirpipe.import_.aliasing import make_functional
+from mlirpipe.import_.assignments import Assignments
 from mlirpipe.import_.graph import Graph, Weight, copy_graph, is_dynamic, remove_dead_calls
 from mlirpipe.import_.scopes import ScopeNamer, record_source_lines, user_line
 from mlirpipe.runtime.program import Signature, TensorSpec
@@ -35,6 +37,8 @@ def example_arguments(model: Model, args: Any, kwargs: dict[str, Any] | None) ->
         raise InputError(
             f"the model must be an nn.Module, a function or an ExportedProgram, not {kind}"
         )
+    if isinstance(model, torch.jit.ScriptModule):
+        raise InputError("TorchScript cannot be compiled; pass the nn.Module that it was made from")
     if args is None and kwargs is None:
         if not isinstance(model, ExportedProgram) or model.example_inputs is None:
             raise InputError("example inputs are needed, as in compile(model, (x,))")
@@ -59,11 +63,14 @@ def export(
     model: Callable[..., Any], arguments: Arguments, dynamic_shapes: Any = None
 ) -> tuple[ExportedProgram, Signature]:
     """A program that takes and returns only tensors. `dynamic_shapes` has an entry for each."""
-    signatures = []
+    signatures, forgotten = [], set()
 
     def run(tensors: Any) -> tuple[Any, ...]:
+        assignments = Assignments(root_module(model))
         signature, leaves = _trace_call(model, arguments, tensors)
+        assignments.settle(leaves)
         signatures.append(signature)
+        forgotten.update(assignments.forgotten)
         return tuple(leaves)
 
     # New tensors, or export would take it for granted that examples which share memory always do.
@@ -71,9 +78,16 @@ def export(
     shapes = dynamic_shapes and (dynamic_shapes,)
     with _tracing("torch.export could not capture the model"):
         flat = _FlatModel(model, run)
-        return torch.export.export(flat, inputs, dynamic_shapes=shapes, strict=False), signatures[
-            -1
-        ]
+        program = torch.export.export(flat, inputs, dynamic_shapes=shapes, strict=False)
+    for node, item in _placeholders(program):
+        if node.users and (name := without_wrapper(item.target or "")) in forgotten:
+            raise CompileError(f"the model reads and assigns {name}; register it as a buffer")
+    return program, signatures[-1]
+
+
+def _placeholders(program: ExportedProgram) -> list[tuple[fx.Node, Any]]:
+    nodes = program.graph.find_nodes(op="placeholder")
+    return list(zip(nodes, program.graph_signature.input_specs, strict=True))
 
 
 def decompose(program: ExportedProgram, table: dict[Any, Any]) -> ExportedProgram:
@@ -147,11 +161,7 @@ def _from_exported(program: ExportedProgram, arguments: Arguments) -> Graph:
     args, kwargs = call_arguments(arguments, [t.detach() for t in arguments.tensors], [])
     try:
         inputs = program._get_flat_args_with_check(args, kwargs)[0]
-        specs = zip(
-            program.graph.find_nodes(op="placeholder"),
-            program.graph_signature.input_specs,
-            strict=True,
-        )
+        specs = _placeholders(program)
         placeholders = [node for node, item in specs if item.kind == InputKind.USER_INPUT]
         with_paths = [
             ((pytree.GetAttrKey(n.name),), x) for n, x in zip(placeholders, inputs, strict=True)

@@ -11,7 +11,7 @@ from torch._ops import OpOverload
 from torch.fx.node import map_aggregate
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from mlirpipe.import_.decompositions import DECOMPOSITIONS, REFUSALS
+from mlirpipe.import_.decompositions import DECOMPOSITIONS, FLOATS_ONLY, REFUSALS
 from mlirpipe.import_.primitives import Traced, Unsupported, Value, cast, dependencies, expand
 from mlirpipe.import_.primitives import value_of as current_value
 
@@ -113,6 +113,11 @@ class _Tracer(TorchDispatchMode):
             return DECOMPOSITIONS[op](*args, **kwargs)
         if op.overloadpacket in REFUSALS:
             raise Unsupported(REFUSALS[op.overloadpacket])
+        if op.overloadpacket in FLOATS_ONLY and not args[0].is_floating_point():
+            raise Unsupported("PyTorch rounds its integers in a way of its own")
+        if op is torch.ops.aten.lstm.input:  # Or it would pick oneDNN's fused layer.
+            with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+                return op.decompose(*args, **kwargs)
         if torch.Tag.nondeterministic_seeded in op.tags and not is_composite(op):
             raise Unsupported("it draws from PyTorch's random number generator")
         if op._schema.is_mutable:

@@ -14,6 +14,6 @@ from mlirpipe.import_.decompositions import (  # noqa: F401 - importing fills th
     sorting,
     views,
 )
-from mlirpipe.import_.decompositions.table import DECOMPOSITIONS, REFUSALS
+from mlirpipe.import_.decompositions.table import DECOMPOSITIONS, FLOATS_ONLY, REFUSALS
 
-__all__ = ["DECOMPOSITIONS", "REFUSALS"]
+__all__ = ["DECOMPOSITIONS", "FLOATS_ONLY", "REFUSALS"]

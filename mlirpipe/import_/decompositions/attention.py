@@ -5,12 +5,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from mlirpipe.import_ import primitives as p
-from mlirpipe.import_.decompositions.contractions import batch_product
+from mlirpipe.import_.decompositions.contractions import batch_product, linear
 from mlirpipe.import_.decompositions.reductions import reduce
 from mlirpipe.import_.decompositions.table import decomposes, widen
 from mlirpipe.import_.primitives import Unsupported, aten
+
+_PADDING_MASK = 1
 
 
 def _for_each_head(shared: Tensor, query: Tensor) -> Tensor:
@@ -114,3 +117,58 @@ def fused_cpu_attention_backward(
     of_shared = batch_product(of_scores.mT, widen(query)), batch_product(weights.mT, gradient)
     summed = (part.unflatten(1, (key.shape[1], -1)).sum(2) for part in of_shared)
     return tuple(p.cast(part, query.dtype) for part in (batch_product(of_scores, keys), *summed))
+
+
+@decomposes(aten._native_multi_head_attention.default)
+def multi_head_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    width: int,
+    heads: int,
+    in_weight: Tensor,
+    in_bias: Tensor,
+    out_weight: Tensor,
+    out_bias: Tensor,
+    mask: Tensor | None = None,
+    need_weights: bool = True,
+    average_weights: bool = True,
+    mask_type: int | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """The fast path of `nn.MultiheadAttention`. Its mask hides wherever it is not zero."""
+    projections = zip(
+        (query, key, value), in_weight.split(width), in_bias.split(width), strict=True
+    )
+    query, key, value = (
+        linear(*part).unflatten(-1, (heads, -1)).transpose(1, 2) for part in projections
+    )
+    if mask is not None:
+        mask = mask[:, None, None] == 0 if mask_type == _PADDING_MASK else mask == 0
+    mixed = attend(query, key, value, mask, may_hide_rows=False)[0]
+    result = linear(mixed.transpose(1, 2).flatten(2), out_weight, out_bias)
+    if not need_weights:
+        return result, None
+    weights = _scores(query, key, mask, False, None).softmax(-1)
+    return result, p.cast(weights.mean(1) if average_weights else weights, result.dtype)
+
+
+@decomposes(aten._transformer_encoder_layer_fwd.default)
+def encoder_layer(tensor: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
+    """The fast path of `nn.TransformerEncoderLayer`."""
+    projections, (use_gelu, norm_first, eps) = rest[:4], rest[4:7]
+    first_norm, second_norm, up, down = (rest[start : start + 2] for start in range(7, 15, 2))
+    mask, mask_type = (*rest[15:], None, None)[:2]
+
+    def attention_part(x: Tensor) -> Tensor:
+        arguments = (x, x, x, width, heads, *projections, mask, False, False, mask_type)
+        return multi_head_attention(*arguments)[0]
+
+    def feed_forward(x: Tensor) -> Tensor:
+        return linear((functional.gelu if use_gelu else functional.relu)(linear(x, *up)), *down)
+
+    for part, norm in ((attention_part, first_norm), (feed_forward, second_norm)):
+        if norm_first:
+            tensor = tensor + part(functional.layer_norm(tensor, [width], *norm, eps))
+        else:
+            tensor = functional.layer_norm(tensor + part(tensor), [width], *norm, eps)
+    return tensor

@@ -22,6 +22,9 @@ REFUSALS: dict[OpOverloadPacket, str] = {
 }
 """Ops that fall back although PyTorch may have a decomposition for them, with the reason."""
 
+FLOATS_ONLY = {aten.upsample_bilinear2d, aten.upsample_bicubic2d}
+"""Eager runs these on integers in a fixed-point arithmetic of its own."""
+
 
 def decomposes(*ops: OpOverload | OpOverloadPacket) -> Callable[[Function], Function]:
     """Enter a function in the table. A packet stands for its overloads that write nothing."""

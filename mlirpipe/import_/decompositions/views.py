@@ -134,6 +134,12 @@ def split_with_sizes(tensor: Tensor, sizes: Sequence[int], dim: int = 0) -> list
     return [take_slice(tensor, dim, *starts[index : index + 2]) for index in range(len(sizes))]
 
 
+@decomposes(aten.unsafe_split.Tensor)
+def split_apart(tensor: Tensor, size: int, dim: int = 0) -> list[Tensor]:
+    """Its callers write to each part, and promise not to read the whole again."""
+    return [p.same(part) for part in tensor.split(size, dim)]
+
+
 @decomposes(aten.cat.default)
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     dtype = tensors[0].dtype
