@@ -3,13 +3,11 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 from mlirpipe.passes.target import Peaks
 from mlirpipe.report import text
-
-if TYPE_CHECKING:
-    from mlirpipe.report.profile import Row
+from mlirpipe.report.profile import Row
 
 _MOST_LABELS = 8
 _LABEL_HEIGHT, _CHARACTER_WIDTH = 13, 6.5
@@ -36,11 +34,12 @@ class Scale:
 @dataclass
 class Dot:
     name: str
-    row: "Row"
+    row: Row
     x: float
     y: float
     radius: float
-    is_labelled: bool = False
+    label: tuple[float, float] | None = None
+    """The centre of its name, if that is shown."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +58,7 @@ class RooflinePlot:
 
     width, height = 960, 430
 
-    def __init__(self, rows: Mapping[str, "Row"], peaks: Peaks) -> None:
+    def __init__(self, rows: Mapping[str, Row], peaks: Peaks) -> None:
         points = {
             name: (row.flops / row.bytes, row.gflops_per_second)
             for name, row in rows.items()
@@ -100,14 +99,27 @@ class RooflinePlot:
         return self.x(x), self.y(y)
 
     def _choose_labels(self) -> None:
-        """The slowest kernels get a label under their dot, where that covers nothing."""
-        taken = [(dot.x, dot.y, dot.radius, dot.radius) for dot in self.dots]
+        """The slowest kernels get a label, on a side of their dot where it covers nothing."""
+        taken = [_Box(dot.x, dot.y, dot.radius, dot.radius) for dot in self.dots]
         for dot in self.dots[:_MOST_LABELS]:
-            x, y = dot.x, dot.y + dot.radius + _LABEL_HEIGHT * 0.7
             across, up = len(dot.name) * _CHARACTER_WIDTH / 2, _LABEL_HEIGHT / 2
-            if all(abs(x - a) > across + c or abs(y - b) > up + d for a, b, c, d in taken):
-                dot.is_labelled = True
-                taken.append((x, y, across, up))
+            aside, below = dot.radius + across + 2, dot.radius + up + 2
+            sides = ((0, below), (aside, 0), (-aside, 0), (0, -below))
+            boxes = (_Box(dot.x + x, dot.y + y, across, up) for x, y in sides)
+            if free := next((box for box in boxes if not any(map(box.meets, taken))), None):
+                dot.label = round(free.x, 1), round(free.y, 1)
+                taken.append(free)
+
+
+class _Box(NamedTuple):
+    x: float
+    y: float
+    half_width: float
+    half_height: float
+
+    def meets(self, other: "_Box") -> bool:
+        beside = abs(self.x - other.x) > self.half_width + other.half_width
+        return not beside and abs(self.y - other.y) <= self.half_height + other.half_height
 
 
 def _powers(values: list[float]) -> tuple[int, int]:

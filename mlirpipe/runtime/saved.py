@@ -8,7 +8,6 @@ import torch
 from mlirpipe import __version__
 from mlirpipe.errors import InputError
 from mlirpipe.runtime.archive import Path, read_archive, write_archive
-from mlirpipe.runtime.cuda_driver import require_gpu
 from mlirpipe.runtime.encoding import Decoder, Encoder
 from mlirpipe.runtime.program import Program
 
@@ -40,7 +39,11 @@ def read_saved(path: Path, emulate: bool) -> Saved:
     if target == "cpu" and emulate:
         raise InputError(f"{path} was built for the CPU, and only GPU programs can be emulated")
     if target != "cpu" and not emulate:
-        require_gpu()
+        if not torch.cuda.is_available():
+            raise InputError(
+                f"{path} was built for {target}, and torch finds no CUDA GPU on this machine: "
+                "emulate=True (--emulate) runs it on the CPU"
+            )
         device = torch.device("cuda", torch.cuda.current_device())
     home = torch.device(contents["device"])
     decoder = Decoder(blocks, {home: device, torch.device(home.type): device})

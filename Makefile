@@ -1,0 +1,45 @@
+# `make demo` and `make test` need only Python 3.11 or later: they set up .venv themselves.
+
+PYTHON ?= python3
+VENV ?= .venv
+WORKERS ?= 2
+
+BIN := $(VENV)/bin
+DEMO := examples/models.py:classifier --database build/demo.db
+
+.PHONY: demo test lint clean
+
+demo: $(VENV)/installed-cuda
+	@mkdir -p build && rm -f build/demo.db*
+	@printf '\n== Compile a small image classifier, check it, and time it beside eager PyTorch\n\n'
+	$(BIN)/mlirpipe run $(DEMO)
+	@printf '\n== Tune its kernels\n\n'
+	$(BIN)/mlirpipe tune $(DEMO) --budget 20
+	@printf '\n== See where the time goes, with the tuned kernels\n\n'
+	$(BIN)/mlirpipe profile $(DEMO) --depth 2 --html build/demo.html
+	@printf '\n== Compile it for an A100, and check those kernels in the emulator\n\n'
+	$(BIN)/mlirpipe run $(DEMO) --target sm_80 --emulate
+	@printf '\nThe report is build/demo.html. To try your own model: $(BIN)/mlirpipe run --help\n'
+
+test: $(VENV)/installed-test
+	$(BIN)/lit --succinct --verbose --workers $(WORKERS) test/lit
+	$(BIN)/pytest --quiet --numprocesses $(WORKERS) --dist worksteal
+
+lint: $(VENV)/installed-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+clean:
+	rm -rf build dist .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
+
+# torch goes first, at the version that the project is developed on. Otherwise pip takes the newest.
+$(VENV)/installed-torch:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --disable-pip-version-check torch==2.13.0
+	@touch $@
+
+$(VENV)/installed-cuda $(VENV)/installed-test: $(VENV)/installed-%: pyproject.toml | $(VENV)/installed-torch
+	$(BIN)/pip install --disable-pip-version-check --editable '.[$*]'
+	@touch $@

@@ -1,0 +1,86 @@
+"""The engines that the benchmarks race. Each turns a case into a function of no arguments."""
+
+import os
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+from models import Case
+
+import mlirpipe
+
+Run = Callable[[], Sequence]
+THREADS = 2
+
+# Neither peer may report on its use. OpenVINO does without when it cannot import the package.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+sys.modules["openvino_telemetry"] = None
+
+
+def eager(case: Case, _folder: Path) -> Run:
+    return lambda: case.model(*case.args)
+
+
+def inductor(case: Case, _folder: Path) -> Run:
+    import torch._inductor.config
+
+    torch.compiler.reset()
+    compiled = torch.compile(case.model, dynamic=False)
+    with torch._inductor.config.patch(freezing=True):
+        compiled(*case.args)
+    return lambda: compiled(*case.args)
+
+
+def _onnx_file(case: Case, folder: Path) -> Path:
+    path = folder / f"{case.name}.onnx"
+    if not path.exists():
+        torch.onnx.export(case.model, case.args, path, verbose=False)
+    return path
+
+
+def onnx_runtime(case: Case, folder: Path) -> Run:
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = THREADS
+    session = onnxruntime.InferenceSession(
+        _onnx_file(case, folder), options, ["CPUExecutionProvider"]
+    )
+    feed = {i.name: a.numpy() for i, a in zip(session.get_inputs(), case.args, strict=True)}
+    return lambda: session.run(None, feed)
+
+
+def openvino(case: Case, folder: Path) -> Run:
+    import openvino
+
+    settings = {
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_NUM_THREADS": THREADS,
+        "INFERENCE_PRECISION_HINT": "f32",
+        "KV_CACHE_PRECISION": "f32",
+        # Pinning would also pin this thread, and with it every other engine.
+        "ENABLE_CPU_PINNING": False,
+    }
+    compiled = openvino.Core().compile_model(_onnx_file(case, folder), "CPU", settings)
+    request, arrays = compiled.create_infer_request(), [a.numpy() for a in case.args]
+    return lambda: request.infer(arrays, share_inputs=True, share_outputs=True).to_tuple()
+
+
+def ours(case: Case, folder: Path) -> Run:
+    """With default schedules, unless `tuning.py` has left a database in the folder."""
+    compiled = mlirpipe.compile(
+        case.model, case.args, database=folder / "tuning.sqlite", fallback=False
+    )
+    return lambda: compiled(*case.args)
+
+
+OURS = "mlirpipe"
+ENGINES: dict[str, Callable[[Case, Path], Run]] = {
+    "eager": eager,
+    "Inductor": inductor,
+    "ONNX Runtime": onnx_runtime,
+    "OpenVINO": openvino,
+    OURS: ours,
+}

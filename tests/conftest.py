@@ -1,0 +1,15 @@
+"""Keeps the tests out of the user's cache folder."""
+
+import os
+import tempfile
+
+
+def pytest_configure(config):
+    # Workers inherit these, so they share the kernels that they compile.
+    if hasattr(config, "workerinput"):
+        return
+    folder = tempfile.TemporaryDirectory(prefix="mlirpipe-tests-", ignore_cleanup_errors=True)
+    config.add_cleanup(folder.cleanup)
+    os.environ["MLIRPIPE_CACHE_DIR"] = folder.name
+    # With several workers there are more threads than cores, and one that spins holds up the rest.
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
