@@ -13,6 +13,7 @@ from dataclasses import dataclass
 
 import models
 import torch
+from timing import ERROR_LIMIT, largest_error
 
 import mlirpipe
 from mlirpipe.gpu.emulator import Counts
@@ -21,8 +22,6 @@ from mlirpipe.passes.graph import structure
 from mlirpipe.passes.graph.expr import outer_reductions
 from mlirpipe.runtime.plan import Plan
 from mlirpipe.runtime.runner import Runner
-
-F32_ERROR_LIMIT = 1e-4
 
 
 @dataclass
@@ -58,11 +57,6 @@ def run_with_reports(compiled, args) -> tuple[object, list[StepReport]]:
     return compiled(*args), steps
 
 
-def largest_error(actual: Tensors, exact: Tensors) -> float:
-    pairs = zip(actual, exact, strict=True)
-    return torch.stack([(a.double() - e).norm() / e.double().norm() for a, e in pairs]).max().item()
-
-
 def contraction_flops(kernel) -> int:
     return sum(
         2 * structure.extent([*reduction.axes, *reduction.over])
@@ -78,7 +72,7 @@ def check(case: models.Case, arch: str, dtype: torch.dtype) -> Outcome:
     model = copy.deepcopy(case.model).to(dtype)
     args = tuple(arg.to(dtype) if arg.is_floating_point() else arg for arg in case.args)
     is_exact = dtype == torch.float32
-    limit = F32_ERROR_LIMIT if is_exact else 2 * largest_error(model(*args), exact)
+    limit = ERROR_LIMIT if is_exact else 2 * largest_error(model(*args), exact)
     compiled = mlirpipe.compile(model, args, target=arch, emulate=True, fallback=False)
     actual, steps = run_with_reports(compiled, args)
     flops = {kernel.name: contraction_flops(kernel) for kernel in compiled.kernels}

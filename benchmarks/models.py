@@ -72,6 +72,17 @@ _BUILDERS: dict[str, Callable[[int | None], torch.nn.Module]] = {
 NAMES = tuple(_BUILDERS)
 DECODERS = ("gpt2", "llama")
 
+_UNSEEN: dict[str, tuple[Callable[[], torch.nn.Module], tuple[int, ...]]] = {
+    "convnext": (lambda: hf.ConvNextModel(hf.ConvNextConfig()), (1, 3, 200, 168)),
+    "regnet": (
+        lambda: hf.RegNetModel(hf.RegNetConfig(hidden_sizes=[48, 104, 208, 440], groups_width=8)),
+        (2, 3, 177, 211),
+    ),
+    "electra": (lambda: hf.ElectraModel(hf.ElectraConfig()), (3, 77)),
+    "t5_encoder": (lambda: hf.T5EncoderModel(hf.T5Config()), (1, 203)),
+}
+UNSEEN = tuple(_UNSEEN)
+
 
 def _example(model: torch.nn.Module, batch: int, tokens: int) -> torch.Tensor:
     if model.main_input_name == "pixel_values":
@@ -114,3 +125,13 @@ def build_decoder(name: str, layers: int | None = None) -> Case:
     cache = model(_example(model, 1, TOKENS), use_cache=True).past_key_values
     args = (_example(model, 1, 1), *_flat(cache))
     return Case(f"{name}, decoding", _DecodeOneToken(model).eval(), args)
+
+
+def build_unseen(name: str) -> Case:
+    """A model that the default schedules were not developed on, with odd sizes."""
+    torch.manual_seed(0)
+    build_model, shape = _UNSEEN[name]
+    model = build_model().requires_grad_(False)
+    _calibrate(model)
+    example = torch.randn(shape) if len(shape) == 4 else torch.randint(0, 1000, shape)
+    return Case(name, _LastHiddenState(model).eval(), (example,))

@@ -11,6 +11,7 @@ from models import Case
 import mlirpipe
 
 Run = Callable[[], Sequence]
+Engine = Callable[[Case, Path], Run]
 THREADS = 2
 
 # Neither peer may report on its use. OpenVINO does without when it cannot import the package.
@@ -68,19 +69,43 @@ def openvino(case: Case, folder: Path) -> Run:
     return lambda: request.infer(arrays, share_inputs=True, share_outputs=True).to_tuple()
 
 
-def ours(case: Case, folder: Path) -> Run:
-    """With default schedules, unless `tuning.py` has left a database in the folder."""
-    compiled = mlirpipe.compile(
-        case.model, case.args, database=folder / "tuning.sqlite", fallback=False
-    )
+def _compiled(case: Case, database: Path) -> Run:
+    compiled = mlirpipe.compile(case.model, case.args, database=database, fallback=False)
     return lambda: compiled(*case.args)
 
 
-OURS = "mlirpipe"
-ENGINES: dict[str, Callable[[Case, Path], Run]] = {
+def ours(case: Case, folder: Path) -> Run:
+    return _compiled(case, folder / "untuned.db")
+
+
+def tuning_database(case: Case, folder: Path) -> Path:
+    return folder / f"{case.name}.db"
+
+
+def tuned(case: Case, folder: Path) -> Run:
+    if not tuning_database(case, folder).exists():
+        raise SystemExit(f"{case.name} has not been tuned: run benchmarks/tune_models.py")
+    return _compiled(case, tuning_database(case, folder))
+
+
+def live_inductor(case: Case, _folder: Path) -> Run:
+    torch.compiler.reset()
+    compiled = torch.compile(case.model, dynamic=False)
+    return lambda: compiled(*case.args)
+
+
+def live_ours(case: Case, folder: Path) -> Run:
+    options = {"database": folder / "untuned.db", "fallback": False}
+    compiled = torch.compile(case.model, backend="mlirpipe", dynamic=False, options=options)
+    return lambda: compiled(*case.args)
+
+
+OURS, TUNED = "mlirpipe", "mlirpipe tuned"
+FROZEN: dict[str, Engine] = {
     "eager": eager,
     "Inductor": inductor,
     "ONNX Runtime": onnx_runtime,
     "OpenVINO": openvino,
     OURS: ours,
 }
+LIVE: dict[str, Engine] = {"Inductor": live_inductor, OURS: live_ours}

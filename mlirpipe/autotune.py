@@ -70,15 +70,15 @@ def tune_graph(
     compiler: ModelCompiler,
     graph: Graph,
     inputs: Sequence[Any],
-    budget: float | None = 60,
-    trials: int | None = None,
+    budget: float,
 ) -> Report:
     """Tune those kernels of a graph that have no record yet. `compiler` will find the records."""
     started = time.monotonic()
-    settings = Settings(budget, trials, skips_tuned=True)
+    settings = Settings(budget, skips_tuned=True)
     database = Database(compiler.options.database).create()
     subject, target = _of_graph(compiler, graph, inputs)
-    return session.run(subject, target, database, settings, started)
+    with display.watching(True) as watcher:
+        return session.run(subject, target, database, settings, started, watcher)
 
 
 def subject_of(

@@ -3,6 +3,7 @@
 import dataclasses
 import weakref
 from collections.abc import Callable, Hashable, Sequence
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -12,11 +13,13 @@ from torch._functorch.aot_autograd import make_boxed_func
 
 from mlirpipe.errors import InputError
 from mlirpipe.import_.dynamo import scope_namer, weight_names
-from mlirpipe.import_.graph import Weight, copy_graph, is_dynamic, remove_dead_calls
+from mlirpipe.import_.graph import Graph, Weight, copy_graph, is_dynamic, remove_dead_calls
 from mlirpipe.import_.scopes import ScopeNamer
 from mlirpipe.variants import ModelCompiler, Options, Variant, VariantCache
 
-_OPTIONS = ("freeze", *(field.name for field in dataclasses.fields(Options)))
+_OPTIONS = ("freeze", "budget", *(field.name for field in dataclasses.fields(Options)))
+_TUNING_MODES = ("max-autotune", "max-autotune-no-cudagraphs")
+_USUAL_BUDGET = 60
 
 
 def backend(
@@ -26,21 +29,25 @@ def backend(
     mode: str | None = None,
     options: dict[str, Any] | None = None,
 ) -> Callable[..., Any]:
-    """`options` are the keywords of `mlirpipe.compile`, and `freeze` to snapshot the weights."""
+    """`options` are the keywords of `mlirpipe.compile`, and `freeze` to snapshot the weights.
+
+    With `budget`, or in the mode "max-autotune", each graph is tuned for at most that many seconds.
+    """
     given = dict(options or {})
     if unknown := sorted(given.keys() - set(_OPTIONS)):
         raise InputError(f"unknown option {unknown[0]!r}; the options are {', '.join(_OPTIONS)}")
-    if mode not in (None, "default", "reduce-overhead"):
+    if mode not in (None, "default", "reduce-overhead", *_TUNING_MODES):
         raise InputError(f"unknown mode {mode!r}")
     names = weight_names(module) if given.pop("freeze", False) else {}
+    budget = given.pop("budget", _USUAL_BUDGET if mode in _TUNING_MODES else 0)
     settings, name_scope = Options(**given), scope_namer(module)
 
     def for_training(graph: fx.GraphModule, _inputs: Sequence[Any]) -> Callable[..., Any]:
-        return make_boxed_func(_CompiledGraph(graph, settings, name_scope, {}).run)
+        return make_boxed_func(_CompiledGraph(graph, settings, name_scope, {}, budget).run)
 
     def for_inference(graph: fx.GraphModule, _inputs: Sequence[Any]) -> Callable[..., Any]:
         frozen = _frozen_inputs(graph, names)
-        return make_boxed_func(_CompiledGraph(graph, settings, name_scope, frozen).run)
+        return make_boxed_func(_CompiledGraph(graph, settings, name_scope, frozen, budget).run)
 
     compiler = aot_autograd(fw_compiler=for_training, inference_compiler=for_inference)
     return compiler(module, example_inputs)
@@ -68,9 +75,10 @@ class _CompiledGraph:
         options: Options,
         name_scope: ScopeNamer,
         frozen: dict[int, str],
+        budget: float,
     ) -> None:
         self._module, self._options, self._name_scope = module, options, name_scope
-        self._frozen = frozen
+        self._frozen, self._budget = frozen, budget
         self._is_dynamic = is_dynamic(module)
         self._models: dict[Hashable, tuple[ModelCompiler, VariantCache]] = {}
 
@@ -91,6 +99,13 @@ class _CompiledGraph:
         return self._models.setdefault(instance, model)
 
     def _compile(self, compiler: ModelCompiler, inputs: Sequence[Any]) -> Variant:
+        if self._budget:
+            import_module("mlirpipe.autotune").tune_graph(
+                compiler, self._graph(inputs), inputs, self._budget
+            )
+        return compiler.compile(self._graph(inputs))
+
+    def _graph(self, inputs: Sequence[Any]) -> Graph:
         graph = copy_graph(self._module, self._name_scope, inputs if self._is_dynamic else ())
         remove_dead_calls(graph)
         for position, name in self._frozen.items():
@@ -101,7 +116,7 @@ class _CompiledGraph:
             graph.inputs[position].meta["weight"] = Weight(name, tensor)
             graph.inputs[position] = graph.nodes.placeholder("unused")
             graph.inputs[position].meta["spec"] = None
-        return compiler.compile(graph)
+        return graph
 
 
 def _forget(reference: "weakref.ref[_CompiledGraph]", instance: Hashable) -> None:

@@ -77,7 +77,7 @@ def _bits_of(literal: Literal) -> ir.Attribute:
 
 
 class _Evaluator:
-    """Each value has one dim for each of `axes`, of size 1 where it does not depend on that axis."""
+    """Each value has one dim for each of `axes`, of size 1 where it does not depend on it."""
 
     def __init__(self, tensors: dict[Tensor, torch.Tensor], axes: Sequence[Axis]) -> None:
         self.tensors, self.axes = tensors, list(axes)

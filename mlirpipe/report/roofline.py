@@ -35,9 +35,11 @@ class Roofline:
         if event.plan is None or event.plan.target == "cpu":
             return self.peaks.flops_per_second
         kernel = event.plan.kernels[event.name]
-        if b".tf32" in kernel.code or (kernel.library and kernel.library.tf32):
+        library = kernel.library.dtype if kernel.library else None
+        allows_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
+        if b".tf32" in kernel.code or (library == "f32" and allows_tf32):
             return self.peaks.half_flops_per_second / 2
-        if b"mma.sync" in kernel.code or (kernel.library and "16" in kernel.library.dtype):
+        if b"mma.sync" in kernel.code or library in ("f16", "bf16"):
             return self.peaks.half_flops_per_second
         return self.peaks.flops_per_second
 

@@ -2,7 +2,8 @@ import re
 
 import pytest
 import torch
-from emulated import check, randn
+from emulated import check
+from random_kernels import randn
 from torch import nn
 from torch.nn import functional as F
 

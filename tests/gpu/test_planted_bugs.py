@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from emulated import randn
+from random_kernels import randn
 from torch import nn
 from torch.nn import functional as F
 from torch_mlir import ir

@@ -227,6 +227,14 @@ def test_max_autotune_tunes_each_side_of_a_graph_break_once(database):
     assert run() == records
 
 
+def test_the_mode_max_autotune_fills_the_users_database(tmp_path, monkeypatch):
+    monkeypatch.setenv("MLIRPIPE_CACHE_DIR", str(tmp_path))
+    torch._dynamo.reset()
+    fast = torch.compile(elementwise, backend="mlirpipe", mode="max-autotune")
+    torch.testing.assert_close(fast(*operands()), elementwise(*operands()))
+    assert len(Database().records()) == 1
+
+
 @pytest.mark.parametrize(
     "bad",
     [

@@ -1,9 +1,10 @@
 // RUN: mlirpipe-opt %s --mlirpipe-cpu-lower --split-input-file --verify-diagnostics | FileCheck %s
 
-// The operand, the result, the status word, scratch memory, the thread and the number of threads.
+// The operand, the result, the status word and scratch memory; the thread, the number of threads
+// and the counters by which they share out work.
 // CHECK-LABEL: llvm.func @unscheduled(
 // CHECK-COUNT-4: !llvm.ptr {llvm.noalias},
-// CHECK-SAME: i64, %{{.*}}: i64)
+// CHECK-SAME: i64, %{{.*}}: i64, %{{.*}}: !llvm.ptr)
 // CHECK: llvm.cond_br
 // CHECK: llvm.fadd
 func.func @unscheduled(%x: tensor<4xf32>) -> tensor<4xf32> attributes {mlirpipe.kernel} {

@@ -1,0 +1,103 @@
+"""Times the way from a model to its first result, each time in a new process.
+
+    python benchmarks/compile_time.py [cold] [depth] [--publish]
+
+`cold` has empty caches, for Inductor too. It then times mlirpipe with its kernel cache filled, and
+the loading of a saved program. `depth` compiles BERT with more and more layers. Importing torch
+and transformers and building the model are not counted; importing the compiler is.
+"""
+
+import multiprocessing
+import os
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import models
+import peers
+import publishing
+import timing
+import torch
+
+import mlirpipe
+
+
+def _inductor(case: models.Case, folder: Path) -> object:
+    return peers.inductor(case, folder)()
+
+
+def _compile(case: models.Case, folder: Path) -> object:
+    return peers.ours(case, folder)()
+
+
+def _save(case: models.Case, folder: Path) -> object:
+    compiled = mlirpipe.compile(case.model, case.args)
+    compiled.save(folder / "model.mlp")
+    return compiled(*case.args)
+
+
+def _load(case: models.Case, folder: Path) -> object:
+    return mlirpipe.load(folder / "model.mlp")(*case.args)
+
+
+@torch.no_grad()
+def _timed(work: Callable, name: str, layers: int | None, folder: Path) -> float:
+    os.environ.update(
+        MLIRPIPE_CACHE_DIR=f"{folder}/ours", TORCHINDUCTOR_CACHE_DIR=f"{folder}/theirs"
+    )
+    torch.set_num_threads(peers.THREADS)
+    case = models.build(name, layers=layers)
+    start = time.perf_counter()
+    result = work(case, folder)
+    seconds = time.perf_counter() - start
+    if not (error := timing.largest_error(result, case.model(*case.args))) <= timing.ERROR_LIMIT:
+        raise SystemExit(f"{name} is off by {error:.1e}")
+    return seconds
+
+
+def in_new_process(work: Callable, name: str, folder: str, layers: int | None = None) -> float:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_timed, work, name, layers, Path(folder)).result()
+
+
+def cold() -> publishing.Table:
+    header = ["Model", "Inductor, cold", "mlirpipe, cold", "Ratio", "Cached kernels", "Saved"]
+    table = publishing.Table("cold", header)
+    for name in models.NAMES:
+        with tempfile.TemporaryDirectory() as folder:
+            works = _inductor, _compile, _compile, _save, _load
+            theirs, ours, warm, _, loaded = (in_new_process(work, name, folder) for work in works)
+        cells = (
+            f"{theirs:.1f}",
+            f"{ours:.1f}",
+            f"{ours / theirs:.2f}",
+            f"{warm:.1f}",
+            f"{loaded:.2f}",
+        )
+        table.add([name, *cells])
+    return table
+
+
+def depth() -> publishing.Table:
+    table = publishing.Table("depth", ["Layers", "Seconds", "Seconds for each layer"])
+    for layers in (12, 60, 120):
+        with tempfile.TemporaryDirectory() as folder:
+            seconds = in_new_process(_compile, "bert", folder, layers)
+        table.add([layers, f"{seconds:.1f}", f"{seconds / layers:.2f}"])
+    return table
+
+
+def main() -> None:
+    parser = publishing.command_line(__doc__)
+    parser.add_argument("parts", nargs="*", default=["cold", "depth"])
+    flags = parser.parse_args()
+    for part in flags.parts:
+        table = {"cold": cold, "depth": depth}[part]()
+        if flags.publish:
+            table.publish()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,88 @@
+"""Measures the memory that compiled models hold, beside eager PyTorch's.
+
+python benchmarks/footprint.py [--publish]
+"""
+
+import itertools
+from collections.abc import Callable
+
+import models
+import peers
+import publishing
+import torch
+
+import mlirpipe
+from mlirpipe.runtime.plan import Plan
+
+_MB = 1e6
+
+
+def _plans(compiled) -> list[Plan]:
+    variants = [compiled._first, *compiled._others.values()]
+    return [plan for variant in variants for plan in variant.program.plans]
+
+
+def weight_bytes(compiled) -> int:
+    """For all the shapes that it has seen."""
+    weights = (weight for plan in _plans(compiled) for weight in plan.weights)
+    return sum({weight.data_ptr(): weight.nbytes for weight in weights}.values())
+
+
+def activation_bytes(compiled, args: tuple[torch.Tensor, ...]) -> int:
+    """The planned buffers, each thread's scratch memory and the results."""
+    total = sum(result.nbytes for result in torch.utils._pytree.tree_leaves(compiled(*args)))
+    for plan in compiled._first.program.plans:
+        scratch = max(kernel.thread_scratch_bytes for kernel in plan.kernels.values())
+        total += plan.arena_bytes + peers.THREADS * scratch
+    return total
+
+
+def peak_bytes(run: Callable[[], object]) -> int:
+    """The most that torch's allocator has out at once during a call."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        run()
+    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    return max(itertools.accumulate(event.nbytes() for event in events))
+
+
+def _activations(case: models.Case, compiled) -> list[str]:
+    sizes = peak_bytes(lambda: case.model(*case.args)), activation_bytes(compiled, case.args)
+    return [f"{nbytes / _MB:.1f}" for nbytes in sizes]
+
+
+def whole_models() -> publishing.Table:
+    header = ["Model", "Weights", "Packed", "With a second shape", "Eager's peak", "Activations"]
+    table = publishing.Table("memory", header)
+    for name in models.NAMES:
+        case = models.build(name)
+        compiled = mlirpipe.compile(case.model, case.args)
+        activations = _activations(case, compiled)
+        weights = [sum(p.nbytes for p in case.model.parameters()), weight_bytes(compiled)]
+        compiled(torch.cat([case.args[0]] * 2))
+        weights.append(weight_bytes(compiled))
+        table.add([name, *(f"{nbytes / _MB:.0f}" for nbytes in weights), *activations])
+    return table
+
+
+def long_sequences() -> publishing.Table:
+    table = publishing.Table("tokens", ["Tokens", "Weights", "Eager's peak", "Activations"])
+    for tokens in (128, 640, 1280):
+        case = models.build("llama", layers=2, tokens=tokens)
+        compiled = mlirpipe.compile(case.model, case.args)
+        table.add([tokens, f"{weight_bytes(compiled) / _MB:.1f}", *_activations(case, compiled)])
+    return table
+
+
+@torch.no_grad()
+def main() -> None:
+    flags = publishing.command_line(__doc__).parse_args()
+    torch.set_num_threads(peers.THREADS)
+    for measure in (whole_models, long_sequences):
+        table = measure()
+        if flags.publish:
+            table.publish()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,39 @@
+"""Writes a benchmark's table into the page of the manual that shows it."""
+
+import argparse
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+DOCS = Path(__file__).parent.parent / "docs"
+FOLDER = Path("build/benchmarks")
+"""For what is kept between runs: ONNX files and tuning databases."""
+
+
+def command_line(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--publish", action="store_true", help="write the results into docs/")
+    return parser
+
+
+class Table:
+    """Prints each row as it comes, since a benchmark takes minutes."""
+
+    def __init__(self, name: str, header: Sequence[str]) -> None:
+        self.name, self._lines = name, []
+        self.add(header)
+        self.add(["---"] * len(header))
+
+    def add(self, cells: Sequence[object]) -> None:
+        self._lines.append("| " + " | ".join(map(str, cells)) + " |")
+        print(self._lines[-1], flush=True)
+
+    def publish(self) -> None:
+        """Replaces the table that follows `<!-- table: NAME -->`."""
+        marker = f"<!-- table: {self.name} -->\n"
+        (page,) = (p for p in DOCS.glob("*.md") if marker in p.read_text(encoding="utf-8"))
+        old, new = re.escape(marker) + r"(\|.*\n)*", marker + "\n".join(self._lines) + "\n"
+        text = re.sub(old, lambda _: new, page.read_text(encoding="utf-8"))
+        page.write_text(text, encoding="utf-8")

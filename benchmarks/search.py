@@ -1,0 +1,159 @@
+"""Compares the tuner's search, and its way of sharing out the budget, with their baselines.
+
+    python benchmarks/search.py [search] [budget] [--publish]
+
+`search` tunes ten kernels for 50 guided or 150 random trials each, with five seeds. `budget` tunes
+a whole model for equal times by headroom and by round robin. Every run starts from an empty
+database. What the runs adopt is timed afresh, in turns, so a lucky timing wins nothing.
+"""
+
+import statistics
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import models
+import peers
+import publishing
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from mlirpipe.autotune import subject_of
+from mlirpipe.compiler.database import Database
+from mlirpipe.compiler.records import recorded_kernels
+from mlirpipe.tuning import budget, session
+from mlirpipe.tuning.session import Settings
+from mlirpipe.tuning.subject import Lineup, Subject
+from mlirpipe.variants import Options
+
+SEEDS = range(5)
+TRIALS = {"guided": 50, "random": 150}
+BUDGET_MODEL, BUDGET_SECONDS, BUDGET_SEEDS = "mobilenet_v2", 45, range(3)
+_RACE_SECONDS = 15
+
+Runs = list[dict[str, float]]
+"""For each round, the seconds of each kernel."""
+
+
+class _Function(nn.Module):
+    def __init__(self, function, *layers: nn.Module) -> None:
+        super().__init__()
+        self.function, self.layers = function, nn.ModuleList(layers)
+
+    def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
+        return self.function(*self.layers, *inputs)
+
+
+def _channels_last(convolution: nn.Conv2d) -> nn.Module:
+    return _Function(lambda f, x: f(x.permute(0, 3, 1, 2)).relu().permute(0, 2, 3, 1), convolution)
+
+
+def _ten_kernels() -> dict[str, tuple[nn.Module, list[tuple[int, ...]]]]:
+    gated = _Function(lambda f, g, x: F.silu(f(x)) * g(x), nn.Linear(192, 512), nn.Linear(192, 512))
+    return {
+        "linear with GELU": (nn.Sequential(nn.Linear(256, 1024), nn.GELU()), [(64, 256)]),
+        "ragged linear": (nn.Linear(333, 211), [(101, 333)]),
+        "few rows": (nn.Linear(1024, 1000), [(5, 1024)]),
+        "gated MLP": (gated, [(50, 192)]),
+        "matmul of inputs": (_Function(torch.mm), [(150, 300), (300, 250)]),
+        "batch matmul": (_Function(lambda a, b: a @ b.mT), [(12, 70, 48)] * 2),
+        "1x1 convolution": (_channels_last(nn.Conv2d(24, 144, 1)), [(1, 56, 56, 24)]),
+        "3x3 convolution": (_channels_last(nn.Conv2d(48, 48, 3, padding=1)), [(1, 21, 21, 48)]),
+        "strided 5x5": (_channels_last(nn.Conv2d(3, 40, 5, 2, 2)), [(1, 97, 97, 3)]),
+        "attention": (_Function(F.scaled_dot_product_attention), [(1, 4, 100, 40)] * 3),
+    }
+
+
+def _tuned(subject: Subject, settings: Settings) -> Lineup:
+    builder = subject.parts[0].outlined.builder
+    with tempfile.TemporaryDirectory() as folder:
+        database = Database(Path(folder) / "tuning.db").create()
+        report = session.run(subject, builder.target, database, settings, time.monotonic())
+        sources = [placed.use.source for placed in subject.kernels.values()]
+        lineup = Lineup(subject, recorded_kernels(sources, builder, database.path))
+    name = f"{settings.search}, {settings.priority.__name__}, seed {settings.seed}"
+    print(f"{name}: {report.trials} trials in {report.elapsed_seconds:.0f} s", flush=True)
+    return lineup
+
+
+def _race(subject: Subject, groups: Mapping[str, Sequence[Lineup]]) -> tuple[Runs, dict]:
+    """The untuned model's times, and each group's."""
+    untuned = Lineup(subject, {})
+    times: dict[Lineup, Runs] = {x: [] for each in [[untuned], *groups.values()] for x in each}
+    order, end = list(times), time.monotonic() + _RACE_SECONDS
+    while time.monotonic() < end:
+        for lineup in order:
+            lineup.time()
+            times[lineup].append(lineup.time())
+        order.append(order.pop(0))
+    return times[untuned], {name: [times[x] for x in group] for name, group in groups.items()}
+
+
+def _speedup(runs: Runs, untuned: Runs, keys: Sequence[str]) -> float:
+    return statistics.median(
+        sum(before[key] for key in keys) / sum(after[key] for key in keys)
+        for before, after in zip(untuned, runs, strict=True)
+    )
+
+
+def compare_searches() -> publishing.Table:
+    kernels = _ten_kernels()
+    model = _Function(
+        lambda *all: [f(*inputs) for f, inputs in zip(all[:10], all[10:], strict=True)],
+        *(layer for layer, _ in kernels.values()),
+    )
+    args = tuple([torch.randn(shape) for shape in shapes] for _, shapes in kernels.values())
+    subject, _ = subject_of(model, args, None, Options())
+    groups = {
+        search: [
+            _tuned(subject, Settings(None, 10 * trials, search, seed, priority=budget.in_turn))
+            for seed in SEEDS
+        ]
+        for search, trials in TRIALS.items()
+    }
+    untuned, times = _race(subject, groups)
+    header = [f"{search.capitalize()}, {trials} trials" for search, trials in TRIALS.items()]
+    table, rows = publishing.Table("search", ["Kernel", *header]), []
+    for name, key in zip(kernels, subject.kernels, strict=True):
+        gains = ([_speedup(runs, untuned, [key]) for runs in group] for group in times.values())
+        rows.append(list(map(statistics.geometric_mean, gains)))
+        table.add([name, *(f"{gain:.3f}x" for gain in rows[-1])])
+    means = map(statistics.geometric_mean, zip(*rows, strict=True))
+    table.add(["geometric mean", *(f"**{mean:.3f}x**" for mean in means)])
+    return table
+
+
+def compare_budgets() -> publishing.Table:
+    case = models.build(BUDGET_MODEL)
+    subject, _ = subject_of(case.model, case.args, None, Options())
+    groups = {
+        name: [
+            _tuned(subject, Settings(BUDGET_SECONDS, seed=n, priority=how)) for n in BUDGET_SEEDS
+        ]
+        for name, how in (("by headroom", budget.by_headroom), ("round robin", budget.in_turn))
+    }
+    untuned, times = _race(subject, groups)
+    table = publishing.Table("budget", ["Budget", *(f"Seed {n}" for n in BUDGET_SEEDS), "Mean"])
+    for name, group in times.items():
+        gains = [_speedup(runs, untuned, list(subject.kernels)) for runs in group]
+        table.add([name, *(f"{gain:.3f}x" for gain in [*gains, statistics.geometric_mean(gains)])])
+    return table
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = publishing.command_line(__doc__)
+    parser.add_argument("parts", nargs="*", default=["search", "budget"])
+    flags = parser.parse_args()
+    torch.set_num_threads(peers.THREADS)
+    for part in flags.parts:
+        torch.manual_seed(0)
+        table = {"search": compare_searches, "budget": compare_budgets}[part]()
+        if flags.publish:
+            table.publish()
+
+
+if __name__ == "__main__":
+    main()

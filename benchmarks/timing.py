@@ -1,0 +1,62 @@
+"""Times engines in turns, so that the machine's drift falls on all of them alike."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+
+ERROR_LIMIT = 1e-4
+_BURST_SECONDS, _LONG_CALL_SECONDS = 0.15, 0.5
+_NAP_SECONDS, _MOST_NAPS = 0.02, 50
+
+Times = dict[str, list[float]]
+"""By engine, its time in each round."""
+
+
+def largest_error(actual: Sequence, exact: Sequence[torch.Tensor]) -> float:
+    """The largest relative L2 error of an output."""
+    pairs = zip(map(torch.as_tensor, actual), exact, strict=True)
+    return torch.stack([(a.double() - e).norm() / e.double().norm() for a, e in pairs]).max().item()
+
+
+def interleave(runs: Mapping[str, Callable[[], object]], rounds: int) -> Times:
+    times: Times = {name: [] for name in runs}
+    order = list(runs)
+    for _ in range(rounds):
+        for name in order:
+            _wait_for_idle_threads()
+            times[name].append(_burst(runs[name]))
+        order.append(order.pop(0))
+    return times
+
+
+def speedup(times: Times, name: str, rival: str) -> float:
+    """The median over the rounds of the ratio within a round."""
+    return statistics.median(r / t for r, t in zip(times[rival], times[name], strict=True))
+
+
+def _wait_for_idle_threads() -> None:
+    """Thread pools spin after a call, and would take a core from the next engine."""
+    for _ in range(_MOST_NAPS):
+        before = time.process_time()
+        time.sleep(_NAP_SECONDS)
+        if time.process_time() - before < _NAP_SECONDS / 5:
+            return
+
+
+def _burst(run: Callable[[], object]) -> float:
+    """The first call wakes the threads and fills the caches, and counts only if it is long."""
+    first = _seconds(run)
+    if first > _LONG_CALL_SECONDS:
+        return first
+    seconds: list[float] = []
+    while sum(seconds) < _BURST_SECONDS:
+        seconds.append(_seconds(run))
+    return statistics.median(seconds)
+
+
+def _seconds(run: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    run()
+    return time.perf_counter() - start

@@ -1,0 +1,110 @@
+"""Any setting of a CPU schedule's knobs gives eager's answer, on any number of threads."""
+
+import random
+import re
+
+import models
+import pytest
+import torch
+from eager import assert_near, poisoned
+from random_kernels import DRAWS, FAMILIES, assert_matches, choose_at_random, randn, size
+from torch import nn
+from torch.nn import functional as F
+
+import mlirpipe
+from mlirpipe.cpu.target import CpuTarget
+
+WINOGRAD_LIMIT = 1e-5
+
+
+def linear(rng):
+    """Weights that are packed, for one row or for many."""
+    depth, width = size(rng, 700), size(rng, 300)
+    up, gate = nn.Linear(depth, width), nn.Linear(depth, width, bias=False)
+    model = nn.ModuleList([up, gate])
+    model.forward = rng.choice(
+        [lambda x: F.gelu(up(x)), lambda x: F.silu(gate(x)) * up(x), lambda x: up(x) + x[..., :1]]
+    )
+    return model, (randn(rng.randint(1, 2), rng.choice((1, size(rng, 300))), depth),)
+
+
+def window(rng):
+    channels, side, stride = size(rng, 40), rng.choice((2, 3, 5)), rng.randint(1, 2)
+    last = rng.choice(
+        [
+            nn.Conv2d(channels, channels, side, stride, side // 2, groups=channels),
+            nn.MaxPool2d(side, stride, side // 2, ceil_mode=True),
+            nn.AvgPool2d(side, stride, side // 2),
+        ]
+    )
+    model = nn.Sequential(nn.Conv2d(3, channels, 1), last, nn.ReLU6(), nn.Conv2d(channels, 9, 1))
+    return model, (randn(rng.randint(1, 2), 3, 4 + size(rng, 24), 4 + size(rng, 24)),)
+
+
+def winograd(rng):
+    channels = [16 * rng.randint(1, 4) for _ in range(3)]
+    model = nn.Sequential(
+        nn.Conv2d(*channels[:2], 3, padding=1),
+        nn.BatchNorm2d(channels[1]).eval(),
+        nn.ReLU(),
+        nn.Conv2d(*channels[1:], 3, padding=rng.randint(0, 2)),
+    )
+    return model, (randn(rng.randint(1, 2), channels[0], 3 + size(rng, 24), 3 + size(rng, 24)),)
+
+
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("seed", range(DRAWS))
+@pytest.mark.parametrize("family", [*FAMILIES, linear, window, winograd])
+def test_any_setting_of_the_knobs_is_right(family, seed, monkeypatch, set_threads):
+    rng = random.Random(f"cpu {family.__name__} {seed}")
+    choose_at_random(monkeypatch, rng)
+    model, args = family(rng)
+    compiled = mlirpipe.compile(model, args, fallback=False)
+    results = []
+    for threads in (1, 2, rng.randint(3, 9)):
+        set_threads(threads)
+        with poisoned():
+            results.append(compiled(*args))
+    if family is linear:
+        assert_near(results[0], model(*args), 2e-6)
+    else:
+        assert_matches(results[0], model, args, WINOGRAD_LIMIT if family is winograd else None)
+    torch.testing.assert_close(results[1:], [results[0]] * 2, rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_large_3x3_convolution_uses_winograd_within_the_error_bar():
+    model, x = nn.Conv2d(64, 64, 3, padding=1), torch.randn(1, 64, 27, 30)
+    compiled = mlirpipe.compile(model, (x,))
+    assert any("mlirpipe.winograd" in kernel.schedule for kernel in compiled.kernels)
+    assert_near(compiled(x), model(x), WINOGRAD_LIMIT)
+
+
+def innermost_loops(assembly):
+    """The instructions from each label to the jump back to it, where no other label intervenes."""
+    blocks = re.split(r"^(\.LBB\w+):", assembly, flags=re.MULTILINE)[1:]
+    for label, code in zip(blocks[::2], blocks[1::2], strict=True):
+        if jump := re.search(rf"^\s+j\w+\s+{re.escape(label)}$", code, re.MULTILINE):
+            yield code[: jump.start()]
+
+
+@pytest.mark.parametrize("name", ["resnet50", "llama"])
+@pytest.mark.parametrize(("cpu", "register"), [("x86-64-v3", "%ymm"), ("x86-64-v4", "%zmm")])
+def test_sums_of_products_stay_in_the_registers_of_each_cpu(name, cpu, register, monkeypatch):
+    monkeypatch.setattr("mlirpipe.targets.resolve", lambda *_, **__: CpuTarget(cpu))
+    monkeypatch.setattr(models, "PIXELS", 96)
+    case = models.build(name, layers=1)
+    kernels = mlirpipe.compile(case.model, case.args, fallback=False).kernels
+    heavy = [k for k in kernels if k.name.startswith(("matmul", "convolution", "attention"))]
+    assert len(heavy) >= 5
+    for kernel in heavy:
+        loops = [code for code in innermost_loops(kernel.ir("asm")) if "vbroadcastss" in code]
+        products = [code for code in loops if code.count("vfmadd") > code.count("\n") / 3]
+        assert any(register in code for code in products), kernel.name
+        for code in products:
+            assert not re.search(r"vmov\w+\s+%[xyz]mm\d+, -?\d*\(%r[sb]p\)", code), kernel.name
