@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch_mlir import ir
@@ -32,7 +32,7 @@ from mlirpipe.tuning.session import Settings
 from mlirpipe.tuning.subject import Part, Subject
 from mlirpipe.variants import ModelCompiler, Options, compiling
 
-Tunable = Model | ir.Module | str | Path
+Tunable: TypeAlias = Model | ir.Module | str | Path
 
 
 def tune(

@@ -109,8 +109,10 @@ class ModelCompiler:
             modules[id(module.plan)] = module
             return module.plan
 
+        # Whoever tries a pipeline of their own wants to see it fail.
+        fallback, is_default = self.options.fallback, self.options.pipeline is None
         compiler = ProgramCompiler(
-            compile_subgraph, self.device, self._snapshot, self.options.fallback
+            compile_subgraph, self.device, self._snapshot, fallback, survives_faults=is_default
         )
         program = compiler.compile(graph)
         _summaries.append(program.summary)

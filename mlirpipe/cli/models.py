@@ -78,16 +78,16 @@ def _load(name: str, shapes: Sequence[tuple[int, ...]]) -> tuple[Any, Arguments]
         return model, Arguments.of((), kwargs)
     file, _, function = name.rpartition(":")
     if file.endswith(".py"):
-        model, args, kwargs = _from_function(_existing(file), function)
+        model, args, keywords = _from_function(_existing(file), function)
     elif name.endswith(".py"):
         raise InputError(f"name the function that returns the model, as in {name}:build")
     elif name.endswith(".mlp"):
         raise InputError(f"{name} is a saved program, and this command needs the model: {_FORMS}")
     elif name.endswith(".pt2"):
-        model, args, kwargs = _from_archive(_existing(name)), None, None
+        model, args, keywords = _from_archive(_existing(name)), None, None
     else:
         raise InputError(f"cannot tell what {name!r} is: {_FORMS}")
-    inputs = example_arguments(model, args, kwargs)
+    inputs = example_arguments(model, args, keywords)
     if len(shapes) > len(inputs.tensors):
         raise InputError(f"{len(shapes)} shapes were given for {len(inputs.tensors)} inputs")
     for position, shape in enumerate(shapes):

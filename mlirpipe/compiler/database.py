@@ -218,8 +218,8 @@ def _insert(connection: sqlite3.Connection, table: str, item: Trial | TuningReco
     connection.execute(statement, list(row.values()))
 
 
-def _fields(row: sqlite3.Row) -> dict[str, Any]:
-    fields = dict(row)
+def _fields(row: sqlite3.Row, **decoded: Any) -> dict[str, Any]:
+    fields = dict(row) | decoded
     fields["key"] = Key(*(fields.pop(column) for column in Key._fields))
     return fields
 
@@ -229,9 +229,9 @@ def _trial(row: sqlite3.Row) -> Trial:
         Decision(each["name"], tuple(each["options"]), each["selected"])
         for each in json.loads(row["decisions"])
     )
-    return Trial(**_fields(row) | {"decisions": decisions, "features": json.loads(row["features"])})
+    return Trial(**_fields(row, decisions=decisions, features=json.loads(row["features"])))
 
 
 def _record(row: sqlite3.Row) -> TuningRecord:
-    decoded = {"choices": dict(json.loads(row["choices"])), "measured": bool(row["measured"])}
-    return TuningRecord(**_fields(row) | decoded)
+    choices = dict(json.loads(row["choices"]))
+    return TuningRecord(**_fields(row, choices=choices, measured=bool(row["measured"])))

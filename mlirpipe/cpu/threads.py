@@ -151,7 +151,8 @@ def _run_iterations(
     """Moves the body of `loop` here. Only the start of each innermost run needs divisions."""
     *outer, inner = extents
     with _loop(binary("arith.divui", first, inner), binary("arith.ceildivui", last, inner)) as line:
-        start, positions = binary("arith.muli", line, inner), []
+        start = binary("arith.muli", line, inner)
+        positions: list[ir.Value] = []
         for extent in reversed(outer):
             positions.insert(0, binary("arith.remui", line, extent))
             line = binary("arith.divui", line, extent)

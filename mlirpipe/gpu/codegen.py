@@ -8,6 +8,7 @@ import llvmlite.binding as llvm
 from torch_mlir import ir
 
 from mlirpipe.errors import CompileError
+from mlirpipe.gpu.specs import spec_of
 from mlirpipe.passes.context import walk
 from mlirpipe.passes.llvm_ir import translate
 from mlirpipe.passes.locations import LocatedError, origin_of
@@ -49,18 +50,13 @@ def to_ptx(llvm_ir: str, arch: str) -> str:
 
 
 @cache
-def _initialize() -> None:
+def _machine(arch: str) -> llvm.TargetMachine:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    # It would make three neighbouring loads into one of four, past the end of a buffer.
-    llvm.set_option("mlirpipe", "-disable-nvptx-load-store-vectorizer")
-
-
-@cache
-def _machine(arch: str) -> llvm.TargetMachine:
-    _initialize()
-    # With no PTX version named, LLVM picks the oldest that has the architecture.
-    return llvm.Target.from_triple(TRIPLE).create_target_machine(cpu=arch, opt=3)
+    # LLVM may widen three loads to one of four, and only from PTX 8.3 says which bytes it wants.
+    # With no version named, it picks the oldest that has the architecture.
+    features = "+ptx83" if spec_of(arch).capability < 100 else ""
+    return llvm.Target.from_triple(TRIPLE).create_target_machine(arch, features, opt=3)
 
 
 @cache

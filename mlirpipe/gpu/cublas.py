@@ -91,7 +91,7 @@ def _is(value: Expr, element: Expr) -> bool:
 
 def _call(kernel: ir.Operation, views: list[_Matrices], buffers: dict[Tensor, ir.Value]) -> None:
     operands = [buffers[view.tensor] for view in views]
-    signature = [operand.type for operand in operands], []
+    signature = ir.FunctionType.get([operand.type for operand in operands], [])
     name = f"{builder.name_of(kernel)}_cublas"
     callee = func.FuncOp(name, signature, visibility="private", ip=ir.InsertionPoint(kernel))
     flops = 2 * math.prod(views[0].shape) * views[1].shape[-1]

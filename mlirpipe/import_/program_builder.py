@@ -19,6 +19,7 @@ from mlirpipe.import_.graph import Body, Graph, is_item, origin, spec, weight
 from mlirpipe.import_.partition import Partition, Stage, is_empty
 from mlirpipe.import_.scopes import op_name
 from mlirpipe.import_.subgraph import Subgraph, lower_subgraph, memory_order
+from mlirpipe.passes.diagnostics import PassError
 from mlirpipe.runtime.plan import Plan
 from mlirpipe.runtime.program import (
     Buffer,
@@ -44,6 +45,8 @@ class ProgramCompiler:
     device: torch.device
     snapshot: Snapshot = field(default_factory=Snapshot)
     fallback: bool = True
+    survives_faults: bool = True
+    """Whether the ops of a kernel that fails to compile fall back."""
 
     def compile(self, graph: Graph) -> Program:
         with torch.no_grad(), torch._C._DisableAutocast(), _disable_current_modes():
@@ -124,7 +127,9 @@ class _Builder:
         place = (
             str(origin(blamed[0])) if blamed else f"the subgraph that ends in {origin(nodes[-1])}"
         )
-        if not self._compiler.fallback:
+        if not (self._compiler.fallback and self._compiler.survives_faults):
+            if isinstance(error, PassError):
+                raise error  # It has the place already, and the command that repeats it.
             raise CompileError(f"could not compile {place}: {cause}") from error
         warnings.warn(
             f"mlirpipe could not compile {place}, so PyTorch runs it: {cause}", stacklevel=2

@@ -57,7 +57,7 @@ def _fold(tensor: Computed) -> None:
 
 def _affine_chain(body: Expr, start: Expr, channels: frozenset[Axis]) -> list[tuple[Apply, Expr]]:
     """The sums and products with a constant that follow `start`, each with its constant."""
-    chain = []
+    chain: list[tuple[Apply, Expr]] = []
     everything = outer_nodes([body])
     while True:
         users = [node for node in everything if start in node.children]

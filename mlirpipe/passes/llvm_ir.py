@@ -55,5 +55,5 @@ def _elements(value: ir.DenseFPElementsAttr) -> list[float]:
 def _bits(number: float, float_type: str) -> int:
     if float_type == "bf16":
         return _bits(number, "f32") >> 16
-    real, integer = {"f16": "eh", "f32": "fi", "f64": "dq"}[float_type]
+    real, integer = {"f16": ("e", "h"), "f32": ("f", "i"), "f64": ("d", "q")}[float_type]
     return struct.unpack(integer, struct.pack(real, number))[0]

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from torch_mlir import ir
 from torch_mlir.dialects import transform
@@ -18,7 +18,7 @@ from mlirpipe.passes.graph.tensor import Computed, Graph
 from mlirpipe.passes.registry import register_pass
 from mlirpipe.passes.transform_ops import keeping_tracebacks
 
-Handle = ir.Value
+Handle: TypeAlias = ir.Value
 Option = int | bool | str | Sequence[int] | Sequence[str]
 
 _SIGNS_OF_A_SCHEDULE = ("scf.", "vector.", "memref.", "gpu.")

@@ -1,6 +1,6 @@
 """What the compiler and the tuner need to know of a machine."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -31,7 +31,7 @@ class Peaks:
     """False if these come from a data sheet."""
 
 
-class Target(Protocol):
+class Target(Hashable, Protocol):
     """Implementations are frozen dataclasses, so that they can be sent to other processes."""
 
     @property

@@ -56,7 +56,7 @@ def transform_op(name: str, consumes: bool = True) -> Callable[[Function], Funct
     """Define `mlirpipe.<name>`. The function gets a payload op, and its options by keyword."""
     fields = {
         "target": ext.Operand[transform.AnyOpType],
-        "choices": Sequence[ext.Operand[transform.ParamType]],  # type: ignore[name-defined]
+        "choices": Sequence[ext.Operand[transform.ParamType]],
     }
 
     def define(function: Function) -> Function:

@@ -114,7 +114,7 @@ def compare_modules(
 ) -> list[Comparison]:
     """One comparison for the inputs and one for the outputs of each call of a module, in order."""
     compiled = compile_model(tapped, *fresh_inputs())
-    traced_places, results = list(tapped.places), []
+    traced_places, results = tapped.latest.places, []
     for model in (compiled, tapped):
         args, kwargs = fresh_inputs()
         torch.manual_seed(0)
@@ -123,7 +123,7 @@ def compare_modules(
     actual = dict(zip(traced_places, results[0], strict=True))
     return [
         Comparison(*place, None, worst_error(actual[place], expected), tolerance)
-        for place, expected in zip(tapped.places, results[1], strict=True)
+        for place, expected in zip(tapped.latest.places, results[1], strict=True)
         if place in actual
     ]
 
@@ -135,7 +135,8 @@ class Tapped(torch.nn.Module):
         super().__init__()
         self.root = root or torch.nn.Module()
         self.call = lambda *args, **kwargs: model(*args, **kwargs)
-        self.places: list[tuple[str, str]] = []
+        # Export would put a plain attribute back as it was.
+        self.latest = SimpleNamespace(places=[])
         """For each result of the latest call: the scope that answers for it, and what it is."""
 
     def forward(self, *args: Any, **kwargs: Any) -> list[list[torch.Tensor]]:
@@ -166,5 +167,5 @@ class Tapped(torch.nn.Module):
                 hooks.enter_context(before)
                 hooks.enter_context(module.register_forward_hook(leave))
             keep("its output against eager", self.call(*args, **kwargs))
-        self.places[:] = values
+        self.latest.places = list(values)
         return list(values.values())

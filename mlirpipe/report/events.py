@@ -52,7 +52,8 @@ def measure(
     """The events of one call, each with its median time over about a second of calls."""
     recorder = _Recorder(program, lambda plan: _timer(plan, executor_for(plan)))
     recorder.record(inputs)
-    runs, deadline = [], time.perf_counter() + _SECONDS
+    runs: list[dict[Hashable, Event]] = []
+    deadline = time.perf_counter() + _SECONDS
     while len(runs) < _FEWEST_RUNS or (len(runs) < _MOST_RUNS and time.perf_counter() < deadline):
         runs.append(recorder.record(inputs))
     # A branch on random numbers may take another path each time, so positions would not match.

@@ -5,7 +5,7 @@ import functools
 import importlib
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 from mlirpipe.errors import InputError
 
@@ -64,5 +64,5 @@ def _stand_in(name: str, base: str, fields: tuple[str, ...] | None) -> type:
     short_name = path.rpartition(".")[2]
     parent: type = {"tuple": tuple, "list": list, "dict": _Record, "object": _Object}[base]
     if fields is not None:
-        parent = collections.namedtuple("Fields", fields, rename=True)  # type: ignore[misc]
+        parent = cast(Any, collections.namedtuple)("Fields", fields, rename=True)
     return type(short_name, (parent,), {"__module__": module, "__qualname__": path})

@@ -31,7 +31,7 @@ class ForkServer:
         with theirs:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-c", program],
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 stdout=self.output,
                 stderr=self.output,
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},

@@ -12,7 +12,7 @@ def ptx(body, pointers):
     """A kernel in which %p0.. are its pointers, %t is its thread, %b its block and %s `tile`."""
     parameters = ", ".join(f".param .u64 arg{i}" for i in range(pointers))
     loads = "".join(f"ld.param.u64 %p{i}, [arg{i}];\n" for i in range(pointers))
-    return f""".version 7.0
+    return f""".version 8.3
 .target sm_80
 .address_size 64
 .extern .shared .align 16 .b8 tile[];

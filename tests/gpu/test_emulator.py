@@ -49,6 +49,18 @@ def test_a_fault_is_named_with_its_kernel_and_scope(message):
         run(f"{OWN_WORD} {NEIGHBOUR} {FAULTS[message]}", [], [words(32)], shared=128)
 
 
+def test_only_the_bytes_that_a_widened_load_uses_must_be_in_bounds():
+    def load(mask):
+        body = f""".pragma "used_bytes_mask {mask}"; ld.global.v4.b32 {{%r1, %r2, %r3, %r4}}, [%p0];
+            st.global.u32 [%p1], %r3;"""
+        run(body, [torch.tensor([4, 5, 6], dtype=torch.int32)], [result := words(1)], threads=1)
+        return result.item()
+
+    assert load("0xfff") == 6
+    with pytest.raises(Fault, match="out of bounds: 8 bytes at offset 8"):
+        load("0xff0f")
+
+
 def test_a_barrier_does_not_order_two_blocks():
     body = f"""{OWN_WORD} setp.eq.u64 %q0, %b, 0;
         @%q0 st.global.u32 [%a0], %r0; bar.sync 0; ld.global.u32 %r1, [%a0];"""

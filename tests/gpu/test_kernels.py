@@ -100,7 +100,7 @@ def test_a_large_matmul_has_no_bank_conflicts_in_its_main_loop(right_is_turned):
 @pytest.fixture
 def restored_tf32():
     yield
-    torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32 = False, True
+    torch.backends.cuda.matmul.allow_tf32 = False
 
 
 @pytest.mark.parametrize("turned", [False, True])
@@ -121,8 +121,8 @@ def test_tf32_is_used_only_where_torch_allows_it(turned, restored_tf32):
     assert on_tensor_cores(None) == []
     torch.backends.cuda.matmul.allow_tf32 = True
     assert on_tensor_cores(5e-4) == ["convolution_0", "matmul_0"]
-    torch.backends.cudnn.allow_tf32 = False
-    assert on_tensor_cores(5e-4) == ["matmul_0"]
+    with torch.backends.cudnn.flags(allow_tf32=False):
+        assert on_tensor_cores(5e-4) == ["matmul_0"]
 
 
 def test_a_skinny_matmul_splits_its_depth_among_blocks():
@@ -136,7 +136,7 @@ def test_a_long_reduction_is_shared_among_blocks(length):
     assert compiled.kernels[0].ir("gpu").count("gpu.launch_func") == 2
 
 
-def test_three_neighbouring_loads_do_not_become_four():
+def test_three_neighbouring_loads_at_the_end_of_a_buffer():
     check(F.linear, randn(3), randn(4, 3))
 
 

@@ -94,7 +94,7 @@ def test_limits_are_checked_on_loading(plan, message):
 def test_ptx_newer_than_the_driver_is_refused():
     driver = EmulatedDriver("sm_80")
     driver.limits = driver.limits._replace(cuda_version=(10, 2))
-    with pytest.raises(InputError, match=r"PTX 7\.0, which needs a driver for CUDA 11\.0"):
+    with pytest.raises(InputError, match=r"PTX 8\.3, which needs a driver for CUDA 12\.3"):
         CudaExecutor(PLAN, driver)
 
 

@@ -6,6 +6,7 @@ import time
 
 import torch
 from torch_mlir import ir
+from torch_mlir.dialects import func
 
 import mlirpipe
 from mlirpipe.passes.choices import current_record
@@ -80,15 +81,13 @@ def spoil(module):
     if fault == WRONG:
         sums = walk(module, "arith.addf", "vector.fma", "math.fma")
         sums[-1].result.replace_all_uses_with(sums[-1].operands[0])
-    if fault in (KERNEL_TRAPS, KERNEL_HANGS):
-        assembly = "ud2" if fault == KERNEL_TRAPS else "1: jmp 1b"
-        attributes = {
-            "asm_string": ir.StringAttr.get(assembly),
-            "constraints": ir.StringAttr.get(""),
-            "has_side_effects": ir.UnitAttr.get(),
-        }
-        first = walk(module, "func.func")[0].regions[0].blocks[0].operations[0]
-        ir.Operation.create("llvm.inline_asm", attributes=attributes, ip=ir.InsertionPoint(first))
+    kernel = walk(module, "func.func")[0]
+    start = ir.InsertionPoint.at_block_begin(kernel.regions[0].blocks[0])
+    if fault == KERNEL_TRAPS:
+        ir.Operation.create("llvm.intr.trap", ip=start)
+    if fault == KERNEL_HANGS:
+        func.FuncOp("pause", ([], []), visibility="private", ip=ir.InsertionPoint(kernel))
+        func.CallOp([], "pause", [], ip=start)
 
 
 spoil.__pass__.cls.is_schedule = True

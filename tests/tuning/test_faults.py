@@ -79,14 +79,12 @@ def test_the_budget_ends_a_hang_and_blames_no_candidate(database, monkeypatch):
 )
 def test_a_task_with_no_usable_candidate_leaves_the_others_to_be_tuned(pipeline, status, database):
     def model(x, y):
-        return elementwise(x, y), x.softmax(-1)
+        return elementwise(x, y), x.sum(-1)
 
-    report = mlirpipe.tune(
-        model, operands(), budget=None, trials=8, database=database, pipeline=pipeline()
-    )
+    report = mlirpipe.tune(model, operands(), budget=None, database=database, pipeline=pipeline())
     tasks = {task.name.partition("_")[0]: task for task in report.tasks}
     assert (tasks["elementwise"].status, tasks["elementwise"].choices) == (status, {})
-    assert tasks["softmax"].trials > len(tasks["softmax"].failures) == 0
+    assert tasks["reduction"].trials > len(tasks["reduction"].failures) == 0
 
 
 def test_a_worker_that_takes_too_much_memory_is_stopped(monkeypatch):

@@ -109,6 +109,8 @@ def test_a_worker_with_too_few_cores_gets_no_job(client, database, request):
 
     small, large = client.nthreads()
     client.run(keep_to_one_core, workers=[small])
+    # Or the other could finish the run while this one is still importing torch.
+    client.run(sandbox.attend, sandbox.Job(pickle.dumps(int), False, 60, 600))
     torch.set_num_threads(2)
     request.addfinalizer(lambda: torch.set_num_threads(1))
     with pytest.warns(UserWarning, match="is not used: it has 1 of the 2 cores"):

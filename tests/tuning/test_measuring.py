@@ -88,7 +88,7 @@ def test_one_wrong_element_fails_the_check(result, expected, passes):
         (lambda x: x * 3, lambda x: x * 3.5, torch.rand(5, 19).bfloat16()),
         (lambda x: 100 // x, lambda x: 101 // x, torch.ones(5, 19, dtype=torch.int64)),
         (lambda x: x > 0, lambda x: x > 0.1, torch.rand(5, 19)),
-        (lambda x: x[0][x[1]], lambda x: x[1][x[0]], torch.zeros(2, 3, dtype=torch.int64)),
+        (lambda x: x[0][x[1]], lambda x: x[1][x[0]], torch.zeros(2, 30, dtype=torch.int64)),
     ],
     ids=["a domain", "bf16", "a divisor", "bool", "indices"],
 )

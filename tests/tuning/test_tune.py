@@ -36,7 +36,7 @@ HAND_WRITTEN = """module attributes {transform.with_named_sequence} {
           : (!transform.any_op, !transform.param<i64>) -> (!transform.any_op, !transform.any_op)
       transform.yield
     }, {
-      %tile, %loop = transform.structured.tile_using_for %op tile_sizes [0, 16]
+      %tile, %loop = transform.structured.tile_using_for %op tile_sizes [16]
           : (!transform.any_op) -> (!transform.any_op, !transform.any_op)
       transform.yield
     }

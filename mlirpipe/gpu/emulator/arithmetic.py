@@ -27,7 +27,7 @@ _SAME_TYPE: dict[str, Callable[..., np.ndarray]] = {
     "xor": np.bitwise_xor,
     "not": np.invert,
 }
-_COMPARISONS = {
+_COMPARISONS: dict[str, Callable[..., np.ndarray]] = {
     "eq": np.equal,
     "ne": lambda left, right: (left < right) | (left > right),
     **dict.fromkeys(("lt", "lo"), np.less),

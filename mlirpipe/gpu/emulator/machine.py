@@ -169,7 +169,7 @@ def _call(threads: Threads, module: Module, instruction: Instruction) -> None:
 def barrier(threads: Threads, instruction: Instruction) -> None:
     if instruction.operands != [0] or "sync" not in instruction.modifiers:
         raise Fault("the emulator knows only the barrier of a whole block")
-    whole = threads.mask.all(axis=1, keepdims=True)
+    whole = np.asarray(threads.mask.all(axis=1, keepdims=True))
     threads.require(whole, "is at a divergent barrier: not all threads of its block reach it")
     threads.barriers_passed = threads.barriers_passed + whole
     threads.counts.barriers += int(whole.sum()) * (threads.shape[0] // len(whole))

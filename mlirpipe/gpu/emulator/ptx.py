@@ -59,6 +59,8 @@ class Instruction:
     guard_negated: bool = False
     last_uses: list[str] = field(default_factory=list)
     """Registers that are dead afterwards."""
+    used_bytes: int | None = None
+    """Of a load under the pragma `used_bytes_mask`: a bit for each byte that the program wants."""
 
     @cached_property
     def types(self) -> list[str]:
@@ -190,6 +192,7 @@ def _function(header: re.Match[str], body: str) -> Function:
 def _basic_blocks(body: str) -> list[BasicBlock]:
     blocks, labels = [BasicBlock()], {}
     widths: dict[str, int] = {}
+    used_bytes = None
     for match in _STATEMENT.finditer(body):
         if match["label"]:
             labels[match["label"]] = len(blocks)
@@ -199,9 +202,12 @@ def _basic_blocks(body: str) -> list[BasicBlock]:
         if declaration := re.fullmatch(r"\.reg ?\.(\w+) (.*)", statement):
             for name in declaration[2].split(","):
                 widths[name.strip().partition("<")[0]] = TYPE_BYTES[declaration[1]]
+        if pragma := re.fullmatch(r'\.pragma "used_bytes_mask (\w+)"', statement):
+            used_bytes = int(pragma[1], 0)
         if not statement or statement.startswith("."):
             continue
         instruction = _instruction(statement, widths)
+        instruction.used_bytes, used_bytes = used_bytes, None
         if instruction.opcode in ("bra", "ret", "exit"):
             blocks[-1].branch = instruction
             blocks.append(BasicBlock())

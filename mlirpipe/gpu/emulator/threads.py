@@ -86,7 +86,7 @@ class Threads:
         if mask.shape[0] > 1 and (mask == mask[:1]).all():
             mask = mask[:1]
         self.mask, self.all_active = mask, bool(mask.all())
-        warps = self.by_warp(mask, fill=False).any(axis=-1)
+        warps = np.asarray(self.by_warp(mask, fill=False).any(axis=-1))
         self.active_warps = int(warps.sum()) * (self.shape[0] // len(warps))
 
     def read(self, operand: Operand, ptx_type: str) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Instructions that move data: loads, stores, asynchronous copies and atomics."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from mlirpipe.gpu.emulator.ptx import TYPE_BYTES, Address, Fault, Instruction, l
 from mlirpipe.gpu.emulator.threads import Threads, dtype_of, executes
 
 _SPACES = ("global", "const", "shared", "shared::cta", "local", "param")
-_ATOMICS: dict[str, Callable[..., np.ndarray]] = {
+_ATOMICS: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "min": np.minimum,
     "max": np.maximum,
@@ -46,9 +47,27 @@ def load(threads: Threads, instruction: Instruction) -> None:
         return
     address = threads.address(source)
     space = threads.memory.space(name, threads, address)
-    values = space.load(address, dtype.itemsize * len(targets)).view(dtype)
+    size = dtype.itemsize * len(targets)
+    if instruction.used_bytes is None:
+        values = space.load(address, size).view(dtype)
+    else:
+        threads.require(address % size == 0, f"is misaligned: {size} bytes at {{:#x}}", address)
+        values = _load_used(space.load, address, size, instruction.used_bytes).view(dtype)
     for position, target in enumerate(targets):
         threads.write(target, np.ascontiguousarray(values[..., position]))
+
+
+def _load_used(
+    load: Callable[[np.ndarray, int], np.ndarray], address: np.ndarray, size: int, used: int
+) -> np.ndarray:
+    """Only the used bytes need be in bounds. Each aligned run of them counts as an access."""
+    everything = (1 << size) - 1
+    if used & everything == everything:
+        return load(address, size)
+    if not used & everything:
+        return np.full((1, 1, size), 0xFF, np.uint8)
+    halves = [_load_used(load, address + at, size // 2, used >> at) for at in (0, size // 2)]
+    return np.concatenate(np.broadcast_arrays(*halves), axis=-1)
 
 
 @executes("st")

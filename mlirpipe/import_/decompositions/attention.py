@@ -160,7 +160,7 @@ def encoder_layer(tensor: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
     mask, mask_type = (*rest[15:], None, None)[:2]
 
     def attention_part(x: Tensor) -> Tensor:
-        arguments = (x, x, x, width, heads, *projections, mask, False, False, mask_type)
+        arguments: Any = (x, x, x, width, heads, *projections, mask, False, False, mask_type)
         return multi_head_attention(*arguments)[0]
 
     def feed_forward(x: Tensor) -> Tensor:

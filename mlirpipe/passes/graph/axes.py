@@ -62,7 +62,8 @@ def merge_contiguous(
             runs[-1].append(axis)
         else:
             runs.append([axis])
-    merged, values = [], {}
+    merged: list[Axis] = []
+    values: dict[Axis, Index] = {}
     for run in runs:
         extents = [axis.extent for axis in run]
         merged.append(run[0] if len(run) == 1 else Axis(math.prod(extents)))

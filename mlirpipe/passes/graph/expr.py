@@ -76,7 +76,7 @@ class _Indexed(Expr):
         def indices(self) -> tuple[Index, ...]: ...
 
     @cached_property
-    def children(self) -> tuple[Expr, ...]:  # type: ignore[override]
+    def children(self) -> tuple[Expr, ...]:
         return tuple(value for index in self.indices for value in index.data)
 
     @cached_property

@@ -11,7 +11,7 @@ from mlirpipe.passes.builder import create
 from mlirpipe.passes.graph import index as ix
 from mlirpipe.passes.graph import scalar
 from mlirpipe.passes.graph.emitter import Emitter, Lane, lane_of
-from mlirpipe.passes.graph.expr import Expr, Load
+from mlirpipe.passes.graph.expr import AxisValues, Expr, Load
 from mlirpipe.passes.graph.index import Index
 from mlirpipe.passes.graph.tensor import Literal, Tensor
 from mlirpipe.passes.vectorize.tile import Stored
@@ -113,7 +113,7 @@ class MemoryEmitter(Emitter):
 
 
 def at_lane(index: Index, lane: Lane, position: int) -> Index:
-    values = {lane: ix.constant(position)}
+    values: AxisValues = {lane: ix.constant(position)}
     return index.substitute(values, lambda datum: scalar.as_index(scalar.rewrite(datum, values)))
 
 

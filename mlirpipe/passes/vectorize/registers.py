@@ -91,7 +91,8 @@ class RegisterEmitter(MemoryEmitter):
 
     def _reduce_together(self, group: list[Reduce]) -> None:
         over = tuple(Axis(axis.extent) for axis in group[0].over)
-        fold, inits, firsts = _Fold(over, [], [], []), [], []
+        inits: Values = []
+        fold, firsts = _Fold(over, [], [], []), []
         for reduction in group:
             renamed = {old: new.index for old, new in zip(reduction.over, over, strict=True)}
             slots = {

@@ -183,14 +183,17 @@ class Tile:
 
 def _possible_values(sizes: list[Index]) -> list[tuple[int, ...]]:
     used = list({axis for size in sizes for axis in size.axes})
-    grid = dict(zip(used, np.ix_(*(np.arange(axis.extent) for axis in used)), strict=True))
+    grid: dict[ix.Atom, np.ndarray] = dict(
+        zip(used, np.ix_(*(np.arange(axis.extent) for axis in used)), strict=True)
+    )
     columns = [np.unique(size.evaluate(grid.__getitem__)) for size in sizes]
     return list(itertools.product(*([int(n) for n in column[::-1] if n > 0] for column in columns)))
 
 
 def _equal(indices: Sequence[Index], numbers: Sequence[int]) -> Expr:
     pairs = zip(indices, numbers, strict=True)
-    return functools.reduce(scalar.both, (scalar.inside(i - n, 1) for i, n in pairs), scalar.TRUE)
+    conditions: list[Expr] = [scalar.TRUE, *(scalar.inside(i - n, 1) for i, n in pairs)]
+    return functools.reduce(scalar.both, conditions)
 
 
 def _peeled(emitter: Emitter, axis: Axis) -> Iterator[AxisValues]:
