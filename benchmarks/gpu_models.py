@@ -5,18 +5,16 @@
 Nothing runs on a GPU. The exit status is 1 if a model falls back, spills, or is too far off.
 """
 
-import argparse
 import copy
 import sys
-import time
 from dataclasses import dataclass
 
 import models
+import publishing
 import torch
 from timing import ERROR_LIMIT, largest_error
 
 import mlirpipe
-from mlirpipe.gpu.emulator import Counts
 from mlirpipe.gpu.executors import StepReport, Tensors, emulate_steps
 from mlirpipe.passes.graph import structure
 from mlirpipe.passes.graph.expr import outer_reductions
@@ -93,31 +91,33 @@ def print_kernels(steps: list[StepReport]) -> None:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = publishing.command_line(__doc__)
     parser.add_argument("models", nargs="*", default=models.NAMES)
     parser.add_argument("--arch", nargs="+", default=["sm_80", "sm_90"])
     parser.add_argument("--dtype", nargs="+", default=["float32", "float16"])
     parser.add_argument("--layers", type=int, help="a shallower version")
     parser.add_argument("--kernels", action="store_true", help="a line for each kernel")
     flags = parser.parse_args()
-    print("| Model | Target | Type | Error | Limit | On tensor cores | Most registers | Spills |")
+    header = ["Model", "Target", "Type", "Error", "Limit", "On tensor cores", "Registers", "Spills"]
+    table = publishing.Table("emulated", header)
     failed = False
     for name in flags.models:
         case = models.build(name, layers=flags.layers)
         for arch, dtype in ((arch, dtype) for arch in flags.arch for dtype in flags.dtype):
-            start = time.process_time()
             outcome = check(case, arch, getattr(torch, dtype))
             steps, failed = outcome.steps, failed or not outcome.passes
-            total = sum((step.counts for step in steps), Counts())
-            print(
-                f"| {name} | {arch} | {dtype} | {outcome.error:.1e} | {outcome.limit:.1e}"
-                f" | {outcome.tensor_core_share:.1%} | {max(s.registers for s in steps)}"
-                f" | {sum(s.spill_bytes for s in steps)} |  {total.instructions:,} instructions,"
-                f" checked in {time.process_time() - start:.0f} s of CPU time",
-                flush=True,
+            figures = (
+                f"{outcome.error:.1e}",
+                f"{outcome.limit:.1e}",
+                f"{outcome.tensor_core_share:.1%}",
+                max(step.registers for step in steps),
+                sum(step.spill_bytes for step in steps),
             )
+            table.add([name, arch, dtype, *figures])
             if flags.kernels:
                 print_kernels(steps)
+    if flags.publish:
+        table.publish()
     return failed
 
 
