@@ -91,6 +91,8 @@ class Matmul:
         needed = -(-self.stage.shape[-1] // tiles.lanes_for(self.stage, self.machine))
         usual = max(1, registers // 8 // sums)
         default = needed if needed <= usual + 1 and sums == 1 else min(usual, needed)
+        if usual > 3 and needed % usual and needed % 3 == 0:
+            default = 3  # It is as fast, and leaves no narrow last panel.
         options = [n for n in (1, 2, 3, 4, 6) if n <= needed and 2 * n * sums < registers]
         return s.knob(f"{self.stage.name}.vectors", options, default)
 
@@ -116,6 +118,9 @@ class Matmul:
         tile.sizes[stage.axes[-1]] = vectors * tile.lanes * panels
         depth = merge_reduction_axes(outer_reductions([stage.body])[0]).over[-1].extent
         unroll = depth if depth <= 9 else 8 if depth >= 128 else 4
+        if rows and (apart := self.inputs.address.stride(rows[-1]) or depth) < depth:
+            # Steps that read the same input for different rows would hold it in a register.
+            unroll = max(n for n in range(1, min(unroll, apart) + 1) if depth % n == 0)
         tile.options["unroll"] = s.knob(f"{stage.name}.unroll", [1, 2, 4, 8], unroll)
         return tile
 

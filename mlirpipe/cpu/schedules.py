@@ -73,7 +73,9 @@ def _choose_winograd(s: Schedule, conv: winograd.Convolution) -> int:
 
 
 def _winograd(s: Schedule, machine: Machine, size: int) -> None:
-    s.rewrite("winograd", winograd.use_winograd, size=size)
+    tile_width = machine.registers // 8 * machine.vector_bytes // 4
+    width = s.knob("winograd.width", [16, 32, 64], max(winograd.CHANNEL_BLOCK, tile_width))
+    s.rewrite("winograd", winograd.use_winograd, size=size, width=width)
     finish_products = _begin(s, operands.stage_named(s.graph, winograd.PRODUCT), machine)
 
     def transform(name: str, side: int) -> None:

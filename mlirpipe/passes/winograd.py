@@ -1,5 +1,6 @@
 """Rewrites a 3x3 convolution as Winograd's F(m x m, 3 x 3), which needs fewer products."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,7 +17,7 @@ from mlirpipe.passes.locations import Origin
 from mlirpipe.passes.transform_ops import transform_op
 
 CHANNEL_BLOCK = 16
-"""Transformed tensors keep this many channels together: one cache line of f32."""
+"""Transformed tensors keep a multiple of this many channels together: one cache line of f32."""
 INPUT, PRODUCT = "winograd.input", "winograd.product"
 
 # Where the polynomials are evaluated, besides infinity. Small, spread points keep the error low.
@@ -96,14 +97,15 @@ def _transformed(
     return element
 
 
-def use_winograd(graph: Graph, size: int) -> None:
+def use_winograd(graph: Graph, size: int, width: int) -> None:
     result = structure.stages(graph)[-1]
     conv = match(result)
     if conv is None or size not in _POINTS:
         raise CompileError(f"this kernel has no Winograd form of size {size}")
     input_table, weight_table, output_table = map(_table, matrices(size))
     origin, span, tiles = conv.contraction.reduction.origin, size + 2, conv.tiles(size)
-    inputs = _transformed_input(conv, size, input_table)
+    depth, width = (math.gcd(axis.extent, width) for axis in (conv.channel, conv.feature))
+    inputs = _transformed_input(conv, size, depth, input_table)
     inputs.name = INPUT
 
     def weight(at: tuple[Index, ...]) -> Expr:
@@ -114,17 +116,17 @@ def use_winograd(graph: Graph, size: int) -> None:
 
     def product(at: tuple[Index, ...]) -> Expr:
         tile, block, point, feature = at
-        outer, inner = Axis(conv.channel.extent // CHANNEL_BLOCK), Axis(CHANNEL_BLOCK)
+        outer, inner = Axis(conv.channel.extent // depth), Axis(depth)
         a, b = ix.delinearize(point, [span, span])
         left = inputs.load([*ix.delinearize(tile, tiles), outer.index, a, b, inner.index])
-        channel = outer.index * CHANNEL_BLOCK + inner.index
-        right = weights.load([a, b, channel, block * CHANNEL_BLOCK + feature])
+        channel = outer.index * depth + inner.index
+        right = weights.load([a, b, channel, block * width + feature])
         over = [axis for axis in (outer, inner) if axis.extent > 1]
         return reduce("arith.addf", over, scalar.binary("arith.mulf", left, right, origin), origin)
 
-    blocks = conv.feature.extent // CHANNEL_BLOCK
+    blocks = conv.feature.extent // width
     products = Computed.of(
-        [int(np.prod(tiles)), blocks, span * span, CHANNEL_BLOCK], product, [origin]
+        [int(np.prod(tiles)), blocks, span * span, width], product, [origin]
     )
     products.name = PRODUCT
 
@@ -132,19 +134,19 @@ def use_winograd(graph: Graph, size: int) -> None:
     row, column, feature = conv.pixels[0].index, conv.pixels[1].index, conv.feature.index
     tile = ix.linearize([*(axis.index for axis in conv.images), row // size, column // size], tiles)
     point = points[0].index * span + points[1].index
-    element = products.load([tile, feature // CHANNEL_BLOCK, point, feature % CHANNEL_BLOCK])
+    element = products.load([tile, feature // width, point, feature % width])
     output = _transformed(output_table, (row % size, column % size), points, element, origin)
     result.body = scalar.replace(result.body, {conv.contraction.reduction: output})
 
 
-def _transformed_input(conv: Convolution, size: int, table: Literal) -> Computed:
+def _transformed_input(conv: Convolution, size: int, depth: int, table: Literal) -> Computed:
     span, origin = size + 2, conv.contraction.reduction.origin
 
     def element(at: tuple[Index, ...]) -> Expr:
         *images, tile_row, tile_column, block, a, b, channel = at
         points = (Axis(span), Axis(span))
         values = dict(zip(conv.images, images, strict=True))
-        values[conv.channel] = block * CHANNEL_BLOCK + channel
+        values[conv.channel] = block * depth + channel
         for pixel, tap, tile, point in zip(
             conv.pixels, conv.window, (tile_row, tile_column), points, strict=True
         ):
@@ -157,16 +159,17 @@ def _transformed_input(conv: Convolution, size: int, table: Literal) -> Computed
             pixel_value = pixel_value.tensor.at(pixel_value.indices)
         return _transformed(table, (a, b), points, pixel_value, origin)
 
-    shape = [*conv.tiles(size), conv.channel.extent // CHANNEL_BLOCK, span, span, CHANNEL_BLOCK]
+    shape = [*conv.tiles(size), conv.channel.extent // depth, span, span, depth]
     return Computed.of(shape, element, [origin])
 
 
 @transform_op("winograd", consumes=False)
-def winograd(kernel: ir.Operation, size: int) -> None:
+def winograd(kernel: ir.Operation, size: int, width: int = CHANNEL_BLOCK) -> None:
     """Rewrite a 3x3 convolution to compute `size` x `size` results at a time (2, 3 or 4).
 
     The stages become `winograd.input`, `winograd.product` (a batch of matmuls) and `result`.
+    The first two keep blocks of channels together, of up to `width`.
     """
     graph = functions.read_function(kernel)
-    use_winograd(graph, size)
+    use_winograd(graph, size, width)
     functions.replace_body(kernel, graph)

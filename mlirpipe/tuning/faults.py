@@ -22,5 +22,6 @@ class Fault:
     @classmethod
     def of(cls, error: Exception) -> "Fault":
         cause = str(getattr(error, "message", error)).strip().partition("\n")[0]
-        kind = OUT_OF_MEMORY if isinstance(error, MemoryError) else FAILED
+        is_memory = any(isinstance(each, MemoryError) for each in (error, error.__cause__))
+        kind = OUT_OF_MEMORY if is_memory else FAILED
         return cls(kind, f"{type(error).__name__}: {cause}".removesuffix(": "))

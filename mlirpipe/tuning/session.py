@@ -103,6 +103,8 @@ class _Session:
         self.workers = Workers(self._new_pool)
 
     def run(self, watcher: Watcher) -> Report:
+        if all(task.is_skipped for task in self.tasks):
+            return self._report()
         with contextlib.closing(self.workers):
             if self.target.is_estimated:
                 self._estimate_defaults()
@@ -316,6 +318,7 @@ class _Session:
             )
             for task, entrant in picks.items()
             if task.default_seconds and (task.trials or task.incumbent is not task.default)
+            if not task.is_skipped
         )
 
     def _report(self, verdict: racing.Verdict | None = None) -> Report:

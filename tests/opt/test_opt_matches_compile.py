@@ -102,7 +102,7 @@ def test_failed_compile_gives_the_command_that_repeats_it(before, tmp_path, monk
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     pipeline = Pipeline.default("cpu").remove("mlirpipe-cpu-schedule")
     pipeline = pipeline.insert_before(before, refuse_convolutions)
-    with pytest.raises(mlirpipe.Error, match=r" in 4 .*not this layer") as caught:
+    with pytest.raises(mlirpipe.Error, match=r"not this layer .* in 4 ") as caught:
         mlirpipe.compile(*small_models.cnn(), pipeline=pipeline)
     command = re.search(r"mlirpipe-opt (.*)", str(caught.value))[1]
     assert run(shlex.split(command)) == 1
