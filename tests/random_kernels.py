@@ -51,9 +51,9 @@ def choose_at_random(monkeypatch, rng):
                 continue
             choices = {knob.name: knob.selected for knob in knobs}
             print(source.name, choices)
-            return builder.build(source, choices)
+            return builder.start(source, choices)
 
-    monkeypatch.setattr(KernelBuilder, "cached", build)
+    monkeypatch.setattr(KernelBuilder, "start_cached", build)
 
 
 def size(rng, most):

@@ -5,7 +5,7 @@ import dataclasses
 import hashlib
 import json
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -99,6 +99,10 @@ class BuiltKernel:
         )
 
 
+Pending = Callable[[], BuiltKernel]
+"""What is left of a build after MLIR's part. Any thread may do it."""
+
+
 def _frozen(value: object) -> object:
     return tuple(map(_frozen, value)) if isinstance(value, list) else value
 
@@ -142,23 +146,32 @@ class KernelBuilder:
                 raise
         return tuple(record.decisions)
 
-    def cached(self, source: KernelSource, choices: Choices) -> BuiltKernel:
-        pipeline = self.scheduling + self.lowering
-        if not all(map(_is_ours, pipeline)):
-            return self.build(source, choices)
-        key = repr([source.key, self.target.identity, str(pipeline), sorted(choices.items())])
-        if stored := cache.read(key):
-            return BuiltKernel.from_json(stored)
-        built = self.build(source, choices)
-        cache.write(key, built.to_json())
-        return built
-
     def build(self, source: KernelSource, choices: Choices) -> BuiltKernel:
+        return self.start(source, choices)()
+
+    def start(self, source: KernelSource, choices: Choices) -> Pending:
         with self._scheduled(source, choices) as (module, record):
             prepared, unread = _take_out_preparers(module)
             self._lower(module, source, choices)
-            code = self.target.generate(module)
-        return BuiltKernel(code, tuple(record.scripts), tuple(record.decisions), prepared, unread)
+            make_code = self.target.generate(module)
+        scripts, decisions = tuple(record.scripts), tuple(record.decisions)
+        return lambda: BuiltKernel(make_code(), scripts, decisions, prepared, unread)
+
+    def start_cached(self, source: KernelSource, choices: Choices) -> Pending:
+        pipeline = self.scheduling + self.lowering
+        if not all(map(_is_ours, pipeline)):
+            return self.start(source, choices)
+        key = repr([source.key, self.target.identity, str(pipeline), sorted(choices.items())])
+        if stored := cache.read(key):
+            return lambda: BuiltKernel.from_json(stored)
+        pending = self.start(source, choices)
+
+        def finish_and_store() -> BuiltKernel:
+            built = pending()
+            cache.write(key, built.to_json())
+            return built
+
+        return finish_and_store
 
     def print_stage(self, source: KernelSource, choices: Choices, stage: str) -> str:
         if stage == "linalg":

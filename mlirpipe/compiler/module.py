@@ -5,7 +5,8 @@ import io
 import itertools
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -20,7 +21,6 @@ from mlirpipe.compiler.records import recorded_kernels
 from mlirpipe.compiler.weights import Recipe, WeightStore
 from mlirpipe.errors import CompileError, InputError
 from mlirpipe.passes import builder
-from mlirpipe.passes.choices import Choices
 from mlirpipe.passes.diagnostics import PassError
 from mlirpipe.passes.flops import count_bytes, count_flops
 from mlirpipe.passes.graph import attributes as attrs
@@ -83,7 +83,9 @@ class OutlinedModule:
     ) -> CompiledModule:
         """Plan the calls. A kernel whose key is not in `ready` gets its default schedule."""
         store, target = store or WeightStore(), self.builder.target
-        built = {u.source.name: ready.get(u.source.key) or self.build(u, {}) for u in self.kernels}
+        missing = [use for use in self.kernels if use.source.key not in ready]
+        by_key = {**ready, **self.build_defaults(missing)}
+        built = {use.source.name: by_key[use.source.key] for use in self.kernels}
         recipes = {t: store.weight(name, weights[name]) for t, name in self._weight_names.items()}
         planner = Planner(self._graph, recipes, self._constant_kernels, store)
         steps = planner.steps(self._calls, built, {u.source.name: u.flops for u in self.kernels})
@@ -99,13 +101,18 @@ class OutlinedModule:
         kernels = (Kernel.of(use, built[use.source.name], self.builder) for use in self.kernels)
         return CompiledModule(plan, tuple(kernels), planner.unread)
 
-    def build(self, use: KernelUse, choices: Choices) -> BuiltKernel:
-        try:
-            with _without_garbage_collection():
-                return self.builder.cached(use.source, choices)
-        except CompileError as error:
-            error.origins = use.origins
-            raise
+    def build_defaults(self, uses: Sequence[KernelUse]) -> dict[str, BuiltKernel]:
+        """By key. LLVM releases the GIL, so it finishes a kernel while the next is scheduled."""
+        futures, built = {}, {}
+        with _without_garbage_collection(), ThreadPoolExecutor(1) as llvm_thread:
+            for use in uses:
+                with _blaming(use):
+                    pending = self.builder.start_cached(use.source, {})
+                futures[use.source.key] = llvm_thread.submit(pending)
+        for use in uses:
+            with _blaming(use):
+                built[use.source.key] = futures[use.source.key].result()
+        return built
 
 
 def compile_module(
@@ -123,6 +130,15 @@ def compile_module(
     with _without_garbage_collection():
         tuned = recorded_kernels(sources, outlined.builder, database)
     return outlined.link(weights, tuned, store)
+
+
+@contextmanager
+def _blaming(use: KernelUse) -> Iterator[None]:
+    try:
+        yield
+    except CompileError as error:
+        error.origins = use.origins
+        raise
 
 
 @contextmanager

@@ -65,7 +65,7 @@ def _replay(
     record: TuningRecord, source: KernelSource, builder: KernelBuilder
 ) -> BuiltKernel | None:
     try:
-        built = builder.cached(source, record.choices)
+        built = builder.start_cached(source, record.choices)()
     except CompileError as error:
         cause = str(getattr(error, "message", error)).partition("\n")[0]
     else:

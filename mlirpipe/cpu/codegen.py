@@ -25,11 +25,14 @@ def _target_machine(machine: Machine) -> llvm.TargetMachine:
     )
 
 
-def optimized(lowered: ir.Module, machine: Machine) -> llvm.ModuleRef:
+def to_llvm_ir(lowered: ir.Module, machine: Machine) -> str:
     for function in walk(lowered, "llvm.func"):
         function.attributes["tune_cpu"] = ir.StringAttr.get(machine.tuned_for)
-    target = _target_machine(machine)
-    text, context = translate(lowered.operation), llvm.create_context()
+    return translate(lowered.operation)
+
+
+def optimized(text: str, machine: Machine) -> llvm.ModuleRef:
+    target, context = _target_machine(machine), llvm.create_context()
     module = llvm.parse_assembly(text, context)
     module.triple, module.data_layout = target.triple, str(target.target_data)
     options = llvm.create_pipeline_tuning_options(speed_level=2)

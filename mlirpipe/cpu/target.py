@@ -1,7 +1,7 @@
 """The CPU as a `Target`."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from importlib import import_module
 from typing import Any
 
@@ -40,21 +40,25 @@ class CpuTarget:
         schedule = cpu_schedule.__pass__.cls(cpu=self.cpu)
         return Pipeline(kernel_forming_passes(), schedule, lowering.LowerForCpu())
 
-    def generate(self, lowered: ir.Module) -> KernelCode:
+    def generate(self, lowered: ir.Module) -> Callable[[], KernelCode]:
         kernel, machine = lowering.the_kernel(lowered), machine_named(self.cpu)
         lowering.add_entry(kernel, CPU_ENTRY)
-        return KernelCode(
-            codegen.object_code(codegen.optimized(lowered, machine), machine),
+        text = codegen.to_llvm_ir(lowered, machine)
+        code = KernelCode(
+            b"",
             checks=tuple(message.value for message in kernel.attributes[lowering.CHECKS]),
             workspace_bytes=tuple(kernel.attributes[lowering.WORKSPACE]),
             thread_scratch_bytes=kernel.attributes[lowering.SCRATCH].value,
+        )
+        return lambda: replace(
+            code, code=codegen.object_code(codegen.optimized(text, machine), machine)
         )
 
     def emit(self, lowered: ir.Module, kind: str) -> str:
         if kind not in ("llvm", "asm"):
             raise InputError(f"the CPU target has no stage '{kind}'")
         machine = machine_named(self.cpu)
-        module = codegen.optimized(lowered, machine)
+        module = codegen.optimized(codegen.to_llvm_ir(lowered, machine), machine)
         return str(module) if kind == "llvm" else codegen.assembly(module, machine)
 
     def executor(self, plan: Plan) -> Executor:

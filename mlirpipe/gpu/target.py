@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from importlib import import_module
 from typing import Any
@@ -78,18 +78,19 @@ class GpuTarget:
         )
         return Pipeline(kernel_forming_passes(), schedule, lowering.LowerForGpu(self.name))
 
-    def generate(self, lowered: ir.Module) -> KernelCode:
+    def generate(self, lowered: ir.Module) -> Callable[[], KernelCode]:
         (kernel,) = functions.kernels(lowered)
         workspace = bufferize.pass_in_workspace(kernel)
         checks: list[str] = []
         launches = tuple(_launch(op, kernel, checks) for op in walk(kernel, "gpu.launch_func"))
-        return KernelCode(
+        code = KernelCode(
             self.emit(lowered, "ptx").encode(),
             checks=tuple(checks),
             workspace_bytes=tuple(map(bufferize.nbytes, workspace)),
             launches=launches,
             library=next(map(_library_call, walk(kernel, "func.call")), None),
         )
+        return lambda: code
 
     def emit(self, lowered: ir.Module, kind: str) -> str:
         if kind == "gpu":

@@ -1,6 +1,6 @@
 """What the compiler and the tuner need to know of a machine."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -65,8 +65,11 @@ class Target(Hashable, Protocol):
     def pipeline(self) -> Pipeline:
         """`kernel_forming_passes()`, then a schedule, then the lowering."""
 
-    def generate(self, lowered: ir.Module) -> KernelCode:
-        """The code of the one kernel in a module that has been through the pipeline."""
+    def generate(self, lowered: ir.Module) -> Callable[[], KernelCode]:
+        """Translate the one kernel of a module that has been through the pipeline.
+
+        The function that it returns makes the code. That needs no MLIR, so any thread may call it.
+        """
 
     def emit(self, lowered: ir.Module, kind: str) -> str:
         """That module as `llvm` or `asm`, and on a GPU also as `gpu` or `ptx`."""

@@ -50,7 +50,7 @@ class Part:
             made_up = next(values.random_operands(list(named.values())))
             weights = dict(zip(named, made_up, strict=True))
         self._weights = weights
-        self.defaults = {u.source.key: self.outlined.build(u, {}) for u in self.outlined.kernels}
+        self.defaults = self.outlined.build_defaults(self.outlined.kernels)
         started = time.monotonic()
         self.plan = self.link({})
         self.link_seconds = time.monotonic() - started

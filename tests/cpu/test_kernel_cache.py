@@ -17,13 +17,13 @@ from mlirpipe.cpu.target import CpuTarget
 def builds(tmp_path, monkeypatch):
     """The kernels that the cache did not have."""
     monkeypatch.setenv("MLIRPIPE_CACHE_DIR", str(tmp_path / "caché"))
-    built, build = [], KernelBuilder.build
+    built, start = [], KernelBuilder.start
 
     def counted(builder, source, choices):
         built.append(source.name)
-        return build(builder, source, choices)
+        return start(builder, source, choices)
 
-    monkeypatch.setattr(KernelBuilder, "build", counted)
+    monkeypatch.setattr(KernelBuilder, "start", counted)
     return built
 
 
