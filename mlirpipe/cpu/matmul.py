@@ -146,8 +146,14 @@ class MatmulSchedule:
         self.tile = matmul.choose_tile(s, vectors := matmul.choose_vectors(s), {})
         is_constant = all(load.tensor.is_constant for load in matmul.weights)
         packs = wants_packing(stage, matmul.machine)
-        self.packs_by_panel = packs and not is_constant and matmul.has_large_weights
+        self.packs_by_panel = False
         """Whether each thread copies a panel of weights just before it uses it."""
+        if packs and not is_constant:
+            if all(load.address.stride(stage.axes[-1]) == 1 for load in matmul.weights):
+                packs = bool(s.knob(f"{stage.name}.pack", [0, 1], 1))
+            self.packs_by_panel = packs and bool(
+                s.knob(f"{stage.name}.fuse_packing", [0, 1], matmul.has_large_weights)
+            )
         width = 0 if self.packs_by_panel else vectors * self.tile.lanes
         self.copies = pack(s, stage, width) if packs else []
         if matmul.rows:

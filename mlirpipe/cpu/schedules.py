@@ -41,7 +41,8 @@ def _directly(s: Schedule, machine: Machine) -> None:
     finish = _begin(s, result, machine)
     for pad in padding:
         # Padding that is the same in every lane costs little more than the load that it masks.
-        if is_matmul or any(load.address.stride(pad.axes[-1]) != 1 for load in pad.loads):
+        may_fuse = not is_matmul and all(x.address.stride(pad.axes[-1]) == 1 for x in pad.loads)
+        if not (may_fuse and s.knob(f"{pad.name}.fuse", [0, 1], 1)):
             tiles.plain_tile(s, pad, machine, {}).share_among_threads(s)
     finish()
 
