@@ -171,14 +171,15 @@ def test_vmap_and_recurrent_layers():
     check(nn.LSTM(3, 4), torch.randn(2, 1, 3))
 
 
-def test_batch_norm_in_training_mode_updates_its_statistics():
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_batch_norm_in_training_mode_updates_its_statistics(dtype):
     class Model(nn.BatchNorm1d):
         def forward(self, x):
             return super().forward(x), self.running_var.clone()
 
-    model = Model(4)
-    compiled = mlirpipe.compile(model, (torch.randn(6, 4),), fallback=False)
-    for x in torch.randn(2, 6, 4):
+    model, inputs = Model(4, dtype=dtype), torch.randn(2, 6, 4, dtype=dtype)
+    compiled = mlirpipe.compile(model, (inputs[0],), fallback=False)
+    for x in inputs:
         assert_same(compiled(x), model(x))
 
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+from mlirpipe.passes import attention_dims
 from mlirpipe.passes.graph import structure
 from mlirpipe.passes.graph.expr import outer_reductions
 from mlirpipe.passes.graph.tensor import Computed, Graph, Tensor, storage_of
@@ -90,5 +91,5 @@ def _is_attention(scores: Computed, softmax: Group, output: Computed) -> bool:
         return False
     members = [scores, *softmax, output]
     rows = [row[output] for row in structure.shared_rows(members)]
-    has_one_long_dim = len(scores.axes) == len(rows) + 1 == len(output.axes)
-    return has_one_long_dim and output.axes[:-1] == tuple(rows) and _has_rows(members)
+    has_rows = output.axes[:-1] == tuple(rows) and _has_rows(members)
+    return has_rows and attention_dims.has_one_dim_of_keys(members)

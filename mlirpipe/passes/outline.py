@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch_mlir import ir
 
-from mlirpipe.passes import builder
+from mlirpipe.passes import attention_dims, builder
 from mlirpipe.passes.causal import propagate_mask
 from mlirpipe.passes.context import walk
 from mlirpipe.passes.graph import attributes as attrs
@@ -141,8 +141,10 @@ def detached(group: Group) -> tuple[Graph, list[Tensor]]:
 
     Its shapes follow from its accesses alone, so kernels that do the same come out the same.
     """
-    stages = [Computed(stage.axes, stage.body, stage.origins) for stage in group]
-    if len(group) == 1 or structure.kind_of(group) in ("convolution", "pooling"):
+    kind = structure.kind_of(group)
+    merged = attention_dims.merged(group) if kind == "attention" else group
+    stages = [Computed(stage.axes, stage.body, stage.origins) for stage in merged]
+    if len(group) == 1 or kind in ("convolution", "pooling"):
         stages[-1] = _with_merged_axes(stages[-1])
     inside: dict[Tensor, Tensor] = dict(zip(group, stages, strict=True))
     outer: dict[Tensor, list[Load]] = {}

@@ -125,9 +125,7 @@ def use_winograd(graph: Graph, size: int, width: int) -> None:
         return reduce("arith.addf", over, scalar.binary("arith.mulf", left, right, origin), origin)
 
     blocks = conv.feature.extent // width
-    products = Computed.of(
-        [int(np.prod(tiles)), blocks, span * span, width], product, [origin]
-    )
+    products = Computed.of([int(np.prod(tiles)), blocks, span * span, width], product, [origin])
     products.name = PRODUCT
 
     points = (Axis(span), Axis(span))

@@ -3,7 +3,7 @@
 import footprint
 import pytest
 import torch
-from eager import assert_near
+from eager import assert_near, poisoned
 from torch import nn
 from torch.nn import functional as F
 
@@ -41,3 +41,19 @@ def test_a_deeper_model_needs_no_more_activation_memory_or_kernels():
     shallow, deep = compiled(4), compiled(40)
     assert footprint.activation_bytes(deep, args) == footprint.activation_bytes(shallow, args)
     assert [kernel.calls for kernel in deep.kernels] == [40]
+
+
+@pytest.mark.parametrize("target", ["cpu", "sm_80"])
+@pytest.mark.parametrize("mask", ["none", "causal", "bias"])
+def test_attention_over_the_pixels_of_an_image_is_one_kernel(target, mask):
+    def attend(image, weight, bias):
+        tokens = F.conv2d(image, weight).flatten(2).mT
+        q, k, v = tokens.unflatten(-1, (3, 2, -1)).permute(2, 0, 3, 1, 4)
+        bias = bias if mask == "bias" else None
+        return F.scaled_dot_product_attention(q, k, v, bias, is_causal=mask == "causal") + 1
+
+    args = torch.randn(2, 3, 7, 11), torch.randn(96, 3, 3, 3) / 5, torch.randn(45, 45)
+    compiled = mlirpipe.compile(attend, args, target=target, emulate=target != "cpu")
+    assert [kernel.name for kernel in compiled.kernels][:2] == ["convolution_0", "attention_0"]
+    with poisoned():
+        assert_near(compiled(*args), attend(*args))

@@ -134,9 +134,9 @@ def batch_norm_with_update(
         return results
     count = tensor.numel() // tensor.shape[1]
     updates = ((mean, centre), (variance, spread * count / (count - 1)))
+    # Tracing takes the new statistics to be wide, and narrows them with an op of its own.
     return *results, *(
-        p.cast(widen(old) * (1 - momentum) + new.flatten() * momentum, old.dtype)
-        for old, new in updates
+        widen(old) * (1 - momentum) + new.flatten() * momentum for old, new in updates
     )
 
 
