@@ -177,10 +177,11 @@ def test_batch_norm_in_training_mode_updates_its_statistics(dtype):
         def forward(self, x):
             return super().forward(x), self.running_var.clone()
 
-    model, inputs = Model(4, dtype=dtype), torch.randn(2, 6, 4, dtype=dtype)
-    compiled = mlirpipe.compile(model, (inputs[0],), fallback=False)
+    # In bf16 eager rounds the mean before it subtracts it, so f32 is the better judge.
+    exact, inputs = Model(4), torch.randn(2, 6, 4, dtype=dtype)
+    compiled = mlirpipe.compile(Model(4, dtype=dtype), (inputs[0],), fallback=False)
     for x in inputs:
-        assert_same(compiled(x), model(x))
+        assert_same(compiled(x), tuple(result.to(dtype) for result in exact(x.float())))
 
 
 def test_an_object_that_the_model_changes_is_changed():
