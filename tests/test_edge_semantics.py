@@ -36,11 +36,6 @@ BINARY = """add sub mul div floor_divide pow maximum minimum fmax fmin copysign 
 logaddexp heaviside eq ne lt ge logical_and"""
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 def extremes(dtype):
     low, high = torch.iinfo(dtype).min, torch.iinfo(dtype).max
     return torch.tensor([low, low + 1, -7, -2, -1, 0, 1, 2, 3, 7, 64, high - 1, high]).to(dtype)
