@@ -159,6 +159,8 @@ class MatmulSchedule:
         if matmul.rows:
             overflows = stage.nbytes > matmul.machine.l2_bytes
             self._offer("prefetch_epilogue", overflows)
+        if matmul.rows and not matmul.has_large_weights:
+            self.tile.offer_to_fetch_ahead(s, matmul.inputs.tensor, matmul.machine)
         if matmul.rows and packs and is_constant:
             self._offer("prefetch", matmul.has_large_weights)
 

@@ -9,13 +9,14 @@ from mlirpipe.passes.graph.axes import merge_reduction_axes, rough_stride
 from mlirpipe.passes.graph.dtypes import BYTES, FLOATS
 from mlirpipe.passes.graph.expr import Load, find, nodes, outer_reductions
 from mlirpipe.passes.graph.index import Axis, Clamp
-from mlirpipe.passes.graph.tensor import Computed
+from mlirpipe.passes.graph.tensor import Computed, Tensor
 from mlirpipe.passes.schedule import Handle, Option, Schedule
 
 BUSY_ACCUMULATORS = 8
 """Two FMA units with a latency of four cycles idle with fewer sums than this in flight."""
 _LIGHT_BODY = 12
 """Nodes. A heavier element keeps the processor busy without being unrolled."""
+_FETCH_AHEAD = 8 << 10
 
 Extents = Mapping[Axis, int]
 """For the axes that an outer loop has tiled, the size of those tiles."""
@@ -32,6 +33,12 @@ class RegisterTile:
 
     def along(self, axes: Sequence[Axis]) -> list[int]:
         return [min(self.sizes.get(axis, 1), axis.extent) for axis in axes]
+
+    def offer_to_fetch_ahead(self, s: Schedule, operand: Tensor, machine: Machine) -> None:
+        """`operand` is the largest that the reduction reads."""
+        if operand.nbytes > machine.l2_bytes:
+            name, options = f"{self.stage.name}.prefetch_ahead", [_FETCH_AHEAD, 0, 4 * _FETCH_AHEAD]
+            self.options["prefetch_ahead"] = s.knob(name, options)
 
     def share_among_threads(self, s: Schedule) -> None:
         """Schedule the whole stage."""
@@ -110,6 +117,8 @@ def _window(s: Schedule, tile: RegisterTile, machine: Machine) -> None:
     vectors = s.knob(f"{stage.name}.vectors", [1, 2], 1 if pixels > 3 else 2)
     tile.sizes = {pixel: pixels, last: tile.lanes * vectors}
     tile.options = {"unroll": min(width, 8), "peel": len(stage.axes) - 2}
+    image = max(find(outer_reductions([stage.body])[0], Load), key=lambda x: x.tensor.nbytes)
+    tile.offer_to_fetch_ahead(s, image.tensor, machine)
 
 
 def _along_last_axis(s: Schedule, tile: RegisterTile, extents: Extents) -> None:

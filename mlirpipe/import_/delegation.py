@@ -24,7 +24,7 @@ from mlirpipe.import_.graph import (
     run_on_meta,
     spec,
 )
-from mlirpipe.import_.primitives import Unsupported, Value, aten
+from mlirpipe.import_.primitives import Unsupported, Value, aten, cast
 from mlirpipe.import_.tracer import Expansion, trace
 from mlirpipe.runtime.program import TensorSpec
 from mlirpipe.runtime.summary import OpRecord
@@ -172,14 +172,28 @@ def _expansion(
     if any(spec(operand) is None for operand in operands(node)):
         return "one of its operands is not a tensor"
     args, kwargs = map_arg((node.args, node.kwargs), lambda operand: Value(*spec(operand)[:2]))
+
+    def rounded(*args: Any, **kwargs: Any) -> Any:
+        """Whether a norm's statistics are rounded to 16 bits depends on the device."""
+        returned = function(*args, **kwargs)
+        if not isinstance(returned, tuple):
+            return returned
+        return tuple(map(_narrowed, returned, result_specs(node)))
+
     try:
-        expansion = trace(function, args, {**kwargs, **hints})
+        expansion = trace(rounded, args, {**kwargs, **hints})
     except Unsupported as refusal:
         return str(refusal)
     except Exception as error:  # PyTorch's decompositions raise what they like on cases they lack.
         cause = next(iter(str(error).splitlines()), "")
         return f"its decomposition fails on these arguments ({type(error).__name__}: {cause})"
     return _conformed(expansion, node)
+
+
+def _narrowed(result: torch.Tensor | None, expected: Any) -> torch.Tensor | None:
+    is_half = isinstance(expected, TensorSpec) and expected.dtype in (torch.float16, torch.bfloat16)
+    is_wide = result is not None and result.dtype == torch.float32
+    return cast(result, expected.dtype) if is_half and is_wide else result
 
 
 def _conformed(expansion: Expansion, node: fx.Node) -> Expansion | str:

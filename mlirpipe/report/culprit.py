@@ -122,9 +122,9 @@ def compare_modules(
             results.append(model(*args, **kwargs))
     actual = dict(zip(traced_places, results[0], strict=True))
     return [
-        Comparison(*place, None, worst_error(actual[place], expected), tolerance)
-        for place, expected in zip(tapped.latest.places, results[1], strict=True)
-        if place in actual
+        Comparison(scope, subject, None, worst_error(actual[scope, subject], expected), tolerance)
+        for (scope, subject), expected in zip(tapped.latest.places, results[1], strict=True)
+        if (scope, subject) in actual
     ]
 
 

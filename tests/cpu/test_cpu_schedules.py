@@ -108,3 +108,14 @@ def test_sums_of_products_stay_in_the_registers_of_each_cpu(name, cpu, register,
         assert any(register in code for code in products), kernel.name
         for code in products:
             assert not re.search(r"vmov\w+\s+%[xyz]mm\d+, -?\d*\(%r[sb]p\)", code), kernel.name
+
+
+def test_operands_that_overflow_the_cache_are_fetched_ahead():
+    model = nn.Sequential(
+        nn.Conv2d(3, 40, 1), nn.Conv2d(40, 40, 3, 2, 1, groups=40), nn.Conv2d(40, 24, 1)
+    )
+    x = torch.randn(3, 3, 231, 229)
+    compiled = mlirpipe.compile(model, (x,))
+    assert sum("prefetch_ahead" in kernel.schedule for kernel in compiled.kernels) >= 2
+    with poisoned():
+        assert_near(compiled(x), model(x), 1e-6)

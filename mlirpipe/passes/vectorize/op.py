@@ -36,6 +36,7 @@ def vectorize(
     peel: int | None = None,
     prefetch: bool = False,
     prefetch_epilogue: bool = False,
+    prefetch_ahead: int = 0,
 ) -> None:
     """Compute a tile of a parallel linalg op in registers, and store it into a new buffer.
 
@@ -46,8 +47,8 @@ def vectorize(
     loop of each reduction. That loop does `unroll` steps at a time. Reductions of at most
     `write_out` terms get no loop. The first and last tile along dim `peel` get their own code,
     which settles at compile time what padding they meet. While a reduction runs, `prefetch`
-    fetches the next panel of packed weights, and `prefetch_epilogue` what the tile reads and
-    writes after it.
+    fetches the next panel of packed weights, `prefetch_epilogue` what the tile reads and writes
+    after it, and `prefetch_ahead` what lies that many bytes further on in its largest operand.
     """
     with blaming(op):
         tile = Tile(op)
@@ -55,7 +56,7 @@ def vectorize(
             raise UnreadableError(f"{op.result.type} is too large for registers: tile it first")
     tile.allocate()
     steps = 1 if along_reduction else unroll
-    emitter = PrefetchingEmitter(steps, list(tile.loops)) if prefetch else RegisterEmitter(steps)
+    emitter = PrefetchingEmitter(steps, list(tile.loops), prefetch, prefetch_ahead)
     tile.bind_loops(emitter)
     by_width = {width: Lane(width) for width in range(1, lanes + 1)}
 

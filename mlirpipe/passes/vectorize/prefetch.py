@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from torch_mlir.dialects import memref
 
 from mlirpipe.passes.graph import index as ix
+from mlirpipe.passes.graph import scalar
 from mlirpipe.passes.graph.dtypes import BYTES
 from mlirpipe.passes.graph.emitter import lane_of
-from mlirpipe.passes.graph.expr import Expr, Load, nodes, outer_nodes
+from mlirpipe.passes.graph.expr import AxisValues, Expr, Load, nodes, outer_nodes
 from mlirpipe.passes.graph.index import Axis, Index
 from mlirpipe.passes.graph.structure import extent
 from mlirpipe.passes.graph.tensor import Tensor
@@ -17,23 +18,44 @@ from mlirpipe.passes.vectorize.registers import RegisterEmitter
 _CACHE_LINE = 64
 _INTO_L1, _INTO_L2 = 3, 2
 
+_Access = tuple[Tensor, Index]
+
 
 class PrefetchingEmitter(RegisterEmitter):
-    """A panel is read once for each tile of rows, and only the first pass waits for memory.
-
-    So each pass fetches its share of the panel that follows it in memory.
-    """
-
-    def __init__(self, unroll: int, tile_loops: Sequence[Axis]) -> None:
+    def __init__(self, unroll: int, tile_loops: Sequence[Axis], panels: bool, ahead: int) -> None:
         super().__init__(unroll)
         self.tile_loops = [axis for axis in tile_loops if axis.extent > 1]
+        self.fetches_panels, self.bytes_ahead = panels, ahead
 
-    def before_step(self, over: Sequence[Axis], updates: Sequence[Expr]) -> None:
-        loads = [n for n in nodes(updates) if isinstance(n, Load) and lane_of(n.axes)]
-        for load in {load.tensor: load for load in reversed(loads)}.values():
-            self._fetch_next_panel(load, [axis for axis in over if axis.extent > 1])
+    def before_steps(
+        self, over: Sequence[Axis], updates: Sequence[Expr], points: Sequence[AxisValues]
+    ) -> None:
+        if self.fetches_panels:
+            first = nodes(scalar.rewrite(update, points[0]) for update in updates)
+            loads = [node for node in first if isinstance(node, Load) and lane_of(node.axes)]
+            for load in {load.tensor: load for load in reversed(loads)}.values():
+                self._fetch_next_panel(load, [axis for axis in over if axis.extent > 1])
+        if self.bytes_ahead:
+            loads = [node for node in nodes(updates) if isinstance(node, Load)]
+            self._fetch_ahead(loads, points)
+
+    def _fetch_ahead(self, loads: list[Load], points: Sequence[AxisValues]) -> None:
+        """Tiles pass through the largest operand in order, but read each piece out of order.
+
+        The processor's own prefetcher cannot follow that. A prefetch past the end does no harm.
+        """
+        largest = max((load.tensor for load in loads), key=lambda t: t.nbytes, default=None)
+        streamed = [load for load in loads if load.tensor is largest and not load.children]
+        reads = [(x.tensor, x.address.substitute(point)) for x in streamed for point in points]
+        for tensor, start in _cache_lines(reads):
+            at = self.index(start + self.bytes_ahead // BYTES[tensor.dtype])
+            memref.prefetch(self.buffer(tensor), [at], False, _INTO_L2, True)
 
     def _fetch_next_panel(self, load: Load, over: list[Axis]) -> None:
+        """A panel is read once for each tile of rows, and only the first pass waits for memory.
+
+        So each pass fetches its share of the panel that follows it in memory.
+        """
         address = load.address
         stride = address.stride(over[-1]) if over else None
         if not stride or address.stride(over[0]) != stride * extent(over[1:]):
@@ -60,12 +82,20 @@ def fetch_epilogue(
     """One prefetch for each cache line that a tile stores to, or loads after its reductions."""
     loads = [node for node in outer_nodes(elements) if isinstance(node, Load)]
     large = [(load.tensor, load.address) for load in loads if load.tensor.size >= destination.size]
-    lines = {}
-    for tensor, address in [*large, *((destination, address) for address in addresses)]:
-        lane = lane_of(address.axes)
-        if lane and address.is_linear:
-            start = at_lane(address, lane, 0)
-            line = start.offset * BYTES[tensor.dtype] // _CACHE_LINE
-            lines[tensor, start - start.offset, line] = start
-    for (tensor, _, _), start in lines.items():
+    accesses = [*large, *((destination, address) for address in addresses)]
+    vectors = [
+        (t, address) for t, address in accesses if lane_of(address.axes) and address.is_linear
+    ]
+    for tensor, start in _cache_lines(vectors):
         memref.prefetch(emitter.buffer(tensor), [emitter.index(start)], False, _INTO_L1, True)
+
+
+def _cache_lines(accesses: list[_Access]) -> list[_Access]:
+    """One element in each line, as far as the addresses tell."""
+    lines = {}
+    for tensor, address in accesses:
+        lane = lane_of(address.axes)
+        start = at_lane(address, lane, 0) if lane else address
+        line = start.offset * BYTES[tensor.dtype] // _CACHE_LINE
+        lines[tensor, start - start.offset, line] = tensor, start
+    return list(lines.values())

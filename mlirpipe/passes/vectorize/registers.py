@@ -75,8 +75,13 @@ class RegisterEmitter(MemoryEmitter):
         for reduction in horizontal:
             self.known[reduction] = self._reduce_lanes(reduction)
 
-    def before_step(self, over: Sequence[Axis], updates: Sequence[Expr]) -> None:
-        """A hook, called at the top of each innermost loop. The axes `over` are bound by then."""
+    def before_steps(
+        self, over: Sequence[Axis], updates: Sequence[Expr], points: Sequence[AxisValues]
+    ) -> None:
+        """A hook at the top of each innermost loop, which does the `updates` at each of `points`.
+
+        The axes `over` are bound by then.
+        """
 
     def _reduce_lanes(self, reduction: Reduce) -> ir.Value:
         assert reduction.combining and isinstance(reduction.over[0], Lane)
@@ -124,8 +129,7 @@ class RegisterEmitter(MemoryEmitter):
         points = [{axis: counter.index * factor + copy} for copy in range(factor)]
 
         def steps(carried: Values) -> Values:
-            first = [scalar.rewrite(update, points[0]) for update in unguarded.updates]
-            self.before_step([*fold.over[:-1], counter], first)
+            self.before_steps([*fold.over[:-1], counter], unguarded.updates, points)
             return self._steps(unguarded, points, carried)
 
         values = self._loop(counter, ix.constant(0), start // factor, values, steps)
