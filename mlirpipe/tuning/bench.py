@@ -83,16 +83,16 @@ class Bench:
         rig = _Rig(self, built, self.arguments)
         if isinstance(checked := self._check(rig), Fault):
             return checked
-        defaults: list[float] = []
+        times: dict[_Rig, list[float]] = {self.default: [], rig: []}
         ratios: list[float] = []
         started = time.perf_counter()
         while _needs_another_round(ratios, time.perf_counter() - started):
-            turn = (self.default, rig) if len(ratios) % 2 else (rig, self.default)
-            seconds = {each: each.time() for each in turn}
-            defaults.append(seconds[self.default])
-            ratios.append(seconds[rig] / seconds[self.default])
-        default = statistics.median(defaults)
-        ratio = statistics.median(ratios)
+            for each in (self.default, rig) if len(ratios) % 2 else (rig, self.default):
+                times[each].append(each.time())
+            ratios.append(times[rig][-1] / times[self.default][-1])
+        default = statistics.median(times[self.default])
+        # On a busy machine, stalls of the default alone can make a median look like a gain.
+        ratio = max(statistics.median(ratios), min(times[rig]) / min(times[self.default]))
         return Timing(ratio * default, default, checked)
 
     def _check(self, rig: "_Rig") -> Checked | Fault:
