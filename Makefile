@@ -5,12 +5,13 @@ VENV ?= .venv
 WORKERS ?= 2
 
 BIN := $(VENV)/bin
-DEMO := examples/models.py:classifier --database build/demo.db
+DEMO := examples/models.py:classifier
 
 .PHONY: demo test lint clean
 
+demo: export MLIRPIPE_CACHE_DIR := build/demo-cache
 demo: $(VENV)/installed-cuda
-	@mkdir -p build && rm -f build/demo.db*
+	@rm -rf build/demo-cache && mkdir -p build
 	@printf '\n== Compile a small image classifier, check it, and time it beside eager PyTorch\n\n'
 	$(BIN)/mlirpipe run $(DEMO)
 	@printf '\n== Tune its kernels\n\n'

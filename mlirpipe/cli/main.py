@@ -29,7 +29,9 @@ def main(words: Sequence[str] | None = None) -> int:
     words = sys.argv[1:] if words is None else words
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_: _complain("warning", message)
+            warnings.showwarning = lambda message, *_: _complain(
+                "warning", str(message).removeprefix("mlirpipe: ")
+            )
             arguments = _parser(words).parse_args(words)
             status = arguments.run_command(arguments)
         sys.stdout.flush()
