@@ -24,22 +24,17 @@ import torch
 import mlirpipe
 
 
-def _inductor(case: models.Case, folder: Path) -> object:
-    return peers.inductor(case, folder)()
+def _inductor(case: models.Case, folder: Path) -> Callable:
+    run = peers.inductor(case, folder)
+    return lambda *_: run()
 
 
-def _compile(case: models.Case, folder: Path) -> object:
-    return peers.ours(case, folder)()
+def _compile(case: models.Case, _folder: Path) -> Callable:
+    return mlirpipe.compile(case.model, case.args, fallback=False)
 
 
-def _save(case: models.Case, folder: Path) -> object:
-    compiled = mlirpipe.compile(case.model, case.args)
-    compiled.save(folder / "model.mlp")
-    return compiled(*case.args)
-
-
-def _load(case: models.Case, folder: Path) -> object:
-    return mlirpipe.load(folder / "model.mlp")(*case.args)
+def _load(_case: models.Case, folder: Path) -> Callable:
+    return mlirpipe.load(folder / "model.mlp")
 
 
 @torch.no_grad()
@@ -50,8 +45,11 @@ def _timed(work: Callable, name: str, layers: int | None, folder: Path) -> float
     torch.set_num_threads(peers.THREADS)
     case = models.build(name, layers=layers)
     start = time.perf_counter()
-    result = work(case, folder)
+    ready = work(case, folder)
+    result = ready(*case.args)
     seconds = time.perf_counter() - start
+    if work is _compile and layers is None and not (folder / "model.mlp").exists():
+        ready.save(folder / "model.mlp")
     if not (error := timing.largest_error(result, case.model(*case.args))) <= timing.ERROR_LIMIT:
         raise SystemExit(f"{name} is off by {error:.1e}")
     return seconds
@@ -67,8 +65,8 @@ def cold() -> publishing.Table:
     table = publishing.Table("cold", header)
     for name in models.NAMES:
         with tempfile.TemporaryDirectory() as folder:
-            works = _inductor, _compile, _compile, _save, _load
-            theirs, ours, warm, _, loaded = (in_new_process(work, name, folder) for work in works)
+            works = _inductor, _compile, _compile, _load
+            theirs, ours, warm, loaded = (in_new_process(work, name, folder) for work in works)
         cells = (
             f"{theirs:.1f}",
             f"{ours:.1f}",

@@ -6,6 +6,7 @@ from a daemonic process, which a Dask worker is.
 
 import contextlib
 import ctypes
+import gc
 import os
 import signal
 import socket
@@ -61,6 +62,7 @@ class ForkServer:
 
 def serve(work: Callable[[Connection], None]) -> None:
     control = socket.socket(fileno=0)
+    gc.freeze()  # Or each collection in a worker would scan, and so copy, all of torch's objects.
     while True:
         request, descriptors, _, _ = socket.recv_fds(control, _WORD, 2)
         if not request:

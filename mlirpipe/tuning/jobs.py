@@ -23,7 +23,7 @@ from mlirpipe.tuning.bench import Bench, Checked, Timing, Workload
 from mlirpipe.tuning.faults import Fault
 from mlirpipe.tuning.space import Proposals, Space, Walk, Wish
 
-_BENCHES_KEPT = 8
+_BENCHES_KEPT = 12
 
 
 @dataclass(frozen=True)
