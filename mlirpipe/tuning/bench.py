@@ -23,13 +23,14 @@ from mlirpipe.tuning import faults, values
 from mlirpipe.tuning.faults import Fault
 
 _ROUNDS = 3
-_CLOSE_ROUNDS = 9
+_CLOSE_ROUNDS = 31
 """For a candidate that may be better than the default, if `_CLOSE_SECONDS` allow."""
-_CLOSE_SECONDS = 0.12
-_CLOSE, _HOPELESS = 1.02, 2.0
+_CLOSE_SECONDS = 0.25
+_DOUBT, _HOPELESS = 0.08, 2.0
 _PASS_SECONDS = 1e-3
 _MOST_STEPS = 8
 _MOST_COPIED_BYTES = 64 << 20
+_NEARLY_ALL = 0.8
 _LOOSEST = 0.05
 """The default's own rounding may loosen the tolerance, but an error above this is no rounding."""
 
@@ -136,7 +137,8 @@ class Bench:
 def _needs_another_round(ratios: Sequence[float], elapsed: float) -> bool:
     if len(ratios) < _ROUNDS:
         return len(ratios) < 2 or min(ratios) < _HOPELESS
-    is_close = statistics.median(ratios) < _CLOSE
+    # The more rounds it has had, the less benefit of the doubt it gets.
+    is_close = statistics.median(ratios) < 1 + _DOUBT / len(ratios)
     return is_close and len(ratios) < _CLOSE_ROUNDS and elapsed < _CLOSE_SECONDS
 
 
@@ -189,7 +191,7 @@ class _Rig:
         cold_bytes = sum(inputs[position].nbytes for position in cold)
         steps = min(math.ceil(_PASS_SECONDS / workload.seconds), _MOST_STEPS)
         # Weights that fill the caches by themselves are as cold as they can be.
-        if cold_bytes >= workload.bytes_between_calls / 2:
+        if cold_bytes >= _NEARLY_ALL * workload.bytes_between_calls:
             cold = []
         elif cold:
             steps = max(1, min(steps, _MOST_COPIED_BYTES // cold_bytes))

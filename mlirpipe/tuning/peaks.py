@@ -29,7 +29,7 @@ _UNDISTURBED = 0.7
 
 
 def peaks_of(target: Target) -> Peaks:
-    """A CPU's are measured once, on torch's number of threads. A GPU's are its data sheet's."""
+    """A GPU's data sheet, or the best that this CPU has shown on torch's number of threads."""
     return target.data_sheet or _of_cpu(target, torch.get_num_threads())
 
 
@@ -37,10 +37,16 @@ def peaks_of(target: Target) -> Peaks:
 def _of_cpu(target: Target, threads: int) -> Peaks:
     machine = repr([_FORMAT, target.hardware, target.features, threads])
     path = cache_folder() / "peaks" / f"{hashlib.sha256(machine.encode()).hexdigest()}.json"
-    with contextlib.suppress(OSError, ValueError, TypeError):
-        return Peaks(**json.loads(path.read_bytes()))
-    peaks, is_undisturbed = _measure(target, threads)
-    if is_undisturbed:
+    try:
+        peaks = Peaks(**json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError):
+        peaks, is_news = _measure(target, threads)
+    else:
+        # The clock may have been slower then, and a low roof would end the search too soon.
+        rate = _flop_rate(target, threads)
+        if is_news := rate > peaks.flops_per_second:
+            peaks = dataclasses.replace(peaks, flops_per_second=rate, half_flops_per_second=rate)
+    if is_news:
         _keep(peaks, path)
     return peaks
 
@@ -55,13 +61,12 @@ def _measure(target: Target, threads: int) -> tuple[Peaks, bool]:
     features, cache_bytes = target.features, _last_cache_bytes()
     memory = allocate(min(max(8 * cache_bytes, 2 * threads * _PIECE), _MOST_BYTES)).zero_()
     pieces = memory[: len(memory) - len(memory) % (threads * _PIECE)].split(threads * _PIECE)
-    multiplying, flops = peak_kernels.multiply_adds(features)
     streaming, streamed = peak_kernels.reads(features, _PIECE, 1)
     rereading, reread = peak_kernels.reads(features, _FITS_L2, 64)
 
     def rates(cores: int) -> tuple[float, float]:
-        flop_rate = cores * flops / _quick(target, multiplying, pieces[:1], 200)
-        return flop_rate, cores * reread / _quick(target, rereading, pieces[:1], 200)
+        cache_rate = cores * reread / _quick(target, rereading, pieces[:1], 200)
+        return _flop_rate(target, cores), cache_rate
 
     memory_rate = threads * streamed / _quick(target, streaming, pieces, 4)
     flop_rate, cache_rate = rates(threads)
@@ -75,6 +80,12 @@ def _measure(target: Target, threads: int) -> tuple[Peaks, bool]:
     if not is_undisturbed:
         flop_rate, cache_rate = alone
     return Peaks(flop_rate, flop_rate, memory_rate, cache_rate, cache_bytes, True), is_undisturbed
+
+
+def _flop_rate(target: Target, cores: int) -> float:
+    multiplying, flops = peak_kernels.multiply_adds(target.features)
+    memory = allocate(torch.get_num_threads() * _PIECE).zero_()
+    return cores * flops / _quick(target, multiplying, [memory], 200)
 
 
 def _last_cache_bytes() -> int:

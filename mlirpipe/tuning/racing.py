@@ -1,5 +1,6 @@
 """The last word before a record is adopted: races inside the whole model, on its own inputs."""
 
+import math
 import statistics
 import time
 from collections.abc import Mapping, Sequence
@@ -11,10 +12,12 @@ from mlirpipe.tuning import values
 from mlirpipe.tuning.subject import Lineup, Subject
 from mlirpipe.tuning.task import WORTHWHILE, Entrant, Task
 
-_FEWEST_ROUNDS, _USUAL_ROUNDS, _MOST_ROUNDS = 4, 16, 32
+_FEWEST_ROUNDS, _USUAL_ROUNDS, _MOST_ROUNDS = 4, 16, 256
+_LONGEST_RACE_SECONDS = 30
+_RACING_SHARE = 0.15
+"""Of the budget, if the rounds can use it: gains of a few percent take many to show."""
 _FINALISTS_SHARE = 0.65
 """Of the time that is left. The rest is for the race of the winners against the untuned model."""
-_WINS_NEEDED = 0.7
 _DRIFT = 0.1
 """The share of a kernel's tolerance by which the model's results may typically move."""
 _WRONG = 0.05
@@ -32,12 +35,13 @@ class Verdict:
     remark: str = ""
 
 
-def seconds_needed(subject: Subject, tasks: Sequence[Task]) -> float:
+def seconds_needed(subject: Subject, tasks: Sequence[Task], budget: float) -> float:
     rivals = max(len(_rivals(task)) for task in tasks)
     if not rivals:
         return 0.0
-    runs = _USUAL_ROUNDS * (rivals + 3)
-    return (rivals + 1) * subject.link_seconds / 2 + runs * _model_seconds(tasks)
+    a_round = (rivals + 3) * _model_seconds(tasks)
+    ample = min(2 * _MOST_ROUNDS * a_round, _RACING_SHARE * budget, 2 * _LONGEST_RACE_SECONDS)
+    return (rivals + 1) * subject.link_seconds / 2 + max(_USUAL_ROUNDS * a_round, ample)
 
 
 def judge(subject: Subject, tasks: Sequence[Task], deadline: float, cache_bytes: int) -> Verdict:
@@ -91,8 +95,9 @@ class _Race:
             remark = f"{len(lossy)} faster schedules were left out, as they moved the results"
             drift, _ = self._drift(tuned)
         before, after = self._time([self._untuned, tuned], deadline)
-        totals = [[sum(run.values()) for run in runs] for runs in (before, after)]
-        untuned_seconds, ratio = statistics.median(totals[0]), _ratio(totals[1], totals[0])
+        untuned_seconds = statistics.median(sum(run.values()) for run in before)
+        changed = {task.key.kernel for task, each in picks.items() if each is not task.default}
+        ratio = _ratio_of_models(changed, before, after)
         if drift > max(limit, _WRONG):
             remark = "nothing was adopted: the tuned model's results differ from the untuned one's"
             return Verdict({}, untuned_seconds, untuned_seconds, remark)
@@ -116,9 +121,11 @@ class _Race:
     def _time(self, lineups: Sequence[Lineup], deadline: float) -> list[_Times]:
         times: list[_Times] = [[] for _ in lineups]
         turns, round_seconds = list(zip(lineups, times, strict=True)), 0.0
+        enough = min(deadline, time.monotonic() + _LONGEST_RACE_SECONDS)
         for number in range(_MOST_ROUNDS):
             started = time.monotonic()
-            if number >= _FEWEST_ROUNDS and started + round_seconds > deadline:
+            is_late = started + round_seconds > (deadline if number < _USUAL_ROUNDS else enough)
+            if number >= _FEWEST_ROUNDS and is_late:
                 break
             for lineup, runs in turns:
                 if self._fits_cache or not number:
@@ -159,10 +166,27 @@ def _confirmed(task: Task, entrant: Entrant, before: _Times, after: _Times) -> E
     return replace(entrant, ratio=ratio) if ratio < 1 else task.default
 
 
+def _ratio_of_models(changed: set[str], before: _Times, after: _Times) -> float:
+    """The noise of the other kernels would hide a small gain, so they count only if they lose in
+    most rounds, as they do when a changed kernel leaves the caches worse for them."""
+    own, others = [], []
+    for untuned, tuned in zip(before, after, strict=True):
+        losses = {key: (tuned[key] - untuned[key]) / sum(untuned.values()) for key in untuned}
+        own.append(sum(losses[key] for key in changed))
+        others.append(sum(losses.values()) - own[-1])
+    surely = sorted(others)[int(len(others) * (1 - _wins_needed(len(others))))]
+    return 1 + statistics.median(own) + max(0.0, surely)
+
+
+def _wins_needed(rounds: int) -> float:
+    """A share of the rounds. Of many, it is two standard deviations above an even race."""
+    return min(0.7, 0.5 + 1 / math.sqrt(rounds))
+
+
 def _ratio(times: Sequence[float], others: Sequence[float]) -> float:
     return statistics.median(mine / other for mine, other in zip(times, others, strict=True))
 
 
 def _beats(times: Sequence[float], others: Sequence[float]) -> bool:
     wins = statistics.mean(mine < other for mine, other in zip(times, others, strict=True))
-    return wins >= _WINS_NEEDED and _ratio(times, others) < WORTHWHILE
+    return wins >= _wins_needed(len(times)) and _ratio(times, others) < WORTHWHILE

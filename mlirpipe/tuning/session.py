@@ -209,7 +209,7 @@ class _Session:
             checks = [_emulation_seconds(task) for task in self.tasks if task.finalists]
             needed = max([sum(checks) / self.workers.slots, *checks]) if checks else 0.0
         else:
-            needed = racing.seconds_needed(self.subject, self.tasks)
+            needed = racing.seconds_needed(self.subject, self.tasks, self.deadline - self.started)
         return self.deadline - min(needed, _LAST_WORD_SHARE * (self.deadline - self.started))
 
     def _propose(self, shares: Mapping[Task, int]) -> list[tuple[Task, Trace]]:
