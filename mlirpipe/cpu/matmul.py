@@ -118,7 +118,7 @@ class Matmul:
         tile.sizes[stage.axes[-1]] = vectors * tile.lanes * panels
         depth = merge_reduction_axes(outer_reductions([stage.body])[0]).over[-1].extent
         unroll = depth if depth <= 9 else 8 if depth >= 128 else 4
-        if rows and (apart := self.inputs.address.stride(rows[-1]) or depth) < depth:
+        if rows and (apart := abs(self.inputs.address.stride(rows[-1]) or depth)) < depth:
             # Steps that read the same input for different rows would hold it in a register.
             unroll = max(n for n in range(1, min(unroll, apart) + 1) if depth % n == 0)
         tile.options["unroll"] = s.knob(f"{stage.name}.unroll", [1, 2, 4, 8], unroll)

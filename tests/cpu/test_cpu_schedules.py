@@ -119,3 +119,10 @@ def test_operands_that_overflow_the_cache_are_fetched_ahead():
     assert sum("prefetch_ahead" in kernel.schedule for kernel in compiled.kernels) >= 2
     with poisoned():
         assert_near(compiled(x), model(x), 1e-6)
+
+
+def test_a_matmul_reads_its_rows_backwards():
+    layer, x = nn.Linear(40, 33), torch.randn(21, 40)
+    compiled = mlirpipe.compile(lambda x: layer(x.flip(0)), (x,), fallback=False)
+    with poisoned():
+        assert_near(compiled(x), layer(x.flip(0)), 1e-6)
