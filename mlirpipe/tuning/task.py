@@ -75,7 +75,9 @@ class Task:
             return ALL_FAILED
         if self.space.is_spent:
             return SPACE_SPENT if self.trials else NO_CHOICES
-        if (self.share_of_roofline(self.best_ratio) or 0) >= _NEAR:
+        # One timing may be luck, so the best trial does not count until another comes close.
+        runner_up = sorted([1.0, 1.0, *(trial.ratio for trial in self.trials)])[1]
+        if (self.share_of_roofline(min(runner_up, self.incumbent.ratio)) or 0) >= _NEAR:
             return NEAR_ROOFLINE
         return TUNING if self.trials else WAITING
 

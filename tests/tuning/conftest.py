@@ -1,9 +1,10 @@
+import math
 import tempfile
 
 import pytest
 import torch
 
-from mlirpipe.tuning import sandbox
+from mlirpipe.tuning import sandbox, task
 
 
 @pytest.fixture(autouse=True, scope="package")
@@ -19,6 +20,12 @@ def _own_machine(tmp_path_factory):
         yield
         torch.set_num_threads(threads)
         sandbox.children.retire()
+
+
+@pytest.fixture(autouse=True)
+def _no_stop_at_the_roofline(monkeypatch):
+    """Or the number of trials would hang on how fast this machine happens to be."""
+    monkeypatch.setattr(task, "_NEAR", math.inf)
 
 
 @pytest.fixture

@@ -94,7 +94,18 @@ def test_a_seed_makes_the_proposals_repeatable(kind):
     assert proposals(1) == proposals(1) != proposals(2)
 
 
-def test_trials_go_where_there_is_most_to_gain():
+def test_one_lucky_timing_does_not_end_a_search(monkeypatch):
+    monkeypatch.undo()
+    task, statuses = new_task(roofline=0.8), []
+    traces = task.space.propose([None] * 3, random.Random(0), five_knobs).feasible
+    for trace, seconds in zip(traces, (0.81, 1.1, 0.812), strict=True):
+        task.tell(trace, Timing(seconds, 1.0))
+        statuses.append(task.status)
+    assert statuses == ["tuning", "tuning", "near roofline"]
+
+
+def test_trials_go_where_there_is_most_to_gain(monkeypatch):
+    monkeypatch.undo()
     plain, frequent, tight = new_task(), new_task(calls=4), new_task(roofline=0.9)
     unknown, done = new_task(roofline=None), new_task(roofline=0.97, calls=100)
     shares = share_out([plain, frequent, tight, unknown, done], 402, by_headroom)
