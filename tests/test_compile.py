@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy
 import pytest
 import torch
-from eager import assert_same, check
+from eager import assert_same, check, tensors_in
 from torch import nn
 from torch.export import Dim
 
@@ -300,3 +300,26 @@ def test_an_index_out_of_range_is_an_error(index):
     with pytest.raises(IndexError, match="embedding of 10 rows"):
         compiled(torch.tensor([0, index]))
     assert compiled(torch.tensor([0, 1])).isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("finish", "instructions"),
+    [
+        (lambda y: y.flatten(1), 1),
+        (lambda y: y.view(6, 5).unsqueeze(0).unflatten(1, (3, 2)), 1),
+        (lambda y: (y, y.flatten()), 2),
+        (lambda y: (y.flatten(), y.view(6, 5)), 3),
+        (lambda y: y.mT.unsqueeze(0), 3),
+    ],
+    ids=["one", "several", "with its source", "two of one source", "transposed"],
+)
+def test_a_result_is_written_in_the_shape_that_it_is_returned_in(finish, instructions):
+    def model(x):
+        return finish(x.exp())
+
+    x = torch.randn(2, 3, 5)
+    compiled = check(model, x)
+    actual, expected = tensors_in(compiled(x)), tensors_in(model(x))
+    assert len(compiled._first.program.instructions) == instructions
+    assert [tensor.stride() for tensor in actual] == [tensor.stride() for tensor in expected]
+    assert len({tensor.data_ptr() for tensor in actual}) == 1

@@ -17,6 +17,7 @@ from mlirpipe.import_.constants import Constants, Snapshot
 from mlirpipe.import_.delegation import READS_LAYOUT, Delegation
 from mlirpipe.import_.graph import Body, Graph, is_item, origin, spec, weight
 from mlirpipe.import_.partition import Partition, Stage, is_empty
+from mlirpipe.import_.reshapes import absorb_reshapes
 from mlirpipe.import_.scopes import op_name
 from mlirpipe.import_.subgraph import Subgraph, lower_subgraph, memory_order
 from mlirpipe.passes.diagnostics import PassError
@@ -77,12 +78,17 @@ class _Builder:
         outputs = tuple(self._output(item) for item in graph.outputs)
         for target, value in graph.writes.items():
             self._append(aten.copy_.default, (self._operand(target), self._operand(value)))
+        views = {
+            number: _buffer(number, spec(node))
+            for node, number in self._registers.items()
+            if node in partition.views and isinstance(spec(node), TensorSpec)
+        }
         return Program(
             inputs=tuple(
                 spec(n) if isinstance(spec(n), TensorSpec) else None for n in graph.inputs
             ),
             constants=self._stored,
-            instructions=tuple(self._instructions),
+            instructions=absorb_reshapes(self._instructions, outputs, views),
             outputs=outputs,
             summary=self._summary(partition),
             written_inputs=tuple(i for i, node in enumerate(graph.inputs) if node in graph.writes),

@@ -68,7 +68,7 @@ class _Frame:
         self.pointers = np.zeros(sum(len(step.slots) + 1 for step in plan.steps), np.int64)
         most = max((kernel.thread_scratch_bytes for kernel in plan.kernels.values()), default=0)
         self.scratch_stride, self.threads = -(-most // _PAGE) * _PAGE, 0
-        self.given: dict[str, tuple[list[int], list[int]]] = {"input": ([], []), "output": ([], [])}
+        self.given: dict[str, list[tuple[int, int]]] = {"input": [], "output": []}
         """Which pointers change with each call, and to which of the caller's tensors."""
         job, cell = [len(plan.steps), 0, self.scratch_stride, 0, 0], 0
         for number, step in enumerate(plan.steps):
@@ -79,23 +79,25 @@ class _Frame:
                 elif slot.space == "weight":
                     self.pointers[cell] = plan.weights[slot.position].data_ptr()
                 else:
-                    self.given[slot.space][0].append(cell)
-                    self.given[slot.space][1].append(slot.position)
+                    self.given[slot.space].append((cell, slot.position))
                 cell += 1
             self.pointers[cell] = self.status[number:].ctypes.data
             cell += 1
-        self.job = np.array(job, np.int64)
-        self.job_address = self.job.ctypes.data
+        words = np.array(job, np.int64)
+        self.job_address = words.ctypes.data
+        # A call finds the caches cold, and then numpy's indexing takes far longer than a view's.
+        self.job, self.cells = words.data, self.pointers.data
 
     def run(
         self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor], clock: int
     ) -> None:
-        for (cells, positions), tensors in zip(self.given.values(), (inputs, outputs), strict=True):
-            self.pointers[cells] = [tensors[position].data_ptr() for position in positions]
+        for space, tensors in (("input", inputs), ("output", outputs)):
+            for cell, position in self.given[space]:
+                self.cells[cell] = tensors[position].data_ptr()
         threads = torch.get_num_threads()
         if threads > self.threads:
             self._make_room_for(threads)
-        self.claims[:] = 0
+        self.claims[:] = bytes(len(self.claims))
         self.job[cpu_team.CLOCK] = clock
         cpu_team.job_runner()(self.job_address, threads)
         if self.has_checks and self.status.any():
@@ -105,6 +107,7 @@ class _Frame:
 
     def _make_room_for(self, threads: int) -> None:
         self.threads, self.scratch = threads, allocate(threads * self.scratch_stride)
-        self.claims = allocate(2 * threads * CLAIMS_PER_THREAD * 8).numpy()
+        claims = allocate(2 * threads * CLAIMS_PER_THREAD * 8)
+        self.claims = claims.numpy().data
         self.job[cpu_team.SCRATCH] = self.scratch.data_ptr()
-        self.job[cpu_team.CLAIMS] = self.claims.ctypes.data
+        self.job[cpu_team.CLAIMS] = claims.data_ptr()

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+from torch.fx.node import map_aggregate
 
 from mlirpipe.runtime.plan import Plan
 from mlirpipe.runtime.structure import Container, Structure, describe
@@ -36,6 +37,13 @@ class TensorSpec(NamedTuple):
 @dataclass(frozen=True)
 class Register:
     number: int
+
+
+def registers_in(arguments: Any) -> list[int]:
+    """The numbers of the registers among nested lists, tuples and dicts."""
+    leaves: list[Any] = []
+    map_aggregate(arguments, leaves.append)
+    return [leaf.number for leaf in leaves if isinstance(leaf, Register)]
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from mlirpipe.runtime.program import (
     Register,
     RunPlan,
     TensorSpec,
+    registers_in,
 )
 from mlirpipe.runtime.stepping import visible_to_profiler
 from mlirpipe.runtime.structure import Structure, flatten, refill, unflatten
@@ -178,9 +179,7 @@ def _last_reads(program: Program) -> list[list[int]]:
         if isinstance(item, RunPlan):
             numbers = [buffer.register for buffer in item.inputs + item.outputs]
         else:
-            arguments: list[Any] = []
-            map_aggregate((item.args, item.kwargs), arguments.append)
-            numbers = [item.result, *(arg.number for arg in arguments if isinstance(arg, Register))]
+            numbers = [item.result, *registers_in((item.args, item.kwargs))]
         last.update(dict.fromkeys(numbers, position))
     finished: list[list[int]] = [[] for _ in program.instructions]
     returned = {item.number for item in program.outputs if isinstance(item, Register)}
