@@ -1,4 +1,4 @@
-"""Makes ReLU and other clamps to a constant one instruction each."""
+"""Makes maxima and minima cheap: ReLU and other clamps to a constant take one instruction."""
 
 import math
 
@@ -22,6 +22,8 @@ def compare_with_limits(module: ir.OpView) -> None:
                 is_beyond = builder.compare("arith.cmpf", _IS_BEYOND[op.name], value, limit)
                 op.result.replace_all_uses_with(builder.select(is_beyond, limit, value))
             op.erase()
+        else:
+            op.attributes["fastmath"] = ir.Attribute.parse("#arith.fastmath<nsz>")
 
 
 def _is_a_number(value: ir.Value) -> bool:

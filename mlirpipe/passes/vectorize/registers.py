@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 from torch_mlir import ir
 from torch_mlir.dialects import scf
 
@@ -17,6 +18,7 @@ from mlirpipe.passes.graph.expr import (
     Apply,
     AxisValues,
     Expr,
+    Guard,
     Load,
     Reduce,
     identity,
@@ -24,7 +26,7 @@ from mlirpipe.passes.graph.expr import (
     outer_reductions,
 )
 from mlirpipe.passes.graph.index import Axis, Index
-from mlirpipe.passes.vectorize.memory import MemoryEmitter
+from mlirpipe.passes.vectorize.memory import MemoryEmitter, at_lane
 from mlirpipe.passes.vectorize.reductions import with_fma
 
 Values = list[ir.Value]
@@ -55,7 +57,28 @@ class RegisterEmitter(MemoryEmitter):
         if isinstance(expr, Reduce):
             self.prepare([expr])
             return self.known[expr]
+        if isinstance(expr, Guard) and (mask := self._narrow_mask(expr.index)):
+            return mask
         return super().emit(expr)
+
+    def _narrow_mask(self, index: Index) -> ir.Value | None:
+        """`index >= 0` in each lane, in 32 bits: a vector of indices takes two registers."""
+        lane, i32 = lane_of(index.axes), builder.element_type("i32")
+        stride = index.stride(lane) if lane else None
+        if (
+            lane is None
+            or stride is None
+            or max(map(abs, (*index.bounds, index.offset))) >= 1 << 29
+        ):
+            return None
+        first = at_lane(index, lane, 0)
+        varying = builder.create("arith.index_cast", i32, [self.index(first - first.offset)])
+        wide = ir.VectorType.get([lane.extent], i32)
+        least = (-first.offset - stride * np.arange(lane.extent)).astype(np.int32)
+        limits = builder.create(
+            "arith.constant", wide, value=ir.DenseElementsAttr.get(least, type=wide)
+        )
+        return builder.compare("arith.cmpi", scalar.SGE, self.spread(varying, lane), limits)
 
     def prepare(self, elements: Sequence[Expr]) -> None:
         """Do the work that `elements` can share: transposing loads, and reductions."""
@@ -90,6 +113,9 @@ class RegisterEmitter(MemoryEmitter):
         attributes = {"kind": ir.Attribute.parse(f"#vector.kind<{_VECTOR_KINDS.get(name, name)}>")}
         if name in ("addf", "mulf"):
             attributes["fastmath"] = ir.Attribute.parse("#arith.fastmath<reassoc>")
+        if name in ("maximumf", "minimumf"):
+            # Ordering the two zeros is slow, and eager does not do it.
+            attributes["fastmath"] = ir.Attribute.parse("#arith.fastmath<nsz>")
         operands = [self.vector(term, reduction.over[0]), self.value(reduction.inits[0])]
         with self.location(reduction.origin):
             return builder.create("vector.reduction", operands[1].type, operands, **attributes)
