@@ -23,6 +23,11 @@ _ROWS_WORTH_TRANSPOSING, _ROWS_WORTH_COPYING = 8, 32
 _ROWS_IN_A_BLOCK = 256
 
 
+def usual_vectors(machine: Machine) -> int:
+    """In a row of the register tile. That leaves room for six rows."""
+    return machine.registers // 8
+
+
 def wants_packing(stage: Computed, machine: Machine) -> bool:
     weights = [load for _, load in operands.reused_operands(stage)]
     if not weights or tiles.is_too_narrow(stage, machine):
@@ -85,11 +90,23 @@ class Matmul:
     def has_large_weights(self) -> bool:
         return self.weight_bytes > self.machine.l2_bytes // 2
 
+    @property
+    def has_constant_weights(self) -> bool:
+        return all(load.tensor.is_constant for load in self.weights)
+
+    def choose_packing(self, s: Schedule) -> bool:
+        """It is a choice where it must be done in every call, and vectors can do without it."""
+        packs, last = wants_packing(self.stage, self.machine), self.stage.axes[-1]
+        is_contiguous = all(load.address.stride(last) == 1 for load in self.weights)
+        if packs and is_contiguous and not self.has_constant_weights:
+            return bool(s.knob(f"{self.stage.name}.pack", [0, 1], 1))
+        return packs
+
     def choose_vectors(self, s: Schedule) -> int:
         """How many make a row of the tile. Rows have no say, so all shapes share the weights."""
         sums, registers = len(self.weights), self.machine.registers
         needed = -(-self.stage.shape[-1] // tiles.lanes_for(self.stage, self.machine))
-        usual = max(1, registers // 8 // sums)
+        usual = max(1, usual_vectors(self.machine) // sums)
         default = needed if needed <= usual + 1 and sums == 1 else min(usual, needed)
         if usual > 3 and needed % usual and needed % 3 == 0:
             default = 3  # It is as fast, and leaves no narrow last panel.
@@ -144,16 +161,12 @@ class MatmulSchedule:
     def __init__(self, s: Schedule, matmul: Matmul) -> None:
         self.s, self.matmul, stage = s, matmul, matmul.stage
         self.tile = matmul.choose_tile(s, vectors := matmul.choose_vectors(s), {})
-        is_constant = all(load.tensor.is_constant for load in matmul.weights)
-        packs = wants_packing(stage, matmul.machine)
+        packs = matmul.choose_packing(s)
         self.packs_by_panel = False
         """Whether each thread copies a panel of weights just before it uses it."""
-        if packs and not is_constant:
-            if all(load.address.stride(stage.axes[-1]) == 1 for load in matmul.weights):
-                packs = bool(s.knob(f"{stage.name}.pack", [0, 1], 1))
-            self.packs_by_panel = packs and bool(
-                s.knob(f"{stage.name}.fuse_packing", [0, 1], matmul.has_large_weights)
-            )
+        if packs and not matmul.has_constant_weights:
+            name = f"{stage.name}.fuse_packing"
+            self.packs_by_panel = bool(s.knob(name, [0, 1], matmul.has_large_weights))
         width = 0 if self.packs_by_panel else vectors * self.tile.lanes
         self.copies = pack(s, stage, width) if packs else []
         if matmul.rows:
@@ -161,7 +174,7 @@ class MatmulSchedule:
             self._offer("prefetch_epilogue", overflows)
         if matmul.rows and not matmul.has_large_weights:
             self.tile.offer_to_fetch_ahead(s, matmul.inputs.tensor, matmul.machine)
-        if matmul.rows and packs and is_constant:
+        if matmul.rows and packs and matmul.has_constant_weights:
             self._offer("prefetch", matmul.has_large_weights)
 
     def _offer(self, option: str, default: bool) -> None:

@@ -28,7 +28,7 @@ def _tiles(s: Schedule, stage: Computed, machine: Machine, extents: Extents) -> 
     if product is None:
         return [tiles.plain_tile(s, stage, machine, extents)]
     tile = product.choose_tile(s, product.choose_vectors(s), extents)
-    copies = matmul.pack(s, stage, width=0) if matmul.wants_packing(stage, machine) else []
+    copies = matmul.pack(s, stage, width=0) if product.choose_packing(s) else []
     return [*(tiles.plain_tile(s, copy, machine, {}) for copy in copies), tile]
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from mlirpipe.cpu import matmul, tiles
+from mlirpipe.cpu import matmul, threads, tiles
 from mlirpipe.cpu.machine import NATIVE, Machine, machine_named
 from mlirpipe.cpu.matmul import Matmul, MatmulSchedule
 from mlirpipe.cpu.rows import by_rows
@@ -32,6 +32,8 @@ def cpu_schedule(s: Schedule, cpu: str = NATIVE) -> None:
         _winograd(s, machine, size)
     else:
         _directly(s, machine)
+    chunks = s.knob("chunks", [4, 10, 64], threads.USUAL_CHUNKS)
+    s.apply("split_work", s.function, chunks=chunks)
     s.clean_up()
 
 
@@ -74,7 +76,7 @@ def _choose_winograd(s: Schedule, conv: winograd.Convolution) -> int:
 
 
 def _winograd(s: Schedule, machine: Machine, size: int) -> None:
-    tile_width = machine.registers // 8 * machine.vector_bytes // 4
+    tile_width = matmul.usual_vectors(machine) * machine.vector_bytes // 4
     width = s.knob("winograd.width", [16, 32, 64], max(winograd.CHANNEL_BLOCK, tile_width))
     s.rewrite("winograd", winograd.use_winograd, size=size, width=width)
     finish_products = _begin(s, operands.stage_named(s.graph, winograd.PRODUCT), machine)

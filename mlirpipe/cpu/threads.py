@@ -8,16 +8,20 @@ from dataclasses import dataclass
 from torch_mlir import ir
 from torch_mlir.dialects import arith, func, memref, scf
 
+from mlirpipe.errors import CompileError
 from mlirpipe.passes import builder
 from mlirpipe.passes.bufferize import nbytes
 from mlirpipe.passes.builder import binary, index_constant
 from mlirpipe.passes.context import body, walk
 from mlirpipe.passes.graph import scalar
+from mlirpipe.passes.transform_ops import transform_op
 from mlirpipe.runtime.plan import CLAIMS_PER_THREAD
 
 BARRIER = "GOMP_barrier"
 _CACHE_LINE = 64
-_CHUNKS_PER_THREAD, _NEIGHBOURS = 24, 3
+USUAL_CHUNKS = 24
+_CHUNKS = "mlirpipe.chunks"
+_NEIGHBOURS = 3
 _READS = (
     "memref.load",
     "vector.load",
@@ -79,12 +83,24 @@ class Team:
         return [counters, binary("arith.addi", line, loop % CLAIMS_PER_THREAD)]
 
 
+@transform_op("split_work", consumes=False)
+def split_work(kernel: ir.Operation, chunks: int = USUAL_CHUNKS) -> None:
+    """Cut each CPU thread's share of the kernel's loops into `chunks` pieces.
+
+    Taking a piece costs an atomic add, and a thread that is done takes its neighbours' pieces.
+    """
+    if kernel.name != "func.func" or chunks < 1:
+        raise CompileError("mlirpipe.split_work needs a function, and at least one chunk")
+    kernel.attributes[_CHUNKS] = builder.integer_attribute(chunks)
+
+
 def share_work(kernel: ir.Operation, team: Team) -> None:
     """Split each outermost `scf.forall` among the threads, and leave other work to the first."""
     *ops, terminator = (op.operation for op in body(kernel).operations)
     if any(op.results and (op.regions or op.name in _READS) for op in ops):
         # A value read from memory would differ between threads.
         return _only_on_first_thread(ops, team.thread, terminator)
+    chunks = kernel.attributes[_CHUNKS].value if _CHUNKS in kernel.attributes else USUAL_CHUNKS
     for position, op in enumerate(op for op in ops if not op.results):
         if position > 0:
             with ir.InsertionPoint(op), op.location:
@@ -92,7 +108,7 @@ def share_work(kernel: ir.Operation, team: Team) -> None:
                 counters, used = team.counter(team.thread, position - 1)
                 memref.store(builder.constant(counters.type.element_type, 0), counters, [used])
         if op.name == "scf.forall" and _is_normalized(op):
-            _share_loop(op, team, position)
+            _share_loop(op, team, position, chunks)
         else:
             _only_on_first_thread([op], team.thread, op)
 
@@ -110,7 +126,7 @@ def _is_normalized(loop: ir.Operation) -> bool:
     return len(loop.operands) == 0 and lower == {0} and step == {1}
 
 
-def _share_loop(loop: ir.Operation, team: Team, number: int) -> None:
+def _share_loop(loop: ir.Operation, team: Team, number: int, most_chunks: int) -> None:
     """Each thread owns an equal run of the iterations, and takes it a chunk at a time.
 
     When it is done it takes what its neighbours have left, since cores seldom run equally fast.
@@ -119,7 +135,7 @@ def _share_loop(loop: ir.Operation, team: Team, number: int) -> None:
     total, i64 = math.prod(extents), builder.element_type("i64")
     with ir.InsertionPoint(loop), loop.location:
         each = binary("arith.ceildivui", index_constant(total), team.threads)
-        chunks = binary("arith.minui", each, _CHUNKS_PER_THREAD)
+        chunks = binary("arith.minui", each, most_chunks)
         all_chunks = binary("arith.muli", chunks, team.threads)
         with _loop(0, binary("arith.minui", team.threads, 1 + _NEIGHBOURS)) as distance:
             owner = binary("arith.remui", binary("arith.addi", team.thread, distance), team.threads)

@@ -90,7 +90,8 @@ def duration(seconds: float | None) -> str:
 
 def _change(report: "Report", before: float, after: float) -> str:
     label = "Whole model" if report.measured else "Whole model, estimated and not measured"
-    return f"{label}: {duration(before)} before, {duration(after)} after ({before / after:.3f}x)"
+    times = f"{duration(before)} before, {duration(after)} after ({before / after:.3f}x)"
+    return f"{label}: {times}" + ", by the kernels that changed" * (after != before)
 
 
 def _progress_line(report: "Report") -> str:

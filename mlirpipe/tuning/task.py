@@ -24,7 +24,7 @@ ALL_FAILED, TUNED_BEFORE = "all failed", "tuned before"
 FINALISTS = 4
 WORTHWHILE = 0.99
 """A candidate must take less than this share of its rival's time to count as better."""
-_NEAR, _WELL_ABOVE = 0.95, 1.2
+_NEAR, _WELL_ABOVE = 0.97, 1.2
 _FAILURES_BEFORE_GIVING_UP = 12
 
 

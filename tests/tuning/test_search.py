@@ -107,7 +107,7 @@ def test_one_lucky_timing_does_not_end_a_search(monkeypatch):
 def test_trials_go_where_there_is_most_to_gain(monkeypatch):
     monkeypatch.undo()
     plain, frequent, tight = new_task(), new_task(calls=4), new_task(roofline=0.9)
-    unknown, done = new_task(roofline=None), new_task(roofline=0.97, calls=100)
+    unknown, done = new_task(roofline=None), new_task(roofline=0.98, calls=100)
     shares = share_out([plain, frequent, tight, unknown, done], 402, by_headroom)
     assert shares.total() == 402
     assert shares[frequent] > shares[plain] > shares[tight] > shares[done] == 0
