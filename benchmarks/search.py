@@ -7,11 +7,16 @@ a whole model for equal times by headroom and by round robin. Every run starts f
 database. What the runs adopt is timed afresh, in turns, so a lucky timing wins nothing.
 """
 
+import itertools
+import operator
+import random
 import statistics
+import sys
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import models
 import peers
@@ -25,16 +30,19 @@ from mlirpipe.compiler.database import Database
 from mlirpipe.compiler.records import recorded_kernels
 from mlirpipe.tuning import budget, session
 from mlirpipe.tuning.session import Settings
-from mlirpipe.tuning.subject import Lineup, Subject
+from mlirpipe.tuning.subject import Kernels, Lineup, Subject
 from mlirpipe.variants import Options
 
 SEEDS = range(5)
 TRIALS = {"guided": 50, "random": 150}
 BUDGET_MODEL, BUDGET_SECONDS, BUDGET_SEEDS = "mobilenet_v2", 45, range(3)
-_RACE_SECONDS = 15
+_RACE_SECONDS = 10
 
-Runs = list[dict[str, float]]
-"""For each round, the seconds of each kernel."""
+
+class _Run(NamedTuple):
+    kernels: Kernels
+    """Those that it adopted."""
+    trials: int
 
 
 class _Function(nn.Module):
@@ -66,62 +74,54 @@ def _ten_kernels() -> dict[str, tuple[nn.Module, list[tuple[int, ...]]]]:
     }
 
 
-def _tuned(subject: Subject, settings: Settings) -> Lineup:
+def _tuned(subject: Subject, settings: Settings) -> _Run:
     builder = subject.parts[0].outlined.builder
     with tempfile.TemporaryDirectory() as folder:
         database = Database(Path(folder) / "tuning.db").create()
         report = session.run(subject, builder.target, database, settings, time.monotonic())
         sources = [placed.use.source for placed in subject.kernels.values()]
-        lineup = Lineup(subject, recorded_kernels(sources, builder, database.path))
+        kernels = recorded_kernels(sources, builder, database.path)
     name = f"{settings.search}, {settings.priority.__name__}, seed {settings.seed}"
-    print(f"{name}: {report.trials} trials in {report.elapsed_seconds:.0f} s", flush=True)
-    return lineup
+    found = f"{report.trials} trials in {report.elapsed_seconds:.0f} s, {len(kernels)} adopted"
+    print(f"{name}: {found}", file=sys.stderr, flush=True)
+    return _Run(kernels, report.trials)
 
 
-def _race(subject: Subject, groups: Mapping[str, Sequence[Lineup]]) -> tuple[Runs, dict]:
-    """The untuned model's times, and each group's."""
+def _speedups(subject: Subject, groups: Mapping[str, Sequence[_Run]]) -> dict[str, list[float]]:
+    """Of each run's model over the untuned one: the median over the rounds of a race."""
     untuned = Lineup(subject, {})
-    times: dict[Lineup, Runs] = {x: [] for each in [[untuned], *groups.values()] for x in each}
-    order, end = list(times), time.monotonic() + _RACE_SECONDS
+    lineups = {
+        name: [Lineup(subject, run.kernels) for run in runs] for name, runs in groups.items()
+    }
+    order = [untuned, *itertools.chain(*lineups.values())]
+    times: dict[Lineup, list[float]] = {lineup: [] for lineup in order}
+    end = time.monotonic() + _RACE_SECONDS
     while time.monotonic() < end:
+        random.shuffle(order)
         for lineup in order:
             lineup.time()
-            times[lineup].append(lineup.time())
-        order.append(order.pop(0))
-    return times[untuned], {name: [times[x] for x in group] for name, group in groups.items()}
+            times[lineup].append(sum(lineup.time().values()))
 
+    def speedup(lineup: Lineup) -> float:
+        return statistics.median(map(operator.truediv, times[untuned], times[lineup]))
 
-def _speedup(runs: Runs, untuned: Runs, keys: Sequence[str]) -> float:
-    return statistics.median(
-        sum(before[key] for key in keys) / sum(after[key] for key in keys)
-        for before, after in zip(untuned, runs, strict=True)
-    )
+    return {name: list(map(speedup, group)) for name, group in lineups.items()}
 
 
 def compare_searches() -> publishing.Table:
-    kernels = _ten_kernels()
-    model = _Function(
-        lambda *all: [f(*inputs) for f, inputs in zip(all[:10], all[10:], strict=True)],
-        *(layer for layer, _ in kernels.values()),
-    )
-    args = tuple([torch.randn(shape) for shape in shapes] for _, shapes in kernels.values())
-    subject, _ = subject_of(model, args, None, Options())
-    groups = {
-        search: [
-            _tuned(subject, Settings(None, 10 * trials, search, seed, priority=budget.in_turn))
-            for seed in SEEDS
-        ]
-        for search, trials in TRIALS.items()
-    }
-    untuned, times = _race(subject, groups)
     header = [f"{search.capitalize()}, {trials} trials" for search, trials in TRIALS.items()]
-    table, rows = publishing.Table("search", ["Kernel", *header]), []
-    for name, key in zip(kernels, subject.kernels, strict=True):
-        gains = ([_speedup(runs, untuned, [key]) for runs in group] for group in times.values())
-        rows.append(list(map(statistics.geometric_mean, gains)))
-        table.add([name, *(f"{gain:.3f}x" for gain in rows[-1])])
+    table, rows = publishing.Table("search", ["Kernel", *header, "Trials made"]), []
+    for name, (model, shapes) in _ten_kernels().items():
+        subject, _ = subject_of(model, tuple(map(torch.randn, shapes)), None, Options())
+        runs = {
+            search: [_tuned(subject, Settings(None, trials, search, seed)) for seed in SEEDS]
+            for search, trials in TRIALS.items()
+        }
+        rows.append(list(map(statistics.geometric_mean, _speedups(subject, runs).values())))
+        made = (f"{statistics.mean(run.trials for run in each):.0f}" for each in runs.values())
+        table.add([name, *(f"{gain:.3f}x" for gain in rows[-1]), " and ".join(made)])
     means = map(statistics.geometric_mean, zip(*rows, strict=True))
-    table.add(["geometric mean", *(f"**{mean:.3f}x**" for mean in means)])
+    table.add(["geometric mean", *(f"**{mean:.3f}x**" for mean in means), ""])
     return table
 
 
@@ -134,10 +134,8 @@ def compare_budgets() -> publishing.Table:
         ]
         for name, how in (("by headroom", budget.by_headroom), ("round robin", budget.in_turn))
     }
-    untuned, times = _race(subject, groups)
     table = publishing.Table("budget", ["Budget", *(f"Seed {n}" for n in BUDGET_SEEDS), "Mean"])
-    for name, group in times.items():
-        gains = [_speedup(runs, untuned, list(subject.kernels)) for runs in group]
+    for name, gains in _speedups(subject, groups).items():
         table.add([name, *(f"{gain:.3f}x" for gain in [*gains, statistics.geometric_mean(gains)])])
     return table
 
