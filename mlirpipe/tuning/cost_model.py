@@ -40,14 +40,14 @@ _PARAMETERS = {
 def candidate_features(choices: Choices, defaults: Choices) -> dict[str, float]:
     features = {_DISTANCE: 0.0}
     for name, value in choices.items():
-        features[f"knob {name}"] = _number(value)
-        change = _number(value) - _number(defaults.get(name, value))
+        features[f"knob {name}"] = as_number(value)
+        change = as_number(value) - as_number(defaults.get(name, value))
         features[f"change of {name}"] = change
         features[_DISTANCE] += min(abs(change), 1.0)
     return features
 
 
-def _number(value: Choice) -> float:
+def as_number(value: Choice) -> float:
     if isinstance(value, str):
         return zlib.crc32(value.encode()) % 4096
     return math.copysign(math.log2(1 + abs(value)), value)

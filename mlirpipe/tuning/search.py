@@ -3,9 +3,12 @@
 import random
 from collections.abc import Iterable, Sequence
 
+import numpy as np
+
 from mlirpipe.compiler.database import Trial
 from mlirpipe.passes.choices import Choice, Choices
 from mlirpipe.tuning.cost_model import CostModel
+from mlirpipe.tuning.neighbours import Neighbours
 from mlirpipe.tuning.space import Wish
 from mlirpipe.tuning.task import Task
 
@@ -15,7 +18,12 @@ _GENERATIONS = 3
 _SURVIVORS = 12
 _AT_RANDOM = 0.1
 """The share of wishes that ignore the model, so that it also learns what it does not expect."""
+_OPTIMISM = 1.5
+"""A candidate is ranked as if it were this many standard deviations better than predicted."""
+_MOST_OWN_SHARE, _FEW_TRIALS = 0.9, 6
+"""As a kernel's own trials grow, they count for more than what the trees know of all kernels."""
 
+_Scored = list[tuple[float, Choices]]
 _Candidate = frozenset[tuple[str, Choice]]
 
 
@@ -43,26 +51,36 @@ class GuidedSearch(RandomSearch):
         self._model = CostModel(trials, self.chance.getrandbits(31))
 
     def wishes(self, task: Task, count: int) -> list[Wish]:
-        ranked = self._evolve(task)
-        return [
-            ranked.pop(0) if ranked and self.chance.random() > _AT_RANDOM else None
-            for _ in range(count)
-        ]
-
-    def _evolve(self, task: Task) -> list[Choices]:
-        """Untried candidates, the most promising first."""
         measured = [(1.0, task.default_choices), *((t.ratio, t.choices) for t in task.trials)]
+        neighbours = Neighbours(measured)
+        scored = self._evolve(task, measured, neighbours)
+        wishes: list[Wish] = []
+        for _ in range(count):
+            if not scored or self.chance.random() < _AT_RANDOM:
+                wishes.append(None)
+                continue
+            # What is about to be tried leaves less doubt of its neighbours, which spreads a batch.
+            doubts = neighbours.doubt([each for _, each in scored], list(filter(None, wishes)))
+            hopes = np.array([cost for cost, _ in scored]) - _OPTIMISM * doubts
+            wishes.append(scored.pop(hopes.argmin())[1])
+        return wishes
+
+    def _evolve(self, task: Task, measured: _Scored, neighbours: Neighbours) -> _Scored:
+        """The most promising of the untried candidates, with their predicted costs."""
         parents = [choices for _, choices in sorted(measured, key=lambda m: m[0])[:_PARENTS]]
         seen = {_frozen(choices) for _, choices in measured}
-        scored: list[tuple[float, Choices]] = []
+        ranked: list[tuple[float, float, Choices]] = []
         for _ in range(_GENERATIONS):
             offspring = (self._child(task, parents) for _ in range(_POPULATION))
             if not (new := _unseen(offspring, seen)):
                 break
             costs = self._model.predict([task.features(child) for child in new])
-            scored = sorted([*scored, *zip(costs, new, strict=True)], key=lambda s: s[0])
-            parents = [choices for _, choices in scored[:_SURVIVORS]]
-        return [choices for _, choices in scored]
+            own_share = _MOST_OWN_SHARE * len(measured) / (len(measured) + _FEW_TRIALS)
+            costs += own_share * (neighbours.predict(new) - costs)
+            hopes = costs - _OPTIMISM * neighbours.doubt(new)
+            ranked = sorted([*ranked, *zip(hopes, costs, new, strict=True)], key=lambda r: r[0])
+            parents = [choices for *_, choices in ranked[:_SURVIVORS]]
+        return [(cost, choices) for _, cost, choices in ranked[:_POPULATION]]
 
     def _child(self, task: Task, parents: Sequence[Choices]) -> Choices:
         # Of two draws the earlier, so that better parents have more children.
@@ -70,9 +88,9 @@ class GuidedSearch(RandomSearch):
         father = self.chance.choice(parents) if self.chance.random() < 0.3 else mother
         child = {n: self.chance.choice([v, father.get(n, v)]) for n, v in mother.items()}
         free = [name for name in child if len(task.knobs[name]) > 1]
-        for name in self.chance.sample(free, min(len(free), self.chance.choice([1, 1, 2]))):
+        for name in self.chance.sample(free, min(len(free), self.chance.choice([1, 1, 2, 3]))):
             child[name] = self.chance.choice([o for o in task.knobs[name] if o != child[name]])
-        return child
+        return task.outline.nearest(child, self.chance)
 
 
 def _frozen(choices: Choices) -> _Candidate:

@@ -1,7 +1,7 @@
 """The candidates of one kernel: a tree, since a knob's options may depend on earlier knobs."""
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 from mlirpipe.passes.choices import Choice, Choices, Decision
@@ -78,6 +78,35 @@ class Walk:
             untried.sort(key=lambda option: distance(option, wanted))
         self.trace += (Decision(name, tuple(options), untried[0]),)
         return untried[0]
+
+
+class Outline:
+    """Guesses, from the traces so far, which knobs and options follow a choice."""
+
+    def __init__(self) -> None:
+        self._following: dict[Hashable, Decision | None] = {}
+
+    def learn(self, trace: Trace) -> None:
+        """`trace` must be whole: a pruned one would seem to end early."""
+        for depth, decision in enumerate([*trace, None]):
+            for context in _contexts(tuple(choices_of(trace[:depth]).items())):
+                self._following[context] = decision
+
+    def nearest(self, wish: Choices, chance: random.Random) -> dict[str, Choice]:
+        """What a walk would probably make of `wish`. Knobs that it lacks are set at random."""
+        choices: dict[str, Choice] = {}
+        while True:
+            known = (c for c in _contexts(tuple(choices.items())) if c in self._following)
+            knob = self._following.get(next(known, None))
+            if knob is None or knob.name in choices:
+                return choices
+            wanted = wish[knob.name] if knob.name in wish else chance.choice(knob.options)
+            choices[knob.name] = min(knob.options, key=lambda option: distance(option, wanted))
+
+
+def _contexts(path: tuple[tuple[str, Choice], ...]) -> list[Hashable]:
+    """The most telling first: all the choices so far, the last, and only which knob that was."""
+    return [path, path[-1], path[-1][0]] if path else [path]
 
 
 def distance(first: Choice, second: Choice) -> float:

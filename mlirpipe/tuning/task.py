@@ -15,7 +15,7 @@ from mlirpipe.tuning.bench import Checked, Timing, Workload
 from mlirpipe.tuning.cost_model import candidate_features
 from mlirpipe.tuning.faults import Fault
 from mlirpipe.tuning.roofline import Roofline
-from mlirpipe.tuning.space import Space, Trace, choices_of
+from mlirpipe.tuning.space import Outline, Space, Trace, choices_of
 
 WAITING, TUNING, OUT_OF_BUDGET = "waiting", "tuning", "out of budget"
 NO_CHOICES, SPACE_SPENT, NEAR_ROOFLINE = "no choices", "space spent", "near roofline"
@@ -55,15 +55,23 @@ class Task:
         """How many of `trials` earlier runs made."""
         self.pruned = 0
         self.is_skipped = False
-        self.space = Space()
+        self.space, self.outline = Space(), Outline()
         self.knobs: dict[str, list[Choice]] = {}
         """Every option that has been seen, by knob."""
         self.default_choices = choices_of(default.decisions)
         self.strike_off(default.decisions)
+        self.outline.learn(default.decisions)
 
     @property
     def best_ratio(self) -> float:
         return min(1.0, self.incumbent.ratio, *(trial.ratio for trial in self.trials))
+
+    @property
+    def _sure_ratio(self) -> float:
+        """One timing may be luck, and so may a gain over a default that was slow at the time."""
+        usual = self.default_seconds or math.inf
+        ratios = [max(trial.ratio, (trial.seconds or 0) / usual) for trial in self.trials]
+        return min(sorted([1.0, 1.0, *ratios])[1], self.incumbent.ratio)
 
     @property
     def status(self) -> str:
@@ -75,9 +83,7 @@ class Task:
             return ALL_FAILED
         if self.space.is_spent:
             return SPACE_SPENT if self.trials else NO_CHOICES
-        # One timing may be luck, so the best trial does not count until another comes close.
-        runner_up = sorted([1.0, 1.0, *(trial.ratio for trial in self.trials)])[1]
-        if (self.share_of_roofline(min(runner_up, self.incumbent.ratio)) or 0) >= _NEAR:
+        if (self.share_of_roofline(self._sure_ratio) or 0) >= _NEAR:
             return NEAR_ROOFLINE
         return TUNING if self.trials else WAITING
 
@@ -107,6 +113,8 @@ class Task:
         self.trials, self.resumed = trials, len(trials)
         for trial in trials:
             self.strike_off(trial.decisions)
+            if trial.outcome == OK:
+                self.outline.learn(trial.decisions)
 
     def tell(self, trace: Trace, result: Timing | Fault, built: BuiltKernel | None = None) -> Trial:
         """Take note of what became of a candidate."""
@@ -118,6 +126,7 @@ class Task:
             trial = Trial(*facts, result.kind, result.reason)
         else:
             trial = Trial(*facts, OK, "", result.seconds, result.default_seconds)
+            self.outline.learn(trace)
             if built is not None:
                 self.consider(Entrant(built, trial.choices, trial.ratio, result.checked))
         self.trials.append(trial)

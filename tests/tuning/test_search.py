@@ -14,7 +14,7 @@ from mlirpipe.tuning.bench import Timing
 from mlirpipe.tuning.budget import by_headroom, in_turn, share_out
 from mlirpipe.tuning.roofline import Roofline
 from mlirpipe.tuning.search import GuidedSearch, RandomSearch
-from mlirpipe.tuning.space import Space, choices_of
+from mlirpipe.tuning.space import Outline, Space, choices_of
 from mlirpipe.tuning.task import Task
 
 OPTIONS = (1, 2, 4, 8, 16, 32)
@@ -75,6 +75,27 @@ def test_guided_search_does_better_than_random_in_a_third_of_the_trials():
         return statistics.median(search_for(kind(s), new_task(), trials, []) for s in range(3))
 
     assert median_best(GuidedSearch, 48) < median_best(RandomSearch, 150)
+
+
+def test_a_gain_far_from_the_default_is_followed_up():
+    task, lucky = new_task(), dict.fromkeys(BEST, 32)
+    near = [task.default_choices | {name: value} for name in BEST for value in (2, 8)]
+    found = task.space.propose([*near, lucky], random.Random(0), five_knobs).feasible
+    history = [task.tell(t, Timing(0.8 if choices_of(t) == lucky else 1.02, 1.0)) for t in found]
+    search = GuidedSearch(0)
+    search.learn(history)
+    wishes = [wish for wish in search.wishes(task, 4) if wish]
+    assert wishes
+    assert all(len(wish.items() & lucky.items()) >= 2 for wish in wishes)
+
+
+def test_an_outline_knows_the_options_that_follow_a_choice():
+    outline, first = Outline(), Decision("first", (0, 1), 0)
+    for width, heights in ((1, (20, 30)), (4, (5, 6))):
+        chosen = Decision("width", (1, 4), width), Decision("height", heights, heights[0])
+        outline.learn((first, *chosen))
+    wish = {"first": 1, "width": 1, "height": 6, "unknown": 3}
+    assert outline.nearest(wish, random.Random(0)) == {"first": 1, "width": 1, "height": 20}
 
 
 def test_a_similar_kernel_starts_warm():
