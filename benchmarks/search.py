@@ -1,10 +1,13 @@
 """Compares the tuner's search, and its way of sharing out the budget, with their baselines.
 
-    python benchmarks/search.py [search] [budget] [--publish]
+    python benchmarks/search.py [search] [budget] [--from-lowest] [--publish]
 
-`search` tunes ten kernels for 50 guided or 150 random trials each, with five seeds. `budget` tunes
-a whole model for equal times by headroom and by round robin. Every run starts from an empty
+`search` tunes each of ten kernels for 50 guided or 150 random trials, with five seeds. `budget`
+tunes a whole model for equal times by headroom and by round robin. Every run starts from an empty
 database. What the runs adopt is timed afresh, in turns, so a lucky timing wins nothing.
+
+The default schedules leave little to find. With `--from-lowest` every knob starts at its lowest
+option instead, as in a new schedule whose author knows no good values.
 """
 
 import itertools
@@ -25,9 +28,12 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+import mlirpipe
 from mlirpipe.autotune import subject_of
 from mlirpipe.compiler.database import Database
 from mlirpipe.compiler.records import recorded_kernels
+from mlirpipe.cpu.schedules import cpu_schedule
+from mlirpipe.passes.schedule import Knob, Schedule
 from mlirpipe.tuning import budget, session
 from mlirpipe.tuning.session import Settings
 from mlirpipe.tuning.subject import Kernels, Lineup, Subject
@@ -74,6 +80,16 @@ def _ten_kernels() -> dict[str, tuple[nn.Module, list[tuple[int, ...]]]]:
     }
 
 
+@mlirpipe.register_schedule("lowest-options")
+def _lowest_options(s: Schedule) -> None:
+    def knob(name: str, options: Sequence[int], default: int | None = None) -> Knob:
+        every = [*options] if default is None else [*options, default]
+        return Schedule.knob(s, name, every, min(every))
+
+    s.knob = knob
+    cpu_schedule(s)
+
+
 def _tuned(subject: Subject, settings: Settings) -> _Run:
     builder = subject.parts[0].outlined.builder
     with tempfile.TemporaryDirectory() as folder:
@@ -108,11 +124,11 @@ def _speedups(subject: Subject, groups: Mapping[str, Sequence[_Run]]) -> dict[st
     return {name: list(map(speedup, group)) for name, group in lineups.items()}
 
 
-def compare_searches() -> publishing.Table:
+def compare_searches(title: str, options: Options) -> publishing.Table:
     header = [f"{search.capitalize()}, {trials} trials" for search, trials in TRIALS.items()]
-    table, rows = publishing.Table("search", ["Kernel", *header, "Trials made"]), []
+    table, rows = publishing.Table(title, ["Kernel", *header, "Trials made"]), []
     for name, (model, shapes) in _ten_kernels().items():
-        subject, _ = subject_of(model, tuple(map(torch.randn, shapes)), None, Options())
+        subject, _ = subject_of(model, tuple(map(torch.randn, shapes)), None, options)
         runs = {
             search: [_tuned(subject, Settings(None, trials, search, seed)) for seed in SEEDS]
             for search, trials in TRIALS.items()
@@ -125,16 +141,16 @@ def compare_searches() -> publishing.Table:
     return table
 
 
-def compare_budgets() -> publishing.Table:
+def compare_budgets(title: str, options: Options) -> publishing.Table:
     case = models.build(BUDGET_MODEL)
-    subject, _ = subject_of(case.model, case.args, None, Options())
+    subject, _ = subject_of(case.model, case.args, None, options)
     groups = {
         name: [
             _tuned(subject, Settings(BUDGET_SECONDS, seed=n, priority=how)) for n in BUDGET_SEEDS
         ]
         for name, how in (("by headroom", budget.by_headroom), ("round robin", budget.in_turn))
     }
-    table = publishing.Table("budget", ["Budget", *(f"Seed {n}" for n in BUDGET_SEEDS), "Mean"])
+    table = publishing.Table(title, ["Budget", *(f"Seed {n}" for n in BUDGET_SEEDS), "Mean"])
     for name, gains in _speedups(subject, groups).items():
         table.add([name, *(f"{gain:.3f}x" for gain in [*gains, statistics.geometric_mean(gains)])])
     return table
@@ -144,11 +160,18 @@ def compare_budgets() -> publishing.Table:
 def main() -> None:
     parser = publishing.command_line(__doc__)
     parser.add_argument("parts", nargs="*", default=["search", "budget"])
-    flags = parser.parse_args()
+    parser.add_argument("--from-lowest", action="store_true", help="start from poor schedules")
+    flags, options, suffix = parser.parse_args(), Options(), ""
+    if flags.from_lowest:
+        pipeline = mlirpipe.Pipeline.default("cpu")
+        pipeline = pipeline.insert_before("mlirpipe-cpu-schedule", "lowest-options")
+        options, suffix = Options(pipeline=pipeline), " from lowest"
     torch.set_num_threads(peers.THREADS)
     for part in flags.parts:
         torch.manual_seed(0)
-        table = {"search": compare_searches, "budget": compare_budgets}[part]()
+        table = {"search": compare_searches, "budget": compare_budgets}[part](
+            part + suffix, options
+        )
         if flags.publish:
             table.publish()
 
