@@ -10,6 +10,7 @@ The default schedules leave little to find. With `--from-lowest` every knob star
 option instead, as in a new schedule whose author knows no good values.
 """
 
+import inspect
 import itertools
 import operator
 import random
@@ -87,7 +88,7 @@ def _lowest_options(s: Schedule) -> None:
         return Schedule.knob(s, name, every, min(every))
 
     s.knob = knob
-    cpu_schedule(s)
+    inspect.unwrap(cpu_schedule)(s)
 
 
 def _tuned(subject: Subject, settings: Settings) -> _Run:
