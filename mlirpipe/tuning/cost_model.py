@@ -18,7 +18,7 @@ from mlirpipe.passes.choices import Choice, Choices
 MOST_TRIALS = 3000
 _FEWEST_TRIALS = 8
 _DISTANCE = "distance from default"
-_COST_OF_DISTANCE = 0.02
+_COST_OF_DISTANCE = 0.01
 _WORST_RATIO = 2.0
 """How much slower than this a candidate is, or whether it failed, is no help to the search."""
 _TREES = 60
@@ -70,8 +70,12 @@ class CostModel:
         data = lightgbm.Dataset(self._matrix(rows), np.log(ratios), init_score=_estimates(rows))
         self._trees = lightgbm.train(_PARAMETERS | {"seed": seed}, data, _TREES)
 
+    @property
+    def has_learned(self) -> bool:
+        return self._trees is not None
+
     def predict(self, rows: Sequence[Mapping[str, float]]) -> np.ndarray:
-        if self._trees is None:
+        if not self.has_learned:
             return _estimates(rows)
         return _estimates(rows) + self._trees.predict(self._matrix(rows), num_threads=1)
 

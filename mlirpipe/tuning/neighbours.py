@@ -4,6 +4,7 @@ This is a Gaussian process. Trees need hundreds of trials to tell which knobs ma
 doubt themselves; a kernel gets tens.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -16,11 +17,11 @@ _MOST_TRIALS = 64
 _WORST_LOSS = 0.4
 """In the logarithm of time, from the best. How much slower still a candidate is, is no help."""
 _LEAST_SPREAD = 0.04
-_NOISE = 0.05
-"""As a share of the variance between candidates."""
-_WEIGHTS = (0.03, 0.1, 0.3, 1.0)
+_NOISES = (0.05, 0.15, 0.4, 1.0)
+"""As a share of the variance between candidates: from a quiet machine to a busy one."""
+_WEIGHTS = (0.01, 0.03, 0.1, 0.3, 1.0)
 """How much a knob may set candidates apart."""
-_USUAL_WEIGHT = 0.3
+_USUAL_WEIGHT = 0.1
 _ABSENT = -100.0
 """For a knob that a candidate does not have: far from every value."""
 
@@ -37,7 +38,7 @@ class Neighbours:
         costs = np.minimum(costs, costs[0] + _WORST_LOSS)
         self._mean, self._spread = costs.mean(), max(costs.std(), _LEAST_SPREAD)
         self._costs = (costs - self._mean) / self._spread
-        self._weights = self._fitted_weights()
+        self._weights, self._noise = self._fitted()
         self._inverse = np.linalg.inv(self._covariance(self._known))
 
     def predict(self, candidates: Sequence[Choices]) -> np.ndarray:
@@ -53,24 +54,25 @@ class Neighbours:
         explained = np.einsum("ij,jk,ik->i", likeness, inverse, likeness)
         return self._spread * np.sqrt(np.maximum(1 - explained, 0))
 
-    def _fitted_weights(self) -> np.ndarray:
-        """The likeliest, found one knob at a time."""
+    def _fitted(self) -> tuple[np.ndarray, float]:
+        """The likeliest weights and noise, found one at a time."""
         differences = _differences(self._known, self._known)
-        noise = _NOISE * np.eye(len(self._known))
 
-        def misfit(weights: np.ndarray) -> float:
-            covariance = np.exp(-differences @ weights) + noise
+        def misfit(weights: np.ndarray, noise: float) -> float:
+            covariance = np.exp(-differences @ weights) + noise * np.eye(len(self._known))
             fit = self._costs @ np.linalg.solve(covariance, self._costs)
             prior = np.square(np.log(weights / _USUAL_WEIGHT)).sum() / 2
             return fit + np.linalg.slogdet(covariance)[1] + prior
 
         weights = np.full(len(self._names), _USUAL_WEIGHT)
+        noise = min(_NOISES, key=functools.partial(misfit, weights))
         for knob in np.eye(len(weights), dtype=bool):
-            weights = min((np.where(knob, each, weights) for each in _WEIGHTS), key=misfit)
-        return weights
+            others = (np.where(knob, each, weights) for each in _WEIGHTS)
+            weights = min(others, key=functools.partial(misfit, noise=noise))
+        return weights, noise
 
     def _covariance(self, rows: np.ndarray) -> np.ndarray:
-        return self._likeness(rows, rows) + _NOISE * np.eye(len(rows))
+        return self._likeness(rows, rows) + self._noise * np.eye(len(rows))
 
     def _likeness(self, rows: np.ndarray, others: np.ndarray) -> np.ndarray:
         return np.exp(-_differences(rows, others) @ self._weights)

@@ -18,7 +18,9 @@ _GENERATIONS = 3
 _SURVIVORS = 12
 _AT_RANDOM = 0.1
 """The share of wishes that ignore the model, so that it also learns what it does not expect."""
-_OPTIMISM = 1.5
+_AT_RANDOM_AT_FIRST = 0.5
+"""With nothing learned, the model knows only the default, which may be a poor one."""
+_OPTIMISM = 2.5
 """A candidate is ranked as if it were this many standard deviations better than predicted."""
 _MOST_OWN_SHARE, _FEW_TRIALS = 0.9, 6
 """As a kernel's own trials grow, they count for more than what the trees know of all kernels."""
@@ -54,9 +56,10 @@ class GuidedSearch(RandomSearch):
         measured = [(1.0, task.default_choices), *((t.ratio, t.choices) for t in task.trials)]
         neighbours = Neighbours(measured)
         scored = self._evolve(task, measured, neighbours)
+        at_random = _AT_RANDOM if self._model.has_learned else _AT_RANDOM_AT_FIRST
         wishes: list[Wish] = []
         for _ in range(count):
-            if not scored or self.chance.random() < _AT_RANDOM:
+            if not scored or self.chance.random() < at_random:
                 wishes.append(None)
                 continue
             # What is about to be tried leaves less doubt of its neighbours, which spreads a batch.

@@ -86,7 +86,7 @@ def test_a_gain_far_from_the_default_is_followed_up():
     search.learn(history)
     wishes = [wish for wish in search.wishes(task, 4) if wish]
     assert wishes
-    assert all(len(wish.items() & lucky.items()) >= 2 for wish in wishes)
+    assert all(wish[name] > task.default_choices[name] for wish in wishes for name in BEST)
 
 
 def test_an_outline_knows_the_options_that_follow_a_choice():
