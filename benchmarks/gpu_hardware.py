@@ -29,7 +29,7 @@ CALLS_PER_GRAPH, ROUNDS = 10, 15
 
 
 def _pipeline(case: Case, arch: str) -> "mlirpipe.Pipeline":
-    from mlirpipe.passes.schedule import Schedule, register_schedule
+    from mlirpipe.schedule.schedule import Schedule, register_schedule
 
     if not case.knobs:
         cublas = "always" if case.cublas else "never"
@@ -114,7 +114,7 @@ def check(folder: Path, emulate: bool) -> bool:
             f"{folder} is a bundle of version {manifest['version']}, not {VERSION}"
         )
     if not emulate:
-        from mlirpipe.runtime.cuda_driver import attached_architecture
+        from mlirpipe.runtime.gpu.driver import attached_architecture
 
         print(attached_architecture(), torch.cuda.get_device_name(), "torch", torch.__version__)
         torch.backends.cudnn.allow_tf32 = False

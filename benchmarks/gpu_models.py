@@ -15,9 +15,9 @@ import torch
 from timing import ERROR_LIMIT, largest_error
 
 import mlirpipe
-from mlirpipe.gpu.executors import StepReport, Tensors, emulate_steps
-from mlirpipe.passes.graph import structure
-from mlirpipe.passes.graph.expr import outer_reductions
+from mlirpipe.index_ir import structure
+from mlirpipe.index_ir.expr import outer_reductions
+from mlirpipe.runtime.gpu.executors import StepReport, Tensors, emulate_steps
 from mlirpipe.runtime.plan import Plan
 from mlirpipe.runtime.runner import Runner
 

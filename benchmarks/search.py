@@ -30,15 +30,16 @@ from torch import nn
 from torch.nn import functional as F
 
 import mlirpipe
-from mlirpipe.autotune import subject_of
-from mlirpipe.compiler.database import Database
+from mlirpipe.api.autotune import subject_of
 from mlirpipe.compiler.records import recorded_kernels
+from mlirpipe.compiler.variants import Options
 from mlirpipe.cpu.schedules import cpu_schedule
-from mlirpipe.passes.schedule import Knob, Schedule
-from mlirpipe.tuning import budget, session
+from mlirpipe.records.database import Database
+from mlirpipe.schedule.schedule import Knob, Schedule
+from mlirpipe.tuning import session
+from mlirpipe.tuning.measuring.subject import Kernels, Lineup, Subject
+from mlirpipe.tuning.search import budget
 from mlirpipe.tuning.session import Settings
-from mlirpipe.tuning.subject import Kernels, Lineup, Subject
-from mlirpipe.variants import Options
 
 SEEDS = range(5)
 TRIALS = {"guided": 50, "random": 150}

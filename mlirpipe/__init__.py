@@ -9,16 +9,16 @@ __version__ = "0.1.0"
 
 # Loaded on first use: `mlirpipe-opt` starts without torch, and `load` works without MLIR.
 _HOMES = {
-    "compile": "mlirpipe.api",
-    "load": "mlirpipe.loading",
-    "tune": "mlirpipe.autotune",
-    "summaries": "mlirpipe.variants",
+    "compile": "mlirpipe.api.compiled",
+    "load": "mlirpipe.api.loading",
+    "tune": "mlirpipe.api.autotune",
+    "summaries": "mlirpipe.compiler.variants",
     "import_model": "mlirpipe.import_.whole_module",
-    "Pipeline": "mlirpipe.passes.pipeline",
-    "register_pass": "mlirpipe.passes.registry",
-    "count_flops": "mlirpipe.passes.flops",
-    "register_schedule": "mlirpipe.passes.schedule",
-    "Schedule": "mlirpipe.passes.schedule",
+    "Pipeline": "mlirpipe.api.workbench",
+    "register_pass": "mlirpipe.api.workbench",
+    "count_flops": "mlirpipe.api.workbench",
+    "register_schedule": "mlirpipe.api.workbench",
+    "Schedule": "mlirpipe.api.workbench",
 }
 
 __all__ = ["Error", *_HOMES]

@@ -1,4 +1,4 @@
-"""Rewrite mlirpipe/passes/upstream_passes.txt. Run it after changing the torch-mlir version.
+"""Rewrite mlirpipe/pipeline/upstream_passes.txt. Run it after changing the torch-mlir version.
 
 The bindings cannot list the registered passes, so this offers the pipeline parser every string in
 the library that looks like a pass's name, and keeps those that it knows.
@@ -10,8 +10,8 @@ from pathlib import Path
 from torch_mlir import _mlir_libs
 from torch_mlir.passmanager import PassManager
 
-from mlirpipe import passes
-from mlirpipe.passes.context import new_context
+from mlirpipe import pipeline
+from mlirpipe.mlir.context import new_context
 
 
 def candidates() -> set[str]:
@@ -34,4 +34,4 @@ def is_pass(name: str) -> bool:
 if __name__ == "__main__":
     with new_context():
         names = sorted(filter(is_pass, candidates()))
-    Path(passes.__file__).with_name("upstream_passes.txt").write_text("\n".join(names) + "\n")
+    Path(pipeline.__file__).with_name("upstream_passes.txt").write_text("\n".join(names) + "\n")

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from torch.utils import _pytree as pytree
 
 from mlirpipe.compiler.building import KernelBuilder
-from mlirpipe.passes.choices import InfeasibleError
+from mlirpipe.schedule.choices import InfeasibleError
 
 DRAWS = int(os.environ.get("MLIRPIPE_TEST_DRAWS", 10))
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)

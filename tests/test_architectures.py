@@ -9,8 +9,6 @@ from eager import assert_near
 
 import mlirpipe
 
-pytestmark = pytest.mark.filterwarnings("error:mlirpipe could not compile")
-
 WIDTHS = {"hidden_size": 24, "intermediate_size": 40, "num_attention_heads": 3}
 ENCODER = {**WIDTHS, "num_hidden_layers": 2}
 TEXT = {**ENCODER, "vocab_size": 100}

@@ -13,7 +13,7 @@ from torch import nn
 from torch.export import Dim
 
 import mlirpipe
-from mlirpipe import variants
+from mlirpipe.compiler import variants
 
 Pair = collections.namedtuple("Pair", "left right")
 

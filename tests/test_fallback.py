@@ -8,9 +8,9 @@ from eager import assert_same, check
 from torch import nn
 
 import mlirpipe
-from mlirpipe import variants
-from mlirpipe.passes.context import walk
-from mlirpipe.passes.locations import LocatedError, origin_of
+from mlirpipe.compiler import variants
+from mlirpipe.mlir.context import walk
+from mlirpipe.mlir.locations import LocatedError, origin_of
 
 
 @torch.library.custom_op("mlirpipe_tests::accumulate", mutates_args=["total"])

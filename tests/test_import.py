@@ -12,8 +12,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from torch_mlir import ir
 
 import mlirpipe
-from mlirpipe.passes.context import body, new_context, walk
-from mlirpipe.passes.locations import origin_of
+from mlirpipe.mlir.context import body, new_context, walk
+from mlirpipe.mlir.locations import origin_of
 
 
 class Twice(nn.Module):

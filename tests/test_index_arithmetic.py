@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 
-from mlirpipe.passes.graph import index as ix
+from mlirpipe.index_ir import index as ix
 
 
 def grid_of(axes):

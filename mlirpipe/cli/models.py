@@ -16,9 +16,9 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.passes import move_to_device_pass
 
-from mlirpipe import targets
 from mlirpipe.cli.hugging_face import load_pretrained
 from mlirpipe.cli.terminal import progress, users_code
+from mlirpipe.compiler import targets
 from mlirpipe.errors import InputError
 from mlirpipe.import_.capture import call_arguments, example_arguments, root_module
 from mlirpipe.runtime.runner import Arguments

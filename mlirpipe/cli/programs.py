@@ -4,7 +4,6 @@ import argparse
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -32,7 +31,9 @@ class Prepared:
 def prepare(arguments: argparse.Namespace) -> Prepared:
     if arguments.model.endswith(".mlp") and not arguments.model.startswith("hf:"):
         return _load_saved(arguments)
-    return compile_example(import_module("mlirpipe.cli.models").load_model(arguments), arguments)
+    from mlirpipe.cli.models import load_model
+
+    return compile_example(load_model(arguments), arguments)
 
 
 def compile_example(example: "Example", arguments: argparse.Namespace) -> Prepared:

@@ -6,15 +6,15 @@ from typing import Any
 
 from rich.text import Text
 
-from mlirpipe.autotune import subject_of
+from mlirpipe.api.autotune import subject_of
 from mlirpipe.cli import options
 from mlirpipe.cli.terminal import print_json
 from mlirpipe.cli.tune import model_and_inputs
-from mlirpipe.compiler.database import OK, Database, Trial, TuningRecord
-from mlirpipe.passes.choices import Choices
-from mlirpipe.targets import resolve
+from mlirpipe.compiler.targets import resolve
+from mlirpipe.compiler.variants import Options
+from mlirpipe.records.database import OK, Database, Trial, TuningRecord
+from mlirpipe.records.decisions import Choices
 from mlirpipe.tuning.display import duration, new_table, rendered
-from mlirpipe.variants import Options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -7,7 +7,6 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from importlib import import_module
 from typing import Any
 
 import torch
@@ -111,7 +110,9 @@ def _compare_with_eager(program: Prepared, arguments: argparse.Namespace, outcom
         if getattr(program.example.model, "training", False):
             outcome.hints.append("The model is in training mode: eval() switches dropout off.")
     if arguments.check:
-        import_module("mlirpipe.cli.check").check(program, arguments, tolerance, outcome)
+        from mlirpipe.cli.check import check
+
+        check(program, arguments, tolerance, outcome)
     elif not matches:
         outcome.hints.append("Run again with --check to find the first scope that differs.")
 

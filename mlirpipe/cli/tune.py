@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
-from mlirpipe.autotune import tune
+from mlirpipe.api.autotune import tune
 from mlirpipe.cli import options
 from mlirpipe.cli.models import load_model
 from mlirpipe.cli.terminal import print_json
-from mlirpipe.compiler.database import Database
 from mlirpipe.errors import InputError
-from mlirpipe.tuning.search import SEARCHES
+from mlirpipe.records.database import Database
+from mlirpipe.tuning.search.strategies import SEARCHES
 
 _CONNECT_SECONDS = 10
 

@@ -12,21 +12,23 @@ from dataclasses import dataclass
 from torch_mlir import ir
 
 from mlirpipe.compiler import cache
-from mlirpipe.passes import builder
-from mlirpipe.passes.apply_schedule import ApplySchedule
-from mlirpipe.passes.choices import Choices, Chooser, Decision, InfeasibleError, Record, recording
-from mlirpipe.passes.context import body, new_context, walk
-from mlirpipe.passes.diagnostics import PassError
-from mlirpipe.passes.graph import attributes as attrs
-from mlirpipe.passes.graph import functions
-from mlirpipe.passes.graph.tensor import Graph
+from mlirpipe.index_ir import attributes as attrs
+from mlirpipe.index_ir import functions
+from mlirpipe.index_ir.tensor import Graph
+from mlirpipe.mlir import builder
+from mlirpipe.mlir.context import body, new_context, walk
+from mlirpipe.mlir.diagnostics import PassError
 from mlirpipe.passes.outline import structure_text
-from mlirpipe.passes.pipeline import Pipeline
-from mlirpipe.passes.registry import info_of
-from mlirpipe.passes.stages import Nested, Stage
-from mlirpipe.passes.target import Target
-from mlirpipe.passes.upstream import Upstream
+from mlirpipe.pipeline.pipeline import Pipeline
+from mlirpipe.pipeline.registry import info_of
+from mlirpipe.pipeline.stages import Nested, Stage
+from mlirpipe.pipeline.upstream import Upstream
+from mlirpipe.records.decisions import Choices, Decision
 from mlirpipe.runtime.plan import KernelCode, Launch, LibraryCall
+from mlirpipe.schedule.apply_schedule import ApplySchedule
+from mlirpipe.schedule.choices import Chooser, InfeasibleError, Record, recording
+from mlirpipe.schedule.target import Target
+from mlirpipe.schedule.transform_ops import load_transform_ops
 
 _per_thread = threading.local()
 
@@ -36,6 +38,7 @@ def parsed(text: str) -> Iterator[ir.Module]:
     """A module in this thread's context, which is current meanwhile."""
     if not hasattr(_per_thread, "context"):
         _per_thread.context = new_context()
+        load_transform_ops(_per_thread.context)
     with _per_thread.context, ir.Location.unknown():
         yield ir.Module.parse(text)
 

@@ -7,22 +7,17 @@ import tempfile
 from importlib import metadata
 from pathlib import Path
 
-import platformdirs
+from mlirpipe.records.folder import cache_folder
 
 _DIGEST_BYTES = 32
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("MLIRPIPE_CACHE_DIR") or platformdirs.user_cache_dir("mlirpipe"))
 
 
 def _hash_the_compiler() -> str:
     """Changes with any edit of the compiler, so a checkout never runs stale code."""
     digest = hashlib.sha256(repr(list(map(metadata.version, ("torch-mlir", "llvmlite")))).encode())
     package = Path(__file__).parent.parent
-    for folder in ("passes", "cpu", "gpu", "compiler"):
-        for source in sorted((package / folder).rglob("*.py")):
-            digest.update(source.read_bytes())
+    for source in sorted(package.rglob("*.py")):
+        digest.update(source.read_bytes())
     return digest.hexdigest()
 
 

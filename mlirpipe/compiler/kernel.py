@@ -7,8 +7,8 @@ from torch_mlir.dialects import transform
 
 from mlirpipe.compiler.building import BuiltKernel, KernelBuilder, KernelSource, parsed
 from mlirpipe.errors import InputError
-from mlirpipe.passes.context import body, walk
-from mlirpipe.passes.locations import Origin
+from mlirpipe.mlir.context import body, walk
+from mlirpipe.mlir.locations import Origin
 
 _STAGES = ("linalg", "scheduled", "llvm", "asm")
 _GPU_STAGES = ("gpu", "ptx")

@@ -20,17 +20,17 @@ from mlirpipe.compiler.planner import Planner
 from mlirpipe.compiler.records import recorded_kernels
 from mlirpipe.compiler.weights import Recipe, WeightStore
 from mlirpipe.errors import CompileError, InputError
-from mlirpipe.passes import builder
-from mlirpipe.passes.diagnostics import PassError
+from mlirpipe.index_ir import attributes as attrs
+from mlirpipe.index_ir import functions
+from mlirpipe.index_ir.tensor import Call, CallResult, Computed, in_order
+from mlirpipe.mlir import builder
+from mlirpipe.mlir.diagnostics import PassError
 from mlirpipe.passes.flops import count_bytes, count_flops
-from mlirpipe.passes.graph import attributes as attrs
-from mlirpipe.passes.graph import functions
-from mlirpipe.passes.graph.graph_pass import GraphPass, GraphPasses
-from mlirpipe.passes.graph.tensor import Call, CallResult, Computed, in_order
-from mlirpipe.passes.pipeline import Pipeline
-from mlirpipe.passes.stages import name_of
-from mlirpipe.passes.target import Target
+from mlirpipe.passes.graph_pass import GraphPass, GraphPasses
+from mlirpipe.pipeline.pipeline import Pipeline
+from mlirpipe.pipeline.stages import name_of
 from mlirpipe.runtime.plan import Plan
+from mlirpipe.schedule.target import Target
 
 _OUTLINING = "mlirpipe-outline-kernels"
 

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from mlirpipe.compiler.building import BuiltKernel, KernelSource
-from mlirpipe.compiler.evaluate import literal_value
 from mlirpipe.compiler.weights import Recipe, WeightStore, derived
-from mlirpipe.passes.graph.tensor import Call, CallResult, Graph, Literal, Tensor, storage_of
+from mlirpipe.index_ir.evaluate import literal_value
+from mlirpipe.index_ir.tensor import Call, CallResult, Graph, Literal, Tensor, storage_of
 from mlirpipe.runtime.plan import ALIGNMENT, Slot, Step
 
 _NOTHING = Slot("arena", 0, 0)

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 
 from mlirpipe.compiler.building import BuiltKernel, KernelBuilder, KernelSource
-from mlirpipe.compiler.database import Database, DatabasePath, Key, TuningRecord
 from mlirpipe.errors import CompileError, InputError
+from mlirpipe.records.database import Database, DatabasePath, Key, TuningRecord
 
 
 def key_of(source: KernelSource, builder: KernelBuilder) -> Key:

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import torch
 
-from mlirpipe.compiler.evaluate import evaluate
 from mlirpipe.errors import InputError
-from mlirpipe.passes.graph.tensor import Graph
+from mlirpipe.index_ir.evaluate import evaluate
+from mlirpipe.index_ir.tensor import Graph
 from mlirpipe.runtime.memory import allocate
 
 

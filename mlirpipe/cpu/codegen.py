@@ -8,8 +8,8 @@ from torch_mlir import ir
 
 from mlirpipe.cpu.helpers import narrowing_helpers
 from mlirpipe.cpu.machine import Machine
-from mlirpipe.passes.context import walk
-from mlirpipe.passes.llvm_ir import translate
+from mlirpipe.mlir.context import walk
+from mlirpipe.mlir.llvm_ir import translate
 
 
 @functools.cache

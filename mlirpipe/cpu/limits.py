@@ -4,8 +4,8 @@ import math
 
 from torch_mlir import ir
 
-from mlirpipe.passes import builder
-from mlirpipe.passes.context import walk
+from mlirpipe.mlir import builder
+from mlirpipe.mlir.context import walk
 
 _IS_BEYOND = {"arith.maximumf": 4, "arith.minimumf": 2}  # `olt` and `ogt` of arith.cmpf.
 

@@ -9,12 +9,13 @@ from torch_mlir.dialects import cf, func, llvm, memref
 from mlirpipe.cpu import threads
 from mlirpipe.cpu.limits import compare_with_limits
 from mlirpipe.cpu.vector_math import approximate_math
-from mlirpipe.passes import bufferize, builder
-from mlirpipe.passes.context import body, run_upstream, walk
-from mlirpipe.passes.graph import attributes as attrs
-from mlirpipe.passes.graph import functions, scalar
-from mlirpipe.passes.locations import LocatedError, origin_of
-from mlirpipe.passes.registry import register_pass
+from mlirpipe.index_ir import attributes as attrs
+from mlirpipe.index_ir import functions, scalar
+from mlirpipe.mlir import builder
+from mlirpipe.mlir.context import body, run_upstream, walk
+from mlirpipe.mlir.locations import LocatedError, origin_of
+from mlirpipe.passes import bufferize
+from mlirpipe.pipeline.registry import register_pass
 
 WORKSPACE, SCRATCH, CHECKS = "mlirpipe.workspace", "mlirpipe.scratch", "mlirpipe.checks"
 

@@ -8,15 +8,15 @@ from dataclasses import dataclass
 from mlirpipe.cpu import tiles
 from mlirpipe.cpu.machine import Machine
 from mlirpipe.cpu.tiles import BUSY_ACCUMULATORS, Extents, RegisterTile
-from mlirpipe.passes import operands
-from mlirpipe.passes.graph import structure
-from mlirpipe.passes.graph.axes import merge_reduction_axes
-from mlirpipe.passes.graph.dtypes import BYTES
-from mlirpipe.passes.graph.expr import Load, outer_reductions
-from mlirpipe.passes.graph.index import Axis
-from mlirpipe.passes.graph.structure import extent
-from mlirpipe.passes.graph.tensor import Computed
-from mlirpipe.passes.schedule import Handle, Schedule
+from mlirpipe.index_ir import structure
+from mlirpipe.index_ir.axes import merge_reduction_axes
+from mlirpipe.index_ir.dtypes import BYTES
+from mlirpipe.index_ir.expr import Load, outer_reductions
+from mlirpipe.index_ir.index import Axis
+from mlirpipe.index_ir.structure import extent
+from mlirpipe.index_ir.tensor import Computed
+from mlirpipe.schedule import operands
+from mlirpipe.schedule.schedule import Handle, Schedule
 
 _ROWS_WORTH_TRANSPOSING, _ROWS_WORTH_COPYING = 8, 32
 """From this many uses of each weight, packing pays even if it is done in every call."""

@@ -4,11 +4,11 @@ from mlirpipe.cpu import matmul, tiles
 from mlirpipe.cpu.machine import Machine
 from mlirpipe.cpu.matmul import Matmul
 from mlirpipe.cpu.tiles import Extents, RegisterTile
-from mlirpipe.passes.graph import structure
-from mlirpipe.passes.graph.expr import outer_reductions
-from mlirpipe.passes.graph.index import Axis
-from mlirpipe.passes.graph.tensor import Computed
-from mlirpipe.passes.schedule import Handle, Schedule
+from mlirpipe.index_ir import structure
+from mlirpipe.index_ir.expr import outer_reductions
+from mlirpipe.index_ir.index import Axis
+from mlirpipe.index_ir.tensor import Computed
+from mlirpipe.schedule.schedule import Handle, Schedule
 
 
 def by_rows(s: Schedule, machine: Machine) -> None:

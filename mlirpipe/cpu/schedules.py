@@ -3,14 +3,14 @@
 import math
 from collections.abc import Callable
 
-from mlirpipe.cpu import matmul, threads, tiles
+from mlirpipe.cpu import matmul, threads, tiles, winograd
 from mlirpipe.cpu.machine import NATIVE, Machine, machine_named
 from mlirpipe.cpu.matmul import Matmul, MatmulSchedule
 from mlirpipe.cpu.rows import by_rows
 from mlirpipe.cpu.tiles import RegisterTile
-from mlirpipe.passes import operands, winograd
-from mlirpipe.passes.graph.tensor import Computed
-from mlirpipe.passes.schedule import Schedule, register_schedule
+from mlirpipe.index_ir.tensor import Computed
+from mlirpipe.schedule import operands
+from mlirpipe.schedule.schedule import Schedule, register_schedule
 
 _ROWS_TO_HIDE_MEMORY = 20
 """A matmul with fewer rows waits for its weights, and takes as long as one with this many."""

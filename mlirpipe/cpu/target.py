@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from importlib import import_module
 from typing import Any
 
 from torch_mlir import ir
@@ -10,11 +9,12 @@ from torch_mlir import ir
 from mlirpipe.cpu import codegen, lowering
 from mlirpipe.cpu.machine import NATIVE, host_model, machine_named
 from mlirpipe.cpu.schedules import cpu_schedule
+from mlirpipe.cpu.vectorize import op as _registers_its_transform_op  # noqa: F401
 from mlirpipe.errors import InputError
-from mlirpipe.passes.pipeline import Pipeline
-from mlirpipe.passes.registry import register_pass
-from mlirpipe.passes.target import kernel_forming_passes
+from mlirpipe.pipeline.pipeline import Pipeline
+from mlirpipe.pipeline.registry import register_pass
 from mlirpipe.runtime.plan import CPU_ENTRY, Executor, KernelCode, Plan
+from mlirpipe.schedule.target import kernel_forming_passes
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,9 @@ class CpuTarget:
 
     def executor(self, plan: Plan) -> Executor:
         # The executor needs torch, which `mlirpipe-opt` starts without.
-        return import_module("mlirpipe.runtime.cpu").CpuExecutor(plan)
+        from mlirpipe.runtime.cpu import CpuExecutor
+
+        return CpuExecutor(plan)
 
     def estimate(self, plan: Plan, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[float]:
         return self.executor(plan).time_steps(inputs, outputs)

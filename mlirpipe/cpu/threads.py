@@ -9,13 +9,13 @@ from torch_mlir import ir
 from torch_mlir.dialects import arith, func, memref, scf
 
 from mlirpipe.errors import CompileError
-from mlirpipe.passes import builder
+from mlirpipe.index_ir import scalar
+from mlirpipe.mlir import builder
+from mlirpipe.mlir.builder import binary, index_constant
+from mlirpipe.mlir.context import body, walk
 from mlirpipe.passes.bufferize import nbytes
-from mlirpipe.passes.builder import binary, index_constant
-from mlirpipe.passes.context import body, walk
-from mlirpipe.passes.graph import scalar
-from mlirpipe.passes.transform_ops import transform_op
 from mlirpipe.runtime.plan import CLAIMS_PER_THREAD
+from mlirpipe.schedule.transform_ops import transform_op
 
 BARRIER = "GOMP_barrier"
 _CACHE_LINE = 64

@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from mlirpipe.cpu.machine import Machine
-from mlirpipe.passes.graph import structure
-from mlirpipe.passes.graph.axes import merge_reduction_axes, rough_stride
-from mlirpipe.passes.graph.dtypes import BYTES, FLOATS
-from mlirpipe.passes.graph.expr import Load, find, nodes, outer_reductions
-from mlirpipe.passes.graph.index import Axis, Clamp
-from mlirpipe.passes.graph.tensor import Computed, Tensor
-from mlirpipe.passes.schedule import Handle, Option, Schedule
+from mlirpipe.index_ir import structure
+from mlirpipe.index_ir.axes import merge_reduction_axes, rough_stride
+from mlirpipe.index_ir.dtypes import BYTES, FLOATS
+from mlirpipe.index_ir.expr import Load, find, nodes, outer_reductions
+from mlirpipe.index_ir.index import Axis, Clamp
+from mlirpipe.index_ir.tensor import Computed, Tensor
+from mlirpipe.schedule.schedule import Handle, Option, Schedule
 
 BUSY_ACCUMULATORS = 8
 """Two FMA units with a latency of four cycles idle with fewer sums than this in flight."""

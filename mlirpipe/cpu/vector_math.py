@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 
 from torch_mlir import ir
 
-from mlirpipe.passes.builder import binary, compare, constant, create, like, select
-from mlirpipe.passes.context import walk
+from mlirpipe.mlir.builder import binary, compare, constant, create, like, select
+from mlirpipe.mlir.context import walk
 
 _OEQ, _OGT, _OLT, _ULT = 1, 2, 4, 11  # Predicates of arith.cmpf.
 _LN2_HIGH, _LN2_LOW = (

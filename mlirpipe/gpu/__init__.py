@@ -1,1 +1,1 @@
-"""The GPU target: schedules, lowering to NVVM and PTX, and the emulator."""
+"""The GPU target: schedules, and lowering to NVVM and PTX."""

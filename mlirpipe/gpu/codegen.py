@@ -8,10 +8,10 @@ import llvmlite.binding as llvm
 from torch_mlir import ir
 
 from mlirpipe.errors import CompileError
-from mlirpipe.gpu.specs import spec_of
-from mlirpipe.passes.context import walk
-from mlirpipe.passes.llvm_ir import translate
-from mlirpipe.passes.locations import LocatedError, origin_of
+from mlirpipe.mlir.context import walk
+from mlirpipe.mlir.llvm_ir import translate
+from mlirpipe.mlir.locations import LocatedError, origin_of
+from mlirpipe.runtime.gpu.specs import spec_of
 
 TRIPLE = "nvptx64-nvidia-cuda"
 _LIBDEVICE_PREFIX = "__nv_"

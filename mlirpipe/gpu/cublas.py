@@ -11,15 +11,15 @@ from mlirpipe.gpu.launches import Host, plain
 from mlirpipe.gpu.mapping.contraction import MatrixWork
 from mlirpipe.gpu.mapping.elements import Stage
 from mlirpipe.gpu.mapping.thread import axis_values
-from mlirpipe.passes import builder
+from mlirpipe.index_ir import dtypes, scalar
+from mlirpipe.index_ir import index as ix
+from mlirpipe.index_ir.expr import Apply, Expr, Load
+from mlirpipe.index_ir.index import Axis
+from mlirpipe.index_ir.structure import extent
+from mlirpipe.index_ir.tensor import Computed, Tensor
+from mlirpipe.mlir import builder
 from mlirpipe.passes.flops import DECLARED, FLOPS
-from mlirpipe.passes.graph import dtypes, scalar
-from mlirpipe.passes.graph import index as ix
-from mlirpipe.passes.graph.expr import Apply, Expr, Load
-from mlirpipe.passes.graph.index import Axis
-from mlirpipe.passes.graph.structure import extent
-from mlirpipe.passes.graph.tensor import Computed, Tensor
-from mlirpipe.passes.transform_ops import transform_op
+from mlirpipe.schedule.transform_ops import transform_op
 
 SHAPE, STRIDES = "mlirpipe.shape", "mlirpipe.strides"
 """On each argument of the external function: how to see it as a batch of matrices."""

@@ -17,14 +17,14 @@ from mlirpipe.gpu.mapping.contraction import MatrixWork, Tiled
 from mlirpipe.gpu.mapping.elements import Stage, map_elements
 from mlirpipe.gpu.mapping.rows import RowWork
 from mlirpipe.gpu.mapping.thread import Mapping, Thread, stored_type
-from mlirpipe.gpu.specs import GpuSpec, spec_of
 from mlirpipe.gpu.stages import classify, split_into_launches
-from mlirpipe.passes import builder
-from mlirpipe.passes.builder import create
-from mlirpipe.passes.context import body
-from mlirpipe.passes.graph import functions
-from mlirpipe.passes.graph.tensor import Graph, Tensor
-from mlirpipe.passes.transform_ops import transform_op
+from mlirpipe.index_ir import functions
+from mlirpipe.index_ir.tensor import Graph, Tensor
+from mlirpipe.mlir import builder
+from mlirpipe.mlir.builder import create
+from mlirpipe.mlir.context import body
+from mlirpipe.runtime.gpu.specs import GpuSpec, spec_of
+from mlirpipe.schedule.transform_ops import transform_op
 
 DEFAULT_THREADS = 128
 _Work = TypeVar("_Work")

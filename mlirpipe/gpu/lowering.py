@@ -8,12 +8,13 @@ from torch_mlir.dialects import arith, gpu, memref
 
 from mlirpipe.gpu.launches import map_elements_op
 from mlirpipe.gpu.mapping.runs import VECTOR_BYTES
-from mlirpipe.gpu.specs import spec_of
-from mlirpipe.passes import bufferize, builder
-from mlirpipe.passes.context import body, run_upstream, walk
-from mlirpipe.passes.graph import attributes as attrs
-from mlirpipe.passes.graph import functions
-from mlirpipe.passes.registry import register_pass
+from mlirpipe.index_ir import attributes as attrs
+from mlirpipe.index_ir import functions
+from mlirpipe.mlir import builder
+from mlirpipe.mlir.context import body, run_upstream, walk
+from mlirpipe.passes import bufferize
+from mlirpipe.pipeline.registry import register_pass
+from mlirpipe.runtime.gpu.specs import spec_of
 
 _TO_NVVM = (
     "convert-nvgpu-to-nvvm",

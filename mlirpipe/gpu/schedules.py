@@ -10,10 +10,10 @@ from mlirpipe.gpu.mapping.attention import AttentionWork
 from mlirpipe.gpu.mapping.contraction import MatrixWork
 from mlirpipe.gpu.mapping.elements import Stage
 from mlirpipe.gpu.mapping.rows import RowWork
-from mlirpipe.gpu.specs import GpuSpec, spec_of
 from mlirpipe.gpu.stages import Work, classify, split_into_launches
-from mlirpipe.passes import operands
-from mlirpipe.passes.schedule import Schedule, register_schedule
+from mlirpipe.runtime.gpu.specs import GpuSpec, spec_of
+from mlirpipe.schedule import operands
+from mlirpipe.schedule.schedule import Schedule, register_schedule
 
 Cublas = Literal["never", "tuned", "always"]
 

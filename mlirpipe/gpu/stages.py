@@ -9,11 +9,11 @@ from mlirpipe.gpu.mapping.contraction import MatrixWork
 from mlirpipe.gpu.mapping.elements import Stage
 from mlirpipe.gpu.mapping.rows import RowWork
 from mlirpipe.gpu.mapping.thread import at_position, pieces
-from mlirpipe.passes.graph import scalar
-from mlirpipe.passes.graph.expr import Expr, Load, Reduce, identity, outer_reductions, reduce
-from mlirpipe.passes.graph.index import Axis
-from mlirpipe.passes.graph.structure import extent
-from mlirpipe.passes.graph.tensor import Computed, Graph, Tensor, storage_of
+from mlirpipe.index_ir import scalar
+from mlirpipe.index_ir.expr import Expr, Load, Reduce, identity, outer_reductions, reduce
+from mlirpipe.index_ir.index import Axis
+from mlirpipe.index_ir.structure import extent
+from mlirpipe.index_ir.tensor import Computed, Graph, Tensor, storage_of
 
 Work = AttentionWork | MatrixWork | RowWork | Stage
 

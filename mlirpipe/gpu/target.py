@@ -4,7 +4,6 @@ import re
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from importlib import import_module
 from typing import Any
 
 from torch_mlir import ir
@@ -12,14 +11,14 @@ from torch_mlir import ir
 from mlirpipe.errors import CompileError, InputError
 from mlirpipe.gpu import codegen, cublas, lowering
 from mlirpipe.gpu.schedules import Cublas, gpu_schedule
-from mlirpipe.gpu.specs import CACHE_BYTES_PER_CLOCK, nearest_known, spec_of
+from mlirpipe.index_ir import functions
+from mlirpipe.mlir.context import body, walk
 from mlirpipe.passes import bufferize
-from mlirpipe.passes.context import body, walk
-from mlirpipe.passes.graph import functions
-from mlirpipe.passes.pipeline import Pipeline
-from mlirpipe.passes.registry import register_pass
-from mlirpipe.passes.target import Peaks, kernel_forming_passes
+from mlirpipe.pipeline.pipeline import Pipeline
+from mlirpipe.pipeline.registry import register_pass
+from mlirpipe.runtime.gpu.specs import CACHE_BYTES_PER_CLOCK, nearest_known, spec_of
 from mlirpipe.runtime.plan import Executor, KernelCode, Launch, LibraryCall, Plan
+from mlirpipe.schedule.target import Peaks, kernel_forming_passes
 
 _VIEWS = ("memref.reinterpret_cast", "builtin.unrealized_conversion_cast")
 
@@ -108,11 +107,14 @@ class GpuTarget:
 
     def executor(self, plan: Plan) -> Executor:
         # Executors need torch, which `mlirpipe-opt` starts without.
-        return import_module("mlirpipe.gpu.executors").executor_for(plan, self.emulate)
+        from mlirpipe.runtime.gpu.executors import executor_for
+
+        return executor_for(plan, self.emulate)
 
     def estimate(self, plan: Plan, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[float]:
         """The seconds of each step, from two blocks of each launch. `outputs` stay incomplete."""
-        emulate_steps = import_module("mlirpipe.gpu.executors").emulate_steps
+        from mlirpipe.runtime.gpu.executors import emulate_steps
+
         return [step.estimated_seconds for step in emulate_steps(plan, inputs, outputs, 2)]
 
     def _arch_of(self, module: ir.Operation) -> str:
@@ -164,7 +166,9 @@ def _argument_number(value: ir.Value) -> int:
 def gpu_target(name: str, emulate: bool = False) -> GpuTarget:
     """`name` is an architecture, or `cuda` for the GPU in this machine."""
     if name == "cuda":
-        attached = import_module("mlirpipe.runtime.cuda_driver").attached_architecture()
+        from mlirpipe.runtime.gpu.driver import attached_architecture
+
+        attached = attached_architecture()
         name = nearest_known(attached)
     target = GpuTarget(spec_of(name).arch, emulate, *_tf32_settings())
     # Only a real GPU can say whether cuBLAS is faster.

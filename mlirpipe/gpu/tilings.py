@@ -10,10 +10,10 @@ from mlirpipe.gpu.mapping.contraction import MatrixWork, Tiled, Tiling
 from mlirpipe.gpu.mapping.products import HALVES, MMA_ROWS
 from mlirpipe.gpu.mapping.rows import ELEMENTS_IN_REGISTERS, Rows, RowWork
 from mlirpipe.gpu.mapping.thread import pieces
-from mlirpipe.gpu.specs import WARP_SIZE, GpuSpec
-from mlirpipe.passes.choices import InfeasibleError
-from mlirpipe.passes.graph import dtypes
-from mlirpipe.passes.graph.structure import extent
+from mlirpipe.index_ir import dtypes
+from mlirpipe.index_ir.structure import extent
+from mlirpipe.runtime.gpu.specs import WARP_SIZE, GpuSpec
+from mlirpipe.schedule.choices import InfeasibleError
 
 TILE_SIDES = (16, 32, 64, 128, 256)
 THREADS = (32, 64, 128, 256, 512)

@@ -26,7 +26,7 @@ from mlirpipe.import_.element_types import tensor_type
 from mlirpipe.import_.linalg_ops import create
 from mlirpipe.import_.module_builder import TO_LINALG, lower, name_weights, new_module
 from mlirpipe.import_.scopes import ScopeNamer, origin_of_node
-from mlirpipe.passes.context import new_context
+from mlirpipe.mlir.context import new_context
 from mlirpipe.runtime.runner import Arguments
 from mlirpipe.runtime.structure import contents
 

@@ -17,7 +17,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.fx.node import map_aggregate, map_arg
 
 from mlirpipe.import_.scopes import ScopeNamer, origin_of_node
-from mlirpipe.passes.locations import Origin
+from mlirpipe.mlir.locations import Origin
 from mlirpipe.runtime.program import Signature, TensorSpec
 from mlirpipe.runtime.structure import flatten
 

@@ -11,8 +11,8 @@ from torch_mlir.dialects import func
 from mlirpipe.import_.element_types import tensor_type, torch_tensor_type
 from mlirpipe.import_.linalg_ops import create
 from mlirpipe.import_.primitives import Value, dependencies
-from mlirpipe.passes.context import body, run_upstream
-from mlirpipe.passes.locations import LocatedError, Origin, origins
+from mlirpipe.mlir.context import body, run_upstream
+from mlirpipe.mlir.locations import LocatedError, Origin, origins
 
 TO_LINALG = "torch-backend-to-linalg-on-tensors-backend-pipeline"
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from mlirpipe.passes.locations import Origin
+from mlirpipe.mlir.locations import Origin
 
 _FRAME = re.compile(r'File "(.+?)", line (\d+)')
 _REPEAT = re.compile(r"@\d+$")

@@ -14,7 +14,7 @@ from mlirpipe.import_.delegation import Delegation, used_results
 from mlirpipe.import_.graph import is_item, operands, origin, spec, weight
 from mlirpipe.import_.module_builder import ModuleBuilder
 from mlirpipe.import_.primitives import Value, aten, dependencies
-from mlirpipe.passes.context import new_context
+from mlirpipe.mlir.context import new_context
 from mlirpipe.runtime.program import TensorSpec
 
 Order = tuple[int, ...] | None

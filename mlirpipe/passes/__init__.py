@@ -1,1 +1,1 @@
-"""Pipelines, schedules and the passes that every target shares."""
+"""The target-independent passes, one to a file, and flop counts."""

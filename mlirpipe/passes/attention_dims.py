@@ -4,10 +4,10 @@ import functools
 import itertools
 from collections.abc import Sequence
 
-from mlirpipe.passes.graph import axes, scalar, structure
-from mlirpipe.passes.graph.expr import Expr, Reduce, outer_reductions
-from mlirpipe.passes.graph.index import Axis
-from mlirpipe.passes.graph.tensor import Computed
+from mlirpipe.index_ir import axes, scalar, structure
+from mlirpipe.index_ir.expr import Expr, Reduce, outer_reductions
+from mlirpipe.index_ir.index import Axis
+from mlirpipe.index_ir.tensor import Computed
 
 _Dim = dict[Computed, Axis]
 """The axis that stands for it in each stage."""

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from torch_mlir import ir
 from torch_mlir.dialects import linalg, memref
 
-from mlirpipe.passes import builder
-from mlirpipe.passes.context import body, run_upstream, walk
-from mlirpipe.passes.graph import attributes as attrs
-from mlirpipe.passes.graph import functions, scalar
-from mlirpipe.passes.graph.dtypes import BYTES
+from mlirpipe.index_ir import attributes as attrs
+from mlirpipe.index_ir import functions, scalar
+from mlirpipe.index_ir.dtypes import BYTES
+from mlirpipe.mlir import builder
+from mlirpipe.mlir.context import body, run_upstream, walk
 
 
 def bufferize(module: ir.OpView) -> None:

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Sequence
 
-from mlirpipe.passes.graph import scalar, structure
-from mlirpipe.passes.graph.expr import CASTS, Apply, Constant, Expr, Guard, Load, Reduce, reduce
-from mlirpipe.passes.graph.tensor import Computed
+from mlirpipe.index_ir import scalar, structure
+from mlirpipe.index_ir.expr import CASTS, Apply, Constant, Expr, Guard, Load, Reduce, reduce
+from mlirpipe.index_ir.tensor import Computed
 
 Masked = tuple[Guard, float]
 """Where the guard is false, the value is this: minus infinity or zero."""

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 from torch_mlir import ir
 
-from mlirpipe.passes.graph import axes, scalar, structure
-from mlirpipe.passes.graph.expr import Expr, Load, Reduce, find, outer_reductions
-from mlirpipe.passes.graph.graph_pass import GraphPass
-from mlirpipe.passes.graph.index import Axis
-from mlirpipe.passes.graph.tensor import Computed, Graph, Tensor, storage_of
-from mlirpipe.passes.registry import register_pass
+from mlirpipe.index_ir import axes, scalar, structure
+from mlirpipe.index_ir.expr import Expr, Load, Reduce, find, outer_reductions
+from mlirpipe.index_ir.index import Axis
+from mlirpipe.index_ir.tensor import Computed, Graph, Tensor, storage_of
+from mlirpipe.passes.graph_pass import GraphPass
+from mlirpipe.pipeline.registry import register_pass
 
 
 @register_pass("mlirpipe-choose-layouts", anchor="builtin.module")

@@ -9,9 +9,8 @@ from torch_mlir import ir
 from torch_mlir._mlir_libs._mlirDialectsLinalg import get_indexing_maps
 
 from mlirpipe.errors import InputError
-from mlirpipe.passes.context import body, walk
-from mlirpipe.passes.diagnostics import remark
-from mlirpipe.passes.registry import register_pass
+from mlirpipe.mlir.context import body, walk
+from mlirpipe.mlir.diagnostics import remark
 from mlirpipe.passes.symbolic_sizes import (
     Size,
     Sizes,
@@ -21,6 +20,7 @@ from mlirpipe.passes.symbolic_sizes import (
     simplest,
     sympy,
 )
+from mlirpipe.pipeline.registry import register_pass
 
 FLOPS = "mlirpipe.flops"
 DECLARED = "mlirpipe.declared"

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 from torch_mlir import ir
 
-from mlirpipe.passes.graph import scalar, structure
-from mlirpipe.passes.graph.expr import Apply, Constant, Expr, Load, find, outer_nodes
-from mlirpipe.passes.graph.graph_pass import GraphPass
-from mlirpipe.passes.graph.index import Axis
-from mlirpipe.passes.graph.tensor import Computed, Graph
-from mlirpipe.passes.locations import Origin
-from mlirpipe.passes.registry import register_pass
+from mlirpipe.index_ir import scalar, structure
+from mlirpipe.index_ir.expr import Apply, Constant, Expr, Load, find, outer_nodes
+from mlirpipe.index_ir.index import Axis
+from mlirpipe.index_ir.tensor import Computed, Graph
+from mlirpipe.mlir.locations import Origin
+from mlirpipe.passes.graph_pass import GraphPass
+from mlirpipe.pipeline.registry import register_pass
 
 
 @register_pass("mlirpipe-fold-batch-norm", anchor="builtin.module")

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 
 from torch_mlir import ir
 
-from mlirpipe.passes.context import run_upstream, walk
-from mlirpipe.passes.graph import axes, scalar, structure
-from mlirpipe.passes.graph import index as ix
-from mlirpipe.passes.graph.expr import (
+from mlirpipe.index_ir import axes, scalar, structure
+from mlirpipe.index_ir import index as ix
+from mlirpipe.index_ir.expr import (
     Constant,
     Expr,
     Load,
@@ -18,10 +17,11 @@ from mlirpipe.passes.graph.expr import (
     nodes,
     outer_reductions,
 )
-from mlirpipe.passes.graph.graph_pass import GraphPass
-from mlirpipe.passes.graph.tensor import Computed, Graph, Tensor
-from mlirpipe.passes.graph.views import inline
-from mlirpipe.passes.registry import register_pass
+from mlirpipe.index_ir.tensor import Computed, Graph, Tensor
+from mlirpipe.index_ir.views import inline
+from mlirpipe.mlir.context import run_upstream, walk
+from mlirpipe.passes.graph_pass import GraphPass
+from mlirpipe.pipeline.registry import register_pass
 
 _CHEAP_OPS = ("arith.negf", "arith.addf", "arith.subf", "arith.mulf")
 _CHEAP_REPEATS = 2

@@ -2,10 +2,10 @@
 
 from collections import defaultdict
 
+from mlirpipe.index_ir import structure
+from mlirpipe.index_ir.expr import outer_reductions
+from mlirpipe.index_ir.tensor import Computed, Graph, Tensor, storage_of
 from mlirpipe.passes import attention_dims
-from mlirpipe.passes.graph import structure
-from mlirpipe.passes.graph.expr import outer_reductions
-from mlirpipe.passes.graph.tensor import Computed, Graph, Tensor, storage_of
 
 Group = list[Computed]
 """Operands first. Only the last is read from outside."""

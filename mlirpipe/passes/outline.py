@@ -6,15 +6,11 @@ from dataclasses import dataclass
 
 from torch_mlir import ir
 
-from mlirpipe.passes import attention_dims, builder
-from mlirpipe.passes.causal import propagate_mask
-from mlirpipe.passes.context import walk
-from mlirpipe.passes.graph import attributes as attrs
-from mlirpipe.passes.graph import axes, functions, scalar, structure
-from mlirpipe.passes.graph import index as ix
-from mlirpipe.passes.graph.expr import Expr, Load, Reduce, outer_reductions
-from mlirpipe.passes.graph.graph_pass import GraphPass
-from mlirpipe.passes.graph.tensor import (
+from mlirpipe.index_ir import attributes as attrs
+from mlirpipe.index_ir import axes, functions, scalar, structure
+from mlirpipe.index_ir import index as ix
+from mlirpipe.index_ir.expr import Expr, Load, Reduce, outer_reductions
+from mlirpipe.index_ir.tensor import (
     Call,
     CallResult,
     Computed,
@@ -23,9 +19,14 @@ from mlirpipe.passes.graph.tensor import (
     reshaped,
     storage_of,
 )
+from mlirpipe.mlir import builder
+from mlirpipe.mlir.context import walk
+from mlirpipe.mlir.locations import Origin, fused_location
+from mlirpipe.passes import attention_dims
+from mlirpipe.passes.causal import propagate_mask
+from mlirpipe.passes.graph_pass import GraphPass
 from mlirpipe.passes.grouping import Group, group_tensors
-from mlirpipe.passes.locations import Origin, fused_location
-from mlirpipe.passes.registry import register_pass
+from mlirpipe.pipeline.registry import register_pass
 
 RESULT = "result"
 """The name of the last stage of every kernel."""

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 from torch_mlir import ir, rewrite
 
-from mlirpipe.passes.locations import LocatedError, origin_of
+from mlirpipe.mlir.locations import LocatedError, origin_of
 
 Replacement: TypeAlias = ir.Value | ir.Operation | ir.OpView | Sequence[ir.Value] | None
 Rewrite = Callable[..., Replacement]

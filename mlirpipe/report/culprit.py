@@ -15,14 +15,14 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from mlirpipe.compiler.evaluate import evaluate
-from mlirpipe.compiler.torch_ops import DTYPES
+from mlirpipe.compiler.variants import Variant
+from mlirpipe.index_ir.evaluate import evaluate
+from mlirpipe.index_ir.torch_ops import DTYPES
 from mlirpipe.report.agreement import default_tolerance, describe_error, worst_error
 from mlirpipe.report.events import with_own_state
 from mlirpipe.runtime.plan import Plan
 from mlirpipe.runtime.runner import Arguments, Runner
 from mlirpipe.runtime.stepping import ReadyStep, Stepper
-from mlirpipe.variants import Variant
 
 Tensors = Sequence[torch.Tensor]
 _POISON = 0xFF

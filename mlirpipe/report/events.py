@@ -6,7 +6,6 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
 
@@ -108,8 +107,11 @@ def _estimator(plan: Plan, sampled_blocks: int | None) -> _Observer:
             counts=dataclasses.asdict(report.counts) | resources,
         )
 
-    emulate_steps = import_module("mlirpipe.gpu.executors").emulate_steps
-    return lambda *tensors: list(map(event, emulate_steps(plan, *tensors, sampled_blocks)))
+    from mlirpipe.runtime.gpu.executors import emulate_steps
+
+    return lambda inputs, outputs: [
+        event(report) for report in emulate_steps(plan, inputs, outputs, sampled_blocks)
+    ]
 
 
 def _kernel_event(plan: Plan, step: Step) -> Event:

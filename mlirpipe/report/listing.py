@@ -9,7 +9,7 @@ from typing import Any
 from torch_mlir import ir
 
 from mlirpipe.compiler.building import parsed
-from mlirpipe.passes.locations import Origin, origins
+from mlirpipe.mlir.locations import Origin, origins
 
 _MLIR_STAGES = ("linalg", "scheduled", "gpu")
 _CPU_STAGES = ("linalg", "scheduled", "llvm", "asm")

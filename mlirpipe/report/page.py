@@ -10,7 +10,7 @@ from typing import Any
 import jinja2
 
 from mlirpipe import __version__
-from mlirpipe.passes.locations import Origin
+from mlirpipe.mlir.locations import Origin
 from mlirpipe.report import text
 from mlirpipe.report.listing import Passage, listings
 from mlirpipe.report.plot import RooflinePlot

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from mlirpipe.passes.target import Peaks
 from mlirpipe.report import text
 from mlirpipe.report.profile import Row
+from mlirpipe.schedule.target import Peaks
 
 _MOST_LABELS = 8
 _LABEL_HEIGHT, _CHARACTER_WIDTH = 13, 6.5

@@ -4,7 +4,6 @@ import json
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from importlib import import_module
 from os import PathLike
 from typing import Any
 
@@ -111,7 +110,9 @@ class Profile:
 
     def to_html(self, path: str | PathLike[str]) -> None:
         """Write one page that needs no other file and no network."""
-        page = import_module("mlirpipe.report.page").render(self)
+        from mlirpipe.report.page import render
+
+        page = render(self)
         with replacing(path) as file:
             file.write(page.encode(errors="backslashreplace"))
 

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from mlirpipe import targets
-from mlirpipe.passes.target import Peaks
+from mlirpipe.compiler import targets
 from mlirpipe.report import text
 from mlirpipe.report.events import Event
 from mlirpipe.runtime.program import Program
-from mlirpipe.tuning.peaks import peaks_of
+from mlirpipe.schedule.target import Peaks
+from mlirpipe.tuning.measuring.peaks import peaks_of
 
 
 @dataclass(frozen=True)

@@ -16,12 +16,13 @@ import torch
 import mlirpipe
 from mlirpipe.compiler.building import BuiltKernel, KernelBuilder, KernelSource
 from mlirpipe.errors import InputError
-from mlirpipe.passes.choices import Choice, Choices, InfeasibleError
-from mlirpipe.passes.target import Target
-from mlirpipe.tuning import faults, sandbox
-from mlirpipe.tuning.bench import Bench, Checked, Timing, Workload
-from mlirpipe.tuning.faults import Fault
-from mlirpipe.tuning.space import Proposals, Space, Walk, Wish
+from mlirpipe.records.decisions import Choice, Choices
+from mlirpipe.schedule.choices import InfeasibleError
+from mlirpipe.schedule.target import Target
+from mlirpipe.tuning.measuring.bench import Bench, Checked, Timing, Workload
+from mlirpipe.tuning.search.space import Proposals, Space, Walk, Wish
+from mlirpipe.tuning.workers import faults, sandbox
+from mlirpipe.tuning.workers.faults import Fault
 
 _BENCHES_KEPT = 12
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 
 import psutil
 
-from mlirpipe.tuning import values
-from mlirpipe.tuning.subject import Lineup, Subject
-from mlirpipe.tuning.task import WORTHWHILE, Entrant, Task
+from mlirpipe.tuning.measuring import values
+from mlirpipe.tuning.measuring.subject import Lineup, Subject
+from mlirpipe.tuning.search.task import WORTHWHILE, Entrant, Task
 
 _FEWEST_ROUNDS, _USUAL_ROUNDS, _MOST_ROUNDS = 4, 16, 256
 _LONGEST_RACE_SECONDS = 30

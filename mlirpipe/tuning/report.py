@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from mlirpipe.compiler.database import OK
-from mlirpipe.passes.choices import Choices
-from mlirpipe.tuning.task import OUT_OF_BUDGET, Entrant, Task
+from mlirpipe.records.database import OK
+from mlirpipe.records.decisions import Choices
+from mlirpipe.tuning.search.task import OUT_OF_BUDGET, Entrant, Task
 
 
 @dataclass(frozen=True)

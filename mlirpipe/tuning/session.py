@@ -11,24 +11,32 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from mlirpipe.compiler.building import BuiltKernel
-from mlirpipe.compiler.database import Database, TuningRecord
 from mlirpipe.compiler.records import key_of, recorded_kernels, script_of
 from mlirpipe.errors import InputError
-from mlirpipe.passes.target import Target
-from mlirpipe.tuning import jobs, racing, sandbox
-from mlirpipe.tuning.bench import Timing, Workload
-from mlirpipe.tuning.budget import BATCH, Priority, by_headroom, share_out
-from mlirpipe.tuning.cluster import DaskPool
-from mlirpipe.tuning.cost_model import MOST_TRIALS
-from mlirpipe.tuning.faults import Fault
-from mlirpipe.tuning.peaks import peaks_of
+from mlirpipe.records.database import Database, TuningRecord
+from mlirpipe.schedule.target import Target
+from mlirpipe.tuning import jobs, racing
+from mlirpipe.tuning.measuring.bench import Timing, Workload
+from mlirpipe.tuning.measuring.peaks import peaks_of
+from mlirpipe.tuning.measuring.roofline import roofline_of
+from mlirpipe.tuning.measuring.subject import Lineup, Subject
 from mlirpipe.tuning.report import Report, TaskReport
-from mlirpipe.tuning.roofline import roofline_of
-from mlirpipe.tuning.search import SEARCHES
-from mlirpipe.tuning.space import Trace, choices_of
-from mlirpipe.tuning.subject import Lineup, Subject
-from mlirpipe.tuning.task import WORTHWHILE, Entrant, Task
-from mlirpipe.tuning.workers import ExecutorPool, LocalPool, Pool, Workers, check_executor, is_dask
+from mlirpipe.tuning.search.budget import BATCH, Priority, by_headroom, share_out
+from mlirpipe.tuning.search.cost_model import MOST_TRIALS
+from mlirpipe.tuning.search.space import Trace, choices_of
+from mlirpipe.tuning.search.strategies import SEARCHES
+from mlirpipe.tuning.search.task import WORTHWHILE, Entrant, Task
+from mlirpipe.tuning.workers import sandbox
+from mlirpipe.tuning.workers.cluster import DaskPool
+from mlirpipe.tuning.workers.faults import Fault
+from mlirpipe.tuning.workers.pool import (
+    ExecutorPool,
+    LocalPool,
+    Pool,
+    Workers,
+    check_executor,
+    is_dask,
+)
 
 HANG_SECONDS = 15.0
 """A job that takes longer than this, and longer than its kernel's size explains, has hung."""

@@ -96,7 +96,7 @@ def innermost_loops(assembly):
 @pytest.mark.parametrize("name", ["resnet50", "llama"])
 @pytest.mark.parametrize(("cpu", "register"), [("x86-64-v3", "%ymm"), ("x86-64-v4", "%zmm")])
 def test_sums_of_products_stay_in_the_registers_of_each_cpu(name, cpu, register, monkeypatch):
-    monkeypatch.setattr("mlirpipe.targets.resolve", lambda *_, **__: CpuTarget(cpu))
+    monkeypatch.setattr("mlirpipe.compiler.targets.resolve", lambda *_, **__: CpuTarget(cpu))
     monkeypatch.setattr(models, "PIXELS", 96)
     case = models.build(name, layers=1)
     kernels = mlirpipe.compile(case.model, case.args, fallback=False).kernels

@@ -1,7 +1,9 @@
 """Kernels on disk: reused by structure, rebuilt when damaged, and shared among processes."""
 
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ from eager import check
 from torch import nn
 
 import mlirpipe
+from mlirpipe.compiler import cache
 from mlirpipe.compiler.building import KernelBuilder
 from mlirpipe.cpu.target import CpuTarget
 
@@ -43,7 +46,9 @@ def test_another_cpu_or_compiler_builds_again(builds, monkeypatch):
     check_a_layer()
     monkeypatch.setattr("mlirpipe.compiler.cache._COMPILER_VERSION", "another")
     check_a_layer()
-    monkeypatch.setattr("mlirpipe.targets.resolve", lambda *_, **__: CpuTarget("x86-64-v2"))
+    monkeypatch.setattr(
+        "mlirpipe.compiler.targets.resolve", lambda *_, **__: CpuTarget("x86-64-v2")
+    )
     check_a_layer()
     assert len(builds) == 3
 
@@ -95,3 +100,15 @@ def test_a_users_pass_is_never_served_from_the_cache(builds):
     for _ in range(2):
         check(torch.relu, torch.randn(9), options={"pipeline": pipeline})
     assert len(builds) == 2
+
+
+def test_an_edit_of_any_module_changes_the_compilers_version(tmp_path, monkeypatch):
+    package = tmp_path / "mlirpipe"
+    shutil.copytree(Path(mlirpipe.__file__).parent, package, ignore=lambda *_: ["__pycache__"])
+    monkeypatch.setattr(cache, "__file__", str(package / "compiler" / "cache.py"))
+    versions = [cache._hash_the_compiler()]
+    for name in ("runtime/plan.py", "errors.py", "index_ir/index.py"):
+        with (package / name).open("a") as source:
+            source.write("\n")
+        versions.append(cache._hash_the_compiler())
+    assert len(set(versions)) == 4

@@ -2,9 +2,9 @@
 
 import torch
 
-from mlirpipe.gpu.assembler import assemble
-from mlirpipe.gpu.emulator import EmulatedDriver
-from mlirpipe.runtime.cuda import CudaExecutor
+from mlirpipe.runtime.gpu.assembler import assemble
+from mlirpipe.runtime.gpu.emulator import EmulatedDriver
+from mlirpipe.runtime.gpu.launcher import CudaExecutor
 from mlirpipe.runtime.plan import KernelCode, Launch, Plan, Slot, Step
 
 

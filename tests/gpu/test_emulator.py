@@ -5,7 +5,7 @@ import pytest
 import torch
 from ptx_programs import run, words
 
-from mlirpipe.gpu.emulator import Fault
+from mlirpipe.runtime.gpu.emulator import Fault
 
 OWN_WORD = "mad.lo.u64 %a0, %t, 4, %p0; mad.lo.u64 %a1, %t, 4, %s;"
 NEIGHBOUR = "xor.b64 %a2, %t, 1; mad.lo.u64 %a2, %a2, 4, %s;"
@@ -184,5 +184,5 @@ def test_bank_conflicts_are_counted(store, stride, conflicts):
 
 
 def test_the_emulator_imports_no_mlir():
-    script = "import sys, mlirpipe.gpu.emulator; sys.exit('torch_mlir' in sys.modules)"
+    script = "import sys, mlirpipe.runtime.gpu.emulator; sys.exit('torch_mlir' in sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)

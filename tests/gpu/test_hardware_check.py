@@ -9,7 +9,7 @@ from gpu_cases import cases
 WITHOUT_A_COMPILER = f"""
 import sys
 sys.path.insert(0, {str(Path(gpu_hardware.__file__).parent)!r})
-sys.modules.update(dict.fromkeys(["torch_mlir", "llvmlite", "transformers", "rich", "safetensors"]))
+sys.modules.update(dict.fromkeys(["torch_mlir", "llvmlite", "transformers", "rich"]))
 import gpu_hardware
 sys.exit(gpu_hardware.main())
 """

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 import mlirpipe
 from mlirpipe.errors import InputError, OutOfRangeError
-from mlirpipe.gpu.executors import emulate_steps
+from mlirpipe.runtime.gpu.executors import emulate_steps
 
 HALF = torch.float16
 MATH = (

@@ -10,9 +10,9 @@ from cuda.bindings import driver as api
 from ptx_programs import plan_of, words
 
 from mlirpipe.errors import InputError, OutOfRangeError
-from mlirpipe.gpu.emulator import EmulatedDriver
-from mlirpipe.runtime.cuda import CudaExecutor
-from mlirpipe.runtime.cuda_driver import CudaDriver, DeviceError, attached_architecture
+from mlirpipe.runtime.gpu.driver import CudaDriver, DeviceError, attached_architecture
+from mlirpipe.runtime.gpu.emulator import EmulatedDriver
+from mlirpipe.runtime.gpu.launcher import CudaExecutor
 from mlirpipe.runtime.plan import Slot, Step
 
 ADD_ONE = """mad.lo.u64 %a0, %t, 4, %p0; ld.global.u32 %r1, [%a0]; add.u32 %r1, %r1, 1;

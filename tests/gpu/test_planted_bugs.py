@@ -8,8 +8,8 @@ from torch.nn import functional as F
 from torch_mlir import ir
 
 import mlirpipe
-from mlirpipe.gpu.emulator import Fault
-from mlirpipe.passes.context import walk
+from mlirpipe.mlir.context import walk
+from mlirpipe.runtime.gpu.emulator import Fault
 
 
 class Attention(nn.Module):

@@ -6,7 +6,7 @@ from torch_mlir import ir
 
 from mlirpipe import Pipeline, count_flops
 from mlirpipe.errors import InputError
-from mlirpipe.passes.context import new_context, walk
+from mlirpipe.mlir.context import new_context, walk
 from mlirpipe.passes.flops import count_bytes
 
 MATMUL = """

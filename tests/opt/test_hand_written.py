@@ -8,10 +8,11 @@ from linalg_cases import CASES
 from torch_mlir import ir
 from torch_mlir.execution_engine import ExecutionEngine
 
-from mlirpipe import Pipeline, targets
-from mlirpipe.compiler import compile_module
-from mlirpipe.compiler.torch_ops import DTYPES
-from mlirpipe.passes.context import new_context
+from mlirpipe import Pipeline
+from mlirpipe.compiler import targets
+from mlirpipe.compiler.module import compile_module
+from mlirpipe.index_ir.torch_ops import DTYPES
+from mlirpipe.mlir.context import new_context
 
 
 def random_tensor(kind):

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from torch_mlir import _mlir_libs
 
-from mlirpipe.passes.registry import upstream_names
+from mlirpipe.pipeline.registry import upstream_names
 
 ORACLE = Path(_mlir_libs.get_lib_dirs()[0]) / "torch-mlir-opt"
 

@@ -13,9 +13,9 @@ import mlirpipe
 from mlirpipe import Pipeline
 from mlirpipe.cli.main import main
 from mlirpipe.cli.opt.driver import run
-from mlirpipe.passes.context import new_context, walk
-from mlirpipe.passes.graph import functions
-from mlirpipe.passes.locations import LocatedError, origin_of
+from mlirpipe.index_ir import functions
+from mlirpipe.mlir.context import new_context, walk
+from mlirpipe.mlir.locations import LocatedError, origin_of
 
 WHOLE_PIPELINE = {"cpu": "--mlirpipe-to-cpu", "sm_80": "--mlirpipe-to-gpu=arch=sm_80"}
 

@@ -1,8 +1,8 @@
 from pathlib import Path
 
 from mlirpipe.cli.opt.help import reference
-from mlirpipe.passes.registry import all_passes
-from mlirpipe.passes.transform_ops import transform_ops
+from mlirpipe.pipeline.registry import all_passes
+from mlirpipe.schedule.transform_ops import transform_ops
 
 ROOT = Path(__file__).parents[2]
 

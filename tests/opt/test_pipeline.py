@@ -17,8 +17,8 @@ import mlirpipe
 from mlirpipe import Pipeline, register_pass
 from mlirpipe.cli.opt.driver import run
 from mlirpipe.errors import InputError
-from mlirpipe.passes.context import new_context, walk
-from mlirpipe.passes.diagnostics import PassError
+from mlirpipe.mlir.context import new_context, walk
+from mlirpipe.mlir.diagnostics import PassError
 from mlirpipe.passes.patterns import apply_patterns, pattern
 
 SOURCE = """\

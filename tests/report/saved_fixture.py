@@ -36,6 +36,6 @@ if __name__ == "__main__":
 
     # Source lines are stored, and should not hold the path of whoever ran this.
     Fixture.forward.__code__ = Fixture.forward.__code__.replace(co_filename="saved_fixture.py")
-    with mock.patch("mlirpipe.targets.resolve", return_value=CpuTarget("x86-64-v2")):
+    with mock.patch("mlirpipe.compiler.targets.resolve", return_value=CpuTarget("x86-64-v2")):
         mlirpipe.compile(Fixture(), *inputs()).save(FOLDER / f"v{VERSION}-cpu.mlp")
     mlirpipe.compile(Fixture(), *inputs(), target="sm_80").save(FOLDER / f"v{VERSION}-sm_80.mlp")

@@ -111,7 +111,7 @@ def test_check_names_the_module_that_was_traced_wrongly(command):
 @pytest.mark.parametrize("model", ["réseau.py:good", "model.pt2"])
 def test_check_names_the_kernel_that_was_miscompiled(model, command, monkeypatch, tmp_path):
     def faulty_generate(target, lowered):
-        for op in mlirpipe.passes.context.walk(lowered, "llvm.intr.sqrt"):
+        for op in mlirpipe.mlir.context.walk(lowered, "llvm.intr.sqrt"):
             op.results[0].replace_all_uses_with(op.operands[0])
         return generate(target, lowered)
 

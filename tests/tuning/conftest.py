@@ -4,7 +4,8 @@ import tempfile
 import pytest
 import torch
 
-from mlirpipe.tuning import sandbox, task
+from mlirpipe.tuning.search import task
+from mlirpipe.tuning.workers import sandbox
 
 
 @pytest.fixture(autouse=True, scope="package")

@@ -9,8 +9,8 @@ from torch_mlir import ir
 from torch_mlir.dialects import func
 
 import mlirpipe
-from mlirpipe.passes.choices import current_record
-from mlirpipe.passes.context import walk
+from mlirpipe.mlir.context import walk
+from mlirpipe.schedule.choices import current_record
 
 FINE, CRASHES, HANGS, RAISES, EXHAUSTS_MEMORY, CRASHES_IN_BUILD = range(6)
 WRONG, KERNEL_TRAPS, KERNEL_HANGS = range(6, 9)

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import pytest
 
-from mlirpipe.compiler.database import VERSION, Database, Key, Trial, TuningRecord
 from mlirpipe.errors import InputError
-from mlirpipe.passes.choices import Decision
+from mlirpipe.records.database import VERSION, Database, Key, Trial, TuningRecord
+from mlirpipe.records.decisions import Decision
 
 VERSION_1 = Path(__file__).parent / "fixtures" / "version-1.db"
 

@@ -15,8 +15,9 @@ import pytest
 import torch
 
 import mlirpipe
-from mlirpipe.compiler.database import Database
-from mlirpipe.tuning import sandbox, session
+from mlirpipe.records.database import Database
+from mlirpipe.tuning import session
+from mlirpipe.tuning.workers import sandbox
 
 from . import schedules
 from .schedules import before_the_default, elementwise, operands, with_faults

@@ -14,9 +14,9 @@ import torch
 
 import mlirpipe
 from mlirpipe.cli.main import main
-from mlirpipe.compiler.database import Database
 from mlirpipe.errors import InputError
-from mlirpipe.tuning import sandbox
+from mlirpipe.records.database import Database
+from mlirpipe.tuning.workers import sandbox
 
 from .schedules import before_the_default, elementwise, operands
 from .test_tune import MATMUL

@@ -6,13 +6,13 @@ import pytest
 import torch
 
 import mlirpipe
-from mlirpipe import targets
-from mlirpipe.autotune import subject_of
-from mlirpipe.tuning import values
-from mlirpipe.tuning.bench import Bench, Checked, Workload
-from mlirpipe.tuning.peaks import peaks_of
-from mlirpipe.tuning.roofline import roofline_of
-from mlirpipe.variants import Options
+from mlirpipe.api.autotune import subject_of
+from mlirpipe.compiler import targets
+from mlirpipe.compiler.variants import Options
+from mlirpipe.tuning.measuring import values
+from mlirpipe.tuning.measuring.bench import Bench, Checked, Workload
+from mlirpipe.tuning.measuring.peaks import peaks_of
+from mlirpipe.tuning.measuring.roofline import roofline_of
 
 from .schedules import before_the_default
 

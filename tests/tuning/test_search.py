@@ -8,14 +8,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from mlirpipe.compiler.database import Key
-from mlirpipe.passes.choices import Decision
-from mlirpipe.tuning.bench import Timing
-from mlirpipe.tuning.budget import by_headroom, in_turn, share_out
-from mlirpipe.tuning.roofline import Roofline
-from mlirpipe.tuning.search import GuidedSearch, RandomSearch
-from mlirpipe.tuning.space import Outline, Space, choices_of
-from mlirpipe.tuning.task import Task
+from mlirpipe.records.database import Key
+from mlirpipe.records.decisions import Decision
+from mlirpipe.tuning.measuring.bench import Timing
+from mlirpipe.tuning.measuring.roofline import Roofline
+from mlirpipe.tuning.search.budget import by_headroom, in_turn, share_out
+from mlirpipe.tuning.search.space import Outline, Space, choices_of
+from mlirpipe.tuning.search.strategies import GuidedSearch, RandomSearch
+from mlirpipe.tuning.search.task import Task
 
 OPTIONS = (1, 2, 4, 8, 16, 32)
 BEST = {"a": 16, "b": 1, "c": 8, "d": 32, "e": 2}

@@ -10,10 +10,11 @@ import torch
 
 import mlirpipe
 from mlirpipe.cli.main import main
-from mlirpipe.compiler.database import Database
 from mlirpipe.errors import InputError
-from mlirpipe.tuning import racing, sandbox
-from mlirpipe.tuning.subject import Lineup
+from mlirpipe.records.database import Database
+from mlirpipe.tuning import racing
+from mlirpipe.tuning.measuring.subject import Lineup
+from mlirpipe.tuning.workers import sandbox
 
 from .schedules import before_the_default, elementwise, operands
 

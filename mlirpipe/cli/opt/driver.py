@@ -1,6 +1,5 @@
 """From a command line to the output: parse each chunk, run the pipeline, print."""
 
-import importlib
 import io
 import sys
 from collections.abc import Callable
@@ -15,16 +14,18 @@ from mlirpipe.cli.opt.plugins import load_plugin
 from mlirpipe.cli.opt.report import Printer, print_traceback
 from mlirpipe.cli.opt.source import Source, check_limits, read_source
 from mlirpipe.cli.opt.verify import Verifier
+from mlirpipe.compiler import targets
 from mlirpipe.errors import CompileError, Error, InputError
-from mlirpipe.passes.context import new_context
-from mlirpipe.passes.diagnostics import Diagnostic, PassError, errors_of, listening
-from mlirpipe.passes.locations import LocatedError, Origin
-from mlirpipe.passes.parsing import parse_module
-from mlirpipe.passes.pipeline import Pipeline
-from mlirpipe.passes.pipeline_text import parse_elements
-from mlirpipe.passes.registry import all_passes, find_pass, suggestion, upstream_names
-from mlirpipe.passes.runner import Observer, observing
-from mlirpipe.passes.stages import ANY_OP, MODULE, Nested, anchor_of, stage_from, stage_named
+from mlirpipe.mlir.context import new_context
+from mlirpipe.mlir.diagnostics import Diagnostic, PassError, errors_of, listening
+from mlirpipe.mlir.locations import LocatedError, Origin
+from mlirpipe.mlir.parsing import parse_module
+from mlirpipe.pipeline.pipeline import Pipeline
+from mlirpipe.pipeline.pipeline_text import parse_elements
+from mlirpipe.pipeline.registry import all_passes, find_pass, suggestion, upstream_names
+from mlirpipe.pipeline.runner import Observer, observing
+from mlirpipe.pipeline.stages import ANY_OP, MODULE, Nested, anchor_of, stage_from, stage_named
+from mlirpipe.schedule.transform_ops import load_transform_ops
 
 
 def run(arguments: list[str]) -> int:
@@ -141,6 +142,7 @@ class _Job:
             report(diagnostic if show_op else diagnostic.without_op())
 
         context = new_context()
+        load_transform_ops(context)
         context.allow_unregistered_dialects = flags.allow_unregistered_dialect
         try:
             with context, listening(context, listener), observing(*self._observers):
@@ -167,7 +169,7 @@ class _Job:
         self._pipeline.run(module, verify_each=flags.verify_each)
         with self.timer.measuring("Output"):
             if flags.emit:
-                return importlib.import_module("mlirpipe.targets").emit(module, flags.emit).encode()
+                return targets.emit(module, flags.emit).encode()
             if not flags.emit_bytecode:
                 return module.operation.get_asm(binary=True, **printing_options(flags)) + b"\n"
             bytecode = io.BytesIO()

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from mlirpipe.errors import InputError
-from mlirpipe.passes.options import Option, options_of
-from mlirpipe.passes.registry import suggestion
+from mlirpipe.pipeline.options import Option, options_of
+from mlirpipe.pipeline.registry import suggestion
 
 SPLIT_MARKER = "// -----"
 _ALIASES = {"p": "pass-pipeline", "h": "help"}

@@ -5,10 +5,11 @@ import textwrap
 from importlib.metadata import version
 
 import mlirpipe
+import mlirpipe.api.workbench
 from mlirpipe.cli.opt.flags import OPTIONS
-from mlirpipe.passes.options import REQUIRED, Option, spell
-from mlirpipe.passes.registry import PassInfo, all_passes, upstream_names
-from mlirpipe.passes.transform_ops import TransformOp, transform_ops
+from mlirpipe.pipeline.options import REQUIRED, Option, spell
+from mlirpipe.pipeline.registry import PassInfo, all_passes, upstream_names
+from mlirpipe.schedule.transform_ops import TransformOp, transform_ops
 
 _NAME_WIDTH = 48
 _REFERENCE_INTRODUCTION = """\

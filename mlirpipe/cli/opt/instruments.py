@@ -11,9 +11,9 @@ from torch_mlir import ir
 from torch_mlir.passmanager import PassManager
 
 from mlirpipe.cli.opt.flags import Flags
-from mlirpipe.passes.runner import Setup
-from mlirpipe.passes.stages import Stage, name_of, text_of
-from mlirpipe.passes.upstream import Upstream
+from mlirpipe.pipeline.runner import Setup
+from mlirpipe.pipeline.stages import Stage, name_of, text_of
+from mlirpipe.pipeline.upstream import Upstream
 
 _LONGEST_TITLE = 200
 

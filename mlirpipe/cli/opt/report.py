@@ -6,13 +6,13 @@ import traceback
 
 from mlirpipe.cli.opt.source import Source
 from mlirpipe.errors import Error
-from mlirpipe.passes.diagnostics import Diagnostic
-from mlirpipe.passes.locations import Origin
+from mlirpipe.mlir.diagnostics import Diagnostic
+from mlirpipe.mlir.locations import Origin
 
 _LONGEST_LINE = 240
 _PLUMBING = {
     *("contextlib", "importlib._bootstrap", "importlib._bootstrap_external"),
-    *("mlirpipe.passes.runner", "mlirpipe.passes.registry", "mlirpipe.cli.opt.plugins"),
+    *("mlirpipe.pipeline.runner", "mlirpipe.pipeline.registry", "mlirpipe.cli.opt.plugins"),
 }
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mlirpipe.errors import InputError
-from mlirpipe.passes.locations import LocatedError, Origin
+from mlirpipe.mlir.locations import LocatedError, Origin
 
 MAX_NESTING = 500
 MAX_ALIAS_BYTES = 2**28

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from mlirpipe.cli.opt.source import Source
-from mlirpipe.passes.diagnostics import Diagnostic
-from mlirpipe.passes.locations import Origin
+from mlirpipe.mlir.diagnostics import Diagnostic
+from mlirpipe.mlir.locations import Origin
 
 _EXPECTATION = re.compile(
     r"expected-(?P<severity>error|note|remark|warning)(?P<regex>-re)? *"

@@ -17,15 +17,15 @@ from mlirpipe.gpu.mapping.products import Grid, Product, zeros
 from mlirpipe.gpu.mapping.results import PADDING, ResultTile
 from mlirpipe.gpu.mapping.thread import Thread, Values, axis_values, pieces
 from mlirpipe.gpu.mapping.tiles import Operand, Tile, pipeline
-from mlirpipe.passes import builder
-from mlirpipe.passes.builder import create
+from mlirpipe.index_ir import dtypes, scalar, structure
+from mlirpipe.index_ir import index as ix
+from mlirpipe.index_ir.expr import Apply, Constant, Expr, Guard, Reduce, find, outer_reductions
+from mlirpipe.index_ir.index import Axis, Index
+from mlirpipe.index_ir.scalar import zero
+from mlirpipe.index_ir.structure import extent
+from mlirpipe.mlir import builder
+from mlirpipe.mlir.builder import create
 from mlirpipe.passes.causal import masked
-from mlirpipe.passes.graph import dtypes, scalar, structure
-from mlirpipe.passes.graph import index as ix
-from mlirpipe.passes.graph.expr import Apply, Constant, Expr, Guard, Reduce, find, outer_reductions
-from mlirpipe.passes.graph.index import Axis, Index
-from mlirpipe.passes.graph.scalar import zero
-from mlirpipe.passes.graph.structure import extent
 
 _HIDDEN = Constant(-math.inf, "f32")
 _ORDERED_EQUAL = 1

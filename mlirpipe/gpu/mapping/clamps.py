@@ -7,10 +7,10 @@ the clamp acts, a guard discards the value, so it may as well clamp whole runs.
 import math
 
 from mlirpipe.gpu.mapping.runs import MAX_WIDTH
-from mlirpipe.passes.graph import index as ix
-from mlirpipe.passes.graph import scalar
-from mlirpipe.passes.graph.expr import CHECK, Apply, Expr, Guard, Load
-from mlirpipe.passes.graph.index import Atom, Index
+from mlirpipe.index_ir import index as ix
+from mlirpipe.index_ir import scalar
+from mlirpipe.index_ir.expr import CHECK, Apply, Expr, Guard, Load
+from mlirpipe.index_ir.index import Atom, Index
 
 Facts = frozenset[Index]
 """Indices that are known not to be negative."""

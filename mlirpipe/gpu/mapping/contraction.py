@@ -13,14 +13,14 @@ from mlirpipe.gpu.mapping.products import HALVES, FmaProduct, MmaProduct, Produc
 from mlirpipe.gpu.mapping.results import PADDING, ResultTile
 from mlirpipe.gpu.mapping.thread import Thread, Values, axis_values, pieces
 from mlirpipe.gpu.mapping.tiles import Operand, Tile, pipeline
-from mlirpipe.gpu.specs import WARP_SIZE
-from mlirpipe.passes.graph import dtypes, scalar, structure
-from mlirpipe.passes.graph import index as ix
-from mlirpipe.passes.graph.expr import Apply, Expr, Reduce, find, outer_reductions, reduce
-from mlirpipe.passes.graph.index import Axis, Index
-from mlirpipe.passes.graph.scalar import zero
-from mlirpipe.passes.graph.structure import extent
-from mlirpipe.passes.graph.tensor import Tensor
+from mlirpipe.index_ir import dtypes, scalar, structure
+from mlirpipe.index_ir import index as ix
+from mlirpipe.index_ir.expr import Apply, Expr, Reduce, find, outer_reductions, reduce
+from mlirpipe.index_ir.index import Axis, Index
+from mlirpipe.index_ir.scalar import zero
+from mlirpipe.index_ir.structure import extent
+from mlirpipe.index_ir.tensor import Tensor
+from mlirpipe.runtime.gpu.specs import WARP_SIZE
 
 _PRODUCTS = {"arith.addf": "arith.mulf", "arith.addi": "arith.muli"}
 

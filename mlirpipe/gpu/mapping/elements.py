@@ -10,11 +10,11 @@ from torch_mlir.dialects import gpu
 from mlirpipe.gpu.mapping import runs
 from mlirpipe.gpu.mapping.clamps import clamp_whole_runs
 from mlirpipe.gpu.mapping.thread import Thread, Values, at_position, pieces
-from mlirpipe.passes.graph import index as ix
-from mlirpipe.passes.graph import scalar
-from mlirpipe.passes.graph.expr import Expr, Load, find, outer_nodes
-from mlirpipe.passes.graph.index import Axis, Index
-from mlirpipe.passes.graph.tensor import Tensor
+from mlirpipe.index_ir import index as ix
+from mlirpipe.index_ir import scalar
+from mlirpipe.index_ir.expr import Expr, Load, find, outer_nodes
+from mlirpipe.index_ir.index import Axis, Index
+from mlirpipe.index_ir.tensor import Tensor
 
 _SIDE = 32
 """Of the tiles that a transpose goes through."""

@@ -2,13 +2,13 @@
 
 from torch_mlir import ir
 
-from mlirpipe.passes import builder
-from mlirpipe.passes.builder import create
-from mlirpipe.passes.graph import index as ix
-from mlirpipe.passes.graph import scalar
-from mlirpipe.passes.graph.emitter import Emitter
-from mlirpipe.passes.graph.expr import Expr, Guard, Position
-from mlirpipe.passes.graph.index import Atom, Axis, Index
+from mlirpipe.index_ir import index as ix
+from mlirpipe.index_ir import scalar
+from mlirpipe.index_ir.emitter import Emitter
+from mlirpipe.index_ir.expr import Expr, Guard, Position
+from mlirpipe.index_ir.index import Atom, Axis, Index
+from mlirpipe.mlir import builder
+from mlirpipe.mlir.builder import create
 
 
 def dtype_for(index: Index) -> str:

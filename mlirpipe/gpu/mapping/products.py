@@ -13,13 +13,13 @@ from torch_mlir.dialects import gpu, nvgpu, nvvm, vector
 from mlirpipe.gpu.mapping import runs
 from mlirpipe.gpu.mapping.thread import Thread, Values
 from mlirpipe.gpu.mapping.tiles import Tile
-from mlirpipe.gpu.specs import WARP_SIZE
-from mlirpipe.passes import builder
-from mlirpipe.passes.builder import create
-from mlirpipe.passes.graph import dtypes
-from mlirpipe.passes.graph import index as ix
-from mlirpipe.passes.graph.index import Index
-from mlirpipe.passes.graph.scalar import zero
+from mlirpipe.index_ir import dtypes
+from mlirpipe.index_ir import index as ix
+from mlirpipe.index_ir.index import Index
+from mlirpipe.index_ir.scalar import zero
+from mlirpipe.mlir import builder
+from mlirpipe.mlir.builder import create
+from mlirpipe.runtime.gpu.specs import WARP_SIZE
 
 Grid = list[Values]
 """A value for each of a thread's rows and columns."""

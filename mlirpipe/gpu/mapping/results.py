@@ -9,10 +9,10 @@ from mlirpipe.gpu.mapping import runs
 from mlirpipe.gpu.mapping.elements import Stage
 from mlirpipe.gpu.mapping.products import Product
 from mlirpipe.gpu.mapping.thread import Thread, Values, axis_values, pieces
-from mlirpipe.passes.graph import scalar
-from mlirpipe.passes.graph.expr import Load
-from mlirpipe.passes.graph.index import Axis, Index
-from mlirpipe.passes.graph.structure import extent
+from mlirpipe.index_ir import scalar
+from mlirpipe.index_ir.expr import Load
+from mlirpipe.index_ir.index import Axis, Index
+from mlirpipe.index_ir.structure import extent
 
 PADDING = 8
 """Elements after each row in shared memory, which move the next row to other banks."""

@@ -14,13 +14,13 @@ from torch_mlir.dialects import gpu
 from mlirpipe.gpu.mapping import runs
 from mlirpipe.gpu.mapping.elements import Stage
 from mlirpipe.gpu.mapping.thread import Thread, Values, at_position, axis_values, pieces
-from mlirpipe.gpu.specs import SECTOR_BYTES, WARP_SIZE
-from mlirpipe.passes import builder
-from mlirpipe.passes.graph import dtypes, scalar
-from mlirpipe.passes.graph import index as ix
-from mlirpipe.passes.graph.expr import Expr, Load, Reduce, find, identity
-from mlirpipe.passes.graph.index import Axis, Index
-from mlirpipe.passes.graph.structure import extent
+from mlirpipe.index_ir import dtypes, scalar
+from mlirpipe.index_ir import index as ix
+from mlirpipe.index_ir.expr import Expr, Load, Reduce, find, identity
+from mlirpipe.index_ir.index import Axis, Index
+from mlirpipe.index_ir.structure import extent
+from mlirpipe.mlir import builder
+from mlirpipe.runtime.gpu.specs import SECTOR_BYTES, WARP_SIZE
 
 ELEMENTS_IN_REGISTERS = 32
 """Of one row, for each thread. Longer rows are read again in each pass."""

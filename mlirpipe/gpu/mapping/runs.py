@@ -3,9 +3,9 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 
-from mlirpipe.passes.graph import dtypes
-from mlirpipe.passes.graph.expr import Expr, Load, find
-from mlirpipe.passes.graph.index import Axis, Index
+from mlirpipe.index_ir import dtypes
+from mlirpipe.index_ir.expr import Expr, Load, find
+from mlirpipe.index_ir.index import Axis, Index
 
 VECTOR_BYTES = 16
 MAX_WIDTH = 8

@@ -13,15 +13,15 @@ from torch_mlir.dialects import gpu, memref, scf, vector
 
 from mlirpipe.gpu.mapping import runs
 from mlirpipe.gpu.mapping.integers import IntegerEmitter, resized
-from mlirpipe.gpu.specs import WARP_SIZE
-from mlirpipe.passes import builder
-from mlirpipe.passes.builder import create
-from mlirpipe.passes.graph import dtypes, scalar
-from mlirpipe.passes.graph import index as ix
-from mlirpipe.passes.graph.expr import Accumulator, Apply, Expr, Load, Reduce, nodes
-from mlirpipe.passes.graph.index import Axis, Index
-from mlirpipe.passes.graph.structure import extent
-from mlirpipe.passes.graph.tensor import Tensor
+from mlirpipe.index_ir import dtypes, scalar
+from mlirpipe.index_ir import index as ix
+from mlirpipe.index_ir.expr import Accumulator, Apply, Expr, Load, Reduce, nodes
+from mlirpipe.index_ir.index import Axis, Index
+from mlirpipe.index_ir.structure import extent
+from mlirpipe.index_ir.tensor import Tensor
+from mlirpipe.mlir import builder
+from mlirpipe.mlir.builder import create
+from mlirpipe.runtime.gpu.specs import WARP_SIZE
 
 Values = list[ir.Value]
 _UNROLLED_STEPS = 9

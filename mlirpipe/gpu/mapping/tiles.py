@@ -11,13 +11,13 @@ from torch_mlir.dialects import gpu, nvgpu, nvvm
 from mlirpipe.gpu.mapping import runs
 from mlirpipe.gpu.mapping.integers import resized
 from mlirpipe.gpu.mapping.thread import Thread, Values, axis_values, pieces
-from mlirpipe.passes import builder
-from mlirpipe.passes.graph import dtypes, scalar
-from mlirpipe.passes.graph import index as ix
-from mlirpipe.passes.graph.expr import Apply, Constant, Expr, Load
-from mlirpipe.passes.graph.index import Axis, Index
-from mlirpipe.passes.graph.scalar import zero
-from mlirpipe.passes.graph.structure import extent
+from mlirpipe.index_ir import dtypes, scalar
+from mlirpipe.index_ir import index as ix
+from mlirpipe.index_ir.expr import Apply, Constant, Expr, Load
+from mlirpipe.index_ir.index import Axis, Index
+from mlirpipe.index_ir.scalar import zero
+from mlirpipe.index_ir.structure import extent
+from mlirpipe.mlir import builder
 
 _BANK_CHUNKS = 8
 """The 16-byte chunks that one pass through the banks can serve."""

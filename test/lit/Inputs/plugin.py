@@ -6,7 +6,7 @@ from torch_mlir import ir
 from torch_mlir.dialects import arith
 
 from mlirpipe import Pipeline, register_pass
-from mlirpipe.passes.context import walk
+from mlirpipe.mlir.context import walk
 from mlirpipe.passes.diagnostics import remark, warning
 from mlirpipe.passes.locations import LocatedError, origin_of
 from mlirpipe.passes.patterns import pattern

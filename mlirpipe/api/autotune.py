@@ -1,0 +1,158 @@
+"""`mlirpipe.tune`, and the tuning that `torch.compile` does under `mode="max-autotune"`."""
+
+import dataclasses
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, TypeAlias
+
+import torch
+from torch_mlir import ir
+
+from mlirpipe.compiler import targets
+from mlirpipe.compiler.program_builder import ProgramCompiler
+from mlirpipe.compiler.variants import ModelCompiler, Options, compiling
+from mlirpipe.compiler.weights import WeightStore
+from mlirpipe.errors import InputError
+from mlirpipe.import_.capture import Model, capture, example_arguments
+from mlirpipe.import_.graph import Graph
+from mlirpipe.import_.subgraph import Subgraph
+from mlirpipe.index_ir import functions
+from mlirpipe.mlir.context import new_context
+from mlirpipe.mlir.parsing import parse_module
+from mlirpipe.pipeline.pipeline import Pipeline
+from mlirpipe.records.database import Database, DatabasePath
+from mlirpipe.runtime.plan import Plan
+from mlirpipe.runtime.program import Program
+from mlirpipe.runtime.runner import Runner
+from mlirpipe.schedule.target import Target
+from mlirpipe.tuning import display, session
+from mlirpipe.tuning.measuring.subject import Part, Subject
+from mlirpipe.tuning.report import Report
+from mlirpipe.tuning.session import Settings
+
+Tunable: TypeAlias = Model | ir.Module | str | Path
+
+
+def tune(
+    model: Tunable,
+    args: Any = None,
+    kwargs: dict[str, Any] | None = None,
+    *,
+    target: str = "auto",
+    budget: float | None = 60,
+    trials: int | None = None,
+    database: DatabasePath = None,
+    search: str = "guided",
+    seed: int = 0,
+    executor: Any = None,
+    pipeline: Pipeline | None = None,
+    progress: bool = False,
+) -> Report:
+    """Search for faster schedules, and store those that win in `database` for `compile` to use.
+
+    `model`, `args`, `kwargs`, `target`, `database` and `pipeline` are as for `compile`; `model` may
+    also be a module of linalg, or the path of one. Tuning stops after `budget` seconds or `trials`
+    candidates, whichever comes first. `search` is "guided" or "random". `executor` is a Dask client
+    or a `concurrent.futures.Executor` to build and time on. `progress` shows a table on stderr.
+    """
+    started = time.monotonic()
+    settings = Settings(budget, trials, search, seed, executor)
+    options = Options(target, database=database, pipeline=pipeline)
+    opened = Database(database).create()
+    subject, resolved = subject_of(model, args, kwargs, options)
+    with display.watching(progress) as watcher:
+        return session.run(subject, resolved, opened, settings, started, watcher)
+
+
+def tune_graph(
+    compiler: ModelCompiler,
+    graph: Graph,
+    inputs: Sequence[Any],
+    budget: float,
+) -> Report:
+    """Tune those kernels of a graph that have no record yet. `compiler` will find the records."""
+    started = time.monotonic()
+    settings = Settings(budget, skips_tuned=True)
+    database = Database(compiler.options.database).create()
+    subject, target = _of_graph(compiler, graph, inputs)
+    with display.watching(True) as watcher:
+        return session.run(subject, target, database, settings, started, watcher)
+
+
+def subject_of(
+    model: Tunable, args: Any, kwargs: dict[str, Any] | None, options: Options
+) -> tuple[Subject, Target]:
+    if isinstance(model, ir.Module | str | Path):
+        return _of_linalg(model, options)
+    examples = example_arguments(model, args, kwargs)
+    compiler = ModelCompiler(options, examples.tensors)
+    with compiling:
+        return _of_graph(compiler, capture(model, examples), examples.tensors)
+
+
+def _of_linalg(source: ir.Module | str | Path, options: Options) -> tuple[Subject, Target]:
+    target = _runnable(targets.resolve("cpu" if options.target == "auto" else options.target))
+    if isinstance(source, ir.Module):
+        # A copy, as the pipeline changes its module.
+        name, text = "<module>", source.operation.get_asm(enable_debug_info=True)
+    else:
+        name, text = str(source), _read(Path(source))
+    module = parse_module(text, name, new_context())
+    if not functions.functions(module):
+        return Subject([]), target
+    return Subject([Part(module, None, target, options.pipeline, WeightStore())]), target
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"cannot read '{path}': {getattr(error, 'strerror', error)}") from None
+
+
+def _of_graph(
+    compiler: ModelCompiler, graph: Graph, inputs: Sequence[Any]
+) -> tuple[Subject, Target]:
+    target, options, store = _runnable(compiler.target), compiler.options, WeightStore()
+    parts: dict[int, Part] = {}
+
+    def compile_subgraph(subgraph: Subgraph) -> Plan:
+        part = Part(subgraph.module, subgraph.weights, target, options.pipeline, store)
+        parts[id(part.plan)] = part
+        return part.plan
+
+    program = ProgramCompiler(compile_subgraph, compiler.device).compile(graph)
+    used = [parts[id(plan)] for plan in program.plans]
+    if used and not target.is_estimated and compiler.device.type == target.device:
+        _hand_out_inputs(program, parts, inputs, target)
+    return Subject(used), target
+
+
+def _runnable(target: Target) -> Target:
+    """With no GPU, winners are checked in the emulator."""
+    return targets.resolve(target.name, emulate=True) if target.is_estimated else target
+
+
+def _hand_out_inputs(
+    program: Program, parts: dict[int, Part], inputs: Sequence[Any], target: Target
+) -> None:
+    """Run the model once, on copies of all that it might change, to see what each part is given."""
+
+    def executor_for(plan: Plan) -> Any:
+        executor = target.executor(plan)
+
+        def run(given: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
+            parts[id(plan)].inputs = [tensor.clone() for tensor in given]
+            executor.run(given, outputs)
+
+        return SimpleNamespace(run=run)
+
+    def copy(item: Any) -> Any:
+        return item.detach().clone() if isinstance(item, torch.Tensor) else item
+
+    constants = {number: copy(constant) for number, constant in program.constants.items()}
+    runner = Runner(dataclasses.replace(program, constants=constants), executor_for)
+    with torch.no_grad(), torch.random.fork_rng(None if target.device == "cuda" else []):
+        runner.run([copy(item) for item in inputs])

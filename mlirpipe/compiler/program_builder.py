@@ -1,0 +1,247 @@
+"""Compiles a graph's subgraphs, and strings them together with its fallback ops."""
+
+import itertools
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import fx
+from torch._ops import HigherOrderOperator, OpOverload
+from torch.fx.node import map_aggregate
+from torch.utils._python_dispatch import _disable_current_modes
+
+from mlirpipe.errors import CompileError, InputError, OutOfRangeError
+from mlirpipe.import_.constants import Constants, Snapshot
+from mlirpipe.import_.delegation import READS_LAYOUT, Delegation
+from mlirpipe.import_.graph import Body, Graph, is_item, origin, spec, weight
+from mlirpipe.import_.partition import Partition, Stage, is_empty
+from mlirpipe.import_.reshapes import absorb_reshapes
+from mlirpipe.import_.scopes import op_name
+from mlirpipe.import_.subgraph import Subgraph, lower_subgraph, memory_order
+from mlirpipe.mlir.diagnostics import PassError
+from mlirpipe.runtime.plan import Plan
+from mlirpipe.runtime.program import (
+    Buffer,
+    CallOp,
+    Operator,
+    Program,
+    Register,
+    RunPlan,
+    TensorSpec,
+)
+from mlirpipe.runtime.summary import OpRecord, Summary
+
+aten = torch.ops.aten
+_PLAIN_CONTROL_FLOW = ("higher_order.cond", "higher_order.while_loop")
+"""These call their bodies on ordinary tensors. Others use vmap, which kernels cannot serve."""
+
+
+@dataclass
+class ProgramCompiler:
+    """Compiles the graphs of one model, which share its snapshot."""
+
+    compile_subgraph: Callable[[Subgraph], Plan]
+    device: torch.device
+    snapshot: Snapshot = field(default_factory=Snapshot)
+    fallback: bool = True
+    survives_faults: bool = True
+    """Whether the ops of a kernel that fails to compile fall back."""
+
+    def compile(self, graph: Graph) -> Program:
+        with torch.no_grad(), torch._C._DisableAutocast(), _disable_current_modes():
+            return _Builder(self, graph).build()
+
+
+class _Builder:
+    def __init__(self, compiler: ProgramCompiler, graph: Graph, refusal: str | None = None) -> None:
+        self._compiler, self._graph = compiler, graph
+        self._constants = Constants(graph, compiler.snapshot)
+        self._delegation = Delegation(graph, self._constants, compiler.device)
+        if refusal is not None:
+            self._delegation.reasons |= dict.fromkeys(self._delegation.expansions, refusal)
+        self._registers = {node: number for number, node in enumerate(graph.inputs)}
+        self._numbers = itertools.count(len(graph.inputs))
+        self._stored: dict[int, torch.Tensor] = {}
+        self._instructions: list[RunPlan | CallOp] = []
+        self._bodies: list[Summary] = []
+        self._plans: dict[Any, tuple[Plan, list[fx.Node]]] = {}
+
+    def build(self) -> Program:
+        graph, partition = self._graph, self._compile_subgraphs()
+        for stage in partition.stages:
+            for node in stage.fallbacks:
+                self._call(node)
+            if stage.outputs:
+                self._run_plan(stage)
+        outputs = tuple(self._output(item) for item in graph.outputs)
+        for target, value in graph.writes.items():
+            self._append(aten.copy_.default, (self._operand(target), self._operand(value)))
+        views = {
+            number: _buffer(number, spec(node))
+            for node, number in self._registers.items()
+            if node in partition.views and isinstance(spec(node), TensorSpec)
+        }
+        return Program(
+            inputs=tuple(
+                spec(n) if isinstance(spec(n), TensorSpec) else None for n in graph.inputs
+            ),
+            constants=self._stored,
+            instructions=absorb_reshapes(self._instructions, outputs, views),
+            outputs=outputs,
+            summary=self._summary(partition),
+            written_inputs=tuple(i for i, node in enumerate(graph.inputs) if node in graph.writes),
+            needs_strides=self._needs_strides(partition),
+            signature=graph.signature,
+        )
+
+    def _compile_subgraphs(self) -> Partition:
+        """After a compiler fault its ops fall back, and the graph is split again."""
+        while True:
+            reasons = self._delegation.reasons
+            if reasons and not self._compiler.fallback:
+                nodes = [node for node in sorted(reasons) if node not in self._constants]
+                listed = "".join(f"\n  {self._delegation.record(node)}" for node in nodes)
+                raise CompileError(f"fallback=False, but PyTorch would have to run:{listed}")
+            partition = Partition(self._graph, self._delegation, self._constants)
+            if all(self._compile(stage, partition) for stage in partition.stages if stage.outputs):
+                return partition
+
+    def _compile(self, stage: Stage, partition: Partition) -> bool:
+        if _key(stage) in self._plans:
+            return True
+        try:
+            subgraph = lower_subgraph(
+                stage.compiled, stage.outputs, self._delegation, self._constants
+            )
+            self._plans[_key(stage)] = self._compiler.compile_subgraph(subgraph), subgraph.inputs
+        except (InputError, OutOfRangeError):
+            raise
+        except Exception as error:  # No fault of the compiler may stop the model from running.
+            self._blame(stage, partition, error)
+            return False
+        return True
+
+    def _blame(self, stage: Stage, partition: Partition, error: Exception) -> None:
+        places = getattr(error, "origins", None) or [getattr(error, "origin", None)]
+        nodes = sorted(node for node in stage.compiled - partition.views if not is_item(node))
+        blamed = [node for node in nodes if origin(node) in places]
+        cause = next(iter(str(getattr(error, "message", error)).splitlines()), "")
+        if not isinstance(error, CompileError):
+            cause = f"{type(error).__name__}: {cause}"
+        place = (
+            str(origin(blamed[0])) if blamed else f"the subgraph that ends in {origin(nodes[-1])}"
+        )
+        if not (self._compiler.fallback and self._compiler.survives_faults):
+            if isinstance(error, PassError):
+                raise error  # It has the place already, and the command that repeats it.
+            raise CompileError(f"could not compile {place}: {cause}") from error
+        warnings.warn(
+            f"mlirpipe could not compile {place}, so PyTorch runs it: {cause}", stacklevel=2
+        )
+        self._delegation.reasons |= dict.fromkeys(blamed or nodes, f"compiler fault: {cause}")
+
+    def _run_plan(self, stage: Stage) -> None:
+        plan, sources = self._plans[_key(stage)]
+        inputs = tuple(_buffer(self._operand(node).number, spec(node)) for node in sources)
+        self._registers |= {node: next(self._numbers) for node in stage.outputs}
+        outputs = tuple(_buffer(self._registers[node], spec(node)) for node in stage.outputs)
+        self._instructions.append(RunPlan(plan, inputs, outputs))
+
+    def _call(self, node: fx.Node) -> None:
+        def encode(arg: Any) -> Any:
+            if isinstance(arg, Body):
+                return self._body(arg.graph, op_name(node.target))
+            if isinstance(arg, fx.Node):
+                return self._operand(arg)
+            return _operator(arg) if isinstance(arg, OpOverload | HigherOrderOperator) else arg
+
+        # `reshape` is `view` where the strides allow, and still works if they are not as traced.
+        is_view = node.target in (aten.view.default, aten._unsafe_view.default)
+        function = aten.reshape.default if is_view else node.target
+        args, kwargs = map_aggregate((node.args, node.kwargs), encode)
+        record = self._delegation.record(node) if node in self._delegation.reasons else None
+        self._registers[node] = self._append(function, args, kwargs, record).number
+
+    def _body(self, graph: Graph, owner: str) -> Program:
+        refusal = None if owner in _PLAIN_CONTROL_FLOW else f"it is inside {owner}"
+        program = _Builder(self._compiler, graph, refusal).build()
+        self._bodies.append(program.summary)
+        return program
+
+    def _append(
+        self, function: Any, args: Any, kwargs: Any = (), record: OpRecord | None = None
+    ) -> Register:
+        result = next(self._numbers)
+        self._instructions.append(
+            CallOp(_operator(function), tuple(args), dict(kwargs), result, record)
+        )
+        return Register(result)
+
+    def _operand(self, node: fx.Node) -> Register:
+        """The register of `node`. Constants, views and empty tensors are made on first use."""
+        if node in self._registers:
+            return Register(self._registers[node])
+        if node in self._constants or weight(node):
+            self._registers[node] = number = next(self._numbers)
+            self._stored[number] = self._constants.value(node)
+        elif isinstance(spec(node), TensorSpec) and is_empty(node):
+            shape, dtype, strides, device = spec(node)
+            options = {"dtype": dtype, "device": device}
+            made = self._append(aten.empty_strided.default, (list(shape), list(strides)), options)
+            self._registers[node] = made.number
+        else:
+            self._call(node)
+        return Register(self._registers[node])
+
+    def _output(self, item: Any) -> Any:
+        if not isinstance(item, fx.Node):
+            return item
+        if item in self._constants:  # The caller may write to what it is given.
+            return self._append(aten.clone.default, (self._operand(item),))
+        return self._operand(item)
+
+    def _needs_strides(self, partition: Partition) -> bool:
+        called = [node for node in self._registers if node.op == "call_function"]
+        if any(getattr(node.target, "overloadpacket", None) in READS_LAYOUT for node in called):
+            return True
+        inputs = set(self._graph.inputs)
+        if not inputs.isdisjoint([*self._graph.writes, *self._graph.output_nodes]):
+            return True
+        return any(
+            node in partition.views and inputs & set(node.all_input_nodes) for node in called
+        )
+
+    def _summary(self, partition: Partition) -> Summary:
+        """A view that only PyTorch makes costs nothing, and is counted on neither side."""
+        used = [stage for stage in partition.stages if stage.outputs]
+        uncounted = partition.views.difference(*(stage.compiled for stage in used))
+        nodes = [node for node in self._graph.calls if not is_item(node) and node not in uncounted]
+        records = [self._delegation.record(node) for node in nodes]
+        plans = [self._plans[_key(stage)][0] for stage in used]
+        steps = [step for plan in plans for step in plan.steps if plan.kernels[step.kernel].library]
+        calls = [(next(iter(step.scopes), ""), step.flops) for step in steps]
+        return Summary(
+            len(used) + sum(body.num_delegated_subgraphs for body in self._bodies),
+            (*records, *(record for body in self._bodies for record in body.records)),
+            (*calls, *(call for body in self._bodies for call in body.library_calls)),
+        )
+
+
+def _key(stage: Stage) -> Any:
+    return frozenset(stage.compiled), tuple(stage.outputs)
+
+
+def _buffer(register: int, tensor: TensorSpec) -> Buffer:
+    """Tensors that eager would leave gaps in are made contiguous."""
+    order = memory_order(tensor)
+    if order is None:
+        tensor = tensor._replace(strides=torch.empty(tensor.shape, device="meta").stride())
+    return Buffer(register, tensor, order)
+
+
+def _operator(function: Any) -> Operator:
+    if isinstance(function, OpOverload | HigherOrderOperator):
+        return Operator(op_name(function))
+    return Operator(f"{function.__module__}:{function.__qualname__}")

@@ -1,0 +1,149 @@
+"""What `compile` and the `torch.compile` backend share: options, and a program for each shape."""
+
+import threading
+from collections import OrderedDict, deque
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from os import PathLike
+from typing import Any
+
+import torch
+
+from mlirpipe.compiler import targets
+from mlirpipe.compiler.kernel import Kernel
+from mlirpipe.compiler.module import CompiledModule, compile_module
+from mlirpipe.compiler.program_builder import ProgramCompiler
+from mlirpipe.compiler.weights import WeightStore
+from mlirpipe.errors import InputError
+from mlirpipe.import_.constants import Snapshot
+from mlirpipe.import_.graph import Graph
+from mlirpipe.import_.subgraph import Subgraph
+from mlirpipe.pipeline.pipeline import Pipeline
+from mlirpipe.runtime.plan import Plan
+from mlirpipe.runtime.program import Program
+from mlirpipe.runtime.runner import Runner
+from mlirpipe.runtime.summary import Summary
+from mlirpipe.schedule.target import Target
+
+CACHED_VARIANTS = 32
+
+# Tracing patches PyTorch's global state, so only one thread may compile at a time.
+compiling = threading.RLock()
+_summaries: deque[Summary] = deque(maxlen=1000)
+
+
+def summaries() -> list[Summary]:
+    """The summaries of the graphs compiled in this process, oldest first; the last 1,000."""
+    return list(_summaries)
+
+
+@dataclass(frozen=True)
+class Options:
+    target: str = "auto"
+    emulate: bool = False
+    database: str | PathLike[str] | None = None
+    pipeline: Pipeline | None = None
+    fallback: bool = True
+
+    def __post_init__(self) -> None:
+        if self.pipeline is not None and not isinstance(self.pipeline, Pipeline):
+            kind = type(self.pipeline).__name__
+            raise InputError(f"pipeline must be a mlirpipe.Pipeline, not {kind}")
+
+
+@dataclass
+class Variant:
+    """A model compiled for one set of shapes."""
+
+    program: Program
+    modules: list[CompiledModule]
+    """The compiler's result for each of the program's plans."""
+    target: Target
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        """A kernel that several subgraphs call is listed once."""
+        distinct: dict[str, Kernel] = {}
+        for kernel in (kernel for module in self.modules for kernel in module.kernels):
+            key = kernel._use.source.key
+            if earlier := distinct.get(key):
+                scopes = tuple(dict.fromkeys(earlier.scopes + kernel.scopes))
+                kernel = replace(earlier, scopes=scopes, calls=earlier.calls + kernel.calls)
+            distinct[key] = kernel
+        return list(distinct.values())
+
+    @cached_property
+    def runner(self) -> Runner:
+        """Made on the first call, so that a GPU program compiles where it cannot run."""
+        return Runner(self.program, self.target.executor)
+
+
+class ModelCompiler:
+    """Compiles one model for any number of shapes, which share its snapshot of the weights."""
+
+    def __init__(self, options: Options, inputs: Sequence[Any]) -> None:
+        devices = [item.device for item in inputs if isinstance(item, torch.Tensor)]
+        gpu = next((device for device in devices if device.type == "cuda"), None)
+        name = options.target
+        if name == "auto":
+            name = "cpu" if gpu is None else "cuda"
+        self.options = options
+        self.target = targets.resolve(name, emulate=options.emulate)
+        if gpu is not None and (name == "cpu" or options.emulate):
+            raise InputError(f"this target runs on the CPU, but an input is on {gpu}")
+        self.device = gpu or torch.device("cpu")
+        self._snapshot, self._store = Snapshot(), WeightStore()
+
+    def compile(self, graph: Graph) -> Variant:
+        modules = {}
+
+        def compile_subgraph(subgraph: Subgraph) -> Plan:
+            module = compile_module(
+                subgraph.module,
+                subgraph.weights,
+                self.target,
+                pipeline=self.options.pipeline,
+                database=self.options.database,
+                store=self._store,
+            )
+            modules[id(module.plan)] = module
+            return module.plan
+
+        # Whoever tries a pipeline of their own wants to see it fail.
+        fallback, is_default = self.options.fallback, self.options.pipeline is None
+        compiler = ProgramCompiler(
+            compile_subgraph, self.device, self._snapshot, fallback, survives_faults=is_default
+        )
+        program = compiler.compile(graph)
+        _summaries.append(program.summary)
+        return Variant(program, [modules[id(plan)] for plan in program.plans], self.target)
+
+
+class VariantCache:
+    """Keeps the variants that were used last. A hit never waits for another thread's compile."""
+
+    def __init__(self) -> None:
+        self._variants: OrderedDict[Hashable, Variant] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def get(self, key: Hashable, build: Callable[[], Variant]) -> Variant:
+        if (variant := self._find(key)) is not None:
+            return variant
+        with compiling:
+            variant = self._find(key) or build()
+            with self._lock:
+                self._variants[key] = variant
+                if len(self._variants) > CACHED_VARIANTS:
+                    self._variants.popitem(last=False)
+        return variant
+
+    def values(self) -> list[Variant]:
+        with self._lock:
+            return list(self._variants.values())
+
+    def _find(self, key: Hashable) -> Variant | None:
+        with self._lock:
+            if key in self._variants:
+                self._variants.move_to_end(key)
+            return self._variants.get(key)

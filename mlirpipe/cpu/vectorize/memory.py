@@ -1,0 +1,154 @@
+"""Vector loads and stores at any index."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+
+from torch_mlir import ir
+from torch_mlir.dialects import bufferization, memref, scf, vector
+
+from mlirpipe.cpu.vectorize.tile import Stored
+from mlirpipe.index_ir import index as ix
+from mlirpipe.index_ir import scalar
+from mlirpipe.index_ir.emitter import Emitter, Lane, lane_of
+from mlirpipe.index_ir.expr import AxisValues, Expr, Load
+from mlirpipe.index_ir.index import Index
+from mlirpipe.index_ir.tensor import Literal, Tensor
+from mlirpipe.mlir import builder
+from mlirpipe.mlir.builder import create
+
+
+class MemoryEmitter(Emitter):
+    """An emitter whose tensors are flat buffers."""
+
+    def buffer(self, tensor: Tensor) -> ir.Value:
+        if tensor not in self.known:
+            self.known[tensor] = _flat_buffer(tensor)
+        return self.known[tensor]
+
+    def load(self, load: Load) -> ir.Value:
+        return self.read(load.tensor, load.address)
+
+    def read(self, tensor: Tensor, address: Index) -> ir.Value:
+        lane, element = lane_of(address.axes), builder.element_type(tensor.dtype)
+        if lane is None:
+            return create("memref.load", element, [self.buffer(tensor), self.index(address)])
+        wide = ir.VectorType.get([lane.extent], element)
+        # A vector of i1 is packed into bits, but a tensor of them takes a byte each.
+        if tensor.dtype != "i1" and address.stride(lane) == 1:
+            return self.read_contiguous(tensor, at_lane(address, lane, 0), wide)
+        if tensor.dtype != "i1" and (clamp := _only_clamp(address, lane)):
+            return self._read_clamped(tensor, address, lane, clamp)
+        return self._gather(tensor, address, lane)
+
+    def read_contiguous(self, tensor: Tensor, start: Index, wide: ir.VectorType) -> ir.Value:
+        return create("vector.load", wide, [self.buffer(tensor), self.index(start)])
+
+    def _gather(self, tensor: Tensor, address: Index, lane: Lane) -> ir.Value:
+        parts = [self.read(tensor, at_lane(address, lane, i)) for i in range(lane.extent)]
+        return create(
+            "vector.from_elements", ir.VectorType.get([lane.extent], parts[0].type), parts
+        )
+
+    def _read_clamped(
+        self, tensor: Tensor, address: Index, lane: Lane, clamp: ix.Clamp
+    ) -> ir.Value:
+        """A read across a pad or a concatenation, which is simple unless it straddles the edge."""
+        first, last = (at_lane(clamp.operand, lane, i) for i in (0, lane.extent - 1))
+        inside = scalar.both(scalar.guard(first - clamp.low), scalar.guard(last * -1 + clamp.high))
+        edges = scalar.guard(last * -1 + clamp.low), scalar.guard(first - clamp.high)
+        outside = scalar.apply("arith.ori", edges, "i1")
+        unclamped = address - Index({clamp: 1}, 0) + clamp.operand
+        wide = ir.VectorType.get([lane.extent], builder.element_type(tensor.dtype))
+
+        def at_edge() -> ir.Value:
+            return self._either(
+                outside,
+                wide,
+                lambda: self.spread(self.read(tensor, at_lane(address, lane, 0)), lane),
+                lambda: self._gather(tensor, address, lane),
+            )
+
+        return self._either(inside, wide, lambda: self.read(tensor, unclamped), at_edge)
+
+    def _either(self, condition: Expr, kind: ir.Type, *arms: Callable[[], ir.Value]) -> ir.Value:
+        if condition in (scalar.TRUE, scalar.FALSE):
+            return arms[condition is scalar.FALSE]()
+        branch = scf.IfOp(self.value(condition), [kind], has_else=True)
+        for block, arm in zip((branch.then_block, branch.else_block), arms, strict=True):
+            with self.scope(block):
+                scf.yield_([arm()])
+        return branch.result
+
+    def write(self, value: ir.Value, tensor: Tensor, address: Index) -> None:
+        lane, buffer = lane_of(address.axes), self.buffer(tensor)
+        if lane is None:
+            memref.store(value, buffer, [self.index(address)])
+        elif tensor.dtype != "i1" and address.stride(lane) == 1:
+            vector.store(self.spread(value, lane), buffer, [self.index(at_lane(address, lane, 0))])
+        else:
+            for i in range(lane.extent):
+                part = vector.extract(self.spread(value, lane), [], [i])
+                self.write(part, tensor, at_lane(address, lane, i))
+
+    def read_transposed(self, loads: Iterable[Load]) -> None:
+        """Where strided loads form a square, read its rows whole and transpose it in registers."""
+        squares: dict[tuple[Tensor, Index], dict[int, Load]] = defaultdict(dict)
+        for load in loads:
+            lane, address = lane_of(load.axes), load.address
+            if lane and load.dtype != "i1" and address.stride(lane) not in (None, 0, 1):
+                squares[load.tensor, address - address.offset][address.offset] = load
+        for (tensor, base), by_offset in squares.items():
+            lane = lane_of(base.axes)
+            assert lane is not None
+            size, wide = (
+                lane.extent,
+                ir.VectorType.get([lane.extent], builder.element_type(tensor.dtype)),
+            )
+            for first in sorted(by_offset) if size.bit_count() == 1 else ():
+                if all(first + i in by_offset for i in range(size)):
+                    starts = [at_lane(base + first, lane, i) for i in range(size)]
+                    rows = [self.read_contiguous(tensor, start, wide) for start in starts]
+                    for i, column in enumerate(_transposed(rows)):
+                        self.known[by_offset.pop(first + i)] = column
+
+
+def at_lane(index: Index, lane: Lane, position: int) -> Index:
+    values: AxisValues = {lane: ix.constant(position)}
+    return index.substitute(values, lambda datum: scalar.as_index(scalar.rewrite(datum, values)))
+
+
+def _only_clamp(address: Index, lane: Lane) -> ix.Clamp | None:
+    """The clamp that is all that keeps `address` from being contiguous along `lane`."""
+    varying = [atom for atom in address.terms if lane in ix.atom_axes(atom)]
+    clamp = varying[0]
+    if len(varying) > 1 or not isinstance(clamp, ix.Clamp) or address.terms[clamp] != 1:
+        return None
+    return clamp if clamp.operand.stride(lane) == 1 else None
+
+
+def _transposed(rows: list[ir.Value]) -> list[ir.Value]:
+    """Swaps one bit of the row number with the same bit of the lane number in each round."""
+    size = len(rows)
+    for bit in (1 << power for power in range(size.bit_length() - 1)):
+        low = [size + (lane ^ bit) if lane & bit else lane for lane in range(size)]
+        high = [size + lane if lane & bit else lane ^ bit for lane in range(size)]
+        rows = [
+            vector.shuffle(rows[row & ~bit], rows[row | bit], high if row & bit else low)
+            for row in range(size)
+        ]
+    return rows
+
+
+def _flat_buffer(tensor: Tensor) -> ir.Value:
+    element = builder.element_type(tensor.dtype)
+    if isinstance(tensor, Literal):
+        value = create("arith.constant", tensor.elements.type, value=tensor.elements)
+    else:
+        assert isinstance(tensor, Stored)
+        value = tensor.value
+    if isinstance(value.type, ir.RankedTensorType):
+        value = bufferization.to_buffer(
+            ir.MemRefType.get(list(tensor.shape), element), value, read_only=True
+        )
+    flat = ir.MemRefType.get([tensor.size], element, memory_space=value.type.memory_space)
+    return memref.reinterpret_cast(flat, value, [], [], [], [0], [tensor.size], [1])

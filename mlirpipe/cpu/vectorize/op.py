@@ -1,0 +1,128 @@
+"""The transform op `mlirpipe.vectorize`."""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+from torch_mlir import ir
+from torch_mlir.dialects import scf
+
+from mlirpipe.cpu.vectorize.memory import at_lane
+from mlirpipe.cpu.vectorize.prefetch import PrefetchingEmitter, fetch_epilogue
+from mlirpipe.cpu.vectorize.reductions import across_lanes, unrolled
+from mlirpipe.cpu.vectorize.registers import RegisterEmitter
+from mlirpipe.cpu.vectorize.tile import Tile
+from mlirpipe.index_ir import index as ix
+from mlirpipe.index_ir import scalar, structure
+from mlirpipe.index_ir.attributes import UnreadableError
+from mlirpipe.index_ir.axes import merge_reduction_axes
+from mlirpipe.index_ir.emitter import Lane, lane_of
+from mlirpipe.index_ir.expr import AxisValues, Expr, Reduce, outer_reductions
+from mlirpipe.index_ir.functions import blaming
+from mlirpipe.index_ir.index import Axis, Index
+from mlirpipe.schedule.transform_ops import transform_op
+
+MOST_VECTORS = 256
+"""A larger tile is almost surely an op that was not tiled, and would take minutes to compile."""
+
+
+@transform_op("vectorize")
+def vectorize(
+    op: ir.Operation,
+    lanes: int,
+    along_reduction: bool = False,
+    unroll: int = 1,
+    write_out: int = 0,
+    peel: int | None = None,
+    prefetch: bool = False,
+    prefetch_epilogue: bool = False,
+    prefetch_ahead: int = 0,
+) -> None:
+    """Compute a tile of a parallel linalg op in registers, and store it into a new buffer.
+
+    Producers that are still linalg, reductions included, are computed on the spot; those that
+    were vectorised before are loaded. Each size that a ragged tile can have gets its own code.
+
+    Vectors of `lanes` elements run along the last dim, or with `along_reduction`, along the last
+    loop of each reduction. That loop does `unroll` steps at a time. Reductions of at most
+    `write_out` terms get no loop. The first and last tile along dim `peel` get their own code,
+    which settles at compile time what padding they meet. While a reduction runs, `prefetch`
+    fetches the next panel of packed weights, `prefetch_epilogue` what the tile reads and writes
+    after it, and `prefetch_ahead` what lies that many bytes further on in its largest operand.
+    """
+    with blaming(op):
+        tile = Tile(op)
+        if math.prod(axis.extent for axis in tile.axes) > MOST_VECTORS * lanes:
+            raise UnreadableError(f"{op.result.type} is too large for registers: tile it first")
+    tile.allocate()
+    steps = 1 if along_reduction else unroll
+    emitter = PrefetchingEmitter(steps, list(tile.loops), prefetch, prefetch_ahead)
+    tile.bind_loops(emitter)
+    by_width = {width: Lane(width) for width in range(1, lanes + 1)}
+
+    def merged(node: Expr) -> Expr | None:
+        is_loop = isinstance(node, Reduce) and structure.extent(node.over) > write_out
+        return merge_reduction_axes(node) if isinstance(node, Reduce) and is_loop else None
+
+    element = scalar.rewrite(tile.element, {}, merged)
+    if along_reduction:
+        outermost = outer_reductions([element])
+        spread: dict[Expr, Expr] = {r: across_lanes(r, by_width, lanes, unroll) for r in outermost}
+        element = scalar.replace(element, spread)
+    address = tile.destination.load(tile.position).address
+    with ir.InsertionPoint(op):
+        for sizes, loops in tile.variants(emitter, peel):
+            points = _points(tile.axes, sizes, by_width, 1 if along_reduction else lanes)
+            elements = [scalar.rewrite(element, {**point, **loops}) for point in points]
+            if write_out:
+                elements = [unrolled(element, write_out) for element in elements]
+            addresses = [address.substitute({**point, **loops}) for point in points]
+            if prefetch_epilogue:
+                fetch_epilogue(emitter, tile.destination, elements, addresses)
+            _store(emitter, tile, elements, addresses)
+    tile.retire()
+
+
+def _points(
+    axes: Sequence[Axis], sizes: Sequence[int], by_width: dict[int, Lane], lanes: int
+) -> list[AxisValues]:
+    """One value of the axes for each vector of the tile."""
+    choices = [list(map(ix.constant, range(size))) for size in sizes]
+    if sizes:
+        starts = range(0, sizes[-1], lanes)
+        choices[-1] = [by_width[min(lanes, sizes[-1] - start)].index + start for start in starts]
+    return [dict(zip(axes, point, strict=True)) for point in itertools.product(*choices)]
+
+
+def _store(
+    emitter: RegisterEmitter, tile: Tile, elements: list[Expr], addresses: list[Index]
+) -> None:
+    def store(values: list[Expr]) -> None:
+        emitter.prepare(values)
+        for value, address in zip(values, addresses, strict=True):
+            emitter.write(emitter.value(value), tile.destination, address)
+
+    masks = [structure.guarded(element) for element in elements]
+    visible = _any_visible([mask[0].index for mask in masks if mask]) if all(masks) else None
+    if visible is None:
+        return store(elements)
+    branch = scf.IfOp(emitter.value(visible), has_else=True)
+    hidden: list[Expr] = [mask[2] for mask in masks if mask]
+    for block, values in ((branch.then_block, elements), (branch.else_block, hidden)):
+        with emitter.scope(block):
+            store(values)
+            scf.yield_([])
+
+
+def _any_visible(guards: list[Index]) -> Expr | None:
+    """Whether any of these guards holds in any lane, if one comparison can tell."""
+    highest = []
+    for guard in guards:
+        lane = lane_of(guard.axes)
+        stride = guard.stride(lane) if lane else 0
+        if stride is None:
+            return None
+        highest.append(at_lane(guard, lane, (lane.extent - 1) * (stride > 0)) if lane else guard)
+    if any((guard - highest[0]).terms for guard in highest):
+        return None
+    return scalar.guard(max(highest, key=lambda guard: guard.offset))

@@ -1,0 +1,101 @@
+"""Fetches memory while a reduction keeps the FMA units busy."""
+
+from collections.abc import Sequence
+
+from torch_mlir.dialects import memref
+
+from mlirpipe.cpu.vectorize.memory import MemoryEmitter, at_lane
+from mlirpipe.cpu.vectorize.registers import RegisterEmitter
+from mlirpipe.index_ir import index as ix
+from mlirpipe.index_ir import scalar
+from mlirpipe.index_ir.dtypes import BYTES
+from mlirpipe.index_ir.emitter import lane_of
+from mlirpipe.index_ir.expr import AxisValues, Expr, Load, nodes, outer_nodes
+from mlirpipe.index_ir.index import Axis, Index
+from mlirpipe.index_ir.structure import extent
+from mlirpipe.index_ir.tensor import Tensor
+
+_CACHE_LINE = 64
+_INTO_L1, _INTO_L2 = 3, 2
+
+_Access = tuple[Tensor, Index]
+
+
+class PrefetchingEmitter(RegisterEmitter):
+    def __init__(self, unroll: int, tile_loops: Sequence[Axis], panels: bool, ahead: int) -> None:
+        super().__init__(unroll)
+        self.tile_loops = [axis for axis in tile_loops if axis.extent > 1]
+        self.fetches_panels, self.bytes_ahead = panels, ahead
+
+    def before_steps(
+        self, over: Sequence[Axis], updates: Sequence[Expr], points: Sequence[AxisValues]
+    ) -> None:
+        if self.fetches_panels:
+            first = nodes(scalar.rewrite(update, points[0]) for update in updates)
+            loads = [node for node in first if isinstance(node, Load) and lane_of(node.axes)]
+            for load in {load.tensor: load for load in reversed(loads)}.values():
+                self._fetch_next_panel(load, [axis for axis in over if axis.extent > 1])
+        if self.bytes_ahead:
+            loads = [node for node in nodes(updates) if isinstance(node, Load)]
+            self._fetch_ahead(loads, points)
+
+    def _fetch_ahead(self, loads: list[Load], points: Sequence[AxisValues]) -> None:
+        """Tiles pass through the largest operand in order, but read each piece out of order.
+
+        The processor's own prefetcher cannot follow that. A prefetch past the end does no harm.
+        """
+        largest = max((load.tensor for load in loads), key=lambda t: t.nbytes, default=None)
+        streamed = [load for load in loads if load.tensor is largest and not load.children]
+        reads = [(x.tensor, x.address.substitute(point)) for x in streamed for point in points]
+        for tensor, start in _cache_lines(reads):
+            at = self.index(start + self.bytes_ahead // BYTES[tensor.dtype])
+            memref.prefetch(self.buffer(tensor), [at], False, _INTO_L2, True)
+
+    def _fetch_next_panel(self, load: Load, over: list[Axis]) -> None:
+        """A panel is read once for each tile of rows, and only the first pass waits for memory.
+
+        So each pass fetches its share of the panel that follows it in memory.
+        """
+        address = load.address
+        stride = address.stride(over[-1]) if over else None
+        if not stride or address.stride(over[0]) != stride * extent(over[1:]):
+            return
+        inner = list(self.tile_loops)
+        while any(axis in address.axes for axis in inner):
+            inner.pop(0)
+        steps, panel = [*inner, *over], stride * extent(over)
+        share = -(-stride // extent(inner))
+        room = load.tensor.size - share * extent(steps)
+        if room < panel:
+            return
+        fixed = {axis: ix.constant(0) for axis in address.axes if axis not in self.tile_loops}
+        following = (address.substitute(fixed) + panel).clamp(0, room)
+        progress = ix.linearize([axis.index for axis in steps], [axis.extent for axis in steps])
+        for offset in range(0, share, _CACHE_LINE // BYTES[load.dtype]):
+            at = self.index(following + progress * share + offset)
+            memref.prefetch(self.buffer(load.tensor), [at], False, _INTO_L2, True)
+
+
+def fetch_epilogue(
+    emitter: MemoryEmitter, destination: Tensor, elements: list[Expr], addresses: list[Index]
+) -> None:
+    """One prefetch for each cache line that a tile stores to, or loads after its reductions."""
+    loads = [node for node in outer_nodes(elements) if isinstance(node, Load)]
+    large = [(load.tensor, load.address) for load in loads if load.tensor.size >= destination.size]
+    accesses = [*large, *((destination, address) for address in addresses)]
+    vectors = [
+        (t, address) for t, address in accesses if lane_of(address.axes) and address.is_linear
+    ]
+    for tensor, start in _cache_lines(vectors):
+        memref.prefetch(emitter.buffer(tensor), [emitter.index(start)], False, _INTO_L1, True)
+
+
+def _cache_lines(accesses: list[_Access]) -> list[_Access]:
+    """One element in each line, as far as the addresses tell."""
+    lines = {}
+    for tensor, address in accesses:
+        lane = lane_of(address.axes)
+        start = at_lane(address, lane, 0) if lane else address
+        line = start.offset * BYTES[tensor.dtype] // _CACHE_LINE
+        lines[tensor, start - start.offset, line] = tensor, start
+    return list(lines.values())

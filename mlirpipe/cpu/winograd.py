@@ -1,0 +1,173 @@
+"""Rewrites a 3x3 convolution as Winograd's F(m x m, 3 x 3), which needs fewer products."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from torch_mlir import ir
+
+from mlirpipe.errors import CompileError
+from mlirpipe.index_ir import functions, scalar, structure
+from mlirpipe.index_ir import index as ix
+from mlirpipe.index_ir.expr import Expr, Load, outer_reductions, reduce
+from mlirpipe.index_ir.index import Axis, Index
+from mlirpipe.index_ir.tensor import Computed, Graph, Literal
+from mlirpipe.mlir import builder
+from mlirpipe.mlir.locations import Origin
+from mlirpipe.schedule.transform_ops import transform_op
+
+CHANNEL_BLOCK = 16
+"""Transformed tensors keep a multiple of this many channels together: one cache line of f32."""
+INPUT, PRODUCT = "winograd.input", "winograd.product"
+
+# Where the polynomials are evaluated, besides infinity. Small, spread points keep the error low.
+_POINTS = {2: (0, 1, -1), 3: (0, 1, -1, 2), 4: (0, 1, -1, 2, -2)}
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """A 3x3 convolution with stride 1, f32 weights that are constant, and channels last."""
+
+    contraction: structure.Contraction
+    images: tuple[Axis, ...]
+    pixels: tuple[Axis, Axis]
+    window: tuple[Axis, Axis]
+    channel: Axis
+    feature: Axis
+
+    def tiles(self, size: int) -> list[int]:
+        return [axis.extent for axis in self.images] + [-(-a.extent // size) for a in self.pixels]
+
+
+def match(result: Computed) -> Convolution | None:
+    found = structure.contraction_of(result)
+    if not found or found.batch or found.columns != result.axes[-1:] or len(found.rows) < 2:
+        return None
+    over, address = found.reduction.over, found.lhs.address
+    if len(over) != 3 or len(outer_reductions([result.body])) > 1 or not address.is_linear:
+        return None
+    if {found.lhs.dtype, found.rhs.dtype, found.reduction.dtype} != {"f32"}:
+        return None
+    if not found.rhs.tensor.is_constant or found.reduction.inits[0] is not scalar.zero("f32"):
+        return None
+    *images, row, column = found.rows
+    taps = [
+        next(
+            (k for k in over if k.extent == 3 and address.stride(k) == address.stride(pixel)), None
+        )
+        for pixel in (row, column)
+    ]
+    others = [axis for axis in over if axis not in taps]
+    if not taps[0] or not taps[1] or len(others) != 1:
+        return None
+    if others[0].extent % CHANNEL_BLOCK or result.shape[-1] % CHANNEL_BLOCK:
+        return None
+    return Convolution(
+        found, tuple(images), (row, column), (taps[0], taps[1]), others[0], result.axes[-1]
+    )
+
+
+def matrices(size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The transforms (input, weight, output) of F(size, 3), by Toom and Cook's construction."""
+    points = np.array(_POINTS[size], dtype=np.float64)
+
+    def evaluation(terms: int) -> np.ndarray:
+        return np.vstack([np.vander(points, terms, increasing=True), np.eye(terms)[-1]])
+
+    # Moving the Lagrange denominators to the weights leaves small integers in the input transform.
+    gaps = points[:, None] - points + np.eye(len(points))
+    denominators = np.append(gaps.prod(axis=1), 1.0)[:, None]
+    interpolation = np.linalg.inv(evaluation(size + 2)).T * denominators
+    return interpolation.round(9) + 0.0, evaluation(3) / denominators, evaluation(size).T
+
+
+def _table(matrix: np.ndarray) -> Literal:
+    kind = builder.tensor_type(matrix.shape, "f32")
+    elements = ir.DenseElementsAttr.get(np.ascontiguousarray(matrix, np.float32), type=kind)
+    return Literal(matrix.shape, "f32", elements)
+
+
+def _transformed(
+    table: Literal, at: tuple[Index, Index], over: tuple[Axis, Axis], element: Expr, origin: Origin
+) -> Expr:
+    """Element `at` of `table @ element @ table.T`, as two sums, so that a tile shares the inner."""
+    for index, axis in zip(at[::-1], over[::-1], strict=True):
+        term = scalar.binary("arith.mulf", table.load([index, axis.index]), element, origin)
+        element = reduce("arith.addf", [axis], term, origin)
+    return element
+
+
+def use_winograd(graph: Graph, size: int, width: int) -> None:
+    result = structure.stages(graph)[-1]
+    conv = match(result)
+    if conv is None or size not in _POINTS:
+        raise CompileError(f"this kernel has no Winograd form of size {size}")
+    input_table, weight_table, output_table = map(_table, matrices(size))
+    origin, span, tiles = conv.contraction.reduction.origin, size + 2, conv.tiles(size)
+    depth, width = (math.gcd(axis.extent, width) for axis in (conv.channel, conv.feature))
+    inputs = _transformed_input(conv, size, depth, input_table)
+    inputs.name = INPUT
+
+    def weight(at: tuple[Index, ...]) -> Expr:
+        element = scalar.rewrite(conv.contraction.rhs, {conv.channel: at[2], conv.feature: at[3]})
+        return _transformed(weight_table, (at[0], at[1]), conv.window, element, origin)
+
+    weights = Computed.of([span, span, conv.channel.extent, conv.feature.extent], weight, [origin])
+
+    def product(at: tuple[Index, ...]) -> Expr:
+        tile, block, point, feature = at
+        outer, inner = Axis(conv.channel.extent // depth), Axis(depth)
+        a, b = ix.delinearize(point, [span, span])
+        left = inputs.load([*ix.delinearize(tile, tiles), outer.index, a, b, inner.index])
+        channel = outer.index * depth + inner.index
+        right = weights.load([a, b, channel, block * width + feature])
+        over = [axis for axis in (outer, inner) if axis.extent > 1]
+        return reduce("arith.addf", over, scalar.binary("arith.mulf", left, right, origin), origin)
+
+    blocks = conv.feature.extent // width
+    products = Computed.of([int(np.prod(tiles)), blocks, span * span, width], product, [origin])
+    products.name = PRODUCT
+
+    points = (Axis(span), Axis(span))
+    row, column, feature = conv.pixels[0].index, conv.pixels[1].index, conv.feature.index
+    tile = ix.linearize([*(axis.index for axis in conv.images), row // size, column // size], tiles)
+    point = points[0].index * span + points[1].index
+    element = products.load([tile, feature // width, point, feature % width])
+    output = _transformed(output_table, (row % size, column % size), points, element, origin)
+    result.body = scalar.replace(result.body, {conv.contraction.reduction: output})
+
+
+def _transformed_input(conv: Convolution, size: int, depth: int, table: Literal) -> Computed:
+    span, origin = size + 2, conv.contraction.reduction.origin
+
+    def element(at: tuple[Index, ...]) -> Expr:
+        *images, tile_row, tile_column, block, a, b, channel = at
+        points = (Axis(span), Axis(span))
+        values = dict(zip(conv.images, images, strict=True))
+        values[conv.channel] = block * depth + channel
+        for pixel, tap, tile, point in zip(
+            conv.pixels, conv.window, (tile_row, tile_column), points, strict=True
+        ):
+            # What a ragged tile reads beyond the image reaches only results that are dropped.
+            values[pixel] = (tile * size + point.index).clamp(0, pixel.extent + 1)
+            values[tap] = ix.constant(0)
+        pixel_value = scalar.rewrite(conv.contraction.lhs, values)
+        assert isinstance(pixel_value, Load)
+        if isinstance(pixel_value.tensor, Computed):
+            pixel_value = pixel_value.tensor.at(pixel_value.indices)
+        return _transformed(table, (a, b), points, pixel_value, origin)
+
+    shape = [*conv.tiles(size), conv.channel.extent // depth, span, span, depth]
+    return Computed.of(shape, element, [origin])
+
+
+@transform_op("winograd", consumes=False)
+def winograd(kernel: ir.Operation, size: int, width: int = CHANNEL_BLOCK) -> None:
+    """Rewrite a 3x3 convolution to compute `size` x `size` results at a time (2, 3 or 4).
+
+    The stages become `winograd.input`, `winograd.product` (a batch of matmuls) and `result`.
+    The first two keep blocks of channels together, of up to `width`.
+    """
+    graph = functions.read_function(kernel)
+    use_winograd(graph, size, width)
+    functions.replace_body(kernel, graph)

@@ -1,0 +1,98 @@
+"""The names by which passes mark IR for each other, and conversions of types and attributes."""
+
+import re
+
+from torch_mlir import ir
+
+from mlirpipe.index_ir import dtypes
+from mlirpipe.index_ir.expr import Constant
+from mlirpipe.index_ir.index import Index, constant
+
+CONSTANT = "mlirpipe.constant"
+"""On an argument: it is the same in every call. On a function: so are its results."""
+NAME = "mlirpipe.name"
+"""On a constant argument: the weight that it stands for."""
+KERNEL = "mlirpipe.kernel"
+"""On a function that is compiled as one unit."""
+OPAQUE = "mlirpipe.opaque"
+"""On a kernel that holds an op with no index expression; it runs as plain loops."""
+STAGE = "mlirpipe.stage"
+"""On the op that yields a tensor of a kernel: its name."""
+PART_OF = "mlirpipe.part_of"
+"""On a reduction that is computed inside the stage of that name."""
+PREPARED_BY = "mlirpipe.prepared_by"
+"""On an argument that a schedule added: the constant kernel that computes it..."""
+PREPARED_FROM = "mlirpipe.prepared_from"
+"""...from the arguments at these positions."""
+IN_BOUNDS = "mlirpipe.in_bounds"
+"""On a `tensor.extract` that needs no clamp."""
+
+_FLOAT_NAMES = {ir.F16Type: "f16", ir.BF16Type: "bf16", ir.F32Type: "f32", ir.F64Type: "f64"}
+
+
+class UnreadableError(Exception):
+    """The IR has no form as an index expression."""
+
+
+def dtype_of(element: ir.Type) -> str:
+    # Printing a type is slow.
+    name = _FLOAT_NAMES.get(type(element)) or str(element)
+    if name == "index":
+        return "i64"
+    if name not in dtypes.BYTES:
+        raise UnreadableError(f"the type {name} is not supported")
+    return name
+
+
+def static_shape(tensor: ir.Type) -> list[int]:
+    if not isinstance(tensor, ir.RankedTensorType) or not tensor.has_static_shape:
+        raise UnreadableError(f"{tensor} is not a tensor with a static shape")
+    if tensor.encoding is not None:
+        raise UnreadableError("tensors with an encoding are not supported")
+    if 0 in tensor.shape:
+        raise UnreadableError(f"{tensor} has no elements")
+    if isinstance(tensor.element_type, ir.IndexType):
+        raise UnreadableError("tensors of index are not supported: use i64")
+    return list(tensor.shape)
+
+
+def constant_of(attribute: ir.Attribute, dtype: str) -> Constant:
+    value = attribute.value
+    if dtype in dtypes.FLOATS:
+        return Constant(float(value), dtype)
+    return Constant(int(value) & 1 if dtype == "i1" else int(value), dtype)
+
+
+def inline_resource(constant: ir.Operation) -> None:
+    """Make a `dense_resource` constant `dense`: a kernel's text must hold all that it needs."""
+    value = constant.attributes["value"]
+    if type(value) is not ir.Attribute or not str(value).startswith("dense_resource"):
+        return
+    # The bindings give a resource's bytes only in print, after four that hold its alignment.
+    holder = ir.Module.create(constant.location)
+    holder.operation.attributes["mlirpipe.resource"] = value
+    digits = re.search(r': "0x\w{8}(\w+)"', str(holder))
+    if digits is None:
+        raise UnreadableError("its elements have been elided")
+    constant.attributes["value"] = ir.Attribute.parse(f'dense<"0x{digits[1]}"> : {value.type}')
+
+
+def affine_index(expr: ir.AffineExpr, dims: list[Index], symbols: list[Index]) -> Index:
+    if isinstance(expr, ir.AffineDimExpr):
+        return dims[expr.position]
+    if isinstance(expr, ir.AffineSymbolExpr):
+        return symbols[expr.position]
+    if isinstance(expr, ir.AffineConstantExpr):
+        return constant(expr.value)
+    left, right = (affine_index(side, dims, symbols) for side in (expr.lhs, expr.rhs))
+    if isinstance(expr, ir.AffineAddExpr):
+        return left + right
+    if isinstance(expr, ir.AffineMulExpr) and not (left.terms and right.terms):
+        return right * left.offset if right.terms else left * right.offset
+    if right.terms or right.offset <= 0:
+        raise UnreadableError(f"{expr} is not affine")
+    if isinstance(expr, ir.AffineModExpr):
+        return left % right.offset
+    if isinstance(expr, ir.AffineCeilDivExpr):
+        left += right.offset - 1
+    return left // right.offset

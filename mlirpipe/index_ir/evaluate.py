@@ -1,0 +1,151 @@
+"""Evaluates a graph with torch. It folds and packs weights, and is the tuner's reference."""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch_mlir import ir
+
+from mlirpipe.errors import OutOfRangeError
+from mlirpipe.index_ir import index as ix
+from mlirpipe.index_ir import scalar, torch_ops
+from mlirpipe.index_ir.expr import (
+    CHECK,
+    Accumulator,
+    Apply,
+    Constant,
+    Expr,
+    Guard,
+    Load,
+    Position,
+    Reduce,
+)
+from mlirpipe.index_ir.index import Axis, Index
+from mlirpipe.index_ir.tensor import Computed, Graph, Literal, Tensor, in_order
+from mlirpipe.index_ir.torch_ops import DTYPES
+from mlirpipe.mlir import builder
+from mlirpipe.mlir.context import body, run_upstream
+
+_WHOLE_REDUCTIONS = {
+    "arith.addf": torch.sum,
+    "arith.addi": torch.sum,
+    "arith.maximumf": torch.amax,
+    "arith.maxsi": torch.amax,
+    "arith.minimumf": torch.amin,
+    "arith.minsi": torch.amin,
+}
+
+
+def evaluate(graph: Graph, arguments: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """The results of a graph with no calls. They may be views of `arguments`, in any layout."""
+    values = {
+        tensor: value.reshape(tensor.shape).view(DTYPES[tensor.dtype])
+        for tensor, value in zip(graph.arguments, arguments, strict=True)
+    }
+    with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.device("cpu"):
+        for tensor in in_order(graph.results):
+            if isinstance(tensor, Literal):
+                values[tensor] = literal_value(tensor)
+            elif isinstance(tensor, Computed):
+                values[tensor] = (
+                    _Evaluator(values, tensor.axes).value(tensor.body).expand(tensor.shape)
+                )
+    return [values[result] for result in graph.results]
+
+
+def literal_value(literal: Literal) -> torch.Tensor:
+    elements = _bits_of(literal) if literal.dtype == "bf16" else literal.elements
+    return torch.from_numpy(np.array(elements)).view(DTYPES[literal.dtype]).reshape(literal.shape)
+
+
+def _bits_of(literal: Literal) -> ir.Attribute:
+    """The bindings cannot read bf16 elements, but MLIR can fold them to their bits."""
+    with literal.elements.context, ir.Location.unknown():
+        module = ir.Module.create()
+        with ir.InsertionPoint(module.body):
+            function = builder.new_function("bits", [])
+        with ir.InsertionPoint(body(function)):
+            value = builder.create("arith.constant", literal.elements.type, value=literal.elements)
+            bits = builder.create(
+                "arith.bitcast", builder.tensor_type(literal.shape, "i16"), [value]
+            )
+        builder.finish_function(function, [bits])
+        run_upstream(module, "canonicalize")
+        return body(function).operations[0].attributes["value"]
+
+
+class _Evaluator:
+    """Each value has one dim for each of `axes`, of size 1 where it does not depend on it."""
+
+    def __init__(self, tensors: dict[Tensor, torch.Tensor], axes: Sequence[Axis]) -> None:
+        self.tensors, self.axes = tensors, list(axes)
+        self.known: dict[Expr, torch.Tensor] = {}
+
+    def value(self, expr: Expr) -> torch.Tensor:
+        if expr not in self.known:
+            self.known[expr] = self._compute(expr)
+        return self.known[expr]
+
+    def _compute(self, expr: Expr) -> torch.Tensor:
+        match expr:
+            case Constant(value, dtype):
+                return torch.full([1] * len(self.axes), value, dtype=DTYPES[dtype])
+            case Position(index, dtype):
+                return self._index(index).to(DTYPES[dtype])
+            case Guard(index):
+                return self._index(index) >= 0
+            case Load():
+                return self._load(expr)
+            case Reduce():
+                return self._reduce(expr)
+        assert isinstance(expr, Apply)
+        operands = [self.value(operand) for operand in expr.operands]
+        if expr.name != CHECK:
+            return torch_ops.apply(expr.name, operands, expr.dtype, expr.detail)
+        if not operands[0].all():
+            raise OutOfRangeError(f"{expr.detail} ({expr.origin})")
+        return operands[1]
+
+    def _index(self, index: Index) -> torch.Tensor:
+        def leaf(atom: Axis | ix.Datum) -> torch.Tensor:
+            if isinstance(atom, ix.Datum):
+                return self.value(atom.value)
+            return torch.arange(atom.extent).view([-1 if a is atom else 1 for a in self.axes])
+
+        return index.evaluate(leaf) + torch.zeros([1] * len(self.axes), dtype=torch.int64)
+
+    def _load(self, load: Load) -> torch.Tensor:
+        source = self.tensors[load.tensor] = self.tensors[load.tensor].contiguous()
+        address = load.address
+        if not address.is_linear or min(address.terms.values(), default=0) < 0:
+            return source[tuple(map(self._index, load.indices))]
+        sizes = [axis.extent if axis in address.terms else 1 for axis in self.axes]
+        strides = [address.terms.get(axis, 0) for axis in self.axes]
+        return source.as_strided(sizes, strides, source.storage_offset() + address.offset)
+
+    def _reduce(self, reduction: Reduce) -> torch.Tensor:
+        combiner, term = reduction.combining or ("", reduction)
+        if combiner not in _WHOLE_REDUCTIONS or reduction.dtype == "i1":
+            return self._step_by_step(reduction)
+        inner, rank = _Evaluator(self.tensors, [*self.axes, *reduction.over]), len(self.axes)
+        extents = [-1] * rank + [axis.extent for axis in reduction.over]
+        if combiner == "arith.addf" and isinstance(term, Apply) and term.name == "arith.mulf":
+            dims = list(range(len(extents)))
+            left, right = (inner.value(factor).expand(extents) for factor in term.operands)
+            total = torch.einsum(left, dims, right, dims, dims[:rank])
+        else:
+            terms = inner.value(term).expand(extents)
+            total = _WHOLE_REDUCTIONS[combiner](terms, list(range(rank, len(extents))))
+        parts = [self.value(reduction.inits[0]), total.to(DTYPES[reduction.dtype])]
+        return torch_ops.apply(combiner, parts, reduction.dtype, None)
+
+    def _step_by_step(self, reduction: Reduce) -> torch.Tensor:
+        carried = [self.value(init) for init in reduction.inits]
+        slots = [Accumulator(slot, init.dtype) for slot, init in enumerate(reduction.inits)]
+        for point in itertools.product(*(range(axis.extent) for axis in reduction.over)):
+            step = _Evaluator(self.tensors, self.axes)
+            step.known.update(zip(slots, carried, strict=True))
+            position = dict(zip(reduction.over, map(ix.constant, point), strict=True))
+            carried = [step.value(scalar.rewrite(update, position)) for update in reduction.updates]
+        return carried[0]

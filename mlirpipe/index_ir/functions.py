@@ -1,0 +1,227 @@
+"""Reads a function as a graph, and writes a graph as a function."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torch_mlir import ir
+from torch_mlir.dialects import func
+
+from mlirpipe.index_ir import attributes as attrs
+from mlirpipe.index_ir import scalar
+from mlirpipe.index_ir.attributes import UnreadableError
+from mlirpipe.index_ir.expr import CHECK, Expr
+from mlirpipe.index_ir.reader import Reader
+from mlirpipe.index_ir.tensor import Call, Computed, Graph, Tensor
+from mlirpipe.index_ir.views import inline_views
+from mlirpipe.index_ir.writer import Writer
+from mlirpipe.mlir import builder
+from mlirpipe.mlir.builder import create, tensor_type
+from mlirpipe.mlir.context import body, walk
+from mlirpipe.mlir.locations import LocatedError, origin_of
+
+_CHEAP_TO_COPY = ("arith.constant", "tensor.empty")
+# What upstream can and cannot turn into loops.
+_WITH_LOOPS = ("linalg.", "tensor.", "scf.", "affine.", "arith.", "math.", CHECK)
+_WITHOUT_LOOPS = ("linalg.winograd", "tensor.gather", "tensor.scatter")
+
+
+def functions(module: ir.Module | ir.OpView | ir.Operation) -> list[ir.Operation]:
+    """The functions of `module` that have a body."""
+    ops = [op.operation for op in body(module).operations]
+    for op in ops:
+        if op.name == "builtin.module" and walk(op, "func.func"):
+            raise LocatedError("cannot compile the functions of a nested module", origin_of(op))
+    return [op for op in ops if op.name == "func.func" and len(op.regions[0].blocks) > 0]
+
+
+def entry_points(module: ir.Module | ir.OpView | ir.Operation) -> list[ir.Operation]:
+    return [op for op in functions(module) if attrs.KERNEL not in op.attributes]
+
+
+def kernels(module: ir.Module | ir.OpView | ir.Operation) -> list[ir.Operation]:
+    return [op for op in functions(module) if attrs.KERNEL in op.attributes]
+
+
+def argument_attributes(function: ir.Operation) -> list[ir.DictAttr]:
+    if "arg_attrs" in function.attributes:
+        return list(function.attributes["arg_attrs"])
+    return [ir.DictAttr.get({})] * len(body(function).arguments)
+
+
+def set_constant_arguments(function: ir.Operation, constant: list[bool]) -> None:
+    if any(constant):
+        marks = [{attrs.CONSTANT: ir.UnitAttr.get()} if flag else {} for flag in constant]
+        function.attributes["arg_attrs"] = ir.ArrayAttr.get(list(map(ir.DictAttr.get, marks)))
+    elif "arg_attrs" in function.attributes:
+        del function.attributes["arg_attrs"]
+
+
+@contextmanager
+def blaming(op: ir.Operation) -> Iterator[None]:
+    try:
+        yield
+    except UnreadableError as error:
+        what = f"@{builder.name_of(op)}" if op.name == "func.func" else op.name
+        raise LocatedError(f"cannot compile {what}: {error}", origin_of(op)) from None
+
+
+def read_function(function: ir.Operation) -> Graph:
+    """The graph of `function`. An op with no index expression first moves to an opaque kernel."""
+    reader, symbols = Reader(), ir.SymbolTable(function.parent)
+    with blaming(function):
+        if len(function.regions[0].blocks) != 1:
+            raise UnreadableError("it has more than one block")
+        pairs = zip(body(function).arguments, argument_attributes(function), strict=True)
+        arguments = [Tensor(*_described(value), attrs.CONSTANT in marks) for value, marks in pairs]
+    for value, argument in zip(body(function).arguments, arguments, strict=True):
+        _bind(reader, value, argument)
+    *ops, terminator = (op.operation for op in body(function).operations)
+    checks = []
+    for op in ops:
+        with blaming(op):
+            if op.name == CHECK:
+                checks.append((reader.scalar(op.operands[0]), op))
+            else:
+                _read_or_isolate(reader, op, symbols)
+    with blaming(terminator):
+        results = [_as_tensor(reader, value, terminator) for value in terminator.operands]
+    for condition, op in checks:
+        results[:1] = [_checked(result, condition, op) for result in results[:1]]
+    graph = Graph(arguments, results)
+    inline_views(graph)
+    return graph
+
+
+def _described(value: ir.Value) -> tuple[list[int], str]:
+    """The shape and element type of a value. A scalar is a tensor of rank 0."""
+    if isinstance(value.type, ir.ShapedType):
+        return attrs.static_shape(value.type), attrs.dtype_of(value.type.element_type)
+    return [], attrs.dtype_of(value.type)
+
+
+def _bind(reader: Reader, value: ir.Value, tensor: Tensor) -> None:
+    if isinstance(value.type, ir.ShapedType):
+        reader.tensors[value] = tensor
+    else:
+        reader.scalars[value] = tensor.load(())
+
+
+def _as_tensor(reader: Reader, value: ir.Value, user: ir.Operation) -> Tensor:
+    if isinstance(value.type, ir.ShapedType):
+        return reader.tensor(value)
+    return Computed((), reader.scalar(value), reader.origins(user))
+
+
+def _checked(result: Tensor, condition: Expr, op: ir.Operation) -> Tensor:
+    if condition is scalar.TRUE:
+        return result
+    message, origin = op.attributes["msg"].value, origin_of(op)
+    return Computed.of(
+        result.shape,
+        lambda at: scalar.apply(CHECK, (condition, result.load(at)), result.dtype, message, origin),
+        [origin],
+    )
+
+
+def _read_or_isolate(reader: Reader, op: ir.Operation, symbols: ir.SymbolTable) -> None:
+    if op.name == "func.call":
+        callee, operands = symbols[op.attributes["callee"].value].operation, list(op.operands)
+        if attrs.KERNEL not in callee.attributes:
+            raise UnreadableError("only calls that can be inlined are supported")
+    else:
+        try:
+            return reader.read(op)
+        except UnreadableError as error:
+            if not op.results or not _runs_as_loops(op):
+                raise error from None
+        callee, operands = _isolate(op, symbols)
+    tensors = [_as_tensor(reader, value, op) for value in operands]
+    call = Call(builder.name_of(callee), tensors, reader.origins(op))
+    for value in op.results:
+        _bind(
+            reader, value, call.add_result(*_described(value), attrs.CONSTANT in callee.attributes)
+        )
+
+
+def _runs_as_loops(op: ir.Operation) -> bool:
+    names = [inner.name for inner in walk(op)]
+    has_loops = (n.startswith(_WITH_LOOPS) and not n.startswith(_WITHOUT_LOOPS) for n in names)
+    return op.name != "arith.constant" and all(has_loops)
+
+
+def _isolate(op: ir.Operation, symbols: ir.SymbolTable) -> tuple[ir.Operation, list[ir.Value]]:
+    """A kernel that does what `op` does, and the values to call it with."""
+    block = op.block
+    used = dict.fromkeys(value for inner in walk(op) for value in inner.operands)
+    outside = [value for value in used if _block_of(value) == block]
+    copied = [v for v in outside if getattr(v.owner, "name", "") in _CHEAP_TO_COPY]
+    copied = [value for value in copied if len(value.owner.operands) == 0]
+    operands = [value for value in outside if value not in copied]
+    for value in op.results:
+        _described(value)
+    for constant in walk(op, "arith.constant"):
+        attrs.inline_resource(constant)
+    with op.location:
+        types = [tensor_type(*_described(value)) for value in operands]
+        with ir.InsertionPoint(op.parent):
+            kernel = new_kernel(op.name.replace(".", "_"), types, symbols, attrs.OPAQUE)
+        with ir.InsertionPoint(body(kernel)):
+            inside = {value: value.owner.clone().results[0] for value in copied}
+            for value, argument in zip(operands, body(kernel).arguments, strict=True):
+                inside[value] = _unwrapped(argument, value.type)
+            clone = op.clone()
+            for inner in walk(clone):
+                for position, value in enumerate(list(inner.operands)):
+                    inner.operands[position] = inside.get(value, value)
+            builder.finish_function(kernel, list(map(_wrapped, clone.results)))
+    return kernel, operands
+
+
+def _block_of(value: ir.Value) -> ir.Block:
+    return value.owner if isinstance(value.owner, ir.Block) else value.owner.operation.block
+
+
+def _wrapped(value: ir.Value) -> ir.Value:
+    if isinstance(value.type, ir.ShapedType):
+        return value
+    if isinstance(value.type, ir.IndexType):
+        value = create("arith.index_cast", builder.element_type("i64"), [value])
+    return create("tensor.from_elements", ir.RankedTensorType.get([], value.type), [value])
+
+
+def _unwrapped(value: ir.Value, wanted: ir.Type) -> ir.Value:
+    if isinstance(wanted, ir.ShapedType):
+        return value
+    value = create("tensor.extract", value.type.element_type, [value])
+    return value if value.type == wanted else create("arith.index_cast", wanted, [value])
+
+
+def new_kernel(
+    name: str, inputs: list[ir.Type], symbols: ir.SymbolTable, *marks: str
+) -> ir.Operation:
+    """An empty kernel function. If `name` is taken, it gets a number."""
+    kernel = builder.new_function(name, inputs, attrs.KERNEL, "no_inline", *marks)
+    symbols.insert(kernel)
+    return kernel
+
+
+def write_kernel(name: str, graph: Graph, symbols: ir.SymbolTable, *marks: str) -> ir.Operation:
+    types = [tensor_type(argument.shape, argument.dtype) for argument in graph.arguments]
+    kernel = new_kernel(name, types, symbols, *marks)
+    set_constant_arguments(kernel, [argument.is_constant for argument in graph.arguments])
+    with ir.InsertionPoint(body(kernel)):
+        writer = Writer(dict(zip(graph.arguments, body(kernel).arguments, strict=True)))
+        builder.finish_function(kernel, writer.write(graph.results))
+    return kernel
+
+
+def replace_body(function: ir.Operation, graph: Graph) -> None:
+    """Make `function`, whose signature stays, compute `graph`."""
+    block = body(function)
+    *old, terminator = (op.operation for op in block.operations)
+    with ir.InsertionPoint(terminator), terminator.location:
+        writer = Writer(dict(zip(graph.arguments, map(_wrapped, block.arguments), strict=True)))
+        results = zip(writer.write(graph.results), terminator.operands, strict=True)
+        func.ReturnOp([_unwrapped(value, returned.type) for value, returned in results])
+    for op in [terminator, *reversed(old)]:
+        op.erase()

@@ -1,0 +1,237 @@
+"""Reads SSA values as tensors and scalar expressions."""
+
+import functools
+from collections.abc import Sequence
+
+from torch_mlir import ir
+from torch_mlir.dialects import linalg
+
+from mlirpipe.index_ir import attributes as attrs
+from mlirpipe.index_ir import index as ix
+from mlirpipe.index_ir import scalar, tensor_ops
+from mlirpipe.index_ir.attributes import UnreadableError, affine_index, dtype_of
+from mlirpipe.index_ir.expr import CHECK, Accumulator, Constant, Expr, Reduce, accumulators
+from mlirpipe.index_ir.index import Axis, Index
+from mlirpipe.index_ir.tensor import Computed, Tensor
+from mlirpipe.mlir.context import body
+from mlirpipe.mlir.locations import Origin, origins
+
+# Dropping these keeps the strict meaning of the op, which is always allowed.
+_HINTS = frozenset({"fastmath", "overflowFlags", "isExact", "nonNeg", "predicate"})
+
+
+class Reader:
+    """Reads each value once, on demand."""
+
+    def __init__(self) -> None:
+        self.tensors: dict[ir.Value, Tensor] = {}
+        self.scalars: dict[ir.Value, Expr] = {}
+        self._origins: dict[ir.Location, list[Origin]] = {}
+        self._loop_indices: Sequence[Index] = ()
+
+    def tensor(self, value: ir.Value) -> Tensor:
+        if value not in self.tensors:
+            self.read(self._definition(value))
+        return self.tensors[value]
+
+    def scalar(self, value: ir.Value) -> Expr:
+        if value not in self.scalars:
+            self.read(self._definition(value))
+        return self.scalars[value]
+
+    def index(self, value: ir.Value) -> Index:
+        return scalar.as_index(self.scalar(value))
+
+    def shape(self, value: ir.Value) -> list[int]:
+        return attrs.static_shape(value.type)
+
+    def within(self, tensor: Tensor, indices: Sequence[Index]) -> list[Index]:
+        """The indices of an access that valid IR keeps in range, made safe for invalid IR too."""
+        return tensor_ops.clamped(tensor, indices)
+
+    def origins(self, op: ir.Operation) -> list[Origin]:
+        location = op.location
+        if location not in self._origins:
+            self._origins[location] = origins(location)
+        return self._origins[location]
+
+    def read(self, op: ir.Operation) -> None:
+        """Record what the results of `op` are."""
+        name = op.name
+        on_tensors = len(op.results) == 1 and isinstance(op.result.type, ir.RankedTensorType)
+        if name in tensor_ops.READERS and on_tensors:
+            self.tensors[op.result] = tensor_ops.READERS[name](self, op)
+        elif name.startswith("linalg.") and len(op.regions) == 1 and len(op.results) > 0:
+            self._read_structured(op)
+        elif len(op.results) == 1 and len(op.regions) == 0 and not on_tensors:
+            self.scalars[op.result] = self._read_scalar(op, Origin())
+        else:
+            raise UnreadableError("this op is not supported")
+
+    def yielded(self, block: ir.Block, arguments: Sequence[Expr], origin: Origin) -> list[Expr]:
+        """What a region yields for these arguments, under its checks."""
+        self.scalars.update(zip(block.arguments, arguments, strict=False))
+        *ops, terminator = (op.operation for op in block.operations)
+        checks = []
+        for op in ops:
+            if op.name == CHECK:
+                checks.append((self.scalar(op.operands[0]), op.attributes["msg"].value))
+            elif len(op.results) == 1 and len(op.regions) == 0:
+                self.scalars[op.result] = self._read_scalar(op, origin)
+            else:
+                raise UnreadableError(f"{op.name} is not supported inside a linalg op")
+        values = [self.scalar(value) for value in terminator.operands]
+        for condition, message in checks:
+            values = [scalar.apply(CHECK, (condition, v), v.dtype, message, origin) for v in values]
+        return values
+
+    def _definition(self, value: ir.Value) -> ir.Operation:
+        if isinstance(value.owner, ir.Block):
+            raise UnreadableError("a value that a loop carries is not supported")
+        return value.owner.operation
+
+    def _read_scalar(self, op: ir.Operation, outer: Origin) -> Expr:
+        name, dtype = op.name, dtype_of(op.result.type)
+        if name == "arith.constant":
+            return attrs.constant_of(op.attributes["value"], dtype)
+        if name == "linalg.index":
+            return scalar.position(self._loop_indices[op.attributes["dim"].value])
+        if name == "tensor.extract":
+            source, indices = self.tensor(op.operands[0]), map(self.index, op.operands[1:])
+            trusted = attrs.IN_BOUNDS in op.attributes
+            return source.load(indices if trusted else tensor_ops.clamped(source, list(indices)))
+        if name == "tensor.dim":
+            return scalar.position(self.size(op.operands[0], self.index(op.operands[1]).offset))
+        if name in ("affine.apply", "affine.min", "affine.max"):
+            return scalar.position(self._read_affine(op))
+        if not name.startswith(("arith.", "math.")) or not _HINTS.issuperset(op.attributes):
+            raise UnreadableError(f"{name} is not supported")
+        operands = tuple(map(self.scalar, op.operands))
+        if name.startswith("arith.index_cast"):
+            return _cast_index(operands[0], dtype, signed=not name.endswith("ui"))
+        if isinstance(op.result.type, ir.IndexType):
+            index = scalar.index_arithmetic(name, list(map(scalar.as_index, operands)))
+            if index is not None and max(map(abs, index.bounds)) <= -ix.LOWEST:
+                return scalar.position(index)
+        predicate = op.attributes["predicate"].value if name.startswith("arith.cmp") else None
+        # The body of a named op has no location of its own.
+        own = next((o for o in self.origins(op) if o.scope is not None or not outer.scope), outer)
+        return scalar.apply(name, operands, dtype, predicate, own)
+
+    def size(self, value: ir.Value, dim: int) -> Index:
+        return ix.constant(self.shape(value)[dim])
+
+    def _read_affine(self, op: ir.Operation) -> Index:
+        mapping = op.attributes["map"].value
+        inputs = [self.index(operand) for operand in op.operands]
+        dims, symbols = inputs[: mapping.n_dims], inputs[mapping.n_dims :]
+        results = [affine_index(expr, dims, symbols) for expr in mapping.results]
+        if op.name == "affine.max":
+            return functools.reduce(ix.minimum, (result * -1 for result in results)) * -1
+        return functools.reduce(ix.minimum, results)
+
+    def _read_structured(self, op: ir.Operation) -> None:
+        maps = [attribute.value for attribute in linalg.get_indexing_maps(op)]
+        operands, block, sources = list(op.operands), body(op), self.origins(op)
+        origin = sources[0] if sources else Origin()
+        loops = self._loops(maps, operands)
+        dims = [axis.index for axis in loops]
+        first_output = len(operands) - len(op.results)
+        outputs = [_output_axes(mapping, loops) for mapping in maps[first_output:]]
+        if len({frozenset(axes).intersection(loops) for axes in outputs}) > 1:
+            raise UnreadableError("results that reduce different loops are not supported")
+        if any(
+            self.shape(r) != [a.extent for a in axes]
+            for r, axes in zip(op.results, outputs, strict=True)
+        ):
+            raise UnreadableError("a result that is written only in part is not supported")
+        over = tuple(axis for axis in loops if axis not in outputs[0] and axis.extent > 1)
+
+        def element(position: int) -> Expr:
+            operand = operands[position]
+            if not isinstance(operand.type, ir.ShapedType):
+                return self.scalar(operand)
+            source = self.tensor(operand)
+            indices = [affine_index(expr, dims, []) for expr in maps[position].results]
+            indices = self.within(source, indices)
+            if isinstance(source, Computed) and _is_part(source):
+                return source.at(indices)
+            return source.load(indices)
+
+        arguments: list[Expr] = []
+        for position, argument in enumerate(block.arguments):
+            carried = Accumulator(position - first_output, dtype_of(argument.type))
+            is_read = next(iter(argument.uses), None) is not None
+            arguments.append(element(position) if is_read and carried.slot < 0 else carried)
+        outer_indices, self._loop_indices = self._loop_indices, dims
+        updates = self.yielded(block, arguments, origin)
+        self._loop_indices = outer_indices
+        for slot, (result, axes) in enumerate(zip(op.results, outputs, strict=True)):
+            slots = _slots_needed(slot, updates)
+            inits = {s: element(first_output + s) for s in slots}
+            value = _fold(slot, over, inits, updates, origin)
+            self.tensors[result] = computed = Computed(axes, value, sources)
+            if attrs.STAGE in op.attributes:
+                computed.name = op.attributes[attrs.STAGE].value
+            computed.is_part = attrs.PART_OF in op.attributes
+
+    def _loops(self, maps: list[ir.AffineMap], operands: list[ir.Value]) -> list[Axis]:
+        extents: dict[int, int] = {}
+        for mapping, operand in zip(maps[::-1], operands[::-1], strict=True):
+            if not isinstance(operand.type, ir.ShapedType):
+                continue
+            for expr, extent in zip(mapping.results, self.shape(operand), strict=True):
+                if isinstance(expr, ir.AffineDimExpr):
+                    extents.setdefault(expr.position, extent)
+        return [Axis(extents[dim]) for dim in range(maps[0].n_dims)]
+
+
+def _is_part(tensor: Computed) -> bool:
+    """Whether it exists only because linalg cannot write it inside the op that reads it."""
+    return tensor.is_part or isinstance(tensor.body, Constant)
+
+
+def _cast_index(value: Expr, dtype: str, signed: bool) -> Expr:
+    if value.dtype == dtype:
+        return value
+    widen = "arith.extsi" if signed else "arith.extui"
+    return scalar.apply(widen if dtype == "i64" else "arith.trunci", (value,), dtype)
+
+
+def _output_axes(mapping: ir.AffineMap, loops: list[Axis]) -> list[Axis]:
+    axes = []
+    for expr in mapping.results:
+        if isinstance(expr, ir.AffineDimExpr) and loops[expr.position] not in axes:
+            axes.append(loops[expr.position])
+        elif isinstance(expr, ir.AffineConstantExpr) and expr.value == 0:
+            axes.append(Axis(1))
+        else:
+            raise UnreadableError(f"the result map {mapping} is not a projected permutation")
+    return axes
+
+
+def _slots_needed(slot: int, updates: list[Expr]) -> list[int]:
+    """The accumulators that the result in `slot` reads, directly or through each other."""
+    needed = [carried.slot for carried in accumulators(updates[slot])]
+    for current in needed:
+        needed += [c.slot for c in accumulators(updates[current]) if c.slot not in needed]
+    return needed
+
+
+def _fold(
+    slot: int, over: tuple[Axis, ...], inits: dict[int, Expr], updates: list[Expr], origin: Origin
+) -> Expr:
+    """The last value of `slot`; `inits` has the first value of each accumulator that it reads."""
+    if not inits:
+        return scalar.rewrite(updates[slot], {axis: ix.constant(axis.extent - 1) for axis in over})
+    if not over:
+        first = {Accumulator(s, init.dtype): init for s, init in inits.items()}
+        return scalar.replace_accumulators(updates[slot], first)
+    order = [slot, *(other for other in inits if other != slot)]
+    unread = scalar.zero(updates[slot].dtype)
+    renumbered = {
+        Accumulator(old, updates[old].dtype): Accumulator(new, updates[old].dtype)
+        for new, old in enumerate(order)
+    }
+    changed = [scalar.replace_accumulators(updates[old], renumbered) for old in order]
+    return Reduce(over, tuple(inits.get(old, unread) for old in order), tuple(changed), origin)

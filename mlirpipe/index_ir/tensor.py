@@ -1,0 +1,207 @@
+"""Tensors and the graph that they form."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from torch_mlir import ir
+
+from mlirpipe.index_ir import dtypes
+from mlirpipe.index_ir import index as ix
+from mlirpipe.index_ir.expr import Expr, Load, find
+from mlirpipe.index_ir.index import Axis, Index
+from mlirpipe.index_ir.scalar import rewrite
+from mlirpipe.mlir.locations import Origin
+
+
+class Tensor:
+    """A dense, row-major tensor. The base class is one that is given, such as an argument."""
+
+    def __init__(self, shape: Sequence[int], dtype: str, is_constant: bool = False) -> None:
+        self.shape, self.dtype = tuple(shape), dtype
+        self.is_constant = is_constant
+        """Whether it depends on weights alone, and so is the same in every call."""
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * dtypes.BYTES[self.dtype]
+
+    @property
+    def operands(self) -> list[Tensor]:
+        return []
+
+    def load(self, indices: Iterable[Index]) -> Load:
+        return Load(self, tuple(indices))
+
+    def load_flat(self, address: Index) -> Load:
+        load = self.load(ix.delinearize(address, self.shape))
+        # Working the address out again from the indices can give an equal but messier sum.
+        vars(load)["address"] = address
+        return load
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}<{'x'.join(map(str, (*self.shape, self.dtype)))}>"
+
+
+class Literal(Tensor):
+    """An `arith.constant` whose elements differ."""
+
+    def __init__(self, shape: Sequence[int], dtype: str, elements: ir.Attribute) -> None:
+        super().__init__(shape, dtype, is_constant=True)
+        self.elements = elements
+
+
+class Computed(Tensor):
+    """The tensor whose element at `axes` is `body`."""
+
+    name = ""
+    """Inside a kernel, the stage by which a schedule finds it."""
+    is_part = False
+    """Whether it is only a piece of the expression of a stage."""
+
+    def __init__(self, axes: Sequence[Axis], body: Expr, origins: Iterable[Origin]) -> None:
+        super().__init__([axis.extent for axis in axes], body.dtype)
+        self.axes, self.body = tuple(axes), body
+        self.origins = list(dict.fromkeys(origins))
+        self.is_constant = all(operand.is_constant for operand in self.operands)
+
+    @classmethod
+    def of(
+        cls,
+        shape: Sequence[int],
+        element: Callable[[tuple[Index, ...]], Expr],
+        origins: Iterable[Origin],
+    ) -> Computed:
+        axes = [Axis(extent) for extent in shape]
+        return cls(axes, element(tuple(axis.index for axis in axes)), origins)
+
+    @classmethod
+    def over(cls, axes: Sequence[Axis], element: Expr, origins: Iterable[Origin]) -> Computed:
+        """The tensor that stores a part of another's body. It gets axes of its own."""
+        shape = [axis.extent for axis in axes]
+        return cls.of(shape, lambda at: rewrite(element, dict(zip(axes, at, strict=True))), origins)
+
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        return tuple(axis.index for axis in self.axes)
+
+    @property
+    def loads(self) -> list[Load]:
+        return find(self.body, Load)
+
+    @property
+    def operands(self) -> list[Tensor]:
+        return list(dict.fromkeys(load.tensor for load in self.loads))
+
+    @property
+    def reshaped_from(self) -> Tensor | None:
+        """The tensor that this one is, element for element, if there is one."""
+        body = self.body
+        if self.name or not isinstance(body, Load) or body.tensor.size != self.size:
+            return None
+        return body.tensor if body.address == ix.linearize(self.indices, self.shape) else None
+
+    def at(self, indices: Sequence[Index]) -> Expr:
+        """The element at `indices`, computed and not loaded."""
+        return rewrite(self.body, dict(zip(self.axes, indices, strict=True)))
+
+    def add_origins(self, origins: Iterable[Origin]) -> None:
+        self.origins = list(dict.fromkeys([*self.origins, *origins]))
+
+
+@dataclass(eq=False)
+class Call:
+    """A `func.call`: a kernel, or anything else that the graph does not look into."""
+
+    callee: str
+    operands: list[Tensor]
+    origins: list[Origin]
+    results: list[CallResult] = field(default_factory=list)
+
+    def add_result(self, shape: Sequence[int], dtype: str, is_constant: bool) -> CallResult:
+        self.results.append(CallResult(shape, dtype, is_constant, self))
+        return self.results[-1]
+
+
+class CallResult(Tensor):
+    def __init__(self, shape: Sequence[int], dtype: str, is_constant: bool, call: Call) -> None:
+        super().__init__(shape, dtype, is_constant)
+        self.call = call
+
+    @property
+    def operands(self) -> list[Tensor]:
+        return self.call.operands
+
+
+def reshaped(source: Tensor, shape: Sequence[int], origins: Iterable[Origin]) -> Computed:
+    storage = storage_of(source)
+    if isinstance(source, Computed) and storage is not source:
+        origins = [*origins, *source.origins]
+    return Computed.of(shape, lambda at: storage.load_flat(ix.linearize(at, shape)), origins)
+
+
+def storage_of(tensor: Tensor) -> Tensor:
+    """The tensor whose memory `tensor` is, behind any reshapes."""
+    while isinstance(tensor, Computed) and (source := tensor.reshaped_from):
+        tensor = source
+    return tensor
+
+
+def in_order(results: Iterable[Tensor]) -> list[Tensor]:
+    """Everything that `results` need, operands first. Deep models rule out recursion."""
+    finished: dict[Tensor, None] = {}
+    entered: set[Tensor] = set()
+    stack = list(results)[::-1]
+    while stack:
+        tensor = stack[-1]
+        if tensor in entered:
+            finished.setdefault(stack.pop())
+            continue
+        entered.add(tensor)
+        stack.extend(operand for operand in tensor.operands[::-1] if operand not in entered)
+    return list(finished)
+
+
+@dataclass
+class Graph:
+    """A function on tensors."""
+
+    arguments: list[Tensor]
+    results: list[Tensor]
+
+    def computed(self) -> list[Computed]:
+        return [tensor for tensor in in_order(self.results) if isinstance(tensor, Computed)]
+
+    def pinned(self) -> set[Tensor]:
+        """The tensors that something other than an expression needs, so they must exist."""
+        calls = [tensor for tensor in in_order(self.results) if isinstance(tensor, CallResult)]
+        return {*self.results, *(operand for call in calls for operand in call.operands)}
+
+    def rewrite_each(self, change: Callable[[Computed], Computed | None]) -> None:
+        """Offer each computed tensor to `change`, operands first.
+
+        `change` may edit the body in place. Or it returns a view, of the same shape, of a tensor
+        that takes the old one's place; later tensors then read through that view.
+        """
+        views: dict[Tensor, Computed] = {}
+        pinned = self.pinned()
+
+        def read_through(node: Expr) -> Expr | None:
+            if isinstance(node, Load) and node.tensor in views:
+                return views[node.tensor].at(node.indices)
+            return None
+
+        for tensor in self.computed():
+            if any(operand in views for operand in tensor.operands):
+                tensor.body = rewrite(tensor.body, {}, read_through)
+            if tensor in pinned and tensor.reshaped_from:
+                continue
+            if view := change(tensor):
+                views[tensor] = view
+                tensor.body = view.at(tensor.indices)

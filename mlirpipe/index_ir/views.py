@@ -1,0 +1,42 @@
+"""Replaces loads by the expressions behind them."""
+
+from mlirpipe.index_ir import scalar
+from mlirpipe.index_ir.expr import Apply, Expr, Load, Reduce, find, nodes
+from mlirpipe.index_ir.tensor import Computed, Graph
+
+_WIDENING = ("arith.extf", "arith.extsi", "arith.extui")
+
+
+def inline(reader: Computed, sources: set[Computed]) -> None:
+    """Make `reader` compute the elements of `sources` that it loads."""
+
+    def expand(node: Expr) -> Expr | None:
+        if isinstance(node, Load) and isinstance(node.tensor, Computed) and node.tensor in sources:
+            return node.tensor.at(node.indices)
+        return None
+
+    reader.body = scalar.rewrite(reader.body, {}, expand)
+
+
+def inline_views(graph: Graph) -> None:
+    """Make every reader of a reshape, slice, broadcast, widening or fill read through it."""
+    views: set[Computed] = set()
+    for tensor in graph.computed():
+        used = [t for t in tensor.operands if isinstance(t, Computed) and t in views]
+        if used:
+            inline(tensor, views)
+            # A fill can be shared by many layers, so it says nothing about this one.
+            tensor.add_origins(o for view in used if view.loads for o in view.origins)
+        if not tensor.name and _is_free(tensor.body):
+            views.add(tensor)
+
+
+def _is_free(element: Expr) -> bool:
+    """Whether computing it again costs no more than loading it."""
+    if isinstance(element, Apply) and element.name in _WIDENING:
+        return _is_free(element.operands[0])
+    if isinstance(element, Load):
+        return not element.children
+    parts = nodes([element])
+    is_cheap = len(parts) <= 6 and not any(isinstance(part, Load | Reduce) for part in parts)
+    return is_cheap and not any(op.name.startswith("math.") for op in find(element, Apply))

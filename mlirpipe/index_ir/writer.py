@@ -1,0 +1,205 @@
+"""Writes a graph as linalg on tensors."""
+
+import math
+from collections.abc import Sequence
+
+from torch_mlir import ir
+from torch_mlir.dialects import func, linalg, tensor
+
+from mlirpipe.index_ir import attributes as attrs
+from mlirpipe.index_ir import index as ix
+from mlirpipe.index_ir.axes import linear_shape
+from mlirpipe.index_ir.emitter import Emitter
+from mlirpipe.index_ir.expr import Accumulator, Constant, Expr, Load, Reduce, outer_nodes
+from mlirpipe.index_ir.index import Axis, Index
+from mlirpipe.index_ir.tensor import Call, CallResult, Computed, Literal, Tensor, in_order
+from mlirpipe.mlir import builder
+from mlirpipe.mlir.builder import create, tensor_type
+from mlirpipe.mlir.locations import fused_location
+
+Operand = tuple[ir.Value, Sequence[Index]]
+"""A tensor that a generic op reads, and at which indices."""
+
+
+class _Body(Emitter):
+    def __init__(self, values: dict[Tensor, ir.Value], loops: list[Axis]) -> None:
+        super().__init__()
+        self.values, self.loops = values, loops
+
+    def depth(self, axis: Axis) -> int:
+        return self.loops.index(axis)
+
+    def load(self, load: Load) -> ir.Value:
+        operands = [self.values[load.tensor], *map(self.index, load.indices)]
+        trusted = {attrs.IN_BOUNDS: ir.UnitAttr.get()}
+        return create("tensor.extract", builder.element_type(load.dtype), operands, **trusted)
+
+
+class Writer:
+    """Writes tensors at the current insertion point, given the values of the arguments."""
+
+    def __init__(self, arguments: dict[Tensor, ir.Value]) -> None:
+        self.values = dict(arguments)
+
+    def write(self, results: Sequence[Tensor]) -> list[ir.Value]:
+        for node in in_order(results):
+            if node in self.values:
+                continue
+            if isinstance(node, Literal):
+                kind = tensor_type(node.shape, node.dtype)
+                self.values[node] = create("arith.constant", kind, value=node.elements)
+            elif isinstance(node, CallResult):
+                self._call(node.call)
+            else:
+                assert isinstance(node, Computed), f"{node} is not an argument of this function"
+                with fused_location(node.origins):
+                    self.values[node] = self._computed(node)
+        return [self.values[result] for result in results]
+
+    def _call(self, call: Call) -> None:
+        types = [tensor_type(result.shape, result.dtype) for result in call.results]
+        operands = [self.values[operand] for operand in call.operands]
+        op = func.CallOp(types, call.callee, operands, loc=fused_location(call.origins))
+        self.values.update(zip(call.results, op.results, strict=True))
+
+    def _computed(self, node: Computed) -> ir.Value:
+        if source := node.reshaped_from:
+            return reshape(self.values[source], node.shape)
+        value = self._elementwise(node.axes, node.body, node.name)
+        if node.name:
+            value.owner.attributes[attrs.STAGE] = ir.StringAttr.get(node.name)
+        return value
+
+    def _elementwise(self, axes: Sequence[Axis], element: Expr, stage: str) -> ir.Value:
+        empty = _empty([axis.extent for axis in axes], element.dtype)
+        return self._generic(axes, (), [empty], [element], stage)
+
+    def _reduction(self, reduction: Reduce, loops: Sequence[Axis], stage: str) -> Operand:
+        axes = [axis for axis in loops if axis in reduction.axes]
+        inits = []
+        for init in reduction.inits:
+            if isinstance(init, Constant):
+                filler = builder.constant(builder.element_type(init.dtype), init.value)
+                empty = _empty([axis.extent for axis in axes], init.dtype)
+                inits.append(_fill(filler, empty))
+            else:
+                inits.append(_part_of(stage, self._elementwise(axes, init, stage)))
+        with fused_location([reduction.origin]):
+            value = self._generic(axes, reduction.over, inits, reduction.updates, stage)
+        return _part_of(stage, value), [axis.index for axis in axes]
+
+    def _generic(
+        self,
+        axes: Sequence[Axis],
+        over: Sequence[Axis],
+        outputs: list[ir.Value],
+        yields: Sequence[Expr],
+        stage: str,
+    ) -> ir.Value:
+        loops = [*axes, *over]
+        inputs: dict[Expr, Operand] = {}
+        for node in outer_nodes(yields):
+            if isinstance(node, Reduce):
+                inputs[node] = self._reduction(node, loops, stage)
+            elif isinstance(node, Load) and (operand := self._operand(node)):
+                inputs[node] = operand
+        operands = list(inputs.values())
+        sized = {index.as_axis for _, indices in operands for index in indices}
+        if unsized := [axis for axis in over if axis not in sized]:
+            # linalg takes the length of each loop from an operand, as a pooling window does.
+            window = _empty([axis.extent for axis in unsized], "f32")
+            operands.append((window, [axis.index for axis in unsized]))
+        op = _generic_op(loops, len(axes), operands, outputs)
+        elements = [value.type.element_type for value in op.operands]
+        block = op.regions[0].blocks.append(*elements)
+        emitter = _Body(self.values, loops)
+        emitter.known.update(zip(inputs, block.arguments, strict=False))
+        for slot, expr in enumerate(yields):
+            emitter.known[Accumulator(slot, expr.dtype)] = block.arguments[len(operands) + slot]
+        with ir.InsertionPoint(block):
+            positions = [linalg.IndexOp(dim).result for dim in range(len(loops))]
+            emitter.known.update(zip(loops, positions, strict=True))
+            linalg.YieldOp([emitter.value(expr) for expr in yields])
+        for position in positions:
+            if next(iter(position.uses), None) is None:
+                position.owner.erase()
+        return op.results[0]
+
+    def _operand(self, load: Load) -> Operand | None:
+        """The load as an indexing map, if upstream can tile that map correctly."""
+        value, shape, indices = self.values[load.tensor], load.tensor.shape, load.indices
+        if not all(map(_is_increasing, indices)):
+            if not _is_increasing(load.address):
+                return None
+            shape = linear_shape([load.address], load.tensor.size)
+            value, indices = reshape(value, shape), ix.delinearize(load.address, shape)
+        offsets = [index.offset for index in indices]
+        indices = tuple(index - index.offset for index in indices)
+        sizes = [index.bounds[1] + 1 for index in indices]
+        whole = zip(indices, sizes, shape, strict=True)
+        if any(offsets) or any(index.as_axis and size != extent for index, size, extent in whole):
+            piece, ones = tensor_type(sizes, load.dtype), [1] * len(shape)
+            value = tensor.extract_slice(piece, value, [], [], [], offsets, sizes, ones)
+        return value, indices
+
+
+def _is_increasing(index: Index) -> bool:
+    return index.is_linear and all(coefficient > 0 for coefficient in index.terms.values())
+
+
+def _part_of(stage: str, value: ir.Value) -> ir.Value:
+    value.owner.attributes[attrs.PART_OF] = ir.StringAttr.get(stage)
+    return value
+
+
+def _empty(shape: Sequence[int], dtype: str) -> ir.Value:
+    return create("tensor.empty", tensor_type(shape, dtype))
+
+
+def _fill(filler: ir.Value, empty: ir.Value) -> ir.Value:
+    """`linalg.fill`, which the bindings take a millisecond to make."""
+    op = linalg.FillOp([empty.type], [filler], [empty])
+    linalg.fill_builtin_region(op.operation)
+    return op.result
+
+
+def _generic_op(
+    loops: list[Axis], parallel: int, inputs: list[Operand], outputs: list[ir.Value]
+) -> ir.Operation:
+    dims = [ir.AffineDimExpr.get(dim) for dim in range(len(loops))]
+
+    def affine(index: Index) -> ir.AffineExpr:
+        pairs = zip(loops, dims, strict=True)
+        terms = [dim * index.terms[axis] for axis, dim in pairs if axis in index.terms]
+        return sum(terms[1:], terms[0]) if terms else ir.AffineConstantExpr.get(0)
+
+    results = [list(map(affine, indices)) for _, indices in inputs] + [dims[:parallel]] * len(
+        outputs
+    )
+    maps = [ir.AffineMapAttr.get(ir.AffineMap.get(len(loops), 0, exprs)) for exprs in results]
+    kinds = ["parallel"] * parallel + ["reduction"] * (len(loops) - parallel)
+    attributes = {
+        "indexing_maps": ir.ArrayAttr.get(maps),
+        "iterator_types": ir.AttrBuilder.get("IteratorTypeArrayAttr")(kinds, ir.Context.current),
+        "operandSegmentSizes": ir.DenseI32ArrayAttr.get([len(inputs), len(outputs)]),
+    }
+    operands = [value for value, _ in inputs] + outputs
+    types = [output.type for output in outputs]
+    return ir.Operation.create("linalg.generic", types, operands, attributes, regions=1)
+
+
+def reshape(value: ir.Value, shape: Sequence[int]) -> ir.Value:
+    """`value` with another shape: collapsed to one dim or none, then expanded."""
+    old, element = value.type, value.type.element_type
+    if tuple(old.shape) == tuple(shape):
+        return value
+    size = math.prod(shape)
+    flat = [size] if old.rank and shape else []
+    if old.rank > len(flat):
+        groups = [list(range(old.rank))] * len(flat)
+        value = tensor.collapse_shape(ir.RankedTensorType.get(flat, element), value, groups)
+    if len(shape) > len(flat):
+        groups = [list(range(len(shape)))] * len(flat)
+        result = ir.RankedTensorType.get(list(shape), element)
+        value = tensor.expand_shape(result, value, groups, [], list(shape))
+    return value

@@ -1,0 +1,1 @@
+"""Plain helpers for MLIR's bindings: contexts, building ops, locations and diagnostics."""

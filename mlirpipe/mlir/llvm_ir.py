@@ -1,0 +1,59 @@
+"""From the LLVM dialect to LLVM IR that llvmlite can read."""
+
+import struct
+
+from torch_mlir import ir
+from torch_mlir.dialects import llvm as llvm_dialect
+
+from mlirpipe.mlir.context import walk
+from mlirpipe.mlir.locations import LocatedError, origin_of
+
+
+def translate(module: ir.Operation) -> str:
+    """Changes `module`, though not what it computes."""
+    for op in walk(module)[1:]:
+        # A failed translation crashes the process, so nothing doubtful may reach it.
+        if not op.name.startswith(("llvm.", "nvvm.")):
+            raise LocatedError(f"'{op.name}' could not be lowered to LLVM", origin_of(op))
+        if op.name == "llvm.mlir.constant":
+            _spell_as_bits(op)
+    return llvm_dialect.translate_module_to_llvmir(module)
+
+
+def _spell_as_bits(constant: ir.Operation) -> None:
+    """llvmlite's LLVM is older than MLIR's, and cannot parse the way that one prints floats.
+
+    `freeze` stops the translation from folding the bits back into a float; the optimiser drops it.
+    """
+    value, real = constant.attributes["value"], constant.result.type
+    is_vector = isinstance(value, ir.DenseFPElementsAttr)
+    if not is_vector and not isinstance(value, ir.FloatAttr):
+        return
+    element = value.type.element_type if is_vector else value.type
+    numbers = [value.value] if not is_vector else _elements(value)
+    bits = [_bits(number, str(element)) for number in numbers]
+    if not any(bits):
+        return
+    with ir.InsertionPoint(constant), constant.location:
+        integer = ir.IntegerType.get_signless(element.width)
+        attributes = [ir.IntegerAttr.get(integer, pattern) for pattern in bits]
+        attribute = attributes[0]
+        if is_vector:
+            integer = ir.VectorType.get(value.type.shape, integer)
+            attribute = ir.DenseElementsAttr.get(attributes, integer)
+        frozen = llvm_dialect.freeze(llvm_dialect.ConstantOp(integer, attribute).result)
+        constant.result.replace_all_uses_with(llvm_dialect.bitcast(real, frozen))
+    constant.erase()
+
+
+def _elements(value: ir.DenseFPElementsAttr) -> list[float]:
+    if value.is_splat:
+        return [value.get_splat_value().value] * len(value)
+    return [value[position] for position in range(len(value))]
+
+
+def _bits(number: float, float_type: str) -> int:
+    if float_type == "bf16":
+        return _bits(number, "f32") >> 16
+    real, integer = {"f16": ("e", "h"), "f32": ("f", "i"), "f64": ("d", "q")}[float_type]
+    return struct.unpack(integer, struct.pack(real, number))[0]

@@ -1,0 +1,1 @@
+"""The pass framework: `Pipeline`, the registry, options and reproducers."""

@@ -1,0 +1,157 @@
+"""Runs stages on IR, and turns every way in which they can fail into a `PassError`."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+from torch_mlir import ir
+from torch_mlir.passmanager import PassManager
+
+from mlirpipe.errors import Error, InputError
+from mlirpipe.mlir.diagnostics import Diagnostic, PassError, errors_of
+from mlirpipe.mlir.locations import LocatedError, origin_of
+from mlirpipe.pipeline.stages import ANY_OP, Nested, Stage, anchor_of, name_of
+from mlirpipe.pipeline.upstream import Upstream
+
+Setup = Callable[[PassManager], None]
+Observer = Callable[[Stage, ir.Operation], contextlib.AbstractContextManager[Setup | None]]
+"""Entered around each pass, with its op. For an upstream pass it may set up the pass manager."""
+
+_observers: ContextVar[tuple[Observer, ...]] = ContextVar("observers", default=())
+
+
+@contextlib.contextmanager
+def observing(*observers: Observer) -> Iterator[None]:
+    """Watch every pipeline that runs meanwhile, also those that a pass runs on its kernels."""
+    token = _observers.set((*_observers.get(), *observers))
+    try:
+        yield
+    finally:
+        _observers.reset(token)
+
+
+@dataclass(frozen=True)
+class Runner:
+    verify_each: bool = True
+
+    def run(self, stages: Iterable[Stage], op: ir.Operation) -> None:
+        batching = not _observers.get()
+        for native, group in itertools.groupby(stages, _is_native):
+            if native and batching:
+                self._run_native(list(group), op)
+                continue
+            for stage in group:
+                self._run_stage(stage, op)
+
+    def _run_stage(self, stage: Stage, op: ir.Operation) -> None:
+        stage = _nest_implicitly(stage, op.name)
+        if isinstance(stage, Nested):
+            for child in _children(op, stage.name):
+                self.run(stage.stages, child)
+            return
+        with contextlib.ExitStack() as stack:
+            setups = [stack.enter_context(observer(stage, op)) for observer in _observers.get()]
+            if isinstance(stage, Upstream):
+                self._run_native([stage], op, *filter(None, setups))
+            else:
+                self._run_python(stage, op)
+
+    def _run_native(self, stages: list[Stage], op: ir.Operation, *setups: Setup) -> None:
+        text = ",".join(_native_text(stage, op.name) for stage in stages)
+        try:
+            manager = PassManager.parse(f"{op.name}({text})", op.context)
+        except ValueError as error:
+            raise InputError(str(error).partition("\n")[0]) from None
+        manager.enable_verifier(self.verify_each)
+        for setup in setups:
+            setup(manager)
+        try:
+            manager.run(op)
+        except ir.MLIRError as error:
+            errors = [_with_nesting_hint(each) for each in errors_of(error)]
+            raise PassError.of(",".join(map(name_of, stages)), errors) from None
+
+    def _run_python(self, stage: Stage, op: ir.Operation) -> None:
+        name = name_of(stage)
+        with _failures_blamed_on(name, op), op.context, op.location:
+            if not hasattr(stage, "run"):
+                self.run(stage.pipeline(), op)
+                return
+            stage.run(op.opview)
+        if not self.verify_each:
+            return
+        try:
+            op.verify()
+        except ir.MLIRError as error:
+            blame = f" (after pass '{name}')"
+            errors = [each._replace(message=each.message + blame) for each in errors_of(error)]
+            raise PassError.of(name, errors) from None
+
+
+@contextlib.contextmanager
+def _failures_blamed_on(name: str, op: ir.Operation) -> Iterator[None]:
+    emitted: list[Diagnostic] = []
+
+    def catch_errors(diagnostic: ir.Diagnostic) -> bool:
+        if diagnostic.severity != ir.DiagnosticSeverity.ERROR:
+            return False
+        emitted.append(Diagnostic.from_mlir(diagnostic))
+        return True
+
+    try:
+        with op.context.attach_diagnostic_handler(catch_errors):
+            yield
+    except (PassError, InputError):
+        raise
+    except Exception as error:
+        raise PassError.of(name, emitted + _diagnose(error, name, op)) from error
+    if emitted:
+        raise PassError.of(name, emitted)
+
+
+def _diagnose(error: Exception, name: str, op: ir.Operation) -> list[Diagnostic]:
+    if isinstance(error, LocatedError):
+        return [Diagnostic("error", error.message, error.origin)]
+    if isinstance(error, ir.MLIRError) and error.error_diagnostics:
+        return errors_of(error)
+    if isinstance(error, Error):
+        return [Diagnostic("error", str(error), origin_of(op))]
+    message = f"pass '{name}' raised {type(error).__name__}: {error}"
+    return [Diagnostic("error", message, origin_of(op))]
+
+
+def _with_nesting_hint(error: Diagnostic) -> Diagnostic:
+    if not error.message.startswith("unable to schedule pass"):
+        return error
+    return error._replace(message=f"{error.message} Nest it, as in 'func.func(the-pass)'")
+
+
+def _is_native(stage: Stage) -> bool:
+    if isinstance(stage, Nested):
+        return all(map(_is_native, stage.stages))
+    return isinstance(stage, Upstream)
+
+
+def _nest_implicitly(stage: Stage, op_name: str) -> Stage:
+    anchor = anchor_of(stage)
+    if anchor is None or anchor == op_name or op_name == ANY_OP:
+        return stage
+    if not op_name.endswith(".module"):
+        raise InputError(f"pass '{name_of(stage)}' runs on '{anchor}', not inside '{op_name}'")
+    return Nested(anchor, (stage,))
+
+
+def _native_text(stage: Stage, op_name: str) -> str:
+    stage = _nest_implicitly(stage, op_name)
+    if isinstance(stage, Upstream):
+        return str(stage)
+    return f"{stage.name}({','.join(_native_text(inner, stage.name) for inner in stage.stages)})"
+
+
+def _children(op: ir.Operation, name: str) -> list[ir.Operation]:
+    inside = [child.operation for region in op.regions for block in region for child in block]
+    if name == ANY_OP:
+        return [child for child in inside if child.has_trait(ir.IsIsolatedFromAboveTrait)]
+    return [child for child in inside if child.name == name]

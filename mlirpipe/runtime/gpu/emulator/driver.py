@@ -1,0 +1,97 @@
+"""The emulator as a `Driver`, so that the launcher runs the same code with it as with a GPU."""
+
+import ctypes
+import math
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+
+import numpy as np
+import torch
+
+from mlirpipe.runtime.gpu.assembler import assemble
+from mlirpipe.runtime.gpu.driver import Buffer, DeviceError, Function, Limits
+from mlirpipe.runtime.gpu.emulator import ptx
+from mlirpipe.runtime.gpu.emulator.counts import Counts
+from mlirpipe.runtime.gpu.emulator.estimate import estimate_seconds
+from mlirpipe.runtime.gpu.emulator.machine import Kernel
+from mlirpipe.runtime.gpu.specs import SECTOR_BYTES, spec_of
+from mlirpipe.runtime.plan import Launch
+
+_DEFAULT_SHARED_BYTES = 48 * 1024
+"""What a block gets unless its function has been allowed more."""
+
+
+class EmulatedDriver:
+    """A GPU of one architecture whose memory is the CPU's.
+
+    With `sampled_blocks`, only that many blocks of each launch run and their counts are scaled
+    up: results are then incomplete, which is enough for an estimate of time.
+    """
+
+    def __init__(self, arch: str, sampled_blocks: int | None = None) -> None:
+        self.spec, self.sampled_blocks = spec_of(arch), sampled_blocks
+        self.device = torch.device("cpu")
+        self.limits = Limits(self.spec.capability, (13, 0), self.spec.block_shared_bytes)
+        self.step_counts: list[Counts] = []
+        """What each piece of work did in the latest call of `time`."""
+        self._sources: dict[Kernel, bytes] = {}
+        self._allowed_shared: dict[Kernel, int] = {}
+        self._recording = threading.local()
+
+    def current(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def load(self, code: bytes, entries: Sequence[str]) -> list[Function]:
+        module = ptx.parse(code.decode())
+        kernels = [Kernel(module, entry) for entry in entries]
+        self._sources |= dict.fromkeys(kernels, code)
+        return [Function(k, k.static_shared_bytes, k.function.max_threads) for k in kernels]
+
+    def allow_dynamic_shared(self, function: Function, nbytes: int) -> None:
+        self._allowed_shared[function.handle] = nbytes
+
+    def launch(self, function: Function, launch: Launch, buffers: Sequence[Buffer]) -> None:
+        kernel: Kernel = function.handle
+        by_default = _DEFAULT_SHARED_BYTES - kernel.static_shared_bytes
+        if launch.dynamic_shared_bytes > self._allowed_shared.get(kernel, by_default):
+            raise DeviceError("the launch asks for more shared memory than was allowed")
+        total = math.prod(launch.grid)
+        blocks = np.linspace(0, total - 1, min(self.sampled_blocks or total, total)).round()
+        arguments = [(_bytes_at(buffer), buffer.writable) for buffer in buffers]
+        counts = kernel.run(launch, arguments, blocks.astype(np.int64))
+        if len(blocks) < total:
+            counts = counts.scaled(total / len(blocks))
+            whole = sum(-(-buffer.nbytes // SECTOR_BYTES) for buffer in buffers)
+            counts.footprint_sectors = min(counts.footprint_sectors, whole)
+        if (launches := getattr(self._recording, "launches", None)) is not None:
+            launches.append((kernel, launch, counts))
+
+    def is_capturing(self) -> bool:
+        return False
+
+    def time(self, work: Sequence[Callable[[], None]]) -> list[float]:
+        """Estimates, from the counts: nothing here is measured."""
+        seconds, step_counts = [], []
+        for queue in work:
+            launches: list[tuple[Kernel, Launch, Counts]] = []
+            self._recording.launches = launches
+            try:
+                queue()
+            finally:
+                self._recording.launches = None
+            seconds.append(sum(self._estimate(*launch) for launch in launches))
+            step_counts.append(sum((counts for _, _, counts in launches), Counts()))
+        self.step_counts = step_counts
+        return seconds
+
+    def _estimate(self, kernel: Kernel, launch: Launch, counts: Counts) -> float:
+        resources = assemble(self._sources[kernel], self.spec.arch)[launch.entry]
+        resources = resources._replace(static_shared_bytes=kernel.static_shared_bytes)
+        return estimate_seconds(self.spec, launch, counts, resources)
+
+
+def _bytes_at(buffer: Buffer) -> np.ndarray:
+    if not buffer.nbytes:
+        return np.zeros(0, np.uint8)
+    return np.ctypeslib.as_array((ctypes.c_uint8 * buffer.nbytes).from_address(buffer.address))

@@ -1,0 +1,103 @@
+"""Instructions that the 32 threads of a warp perform together.
+
+The layouts are those of the PTX ISA manual's "Matrix Fragments for mma.m16n8k16", the same for
+m16n8k8, and "Warp-level matrix load instruction: ldmatrix". All are made of one 8x4 pattern: lane
+`4 * group + member` holds the 32-bit word `member` of row `group`.
+"""
+
+import numpy as np
+
+from mlirpipe.runtime.gpu.emulator.floats import decode
+from mlirpipe.runtime.gpu.emulator.ptx import Fault, Instruction, Operand, leaves
+from mlirpipe.runtime.gpu.emulator.threads import Threads, executes
+from mlirpipe.runtime.gpu.specs import WARP_SIZE
+
+_MMA_FORMS = {("m16n8k16", "f16"), ("m16n8k16", "bf16"), ("m16n8k8", "tf32")}
+
+
+def _require_whole_warps(threads: Threads) -> None:
+    if threads.all_active and not threads.shape[1] % WARP_SIZE:
+        return
+    whole = threads.by_warp(threads.mask, fill=False).all(axis=-1, keepdims=True)
+    threads.require(
+        threads.by_thread(whole.repeat(WARP_SIZE, axis=-1)),
+        "is in a divergent warp: not all 32 of its threads reach this instruction",
+    )
+
+
+@executes("shfl")
+def shuffle(threads: Threads, instruction: Instruction) -> None:
+    _require_whole_warps(threads)
+    value, amount, control, _members = threads.sources(instruction)
+    lane = threads.symbols["%laneid"]
+    segment, amount = control >> 8 & 31, amount & 31
+    bound = lane & segment | control & 31 & ~segment
+    mode = instruction.modifiers[1]
+    source = {
+        "up": lane - amount,
+        "down": lane + amount,
+        "bfly": lane ^ amount,
+        "idx": lane & segment | amount & ~segment,
+    }[mode]
+    valid = source >= bound if mode == "up" else source <= bound
+    lanes = threads.by_warp(np.where(valid, source, lane))
+    result = threads.by_thread(np.take_along_axis(threads.by_warp(value), lanes, axis=-1))
+    for target, part in zip(leaves(instruction.operands[0]), (result, valid), strict=False):
+        threads.write(target, part)
+
+
+@executes("ldmatrix")
+def load_matrices(threads: Threads, instruction: Instruction) -> None:
+    """Lanes 8i to 8i+7 give the addresses of the 16-byte rows of the 8x8 matrix i."""
+    _require_whole_warps(threads)
+    targets = leaves(instruction.operands[0])
+    mask = threads.mask
+    threads.activate(mask & (threads.symbols["%laneid"] < 8 * len(targets)))
+    address = threads.address(instruction.operands[1])
+    rows = threads.memory.shared.load(address, 16, shared_by_warp=True)
+    threads.activate(mask)
+    blocks = len(rows)
+    rows = np.broadcast_to(rows, (blocks, threads.shape[1], 16))
+    matrices = rows.view(np.uint16).reshape(blocks, -1, 4, 8, 8)
+    if "trans" in instruction.modifiers:
+        matrices = matrices.swapaxes(-1, -2)
+    for position, target in enumerate(targets):
+        words = np.ascontiguousarray(matrices[:, :, position]).view(np.uint32)
+        threads.write(target, words.reshape(blocks, -1))
+
+
+@executes("mma")
+def multiply_matrices(threads: Threads, instruction: Instruction) -> None:
+    """D = A B + C, summed in f32. Real tensor cores round that sum in their own way."""
+    result_type, element, _, _ = instruction.types
+    if (instruction.modifiers[2], element) not in _MMA_FORMS or result_type != "f32":
+        raise Fault("the emulator does not know this form of mma")
+    _require_whole_warps(threads)
+    targets, left, right, addends = (leaves(operand) for operand in instruction.operands)
+    top_left, bottom_left, top_right, bottom_right = (_tile(threads, r, element) for r in left)
+    # The registers of B hold its columns as those of A hold rows.
+    columns = _concatenate([_tile(threads, register, element) for register in right], axis=-1)
+    top = _concatenate([top_left, top_right], axis=-1)
+    bottom = _concatenate([bottom_left, bottom_right], axis=-1)
+    product = _concatenate([top, bottom], axis=-2) @ columns.swapaxes(-1, -2)
+    # Element i of a lane is in row `group + 8 * (i // 2)` and column `2 * member + i % 2`.
+    by_element = product.reshape(len(product), -1, 2, WARP_SIZE, 2)
+    totals = [
+        threads.by_thread(by_element[:, :, i // 2, :, i % 2]) + threads.read(addend, "f32")
+        for i, addend in enumerate(addends)
+    ]
+    for target, total in zip(targets, totals, strict=True):
+        threads.write(target, total)
+    threads.counts.mma_instructions += threads.active_warps
+    threads.counts.mma_flops += threads.active_warps * 2 * 16 * 8 * columns.shape[-1]
+
+
+def _tile(threads: Threads, register: Operand, element: str) -> np.ndarray:
+    """The 8 rows of 16 bytes that one register holds across a warp, as f32."""
+    words = np.ascontiguousarray(threads.by_warp(threads.read(register, "b32")))
+    return decode(words.reshape(len(words), -1, 8, 4), element)
+
+
+def _concatenate(tiles: list[np.ndarray], axis: int) -> np.ndarray:
+    same = tiles[0].shape == tiles[1].shape
+    return np.concatenate(tiles if same else np.broadcast_arrays(*tiles), axis=axis)

@@ -1,0 +1,69 @@
+"""Runs a GPU plan, on a device or in the emulator. It imports no MLIR, for saved programs' sake."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from mlirpipe.runtime.gpu.assembler import assemble
+from mlirpipe.runtime.gpu.driver import CudaDriver, require_gpu
+from mlirpipe.runtime.gpu.emulator import Counts, EmulatedDriver
+from mlirpipe.runtime.gpu.emulator.estimate import estimate_library_seconds
+from mlirpipe.runtime.gpu.launcher import CudaExecutor
+from mlirpipe.runtime.plan import Executor, Plan, Step
+
+Tensors = Sequence[torch.Tensor]
+
+
+def executor_for(plan: Plan, emulate: bool) -> Executor:
+    return CudaExecutor(plan, EmulatedDriver(plan.target)) if emulate else _OnTheirDevice(plan)
+
+
+class _OnTheirDevice:
+    """Loads the plan on whichever GPU the tensors of a call are on."""
+
+    def __init__(self, plan: Plan) -> None:
+        require_gpu()
+        self._plan = plan
+        self._loaded: dict[torch.device, CudaExecutor] = {}
+
+    def run(self, inputs: Tensors, outputs: Tensors) -> None:
+        self._executor(outputs[0].device).run(inputs, outputs)
+
+    def time_steps(self, inputs: Tensors, outputs: Tensors) -> list[float]:
+        return self._executor(outputs[0].device).time_steps(inputs, outputs)
+
+    def _executor(self, device: torch.device) -> CudaExecutor:
+        if device not in self._loaded:
+            self._loaded[device] = CudaExecutor(self._plan, CudaDriver(device))
+        return self._loaded[device]
+
+
+@dataclass(frozen=True)
+class StepReport:
+    """What the emulator and the assembler say of one step. Nothing here is measured."""
+
+    step: Step
+    counts: Counts
+    estimated_seconds: float
+    registers: int
+    """The most that any of its launches gives a thread."""
+    spill_bytes: int
+
+
+def emulate_steps(
+    plan: Plan, inputs: Tensors, outputs: Tensors, sampled_blocks: int | None = None
+) -> list[StepReport]:
+    """Run `plan` on CPU tensors. With `sampled_blocks` it is quick, but `outputs` are not valid."""
+    driver = EmulatedDriver(plan.target, sampled_blocks)
+    seconds = CudaExecutor(plan, driver).time_steps(inputs, outputs)
+    reports = []
+    for step, counts, estimate in zip(plan.steps, driver.step_counts, seconds, strict=True):
+        code = plan.kernels[step.kernel]
+        used = list(assemble(code.code, plan.target).values()) if code.launches else []
+        registers = max((resources.registers for resources in used), default=0)
+        spilled = sum(resources.spill_bytes for resources in used)
+        if code.library:
+            estimate += estimate_library_seconds(driver.spec, code.library)
+        reports.append(StepReport(step, counts, estimate, registers, spilled))
+    return reports

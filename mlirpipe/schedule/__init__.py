@@ -1,0 +1,1 @@
+"""`Schedule`, the transform ops that targets share, and the `Target` protocol."""

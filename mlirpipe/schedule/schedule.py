@@ -1,0 +1,218 @@
+"""Builds transform-dialect schedules from Python functions."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+from torch_mlir import ir
+from torch_mlir.dialects import transform
+from torch_mlir.dialects.transform import interpreter, structured, tune
+
+from mlirpipe.index_ir import attributes as attrs
+from mlirpipe.index_ir import functions, structure
+from mlirpipe.index_ir.tensor import Computed, Graph
+from mlirpipe.mlir import builder
+from mlirpipe.mlir.context import walk
+from mlirpipe.pipeline.registry import register_pass
+from mlirpipe.schedule.choices import InfeasibleError, current_record, decide
+from mlirpipe.schedule.transform_ops import keeping_tracebacks, load_transform_ops
+
+Handle: TypeAlias = ir.Value
+Option = int | bool | str | Sequence[int] | Sequence[str]
+
+_SIGNS_OF_A_SCHEDULE = ("scf.", "vector.", "memref.", "gpu.")
+
+
+class Knob(int):
+    """The value that a knob is set to. Given to a transform as it is, it is wired in as a param."""
+
+    handle: Handle
+
+
+class _DeclinedError(Exception):
+    pass
+
+
+class Schedule:
+    """The schedule of one kernel, under construction. Each method appends transform ops."""
+
+    def __init__(self, kernel: ir.Operation, root: Handle) -> None:
+        self.payload = kernel
+        """The kernel's `func.func`, which nothing changes until the schedule is complete."""
+        self.graph: Graph = functions.read_function(kernel)
+        self.root = root
+        """A handle to the kernel, or to a module with only that kernel in it."""
+        self.function = self._match(root, ops=["func.func"])
+
+    @property
+    def stages(self) -> list[Computed]:
+        """The tensors that the kernel computes, operands first; each has `name` and `shape`."""
+        return structure.stages(self.graph)
+
+    @property
+    def kind(self) -> str:
+        """`matmul`, `convolution`, `attention`, `softmax`, `norm`, `pooling`, `reduction`, ..."""
+        return structure.kind_of(self.stages)
+
+    def only_if(self, condition: object) -> None:
+        """Unless `condition` holds, leave this kernel to the next schedule in the pipeline."""
+        if not condition:
+            raise _DeclinedError
+
+    def require(self, condition: object, what: str) -> None:
+        """Rule out choices that do not go together, so that the tuner never compiles them."""
+        if not condition:
+            raise InfeasibleError(f"the schedule needs {what}")
+
+    def knob(self, name: str, options: Sequence[int], default: int | None = None) -> Knob:
+        """A choice for the tuner. Without a `default`, the first option is the default."""
+        default = options[0] if default is None else default
+        options = sorted({int(option) for option in (*options, default)})
+        knob = Knob(decide(name, options, int(default)))
+        param = transform.ParamType.get(builder.element_type("i64"))
+        selected = builder.integer_attribute(knob)
+        knob.handle = tune.knob(param, name, options, selected=selected).result
+        return knob
+
+    def stage(self, name: str = "result", inside: Handle | None = None) -> Handle:
+        """The op that yields a stage. It has one parallel loop for each dim of that tensor."""
+        return self._tagged(attrs.STAGE, name, inside)
+
+    def parts(self, name: str = "result", inside: Handle | None = None) -> Handle:
+        """The reductions that a stage is computed from."""
+        return self._tagged(attrs.PART_OF, name, inside)
+
+    def interchange(self, op: Handle, order: Sequence[int]) -> Handle:
+        """Reorder the loops of an op. Tile sizes then follow the new order."""
+        if list(order) == sorted(order):
+            return op
+        return structured.InterchangeOp(op, iterator_interchange=list(order)).result
+
+    def tile_parallel(
+        self, op: Handle, sizes: Sequence[int], mapping: Sequence[str] = ()
+    ) -> tuple[Handle, Handle]:
+        """Tile with an `scf.forall`, which threads share. Returns the tile and the loop."""
+        ids = ir.ArrayAttr.get(list(map(ir.Attribute.parse, mapping))) if mapping else None
+        tiling = structured.TileUsingForallOp(op, tile_sizes=_wired(sizes), mapping=ids)
+        return tiling.tiled_op, tiling.forall_op
+
+    def tile(self, op: Handle, sizes: Sequence[int], order: Sequence[int] | None = None) -> Handle:
+        """Tile with `scf.for` loops, nested in `order`. A size of 0 leaves a loop whole."""
+        if not any(sizes):
+            return op
+        tiling = structured.TileUsingForOp(op, sizes=_wired(sizes), interchange=order)
+        return tiling.tiled_linalg_op
+
+    def fuse(self, producer: Handle, loop: Handle) -> Handle:
+        """Compute, in each iteration of `loop`, the piece of `producer` that it reads."""
+        # Equal slices must be one op, or the producer is fused once for each.
+        self.eliminate_duplicates()
+        return structured.FuseIntoContainingOp(producer, loop).new_containing_op
+
+    def vectorize(self, tile: Handle, lanes: int, **options: Option) -> None:
+        """Compute a tile in vector registers: see `mlirpipe.vectorize`."""
+        self.apply("vectorize", tile, lanes=lanes, **options)
+
+    def apply(self, name: str, target: Handle, **options: Option) -> None:
+        """Append the op `mlirpipe.<name>`."""
+        knobs = {key: value for key, value in options.items() if isinstance(value, Knob)}
+        attributes = {key: _attribute(value) for key, value in options.items() if key not in knobs}
+        if knobs:
+            attributes["knobs"] = _attribute(list(knobs))
+        operands = [target, *(knob.handle for knob in knobs.values())]
+        ir.Operation.create(f"mlirpipe.{name}", [], operands, attributes)
+
+    def rewrite(self, name: str, change: Callable[..., None], **options: Option) -> None:
+        """Append an op that changes the kernel's stages, and make the same `change` to `graph`."""
+        self.apply(name, self.function, **options)
+        change(self.graph, **options)
+
+    def eliminate_duplicates(self) -> None:
+        transform.apply_cse(self.function)
+
+    def clean_up(self) -> None:
+        """Canonicalise, and remove the linalg ops that vectorising left unused."""
+        with ir.InsertionPoint(transform.ApplyPatternsOp(self.function, apply_cse=True).patterns):
+            ir.Operation.create(
+                "transform.apply_patterns.memref.resolve_ranked_shaped_type_result_dims"
+            )
+            transform.ApplyCanonicalizationPatternsOp()
+
+    def _tagged(self, tag: str, name: str, inside: Handle | None) -> Handle:
+        found = self._match(inside or self.function, op_attrs={tag: ir.StringAttr.get(name)})
+        self.apply("expect", found)
+        return found
+
+    def _match(self, inside: Handle, **filters: Any) -> Handle:
+        return structured.MatchOp(transform.AnyOpType.get(), inside, **filters).result
+
+
+def _wired(sizes: Sequence[int]) -> list[Handle | int]:
+    # Upstream counts the loops that tiling makes from the sizes that are not a literal 0.
+    return [size.handle if isinstance(size, Knob) and size else int(size) for size in sizes]
+
+
+def _attribute(value: Option) -> ir.Attribute:
+    if isinstance(value, bool):
+        return ir.BoolAttr.get(value)
+    if isinstance(value, int):
+        return builder.integer_attribute(value)
+    if isinstance(value, str):
+        return ir.StringAttr.get(value)
+    return ir.ArrayAttr.get([_attribute(item) for item in value])
+
+
+def register_schedule(name: Any = None) -> Any:
+    """Make a function of a `Schedule` into a pass, which schedules each kernel that has none yet.
+
+    Keyword parameters become the options of the pass, as with `register_pass`.
+    """
+    if callable(name):
+        return register_schedule()(name)
+
+    def register(build: Callable[..., None]) -> Any:
+        @functools.wraps(build)
+        def run(module: ir.OpView, **options: Any) -> None:
+            for kernel in functions.kernels(module):
+                if _awaits_a_schedule(kernel):
+                    _schedule_kernel(kernel, functools.partial(build, **options))
+
+        run.__signature__ = inspect.signature(build)  # type: ignore[attr-defined]
+        registered: Any = register_pass(name, anchor="builtin.module")(run)
+        registered.__pass__.cls.is_schedule = True
+        return registered
+
+    return register
+
+
+def _awaits_a_schedule(kernel: ir.Operation) -> bool:
+    if attrs.OPAQUE in kernel.attributes or attrs.CONSTANT in kernel.attributes:
+        return False
+    return not any(op.name.startswith(_SIGNS_OF_A_SCHEDULE) for op in walk(kernel))
+
+
+def _schedule_kernel(kernel: ir.Operation, build: Callable[[Schedule], None]) -> None:
+    record = current_record()
+    if record.scripts and not record.applies:
+        return
+    load_transform_ops(kernel.context)
+    decided = len(record.decisions)
+    script = ir.Module.create(kernel.location)
+    script.operation.attributes["transform.with_named_sequence"] = ir.UnitAttr.get()
+    with ir.InsertionPoint(script.body), kernel.location:
+        read_only = [{"transform.readonly": ir.UnitAttr.get()}]
+        any_op = transform.AnyOpType.get()
+        main = transform.NamedSequenceOp("__transform_main", [any_op], [], arg_attrs=read_only)
+        with ir.InsertionPoint(main.body):
+            try:
+                build(Schedule(kernel, main.bodyTarget))
+            except _DeclinedError:
+                del record.decisions[decided:]
+                return
+            transform.YieldOp()
+    record.scripts.append(str(script))
+    if record.applies:
+        script.operation.verify()
+        with keeping_tracebacks():
+            interpreter.apply_named_sequence(kernel, main, script)

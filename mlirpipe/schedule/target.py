@@ -1,0 +1,94 @@
+"""What the compiler and the tuner need to know of a machine."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from torch_mlir import ir
+
+from mlirpipe.passes.choose_layouts import ChooseLayouts
+from mlirpipe.passes.flops import CountFlops
+from mlirpipe.passes.fold_batch_norm import FoldBatchNorm
+from mlirpipe.passes.fuse import Fuse
+from mlirpipe.passes.outline import FoldConstants, MergeKernels, OutlineKernels
+from mlirpipe.pipeline.pipeline import Pipeline
+from mlirpipe.runtime.plan import Executor, KernelCode, Plan
+
+
+@dataclass(frozen=True)
+class Peaks:
+    """The most that a whole machine does in a second."""
+
+    flops_per_second: float
+    """In f32."""
+    half_flops_per_second: float
+    """In products of f16 or bf16 matrices."""
+    bytes_per_second: float
+    """From main memory."""
+    cache_bytes_per_second: float
+    cache_bytes: int
+    """The size of the last cache before main memory."""
+    measured: bool
+    """False if these come from a data sheet."""
+
+
+class Target(Hashable, Protocol):
+    """Implementations are frozen dataclasses, so that they can be sent to other processes."""
+
+    @property
+    def name(self) -> str:
+        """`cpu`, or a GPU architecture."""
+
+    @property
+    def features(self) -> tuple[str, ...]:
+        """The CPU features that its code may use."""
+
+    @property
+    def identity(self) -> str:
+        """Everything besides the pipeline that generated code depends on."""
+
+    @property
+    def hardware(self) -> str:
+        """The model of the CPU or GPU, which timings depend on."""
+
+    @property
+    def device(self) -> str:
+        """The torch device of the tensors that its executors take."""
+
+    @property
+    def is_estimated(self) -> bool:
+        """Whether the hardware is absent, so that times can only be estimated."""
+
+    @property
+    def data_sheet(self) -> Peaks | None:
+        """None if the peaks have to be measured."""
+
+    def pipeline(self) -> Pipeline:
+        """`kernel_forming_passes()`, then a schedule, then the lowering."""
+
+    def generate(self, lowered: ir.Module) -> Callable[[], KernelCode]:
+        """Translate the one kernel of a module that has been through the pipeline.
+
+        The function that it returns makes the code. That needs no MLIR, so any thread may call it.
+        """
+
+    def emit(self, lowered: ir.Module, kind: str) -> str:
+        """That module as `llvm` or `asm`, and on a GPU also as `gpu` or `ptx`."""
+
+    def executor(self, plan: Plan) -> Executor: ...
+
+    def estimate(self, plan: Plan, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[float]:
+        """The seconds of each step, as quickly as can be had. It need not fill `outputs`."""
+
+
+def kernel_forming_passes() -> Pipeline:
+    """The start of every target's pipeline: from linalg on tensors to calls of distinct kernels."""
+    return Pipeline(
+        Fuse(),
+        FoldBatchNorm(),
+        FoldConstants(),
+        ChooseLayouts(),
+        OutlineKernels(),
+        MergeKernels(),
+        CountFlops(),
+    )

@@ -1,0 +1,1 @@
+"""Checks and times candidates, and finds the roofline that bounds them."""

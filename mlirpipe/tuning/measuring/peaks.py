@@ -1,0 +1,102 @@
+"""The most that a machine can compute and move in a second: the two roofs of its roofline."""
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+import psutil
+import torch
+
+from mlirpipe.records.folder import cache_folder
+from mlirpipe.runtime.memory import allocate
+from mlirpipe.runtime.plan import KernelCode, Plan, Slot, Step
+from mlirpipe.schedule.target import Peaks, Target
+from mlirpipe.tuning.measuring import peak_kernels
+
+_FORMAT = 2
+_CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
+_USUAL_L3 = 32 << 20
+_FITS_L2 = 128 << 10
+_PIECE = 4 << 20
+"""What a thread reads from memory in one run: little enough that most runs are not interrupted."""
+_MOST_BYTES = 2 << 30
+_UNDISTURBED = 0.7
+"""If all threads together reach less of what each does alone, other work had the cores."""
+
+
+def peaks_of(target: Target) -> Peaks:
+    """A GPU's data sheet, or the best that this CPU has shown on torch's number of threads."""
+    return target.data_sheet or _of_cpu(target, torch.get_num_threads())
+
+
+@functools.cache
+def _of_cpu(target: Target, threads: int) -> Peaks:
+    machine = repr([_FORMAT, target.hardware, target.features, threads])
+    path = cache_folder() / "peaks" / f"{hashlib.sha256(machine.encode()).hexdigest()}.json"
+    try:
+        peaks = Peaks(**json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError):
+        peaks, is_news = _measure(target, threads)
+    else:
+        # The clock may have been slower then, and a low roof would end the search too soon.
+        rate = _flop_rate(target, threads)
+        if is_news := rate > peaks.flops_per_second:
+            peaks = dataclasses.replace(peaks, flops_per_second=rate, half_flops_per_second=rate)
+    if is_news:
+        _keep(peaks, path)
+    return peaks
+
+
+def _keep(peaks: Peaks, path: Path) -> None:
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(dataclasses.asdict(peaks)))
+
+
+def _measure(target: Target, threads: int) -> tuple[Peaks, bool]:
+    features, cache_bytes = target.features, _last_cache_bytes()
+    memory = allocate(min(max(8 * cache_bytes, 2 * threads * _PIECE), _MOST_BYTES)).zero_()
+    pieces = memory[: len(memory) - len(memory) % (threads * _PIECE)].split(threads * _PIECE)
+    streaming, streamed = peak_kernels.reads(features, _PIECE, 1)
+    rereading, reread = peak_kernels.reads(features, _FITS_L2, 64)
+
+    def rates(cores: int) -> tuple[float, float]:
+        cache_rate = cores * reread / _quick(target, rereading, pieces[:1], 200)
+        return _flop_rate(target, cores), cache_rate
+
+    memory_rate = threads * streamed / _quick(target, streaming, pieces, 4)
+    flop_rate, cache_rate = rates(threads)
+    # Threads that wait for a core say little, but one alone soon gets a turn that is whole.
+    torch.set_num_threads(1)
+    try:
+        alone = rates(min(threads, psutil.cpu_count(logical=False) or threads))
+    finally:
+        torch.set_num_threads(threads)
+    is_undisturbed = flop_rate > _UNDISTURBED * alone[0]
+    if not is_undisturbed:
+        flop_rate, cache_rate = alone
+    return Peaks(flop_rate, flop_rate, memory_rate, cache_rate, cache_bytes, True), is_undisturbed
+
+
+def _flop_rate(target: Target, cores: int) -> float:
+    multiplying, flops = peak_kernels.multiply_adds(target.features)
+    memory = allocate(torch.get_num_threads() * _PIECE).zero_()
+    return cores * flops / _quick(target, multiplying, [memory], 200)
+
+
+def _last_cache_bytes() -> int:
+    # sysconf adds up the caches of a whole socket, of which a core may reach only one.
+    sizes = [int(size.read_text().strip("K\n")) << 10 for size in _CACHES.glob("index*/size")]
+    return max(sizes, default=_USUAL_L3)
+
+
+def _quick(target: Target, code: KernelCode, buffers: Sequence[torch.Tensor], passes: int) -> float:
+    """The seconds of one of the quickest runs, as the kernel passes from buffer to buffer."""
+    steps = [Step("peak", (Slot("input", i, len(each)),), ()) for i, each in enumerate(buffers)]
+    plan = Plan(target.name, target.features, {"peak": code}, tuple(steps * passes), (), 0)
+    seconds = sorted(target.executor(plan).time_steps(buffers, []))
+    return seconds[len(seconds) // 20]

@@ -1,0 +1,148 @@
+"""What is being tuned: the compiled subgraphs of a model, which can be linked with any kernels."""
+
+import contextlib
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch_mlir import ir
+
+from mlirpipe.compiler.building import BuiltKernel
+from mlirpipe.compiler.kernel import KernelUse
+from mlirpipe.compiler.module import OutlinedModule
+from mlirpipe.compiler.weights import WeightStore
+from mlirpipe.errors import InputError, OutOfRangeError
+from mlirpipe.index_ir import attributes as attrs
+from mlirpipe.index_ir import functions
+from mlirpipe.index_ir.torch_ops import DTYPES
+from mlirpipe.mlir import builder
+from mlirpipe.pipeline.pipeline import Pipeline
+from mlirpipe.runtime.plan import Plan
+from mlirpipe.schedule.target import Target
+from mlirpipe.tuning.measuring import values
+
+Kernels = Mapping[str, BuiltKernel]
+"""By key. One that is not listed has its default schedule."""
+
+
+class Part:
+    """One module of linalg. Without `weights`, and until `inputs` are set, both are random."""
+
+    def __init__(
+        self,
+        module: ir.Module,
+        weights: Mapping[str, torch.Tensor] | None,
+        target: Target,
+        pipeline: Pipeline | None,
+        store: WeightStore,
+    ) -> None:
+        self.outlined = OutlinedModule(module, target, pipeline)
+        self.target, self._store = target, store
+        entries = functions.entry_points(module)
+        main = max(entries, key=lambda function: builder.name_of(function) == "main")
+        with module.context:
+            arguments, self._result_types = values.signature(main)
+            marked = zip(arguments, functions.argument_attributes(main), strict=True)
+            named = {marks[attrs.NAME].value: each for each, marks in marked if each.is_constant}
+        self._input_types = [argument for argument in arguments if not argument.is_constant]
+        self.has_real_weights = weights is not None
+        if weights is None:
+            made_up = next(values.random_operands(list(named.values())))
+            weights = dict(zip(named, made_up, strict=True))
+        self._weights = weights
+        self.defaults = self.outlined.build_defaults(self.outlined.kernels)
+        started = time.monotonic()
+        self.plan = self.link({})
+        self.link_seconds = time.monotonic() - started
+        self.inputs: list[torch.Tensor] | None = None
+
+    def link(self, kernels: Kernels) -> Plan:
+        return self.outlined.link(self._weights, {**self.defaults, **kernels}, self._store).plan
+
+    def new_outputs(self) -> list[torch.Tensor]:
+        return [
+            torch.empty(result.shape, dtype=DTYPES[result.dtype], device=self.target.device)
+            for result in self._result_types
+        ]
+
+    def usable_inputs(self) -> list[torch.Tensor]:
+        if self.inputs is not None:
+            return self.inputs
+        executor = self.target.executor(self.plan)
+        for inputs in values.random_operands(self._input_types):
+            with contextlib.suppress(OutOfRangeError):
+                inputs = [tensor.to(self.target.device) for tensor in inputs]
+                executor.run(inputs, self.new_outputs())
+                self.inputs = inputs
+                return inputs
+        raise InputError("no random inputs pass the module's checks, so it cannot be timed")
+
+
+@dataclass(frozen=True)
+class Placed:
+    """A distinct kernel, with its calls in all the parts."""
+
+    use: KernelUse
+    default: BuiltKernel
+    cold_arguments: frozenset[int]
+
+
+class Subject:
+    def __init__(self, parts: Sequence[Part]) -> None:
+        self.parts = parts
+        self.kernels: dict[str, Placed] = {}
+        for part in parts:
+            for use in part.outlined.kernels:
+                self._add(use, part)
+
+    def _add(self, use: KernelUse, part: Part) -> None:
+        key = use.source.key
+        if known := self.kernels.get(key):
+            calls, origins = known.use.calls + use.calls, known.use.origins + use.origins
+            self.kernels[key] = replace(known, use=replace(known.use, calls=calls, origins=origins))
+            return
+        default = part.defaults[key]
+        step = next(step for step in part.plan.steps if step.kernel == use.source.name)
+        given = step.reads[: len(step.reads) - len(default.prepared)]
+        cold = {i for i, slot in enumerate(given) if slot.space in ("weight", "input")}
+        self.kernels[key] = Placed(use, default, frozenset(cold.union(default.unread)))
+
+    @property
+    def nbytes(self) -> int:
+        """All that one call touches."""
+        total = 0
+        for plan in (part.plan for part in self.parts):
+            slots = {slot for step in plan.steps for slot in step.slots if slot.space != "arena"}
+            total += plan.arena_bytes + sum(slot.nbytes for slot in slots)
+        return total
+
+    @property
+    def link_seconds(self) -> float:
+        return sum(part.link_seconds for part in self.parts)
+
+
+class Lineup:
+    """The whole model with one choice of kernels, ready to be timed."""
+
+    def __init__(self, subject: Subject, kernels: Kernels) -> None:
+        self._runs = []
+        for part in subject.parts:
+            plan = part.link(kernels) if kernels.keys() & part.defaults.keys() else part.plan
+            keys = {use.source.name: use.source.key for use in part.outlined.kernels}
+            steps = [keys[step.kernel] for step in plan.steps]
+            executor = part.target.executor(plan)
+            self._runs.append((executor, part.usable_inputs(), part.new_outputs(), steps))
+
+    @property
+    def outputs(self) -> list[torch.Tensor]:
+        """Of the last `time`."""
+        return [output for _, _, outputs, _ in self._runs for output in outputs]
+
+    def time(self) -> dict[str, float]:
+        """By key, the seconds that all the calls of a kernel take."""
+        seconds: dict[str, float] = dict.fromkeys((k for run in self._runs for k in run[3]), 0.0)
+        for executor, inputs, outputs, keys in self._runs:
+            for key, step_seconds in zip(keys, executor.time_steps(inputs, outputs), strict=True):
+                seconds[key] += max(step_seconds, 1e-9)
+        return seconds

@@ -1,0 +1,1 @@
+"""Decides which kernel gets the next trial, and which candidate."""

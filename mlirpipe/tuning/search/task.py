@@ -1,0 +1,157 @@
+"""One distinct kernel, and all that is known of its candidates."""
+
+import hashlib
+import math
+from dataclasses import dataclass, replace
+
+import mlirpipe
+from mlirpipe.compiler.building import BuiltKernel
+from mlirpipe.compiler.kernel import KernelUse
+from mlirpipe.compiler.records import script_of
+from mlirpipe.records.database import OK, Key, Trial
+from mlirpipe.records.decisions import Choice, Choices
+from mlirpipe.tuning.measuring.bench import Checked, Timing, Workload
+from mlirpipe.tuning.measuring.roofline import Roofline
+from mlirpipe.tuning.search.cost_model import candidate_features
+from mlirpipe.tuning.search.space import Outline, Space, Trace, choices_of
+from mlirpipe.tuning.workers import faults
+from mlirpipe.tuning.workers.faults import Fault
+
+WAITING, TUNING, OUT_OF_BUDGET = "waiting", "tuning", "out of budget"
+NO_CHOICES, SPACE_SPENT, NEAR_ROOFLINE = "no choices", "space spent", "near roofline"
+ALL_FAILED, TUNED_BEFORE = "all failed", "tuned before"
+
+FINALISTS = 4
+WORTHWHILE = 0.99
+"""A candidate must take less than this share of its rival's time to count as better."""
+_NEAR, _WELL_ABOVE = 0.97, 1.2
+_FAILURES_BEFORE_GIVING_UP = 12
+
+
+@dataclass(frozen=True, eq=False)
+class Entrant:
+    """A build that may become the kernel's record."""
+
+    built: BuiltKernel
+    choices: Choices
+    ratio: float
+    """Its time as a multiple of the default's."""
+    checked: Checked | None
+
+
+class Task:
+    def __init__(self, use: KernelUse, key: Key, workload: Workload, roofline: Roofline) -> None:
+        self.use, self.key, self.workload, self.roofline = use, key, workload, roofline
+        default = workload.default
+        described = f"{mlirpipe.__version__} {script_of(default)}"
+        self.revision = hashlib.sha256(described.encode()).hexdigest()[:16]
+        self.default_seconds: float | None = None
+        self.default = Entrant(default, {}, 1.0, Checked(is_less_accurate=False))
+        self.incumbent = self.default
+        """What `compile` uses now."""
+        self.finalists: list[Entrant] = []
+        self.trials: list[Trial] = []
+        self.resumed = 0
+        """How many of `trials` earlier runs made."""
+        self.pruned = 0
+        self.is_skipped = False
+        self.space, self.outline = Space(), Outline()
+        self.knobs: dict[str, list[Choice]] = {}
+        """Every option that has been seen, by knob."""
+        self.default_choices = choices_of(default.decisions)
+        self.strike_off(default.decisions)
+        self.outline.learn(default.decisions)
+
+    @property
+    def best_ratio(self) -> float:
+        return min(1.0, self.incumbent.ratio, *(trial.ratio for trial in self.trials))
+
+    @property
+    def _sure_ratio(self) -> float:
+        """One timing may be luck, and so may a gain over a default that was slow at the time."""
+        usual = self.default_seconds or math.inf
+        ratios = [max(trial.ratio, (trial.seconds or 0) / usual) for trial in self.trials]
+        return min(sorted([1.0, 1.0, *ratios])[1], self.incumbent.ratio)
+
+    @property
+    def status(self) -> str:
+        if self.is_skipped:
+            return TUNED_BEFORE
+        is_failing = bool(self.trials) and all(trial.outcome != OK for trial in self.trials)
+        is_hopeless = len(self.trials) - self.resumed >= _FAILURES_BEFORE_GIVING_UP
+        if is_failing and (is_hopeless or self.space.is_spent):
+            return ALL_FAILED
+        if self.space.is_spent:
+            return SPACE_SPENT if self.trials else NO_CHOICES
+        if (self.share_of_roofline(self._sure_ratio) or 0) >= _NEAR:
+            return NEAR_ROOFLINE
+        return TUNING if self.trials else WAITING
+
+    @property
+    def is_open(self) -> bool:
+        return self.status in (WAITING, TUNING)
+
+    def share_of_roofline(self, ratio: float) -> float | None:
+        if self.roofline.seconds is None or self.default_seconds is None:
+            return None
+        # A default that is well above the roof shows that the roof is wrong.
+        if self.roofline.seconds > _WELL_ABOVE * self.default_seconds:
+            return None
+        return self.roofline.seconds / (self.default_seconds * ratio)
+
+    def features(self, choices: Choices) -> dict[str, float]:
+        kernel = self.roofline.features | {"threads": self.key.threads}
+        return kernel | candidate_features(choices, self.default_choices)
+
+    def strike_off(self, trace: Trace) -> None:
+        self.space.close(trace)
+        for decision in trace:
+            known = self.knobs.setdefault(decision.name, [])
+            known += [option for option in decision.options if option not in known]
+
+    def resume(self, trials: list[Trial]) -> None:
+        self.trials, self.resumed = trials, len(trials)
+        for trial in trials:
+            self.strike_off(trial.decisions)
+            if trial.outcome == OK:
+                self.outline.learn(trial.decisions)
+
+    def tell(self, trace: Trace, result: Timing | Fault, built: BuiltKernel | None = None) -> Trial:
+        """Take note of what became of a candidate."""
+        self.strike_off(trace)
+        if isinstance(result, Timing):
+            result = self._believed(result)
+        facts = self.key, self.revision, trace, self.features(choices_of(trace))
+        if isinstance(result, Fault):
+            trial = Trial(*facts, result.kind, result.reason)
+        else:
+            trial = Trial(*facts, OK, "", result.seconds, result.default_seconds)
+            self.outline.learn(trace)
+            if built is not None:
+                self.consider(Entrant(built, trial.choices, trial.ratio, result.checked))
+        self.trials.append(trial)
+        return trial
+
+    def consider(self, entrant: Entrant) -> None:
+        """Keep it if it is among the best. Knobs that change no code make no new entrant."""
+        rivals = (self.default, self.incumbent, *self.finalists)
+        if entrant.ratio < WORTHWHILE and all(entrant.built.code != r.built.code for r in rivals):
+            self.finalists = sorted([*self.finalists, entrant], key=lambda e: e.ratio)[:FINALISTS]
+
+    def disqualify(self, entrant: Entrant, fault: Fault) -> Trial:
+        """A check has failed after the trial, which is returned as it should have been."""
+        self.finalists = [each for each in self.finalists if each is not entrant]
+        position = [trial.choices for trial in self.trials].index(entrant.choices)
+        failed = replace(self.trials[position], outcome=fault.kind, reason=fault.reason)
+        self.trials[position] = replace(failed, seconds=None, default_seconds=None)
+        return self.trials[position]
+
+    def _believed(self, timing: Timing) -> Timing | Fault:
+        if not math.isfinite(timing.seconds):
+            return Fault(faults.FAILED, "it does not fit the hardware")
+        floor = self.roofline.floor_seconds
+        # If even the default is below the floor, the floor is what is wrong.
+        if timing.seconds < floor <= timing.default_seconds:
+            reason = f"{timing.seconds:.3g} s is less than the {floor:.3g} s that the peaks allow"
+            return Fault(faults.TOO_FAST, reason)
+        return timing

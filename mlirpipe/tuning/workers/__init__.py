@@ -1,0 +1,1 @@
+"""The processes that jobs run in, on this machine or a cluster."""
