@@ -165,6 +165,21 @@ def test_an_assigned_buffer_is_state_and_a_plain_attribute_is_refused():
     assert [compiled(x)[0].item() for _ in range(3)] == [0, 1, 2]
 
 
+@pytest.mark.parametrize("exact", [False, True])
+def test_exact_is_marked_for_the_passes(monkeypatch, exact):
+    marks, compile_module = [], variants.compile_module
+
+    def watching(module, *args, **kwargs):
+        marks.append("mlirpipe.exact" in module.body.operations[0].attributes)
+        return compile_module(module, *args, **kwargs)
+
+    monkeypatch.setattr(variants, "compile_module", watching)
+    x = torch.randn(3)
+    check(lambda x: x + 1, x, options={"exact": exact})
+    torch.compile(lambda x: x + 1, backend="mlirpipe", options={"exact": exact})(x)
+    assert marks == [exact, exact]
+
+
 def test_vmap_and_recurrent_layers():
     check(torch.vmap(lambda x: x @ x.T), torch.randn(3, 2, 4))
     check(nn.LSTM(3, 4), torch.randn(2, 1, 3))

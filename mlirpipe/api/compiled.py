@@ -29,6 +29,7 @@ def compile(
     database: str | PathLike[str] | None = None,
     pipeline: Pipeline | None = None,
     fallback: bool = True,
+    exact: bool = False,
 ) -> "Compiled":
     """Compile `model` for inference, with a snapshot of its weights.
 
@@ -36,9 +37,10 @@ def compile(
     inputs. `target` is "cpu", "cuda" or an architecture such as "sm_80", whose kernels run on the
     CPU with checks on if `emulate` is set. `database` is the path of a tuning database, and
     `pipeline` replaces the target's own. With `fallback=False`, an op that PyTorch would have to
-    run is an error.
+    run is an error. `exact=True` turns off the rewrites that change more than the order of
+    rounding, such as Winograd.
     """
-    options = Options(target, emulate, database, pipeline, fallback)
+    options = Options(target, emulate, database, pipeline, fallback, exact)
     return Compiled(model, example_arguments(model, args, kwargs), options)
 
 

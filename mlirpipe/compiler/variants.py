@@ -9,6 +9,7 @@ from os import PathLike
 from typing import Any
 
 import torch
+from torch_mlir import ir
 
 from mlirpipe.compiler import targets
 from mlirpipe.compiler.kernel import Kernel
@@ -19,6 +20,7 @@ from mlirpipe.errors import InputError
 from mlirpipe.import_.constants import Snapshot
 from mlirpipe.import_.graph import Graph
 from mlirpipe.import_.subgraph import Subgraph
+from mlirpipe.index_ir import functions
 from mlirpipe.pipeline.pipeline import Pipeline
 from mlirpipe.runtime.plan import Plan
 from mlirpipe.runtime.program import Program
@@ -45,6 +47,7 @@ class Options:
     database: str | PathLike[str] | None = None
     pipeline: Pipeline | None = None
     fallback: bool = True
+    exact: bool = False
 
     def __post_init__(self) -> None:
         if self.pipeline is not None and not isinstance(self.pipeline, Pipeline):
@@ -95,12 +98,19 @@ class ModelCompiler:
         self.device = gpu or torch.device("cpu")
         self._snapshot, self._store = Snapshot(), WeightStore()
 
+    def marked(self, module: ir.Module) -> ir.Module:
+        """`module`, with the options that passes read set as attributes of its function."""
+        if self.options.exact:
+            for function in functions.entry_points(module):
+                function.attributes["mlirpipe.exact"] = ir.UnitAttr.get(module.context)
+        return module
+
     def compile(self, graph: Graph) -> Variant:
         modules = {}
 
         def compile_subgraph(subgraph: Subgraph) -> Plan:
             module = compile_module(
-                subgraph.module,
+                self.marked(subgraph.module),
                 subgraph.weights,
                 self.target,
                 pipeline=self.options.pipeline,
