@@ -9,7 +9,7 @@ from torch_mlir.dialects import func
 from mlirpipe.errors import CompileError
 from mlirpipe.gpu.launches import Host, plain
 from mlirpipe.gpu.mapping.contraction import MatrixWork
-from mlirpipe.gpu.mapping.elements import Stage
+from mlirpipe.gpu.mapping.elements import Task
 from mlirpipe.gpu.mapping.thread import axis_values
 from mlirpipe.index_ir import dtypes, scalar
 from mlirpipe.index_ir import index as ix
@@ -48,8 +48,8 @@ def operands_of(work: MatrixWork) -> list[_Matrices]:
     """The two matrices, or nothing if cuBLAS cannot read them where they are."""
     if len(work.rights) > 1 or work.dtype not in dtypes.FLOATS:
         return []
-    left = _as_matrices(work.left.element, work.batch, work.rows, work.left.depth)
-    right = _as_matrices(work.rights[0].element, work.batch, work.left.depth, work.columns)
+    left = _as_matrices(work.left.element, work.batch, work.rows, work.left.k_axes)
+    right = _as_matrices(work.rights[0].element, work.batch, work.left.k_axes, work.columns)
     if not left or not right or any(isinstance(side.tensor, Computed) for side in (left, right)):
         return []
     return [left, right]
@@ -77,8 +77,8 @@ def call_cublas(kernel: ir.Operation) -> None:
     host.finish(launches, first=lambda: _call(kernel, [*operands, result], host.buffers))
 
 
-def _output(stage: Stage) -> Load:
-    return stage.output.load(ix.delinearize(stage.address_at({}), stage.output.shape))
+def _output(task: Task) -> Load:
+    return task.output.load(ix.delinearize(task.address_at({}), task.output.shape))
 
 
 def _is(value: Expr, element: Expr) -> bool:

@@ -12,12 +12,11 @@ from torch_mlir.dialects import func, gpu, memref
 
 from mlirpipe.errors import CompileError
 from mlirpipe.gpu import tilings
-from mlirpipe.gpu.mapping.attention import AttentionWork
 from mlirpipe.gpu.mapping.contraction import MatrixWork, Tiled
-from mlirpipe.gpu.mapping.elements import Stage, map_elements
+from mlirpipe.gpu.mapping.elements import Task, map_elements
 from mlirpipe.gpu.mapping.rows import RowWork
 from mlirpipe.gpu.mapping.thread import Mapping, Thread, stored_type
-from mlirpipe.gpu.stages import classify, split_into_launches
+from mlirpipe.gpu.work import classify, split_around_attention, split_into_launches
 from mlirpipe.index_ir import functions
 from mlirpipe.index_ir.tensor import Graph, Tensor
 from mlirpipe.mlir import builder
@@ -62,7 +61,7 @@ def map_matrix(
 ) -> None:
     """Give each GPU block a tile of a matmul or convolution, fed through shared memory.
 
-    `stages` tiles of `depth` are in flight at once, and `splits` blocks share the whole depth.
+    A tile takes `depth` steps of K, `stages` tiles are in flight, and `splits` blocks share K.
     Tensor cores do f16 and bf16, and f32 if `tf32` is set.
     """
     host = Host(kernel)
@@ -76,8 +75,9 @@ def map_attention(
     kernel: ir.Operation, rows: int, keys: int, threads: int, stages: int = 2
 ) -> None:
     """Give each GPU block `rows` queries, which meet `keys` keys at a time in an online softmax."""
-    host = Host(kernel, fuse_attention=True)
-    work = _expected(AttentionWork.of(host.last), "attention")
+    host = Host(kernel)
+    host.earlier, work = _expected(split_around_attention(host.graph), "attention")
+    host.last = work.task
     host.finish([tilings.attention(work, tilings.AttentionChoice(rows, keys, threads, stages))])
 
 
@@ -90,13 +90,13 @@ def _expected(work: _Work | None, what: str) -> _Work:
 class Host:
     """Rewrites a kernel's function to allocate buffers and launch. Its signature stays."""
 
-    def __init__(self, kernel: ir.Operation, fuse_attention: bool = False) -> None:
+    def __init__(self, kernel: ir.Operation) -> None:
         if kernel.name != "func.func":
             raise CompileError(f"this transform needs a func.func, not {kernel.name}")
         self.kernel = kernel
         self.graph: Graph = functions.read_function(kernel)
-        *self.earlier, self.last = split_into_launches(self.graph, fuse_attention)
-        self.workspace = [stage.output for stage in self.earlier]
+        *self.earlier, self.last = split_into_launches(self.graph)
+        self.workspace: list[Tensor] = []
         self.buffers: dict[Tensor, ir.Value] = {}
 
     def with_combining(self, tiled: Tiled) -> list[Mapping]:
@@ -107,7 +107,8 @@ class Host:
 
     def finish(self, mappings: Sequence[Mapping], first: Callable[[], None] = lambda: None) -> None:
         """`first` emits whatever comes before the launches."""
-        before = [m for stage in self.earlier for m in self._by_default(stage, _SMALLEST_GPU)]
+        self.workspace[:0] = [task.output for task in self.earlier]
+        before = [m for task in self.earlier for m in self._by_default(task, _SMALLEST_GPU)]
         block = body(self.kernel)
         *old, terminator = (op.operation for op in block.operations)
         with ir.InsertionPoint(terminator):
@@ -127,18 +128,18 @@ class Host:
         for op in [terminator, *reversed(old)]:
             op.erase()
 
-    def _by_default(self, stage: Stage, spec: GpuSpec) -> list[Mapping]:
-        match classify(stage):
+    def _by_default(self, task: Task, spec: GpuSpec) -> list[Mapping]:
+        match classify(task):
             case MatrixWork() as work:
                 choice = tilings.default_matrix_choice(work, spec, tf32=False)
                 return self.with_combining(tilings.tiled(work, choice, tf32=False))
             case RowWork() as work:
                 return [tilings.default_rows(work, spec)]
-        return [plain(stage)]
+        return [plain(task)]
 
 
-def plain(stage: Stage) -> Mapping:
-    return map_elements(stage, DEFAULT_THREADS, stage.full_width)
+def plain(task: Task) -> Mapping:
+    return map_elements(task, DEFAULT_THREADS, task.full_width)
 
 
 def flat_type(tensor: Tensor) -> ir.Type:

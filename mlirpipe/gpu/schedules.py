@@ -8,9 +8,9 @@ from mlirpipe.gpu.launches import DEFAULT_THREADS
 from mlirpipe.gpu.mapping import runs
 from mlirpipe.gpu.mapping.attention import AttentionWork
 from mlirpipe.gpu.mapping.contraction import MatrixWork
-from mlirpipe.gpu.mapping.elements import Stage
+from mlirpipe.gpu.mapping.elements import Task
 from mlirpipe.gpu.mapping.rows import RowWork
-from mlirpipe.gpu.stages import Work, classify, split_into_launches
+from mlirpipe.gpu.work import classify, split_around_attention, split_into_launches
 from mlirpipe.runtime.gpu.specs import GpuSpec, spec_of
 from mlirpipe.schedule import operands
 from mlirpipe.schedule.schedule import Schedule, register_schedule
@@ -34,11 +34,10 @@ def gpu_schedule(
     """
     spec = spec_of(arch)
     _pack_weights(schedule)
-    work = _last_work(schedule, fuse_attention=True)
-    if isinstance(work, AttentionWork):
-        if default := tilings.default_attention_choice(work, spec):
-            return _attention(schedule, work, default, spec)
-        work = _last_work(schedule)
+    fused = split_around_attention(schedule.graph)
+    if fused and (default := tilings.default_attention_choice(fused[1], spec)):
+        return _attention(schedule, fused[1], default, spec)
+    work = classify(split_into_launches(schedule.graph)[-1])
     if isinstance(work, MatrixWork) and _prefers_cublas(schedule, work, cublas):
         schedule.apply("call_cublas", schedule.function)
     elif isinstance(work, MatrixWork):
@@ -46,14 +45,10 @@ def gpu_schedule(
     elif isinstance(work, RowWork):
         _rows(schedule, work, spec)
     else:
-        assert isinstance(work, Stage)
+        assert isinstance(work, Task)
         threads = schedule.knob("threads", tilings.THREADS[1:], DEFAULT_THREADS)
         width = schedule.knob("width", runs.widths(work.full_width))
         schedule.apply("map_elements", schedule.function, threads=threads, width=width)
-
-
-def _last_work(schedule: Schedule, fuse_attention: bool = False) -> Work:
-    return classify(split_into_launches(schedule.graph, fuse_attention)[-1])
 
 
 def _pack_weights(schedule: Schedule) -> None:
@@ -80,17 +75,15 @@ def _prefers_cublas(schedule: Schedule, work: MatrixWork, cublas: Cublas) -> boo
 def _matrix(schedule: Schedule, work: MatrixWork, spec: GpuSpec, tf32: bool) -> None:
     tf32 = tf32 and work.dtype == "f32"
     default = tilings.default_matrix_choice(work, spec, tf32)
-    rows, columns, depth = work.sizes
-    depths = tilings.depths(work.dtype)
+    rows, columns, k = work.sizes
+    k_sizes = tilings.k_sizes(work.dtype)
     choice = tilings.MatrixChoice(
         schedule.knob("rows", tilings.sides_for(rows), default.rows),
         schedule.knob("columns", tilings.sides_for(columns), default.columns),
-        schedule.knob("depth", depths, default.depth),
+        schedule.knob("depth", k_sizes, default.depth),
         schedule.knob("threads", tilings.THREADS, default.threads),
-        schedule.knob("stages", (2, 3, 4), default.stages),
-        schedule.knob(
-            "splits", [n for n in tilings.SPLITS if n * depths[1] <= depth], default.splits
-        ),
+        schedule.knob("stages", tilings.MATRIX_STAGES, default.stages),
+        schedule.knob("splits", [n for n in tilings.SPLITS if n * k_sizes[1] <= k], default.splits),
     )
     _require_shared(schedule, tilings.tiled(work, choice, tf32).shared_bytes, spec)
     schedule.apply("map_matrix", schedule.function, **choice._asdict(), tf32=tf32)
@@ -100,10 +93,10 @@ def _attention(
     schedule: Schedule, work: AttentionWork, default: tilings.AttentionChoice, spec: GpuSpec
 ) -> None:
     choice = tilings.AttentionChoice(
-        schedule.knob("rows", (16, 32, 64, 128), default.rows),
-        schedule.knob("keys", (16, 32, 64, 128), default.keys),
+        schedule.knob("rows", tilings.ATTENTION_SIDES, default.rows),
+        schedule.knob("keys", tilings.ATTENTION_SIDES, default.keys),
         schedule.knob("threads", tilings.THREADS[:-1], default.threads),
-        schedule.knob("stages", (2, 3), default.stages),
+        schedule.knob("stages", tilings.ATTENTION_STAGES, default.stages),
     )
     _require_shared(schedule, tilings.attention(work, choice).shared_bytes, spec)
     schedule.apply("map_attention", schedule.function, **choice._asdict())

@@ -5,27 +5,59 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from mlirpipe.gpu.mapping.attention import SIZE_STEP, Attention, AttentionWork
+from mlirpipe.gpu.mapping.attention import SIZE_STEP, AttentionWork, FusedAttention
 from mlirpipe.gpu.mapping.contraction import MatrixWork, Tiled, Tiling
 from mlirpipe.gpu.mapping.products import HALVES, MMA_ROWS
 from mlirpipe.gpu.mapping.rows import ELEMENTS_IN_REGISTERS, Rows, RowWork
-from mlirpipe.gpu.mapping.thread import pieces
 from mlirpipe.index_ir import dtypes
 from mlirpipe.index_ir.structure import extent
+from mlirpipe.runtime.gpu.rounding import ceil_div
 from mlirpipe.runtime.gpu.specs import WARP_SIZE, GpuSpec
 from mlirpipe.schedule.choices import InfeasibleError
 
 TILE_SIDES = (16, 32, 64, 128, 256)
 THREADS = (32, 64, 128, 256, 512)
 SPLITS = (1, 2, 4, 8, 16, 32)
+MATRIX_STAGES, ATTENTION_STAGES = (2, 3, 4), (2, 3)
+ATTENTION_SIDES = (16, 32, 64, 128)
+_K_BYTES = (32, 64, 128)
+"""A tile's extent along K: from one `mma.sync` to one row of shared memory's banks."""
+
 _ACCUMULATOR_REGISTERS = 128
-"""Half of the most that a thread can have."""
+"""Half of the most that a thread can have. FMA code needs as many again for its operands."""
+_SCORE_REGISTERS = 16
+"""What attention may use beyond that, since its scores die before the next keys arrive."""
+_THREADS_WITH_ALL_REGISTERS = 256
+"""In a larger block, each thread gets a smaller share of the 64K registers."""
+
+# The default tiles. None of these has been calibrated on hardware.
+_LARGEST_DEFAULT_SIDE = 128
+_RESULTS_PER_THREAD = 16
+"""A small tile gets fewer threads, so that each still reuses what it reads."""
+_LARGE_TILE = 128 * 64
+"""From this many results on, a block has 256 threads and not 128."""
+_DEFAULT_STAGES = 3
+_LOADED_BYTES_PER_CLOCK = 32
+"""What one multiprocessor gets from the L2 cache."""
+_STEP_LATENCY_CLOCKS = 200
+"""However little a step along K does, it waits this long for its tiles."""
+_LAUNCH_CLOCKS = 4000
+"""The cost of the second launch, which adds up the splits."""
+_DEFAULT_ATTENTION_SIDES = (64, 32, 16)
+_IDLE_GPU_QUERIES = 32
+"""The queries in a block when no tile is small enough to give every multiprocessor one."""
+_STRIDED_ROW_THREADS, _STRIDED_ROW_LANES = 256, 8
+"""For rows that run across memory, whose lanes have to combine through shared memory."""
+_FEWEST_ROW_THREADS = 128
+_SECTOR_RUNS = 8
+"""The most runs that a 32-byte sector holds, in 32-bit types."""
 
 
 class MatrixChoice(NamedTuple):
     rows: int
     columns: int
     depth: int
+    """The extent of a tile along K."""
     threads: int
     stages: int
     splits: int
@@ -49,6 +81,11 @@ def _require_powers_of_two(*sizes: int) -> None:
     )
 
 
+def _require_registers(needed: int, most: int, threads: int, tensor_cores: bool) -> None:
+    share = (1 if tensor_cores else 2) * ceil_div(threads, _THREADS_WITH_ALL_REGISTERS)
+    _require(needed <= most // share, "accumulators that fit in registers")
+
+
 def require_block(threads: int) -> None:
     _require(threads in (*THREADS, 1024), "a block of 32, 64, ... or 1024 threads")
 
@@ -57,8 +94,8 @@ def require_width(width: int) -> None:
     _require(width in (1, 2, 4, 8), "a width of 1, 2, 4 or 8")
 
 
-def depths(dtype: str) -> list[int]:
-    return [nbytes // dtypes.BYTES[dtype] for nbytes in (32, 64, 128)]
+def k_sizes(dtype: str) -> list[int]:
+    return [nbytes // dtypes.BYTES[dtype] for nbytes in _K_BYTES]
 
 
 def sides_for(size: int) -> list[int]:
@@ -67,10 +104,10 @@ def sides_for(size: int) -> list[int]:
 
 
 def tiled(work: MatrixWork, choice: MatrixChoice, tf32: bool) -> Tiled:
-    rows, columns, depth, threads, stages, splits = choice
+    rows, columns, k, threads, stages, splits = choice
     require_block(threads)
-    _require_powers_of_two(rows, columns, depth)
-    _require(min(rows, columns) >= 16 and depth >= depths(work.dtype)[0], "a larger tile")
+    _require_powers_of_two(rows, columns, k)
+    _require(min(rows, columns) >= TILE_SIDES[0] and k >= k_sizes(work.dtype)[0], "a larger tile")
     _require(stages >= 2 and splits >= 1, "two stages and one split at least")
     tensor_cores = work.dtype in HALVES or (tf32 and work.dtype == "f32")
     workers, smallest = (threads // WARP_SIZE, MMA_ROWS) if tensor_cores else (threads, 1)
@@ -80,19 +117,18 @@ def tiled(work: MatrixWork, choice: MatrixChoice, tf32: bool) -> Tiled:
     grid = min(grids, key=lambda grid: rows // grid[0] + columns // grid[1])
     words = max(dtypes.BYTES[work.dtype] // 4, 1)
     registers = rows * columns // threads * len(work.rights) * words
-    most = _ACCUMULATOR_REGISTERS // (1 if tensor_cores else 2) // pieces(threads, 256)
-    _require(registers <= most, "accumulators that fit in registers")
-    return Tiled(work, Tiling(rows, columns, depth, grid, stages, splits, tensor_cores))
+    _require_registers(registers, _ACCUMULATOR_REGISTERS, threads, tensor_cores)
+    return Tiled(work, Tiling(rows, columns, k, grid, stages, splits, tensor_cores))
 
 
 def default_matrix_choice(work: MatrixWork, spec: GpuSpec, tf32: bool) -> MatrixChoice:
     def feasible() -> Iterator[tuple[Tiled, MatrixChoice]]:
-        sides = ([side for side in sides_for(size) if side <= 128] for size in work.sizes[:2])
-        depth = depths(work.dtype)[1]
+        sides = (sides_for(min(size, _LARGEST_DEFAULT_SIDE)) for size in work.sizes[:2])
+        k = k_sizes(work.dtype)[1]
         for rows, columns, splits in itertools.product(*sides, SPLITS):
-            threads = min(max(rows * columns // 16, 32), 128 if rows * columns < 8192 else 256)
-            threads = min(threads, rows * columns // 8)
-            choice = MatrixChoice(rows, columns, depth, threads, 3, splits)
+            most = 128 if rows * columns < _LARGE_TILE else 256
+            threads = min(max(rows * columns // _RESULTS_PER_THREAD, WARP_SIZE), most)
+            choice = MatrixChoice(rows, columns, k, threads, _DEFAULT_STAGES, splits)
             try:
                 mapping = tiled(work, choice, tf32)
             except InfeasibleError:
@@ -110,18 +146,18 @@ def _rough_clocks(mapping: Tiled, spec: GpuSpec) -> float:
     tiling, work = mapping.tiling, mapping.work
     size, count = dtypes.BYTES[work.dtype], len(work.rights)
     rate = spec.tensor_fma_per_clock * 2 / size if tiling.tensor_cores else spec.fma_per_clock
-    computing = tiling.rows * tiling.columns * count * tiling.depth / rate
-    loading = (tiling.rows + tiling.columns * count) * tiling.depth * size / 32
+    computing = tiling.rows * tiling.columns * count * tiling.k / rate
+    loading = (tiling.rows + tiling.columns * count) * tiling.k * size / _LOADED_BYTES_PER_CLOCK
     step = computing + loading
-    waves = pieces(mapping.blocks, spec.multiprocessors)
-    clocks = mapping.steps * max(waves * step, 200)
+    waves = ceil_div(mapping.blocks, spec.multiprocessors)
+    clocks = mapping.steps * max(waves * step, _STEP_LATENCY_CLOCKS)
     if mapping.splits == 1:
         return clocks
     moved = 2 * sum(partial.nbytes for partial in mapping.partial_sums)
-    return clocks + 4000 + moved / (32 * spec.multiprocessors)
+    return clocks + _LAUNCH_CLOCKS + moved / (_LOADED_BYTES_PER_CLOCK * spec.multiprocessors)
 
 
-def attention(work: AttentionWork, choice: AttentionChoice) -> Attention:
+def attention(work: AttentionWork, choice: AttentionChoice) -> FusedAttention:
     rows, keys, threads, stages = choice
     require_block(threads)
     _require_powers_of_two(rows, keys)
@@ -129,21 +165,23 @@ def attention(work: AttentionWork, choice: AttentionChoice) -> Attention:
     tensor_cores = work.key.dtype in HALVES
     grid = (threads // WARP_SIZE, 1) if tensor_cores else (threads // SIZE_STEP, SIZE_STEP)
     _require(rows >= grid[0] * (MMA_ROWS if tensor_cores else 1), "rows for every thread")
-    mapping = Attention(work, Tiling(rows, keys, 0, grid, stages, 1, tensor_cores))
+    mapping = FusedAttention(work, Tiling(rows, keys, 0, grid, stages, 1, tensor_cores))
     registers = rows * (keys + mapping.head_sizes[1]) // threads
-    most = (_ACCUMULATOR_REGISTERS + 16) // (1 if tensor_cores else 2) // pieces(threads, 256)
-    _require(registers <= most, "accumulators that fit in registers")
+    _require_registers(registers, _ACCUMULATOR_REGISTERS + _SCORE_REGISTERS, threads, tensor_cores)
     return mapping
 
 
 def default_attention_choice(work: AttentionWork, spec: GpuSpec) -> AttentionChoice | None:
     """The largest tile that fits, though a smaller one if the GPU would be mostly idle."""
     queries, batch = extent(work.query.outer), extent(work.batch)
-    heights = [rows for rows in (64, 32, 16) if rows in sides_for(queries)]
-    busy = [rows for rows in heights if batch * pieces(queries, rows) >= spec.multiprocessors]
-    heights = [rows for rows in heights if rows <= max(busy, default=32)]
-    widths = [keys for keys in (64, 32, 16) if keys in sides_for(extent(work.key.outer))]
+    heights = [rows for rows in _DEFAULT_ATTENTION_SIDES if rows in sides_for(queries)]
+    busy = [rows for rows in heights if batch * ceil_div(queries, rows) >= spec.multiprocessors]
+    heights = [rows for rows in heights if rows <= max(busy, default=_IDLE_GPU_QUERIES)]
+    widths = [
+        keys for keys in _DEFAULT_ATTENTION_SIDES if keys in sides_for(extent(work.key.outer))
+    ]
     for rows, keys in itertools.product(heights, widths):
+        # A warp for every 16 queries on tensor cores; otherwise 16 threads for every four.
         threads = rows * (2 if work.key.dtype in HALVES else 4)
         choice = AttentionChoice(rows, keys, threads, 2)
         try:
@@ -163,14 +201,17 @@ def shared_rows(work: RowWork, threads: int, lanes: int, width: int) -> Rows:
 
 
 def default_rows(work: RowWork, spec: GpuSpec) -> Rows:
-    def rounded_up(number: int) -> int:
+    def next_power_of_two(number: int) -> int:
         return 1 << math.ceil(math.log2(number))
 
-    width, runs = work.full_width, pieces(work.length, work.full_width)
+    width, runs = work.full_width, ceil_div(work.length, work.full_width)
     if not work.is_contiguous:
+        # A quarter of the threads that fit on the GPU keep its memory busy.
         plenty = extent(work.rows) >= spec.multiprocessors * spec.resident_threads // 4
-        return Rows(work, 256, 1 if plenty else min(rounded_up(runs), 8), width)
-    # A row that starts inside a sector takes a few more places.
-    to_fit = pieces(runs + 7 * (runs % 8 > 0), ELEMENTS_IN_REGISTERS // width)
-    lanes = min(rounded_up(max(min(runs, WARP_SIZE), to_fit)), THREADS[-1])
-    return Rows(work, max(lanes, 128), lanes, width)
+        lanes = 1 if plenty else min(next_power_of_two(runs), _STRIDED_ROW_LANES)
+        return Rows(work, _STRIDED_ROW_THREADS, lanes, width)
+    # Before a row that starts inside a sector some lanes idle, so that warps start on sectors.
+    idle = _SECTOR_RUNS - 1 if runs % _SECTOR_RUNS else 0
+    to_fit = ceil_div(runs + idle, ELEMENTS_IN_REGISTERS // width)
+    lanes = min(next_power_of_two(max(min(runs, WARP_SIZE), to_fit)), THREADS[-1])
+    return Rows(work, max(lanes, _FEWEST_ROW_THREADS), lanes, width)

@@ -4,46 +4,32 @@ import functools
 import itertools
 from collections.abc import Sequence
 
-from mlirpipe.index_ir import axes, scalar, structure
+from mlirpipe.index_ir import axes, scalar
+from mlirpipe.index_ir.attention import Attention, Dim, attention_of
 from mlirpipe.index_ir.expr import Expr, Reduce, outer_reductions
 from mlirpipe.index_ir.index import Axis
 from mlirpipe.index_ir.tensor import Computed
 
-_Dim = dict[Computed, Axis]
-"""The axis that stands for it in each stage."""
 
-
-def has_one_dim_of_keys(stages: Sequence[Computed]) -> bool:
-    """Whether it has, or will have after `merged`."""
-    keys = _keys(stages)
-    return bool(keys) and len(_runs(keys)) == 1
+def has_one_dim_of_keys(attention: Attention) -> bool:
+    """Whether the softmax runs along a single dim, now or after `merged`."""
+    return bool(attention.keys) and len(_runs(attention.keys)) == 1
 
 
 def merged(stages: Sequence[Computed]) -> list[Computed]:
-    """The same tensors over fewer axes. They still load from the old ones."""
-    runs = _runs(structure.shared_rows(stages)) + _runs(_keys(stages))
-    runs = [run for run in runs if len(run) > 1]
+    """The same tensors, over fewer axes if they are attention. They still load the old ones."""
+    attention = attention_of(stages)
+    if attention is None or attention.tensors != list(stages):
+        return list(stages)
+    runs = [run for run in _runs(attention.rows) + _runs(attention.keys) if len(run) > 1]
     return [
         functools.reduce(_merge, ([dim[stage] for dim in run] for run in runs), stage)
         for stage in stages
     ]
 
 
-def _keys(stages: Sequence[Computed]) -> list[_Dim]:
-    """The dims of the scores that the softmax runs along."""
-    rows, found = structure.shared_rows(stages), []
-    for stage in stages:
-        own = [axis for axis in stage.axes if all(axis is not row[stage] for row in rows)]
-        reductions = outer_reductions([stage.body])
-        found.append(reductions[0].over if reductions and stage is not stages[0] else own)
-    if len(found[0]) == 1:
-        return [{stages[0]: found[0][0]}]
-    if len(set(map(len, found))) > 1:
-        return []
-    return [dict(zip(stages, dim, strict=True)) for dim in zip(*found, strict=True)]
-
-
-def _runs(dims: list[_Dim]) -> list[list[_Dim]]:
+def _runs(dims: list[Dim]) -> list[list[Dim]]:
+    """`dims` in groups of neighbours that can become one dim."""
     runs = [dims[:1]]
     for outer, inner in itertools.pairwise(dims):
         if not all(_can_merge(stage, outer[stage], inner[stage]) for stage in outer):

@@ -3,6 +3,7 @@
 from collections import defaultdict
 
 from mlirpipe.index_ir import structure
+from mlirpipe.index_ir.attention import attention_of
 from mlirpipe.index_ir.expr import outer_reductions
 from mlirpipe.index_ir.tensor import Computed, Graph, Tensor, storage_of
 from mlirpipe.passes import attention_dims
@@ -45,8 +46,10 @@ def group_tensors(graph: Graph) -> list[Group]:
     for scores in tensors:
         softmax = only_reader(scores) if len(groups[scores]) == 1 else None
         product = softmax and only_reader(softmax[-1])
-        if softmax and product and len(product) == 1 and _is_attention(scores, softmax, product[0]):
-            join([scores, *softmax], product)
+        if softmax and product and len(product) == 1:
+            members = [scores, *softmax]
+            if _is_fusible_attention([*members, *product]):
+                join(members, product)
     return [groups[tensor] for tensor in tensors if groups[tensor][-1] is tensor]
 
 
@@ -80,16 +83,17 @@ def _is_padding_for(tensor: Computed, group: Group) -> bool:
     return structure.only_moves_data(tensor) and not any(load.children for load in tensor.loads)
 
 
-def _is_attention(scores: Computed, softmax: Group, output: Computed) -> bool:
-    """Whether two contractions have a long, normalised dim between two short ones."""
-    first, second = structure.contraction_of(scores), structure.contraction_of(output)
-    if not first or not second or len(softmax) < 2 or second.lhs.tensor is not softmax[-1]:
+def _is_fusible_attention(members: Group) -> bool:
+    """Whether `members` are attention with short heads, which can be done a few rows at a time."""
+    attention = attention_of(members)
+    if attention is None or attention.tensors != members:
         return False
-    if first.rhs.tensor.is_constant or second.rhs.tensor.is_constant:
+    scoring, weighting, output = attention.scoring, attention.weighting, attention.output
+    if weighting.lhs.tensor is not attention.softmax[-1]:
         return False
-    if max(first.depth, structure.extent(second.columns)) > _WIDEST_HEAD:
+    if scoring.rhs.tensor.is_constant or weighting.rhs.tensor.is_constant:
         return False
-    members = [scores, *softmax, output]
-    rows = [row[output] for row in structure.shared_rows(members)]
-    has_rows = output.axes[:-1] == tuple(rows) and _has_rows(members)
-    return has_rows and attention_dims.has_one_dim_of_keys(members)
+    if max(scoring.depth, structure.extent(weighting.columns)) > _WIDEST_HEAD:
+        return False
+    has_rows = output.axes[:-1] == tuple(row[output] for row in attention.rows)
+    return has_rows and _has_rows(members) and attention_dims.has_one_dim_of_keys(attention)

@@ -1,7 +1,7 @@
 """Attention as one launch. The scores never leave registers, because the softmax is online.
 
 A block keeps a tile of queries and goes through the keys a tile at a time. It holds each row's
-highest score so far, and scales down what it has summed whenever that rises.
+maximum score so far, and rescales its accumulators whenever that rises.
 """
 
 import math
@@ -11,139 +11,83 @@ from functools import cached_property, reduce
 from torch_mlir import ir
 from torch_mlir.dialects import gpu
 
-from mlirpipe.gpu.mapping.contraction import Tiling, accumulator_dtype, factors, finished, renamed
-from mlirpipe.gpu.mapping.elements import Stage
+from mlirpipe.gpu.mapping.contraction import Tiling, accumulator_dtype, factors, finished, narrowed
+from mlirpipe.gpu.mapping.elements import Task
 from mlirpipe.gpu.mapping.products import Grid, Product, zeros
 from mlirpipe.gpu.mapping.results import PADDING, ResultTile
-from mlirpipe.gpu.mapping.thread import Thread, Values, axis_values, pieces
+from mlirpipe.gpu.mapping.thread import Thread, Values, axis_values
 from mlirpipe.gpu.mapping.tiles import Operand, Tile, pipeline
-from mlirpipe.index_ir import dtypes, scalar, structure
+from mlirpipe.index_ir import dtypes, scalar
 from mlirpipe.index_ir import index as ix
-from mlirpipe.index_ir.expr import Apply, Constant, Expr, Guard, Reduce, find, outer_reductions
+from mlirpipe.index_ir.attention import HIDDEN, ORDERED_EQUAL, Attention, OnlineForm, online_form
+from mlirpipe.index_ir.expr import Expr, Reduce, find
 from mlirpipe.index_ir.index import Axis, Index
 from mlirpipe.index_ir.scalar import zero
 from mlirpipe.index_ir.structure import extent
 from mlirpipe.mlir import builder
 from mlirpipe.mlir.builder import create
-from mlirpipe.passes.causal import masked
+from mlirpipe.runtime.gpu.rounding import ceil_div, round_up
 
-_HIDDEN = Constant(-math.inf, "f32")
-_ORDERED_EQUAL = 1
-"""The predicate of `arith.cmpf`."""
 SIZE_STEP = 16
 """Head sizes are padded to a multiple of this."""
 
 
 @dataclass(frozen=True)
 class AttentionWork:
-    """`sum(exp(score - peak) / divisor * value)` over the keys, with scores from a product."""
+    """Attention, with its three operands seen as matrices."""
 
-    stage: Stage
-    weighted: Reduce
-    divisor: Expr | None
-    score: Expr
-    """Of the product `dots`: scaled, masked, and whatever else the model does."""
-    dots: Reduce
-    peak: Reduce
-    total: Reduce
+    task: Task
+    attention: Attention
+    form: OnlineForm
     query: Operand
     key: Operand
     value: Operand
 
     @classmethod
-    def of(cls, stage: Stage) -> "AttentionWork | None":
-        stage = replace(stage, body=scalar.rewrite(stage.body, {}, _without_redundant_mask))
-        for weighted in outer_reductions([stage.body]):
-            pair = factors(weighted) or ()
-            for weights, value in zip(pair, pair[::-1], strict=True):
-                if not find(value, Reduce) and (
-                    work := cls._match(stage, weighted, weights, value)
-                ):
-                    return work
-        return None
-
-    @classmethod
-    def _match(
-        cls, stage: Stage, weighted: Reduce, weights: Expr, value: Expr
-    ) -> "AttentionWork | None":
-        keys = weighted.over
-        exponential, divisor = structure.without_casts(weights), None
-        match exponential:
-            case Apply("arith.divf", (top, bottom)) if bottom.axes.isdisjoint(keys):
-                exponential, divisor = top, bottom
-        match exponential:
-            case Apply("math.exp", (Apply("arith.subf", (score, shift)),), "f32"):
-                pass
-            case _:
-                return None
-        peak = _reduction_of(shift, "arith.maximumf", score, keys)
-        total = _reduction_of(divisor or stage.body, "arith.addf", exponential, keys)
-        if peak is None or total is None or not _is_peak_or_zero(shift, peak):
+    def of(cls, task: Task, attention: Attention) -> "AttentionWork | None":
+        """`task` has the tensors of `attention` inlined."""
+        form = online_form(attention, task.body)
+        if form is None or not (pair := factors(form.dots)):
             return None
-        dots, *others = find(score, Reduce) or [peak]
-        query, key = sorted(factors(dots) or (score, score), key=lambda s: keys[-1] in s.axes)
-        if others or query is key or not query.axes.isdisjoint(keys) or key.dtype != value.dtype:
+        keys, (_, value) = form.weighted.over, narrowed(form.weight, form.value)
+        query, key = sorted(pair, key=lambda factor: keys[-1] in factor.axes)
+        if not query.axes.isdisjoint(keys) or key.dtype != value.dtype:
             return None
-        rows = [a for a in stage.axes if a in query.axes and a not in key.axes | value.axes]
-        columns = tuple(axis for axis in stage.axes if axis in value.axes - score.axes)
+        rows = [a for a in task.axes if a in query.axes and a not in key.axes | value.axes]
+        columns = tuple(axis for axis in task.axes if axis in value.axes - form.score.axes)
         operands = (
-            Operand(query, tuple(rows[-1:]), dots.over),
-            Operand(key, keys, dots.over),
+            Operand(query, tuple(rows[-1:]), form.dots.over),
+            Operand(key, keys, form.dots.over),
             Operand(value, columns, keys),
         )
-        work = cls(stage, weighted, divisor, score, dots, peak, total, *operands)
-        nothing = zero("f32")
+        work, nothing = cls(task, attention, form, *operands), zero("f32")
         return None if find(work.epilogue(nothing, nothing, nothing), Reduce) else work
 
     @property
     def batch(self) -> tuple[Axis, ...]:
-        return tuple(a for a in self.stage.axes if a not in self.query.outer + self.value.outer)
+        return tuple(a for a in self.task.axes if a not in self.query.outer + self.value.outer)
 
-    def epilogue(self, weighted: Expr, peak: Expr, total: Expr) -> Expr:
-        if self.divisor is not None:
-            weighted = scalar.binary("arith.divf", weighted, self.divisor, self.weighted.origin)
-        body = scalar.replace(self.stage.body, {self.weighted: finished(self.weighted, weighted)})
-        return scalar.replace(scalar.replace(body, {self.total: total}), {self.peak: peak})
+    def epilogue(self, weighted: Expr, row_max: Expr, row_sum: Expr) -> Expr:
+        """The result, given what the loop over the keys has accumulated."""
+        form = self.form
+        if form.divisor is not None:
+            weighted = scalar.binary("arith.divf", weighted, form.divisor, form.weighted.origin)
+        body = scalar.replace(self.task.body, {form.weighted: finished(form.weighted, weighted)})
+        body = scalar.replace(body, {form.row_sum: row_sum})
+        return scalar.replace(body, {form.row_max: row_max})
 
     @cached_property
     def last_visible_key(self) -> Index | None:
-        """Under a causal mask, for the query at the row axis."""
-        match masked(self.score, ()), self.key.outer:
-            case (Guard(index), hidden), (key,) if hidden == -math.inf:
-                if index.terms == {key: -1} | dict.fromkeys(self.query.outer, 1):
-                    return index + key.index
-        return None
-
-
-def _without_redundant_mask(node: Expr) -> Expr | None:
-    """Drops a guard that only spells out a zero which a hidden score gives anyway."""
-    match structure.guarded(node):
-        case guard, value, Constant(0) if masked(value, ()) == (guard, 0):
-            return value
-    return None
-
-
-def _reduction_of(root: Expr, combiner: str, term: Expr, keys: tuple[Axis, ...]) -> Reduce | None:
-    """The reduction in `root` of `term` over all the keys."""
-    for reduction in outer_reductions([root]):
-        same_keys = [a.extent for a in reduction.over] == [a.extent for a in keys]
-        is_plain = reduction.inits[0] in (_HIDDEN, zero("f32"))
-        if same_keys and is_plain and renamed(reduction, keys).combining == (combiner, term):
-            return reduction
-    return None
-
-
-def _is_peak_or_zero(shift: Expr, peak: Reduce) -> bool:
-    """Whether `shift` is the peak, except perhaps where every key is hidden."""
-    match shift:
-        case Apply("arith.select", (Apply("arith.cmpf", compared, _, predicate), _, otherwise)):
-            is_test = predicate == _ORDERED_EQUAL and compared == (peak, _HIDDEN)
-            return is_test and otherwise is peak and shift.operands[1] is zero("f32")
-    return shift is peak
+        """Under a causal mask, the last key that the query at the row axis sees."""
+        mask, keys = self.attention.mask, self.key.outer
+        if mask is None or len(keys) > 1:
+            return None
+        is_diagonal = mask.index.terms == {keys[0]: -1} | dict.fromkeys(self.query.outer, 1)
+        return mask.index + keys[0].index if is_diagonal else None
 
 
 @dataclass(frozen=True)
-class Attention:
+class FusedAttention:
     """`tiling.columns` is the keys in a tile. A row's threads must lie within one warp."""
 
     work: AttentionWork
@@ -155,7 +99,7 @@ class Attention:
 
     @cached_property
     def block_grid(self) -> list[int]:
-        return [extent(self.work.batch), pieces(extent(self.work.query.outer), self.tiling.rows)]
+        return [extent(self.work.batch), ceil_div(extent(self.work.query.outer), self.tiling.rows)]
 
     @property
     def blocks(self) -> int:
@@ -163,7 +107,7 @@ class Attention:
 
     @property
     def steps(self) -> int:
-        return pieces(extent(self.work.key.outer), self.tiling.columns)
+        return ceil_div(extent(self.work.key.outer), self.tiling.columns)
 
     @property
     def slots(self) -> int:
@@ -171,9 +115,9 @@ class Attention:
 
     @cached_property
     def head_sizes(self) -> list[int]:
-        """Of the keys and of the values, padded."""
-        sizes = extent(self.work.key.depth), extent(self.work.value.outer)
-        return [pieces(size, SIZE_STEP) * SIZE_STEP for size in sizes]
+        """The head sizes of the keys and of the values, padded."""
+        sizes = extent(self.work.key.k_axes), extent(self.work.value.outer)
+        return [round_up(size, SIZE_STEP) for size in sizes]
 
     @property
     def shared_bytes(self) -> int:
@@ -188,7 +132,7 @@ class Attention:
 
 
 class _AttentionThread:
-    def __init__(self, mapping: Attention, thread: Thread) -> None:
+    def __init__(self, mapping: FusedAttention, thread: Thread) -> None:
         self.mapping, self.work, self.thread = mapping, mapping.work, thread
         tiling, work, dtype = mapping.tiling, mapping.work, mapping.work.key.dtype
         batch, row_tile = ix.delinearize(thread.block, mapping.block_grid)
@@ -198,7 +142,7 @@ class _AttentionThread:
         self.weighting: Product = tiling.product(thread, dtype, value_size)
 
         def tile(operand: Operand, shape: tuple[int, int], slots: int, spacing: int) -> Tile:
-            return Tile(thread, dtype, shape, operand.is_depth_major, slots, spacing)
+            return Tile(thread, dtype, shape, operand.is_k_major, slots, spacing)
 
         keys, slots = tiling.columns, mapping.slots
         self.queries = tile(work.query, (tiling.rows, key_size), 1, self.scoring.spacing[0])
@@ -209,7 +153,7 @@ class _AttentionThread:
         thread, mapping, start = self.thread, self.mapping, ix.constant(0)
         self.queries.fetch(self.work.query, start, (self.first_row, start), self.point)
         rows = len(self.scoring.own_rows)
-        state = [thread.value(_HIDDEN)] * rows + [thread.value(zero("f32"))] * rows
+        state = [thread.value(HIDDEN)] * rows + [thread.value(zero("f32"))] * rows
         state += zeros(thread, self.weighting, accumulator_dtype(self.work.key.dtype))
         steps, slots = mapping.steps, mapping.slots
         state = pipeline(thread, steps, slots, self._fetch, self._step, state, self._needed_steps())
@@ -233,29 +177,31 @@ class _AttentionThread:
         self.values.fetch(self.work.value, slot, (start, first_key), self.point)
 
     def _step(self, step: Index, slot: Index, state: Values) -> Values:
-        peaks, totals, sums = self._parts(state)
+        maxima, row_sums, accumulators = self._parts(state)
         weights = []
         for row, scores in enumerate(self._scores(step, slot)):
-            highest = reduce(_maximum, scores, peaks[row])
-            highest = self.thread.combine_lanes("arith.maximumf", highest, self.scoring.row_lanes)
+            maximum = reduce(_maximum, scores, maxima[row])
+            maximum = self.thread.combine_lanes("arith.maximumf", maximum, self.scoring.row_lanes)
             # While every key so far is hidden, -inf minus -inf would make a NaN.
-            is_hidden = builder.compare("arith.cmpf", _ORDERED_EQUAL, highest, -math.inf)
-            shift = builder.select(is_hidden, self.thread.value(zero("f32")), highest)
-            fade, *own = (_exp_of_difference(value, shift) for value in (peaks[row], *scores))
-            peaks[row] = highest
-            totals[row] = reduce(_add, own, builder.binary("arith.mulf", totals[row], fade))
-            sums[row] = [builder.binary("arith.mulf", value, fade) for value in sums[row]]
+            is_hidden = builder.compare("arith.cmpf", ORDERED_EQUAL, maximum, -math.inf)
+            shift = builder.select(is_hidden, self.thread.value(zero("f32")), maximum)
+            rescale, *own = (_exp_of_difference(value, shift) for value in (maxima[row], *scores))
+            maxima[row] = maximum
+            row_sums[row] = reduce(_add, own, builder.binary("arith.mulf", row_sums[row], rescale))
+            accumulators[row] = [
+                builder.binary("arith.mulf", value, rescale) for value in accumulators[row]
+            ]
             weights.append([self._narrowed(weight) for weight in own])
-        with self.thread.location(self.work.weighted.origin):
-            packed = self.weighting.pack(sums)
+        with self.thread.location(self.work.form.weighted.origin):
+            packed = self.weighting.pack(accumulators)
             packed = self.weighting.accumulate_held(
                 weights, self.scoring, (self.values, slot), packed
             )
-        return peaks + totals + packed
+        return maxima + row_sums + packed
 
     def _scores(self, step: Index, slot: Index) -> Grid:
-        thread, work, product = self.thread, self.work, self.scoring
-        with thread.location(work.dots.origin):
+        thread, work, form, product = self.thread, self.work, self.work.form, self.scoring
+        with thread.location(form.dots.origin):
             queries = self.queries, ix.constant(0)
             dots = product.accumulate(queries, (self.keys, slot), zeros(thread, product, "f32"))
         rows, keys = extent(work.query.outer), extent(work.key.outer)
@@ -264,8 +210,8 @@ class _AttentionThread:
             key = step * self.mapping.tiling.columns + column
             point = axis_values(work.query.outer, (self.first_row + row).clamp(0, rows - 1))
             point |= self.point | axis_values(work.key.outer, key.clamp(0, keys - 1))
-            value = scalar.replace(work.score, {work.dots: finished(work.dots, thread.hold(dot))})
-            return scalar.select(scalar.inside(key, keys), scalar.rewrite(value, point), _HIDDEN)
+            value = scalar.replace(form.score, {form.dots: finished(form.dots, thread.hold(dot))})
+            return scalar.select(scalar.inside(key, keys), scalar.rewrite(value, point), HIDDEN)
 
         return [
             thread.values(
@@ -278,17 +224,21 @@ class _AttentionThread:
         kind = builder.element_type(self.work.value.dtype)
         return weight if weight.type == kind else create("arith.truncf", kind, [weight])
 
-    def _store(self, peaks: Values, totals: Values, sums: Grid) -> None:
+    def _store(self, maxima: Values, row_sums: Values, accumulators: Grid) -> None:
         thread, work, product = self.thread, self.work, self.weighting
-        totals = [thread.combine_lanes("arith.addf", total, product.row_lanes) for total in totals]
+        row_sums = [
+            thread.combine_lanes("arith.addf", row_sum, product.row_lanes) for row_sum in row_sums
+        ]
         axes, corner = (work.query.outer, work.value.outer), (self.first_row, ix.constant(0))
         shape = self.mapping.tiling.rows, self.mapping.head_sizes[1]
         results = ResultTile(thread, axes, corner, shape)
         thread.release_shared()
-        weighted = results.share(product, product.pack(sums))
-        peak, total = (results.share_by_row(product, values) for values in (peaks, totals))
+        weighted = results.share(product, product.pack(accumulators))
+        row_max, row_sum = (results.share_by_row(product, values) for values in (maxima, row_sums))
         gpu.barrier()
-        results.store(replace(work.stage, body=work.epilogue(weighted, peak, total)), self.point)
+        results.store(
+            replace(work.task, body=work.epilogue(weighted, row_max, row_sum)), self.point
+        )
 
 
 def _maximum(left: ir.Value, right: ir.Value) -> ir.Value:

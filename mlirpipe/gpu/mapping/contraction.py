@@ -8,10 +8,10 @@ from functools import cached_property
 from torch_mlir.dialects import gpu
 
 from mlirpipe.gpu.mapping import runs
-from mlirpipe.gpu.mapping.elements import Stage
+from mlirpipe.gpu.mapping.elements import Task
 from mlirpipe.gpu.mapping.products import HALVES, FmaProduct, MmaProduct, Product, zeros
 from mlirpipe.gpu.mapping.results import PADDING, ResultTile
-from mlirpipe.gpu.mapping.thread import Thread, Values, axis_values, pieces
+from mlirpipe.gpu.mapping.thread import Thread, Values, axis_values
 from mlirpipe.gpu.mapping.tiles import Operand, Tile, pipeline
 from mlirpipe.index_ir import dtypes, scalar, structure
 from mlirpipe.index_ir import index as ix
@@ -20,6 +20,7 @@ from mlirpipe.index_ir.index import Axis, Index
 from mlirpipe.index_ir.scalar import zero
 from mlirpipe.index_ir.structure import extent
 from mlirpipe.index_ir.tensor import Tensor
+from mlirpipe.runtime.gpu.rounding import ceil_div
 from mlirpipe.runtime.gpu.specs import WARP_SIZE
 
 _PRODUCTS = {"arith.addf": "arith.mulf", "arith.addi": "arith.muli"}
@@ -30,11 +31,16 @@ def factors(reduction: Reduce) -> tuple[Expr, Expr] | None:
     combiner, term = reduction.combining or ("", reduction)
     if not isinstance(term, Apply) or term.name != _PRODUCTS.get(combiner):
         return None
-    left, right = term.operands
-    for half in HALVES if term.dtype == "f32" else ():
+    left, right = narrowed(*term.operands)
+    return (left, right) if left.dtype in (*dtypes.FLOATS, "i32", "i64") else None
+
+
+def narrowed(left: Expr, right: Expr) -> tuple[Expr, Expr]:
+    """Two factors as 16-bit floats, for tensor cores, if both are only widened from those."""
+    for half in HALVES if left.dtype == "f32" else ():
         if (first := _narrowed(left, half)) and (second := _narrowed(right, half)):
             return first, second
-    return (left, right) if left.dtype in (*dtypes.FLOATS, "i32", "i64") else None
+    return left, right
 
 
 def _narrowed(value: Expr, half: str) -> Expr | None:
@@ -64,41 +70,41 @@ def finished(reduction: Reduce, total: Expr) -> Expr:
 
 @dataclass(frozen=True)
 class MatrixWork:
-    """A stage computed from products of one left operand: with two rights, a gated MLP."""
+    """A task made of contractions that share their left operand. A gated MLP has two."""
 
-    stage: Stage
+    task: Task
     reductions: tuple[Reduce, ...]
     left: Operand
     rights: tuple[Operand, ...]
     batch: tuple[Axis, ...]
 
     @classmethod
-    def of(cls, stage: Stage) -> "MatrixWork | None":
-        reductions = outer_reductions([stage.body])
-        if not reductions or len(find(stage.body, Reduce)) > len(reductions):
+    def of(cls, task: Task) -> "MatrixWork | None":
+        reductions = outer_reductions([task.body])
+        if not reductions or len(find(task.body, Reduce)) > len(reductions):
             return None
-        depth = reductions[0].over
-        if any([a.extent for a in r.over] != [a.extent for a in depth] for r in reductions):
+        k_axes = reductions[0].over
+        if any([a.extent for a in r.over] != [a.extent for a in k_axes] for r in reductions):
             return None
-        pairs = [factors(renamed(reduction, depth)) for reduction in reductions]
+        pairs = [factors(renamed(reduction, k_axes)) for reduction in reductions]
         sides = [pair for pair in pairs if pair is not None]
         if len(sides) < len(pairs) or len({side.dtype for pair in sides for side in pair}) > 1:
             return None
         # Threads write along the right's axes, so it should be the side with the output's last.
         shared = [side for side in sides[0] if all(side in pair for pair in sides)]
         left = min(
-            shared, key=lambda side: bool(side.axes.intersection(stage.axes[-1:])), default=None
+            shared, key=lambda side: bool(side.axes.intersection(task.axes[-1:])), default=None
         )
         if left is None:
             return None
         rights = [pair[1] if pair[0] is left else pair[0] for pair in sides]
         if any(right.axes != rights[0].axes for right in rights):
             return None
-        rows = tuple(axis for axis in stage.axes if axis in left.axes - rights[0].axes)
-        columns = tuple(axis for axis in stage.axes if axis in rights[0].axes - left.axes)
-        batch = tuple(axis for axis in stage.axes if axis not in rows + columns)
-        operands = tuple(Operand(right, columns, depth) for right in rights)
-        return cls(stage, tuple(reductions), Operand(left, rows, depth), operands, batch)
+        rows = tuple(axis for axis in task.axes if axis in left.axes - rights[0].axes)
+        columns = tuple(axis for axis in task.axes if axis in rights[0].axes - left.axes)
+        batch = tuple(axis for axis in task.axes if axis not in rows + columns)
+        operands = tuple(Operand(right, columns, k_axes) for right in rights)
+        return cls(task, tuple(reductions), Operand(left, rows, k_axes), operands, batch)
 
     @property
     def dtype(self) -> str:
@@ -114,18 +120,18 @@ class MatrixWork:
 
     @property
     def sizes(self) -> tuple[int, int, int]:
-        """Rows, columns and depth."""
-        return extent(self.rows), extent(self.columns), extent(self.left.depth)
+        """M, N and K."""
+        return extent(self.rows), extent(self.columns), extent(self.left.k_axes)
 
     @cached_property
     def is_windowed(self) -> bool:
         loads = (runs.main_load(side.element) for side in (self.left, *self.rights))
         return any(load and structure.has_window(load, self.reductions[0]) for load in loads)
 
-    def epilogue(self, totals: Sequence[Expr]) -> Stage:
+    def epilogue(self, totals: Sequence[Expr]) -> Task:
         values = zip(self.reductions, totals, strict=True)
-        body = scalar.replace(self.stage.body, {r: finished(r, total) for r, total in values})
-        return replace(self.stage, body=body)
+        body = scalar.replace(self.task.body, {r: finished(r, total) for r, total in values})
+        return replace(self.task, body=body)
 
 
 def renamed(reduction: Reduce, over: tuple[Axis, ...]) -> Reduce:
@@ -139,13 +145,13 @@ def renamed(reduction: Reduce, over: tuple[Axis, ...]) -> Reduce:
 class Tiling:
     rows: int
     columns: int
-    depth: int
+    k: int
     grid: tuple[int, int]
     """Warps along the rows and the columns of a tile; threads, without tensor cores."""
     slots: int
-    """Tiles in shared memory at once: the stages of the pipeline."""
+    """Tiles in shared memory at once: the `stages` knob."""
     splits: int
-    """Blocks that share the depth of one tile."""
+    """Blocks that share the K of one tile of results."""
     tensor_cores: bool
 
     @property
@@ -169,11 +175,11 @@ class Tiled:
 
     @cached_property
     def steps(self) -> int:
-        return pieces(pieces(self.work.sizes[2], self.tiling.depth), self.tiling.splits)
+        return ceil_div(ceil_div(self.work.sizes[2], self.tiling.k), self.tiling.splits)
 
     @cached_property
     def splits(self) -> int:
-        return pieces(self.work.sizes[2], self.steps * self.tiling.depth)
+        return ceil_div(self.work.sizes[2], self.steps * self.tiling.k)
 
     @property
     def slots(self) -> int:
@@ -186,7 +192,7 @@ class Tiled:
     @cached_property
     def _block_grid(self) -> list[int]:
         (rows, columns, _), tiling = self.work.sizes, self.tiling
-        tiles = pieces(rows, tiling.rows), pieces(columns, tiling.columns)
+        tiles = ceil_div(rows, tiling.rows), ceil_div(columns, tiling.columns)
         return [self.splits, extent(self.work.batch), *tiles]
 
     @property
@@ -196,7 +202,7 @@ class Tiled:
     @property
     def shared_bytes(self) -> int:
         tiling, count, dtype = self.tiling, len(self.work.rights), self.work.dtype
-        operands = self.slots * tiling.depth * (tiling.rows + count * tiling.columns)
+        operands = self.slots * tiling.k * (tiling.rows + count * tiling.columns)
         results = count * tiling.rows * (tiling.columns + PADDING)
         return max(operands * dtypes.BYTES[dtype], results * dtypes.BYTES[accumulator_dtype(dtype)])
 
@@ -204,15 +210,15 @@ class Tiled:
     def partial_sums(self) -> list[Tensor]:
         """The workspace of a split product, one for each right operand."""
         shape, dtype = (
-            [self.splits, *(a.extent for a in self.work.stage.axes)],
+            [self.splits, *(a.extent for a in self.work.task.axes)],
             accumulator_dtype(self.work.dtype),
         )
         return [Tensor(shape, dtype) for _ in self.work.rights] if self.splits > 1 else []
 
     @property
-    def combining(self) -> Stage:
+    def combining(self) -> Task:
         split, work = Axis(self.splits), self.work
-        at = [split.index, *(axis.index for axis in work.stage.axes)]
+        at = [split.index, *(axis.index for axis in work.task.axes)]
         combiner = "arith.addf" if work.dtype in dtypes.FLOATS else "arith.addi"
         origin = work.reductions[0].origin
         return work.epilogue(
@@ -237,7 +243,7 @@ class Tiled:
             return
         which = Axis(self.splits)
         for partial, load in zip(self.partial_sums, loads, strict=True):
-            results.store(Stage(partial, (which, *work.stage.axes), load), point | {which: split})
+            results.store(Task(partial, (which, *work.task.axes), load), point | {which: split})
 
     def _multiply(
         self,
@@ -250,8 +256,8 @@ class Tiled:
         work, tiling = self.work, self.tiling
 
         def tile_for(operand: Operand, side: int) -> tuple[Tile, Operand, Index]:
-            shape = (tiling.rows, tiling.columns)[side], tiling.depth
-            layout = operand.is_depth_major, self.slots, product.spacing[side]
+            shape = (tiling.rows, tiling.columns)[side], tiling.k
+            layout = operand.is_k_major, self.slots, product.spacing[side]
             return Tile(thread, work.dtype, shape, *layout), operand, corner[side]
 
         sides = [tile_for(work.left, 0), *(tile_for(right, 1) for right in work.rights)]
@@ -263,7 +269,7 @@ class Tiled:
 
         def fetch(step: Index, slot: Index) -> None:
             for tile, operand, outer in sides:
-                tile.fetch(operand, slot, (outer, (first_step + step) * tiling.depth), point)
+                tile.fetch(operand, slot, (outer, (first_step + step) * tiling.k), point)
 
         def compute(_: Index, slot: Index, totals: Values) -> Values:
             pairs = zip(rights, each(totals), strict=True)

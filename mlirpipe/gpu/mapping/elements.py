@@ -9,19 +9,20 @@ from torch_mlir.dialects import gpu
 
 from mlirpipe.gpu.mapping import runs
 from mlirpipe.gpu.mapping.clamps import clamp_whole_runs
-from mlirpipe.gpu.mapping.thread import Thread, Values, at_position, pieces
+from mlirpipe.gpu.mapping.thread import Thread, Values, at_position
 from mlirpipe.index_ir import index as ix
 from mlirpipe.index_ir import scalar
 from mlirpipe.index_ir.expr import Expr, Load, find, outer_nodes
 from mlirpipe.index_ir.index import Axis, Index
 from mlirpipe.index_ir.tensor import Tensor
+from mlirpipe.runtime.gpu.rounding import ceil_div
 
 _SIDE = 32
-"""Of the tiles that a transpose goes through."""
+"""The side of the tiles that a transpose goes through."""
 
 
 @dataclass(frozen=True)
-class Stage:
+class Task:
     """What a launch computes: `output` at `axes` is `body`, which loads only stored tensors."""
 
     output: Tensor
@@ -44,29 +45,29 @@ class Stage:
         )
 
 
-def map_elements(stage: Stage, threads: int, width: int) -> "Elements | Transposing":
-    load = runs.main_load(stage.body)
-    if load and load in outer_nodes([stage.body]) and len(load.axes) == len(stage.axes) > 1:
-        strides = [runs.stride_along(load, axis) for axis in stage.axes]
+def map_elements(task: Task, threads: int, width: int) -> "Elements | Transposing":
+    load = runs.main_load(task.body)
+    if load and load in outer_nodes([task.body]) and len(load.axes) == len(task.axes) > 1:
+        strides = [runs.stride_along(load, axis) for axis in task.axes]
         if strides[-1] > 2 and 1 in strides:
-            return Transposing(stage, threads, width, load, stage.axes[strides.index(1)])
-    return Elements(stage, threads, width)
+            return Transposing(task, threads, width, load, task.axes[strides.index(1)])
+    return Elements(task, threads, width)
 
 
 @dataclass(frozen=True)
 class Elements:
     """Neighbouring threads take neighbouring runs of `width` elements of the flattened output."""
 
-    stage: Stage
+    task: Task
     threads: int
     width: int
 
     @property
     def blocks(self) -> int:
-        return max(pieces(self.stage.output.size // self.width, self.threads), 1)
+        return max(ceil_div(self.task.output.size // self.width, self.threads), 1)
 
     def emit(self, thread: Thread) -> None:
-        whole, left_over = divmod(self.stage.output.size, self.width)
+        whole, left_over = divmod(self.task.output.size, self.width)
         number = thread.block * self.threads + thread.id
         if whole:
             with thread.within([number], [whole]) as (run,):
@@ -77,23 +78,23 @@ class Elements:
 
     @cached_property
     def _body(self) -> Expr:
-        return clamp_whole_runs(self.stage.body) if self.width > 1 else self.stage.body
+        return clamp_whole_runs(self.task.body) if self.width > 1 else self.task.body
 
     def _store(self, thread: Thread, positions: list[Index]) -> None:
-        stage = self.stage
-        values = thread.values([at_position(self._body, stage.axes, at) for at in positions])
-        thread.store(stage.output, positions, values)
+        task = self.task
+        values = thread.values([at_position(self._body, task.axes, at) for at in positions])
+        thread.store(task.output, positions, values)
 
 
 @dataclass(frozen=True)
 class Transposing:
     """For a `load` that is contiguous along `across` and not along the output's last axis.
 
-    Each block reads a tile one way into shared memory, and goes through it the other way. A short
-    side is taken whole: its lines then follow each other in memory, whatever their length.
+    Each block reads a tile one way into shared memory, and goes through it the other way. A tile
+    covers the whole of a short side, so that its lines are adjacent in memory and share sectors.
     """
 
-    stage: Stage
+    task: Task
     threads: int
     width: int
     load: Load
@@ -101,20 +102,20 @@ class Transposing:
 
     @cached_property
     def _sides(self) -> dict[Axis, int]:
-        axes = self.across, self.stage.axes[-1]
+        axes = self.across, self.task.axes[-1]
         return {axis: axis.extent if axis.extent <= 2 * _SIDE else _SIDE for axis in axes}
 
     @cached_property
     def _tiles(self) -> list[int]:
-        return [pieces(axis.extent, self._sides.get(axis, 1)) for axis in self.stage.axes]
+        return [ceil_div(axis.extent, self._sides.get(axis, 1)) for axis in self.task.axes]
 
     @property
     def blocks(self) -> int:
         return math.prod(self._tiles)
 
     def emit(self, thread: Thread) -> None:
-        stage, across, last = self.stage, self.across, self.stage.axes[-1]
-        tile_numbers = zip(stage.axes, ix.delinearize(thread.block, self._tiles), strict=True)
+        task, across, last = self.task, self.across, self.task.axes[-1]
+        tile_numbers = zip(task.axes, ix.delinearize(thread.block, self._tiles), strict=True)
         corner = {axis: number * self._sides.get(axis, 1) for axis, number in tile_numbers}
         # An odd length spreads a column over the banks.
         tile = thread.allocate_shared([self._sides[across], self._sides[last] | 1], self.load.dtype)
@@ -127,7 +128,7 @@ class Transposing:
 
         self._sweep(thread, (last, across), corner, local, read)
         gpu.barrier()
-        writing = replace(stage, body=scalar.replace(stage.body, {self.load: staged}))
+        writing = replace(task, body=scalar.replace(task.body, {self.load: staged}))
         self._sweep(thread, (across, last), corner, local, partial(writing.store, thread))
 
     def _sweep(
@@ -152,4 +153,4 @@ class Transposing:
                 visit([point | {local[fast]: within, fast: whole} for within, whole in lanes])
             return []
 
-        thread.loop(pieces(lines * line_runs, self.threads), [], step)
+        thread.loop(ceil_div(lines * line_runs, self.threads), [], step)

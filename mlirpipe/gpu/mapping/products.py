@@ -36,19 +36,19 @@ class Product(Protocol):
     row_lanes: int
     """The neighbouring threads that share a row."""
     column_run: int
-    """How many of its columns are consecutive."""
+    """How many of a thread's columns are consecutive."""
     spacing: tuple[int, int]
     """For the left and the right tile, how many lines apart neighbouring threads read."""
 
     def pack(self, grid: Grid) -> Values:
         """The accumulators, in the form that `accumulate` takes."""
 
-    def unpack(self, totals: Values) -> Grid: ...
+    def unpack(self, accumulators: Values) -> Grid: ...
 
-    def accumulate(self, left: Slotted, right: Slotted, totals: Values) -> Values: ...
+    def accumulate(self, left: Slotted, right: Slotted, accumulators: Values) -> Values: ...
 
     def accumulate_held(
-        self, left: Grid, source: "Product", right: Slotted, totals: Values
+        self, left: Grid, source: "Product", right: Slotted, accumulators: Values
     ) -> Values:
         """As `accumulate`, where the left is the result of `source`, which has the same rows."""
 
@@ -79,52 +79,53 @@ class FmaProduct:
     def pack(self, grid: Grid) -> Values:
         return [value for row in grid for value in row]
 
-    def unpack(self, totals: Values) -> Grid:
+    def unpack(self, accumulators: Values) -> Grid:
         width = len(self.own_columns)
-        return [totals[start : start + width] for start in range(0, len(totals), width)]
+        return [accumulators[start : start + width] for start in range(0, len(accumulators), width)]
 
-    def accumulate(self, left: Slotted, right: Slotted, totals: Values) -> Values:
-        for depth in range(0, left[0].depth, left[0].chunk):
-            lefts = self._read(*left, self.own_rows, self.spacing[0], depth)
-            rights = self._read(*right, self.own_columns, self.spacing[1], depth)
+    def accumulate(self, left: Slotted, right: Slotted, accumulators: Values) -> Values:
+        for k in range(0, left[0].k_size, left[0].chunk):
+            lefts = self._read(*left, self.own_rows, self.spacing[0], k)
+            rights = self._read(*right, self.own_columns, self.spacing[1], k)
             for column_of_left, row_of_right in zip(lefts, rights, strict=True):
                 pairs = ((a, b) for a in column_of_left for b in row_of_right)
-                totals = [
-                    self._fma(*pair, total) for pair, total in zip(pairs, totals, strict=True)
+                accumulators = [
+                    self._fma(*pair, accumulator)
+                    for pair, accumulator in zip(pairs, accumulators, strict=True)
                 ]
-        return totals
+        return accumulators
 
     def accumulate_held(
-        self, left: Grid, source: Product, right: Slotted, totals: Values
+        self, left: Grid, source: Product, right: Slotted, accumulators: Values
     ) -> Values:
-        shape, run, first = (self.shape[0], right[0].depth), source.column_run, ix.constant(0)
-        tile = Tile(self.thread, self.dtype, shape, is_depth_major=True, spacing=self.spacing[0])
+        shape, run, first = (self.shape[0], right[0].k_size), source.column_run, ix.constant(0)
+        tile = Tile(self.thread, self.dtype, shape, is_k_major=True, spacing=self.spacing[0])
         for row, values in zip(source.own_rows, left, strict=True):
             for start in range(0, len(values), run):
                 position = tile.position(first, row, source.own_columns[start])
                 self.thread.write(tile.tensor, position, values[start : start + run])
         gpu.barrier()
-        return self.accumulate((tile, first), right, totals)
+        return self.accumulate((tile, first), right, accumulators)
 
-    def _read(self, tile: Tile, slot: Index, own: list[Index], run: int, depth: int) -> Grid:
-        """For each step of one chunk of depth, the values at this thread's `own` positions."""
+    def _read(self, tile: Tile, slot: Index, own: list[Index], run: int, k: int) -> Grid:
+        """For each step of one chunk of K, the values at this thread's `own` positions."""
 
         def read(outer: Index, step: int, width: int) -> Values:
-            position = tile.position(slot, outer, ix.constant(depth + step))
+            position = tile.position(slot, outer, ix.constant(k + step))
             return self.thread.read(tile.tensor, position, width)
 
-        if tile.is_depth_major:
+        if tile.is_k_major:
             return [list(step) for step in zip(*(read(o, 0, tile.chunk) for o in own), strict=True)]
         return [
             [value for outer in own[::run] for value in read(outer, step, run)]
             for step in range(tile.chunk)
         ]
 
-    def _fma(self, left: ir.Value, right: ir.Value, total: ir.Value) -> ir.Value:
+    def _fma(self, left: ir.Value, right: ir.Value, accumulator: ir.Value) -> ir.Value:
         if self.dtype in dtypes.FLOATS:
             # `math.fma` would become a call into libdevice, which is slow to link and inline.
-            return create("llvm.intr.fma", total.type, [left, right, total])
-        return builder.binary("arith.addi", total, builder.binary("arith.muli", left, right))
+            return create("llvm.intr.fma", accumulator.type, [left, right, accumulator])
+        return builder.binary("arith.addi", accumulator, builder.binary("arith.muli", left, right))
 
 
 class MmaProduct:
@@ -158,63 +159,63 @@ class MmaProduct:
             for column in range(0, len(self.own_columns), 2)
         ]
 
-    def unpack(self, totals: Values) -> Grid:
+    def unpack(self, accumulators: Values) -> Grid:
         across = len(self.column_starts)
         return [
             [
                 vector.extract(t, [], [half, i])
-                for t in totals[start : start + across]
+                for t in accumulators[start : start + across]
                 for i in (0, 1)
             ]
-            for start in range(0, len(totals), across)
+            for start in range(0, len(accumulators), across)
             for half in (0, 1)
         ]
 
-    def accumulate(self, left: Slotted, right: Slotted, totals: Values) -> Values:
-        for depth in range(0, left[0].depth, 2 * self.chunk):
-            lefts = [_stacked(self._quarters(*left, start, depth)) for start in self.row_starts]
-            totals = self._step(lefts, right, depth, totals)
-        return totals
+    def accumulate(self, left: Slotted, right: Slotted, accumulators: Values) -> Values:
+        for k in range(0, left[0].k_size, 2 * self.chunk):
+            lefts = [_stacked(self._quarters(*left, start, k)) for start in self.row_starts]
+            accumulators = self._step(lefts, right, k, accumulators)
+        return accumulators
 
     def accumulate_held(
-        self, left: Grid, source: Product, right: Slotted, totals: Values
+        self, left: Grid, source: Product, right: Slotted, accumulators: Values
     ) -> Values:
         """Two results side by side are laid out as one left operand is, so nothing has to move."""
-        for depth in range(0, right[0].depth, 2 * self.chunk):
-            columns = (depth // 4, depth // 4 + 2)
+        for k in range(0, right[0].k_size, 2 * self.chunk):
+            columns = (k // 4, k // 4 + 2)
             lefts = [
                 _stacked([_vector(left[row + half][c : c + 2]) for c in columns for half in (0, 1)])
                 for row in range(0, len(left), 2)
             ]
-            totals = self._step(lefts, right, depth, totals)
-        return totals
+            accumulators = self._step(lefts, right, k, accumulators)
+        return accumulators
 
-    def _step(self, lefts: Values, right: Slotted, depth: int, totals: Values) -> Values:
+    def _step(self, lefts: Values, right: Slotted, k: int, accumulators: Values) -> Values:
         rights = []
         for start in self.column_starts[::2]:
-            quarters = self._quarters(*right, start, depth)
+            quarters = self._quarters(*right, start, k)
             rights += [_stacked(quarters[0::2]), _stacked(quarters[1::2])]
         shape, is_tf32 = [MMA_ROWS, MMA_COLUMNS, 2 * self.chunk], self.dtype == "f32" or None
         pairs = ((a, b) for a in lefts for b in rights)
         return [
-            nvgpu.mma_sync(total.type, *pair, total, shape, tf32_enabled=is_tf32)
-            for pair, total in zip(pairs, totals, strict=True)
+            nvgpu.mma_sync(accumulator.type, *pair, accumulator, shape, tf32_enabled=is_tf32)
+            for pair, accumulator in zip(pairs, accumulators, strict=True)
         ]
 
-    def _quarters(self, tile: Tile, slot: Index, outer: Index, depth: int) -> Values:
+    def _quarters(self, tile: Tile, slot: Index, outer: Index, k: int) -> Values:
         """A register for each quarter of 16 lines by two chunks; the lines change first."""
         thread, lane, element = self.thread, self.lane, builder.element_type(self.dtype)
-        if self.dtype == "f32" and not tile.is_depth_major:  # ldmatrix turns only 16-bit elements
-            corners = [(outer + i, depth + k) for k in (0, self.chunk) for i in (0, 8)]
-            positions = [tile.position(slot, i + lane // 4, lane % 4 + k) for i, k in corners]
+        if self.dtype == "f32" and not tile.is_k_major:  # ldmatrix turns only 16-bit elements
+            corners = [(outer + i, k + j) for j in (0, self.chunk) for i in (0, 8)]
+            positions = [tile.position(slot, i + lane // 4, lane % 4 + j) for i, j in corners]
             return [_as_tf32(thread.read(tile.tensor, position, 1)[0]) for position in positions]
-        outer, along = outer + lane // 8 % 2 * 8, lane // 16 * self.chunk + depth
-        if tile.is_depth_major:
+        outer, along = outer + lane // 8 % 2 * 8, lane // 16 * self.chunk + k
+        if tile.is_k_major:
             position = tile.position(slot, outer + lane % 8, along)
         else:
             position = tile.position(slot, outer, along + lane % 8)
         kind, buffer = ir.VectorType.get([4, self.chunk // 4], element), thread.buffers[tile.tensor]
-        loaded = nvgpu.ldmatrix(kind, buffer, [position], not tile.is_depth_major, 4)
+        loaded = nvgpu.ldmatrix(kind, buffer, [position], not tile.is_k_major, 4)
         if self.dtype == "f32":
             return [_as_tf32(vector.extract(loaded, [], [quarter, 0])) for quarter in range(4)]
         return [vector.extract(loaded, [], [quarter]) for quarter in range(4)]

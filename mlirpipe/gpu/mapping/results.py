@@ -6,13 +6,14 @@ It goes through shared memory, so that the epilogue reads and writes whole lines
 from torch_mlir import ir
 
 from mlirpipe.gpu.mapping import runs
-from mlirpipe.gpu.mapping.elements import Stage
+from mlirpipe.gpu.mapping.elements import Task
 from mlirpipe.gpu.mapping.products import Product
-from mlirpipe.gpu.mapping.thread import Thread, Values, axis_values, pieces
+from mlirpipe.gpu.mapping.thread import Thread, Values, axis_values
 from mlirpipe.index_ir import scalar
 from mlirpipe.index_ir.expr import Load
 from mlirpipe.index_ir.index import Axis, Index
 from mlirpipe.index_ir.structure import extent
+from mlirpipe.runtime.gpu.rounding import ceil_div
 
 PADDING = 8
 """Elements after each row in shared memory, which move the next row to other banks."""
@@ -48,11 +49,11 @@ class ResultTile:
             thread.store(shared, product.own_rows, values)
         return shared.load([self._row.index])
 
-    def store(self, stage: Stage, point: dict[Axis, Index]) -> None:
-        """Compute `stage` over the tile. `point` gives its other axes."""
+    def store(self, task: Task, point: dict[Axis, Index]) -> None:
+        """Compute `task` over the tile. `point` gives its other axes."""
         thread, (rows, columns), corner = self._thread, self._axes, self._corner
         width = runs.run_width(
-            lambda at: stage.address_at(axis_values(columns, at)), extent(columns), stage.full_width
+            lambda at: task.address_at(axis_values(columns, at)), extent(columns), task.full_width
         )
         line_runs = self._column.extent // width
         limits = [self._row.extent, extent(rows), extent(columns) // width]
@@ -69,7 +70,7 @@ class ResultTile:
                     | {self._column: column * width + lane}
                     for lane in range(width)
                 ]
-                stage.store(thread, points)
+                task.store(thread, points)
             return []
 
-        thread.loop(pieces(self._row.extent * line_runs, thread.threads), [], store_run)
+        thread.loop(ceil_div(self._row.extent * line_runs, thread.threads), [], store_run)

@@ -12,18 +12,19 @@ from torch_mlir import ir
 from torch_mlir.dialects import gpu
 
 from mlirpipe.gpu.mapping import runs
-from mlirpipe.gpu.mapping.elements import Stage
-from mlirpipe.gpu.mapping.thread import Thread, Values, at_position, axis_values, pieces
+from mlirpipe.gpu.mapping.elements import Task
+from mlirpipe.gpu.mapping.thread import Thread, Values, at_position, axis_values
 from mlirpipe.index_ir import dtypes, scalar
 from mlirpipe.index_ir import index as ix
 from mlirpipe.index_ir.expr import Expr, Load, Reduce, find, identity
 from mlirpipe.index_ir.index import Axis, Index
 from mlirpipe.index_ir.structure import extent
 from mlirpipe.mlir import builder
+from mlirpipe.runtime.gpu.rounding import ceil_div
 from mlirpipe.runtime.gpu.specs import SECTOR_BYTES, WARP_SIZE
 
 ELEMENTS_IN_REGISTERS = 32
-"""Of one row, for each thread. Longer rows are read again in each pass."""
+"""How much of a row one thread holds. Longer rows are read again in each pass."""
 
 Run = tuple[Expr, list[Index]]
 """Whether a run lies inside its row, and its positions, which are in the row either way."""
@@ -31,23 +32,23 @@ Run = tuple[Expr, list[Index]]
 
 @dataclass(frozen=True)
 class RowWork:
-    """A stage whose reductions are the same for all of its `columns`."""
+    """A task whose reductions are the same for all of its `columns`."""
 
-    stage: Stage
+    task: Task
     reductions: tuple[Reduce, ...]
     rows: tuple[Axis, ...]
     columns: tuple[Axis, ...]
 
     @classmethod
-    def of(cls, stage: Stage) -> "RowWork | None":
-        reductions = find(stage.body, Reduce)
-        if not reductions or any(not r.axes.issubset(stage.axes) for r in reductions):
+    def of(cls, task: Task) -> "RowWork | None":
+        reductions = find(task.body, Reduce)
+        if not reductions or any(not r.axes.issubset(task.axes) for r in reductions):
             return None
         if any(reduction.axes != reductions[0].axes for reduction in reductions):
             return None
-        rows = tuple(axis for axis in stage.axes if axis in reductions[0].axes)
-        columns = tuple(axis for axis in stage.axes if axis not in rows)
-        return cls(stage, tuple(reductions), rows, columns)
+        rows = tuple(axis for axis in task.axes if axis in reductions[0].axes)
+        columns = tuple(axis for axis in task.axes if axis not in rows)
+        return cls(task, tuple(reductions), rows, columns)
 
     @cached_property
     def _longest(self) -> Reduce:
@@ -75,7 +76,7 @@ class RowWork:
         load, over = self.load, self._longest.over
         widest = runs.full_width(load.dtype)
         if self.columns:
-            widest = min(widest, self.stage.full_width)
+            widest = min(widest, self.task.full_width)
 
         def address_at(position: Index) -> Index | None:
             moved = at_position(load, over, position)
@@ -94,7 +95,7 @@ class Rows:
 
     @property
     def blocks(self) -> int:
-        return pieces(extent(self.work.rows), self.threads // self.lanes)
+        return ceil_div(extent(self.work.rows), self.threads // self.lanes)
 
     def emit(self, thread: Thread) -> None:
         _RowThread(self, thread).emit()
@@ -115,8 +116,8 @@ class _RowThread:
         self.point = axis_values(self.work.rows, self.row)
 
     def emit(self) -> None:
-        thread, stage, columns = self.thread, self.work.stage, self.work.columns
-        body = scalar.rewrite(stage.body, self.point)
+        thread, task, columns = self.thread, self.work.task, self.work.columns
+        body = scalar.rewrite(task.body, self.point)
         for reduction in find(body, Reduce):
             if reduction.combining:
                 thread.known[reduction] = self._reduce(reduction, *reduction.combining)
@@ -128,7 +129,7 @@ class _RowThread:
                 with thread.when(scalar.both(self.has_row, inside)):
                     points = [self.point | axis_values(columns, at) for at in positions]
                     values = thread.values([at_position(body, columns, at) for at in positions])
-                    thread.store(stage.output, [stage.address_at(p) for p in points], values)
+                    thread.store(task.output, [task.address_at(p) for p in points], values)
             return []
 
         self._sweep(extent(columns), [], store)
@@ -174,7 +175,7 @@ class _RowThread:
         """Shows `visit` this thread's share of `length` positions."""
         width = math.gcd(self.mapping.width, length)
         count, lead = length // width, self._lead(length, width)
-        steps = pieces(count + lead.bounds[1], self.lanes)
+        steps = ceil_div(count + lead.bounds[1], self.lanes)
 
         def run_at(step: Index) -> Run:
             run = step * self.lanes + self.lane - lead

@@ -9,7 +9,7 @@ from mlirpipe.index_ir.index import Axis, Index
 
 VECTOR_BYTES = 16
 MAX_WIDTH = 8
-"""Elements. Sixteen bytes each in a register of its own cost more than the wide access saves."""
+"""The most elements in one access. Sixteen int8s would each take a register, for little gain."""
 
 
 def full_width(dtype: str) -> int:

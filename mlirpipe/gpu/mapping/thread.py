@@ -21,6 +21,7 @@ from mlirpipe.index_ir.structure import extent
 from mlirpipe.index_ir.tensor import Tensor
 from mlirpipe.mlir import builder
 from mlirpipe.mlir.builder import create
+from mlirpipe.runtime.gpu.rounding import round_up
 from mlirpipe.runtime.gpu.specs import WARP_SIZE
 
 Values = list[ir.Value]
@@ -79,7 +80,7 @@ class Thread(IntegerEmitter):
         flat = ir.MemRefType.get([tensor.size], stored_type(dtype), None, space)
         start = builder.index_constant(self._shared_in_use)
         self.buffers[tensor] = memref.view(flat, raw, start, [])
-        self._shared_in_use += -(-tensor.nbytes // _SHARED_ALIGNMENT) * _SHARED_ALIGNMENT
+        self._shared_in_use += round_up(tensor.nbytes, _SHARED_ALIGNMENT)
         self.shared_bytes = max(self.shared_bytes, self._shared_in_use)
         return tensor
 
@@ -283,7 +284,3 @@ def at_position(expr: Expr, axes: Sequence[Axis], position: Index) -> Expr:
 def axis_values(axes: Sequence[Axis], position: Index) -> dict[Axis, Index]:
     indices = ix.delinearize(position, [axis.extent for axis in axes])
     return dict(zip(axes, indices, strict=True))
-
-
-def pieces(size: int, piece: int) -> int:
-    return -(-size // piece)

@@ -10,7 +10,7 @@ from torch_mlir.dialects import gpu, nvgpu, nvvm
 
 from mlirpipe.gpu.mapping import runs
 from mlirpipe.gpu.mapping.integers import resized
-from mlirpipe.gpu.mapping.thread import Thread, Values, axis_values, pieces
+from mlirpipe.gpu.mapping.thread import Thread, Values, axis_values
 from mlirpipe.index_ir import dtypes, scalar
 from mlirpipe.index_ir import index as ix
 from mlirpipe.index_ir.expr import Apply, Constant, Expr, Load
@@ -18,6 +18,7 @@ from mlirpipe.index_ir.index import Axis, Index
 from mlirpipe.index_ir.scalar import zero
 from mlirpipe.index_ir.structure import extent
 from mlirpipe.mlir import builder
+from mlirpipe.runtime.gpu.rounding import ceil_div
 
 _BANK_CHUNKS = 8
 """The 16-byte chunks that one pass through the banks can serve."""
@@ -27,7 +28,7 @@ _UNROLLED_PASSES = 8
 
 @dataclass(frozen=True)
 class Operand:
-    """One side of a product, as a matrix. The `depth` axes are the ones that are summed over.
+    """One side of a product, as a matrix. Its `k_axes` are summed over; `outer` are M or N.
 
     `element` may be any expression. For a convolution it is the padded image, so that the matrix
     of patches is never built.
@@ -35,25 +36,25 @@ class Operand:
 
     element: Expr
     outer: tuple[Axis, ...]
-    depth: tuple[Axis, ...]
+    k_axes: tuple[Axis, ...]
 
     @property
     def dtype(self) -> str:
         return self.element.dtype
 
     @cached_property
-    def is_depth_major(self) -> bool:
-        """Whether it is contiguous along the depth, or more nearly so than the other way."""
+    def is_k_major(self) -> bool:
+        """Whether the operand is contiguous along K, or more nearly so than the other way."""
         load = runs.main_load(self.element)
         along, across = (
-            runs.stride_along(load, axes[-1]) if axes else 0 for axes in (self.depth, self.outer)
+            runs.stride_along(load, axes[-1]) if axes else 0 for axes in (self.k_axes, self.outer)
         )
         return not 0 < across < (along or math.inf)
 
     @cached_property
     def width(self) -> int:
         """How many elements one instruction can fetch."""
-        axes = self.depth if self.is_depth_major else self.outer
+        axes = self.k_axes if self.is_k_major else self.outer
 
         def address_at(position: Index) -> Index | None:
             load = runs.main_load(scalar.rewrite(self.element, axis_values(axes, position)))
@@ -61,29 +62,29 @@ class Operand:
 
         return runs.run_width(address_at, extent(axes), runs.full_width(self.dtype))
 
-    def run_at(self, outer: Index, depth: Index, batch: dict[Axis, Index]) -> list[Expr]:
-        """`width` elements. Past the depth they are zero; past the other edge, never used."""
-        outer_width, depth_width = (1, self.width) if self.is_depth_major else (self.width, 1)
+    def run_at(self, outer: Index, k_index: Index, batch: dict[Axis, Index]) -> list[Expr]:
+        """`width` elements. Past the end of K they are zero; past the other edge, never used."""
+        outer_width, k_width = (1, self.width) if self.is_k_major else (self.width, 1)
 
         def clamped(position: Index, axes: tuple[Axis, ...], width: int) -> Index:
             return (position // width).clamp(0, extent(axes) // width - 1) * width
 
-        inside = scalar.inside(depth, extent(self.depth))
-        outer, depth = (
+        inside = scalar.inside(k_index, extent(self.k_axes))
+        outer, k_index = (
             clamped(outer, self.outer, outer_width),
-            clamped(depth, self.depth, depth_width),
+            clamped(k_index, self.k_axes, k_width),
         )
         points = (
-            batch | axis_values(self.outer, outer + i) | axis_values(self.depth, depth + k)
+            batch | axis_values(self.outer, outer + i) | axis_values(self.k_axes, k_index + k)
             for i in range(outer_width)
-            for k in range(depth_width)
+            for k in range(k_width)
         )
         nothing = zero(self.dtype)
         return [scalar.select(inside, scalar.rewrite(self.element, p), nothing) for p in points]
 
 
 class Tile:
-    """`slots` copies of an outer-by-depth tile, contiguous along the same side as its source.
+    """`slots` copies of an outer-by-K tile, contiguous along the same side as its source.
 
     The 16-byte chunks of a line are permuted by an xor with the line's number. Eight threads
     that read the same chunk of lines `spacing` apart then hit different banks.
@@ -94,21 +95,21 @@ class Tile:
         thread: Thread,
         dtype: str,
         shape: tuple[int, int],
-        is_depth_major: bool,
+        is_k_major: bool,
         slots: int = 1,
         spacing: int = 1,
     ) -> None:
-        self.thread, self.dtype, self.is_depth_major = thread, dtype, is_depth_major
-        self.outer, self.depth = shape
-        self.lines, self.line_length = shape if is_depth_major else shape[::-1]
+        self.thread, self.dtype, self.is_k_major = thread, dtype, is_k_major
+        self.outer, self.k_size = shape
+        self.lines, self.line_length = shape if is_k_major else shape[::-1]
         self.chunk = runs.full_width(dtype)
         self.tensor = thread.allocate_shared([slots, self.lines, self.line_length], dtype)
         lines_in_a_pass = _BANK_CHUNKS // math.gcd(self.line_length // self.chunk, _BANK_CHUNKS)
         self._period = max(spacing, lines_in_a_pass)
 
-    def position(self, slot: Index, outer: Index, depth: Index) -> ir.Value:
+    def position(self, slot: Index, outer: Index, k_index: Index) -> ir.Value:
         thread, span = self.thread, _BANK_CHUNKS * self.chunk
-        line, column = (outer, depth) if self.is_depth_major else (depth, outer)
+        line, column = (outer, k_index) if self.is_k_major else (k_index, outer)
         plain = line * self.line_length + column
         low, twist = plain % span, line // self._period % _BANK_CHUNKS * self.chunk
         key = ("swizzle", low, twist)
@@ -130,12 +131,12 @@ class Tile:
         def copy(round_: Index, _: Values) -> Values:
             with thread.within([round_ * thread.threads + thread.id], [count]) as (run,):
                 line, column = run // line_runs, run % line_runs * width
-                outer, depth = (line, column) if self.is_depth_major else (column, line)
-                elements = operand.run_at(start[0] + outer, start[1] + depth, batch)
-                self._copy(elements, self.position(slot, outer, depth))
+                outer, k_index = (line, column) if self.is_k_major else (column, line)
+                elements = operand.run_at(start[0] + outer, start[1] + k_index, batch)
+                self._copy(elements, self.position(slot, outer, k_index))
             return []
 
-        rounds = pieces(count, thread.threads)
+        rounds = ceil_div(count, thread.threads)
         group = math.gcd(rounds, _UNROLLED_PASSES // 2) if rounds > _UNROLLED_PASSES else rounds
 
         def copy_group(number: Index, _: Values) -> Values:

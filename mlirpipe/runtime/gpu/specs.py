@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from mlirpipe.errors import InputError
+from mlirpipe.runtime.gpu.rounding import ceil_div, round_up
 
 WARP_SIZE = 32
 REGISTERS_PER_MULTIPROCESSOR = 65536
@@ -50,8 +51,8 @@ class GpuSpec:
 
     def blocks_per_multiprocessor(self, threads: int, registers: int, shared_bytes: int) -> int:
         """How many blocks are resident at once; 0 if even one does not fit."""
-        warps = -(-threads // WARP_SIZE)
-        warp_registers = -(-registers // 8) * 8 * WARP_SIZE
+        warps = ceil_div(threads, WARP_SIZE)
+        warp_registers = round_up(registers, 8) * WARP_SIZE
         return min(
             self.resident_blocks,
             self.resident_threads // (warps * WARP_SIZE),

@@ -56,7 +56,7 @@ def _firsts(ordered: np.ndarray) -> np.ndarray:
 def sectors(addresses: np.ndarray, size: int) -> tuple[int, int, int]:
     """Requests, sectors and minimum sectors of an access whose last axis is a warp's lanes."""
     ordered = np.sort(addresses, axis=-1)
-    needed = -(-size * _firsts(ordered).sum(axis=-1) // SECTOR_BYTES)
+    needed = (size * _firsts(ordered).sum(axis=-1) + SECTOR_BYTES - 1) // SECTOR_BYTES
     touched = np.count_nonzero(_firsts(ordered // SECTOR_BYTES))
     return int(np.count_nonzero(needed)), int(touched), int(needed.sum())
 

@@ -15,6 +15,7 @@ from mlirpipe.runtime.gpu.emulator import ptx
 from mlirpipe.runtime.gpu.emulator.counts import Counts
 from mlirpipe.runtime.gpu.emulator.estimate import estimate_seconds
 from mlirpipe.runtime.gpu.emulator.machine import Kernel
+from mlirpipe.runtime.gpu.rounding import ceil_div
 from mlirpipe.runtime.gpu.specs import SECTOR_BYTES, spec_of
 from mlirpipe.runtime.plan import Launch
 
@@ -62,7 +63,7 @@ class EmulatedDriver:
         counts = kernel.run(launch, arguments, blocks.astype(np.int64))
         if len(blocks) < total:
             counts = counts.scaled(total / len(blocks))
-            whole = sum(-(-buffer.nbytes // SECTOR_BYTES) for buffer in buffers)
+            whole = sum(ceil_div(buffer.nbytes, SECTOR_BYTES) for buffer in buffers)
             counts.footprint_sectors = min(counts.footprint_sectors, whole)
         if (launches := getattr(self._recording, "launches", None)) is not None:
             launches.append((kernel, launch, counts))

@@ -8,6 +8,7 @@ import math
 
 from mlirpipe.runtime.gpu.assembler import Resources
 from mlirpipe.runtime.gpu.emulator.counts import Counts
+from mlirpipe.runtime.gpu.rounding import ceil_div
 from mlirpipe.runtime.gpu.specs import CACHE_BYTES_PER_CLOCK, SECTOR_BYTES, WARP_SIZE, GpuSpec
 from mlirpipe.runtime.plan import Launch, LibraryCall
 
@@ -30,7 +31,7 @@ def estimate_seconds(spec: GpuSpec, launch: Launch, counts: Counts, resources: R
     resident = spec.blocks_per_multiprocessor(threads, resources.registers, shared)
     if not resident:
         return math.inf
-    busiest = -(-blocks // spec.multiprocessors)
+    busiest = ceil_div(blocks, spec.multiprocessors)
     block_clocks = (
         max(
             counts.instructions / SCHEDULERS,
@@ -41,7 +42,7 @@ def estimate_seconds(spec: GpuSpec, launch: Launch, counts: Counts, resources: R
         )
         / blocks
     )
-    warps = blocks * -(-threads // WARP_SIZE)
+    warps = blocks * ceil_div(threads, WARP_SIZE)
     blocking = (counts.global_requests - counts.async_requests) / warps
     latencies = math.ceil(blocking / REQUESTS_IN_FLIGHT) + counts.async_waits / warps
     waiting_clocks = (
@@ -49,7 +50,7 @@ def estimate_seconds(spec: GpuSpec, launch: Launch, counts: Counts, resources: R
         + latencies * MEMORY_LATENCY_CLOCKS
         + counts.barriers / blocks * BARRIER_CLOCKS
     )
-    waves = -(-busiest // resident)
+    waves = ceil_div(busiest, resident)
     clocks = math.hypot(block_clocks * busiest, waiting_clocks * waves)
     memory_seconds = counts.footprint_sectors * SECTOR_BYTES / spec.memory_bytes_per_second
     # How often spilled registers are reloaded is unknown; their share of the registers stands in.

@@ -26,6 +26,7 @@ from mlirpipe.runtime.gpu.emulator.ptx import (
     leaves,
 )
 from mlirpipe.runtime.gpu.emulator.threads import HANDLERS, Threads, executes
+from mlirpipe.runtime.gpu.rounding import ceil_div, round_up
 from mlirpipe.runtime.plan import Launch
 
 BATCH_THREADS = 16384
@@ -52,7 +53,7 @@ class Kernel:
                 data = np.frombuffer(variable.initial.ljust(variable.nbytes or 0, b"\0"), np.uint8)
                 self._constants.append(GlobalBuffer(name, data, writable=False, cell_bytes=1))
                 continue
-            start = -(-self._sizes[variable.space] // variable.alignment) * variable.alignment
+            start = round_up(self._sizes[variable.space], variable.alignment)
             self._addresses[name] = start + (LOCAL_BASE if variable.space == "local" else 0)
             self._sizes[variable.space] = start + (variable.nbytes or 0)
         self.static_shared_bytes = self._sizes["shared"]
@@ -78,7 +79,7 @@ class Kernel:
         ]
         counts = Counts()
         blocks = np.arange(math.prod(launch.grid)) if blocks is None else blocks
-        batches = -(-len(blocks) * math.prod(launch.block) // BATCH_THREADS)
+        batches = ceil_div(len(blocks) * math.prod(launch.block), BATCH_THREADS)
         with np.errstate(all="ignore"):
             for batch in np.array_split(blocks, batches):
                 threads = Threads(batch, launch.grid, launch.block, counts)

@@ -12,6 +12,7 @@ import numpy as np
 from mlirpipe.runtime.gpu.emulator import counts, races
 from mlirpipe.runtime.gpu.emulator.ptx import Fault
 from mlirpipe.runtime.gpu.emulator.threads import Threads
+from mlirpipe.runtime.gpu.rounding import ceil_div, round_up
 from mlirpipe.runtime.gpu.specs import SECTOR_BYTES
 
 BUFFER_SHIFT = 40
@@ -71,11 +72,11 @@ class GlobalBuffer:
 
     @cached_property
     def history(self) -> races.History:
-        return races.History(-(-len(self.data) // self.cell_bytes))
+        return races.History(ceil_div(len(self.data), self.cell_bytes))
 
     @cached_property
     def touched_sectors(self) -> np.ndarray:
-        return np.zeros(-(-len(self.data) // SECTOR_BYTES), bool)
+        return np.zeros(ceil_div(len(self.data), SECTOR_BYTES), bool)
 
 
 class GlobalMemory:
@@ -175,7 +176,7 @@ class SharedMemory:
 
     def __init__(self, threads: Threads, nbytes: int, cell_bytes: int) -> None:
         self._threads, self._nbytes, self._cell_bytes = threads, nbytes, cell_bytes
-        self._stride = -(-nbytes // 16) * 16
+        self._stride = round_up(nbytes, 16)
         self._starts = np.arange(threads.shape[0])[:, None] * self._stride
         self._data = np.zeros(threads.shape[0] * self._stride, np.uint8)
         self._history = races.History(self._stride // cell_bytes)
@@ -277,7 +278,7 @@ class LocalMemory:
 
     def __init__(self, threads: Threads, nbytes: int) -> None:
         self._threads, self._nbytes = threads, nbytes
-        stride = -(-nbytes // 16) * 16
+        stride = round_up(nbytes, 16)
         self._starts = np.arange(np.prod(threads.shape)).reshape(threads.shape) * stride
         self._data = np.zeros(self._starts.size * stride, np.uint8)
 

@@ -6,57 +6,78 @@ from dataclasses import replace
 from mlirpipe.gpu.mapping import runs
 from mlirpipe.gpu.mapping.attention import AttentionWork
 from mlirpipe.gpu.mapping.contraction import MatrixWork
-from mlirpipe.gpu.mapping.elements import Stage
+from mlirpipe.gpu.mapping.elements import Task
 from mlirpipe.gpu.mapping.rows import RowWork
-from mlirpipe.gpu.mapping.thread import at_position, pieces
+from mlirpipe.gpu.mapping.thread import at_position
 from mlirpipe.index_ir import scalar
+from mlirpipe.index_ir.attention import attention_of
 from mlirpipe.index_ir.expr import Expr, Load, Reduce, identity, outer_reductions, reduce
 from mlirpipe.index_ir.index import Axis
 from mlirpipe.index_ir.structure import extent
 from mlirpipe.index_ir.tensor import Computed, Graph, Tensor, storage_of
+from mlirpipe.runtime.gpu.rounding import ceil_div
 
-Work = AttentionWork | MatrixWork | RowWork | Stage
+Work = MatrixWork | RowWork | Task
 
 _SHORTEST_SHARED_ROW = 32
 _ENOUGH_OUTPUTS = 1 << 15
 """With this many, a thread for each keeps a GPU busy."""
 _LONG_ROW, _PIECE, _ENOUGH_ROWS = 1 << 15, 1 << 12, 64
+"""Fewer rows than enough, if they are long, are cut into pieces that each get a block."""
 _SMALLEST_MATRIX = (2, 8, 4)
-"""The shorter side, the longer side and the depth below which tiles would be nearly all padding."""
+"""The shorter side, the longer side and the K below which tiles would be nearly all padding."""
 
 
-def split_into_launches(graph: Graph, fuse_attention: bool = True) -> list[Stage]:
-    """As few as can be without repeating a reduction. The last one computes the result."""
+def split_into_launches(graph: Graph) -> list[Task]:
+    """As few launches as can be without repeating a reduction. The last computes the result."""
+    result, reducing = _result_and_reducing(graph)
+    stored: list[Computed] = []
+    for tensor in reducing:
+        if RowWork.of(_inlined(result, stored)):
+            break
+        stored.append(tensor)
+    return _launches_for([*stored, result], stored)
+
+
+def split_around_attention(graph: Graph) -> tuple[list[Task], AttentionWork] | None:
+    """The attention that ends a kernel as one launch, and any launches that must come before."""
+    attention = attention_of(graph.computed())
+    if attention is None:
+        return None
+    result, reducing = _result_and_reducing(graph)
+    stored = [tensor for tensor in reducing if tensor not in attention.tensors]
+    work = AttentionWork.of(_inlined(result, stored), attention)
+    return (_launches_for(stored, stored), work) if work else None
+
+
+def _result_and_reducing(graph: Graph) -> tuple[Computed, list[Computed]]:
+    """The kernel's result, and its other tensors that have a reduction."""
     (result,) = map(storage_of, graph.results)
     if not isinstance(result, Computed):
         result = Computed.of(result.shape, result.load, [])
-    reducing = [t for t in graph.computed() if t is not result and outer_reductions([t.body])]
-    stored: list[Computed] = []
-    for tensor in reducing:
-        whole = _inlined(result, stored)
-        if RowWork.of(whole) or (fuse_attention and AttentionWork.of(whole)):
-            break
-        stored.append(tensor)
-    stages = (_inlined(tensor, stored) for tensor in (*stored, result))
-    return [part for stage in stages for part in _with_long_rows_split(stage)]
+    return result, [t for t in graph.computed() if t is not result and outer_reductions([t.body])]
 
 
-def _with_long_rows_split(stage: Stage) -> list[Stage]:
+def _launches_for(tensors: list[Computed], stored: list[Computed]) -> list[Task]:
+    return [part for tensor in tensors for part in _with_long_rows_split(_inlined(tensor, stored))]
+
+
+def _with_long_rows_split(task: Task) -> list[Task]:
     """A few very long rows would keep only a few blocks busy, so their pieces are reduced first."""
-    work = RowWork.of(stage)
+    work = RowWork.of(task)
     if work is None or len(work.reductions) > 1 or not work.reductions[0].combining:
-        return [stage]
+        return [task]
     (whole,) = work.reductions
     length = extent(whole.over)
     if (
         length < _LONG_ROW
         or extent(work.rows) >= _ENOUGH_ROWS
-        or isinstance(classify(stage), MatrixWork)
+        or isinstance(classify(task), MatrixWork)
     ):
-        return [stage]
+        return [task]
     assert whole.combining is not None
     combiner, term = whole.combining
-    piece, step = Axis(pieces(length, _PIECE)), Axis(_PIECE)
+    piece, step = Axis(ceil_div(length, _PIECE)), Axis(_PIECE)
     position, run = piece.index * _PIECE + step.index, math.gcd(length, runs.MAX_WIDTH)
     clamped = (position // run).clamp(0, length // run - 1) * run + position % run
     term = at_position(term, whole.over, clamped)
@@ -65,11 +86,11 @@ def _with_long_rows_split(stage: Stage) -> list[Stage]:
     partials = Tensor([axis.extent for axis in axes], whole.dtype)
     rest = reduce(combiner, [piece], partials.load(axis.index for axis in axes), whole.origin)
     rest = Reduce(rest.over, whole.inits, rest.updates, whole.origin)
-    first = Stage(partials, axes, reduce(combiner, [step], term, whole.origin))
-    return [first, replace(stage, body=scalar.replace(stage.body, {whole: rest}))]
+    first = Task(partials, axes, reduce(combiner, [step], term, whole.origin))
+    return [first, replace(task, body=scalar.replace(task.body, {whole: rest}))]
 
 
-def _inlined(tensor: Computed, stored: list[Computed]) -> Stage:
+def _inlined(tensor: Computed, stored: list[Computed]) -> Task:
     def expand(node: Expr) -> Expr | None:
         if not isinstance(node, Load) or not is_inlined(node.tensor):
             return None
@@ -80,22 +101,21 @@ def _inlined(tensor: Computed, stored: list[Computed]) -> Stage:
         return isinstance(source, Computed) and source not in stored
 
     axes = tuple(axis for axis in tensor.axes if axis.extent > 1)
-    return Stage(tensor, axes, scalar.rewrite(tensor.body, {}, expand))
+    return Task(tensor, axes, scalar.rewrite(tensor.body, {}, expand))
 
 
-def classify(stage: Stage) -> Work:
-    if attention := AttentionWork.of(stage):
-        return attention
-    matrix = MatrixWork.of(stage)
+def classify(task: Task) -> Work:
+    """The kind of mapping that suits `task`; itself for a thread for each few elements."""
+    matrix = MatrixWork.of(task)
     if matrix and _is_worth_tiling(matrix):
         return matrix
-    rows = RowWork.of(stage)
-    return rows if rows and _is_worth_sharing(rows) else stage
+    rows = RowWork.of(task)
+    return rows if rows and _is_worth_sharing(rows) else task
 
 
 def _is_worth_tiling(work: MatrixWork) -> bool:
-    *sides, depth = work.sizes
-    sizes = zip((*sorted(sides), depth), _SMALLEST_MATRIX, strict=True)
+    *sides, k = work.sizes
+    sizes = zip((*sorted(sides), k), _SMALLEST_MATRIX, strict=True)
     return all(size >= least for size, least in sizes)
 
 
