@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mlirpipe.runtime.gpu.emulator import transfers
+# Importing these fills HANDLERS.
+from mlirpipe.runtime.gpu.emulator import arithmetic, transfers, warp  # noqa: F401
 from mlirpipe.runtime.gpu.emulator.counts import Counts
 from mlirpipe.runtime.gpu.emulator.memory import (
     BUFFER_SHIFT,
