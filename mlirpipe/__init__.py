@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import Any
 
 from mlirpipe.errors import Error
+from mlirpipe.runtime import forks as _installs_its_hooks  # noqa: F401
 
 __version__ = "0.1.0"
 

@@ -1,5 +1,8 @@
 """MLIR contexts, and the few ways of getting around IR that every pass needs."""
 
+from collections import defaultdict
+from itertools import repeat
+
 from torch_mlir import ir
 from torch_mlir.dialects import torch as torch_dialect
 from torch_mlir.passmanager import PassManager
@@ -16,15 +19,11 @@ def new_context() -> ir.Context:
 
 def walk(root: ir.Module | ir.Operation | ir.OpView, *names: str) -> list[ir.Operation]:
     """`root` and the ops inside it, outermost first; only those with one of `names` if given."""
-    found: list[ir.Operation] = []
-
-    def visit(op: ir.Operation) -> ir.WalkResult:
-        if not names or op.name in names:
-            found.append(op)
-        return ir.WalkResult.ADVANCE
-
-    root.operation.walk(visit, ir.WalkOrder.PRE_ORDER)
-    return found
+    # The bindings turn an exception in the callback into a RuntimeError, Ctrl-C included. This
+    # callback, a lookup that records its key, runs no Python code, so no signal is handled in it.
+    visited: dict[ir.Operation, ir.WalkResult] = defaultdict(repeat(ir.WalkResult.ADVANCE).__next__)
+    root.operation.walk(visited.__getitem__, ir.WalkOrder.PRE_ORDER)
+    return [op for op in visited if op.name in names] if names else list(visited)
 
 
 def body(op: ir.Module | ir.Operation | ir.OpView) -> ir.Block:

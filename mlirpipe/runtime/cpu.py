@@ -1,6 +1,5 @@
 """Runs a plan on the CPU as one native call."""
 
-import weakref
 from collections.abc import Sequence
 
 import llvmlite.binding as llvm
@@ -10,10 +9,13 @@ import torch
 from mlirpipe.errors import InputError
 from mlirpipe.runtime import cpu_team
 from mlirpipe.runtime.memory import allocate
-from mlirpipe.runtime.plan import CLAIMS_PER_THREAD, Plan
+from mlirpipe.runtime.plan import CLAIMS_PER_THREAD, CPU_ENTRY, Plan
 
 _PAGE = 4096
-_loaded: weakref.WeakValueDictionary[bytes, cpu_team.LoadedKernel] = weakref.WeakValueDictionary()
+SERIAL_BYTES = 128 << 10
+"""A plan that touches no more runs on the calling thread. ATen's grain is this much float32."""
+SERIAL_FLOPS = 1 << 17
+"""Unless it computes more than this, which takes a core a few microseconds."""
 
 
 class CpuExecutor:
@@ -24,7 +26,8 @@ class CpuExecutor:
                 f"the program was built for a CPU with {', '.join(missing)}, which this one lacks"
             )
         self.plan = plan
-        self._kernels = {name: _load(kernel.code) for name, kernel in plan.kernels.items()}
+        team = cpu_team.team()
+        self._kernels = {name: team.load(kernel.code) for name, kernel in plan.kernels.items()}
         self._idle: list[_Frame] = []
 
     def run(self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
@@ -51,17 +54,18 @@ class CpuExecutor:
             self._idle.append(frame)
 
 
-def _load(code: bytes) -> cpu_team.LoadedKernel:
-    kernel = _loaded.get(code)
-    if kernel is None:
-        kernel = _loaded[code] = cpu_team.LoadedKernel(code)
-    return kernel
+def _is_small(plan: Plan) -> bool:
+    """Whether waking other threads would cost about as much as they could save."""
+    flops = sum(step.flops or 0 for step in plan.steps)
+    nbytes = sum(slot.nbytes for step in plan.steps for slot in step.slots)
+    return flops <= SERIAL_FLOPS and nbytes <= SERIAL_BYTES
 
 
 class _Frame:
     """The memory and the tables of one call at a time."""
 
-    def __init__(self, plan: Plan, kernels: dict[str, cpu_team.LoadedKernel]) -> None:
+    def __init__(self, plan: Plan, kernels: dict[str, llvm.ResourceTracker]) -> None:
+        self.team, self.is_small = cpu_team.team(), _is_small(plan)
         self.plan, self.arena = plan, allocate(plan.arena_bytes)
         self.status = np.zeros(len(plan.steps), np.int32)
         self.has_checks = any(kernel.checks for kernel in plan.kernels.values())
@@ -72,7 +76,7 @@ class _Frame:
         """Which pointers change with each call, and to which of the caller's tensors."""
         job, cell = [len(plan.steps), 0, self.scratch_stride, 0, 0], 0
         for number, step in enumerate(plan.steps):
-            job += [kernels[step.kernel].address, self.pointers[cell:].ctypes.data]
+            job += [kernels[step.kernel][CPU_ENTRY], self.pointers[cell:].ctypes.data]
             for slot in step.slots:
                 if slot.space == "arena":
                     self.pointers[cell] = self.arena.data_ptr() + slot.position
@@ -85,7 +89,7 @@ class _Frame:
             cell += 1
         words = np.array(job, np.int64)
         self.job_address = words.ctypes.data
-        # A call finds the caches cold, and then numpy's indexing takes far longer than a view's.
+        # Memoryviews, since indexing an ndarray is much slower once kernels have flushed the cache.
         self.job, self.cells = words.data, self.pointers.data
 
     def run(
@@ -94,12 +98,12 @@ class _Frame:
         for space, tensors in (("input", inputs), ("output", outputs)):
             for cell, position in self.given[space]:
                 self.cells[cell] = tensors[position].data_ptr()
-        threads = torch.get_num_threads()
+        threads = 1 if self.is_small else torch.get_num_threads()
         if threads > self.threads:
             self._make_room_for(threads)
         self.claims[:] = bytes(len(self.claims))
         self.job[cpu_team.CLOCK] = clock
-        cpu_team.job_runner()(self.job_address, threads)
+        self.team.run(self.job_address, threads)
         if self.has_checks and self.status.any():
             words = self.status.tolist()
             self.status[:] = 0

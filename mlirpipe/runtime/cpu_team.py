@@ -3,13 +3,13 @@
 import ctypes
 import functools
 import itertools
-from collections.abc import Callable
-from pathlib import Path
+import weakref
 
 import llvmlite.binding as llvm
-import torch
+import torch  # noqa: F401 - loads the libgomp that kernels link with
 from llvmlite import ir
 
+from mlirpipe.runtime import forks
 from mlirpipe.runtime.plan import CLAIMS_PER_THREAD, CPU_ENTRY
 
 STEPS, SCRATCH, SCRATCH_STRIDE, CLAIMS, CLOCK, FIRST_STEP = range(6)
@@ -23,57 +23,80 @@ _OPENMP = (
     "omp_get_wtime",
 )
 _I32, _I64, _POINTER, _VOID = ir.IntType(32), ir.IntType(64), ir.PointerType(), ir.VoidType()
-_library_numbers = itertools.count()
 
 
-@functools.cache
-def _jit() -> llvm.LLJIT:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    return llvm.create_lljit_compiler()
+class Team:
+    """The process's linker, and the loop that runs kernels. `team()` gives the only one."""
+
+    def __init__(self) -> None:
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        # JITLink keeps an object in one block. The older linker maps code and constants apart,
+        # and aborts if they land more than 2 GB from each other.
+        self._jit = llvm.create_lljit_compiler(use_jit_link=True)
+        library = forks.openmp()
+        assert library is not None
+        self._openmp = {name: ctypes.cast(library[name], ctypes.c_void_p).value for name in _OPENMP}
+        self._numbers = itertools.count()
+        self._kernels = weakref.WeakValueDictionary[bytes, llvm.ResourceTracker]()
+        self._loop = self._link(llvm.JITLibraryBuilder().add_ir(_team_module()), "run_job")
+        self._run_job = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_uint)(
+            self._loop["run_job"]
+        )
+
+    def load(self, code: bytes) -> llvm.ResourceTracker:
+        """Link a kernel's object file. It stays in the process for as long as the result lives."""
+        with forks.native_state:
+            kernel = self._kernels.get(code)
+            if kernel is None:
+                builder = llvm.JITLibraryBuilder().add_object_img(code)
+                kernel = self._kernels[code] = self._link(builder, CPU_ENTRY)
+            return kernel
+
+    def run(self, job_address: int, threads: int) -> None:
+        """Run a job, with the GIL released."""
+        if threads > 1:
+            forks.avoid_dead_pool()
+        self._run_job(job_address, threads)
+
+    def _link(self, builder: llvm.JITLibraryBuilder, symbol: str) -> llvm.ResourceTracker:
+        for name, address in self._openmp.items():
+            builder.import_symbol(name, address)
+        builder.add_current_process().export_symbol(symbol)
+        return builder.link(self._jit, f"mlirpipe{next(self._numbers)}")
 
 
-@functools.cache
-def _openmp() -> dict[str, int]:
-    # Looking through torch's own library finds the very libgomp that it uses.
-    library = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"))
-    return {name: ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in _OPENMP}
+_the_team = functools.cache(Team)
 
 
-def _link(builder: llvm.JITLibraryBuilder, symbol: str) -> llvm.ResourceTracker:
-    for name, address in _openmp().items():
-        builder.import_symbol(name, address)
-    builder.add_current_process().export_symbol(symbol)
-    return builder.link(_jit(), f"mlirpipe{next(_library_numbers)}")
+def team() -> Team:
+    # Unlocked, two threads could each make one, and the loser's code would be freed as it ran.
+    with forks.native_state:
+        return _the_team()
 
 
-class LoadedKernel:
-    """An object file, linked into this process for as long as this lives."""
-
-    def __init__(self, code: bytes) -> None:
-        self._library = _link(llvm.JITLibraryBuilder().add_object_img(code), CPU_ENTRY)
-        self.address: int = self._library[CPU_ENTRY]
-
-
-@functools.cache
-def _team_library() -> llvm.ResourceTracker:
-    _jit()
-    return _link(llvm.JITLibraryBuilder().add_ir(_worker_module()), "worker")
-
-
-@functools.cache
-def job_runner() -> Callable[[int, int], None]:
-    """A function of a job's address and a number of threads. It releases the GIL."""
-    signature = ctypes.CFUNCTYPE(
-        None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint
-    )
-    parallel, worker = signature(_openmp()["GOMP_parallel"]), _team_library()["worker"]
-    return lambda job, threads: parallel(worker, job, threads, 0)
-
-
-def _worker_module() -> ir.Module:
-    """Every thread calls every kernel, with a barrier between. The first also reads the clock."""
+def _team_module() -> ir.Module:
+    """`run_job(job, threads)` opens a parallel region, unless the calling thread can do it all."""
     module = ir.Module()
+    worker = _define_worker(module)
+    run_job = ir.Function(module, ir.FunctionType(_VOID, [_POINTER, _I32]), "run_job")
+    code, (job, threads) = ir.IRBuilder(run_job.append_basic_block()), run_job.args
+    # Inside a caller's region, a kernel's barriers would wait for the caller's other threads.
+    callers = code.call(module.globals["omp_get_num_threads"], [])
+    is_alone = code.and_(*(code.icmp_unsigned("==", n, _I32(1)) for n in (threads, callers)))
+    with code.if_else(is_alone) as (alone, together):
+        with alone:
+            code.call(worker, [job])
+        with together:
+            signature = ir.FunctionType(_VOID, [worker.type, _POINTER, _I32, _I32])
+            parallel = ir.Function(module, signature, "GOMP_parallel")
+            code.call(parallel, [worker, job, threads, _I32(0)])
+    code.ret_void()
+    return module
+
+
+def _define_worker(module: ir.Module) -> ir.Function:
+    """Every thread calls every kernel, with a barrier between. The first also reads the clock."""
     worker = ir.Function(module, ir.FunctionType(_VOID, [_POINTER]), "worker")
     start, loop, run, done = (worker.append_basic_block() for _ in range(4))
     code = ir.IRBuilder(start)
@@ -118,4 +141,4 @@ def _worker_module() -> ir.Module:
 
     code.position_at_end(done)
     code.ret_void()
-    return module
+    return worker
