@@ -1,6 +1,7 @@
 """`mlirpipe.load`, and the object that it returns. Nothing here imports MLIR."""
 
 from collections.abc import Hashable
+from functools import partial
 from os import PathLike
 from typing import Any
 
@@ -11,7 +12,7 @@ from mlirpipe.runtime.named import name_of
 from mlirpipe.runtime.plan import Executor, Plan
 from mlirpipe.runtime.program import Program, TensorSpec, describe_call
 from mlirpipe.runtime.runner import Arguments, Runner
-from mlirpipe.runtime.saved import Saved, read_saved, write_saved
+from mlirpipe.runtime.saved import Saved, from_plain_data, read_saved, to_plain_data, write_saved
 from mlirpipe.runtime.structure import Container, Literal, Structure, unflatten
 from mlirpipe.runtime.summary import Summary
 
@@ -29,6 +30,8 @@ class Loaded:
 
     def __init__(self, saved: Saved, emulate: bool) -> None:
         self._saved, self._emulate = saved, emulate
+        # Not a method: runners that held `self` would keep it alive until the next collection.
+        self._executor = partial(_executor, emulate=emulate)
         self._runners: dict[Hashable, list[Runner]] = {}
         for program in saved.programs:
             assert program.signature is not None
@@ -77,15 +80,9 @@ class Loaded:
         call = _describe(self._saved.programs[0])
         return f"<mlirpipe.Loaded {self._saved.name}{call} for {self.target}>"
 
-    def _executor(self, plan: Plan) -> Executor:
-        # A machine needs only the libraries of the target that it runs.
-        if plan.target == "cpu":
-            from mlirpipe.runtime.cpu import CpuExecutor
-
-            return CpuExecutor(plan)
-        from mlirpipe.runtime.gpu.executors import executor_for
-
-        return executor_for(plan, self._emulate)
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy starts from the buffers' present values, and then has its own."""
+        return _unpickle, (*to_plain_data(self._saved), self._emulate)
 
     def _runner(self, arguments: Arguments) -> Runner:
         tensors = arguments.tensors
@@ -103,6 +100,21 @@ class Loaded:
         expected = " or ".join(dict.fromkeys(map(_describe, self._saved.programs)))
         given = describe_call(arguments.structure, arguments.keywords, map(TensorSpec.of, tensors))
         raise InputError(f"the program was saved for {expected}, but called with {given}")
+
+
+def _unpickle(contents: Any, blocks: list[bytes], emulate: bool) -> Loaded:
+    return Loaded(from_plain_data(contents, blocks, emulate), emulate)
+
+
+def _executor(plan: Plan, emulate: bool) -> Executor:
+    # A machine needs only the libraries of the target that it runs.
+    if plan.target == "cpu":
+        from mlirpipe.runtime.cpu import CpuExecutor
+
+        return CpuExecutor(plan)
+    from mlirpipe.runtime.gpu.executors import executor_for
+
+    return executor_for(plan, emulate)
 
 
 def _key(structure: Structure, keywords: tuple[str, ...], tensors: Any) -> Hashable:

@@ -3,13 +3,20 @@
 import contextlib
 import hashlib
 import os
-import tempfile
 from importlib import metadata
 from pathlib import Path
 
+from mlirpipe.errors import InputError
 from mlirpipe.records.folder import cache_folder
+from mlirpipe.runtime.files import replacing
 
+LIMIT_BYTES = 256 << 20
+_SHARE_KEPT = 0.9
+"""Trimming leaves some room, so that the folder is not listed for every write."""
 _DIGEST_BYTES = 32
+
+_room: dict[Path, int] = {}
+"""By folder, what this process may write before it trims again."""
 
 
 def _hash_the_compiler() -> str:
@@ -32,22 +39,43 @@ def _path(key: str) -> Path:
 
 def read(key: str) -> bytes | None:
     """The entry, unless it is missing or damaged."""
+    path = _path(key)
     try:
-        stored = _path(key).read_bytes()
+        stored = path.read_bytes()
     except OSError:
         return None
+    with contextlib.suppress(OSError):
+        os.utime(path)  # Marks it as used, for `_trim`.
     digest, payload = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
     return payload if _digest(key, payload) == digest else None
 
 
 def write(key: str, payload: bytes) -> None:
     """A folder that cannot be written only costs time later."""
-    path = _path(key)
-    with contextlib.suppress(OSError):
+    path, entry = _path(key), _digest(key, payload) + payload
+    with contextlib.suppress(OSError, InputError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as partial:
-            partial.write(_digest(key, payload) + payload)
-        os.replace(partial.name, path)
+        with replacing(path, durable=False) as file:
+            file.write(entry)
+        _room[path.parent] = _room.get(path.parent, 0) - len(entry)
+        if _room[path.parent] < 0:
+            _room[path.parent] = _trim(path.parent)
+
+
+def _trim(folder: Path) -> int:
+    """Delete the entries that were used longest ago. Returns the room that is left."""
+    entries = []
+    for entry in os.scandir(folder):
+        with contextlib.suppress(FileNotFoundError):  # Another process is trimming too.
+            entries.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.path))
+    total = sum(size for _, size, _ in entries)
+    for _, size, path in sorted(entries):
+        if total <= LIMIT_BYTES * _SHARE_KEPT:
+            break
+        with contextlib.suppress(OSError):
+            os.unlink(path)
+        total -= size
+    return int(LIMIT_BYTES * (1 - _SHARE_KEPT))
 
 
 def _digest(key: str, payload: bytes) -> bytes:

@@ -4,7 +4,6 @@ import dataclasses
 import json
 import os
 import sqlite3
-import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -13,7 +12,8 @@ from typing import Any, NamedTuple
 
 from mlirpipe.errors import InputError
 from mlirpipe.records.decisions import Choices, Decision
-from mlirpipe.records.folder import cache_folder
+from mlirpipe.records.folder import NOWHERE, cache_folder
+from mlirpipe.runtime.forks import fork_safe_lock
 
 DatabasePath = str | os.PathLike[str] | None
 
@@ -21,6 +21,7 @@ VERSION = 1
 OK = "ok"
 _APPLICATION_ID = b"mlpt"
 _BUSY_SECONDS = 30
+_ELSEWHERE = "name another with database= (--database), or set MLIRPIPE_CACHE_DIR"
 _KEY = "kernel, target, hardware, threads, schedule"
 _KEY_COLUMNS = """kernel TEXT NOT NULL, target TEXT NOT NULL, hardware TEXT NOT NULL,
     threads INTEGER NOT NULL, schedule TEXT NOT NULL, revision TEXT NOT NULL"""
@@ -32,9 +33,16 @@ _TABLES = (
     script TEXT NOT NULL, seconds REAL NOT NULL, default_seconds REAL NOT NULL,
     measured INTEGER NOT NULL, adopted REAL NOT NULL, PRIMARY KEY ({_KEY}))""",
 )
+_NUMBER_COLUMNS: dict[str, Any] = {
+    "threads": int,
+    "seconds": float | None,
+    "default_seconds": float | None,
+    "measured": int,
+    "adopted": float,
+}
 
 # Closing any descriptor of a file drops all this process's locks on it, SQLite's included.
-_one_thread_at_a_time = threading.RLock()
+_one_thread_at_a_time = fork_safe_lock()
 
 
 class Key(NamedTuple):
@@ -106,7 +114,8 @@ class Database:
     def __init__(self, path: DatabasePath = None) -> None:
         if not isinstance(path, str | os.PathLike | None):
             raise InputError(f"database must be a path, not {type(path).__name__}")
-        self.path = cache_folder() / "tuning.db" if path is None else Path(path).expanduser()
+        self._is_default = path is None
+        self.path = cache_folder() / "tuning.db" if path is None else Path(os.path.expanduser(path))
 
     def create(self) -> "Database":
         """Make the file unless it exists, and be sure that it can be written."""
@@ -155,10 +164,7 @@ class Database:
         with self._connected("rw") as connection:
             is_new = not self._version(connection)
             rows = [] if is_new else connection.execute(query, [*equal.values(), last]).fetchall()
-            try:
-                yield rows[::-1]
-            except (ValueError, TypeError) as error:
-                raise sqlite3.DatabaseError(f"a row of its {table} is damaged") from error
+            yield rows[::-1]
 
     @contextmanager
     def _writing(self) -> Iterator[sqlite3.Connection]:
@@ -174,6 +180,8 @@ class Database:
 
     @contextmanager
     def _connected(self, mode: str) -> Iterator[sqlite3.Connection]:
+        if self.path.parent == NOWHERE:
+            raise InputError(f"there is no cache folder for the tuning database: {_ELSEWHERE}")
         address = f"{self.path.absolute().as_uri()}?mode={mode}"
         try:
             with _one_thread_at_a_time:
@@ -185,8 +193,12 @@ class Database:
                 with closing(opened) as connection:
                     connection.row_factory = sqlite3.Row
                     yield connection
-        except (OSError, sqlite3.Error) as error:
+        except (OSError, sqlite3.Error, UnicodeDecodeError) as error:
             cause = getattr(error, "strerror", None) or error
+            if isinstance(error, UnicodeDecodeError):  # SQLite's message quotes the damage.
+                cause = "its schema is damaged"
+            if self._is_default and mode == "rwc":
+                cause = f"{cause}; {_ELSEWHERE}"
             raise InputError(f"cannot use the tuning database '{self.path}': {cause}") from None
 
     def _refuse_other_files(self) -> None:
@@ -219,19 +231,35 @@ def _insert(connection: sqlite3.Connection, table: str, item: Trial | TuningReco
 
 
 def _fields(row: sqlite3.Row, **decoded: Any) -> dict[str, Any]:
+    # SQLite has no checksums, and lets any column hold a value of any type.
+    for column, value in dict(row).items():
+        if not isinstance(value, _NUMBER_COLUMNS.get(column, str)):
+            raise TypeError(column)
     fields = dict(row) | decoded
     fields["key"] = Key(*(fields.pop(column) for column in Key._fields))
     return fields
 
 
+@contextmanager
+def _decoding(table: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TypeError, LookupError) as error:
+        raise sqlite3.DatabaseError(f"a row of its {table} is damaged") from error
+
+
+@_decoding("trials")
 def _trial(row: sqlite3.Row) -> Trial:
     decisions = tuple(
         Decision(each["name"], tuple(each["options"]), each["selected"])
         for each in json.loads(row["decisions"])
     )
-    return Trial(**_fields(row, decisions=decisions, features=json.loads(row["features"])))
+    features = {name: float(value) for name, value in dict(json.loads(row["features"])).items()}
+    return Trial(**_fields(row, decisions=decisions, features=features))
 
 
+@_decoding("records")
 def _record(row: sqlite3.Row) -> TuningRecord:
     choices = dict(json.loads(row["choices"]))
-    return TuningRecord(**_fields(row, choices=choices, measured=bool(row["measured"])))
+    times = {column: float(row[column]) for column in ("seconds", "default_seconds")}
+    return TuningRecord(**_fields(row, choices=choices, measured=bool(row["measured"]), **times))

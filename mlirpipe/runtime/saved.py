@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -9,6 +10,7 @@ from mlirpipe import __version__
 from mlirpipe.errors import InputError
 from mlirpipe.runtime.archive import Path, read_archive, write_archive
 from mlirpipe.runtime.encoding import Decoder, Encoder
+from mlirpipe.runtime.memory import allocate
 from mlirpipe.runtime.program import Program
 
 
@@ -21,6 +23,29 @@ class Saved:
 
 
 def write_saved(path: Path, saved: Saved) -> None:
+    write_archive(path, *_encode(saved))
+
+
+def read_saved(path: Path, emulate: bool) -> Saved:
+    """A GPU program takes tensors on the current GPU, wherever it was compiled, unless emulated."""
+    return _decode(*read_archive(path), emulate, path)
+
+
+def to_plain_data(saved: Saved) -> tuple[Any, list[bytes]]:
+    """For `pickle`. No tensors: multiprocessing would move their memory while kernels use it."""
+    contents, blocks = _encode(saved)
+    return contents, [block.numpy().tobytes() for block in blocks]
+
+
+def from_plain_data(contents: Any, data: Sequence[bytes], emulate: bool) -> Saved:
+    with torch.inference_mode(False):
+        blocks = [allocate(len(each)) for each in data]
+    for block, each in zip(blocks, data, strict=True):
+        block.numpy().data[:] = each
+    return _decode(contents, blocks, emulate, contents["name"])
+
+
+def _encode(saved: Saved) -> tuple[Any, list[torch.Tensor]]:
     encoder = Encoder()
     contents = {
         "written_by": f"mlirpipe {__version__}",
@@ -29,12 +54,10 @@ def write_saved(path: Path, saved: Saved) -> None:
         "device": str(_home_device(saved.programs[0])),
         "programs": encoder.encode(list(saved.programs)),
     }
-    write_archive(path, contents, encoder.blocks)
+    return contents, encoder.blocks
 
 
-def read_saved(path: Path, emulate: bool) -> Saved:
-    """A GPU program takes tensors on the current GPU, wherever it was compiled, unless emulated."""
-    contents, blocks = read_archive(path)
+def _decode(contents: Any, blocks: Sequence[torch.Tensor], emulate: bool, path: Path) -> Saved:
     target, device = contents["target"], torch.device("cpu")
     if target == "cpu" and emulate:
         raise InputError(f"{path} was built for the CPU, and only GPU programs can be emulated")

@@ -11,7 +11,9 @@ from pathlib import Path
 import psutil
 import torch
 
+from mlirpipe.errors import InputError
 from mlirpipe.records.folder import cache_folder
+from mlirpipe.runtime.files import replacing
 from mlirpipe.runtime.memory import allocate
 from mlirpipe.runtime.plan import KernelCode, Plan, Slot, Step
 from mlirpipe.schedule.target import Peaks, Target
@@ -52,9 +54,10 @@ def _of_cpu(target: Target, threads: int) -> Peaks:
 
 
 def _keep(peaks: Peaks, path: Path) -> None:
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError, InputError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps(dataclasses.asdict(peaks)))
+        with replacing(path) as file:
+            file.write(json.dumps(dataclasses.asdict(peaks)).encode())
 
 
 def _measure(target: Target, threads: int) -> tuple[Peaks, bool]:
