@@ -15,7 +15,7 @@ from mlirpipe.gpu.mapping.contraction import Tiling, accumulator_dtype, factors,
 from mlirpipe.gpu.mapping.elements import Task
 from mlirpipe.gpu.mapping.products import Grid, Product, zeros
 from mlirpipe.gpu.mapping.results import PADDING, ResultTile
-from mlirpipe.gpu.mapping.thread import Thread, Values, axis_values
+from mlirpipe.gpu.mapping.thread import Thread, Values, add_each, axis_values
 from mlirpipe.gpu.mapping.tiles import Operand, Tile, pipeline
 from mlirpipe.index_ir import dtypes, scalar
 from mlirpipe.index_ir import index as ix
@@ -155,8 +155,10 @@ class _AttentionThread:
         rows = len(self.scoring.own_rows)
         state = [thread.value(HIDDEN)] * rows + [thread.value(zero("f32"))] * rows
         state += zeros(thread, self.weighting, accumulator_dtype(self.work.key.dtype))
-        steps, slots = mapping.steps, mapping.slots
-        state = pipeline(thread, steps, slots, self._fetch, self._step, state, self._needed_steps())
+        tiling, work = mapping.tiling, self.work
+        loop = mapping.steps, mapping.slots, self._fetch, self._step, state
+        blocking = tiling.blocking(work.task, work.key.dtype, tiling.columns)
+        state = pipeline(thread, *loop, blocking, self._needed_steps(), self._merge)
         self._store(*self._parts(state))
 
     def _needed_steps(self) -> Index | None:
@@ -182,9 +184,7 @@ class _AttentionThread:
         for row, scores in enumerate(self._scores(step, slot)):
             maximum = reduce(_maximum, scores, maxima[row])
             maximum = self.thread.combine_lanes("arith.maximumf", maximum, self.scoring.row_lanes)
-            # While every key so far is hidden, -inf minus -inf would make a NaN.
-            is_hidden = builder.compare("arith.cmpf", ORDERED_EQUAL, maximum, -math.inf)
-            shift = builder.select(is_hidden, self.thread.value(zero("f32")), maximum)
+            shift = _shift_for(maximum)
             rescale, *own = (_exp_of_difference(value, shift) for value in (maxima[row], *scores))
             maxima[row] = maximum
             row_sums[row] = reduce(_add, own, builder.binary("arith.mulf", row_sums[row], rescale))
@@ -198,6 +198,22 @@ class _AttentionThread:
                 weights, self.scoring, (self.values, slot), packed
             )
         return maxima + row_sums + packed
+
+    def _merge(self, earlier: Values, later: Values) -> Values:
+        """The state after two blocks of keys, each of which was summed against its own maximum."""
+        maxima, row_sums, accumulators = [], [], []
+        sides = (zip(*self._parts(state), strict=True) for state in (earlier, later))
+        for rows in zip(*sides, strict=True):
+            maximum = _maximum(rows[0][0], rows[1][0])
+            shift, rescaled = _shift_for(maximum), []
+            for own_maximum, row_sum, own in rows:
+                rescale = _exp_of_difference(own_maximum, shift)
+                rescaled.append([builder.binary("arith.mulf", v, rescale) for v in (row_sum, *own)])
+            row_sum, *own = add_each(*rescaled)
+            maxima.append(maximum)
+            row_sums.append(row_sum)
+            accumulators.append(own)
+        return maxima + row_sums + self.weighting.pack(accumulators)
 
     def _scores(self, step: Index, slot: Index) -> Grid:
         thread, work, form, product = self.thread, self.work, self.work.form, self.scoring
@@ -247,6 +263,12 @@ def _maximum(left: ir.Value, right: ir.Value) -> ir.Value:
 
 def _add(left: ir.Value, right: ir.Value) -> ir.Value:
     return builder.binary("arith.addf", left, right)
+
+
+def _shift_for(maximum: ir.Value) -> ir.Value:
+    """The row maximum, or zero while every key is hidden: -inf minus -inf would be NaN."""
+    is_hidden = builder.compare("arith.cmpf", ORDERED_EQUAL, maximum, -math.inf)
+    return builder.select(is_hidden, builder.constant(maximum.type, 0.0), maximum)
 
 
 def _exp_of_difference(value: ir.Value, shift: ir.Value) -> ir.Value:

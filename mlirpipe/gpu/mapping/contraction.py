@@ -11,7 +11,7 @@ from mlirpipe.gpu.mapping import runs
 from mlirpipe.gpu.mapping.elements import Task
 from mlirpipe.gpu.mapping.products import HALVES, FmaProduct, MmaProduct, Product, zeros
 from mlirpipe.gpu.mapping.results import PADDING, ResultTile
-from mlirpipe.gpu.mapping.thread import Thread, Values, axis_values
+from mlirpipe.gpu.mapping.thread import Blocking, Thread, Values, axis_values
 from mlirpipe.gpu.mapping.tiles import Operand, Tile, pipeline
 from mlirpipe.index_ir import dtypes, scalar, structure
 from mlirpipe.index_ir import index as ix
@@ -24,6 +24,13 @@ from mlirpipe.runtime.gpu.rounding import ceil_div
 from mlirpipe.runtime.gpu.specs import WARP_SIZE
 
 _PRODUCTS = {"arith.addf": "arith.mulf", "arith.addi": "arith.muli"}
+
+
+_PRODUCT_SUMS = Blocking(longest=1024, block=256, fan_in=128)
+"""Each level doubles the accumulators. PyTorch's CPU matmul adds up about 256 terms at a time, and
+one running total of 1,024 has 3.6 times its error."""
+_COARSE_PRODUCT_SUMS = Blocking(longest=1 << 16, block=1 << 13, fan_in=1 << 10)
+"""For a result that is rounded to 16 bits, which hides the f32 sum's error for far longer."""
 
 
 def factors(reduction: Reduce) -> tuple[Expr, Expr] | None:
@@ -158,6 +165,13 @@ class Tiling:
     def threads(self) -> int:
         return math.prod(self.grid) * (WARP_SIZE if self.tensor_cores else 1)
 
+    def blocking(self, task: Task, dtype: str, terms: int) -> Blocking | None:
+        """For a loop that adds `terms` products of `dtype` in each step. Integers are exact."""
+        if dtype not in dtypes.FLOATS:
+            return None
+        is_coarse = self.tensor_cores and task.output.dtype in HALVES
+        return (_COARSE_PRODUCT_SUMS if is_coarse else _PRODUCT_SUMS).for_steps_of(terms)
+
     def product(self, thread: Thread, dtype: str, columns: int) -> Product:
         kind = MmaProduct if self.tensor_cores else FmaProduct
         return kind(thread, dtype, (self.rows, columns), self.grid)
@@ -279,4 +293,5 @@ class Tiled:
                 for v in product.accumulate((left, slot), (right, slot), own)
             ]
 
-        return each(pipeline(thread, self.steps, self.slots, fetch, compute, start * len(rights)))
+        empty, blocking = start * len(rights), tiling.blocking(work.task, work.dtype, tiling.k)
+        return each(pipeline(thread, self.steps, self.slots, fetch, compute, empty, blocking))

@@ -13,7 +13,15 @@ from torch_mlir.dialects import gpu
 
 from mlirpipe.gpu.mapping import runs
 from mlirpipe.gpu.mapping.elements import Task
-from mlirpipe.gpu.mapping.thread import Thread, Values, at_position, axis_values
+from mlirpipe.gpu.mapping.thread import (
+    SCALAR_SUMS,
+    Blocking,
+    Thread,
+    Values,
+    at_position,
+    axis_values,
+    is_float_sum,
+)
 from mlirpipe.index_ir import dtypes, scalar
 from mlirpipe.index_ir import index as ix
 from mlirpipe.index_ir.expr import Expr, Load, Reduce, find, identity
@@ -148,7 +156,9 @@ class _RowThread:
             return totals
 
         with thread.location(reduction.origin):
-            (total,) = self._sweep(extent(reduction.over), [thread.value(neutral)], accumulate)
+            blocking = SCALAR_SUMS if is_float_sum(reduction) else None
+            start = [thread.value(neutral)]
+            (total,) = self._sweep(extent(reduction.over), start, accumulate, blocking)
             total = self._combine_threads(combiner, total)
             init = reduction.inits[0]
             return total if init is neutral else combine(thread.values([init])[0], total)
@@ -167,10 +177,18 @@ class _RowThread:
             thread.store(partials, [own.address], [total])
         gpu.barrier()
         loads = [partials.load([ix.constant(part), self.local_row]) for part in range(parts)]
-        return reduce(lambda a, b: builder.binary(combiner, a, b), thread.values(loads))
+        values = thread.values(loads)
+        while len(values) > 1:  # In pairs, which keeps a sum of hundreds of parts accurate.
+            pairs = zip(values[::2], values[1::2], strict=True)
+            values = [builder.binary(combiner, *pair) for pair in pairs]
+        return values[0]
 
     def _sweep(
-        self, length: int, state: Values, visit: Callable[[Sequence[Run], Values], Values]
+        self,
+        length: int,
+        state: Values,
+        visit: Callable[[Sequence[Run], Values], Values],
+        blocking: Blocking | None = None,
     ) -> Values:
         """Shows `visit` this thread's share of `length` positions."""
         width = math.gcd(self.mapping.width, length)
@@ -184,7 +202,9 @@ class _RowThread:
 
         if steps * width <= ELEMENTS_IN_REGISTERS:
             return visit([run_at(ix.constant(step)) for step in range(steps)], state)
-        return self.thread.loop(steps, state, lambda step, state: visit([run_at(step)], state))
+        return self.thread.loop_in_blocks(
+            steps, state, lambda step, state: visit([run_at(step)], state), blocking
+        )
 
     def _lead(self, length: int, width: int) -> Index:
         """Idle lanes before a row that starts inside a sector, so that warps start on sectors."""

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from torch_mlir import ir
 from torch_mlir.dialects import gpu, memref, scf, vector
@@ -21,7 +21,7 @@ from mlirpipe.index_ir.structure import extent
 from mlirpipe.index_ir.tensor import Tensor
 from mlirpipe.mlir import builder
 from mlirpipe.mlir.builder import create
-from mlirpipe.runtime.gpu.rounding import round_up
+from mlirpipe.runtime.gpu.rounding import ceil_div, round_up
 from mlirpipe.runtime.gpu.specs import WARP_SIZE
 
 Values = list[ir.Value]
@@ -30,6 +30,29 @@ _UNROLLED_STEPS = 9
 _SHARED_ALIGNMENT = 128
 """One row of banks, so that a tile's swizzle starts at bank 0."""
 _serials = itertools.count()
+
+
+class Blocking(NamedTuple):
+    """How a long sum is cut into blocks that each start from zero, so that it stays accurate."""
+
+    longest: int
+    """The most steps that go into one running total. A sum of more gets blocks."""
+    block: int
+    """The steps in a block."""
+    fan_in: int
+    """The blocks in a block of blocks, at each further level."""
+
+    def for_steps_of(self, terms: int) -> "Blocking":
+        """The same, counted in steps that each add `terms` terms."""
+        return Blocking(max(self.longest // terms, 1), max(self.block // terms, 1), self.fan_in)
+
+
+SCALAR_SUMS = Blocking(longest=64, block=16, fan_in=16)
+"""A level costs one register, so these are as finely blocked as PyTorch's `sum`."""
+
+
+def add_each(left: Values, right: Values) -> Values:
+    return [builder.binary("arith.addf", *pair) for pair in zip(left, right, strict=True)]
 
 
 class Mapping(Protocol):
@@ -135,12 +158,13 @@ class Thread(IntegerEmitter):
 
     def values(self, exprs: Sequence[Expr]) -> Values:
         """Evaluated together, they share wide loads and the loops of their reductions."""
-        loops: dict[tuple[Axis, ...], list[Reduce]] = defaultdict(list)
+        loops: dict[tuple[tuple[Axis, ...], bool], list[Reduce]] = defaultdict(list)
         for node in self._plan_loads(exprs):
             if isinstance(node, Reduce):
-                loops[node.over].append(node)
-        for over, reductions in loops.items():
-            self._reduce_serially(over, reductions)
+                is_long_sum = is_float_sum(node) and extent(node.over) > SCALAR_SUMS.longest
+                loops[node.over, is_long_sum].append(node)
+        for (over, is_long_sum), reductions in loops.items():
+            self._reduce_serially(over, reductions, is_long_sum)
         return [self.value(expr) for expr in exprs]
 
     def _plan_loads(self, exprs: Sequence[Expr]) -> list[Expr]:
@@ -158,19 +182,21 @@ class Thread(IntegerEmitter):
                     self._runs[load] = groups[load.address]
         return pending
 
-    def _reduce_serially(self, over: tuple[Axis, ...], reductions: list[Reduce]) -> None:
+    def _reduce_serially(
+        self, over: tuple[Axis, ...], reductions: list[Reduce], in_blocks: bool
+    ) -> None:
         inside = nodes(update for reduction in reductions for update in reduction.updates)
         ready = [
             n for n in inside if isinstance(n, Reduce) and all(a in self.known for a in n.axes)
         ]
         self.values(ready)
         inits = self.values([init for reduction in reductions for init in reduction.inits])
-        totals = iter(self._accumulate(over, [r.updates for r in reductions], inits))
+        totals = iter(self._accumulate(over, [r.updates for r in reductions], inits, in_blocks))
         for reduction in reductions:
             self.known[reduction], *_ = (next(totals) for _ in reduction.inits)
 
     def _accumulate(
-        self, over: Sequence[Axis], updates: list[tuple[Expr, ...]], totals: Values
+        self, over: Sequence[Axis], updates: list[tuple[Expr, ...]], totals: Values, in_blocks: bool
     ) -> Values:
         def at(point: dict[Axis, Index]) -> list[tuple[Expr, ...]]:
             return [tuple(scalar.rewrite(update, point) for update in group) for group in updates]
@@ -181,9 +207,14 @@ class Thread(IntegerEmitter):
 
             def step(index: Index, totals: Values) -> Values:
                 point = {outer: index * piece.extent + piece.index}
-                return self._accumulate(inner or [piece], at(point), totals)
+                return self._accumulate(inner or [piece], at(point), totals, in_blocks)
 
-            return self.loop(outer.extent // piece.extent, totals, step)
+            steps = outer.extent // piece.extent
+            if not in_blocks:
+                return self.loop(steps, totals, step)
+            zeros = [self.value(scalar.zero(str(total.type))) for total in totals]
+            blocking = SCALAR_SUMS.for_steps_of(extent(over) // steps)
+            return add_each(totals, self.loop_in_blocks(steps, zeros, step, blocking))
         positions = itertools.product(*(map(ix.constant, range(axis.extent)) for axis in over))
         points = [at(dict(zip(over, position, strict=True))) for position in positions]
         self._plan_loads([update for point in points for group in point for update in group])
@@ -213,6 +244,31 @@ class Thread(IntegerEmitter):
         with self.scope(loop.body):
             scf.yield_(step(self.bind(loop.induction_variable, steps), list(loop.inner_iter_args)))
         return list(loop.results)
+
+    def loop_in_blocks(
+        self,
+        steps: int,
+        empty: Values,
+        step: Callable[[Index, Values], Values],
+        blocking: Blocking | None,
+        end: Index | None = None,
+        merge: Callable[[Values, Values], Values] = add_each,
+    ) -> Values:
+        """As `loop`, for a sum. Each block starts from `empty`, and `merge` adds it to the rest."""
+        if blocking is None or steps <= blocking.longest:
+            return self.loop(steps, empty, step, end)
+        size, last = blocking.block, ix.constant(steps) if end is None else end
+
+        def add_block(number: Index, state: Values) -> Values:
+            def step_in_block(within: Index, partial: Values) -> Values:
+                return step(self.bind(self.index(number * size + within), steps), partial)
+
+            length = (last - number * size).clamp(1, size)
+            return merge(state, self.loop(size, empty, step_in_block, length))
+
+        fan_in, blocks = blocking.fan_in, (last + (size - 1)) // size
+        above = Blocking(2 * fan_in, fan_in, fan_in)
+        return self.loop_in_blocks(ceil_div(steps, size), empty, add_block, above, blocks, merge)
 
     @contextmanager
     def when(self, condition: Expr) -> Iterator[None]:
@@ -245,6 +301,10 @@ class Thread(IntegerEmitter):
         for bit in range(lanes.bit_length() - 1):
             value = builder.binary(combiner, value, _shuffled(value, 1 << bit))
         return value
+
+
+def is_float_sum(reduction: Reduce) -> bool:
+    return reduction.combining is not None and reduction.combining[0] == "arith.addf"
 
 
 def _shuffled(value: ir.Value, distance: int) -> ir.Value:

@@ -10,7 +10,7 @@ from torch_mlir.dialects import gpu, nvgpu, nvvm
 
 from mlirpipe.gpu.mapping import runs
 from mlirpipe.gpu.mapping.integers import resized
-from mlirpipe.gpu.mapping.thread import Thread, Values, axis_values
+from mlirpipe.gpu.mapping.thread import Blocking, Thread, Values, add_each, axis_values
 from mlirpipe.index_ir import dtypes, scalar
 from mlirpipe.index_ir import index as ix
 from mlirpipe.index_ir.expr import Apply, Constant, Expr, Load
@@ -194,12 +194,15 @@ def pipeline(
     fetch: Callable[[Index, Index], None],
     compute: Callable[[Index, Index, Values], Values],
     state: Values,
+    blocking: Blocking | None,
     end: Index | None = None,
+    merge: Callable[[Values, Values], Values] = add_each,
 ) -> Values:
     """Computes each step while the tiles of the next `slots - 1` are on their way.
 
     Both functions get a step and its slot. One barrier a step does two jobs: it shows everyone the
     tiles that have arrived, and it frees the slot of the step before for the next fetch.
+    The last four arguments are those of `Thread.loop_in_blocks`.
     """
     ahead = max(slots - 1, 1)
     for first in map(ix.constant, range(ahead)):
@@ -216,6 +219,6 @@ def pipeline(
         nvvm.cp_async_commit_group()
         return compute(current, current % slots, state)
 
-    state = thread.loop(steps, state, step, end)
+    state = thread.loop_in_blocks(steps, state, step, blocking, end, merge)
     nvvm.cp_async_wait_group(0)
     return state
