@@ -18,7 +18,8 @@ from mlirpipe.index_ir.tensor import Graph
 from mlirpipe.mlir import builder
 from mlirpipe.mlir.context import body, new_context, walk
 from mlirpipe.mlir.diagnostics import PassError
-from mlirpipe.passes.outline import structure_text
+from mlirpipe.mlir.isolation import in_child
+from mlirpipe.passes.merge_kernels import structure_text
 from mlirpipe.pipeline.pipeline import Pipeline
 from mlirpipe.pipeline.registry import info_of
 from mlirpipe.pipeline.stages import Nested, Stage
@@ -28,7 +29,7 @@ from mlirpipe.runtime.plan import KernelCode, Launch, LibraryCall
 from mlirpipe.schedule.apply_schedule import ApplySchedule
 from mlirpipe.schedule.choices import Chooser, InfeasibleError, Record, recording
 from mlirpipe.schedule.target import Target
-from mlirpipe.schedule.transform_ops import load_transform_ops
+from mlirpipe.schedule.transform_ops import load_transform_ops, transform_ops
 
 _per_thread = threading.local()
 
@@ -36,7 +37,9 @@ _per_thread = threading.local()
 @contextmanager
 def parsed(text: str) -> Iterator[ir.Module]:
     """A module in this thread's context, which is current meanwhile."""
-    if not hasattr(_per_thread, "context"):
+    # A context cannot learn of a transform op that is defined after it was made.
+    if getattr(_per_thread, "ops", None) != len(transform_ops()):
+        _per_thread.ops = len(transform_ops())
         _per_thread.context = new_context()
         load_transform_ops(_per_thread.context)
     with _per_thread.context, ir.Location.unknown():
@@ -80,6 +83,8 @@ class BuiltKernel:
     prepared: tuple[Prepared, ...]
     unread: tuple[int, ...]
     """The arguments that only `prepared` needed."""
+    changed_by: tuple[str, ...] = ()
+    """The user's schedules that did something to it."""
 
     def to_json(self) -> bytes:
         return json.dumps(
@@ -99,6 +104,7 @@ class BuiltKernel:
             tuple(Decision(**decision) for decision in fields["decisions"]),
             tuple(Prepared(KernelSource(**p["source"]), p["operands"]) for p in fields["prepared"]),
             fields["unread"],
+            fields["changed_by"],
         )
 
 
@@ -131,6 +137,8 @@ class KernelBuilder:
     scheduling: Pipeline
     """From the first schedule to the last."""
     lowering: Pipeline
+    is_default: bool = True
+    """Whether the whole pipeline is the target's own."""
 
     def decide(
         self, source: KernelSource, choices: Choices, chooser: Chooser | None = None
@@ -155,10 +163,29 @@ class KernelBuilder:
     def start(self, source: KernelSource, choices: Choices) -> Pending:
         with self._scheduled(source, choices) as (module, record):
             prepared, unread = _take_out_preparers(module)
-            self._lower(module, source, choices)
-            make_code = self.target.generate(module)
+            make_code = self._generate(module, source, choices)
         scripts, decisions = tuple(record.scripts), tuple(record.decisions)
-        return lambda: BuiltKernel(make_code(), scripts, decisions, prepared, unread)
+        changed_by = tuple(record.changed_by)
+        return lambda: BuiltKernel(make_code(), scripts, decisions, prepared, unread, changed_by)
+
+    def _generate(
+        self, module: ir.Module, source: KernelSource, choices: Choices
+    ) -> Callable[[], KernelCode]:
+        """What a user's pipeline makes may abort LLVM, so it is finished in a child process."""
+        # The user's own passes run here, where what they print and count is seen.
+        lowers_here = self.is_default or not all(map(_is_ours, self.lowering))
+        if lowers_here:
+            self._lower(module, source, choices)
+        if self.is_default:
+            return self.target.generate(module)
+
+        def finish() -> KernelCode:
+            if not lowers_here:
+                self._lower(module, source, choices)
+            return self.target.generate(module)()
+
+        code = in_child(finish, f"the lowering of {source.name}")
+        return lambda: code
 
     def start_cached(self, source: KernelSource, choices: Choices) -> Pending:
         pipeline = self.scheduling + self.lowering

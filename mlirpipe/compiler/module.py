@@ -1,20 +1,18 @@
 """Compiles a module in two steps: into distinct kernels, then each of those into code."""
 
-import gc
 import io
-import itertools
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch_mlir import ir
 
 from mlirpipe.compiler.building import BuiltKernel, KernelBuilder, KernelSource, is_schedule
+from mlirpipe.compiler.exactness import MarkExactWeights
 from mlirpipe.compiler.kernel import Kernel, KernelUse
 from mlirpipe.compiler.planner import Planner
 from mlirpipe.compiler.records import recorded_kernels
@@ -25,9 +23,9 @@ from mlirpipe.index_ir import functions
 from mlirpipe.index_ir.tensor import Call, CallResult, Computed, in_order
 from mlirpipe.mlir import builder
 from mlirpipe.mlir.diagnostics import PassError
-from mlirpipe.passes.flops import count_bytes, count_flops
-from mlirpipe.passes.graph_pass import GraphPass, GraphPasses
+from mlirpipe.passes.flops import FLOPS, CountFlops, count_bytes, flops_of
 from mlirpipe.pipeline.pipeline import Pipeline
+from mlirpipe.pipeline.reproducer import leave_reproducer
 from mlirpipe.pipeline.stages import name_of
 from mlirpipe.runtime.plan import Plan
 from mlirpipe.schedule.target import Target
@@ -46,12 +44,25 @@ class CompiledModule:
 class OutlinedModule:
     """A module that has been through the first part of a pipeline, which changes it in place."""
 
-    def __init__(self, module: ir.Module, target: Target, pipeline: Pipeline | None = None) -> None:
-        forming, self.builder = _split(_expanded(pipeline or target.pipeline()), target)
-        with _without_garbage_collection():
-            _run_batched(forming, module)
-            with module.context, ir.Location.unknown():
-                self._read(module)
+    def __init__(
+        self,
+        module: ir.Module,
+        target: Target,
+        pipeline: Pipeline | None = None,
+        weights: Mapping[str, torch.Tensor] | None = None,
+    ) -> None:
+        forming, self.builder = split(pipeline or target.pipeline(), target)
+        saved = io.BytesIO()
+        module.operation.write_bytecode(saved)
+        try:
+            Pipeline(MarkExactWeights(weights or {}), forming).run(module)
+        except PassError as error:
+            leave_reproducer(
+                error, forming.stages, ir.Module.parse(saved.getvalue(), module.context)
+            )
+            raise
+        with module.context, ir.Location.unknown():
+            self._read(module)
 
     def _read(self, module: ir.Module) -> None:
         main = _main_function(module)
@@ -104,7 +115,7 @@ class OutlinedModule:
     def build_defaults(self, uses: Sequence[KernelUse]) -> dict[str, BuiltKernel]:
         """By key. LLVM releases the GIL, so it finishes a kernel while the next is scheduled."""
         futures, built = {}, {}
-        with _without_garbage_collection(), ThreadPoolExecutor(1) as llvm_thread:
+        with ThreadPoolExecutor(1) as llvm_thread:
             for use in uses:
                 with _blaming(use):
                     pending = self.builder.start_cached(use.source, {})
@@ -125,10 +136,9 @@ def compile_module(
     store: WeightStore | None = None,
 ) -> CompiledModule:
     """Compile the one function of `module`. `weights` has its constant arguments by name."""
-    outlined = OutlinedModule(module, target, pipeline)
+    outlined = OutlinedModule(module, target, pipeline, weights)
     sources = [use.source for use in outlined.kernels]
-    with _without_garbage_collection():
-        tuned = recorded_kernels(sources, outlined.builder, database)
+    tuned = recorded_kernels(sources, outlined.builder, database)
     return outlined.link(weights, tuned, store)
 
 
@@ -141,47 +151,16 @@ def _blaming(use: KernelUse) -> Iterator[None]:
         raise
 
 
-@contextmanager
-def _without_garbage_collection() -> Iterator[None]:
-    """Passes make many small objects, and each collection would scan all of torch's too."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
+def split(pipeline: Pipeline, target: Target) -> tuple[Pipeline, KernelBuilder]:
+    """The stages for the whole module, and from the first schedule on, those for each kernel.
 
-
-def _run_batched(pipeline: Pipeline, module: ir.Module) -> None:
-    saved = io.BytesIO()
-    module.operation.write_bytecode(saved)
-    stages: list[Any] = []
-    for on_graphs, group in itertools.groupby(pipeline, lambda stage: isinstance(stage, GraphPass)):
-        run: tuple[Any, ...] = tuple(group)
-        stages += [GraphPasses(run)] if on_graphs else run
-
-    def original() -> ir.Module:
-        return ir.Module.parse(saved.getvalue(), module.context)
-
-    try:
-        Pipeline(stages).run(module)
-    except PassError:
-        # One pass at a time, so that the error names the pass and comes with its reproducer.
-        pipeline.run(original(), remake_input=original)
-        raise
-
-
-def _expanded(pipeline: Pipeline) -> Pipeline:
-    """With each pass that stands for others, such as `mlirpipe-to-cpu`, replaced by those."""
+    Kernels go through the second part one at a time, so that each can be cached and tuned.
+    """
     if not isinstance(pipeline, Pipeline):
         raise InputError(f"pipeline must be a mlirpipe.Pipeline, not {type(pipeline).__name__}")
-    return Pipeline([_expanded(s.pipeline()) if hasattr(s, "pipeline") else s for s in pipeline])
-
-
-def _split(pipeline: Pipeline, target: Target) -> tuple[Pipeline, KernelBuilder]:
-    """The stages for the whole module, and from the first schedule on, those for each kernel."""
-    lowering = name_of(target.pipeline()[-1])
+    default = target.pipeline()
+    lowering = name_of(default[-1])
+    pipeline = _expanded(pipeline, lowering)
     for needed in (_OUTLINING, lowering):
         if needed not in pipeline:
             raise InputError(
@@ -191,7 +170,18 @@ def _split(pipeline: Pipeline, target: Target) -> tuple[Pipeline, KernelBuilder]
     start, end = pipeline.index(_OUTLINING), pipeline.index(lowering)
     schedules = [position for position in range(start, end) if is_schedule(pipeline[position])]
     first, last = (schedules[0], schedules[-1] + 1) if schedules else (end, end)
-    return pipeline[:first], KernelBuilder(target, pipeline[first:last], pipeline[last:])
+    builder = KernelBuilder(target, pipeline[first:last], pipeline[last:], pipeline == default)
+    return pipeline[:first], builder
+
+
+def _expanded(pipeline: Pipeline, but: str) -> Pipeline:
+    """With each pass that stands for others, such as `mlirpipe-to-cpu`, replaced by those."""
+    return Pipeline(
+        _expanded(stage.pipeline(), but)
+        if hasattr(stage, "pipeline") and name_of(stage) != but
+        else stage
+        for stage in pipeline
+    )
 
 
 def _main_function(module: ir.Module) -> ir.Operation:
@@ -204,6 +194,7 @@ def _main_function(module: ir.Module) -> ir.Operation:
 
 def _use(kernel: ir.Operation, calls: list[Call]) -> KernelUse:
     origins = tuple(dict.fromkeys(origin for call in calls for origin in call.origins))
-    flops = count_flops(kernel)
-    known = flops if isinstance(flops, int) else None
+    if FLOPS not in kernel.attributes:  # The user's pipeline may leave the pass out.
+        CountFlops().run(kernel.opview)
+    known = flops_of(kernel)
     return KernelUse(KernelSource.of(kernel), len(calls), known, int(count_bytes(kernel)), origins)

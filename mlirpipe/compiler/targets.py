@@ -4,6 +4,7 @@ import re
 
 from torch_mlir import ir
 
+from mlirpipe.cpu.machine import LEVELS, NATIVE
 from mlirpipe.cpu.target import CpuTarget
 from mlirpipe.errors import CompileError, InputError
 from mlirpipe.gpu.target import gpu_target
@@ -11,17 +12,20 @@ from mlirpipe.index_ir import functions
 from mlirpipe.mlir.context import walk
 from mlirpipe.pipeline.pipeline import Pipeline
 from mlirpipe.schedule import apply_schedule as _registers_its_pass  # noqa: F401
-from mlirpipe.schedule.target import Target
+from mlirpipe.schedule.target import Target, kernel_forming_passes, target_of
 
 
 def resolve(name: str, emulate: bool = False) -> Target:
-    if name == "cpu":
+    if isinstance(name, str) and name in ("cpu", *LEVELS):
         if emulate:
             raise InputError("emulate=True needs a GPU target, such as 'sm_80'")
-        return CpuTarget()
+        return CpuTarget(NATIVE if name == "cpu" else name)
     if isinstance(name, str) and re.fullmatch(r"cuda|sm_\d+a?", name):
         return gpu_target(name, emulate)
-    raise InputError(f"unknown target {name!r}: use 'cpu', 'cuda' or an architecture like 'sm_80'")
+    raise InputError(
+        f"unknown target {name!r}: use 'cpu', a level like 'x86-64-v3', 'cuda' or an architecture"
+        " like 'sm_80'"
+    )
 
 
 Pipeline._default_for = lambda name: resolve(name).pipeline()
@@ -30,7 +34,8 @@ Pipeline._default_for = lambda name: resolve(name).pipeline()
 def emit(module: ir.Module, kind: str) -> str:
     """Finish lowering a module from whatever stage it is at, and print it as `kind`."""
     on_gpu = kind == "ptx" or bool(walk(module, "gpu.module", "gpu.launch"))
-    target = resolve("sm_80" if on_gpu else "cpu")
+    name = target_of(module) or ("sm_80" if on_gpu else "cpu")
+    target, on_gpu = resolve(name), name.startswith("sm_")
     _remaining_stages(module, target.pipeline()).run(module)
     if on_gpu and not walk(module, "gpu.module"):
         raise CompileError("the module has no GPU kernel, and no linalg on tensors to make one of")
@@ -39,13 +44,11 @@ def emit(module: ir.Module, kind: str) -> str:
 
 
 def _remaining_stages(module: ir.Module, pipeline: Pipeline) -> Pipeline:
-    ops = walk(module)[1:]
-    if walk(module, "gpu.module") or all(op.name.startswith("llvm.") for op in ops):
+    if walk(module, "gpu.module") or not functions.functions(module):
         return Pipeline()
-    if functions.kernels(module):
-        entries = [op for entry in functions.entry_points(module) for op in walk(entry)]
-        if not any(op.name.startswith("linalg.") for op in entries):
-            return pipeline[-2:]  # The schedule passes over kernels that have had one.
-    values = (value for op in ops for value in (*op.operands, *op.results))
-    is_scheduled = any(isinstance(value.type, ir.MemRefType | ir.VectorType) for value in values)
-    return pipeline[-1:] if is_scheduled and not functions.kernels(module) else pipeline
+    entries = [op for entry in functions.entry_points(module) for op in walk(entry)]
+    values = (value for op in entries for value in (*op.operands, *op.results))
+    # Kernels are formed from linalg on tensors. The schedule passes over those that have had one.
+    is_on_tensors = not any(isinstance(v.type, ir.MemRefType | ir.VectorType) for v in values)
+    has_work = not functions.kernels(module) or any(op.name.startswith("linalg.") for op in entries)
+    return pipeline if is_on_tensors and has_work else pipeline[len(kernel_forming_passes()) :]

@@ -9,12 +9,14 @@ from torch_mlir.dialects import cf, func, llvm, memref
 from mlirpipe.cpu import threads
 from mlirpipe.cpu.limits import compare_with_limits
 from mlirpipe.cpu.vector_math import approximate_math
+from mlirpipe.cpu.vectorize_rest import VectorizeRest
 from mlirpipe.index_ir import attributes as attrs
 from mlirpipe.index_ir import functions, scalar
 from mlirpipe.mlir import builder
-from mlirpipe.mlir.context import body, run_upstream, walk
+from mlirpipe.mlir.context import body, walk
 from mlirpipe.mlir.locations import LocatedError, origin_of
 from mlirpipe.passes import bufferize
+from mlirpipe.pipeline.pipeline import Pipeline
 from mlirpipe.pipeline.registry import register_pass
 
 WORKSPACE, SCRATCH, CHECKS = "mlirpipe.workspace", "mlirpipe.scratch", "mlirpipe.checks"
@@ -51,35 +53,68 @@ class LowerForCpu:
     its thread's scratch memory, the thread's number, the number of threads, and the counters by
     which they share out work. Any other function takes a pointer for each tensor operand and
     result, and runs its kernels on the calling thread.
-    Linalg ops that no schedule has handled become plain loops.
     """
 
+    def pipeline(self) -> Pipeline:
+        return Pipeline(
+            bufferize.bufferize_passes(VectorizeRest()),
+            ExpandMath(),
+            ShareWork(),
+            _TO_LLVM,
+            CheckLowered(),
+        )
+
+
+@register_pass("mlirpipe-cpu-expand-math", anchor="builtin.module")
+@dataclass(frozen=True)
+class ExpandMath:
+    """Expand math functions into vector code, and compute 16-bit floats in f32, as eager does."""
+
     def run(self, module: ir.OpView) -> None:
-        bufferize.bufferize(module)
         approximate_math(module)
         compare_with_limits(module)
         _narrow_to_half_through_f32(module)
         _compute_bf16_in_f32(module)
+
+
+@register_pass("mlirpipe-cpu-share-work", anchor="builtin.module")
+@dataclass(frozen=True)
+class ShareWork:
+    """Give kernels their workspace, status word and thread as arguments, and share out their loops.
+
+    Buffers that are still allocated afterwards are freed after their last use.
+    """
+
+    def run(self, module: ir.OpView) -> None:
         for function in functions.entry_points(module):
             if "arg_attrs" in function.attributes:
                 del function.attributes["arg_attrs"]  # LLVM would warn of each weight's marks.
-        calls: dict[str, list[ir.Operation]] = defaultdict(list)
-        for call in walk(module, "func.call"):
-            calls[call.attributes["callee"].value].append(call)
+        calls = _calls_by_callee(module)
         for kernel in functions.kernels(module):
             _lower_kernel(kernel, calls[builder.name_of(kernel)])
-        if any(
-            call.attributes["callee"].value == threads.BARRIER for call in walk(module, "func.call")
-        ):
-            func.FuncOp(
-                threads.BARRIER, ([], []), visibility="private", ip=ir.InsertionPoint(body(module))
-            )
+        if threads.BARRIER in _calls_by_callee(module):
+            place = ir.InsertionPoint(body(module))
+            func.FuncOp(threads.BARRIER, ([], []), visibility="private", ip=place)
         if walk(module, "memref.alloc"):
-            run_upstream(module, "buffer-deallocation-pipeline", "convert-bufferization-to-memref")
-        run_upstream(module, *_TO_LLVM)
+            Pipeline("buffer-deallocation-pipeline,convert-bufferization-to-memref").run(module)
+
+
+@register_pass("mlirpipe-cpu-check-lowered", anchor="builtin.module")
+@dataclass(frozen=True)
+class CheckLowered:
+    """Fail at the first op that is not of the LLVM dialect."""
+
+    def run(self, module: ir.OpView) -> None:
         for op in walk(module)[1:]:
             if not op.name.startswith("llvm."):
                 raise LocatedError(f"'{op.name}' could not be lowered for the CPU", origin_of(op))
+
+
+def _calls_by_callee(module: ir.OpView) -> dict[str, list[ir.Operation]]:
+    calls: dict[str, list[ir.Operation]] = defaultdict(list)
+    for call in walk(module, "func.call"):
+        calls[call.attributes["callee"].value].append(call)
+    return calls
 
 
 def _narrow_to_half_through_f32(module: ir.OpView) -> None:
@@ -120,7 +155,7 @@ def _compute_bf16_in_f32(module: ir.OpView) -> None:
 def _lower_kernel(kernel: ir.Operation, calls: list[ir.Operation]) -> None:
     workspace = bufferize.pass_in_workspace(kernel)
     checks = bufferize.report_checks(kernel)
-    scratch, *team = bufferize.append_arguments(kernel, [_bytes_type(1), *threads.Team.types()])
+    scratch, *team = functions.append_arguments(kernel, [_bytes_type(1), *threads.Team.types()])
     scratch_bytes = threads.place_in_scratch(kernel, scratch)
     threads.share_work(kernel, threads.Team(*team))
     kernel.attributes[WORKSPACE] = ir.DenseI64ArrayAttr.get(list(map(bufferize.nbytes, workspace)))

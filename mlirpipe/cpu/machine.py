@@ -15,7 +15,7 @@ NATIVE = "native"
 _SSE = ("sse3", "ssse3", "sse4.1", "sse4.2")
 _AVX2 = (*_SSE, "avx", "avx2", "fma", "f16c", "bmi", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512vl", "avx512bw", "avx512dq")
-_LEVELS = {"x86-64-v2": _SSE, "x86-64-v3": _AVX2, "x86-64-v4": _AVX512}
+LEVELS = {"x86-64-v2": _SSE, "x86-64-v3": _AVX2, "x86-64-v4": _AVX512}
 
 # glibc's numbers for _SC_LEVEL1_DCACHE_SIZE and _SC_LEVEL2_CACHE_SIZE, which Python does not name.
 _L1_SIZE, _L2_SIZE = 188, 191
@@ -41,10 +41,10 @@ class Machine:
 
 @functools.cache
 def machine_named(name: str) -> Machine:
-    if name in _LEVELS:
-        return Machine(_LEVELS[name], name)
+    if name in LEVELS:
+        return Machine(LEVELS[name], name)
     if name != NATIVE:
-        raise InputError(f"unknown CPU '{name}': use {', '.join([NATIVE, *_LEVELS])}")
+        raise InputError(f"unknown CPU '{name}': use {', '.join([NATIVE, *LEVELS])}")
     # Only these are used, so that saved code runs on as many other machines as it can.
     present = llvm.get_host_cpu_features()
     return Machine(

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from mlirpipe.cpu import tiles
 from mlirpipe.cpu.machine import Machine
 from mlirpipe.cpu.tiles import BUSY_ACCUMULATORS, Extents, RegisterTile
-from mlirpipe.index_ir import structure
 from mlirpipe.index_ir.axes import merge_reduction_axes
+from mlirpipe.index_ir.contraction import Factor, contractions_along_last_axis
 from mlirpipe.index_ir.dtypes import BYTES
-from mlirpipe.index_ir.expr import Load, outer_reductions
+from mlirpipe.index_ir.expr import outer_reductions
 from mlirpipe.index_ir.index import Axis
 from mlirpipe.index_ir.structure import extent
 from mlirpipe.index_ir.tensor import Computed
@@ -29,10 +29,10 @@ def usual_vectors(machine: Machine) -> int:
 
 
 def wants_packing(stage: Computed, machine: Machine) -> bool:
-    weights = [load for _, load in operands.reused_operands(stage)]
+    weights = [each.rhs for each in contractions_along_last_axis(stage)]
     if not weights or tiles.is_too_narrow(stage, machine):
         return False
-    if all(load.tensor.is_constant for load in weights):
+    if all(weight.is_constant for weight in weights):
         return True
     uses = extent([axis for axis in stage.axes if axis not in weights[0].axes])
     is_strided = any(load.address.stride(stage.axes[-1]) != 1 for load in weights)
@@ -42,9 +42,9 @@ def wants_packing(stage: Computed, machine: Machine) -> bool:
 def pack(s: Schedule, stage: Computed, width: int) -> list[Computed]:
     """Pack the weights of `stage`. Returns the copies that must be made in every call."""
     before = s.stages
-    s.rewrite("pack", operands.pack_operands, stage=stage.name, width=width)
+    s.apply("pack", s.function, stage=stage.name, width=width)
     if width and operands.hoistable(s.graph):
-        s.rewrite("hoist_constants", operands.hoist_stages)
+        s.apply("hoist_constants", s.function)
     return [copy for copy in s.stages if copy not in before]
 
 
@@ -52,23 +52,20 @@ def pack(s: Schedule, stage: Computed, width: int) -> list[Computed]:
 class Matmul:
     stage: Computed
     machine: Machine
-    inputs: Load
-    weights: list[Load]
+    inputs: Factor
+    weights: list[Factor]
     """One for each of its sums."""
 
     @classmethod
     def of(cls, stage: Computed, machine: Machine) -> "Matmul | None":
-        pairs = [structure.factors(reduction) for reduction in outer_reductions([stage.body])]
-        if not pairs or not stage.axes:
+        found = contractions_along_last_axis(stage)
+        if not found or len(found) < len(outer_reductions([stage.body])):
             return None
         if tiles.runs_along_reduction(stage, machine) and not wants_packing(stage, machine):
             return None
-        ordered = [
-            sorted(pair or (), key=lambda load: stage.axes[-1] in load.axes) for pair in pairs
-        ]
-        if any([stage.axes[-1] in load.axes for load in pair] != [False, True] for pair in ordered):
+        if any(stage.axes[-1] not in each.columns for each in found):
             return None
-        return cls(stage, machine, ordered[0][0], [pair[1] for pair in ordered])
+        return cls(stage, machine, found[0].lhs, [each.rhs for each in found])
 
     @property
     def rows(self) -> list[Axis]:
@@ -92,7 +89,7 @@ class Matmul:
 
     @property
     def has_constant_weights(self) -> bool:
-        return all(load.tensor.is_constant for load in self.weights)
+        return all(weight.is_constant for weight in self.weights)
 
     def choose_packing(self, s: Schedule) -> bool:
         """It is a choice where it must be done in every call, and vectors can do without it."""

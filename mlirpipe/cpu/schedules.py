@@ -2,6 +2,9 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from torch_mlir import ir
 
 from mlirpipe.cpu import matmul, threads, tiles, winograd
 from mlirpipe.cpu.machine import NATIVE, Machine, machine_named
@@ -9,8 +12,10 @@ from mlirpipe.cpu.matmul import Matmul, MatmulSchedule
 from mlirpipe.cpu.rows import by_rows
 from mlirpipe.cpu.tiles import RegisterTile
 from mlirpipe.index_ir.tensor import Computed
+from mlirpipe.pipeline.registry import register_pass
 from mlirpipe.schedule import operands
-from mlirpipe.schedule.schedule import Schedule, register_schedule
+from mlirpipe.schedule.schedule import Schedule, schedule_kernels
+from mlirpipe.schedule.target import set_target, target_of
 
 _ROWS_TO_HIDE_MEMORY = 20
 """A matmul with fewer rows waits for its weights, and takes as long as one with this many."""
@@ -18,17 +23,33 @@ _TRANSFORM_COST = 24
 """Of moving one element through a Winograd transform, in multiply-adds of a matmul."""
 
 
-@register_schedule("mlirpipe-cpu-schedule")
-def cpu_schedule(s: Schedule, cpu: str = NATIVE) -> None:
+@register_pass("mlirpipe-cpu-schedule", anchor="builtin.module")
+@dataclass(frozen=True)
+class CpuSchedule:
     """Tile and vectorise each kernel that has no schedule yet, for the CPU's registers and caches.
 
-    `cpu` is `native`, or a level from `x86-64-v2` to `x86-64-v4`.
+    A level is recorded in the module's `mlirpipe.target`, which later stages follow.
     """
-    machine, stages = machine_named(cpu), s.stages
+
+    cpu: str = field(default=NATIVE, metadata={"help": "native, or x86-64-v2, -v3 or -v4"})
+    is_schedule = True
+
+    def __post_init__(self) -> None:
+        machine_named(self.cpu)
+
+    def run(self, module: ir.OpView) -> None:
+        if self.cpu != NATIVE:
+            set_target(module, self.cpu)
+        machine = machine_named(target_of(module) or NATIVE)
+        schedule_kernels(module, lambda s: cpu_schedule(s, machine))
+
+
+def cpu_schedule(s: Schedule, machine: Machine) -> None:
+    stages = s.stages
     s.only_if(stages)
     if len(stages) > 1 and s.kind not in ("convolution", "pooling"):
         by_rows(s, machine)
-    elif (conv := winograd.match(stages[-1])) and (size := _choose_winograd(s, conv)):
+    elif size := _choose_winograd(s):
         _winograd(s, machine, size)
     else:
         _directly(s, machine)
@@ -63,7 +84,11 @@ def _begin(s: Schedule, stage: Computed, machine: Machine) -> Callable[[], None]
     return finish
 
 
-def _choose_winograd(s: Schedule, conv: winograd.Convolution) -> int:
+def _choose_winograd(s: Schedule) -> int:
+    """The side of Winograd's tile of results, or 0 for the direct form."""
+    conv = winograd.match(s.stages[-1])
+    if conv is None or s.graph.is_exact:
+        return 0
     channels, features = conv.channel.extent, conv.feature.extent
 
     def cost(size: int) -> float:
@@ -78,11 +103,11 @@ def _choose_winograd(s: Schedule, conv: winograd.Convolution) -> int:
 def _winograd(s: Schedule, machine: Machine, size: int) -> None:
     tile_width = matmul.usual_vectors(machine) * machine.vector_bytes // 4
     width = s.knob("winograd.width", [16, 32, 64], max(winograd.CHANNEL_BLOCK, tile_width))
-    s.rewrite("winograd", winograd.use_winograd, size=size, width=width)
-    finish_products = _begin(s, operands.stage_named(s.graph, winograd.PRODUCT), machine)
+    s.apply("winograd", s.function, size=size, width=width)
+    finish_products = _begin(s, operands.tensor_named(s.graph, winograd.PRODUCT), machine)
 
     def transform(name: str, side: int) -> None:
-        stage = operands.stage_named(s.graph, name)
+        stage = operands.tensor_named(s.graph, name)
         lanes = tiles.lanes_for(stage, machine)
         sizes = dict(zip(stage.axes[-3:], (side, side, lanes), strict=True))
         RegisterTile(stage, lanes, sizes, {"write_out": size + 2}).share_among_threads(s)

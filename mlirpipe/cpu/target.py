@@ -8,7 +8,7 @@ from torch_mlir import ir
 
 from mlirpipe.cpu import codegen, lowering
 from mlirpipe.cpu.machine import NATIVE, host_model, machine_named
-from mlirpipe.cpu.schedules import cpu_schedule
+from mlirpipe.cpu.schedules import CpuSchedule
 from mlirpipe.cpu.vectorize import op as _registers_its_transform_op  # noqa: F401
 from mlirpipe.errors import InputError
 from mlirpipe.pipeline.pipeline import Pipeline
@@ -37,8 +37,7 @@ class CpuTarget:
         return host_model()
 
     def pipeline(self) -> Pipeline:
-        schedule = cpu_schedule.__pass__.cls(cpu=self.cpu)
-        return Pipeline(kernel_forming_passes(), schedule, lowering.LowerForCpu())
+        return Pipeline(kernel_forming_passes(), CpuSchedule(self.cpu), lowering.LowerForCpu())
 
     def generate(self, lowered: ir.Module) -> Callable[[], KernelCode]:
         kernel, machine = lowering.the_kernel(lowered), machine_named(self.cpu)

@@ -83,7 +83,7 @@ class Team:
         return [counters, binary("arith.addi", line, loop % CLAIMS_PER_THREAD)]
 
 
-@transform_op("split_work", consumes=False)
+@transform_op("split_work", consumes=False, keeps_handles=True)
 def split_work(kernel: ir.Operation, chunks: int = USUAL_CHUNKS) -> None:
     """Cut each CPU thread's share of the kernel's loops into `chunks` pieces.
 

@@ -7,14 +7,15 @@ import numpy as np
 from torch_mlir import ir
 
 from mlirpipe.errors import CompileError
-from mlirpipe.index_ir import functions, scalar, structure
 from mlirpipe.index_ir import index as ix
+from mlirpipe.index_ir import scalar, structure
+from mlirpipe.index_ir.contraction import Contraction, contraction_of
 from mlirpipe.index_ir.expr import Expr, Load, outer_reductions, reduce
 from mlirpipe.index_ir.index import Axis, Index
 from mlirpipe.index_ir.tensor import Computed, Graph, Literal
 from mlirpipe.mlir import builder
 from mlirpipe.mlir.locations import Origin
-from mlirpipe.schedule.transform_ops import transform_op
+from mlirpipe.schedule.transform_ops import graph_rewrite
 
 CHANNEL_BLOCK = 16
 """Transformed tensors keep a multiple of this many channels together: one cache line of f32."""
@@ -28,7 +29,7 @@ _POINTS = {2: (0, 1, -1), 3: (0, 1, -1, 2), 4: (0, 1, -1, 2, -2)}
 class Convolution:
     """A 3x3 convolution with stride 1, f32 weights that are constant, and channels last."""
 
-    contraction: structure.Contraction
+    contraction: Contraction
     images: tuple[Axis, ...]
     pixels: tuple[Axis, Axis]
     window: tuple[Axis, Axis]
@@ -40,7 +41,7 @@ class Convolution:
 
 
 def match(result: Computed) -> Convolution | None:
-    found = structure.contraction_of(result)
+    found = contraction_of(result)
     if not found or found.batch or found.columns != result.axes[-1:] or len(found.rows) < 2:
         return None
     over, address = found.reduction.over, found.lhs.address
@@ -48,7 +49,9 @@ def match(result: Computed) -> Convolution | None:
         return None
     if {found.lhs.dtype, found.rhs.dtype, found.reduction.dtype} != {"f32"}:
         return None
-    if not found.rhs.tensor.is_constant or found.reduction.inits[0] is not scalar.zero("f32"):
+    if not (found.lhs.is_load and found.rhs.is_constant) or found.reduction.inits[
+        0
+    ] is not scalar.zero("f32"):
         return None
     *images, row, column = found.rows
     taps = [
@@ -97,7 +100,13 @@ def _transformed(
     return element
 
 
-def use_winograd(graph: Graph, size: int, width: int) -> None:
+@graph_rewrite("winograd")
+def use_winograd(graph: Graph, size: int, width: int = CHANNEL_BLOCK) -> None:
+    """Rewrite a 3x3 convolution to compute `size` x `size` results at a time (2, 3 or 4).
+
+    The stages become `winograd.input`, `winograd.product` (a batch of matmuls) and `result`.
+    The first two keep blocks of channels together, of up to `width`.
+    """
     result = structure.stages(graph)[-1]
     conv = match(result)
     if conv is None or size not in _POINTS:
@@ -109,7 +118,9 @@ def use_winograd(graph: Graph, size: int, width: int) -> None:
     inputs.name = INPUT
 
     def weight(at: tuple[Index, ...]) -> Expr:
-        element = scalar.rewrite(conv.contraction.rhs, {conv.channel: at[2], conv.feature: at[3]})
+        element = scalar.rewrite(
+            conv.contraction.rhs.element, {conv.channel: at[2], conv.feature: at[3]}
+        )
         return _transformed(weight_table, (at[0], at[1]), conv.window, element, origin)
 
     weights = Computed.of([span, span, conv.channel.extent, conv.feature.extent], weight, [origin])
@@ -151,7 +162,7 @@ def _transformed_input(conv: Convolution, size: int, depth: int, table: Literal)
             # What a ragged tile reads beyond the image reaches only results that are dropped.
             values[pixel] = (tile * size + point.index).clamp(0, pixel.extent + 1)
             values[tap] = ix.constant(0)
-        pixel_value = scalar.rewrite(conv.contraction.lhs, values)
+        pixel_value = scalar.rewrite(conv.contraction.lhs.load, values)
         assert isinstance(pixel_value, Load)
         if isinstance(pixel_value.tensor, Computed):
             pixel_value = pixel_value.tensor.at(pixel_value.indices)
@@ -159,15 +170,3 @@ def _transformed_input(conv: Convolution, size: int, depth: int, table: Literal)
 
     shape = [*conv.tiles(size), conv.channel.extent // depth, span, span, depth]
     return Computed.of(shape, element, [origin])
-
-
-@transform_op("winograd", consumes=False)
-def winograd(kernel: ir.Operation, size: int, width: int = CHANNEL_BLOCK) -> None:
-    """Rewrite a 3x3 convolution to compute `size` x `size` results at a time (2, 3 or 4).
-
-    The stages become `winograd.input`, `winograd.product` (a batch of matmuls) and `result`.
-    The first two keep blocks of channels together, of up to `width`.
-    """
-    graph = functions.read_function(kernel)
-    use_winograd(graph, size, width)
-    functions.replace_body(kernel, graph)

@@ -200,6 +200,20 @@ def identity(combiner: str, dtype: str) -> Constant:
     return Constant(value & 1 if dtype == "i1" else value, dtype)
 
 
+def without_casts(expr: Expr) -> Expr:
+    while isinstance(expr, Apply) and expr.name in CASTS:
+        expr = expr.operands[0]
+    return expr
+
+
+def guarded(expr: Expr) -> tuple[Guard, Expr, Constant] | None:
+    """The parts of `select(guard, value, constant)`, which is how a causal mask is written."""
+    match expr:
+        case Apply("arith.select", (Guard() as guard, value, Constant() as otherwise)):
+            return guard, value, otherwise
+    return None
+
+
 def nodes(roots: Iterable[Expr], enter: Callable[[Expr], bool] = lambda _: True) -> list[Expr]:
     """Each distinct node under `roots`, operands first. Stays outside those `enter` refuses."""
     seen: dict[Expr, None] = {}

@@ -1,6 +1,6 @@
 """Reads a function as a graph, and writes a graph as a function."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from torch_mlir import ir
@@ -11,13 +11,13 @@ from mlirpipe.index_ir import scalar
 from mlirpipe.index_ir.attributes import UnreadableError
 from mlirpipe.index_ir.expr import CHECK, Expr
 from mlirpipe.index_ir.reader import Reader
-from mlirpipe.index_ir.tensor import Call, Computed, Graph, Tensor
+from mlirpipe.index_ir.tensor import Call, Computed, Graph, Prepared, Tensor, in_order
 from mlirpipe.index_ir.views import inline_views
 from mlirpipe.index_ir.writer import Writer
-from mlirpipe.mlir import builder
+from mlirpipe.mlir import builder, rewriting
 from mlirpipe.mlir.builder import create, tensor_type
 from mlirpipe.mlir.context import body, walk
-from mlirpipe.mlir.locations import LocatedError, origin_of
+from mlirpipe.mlir.locations import LocatedError, fused_location, origin_of
 
 _CHEAP_TO_COPY = ("arith.constant", "tensor.empty")
 # What upstream can and cannot turn into loops.
@@ -48,12 +48,21 @@ def argument_attributes(function: ir.Operation) -> list[ir.DictAttr]:
     return [ir.DictAttr.get({})] * len(body(function).arguments)
 
 
-def set_constant_arguments(function: ir.Operation, constant: list[bool]) -> None:
-    if any(constant):
-        marks = [{attrs.CONSTANT: ir.UnitAttr.get()} if flag else {} for flag in constant]
-        function.attributes["arg_attrs"] = ir.ArrayAttr.get(list(map(ir.DictAttr.get, marks)))
-    elif "arg_attrs" in function.attributes:
-        del function.attributes["arg_attrs"]
+def mark_argument(function: ir.Operation, position: int, marks: dict[str, ir.Attribute]) -> None:
+    everyone = argument_attributes(function)
+    old = {entry.name: entry.attr for entry in everyone[position]}
+    everyone[position] = ir.DictAttr.get(old | marks)
+    function.attributes["arg_attrs"] = ir.ArrayAttr.get(everyone)
+
+
+def append_arguments(function: ir.Operation, types: Sequence[ir.Type]) -> list[ir.Value]:
+    block, marks = body(function), argument_attributes(function)
+    added = [block.add_argument(kind, function.location) for kind in types]
+    results = function.attributes["function_type"].value.results
+    signature = ir.FunctionType.get([argument.type for argument in block.arguments], results)
+    function.attributes["function_type"] = ir.TypeAttr.get(signature)
+    function.attributes["arg_attrs"] = ir.ArrayAttr.get(marks + [ir.DictAttr.get({})] * len(added))
+    return added
 
 
 @contextmanager
@@ -65,15 +74,24 @@ def blaming(op: ir.Operation) -> Iterator[None]:
         raise LocatedError(f"cannot compile {what}: {error}", origin_of(op)) from None
 
 
-def read_function(function: ir.Operation) -> Graph:
+def try_read(function: ir.Operation) -> Graph | None:
+    """The graph of `function`, unless it holds more than linalg on tensors, such as a loop."""
+    try:
+        return read_function(function, isolates=False)
+    except LocatedError:
+        return None
+
+
+def read_function(function: ir.Operation, isolates: bool = True) -> Graph:
     """The graph of `function`. An op with no index expression first moves to an opaque kernel."""
     reader, symbols = Reader(), ir.SymbolTable(function.parent)
     with blaming(function):
         if len(function.regions[0].blocks) != 1:
             raise UnreadableError("it has more than one block")
-        pairs = zip(body(function).arguments, argument_attributes(function), strict=True)
-        arguments = [Tensor(*_described(value), attrs.CONSTANT in marks) for value, marks in pairs]
-    for value, argument in zip(body(function).arguments, arguments, strict=True):
+        arguments = [Tensor(*_described(value)) for value in body(function).arguments]
+    described = zip(body(function).arguments, arguments, argument_attributes(function), strict=True)
+    for value, argument, marks in described:
+        argument.is_constant, argument.is_exact = attrs.CONSTANT in marks, attrs.EXACT in marks
         _bind(reader, value, argument)
     *ops, terminator = (op.operation for op in body(function).operations)
     checks = []
@@ -82,12 +100,12 @@ def read_function(function: ir.Operation) -> Graph:
             if op.name == CHECK:
                 checks.append((reader.scalar(op.operands[0]), op))
             else:
-                _read_or_isolate(reader, op, symbols)
+                _read_or_isolate(reader, op, symbols, isolates)
     with blaming(terminator):
         results = [_as_tensor(reader, value, terminator) for value in terminator.operands]
     for condition, op in checks:
         results[:1] = [_checked(result, condition, op) for result in results[:1]]
-    graph = Graph(arguments, results)
+    graph = Graph(arguments, results, attrs.EXACT in function.attributes)
     inline_views(graph)
     return graph
 
@@ -123,7 +141,9 @@ def _checked(result: Tensor, condition: Expr, op: ir.Operation) -> Tensor:
     )
 
 
-def _read_or_isolate(reader: Reader, op: ir.Operation, symbols: ir.SymbolTable) -> None:
+def _read_or_isolate(
+    reader: Reader, op: ir.Operation, symbols: ir.SymbolTable, isolates: bool
+) -> None:
     if op.name == "func.call":
         callee, operands = symbols[op.attributes["callee"].value].operation, list(op.operands)
         if attrs.KERNEL not in callee.attributes:
@@ -132,7 +152,7 @@ def _read_or_isolate(reader: Reader, op: ir.Operation, symbols: ir.SymbolTable) 
         try:
             return reader.read(op)
         except UnreadableError as error:
-            if not op.results or not _runs_as_loops(op):
+            if not (isolates and op.results and _runs_as_loops(op)):
                 raise error from None
         callee, operands = _isolate(op, symbols)
     tensors = [_as_tensor(reader, value, op) for value in operands]
@@ -208,20 +228,59 @@ def new_kernel(
 def write_kernel(name: str, graph: Graph, symbols: ir.SymbolTable, *marks: str) -> ir.Operation:
     types = [tensor_type(argument.shape, argument.dtype) for argument in graph.arguments]
     kernel = new_kernel(name, types, symbols, *marks)
-    set_constant_arguments(kernel, [argument.is_constant for argument in graph.arguments])
+    for position, argument in enumerate(graph.arguments):
+        if argument.is_constant:
+            mark_argument(kernel, position, {attrs.CONSTANT: ir.UnitAttr.get()})
     with ir.InsertionPoint(body(kernel)):
         writer = Writer(dict(zip(graph.arguments, body(kernel).arguments, strict=True)))
         builder.finish_function(kernel, writer.write(graph.results))
     return kernel
 
 
-def replace_body(function: ir.Operation, graph: Graph) -> None:
+def replace_body(function: ir.Operation, graph: Graph, names_ops: bool = True) -> None:
     """Make `function`, whose signature stays, compute `graph`."""
     block = body(function)
     *old, terminator = (op.operation for op in block.operations)
     with ir.InsertionPoint(terminator), terminator.location:
-        writer = Writer(dict(zip(graph.arguments, map(_wrapped, block.arguments), strict=True)))
-        results = zip(writer.write(graph.results), terminator.operands, strict=True)
-        func.ReturnOp([_unwrapped(value, returned.type) for value, returned in results])
-    for op in [terminator, *reversed(old)]:
-        op.erase()
+        arguments = dict(zip(graph.arguments, map(_wrapped, block.arguments), strict=True))
+        written = Writer(arguments, names_ops).write(graph.results)
+        results = zip(written, terminator.operands, strict=True)
+        returned = [_unwrapped(value, wanted.type) for value, wanted in results]
+        for position, value in enumerate(returned):
+            terminator.operands[position] = value
+    rewriting.erase(*old)
+
+
+def replace_kernel(kernel: ir.Operation, graph: Graph) -> None:
+    """As `replace_body`, for a graph that a schedule has rewritten. It may have new arguments."""
+    for argument in graph.arguments[len(body(kernel).arguments) :]:
+        assert isinstance(argument, Prepared)
+        _add_prepared_argument(kernel, graph, argument.source)
+    replace_body(kernel, graph, names_ops=False)
+
+
+def _add_prepared_argument(kernel: ir.Operation, graph: Graph, tensor: Computed) -> None:
+    sources = [source for source in in_order([tensor]) if source in graph.arguments]
+    positions = [graph.arguments.index(source) for source in sources]
+    name, symbols = builder.name_of(kernel), ir.SymbolTable(kernel.parent)
+    with ir.InsertionPoint(kernel), fused_location(tensor.origins):
+        preparer = write_kernel(
+            f"{name}_weights", Graph(sources, [tensor]), symbols, attrs.CONSTANT
+        )
+    kind, callee = tensor_type(tensor.shape, tensor.dtype), builder.name_of(preparer)
+    (added,) = append_arguments(kernel, [kind])
+    marks = {
+        attrs.CONSTANT: ir.UnitAttr.get(),
+        attrs.PREPARED_BY: ir.FlatSymbolRefAttr.get(callee),
+        attrs.PREPARED_FROM: ir.DenseI64ArrayAttr.get(positions),
+    }
+    mark_argument(kernel, ir.BlockArgument(added).arg_number, marks)
+    for call in walk(kernel.parent, "func.call"):
+        if call.attributes["callee"].value != name:
+            continue
+        with ir.InsertionPoint(call), call.location:
+            prepared = func.CallOp([kind], callee, [call.operands[p] for p in positions]).result
+            new = func.CallOp([r.type for r in call.results], name, [*call.operands, prepared])
+        for old, result in zip(call.results, new.results, strict=True):
+            old.replace_all_uses_with(result)
+        rewriting.erase(call)

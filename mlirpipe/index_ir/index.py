@@ -281,6 +281,15 @@ def minimum(left: Index, right: Index) -> Index:
     return (left - (left - right).clamp(0, HIGHEST)).clamp(least, most)
 
 
+def extent(axes: Iterable[Axis]) -> int:
+    """The number of points in the space of `axes`."""
+    return math.prod(axis.extent for axis in axes)
+
+
+def ceil_div(size: int, step: int) -> int:
+    return -(-size // step)
+
+
 def row_major_strides(shape: Sequence[int]) -> list[int]:
     return [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
 

@@ -18,6 +18,7 @@ from mlirpipe.mlir.locations import Origin, origins
 
 # Dropping these keeps the strict meaning of the op, which is always allowed.
 _HINTS = frozenset({"fastmath", "overflowFlags", "isExact", "nonNeg", "predicate"})
+_WITH_WRITTEN_BODY = ("linalg.generic", "linalg.map", "linalg.reduce")
 
 
 class Reader:
@@ -62,7 +63,7 @@ class Reader:
         if name in tensor_ops.READERS and on_tensors:
             self.tensors[op.result] = tensor_ops.READERS[name](self, op)
         elif name.startswith("linalg.") and len(op.regions) == 1 and len(op.results) > 0:
-            self._read_structured(op)
+            self.tensors.update(zip(op.results, self.structured(op), strict=True))
         elif len(op.results) == 1 and len(op.regions) == 0 and not on_tensors:
             self.scalars[op.result] = self._read_scalar(op, Origin())
         else:
@@ -73,11 +74,15 @@ class Reader:
         self.scalars.update(zip(block.arguments, arguments, strict=False))
         *ops, terminator = (op.operation for op in block.operations)
         checks = []
+        # The body of a named op is not printed, so the parser makes up its locations.
+        is_implied = block.owner.operation.name.startswith("linalg.") and (
+            block.owner.operation.name not in _WITH_WRITTEN_BODY
+        )
         for op in ops:
             if op.name == CHECK:
                 checks.append((self.scalar(op.operands[0]), op.attributes["msg"].value))
             elif len(op.results) == 1 and len(op.regions) == 0:
-                self.scalars[op.result] = self._read_scalar(op, origin)
+                self.scalars[op.result] = self._read_scalar(op, origin, is_implied)
             else:
                 raise UnreadableError(f"{op.name} is not supported inside a linalg op")
         values = [self.scalar(value) for value in terminator.operands]
@@ -90,17 +95,20 @@ class Reader:
             raise UnreadableError("a value that a loop carries is not supported")
         return value.owner.operation
 
-    def _read_scalar(self, op: ir.Operation, outer: Origin) -> Expr:
+    def _read_scalar(self, op: ir.Operation, outer: Origin, is_implied: bool = False) -> Expr:
         name, dtype = op.name, dtype_of(op.result.type)
         if name == "arith.constant":
             return attrs.constant_of(op.attributes["value"], dtype)
         if name == "linalg.index":
             return scalar.position(self._loop_indices[op.attributes["dim"].value])
-        if name == "tensor.extract":
+        # Outside a linalg op, a buffer could change between its load and the use of the value.
+        if name == "tensor.extract" or (
+            name == "memref.load" and op.parent.name == "linalg.generic"
+        ):
             source, indices = self.tensor(op.operands[0]), map(self.index, op.operands[1:])
             trusted = attrs.IN_BOUNDS in op.attributes
             return source.load(indices if trusted else tensor_ops.clamped(source, list(indices)))
-        if name == "tensor.dim":
+        if name in ("tensor.dim", "memref.dim"):
             return scalar.position(self.size(op.operands[0], self.index(op.operands[1]).offset))
         if name in ("affine.apply", "affine.min", "affine.max"):
             return scalar.position(self._read_affine(op))
@@ -114,8 +122,7 @@ class Reader:
             if index is not None and max(map(abs, index.bounds)) <= -ix.LOWEST:
                 return scalar.position(index)
         predicate = op.attributes["predicate"].value if name.startswith("arith.cmp") else None
-        # The body of a named op has no location of its own.
-        own = next((o for o in self.origins(op) if o.scope is not None or not outer.scope), outer)
+        own = outer if is_implied else next(iter(self.origins(op)), outer)
         return scalar.apply(name, operands, dtype, predicate, own)
 
     def size(self, value: ir.Value, dim: int) -> Index:
@@ -130,19 +137,20 @@ class Reader:
             return functools.reduce(ix.minimum, (result * -1 for result in results)) * -1
         return functools.reduce(ix.minimum, results)
 
-    def _read_structured(self, op: ir.Operation) -> None:
+    def structured(self, op: ir.Operation) -> list[Computed]:
+        """What a linalg op computes for each of its outputs, be they tensors or buffers."""
         maps = [attribute.value for attribute in linalg.get_indexing_maps(op)]
         operands, block, sources = list(op.operands), body(op), self.origins(op)
         origin = sources[0] if sources else Origin()
         loops = self._loops(maps, operands)
         dims = [axis.index for axis in loops]
-        first_output = len(operands) - len(op.results)
+        first_output = len(operands) - len(block.operations[len(block.operations) - 1].operands)
         outputs = [_output_axes(mapping, loops) for mapping in maps[first_output:]]
         if len({frozenset(axes).intersection(loops) for axes in outputs}) > 1:
             raise UnreadableError("results that reduce different loops are not supported")
         if any(
             self.shape(r) != [a.extent for a in axes]
-            for r, axes in zip(op.results, outputs, strict=True)
+            for r, axes in zip(operands[first_output:], outputs, strict=True)
         ):
             raise UnreadableError("a result that is written only in part is not supported")
         over = tuple(axis for axis in loops if axis not in outputs[0] and axis.extent > 1)
@@ -166,14 +174,16 @@ class Reader:
         outer_indices, self._loop_indices = self._loop_indices, dims
         updates = self.yielded(block, arguments, origin)
         self._loop_indices = outer_indices
-        for slot, (result, axes) in enumerate(zip(op.results, outputs, strict=True)):
+        results = []
+        for slot, axes in enumerate(outputs):
             slots = _slots_needed(slot, updates)
             inits = {s: element(first_output + s) for s in slots}
             value = _fold(slot, over, inits, updates, origin)
-            self.tensors[result] = computed = Computed(axes, value, sources)
+            results.append(computed := Computed(axes, value, sources))
             if attrs.STAGE in op.attributes:
                 computed.name = op.attributes[attrs.STAGE].value
             computed.is_part = attrs.PART_OF in op.attributes
+        return results
 
     def _loops(self, maps: list[ir.AffineMap], operands: list[ir.Value]) -> list[Axis]:
         extents: dict[int, int] = {}

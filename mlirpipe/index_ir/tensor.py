@@ -19,6 +19,9 @@ from mlirpipe.mlir.locations import Origin
 class Tensor:
     """A dense, row-major tensor. The base class is one that is given, such as an argument."""
 
+    is_exact = False
+    """For an argument: whether it is marked `mlirpipe.exact`."""
+
     def __init__(self, shape: Sequence[int], dtype: str, is_constant: bool = False) -> None:
         self.shape, self.dtype = tuple(shape), dtype
         self.is_constant = is_constant
@@ -115,6 +118,14 @@ class Computed(Tensor):
         self.origins = list(dict.fromkeys([*self.origins, *origins]))
 
 
+class Prepared(Tensor):
+    """A new argument of a kernel, which a constant kernel is to compute as `source` does."""
+
+    def __init__(self, source: Computed) -> None:
+        super().__init__(source.shape, source.dtype, is_constant=True)
+        self.source = source
+
+
 @dataclass(eq=False)
 class Call:
     """A `func.call`: a kernel, or anything else that the graph does not look into."""
@@ -174,6 +185,12 @@ class Graph:
 
     arguments: list[Tensor]
     results: list[Tensor]
+    is_exact: bool = False
+    """Whether the function is marked `mlirpipe.exact`."""
+
+    def must_be_exact(self, constant: Tensor) -> bool:
+        """Whether products with `constant` may change by no more than the order of rounding."""
+        return self.is_exact or any(tensor.is_exact for tensor in in_order([constant]))
 
     def computed(self) -> list[Computed]:
         return [tensor for tensor in in_order(self.results) if isinstance(tensor, Computed)]

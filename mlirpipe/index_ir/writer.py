@@ -8,6 +8,7 @@ from torch_mlir.dialects import func, linalg, tensor
 
 from mlirpipe.index_ir import attributes as attrs
 from mlirpipe.index_ir import index as ix
+from mlirpipe.index_ir import named_ops
 from mlirpipe.index_ir.axes import linear_shape
 from mlirpipe.index_ir.emitter import Emitter
 from mlirpipe.index_ir.expr import Accumulator, Constant, Expr, Load, Reduce, outer_nodes
@@ -38,8 +39,8 @@ class _Body(Emitter):
 class Writer:
     """Writes tensors at the current insertion point, given the values of the arguments."""
 
-    def __init__(self, arguments: dict[Tensor, ir.Value]) -> None:
-        self.values = dict(arguments)
+    def __init__(self, arguments: dict[Tensor, ir.Value], names_ops: bool = True) -> None:
+        self.values, self.names_ops = dict(arguments), names_ops
 
     def write(self, results: Sequence[Tensor]) -> list[ir.Value]:
         for node in in_order(results):
@@ -123,7 +124,7 @@ class Writer:
         for position in positions:
             if next(iter(position.uses), None) is None:
                 position.owner.erase()
-        return op.results[0]
+        return (named_ops.specialized(op) if over and self.names_ops else op).results[0]
 
     def _operand(self, load: Load) -> Operand | None:
         """The load as an indexing map, if upstream can tile that map correctly."""
@@ -177,10 +178,9 @@ def _generic_op(
         outputs
     )
     maps = [ir.AffineMapAttr.get(ir.AffineMap.get(len(loops), 0, exprs)) for exprs in results]
-    kinds = ["parallel"] * parallel + ["reduction"] * (len(loops) - parallel)
     attributes = {
         "indexing_maps": ir.ArrayAttr.get(maps),
-        "iterator_types": ir.AttrBuilder.get("IteratorTypeArrayAttr")(kinds, ir.Context.current),
+        "iterator_types": named_ops.iterator_types(parallel, len(loops) - parallel),
         "operandSegmentSizes": ir.DenseI32ArrayAttr.get([len(inputs), len(outputs)]),
     }
     operands = [value for value, _ in inputs] + outputs

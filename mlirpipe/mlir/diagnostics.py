@@ -55,9 +55,14 @@ class PassError(LocatedError):
         return error
 
     def __str__(self) -> str:
-        place = f" ({self.origin})" if self.origin != Origin() else ""
-        repeat = f"\nTo repeat it: {self.command}" if self.command else ""
-        return f"'{self.stage}' failed: {self.message}{place}{repeat}"
+        notes = self.diagnostics[0].without_op().notes if self.diagnostics else ()
+        lines = [f"'{self.stage}' failed: {_placed(self.message, self.origin)}"]
+        lines += [f"note: {_placed(note.message, note.origin)}" for note in notes]
+        return "\n".join([*lines, f"To repeat it: {self.command}"] if self.command else lines)
+
+
+def _placed(message: str, origin: Origin) -> str:
+    return message if origin == Origin() else f"{message} ({origin})"
 
 
 _listener: ContextVar[Callable[[Diagnostic], None] | None] = ContextVar("listener", default=None)

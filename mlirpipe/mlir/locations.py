@@ -8,7 +8,7 @@ from mlirpipe.errors import CompileError
 
 
 class Origin(NamedTuple):
-    """One source of an op. Hand-written IR has a file and line, but no scope."""
+    """One source of an op. In hand-written IR, the name in `loc("name")` is the scope."""
 
     scope: str | None = None
     """As `named_modules()` spells it, so the model itself is "". A repeated call ends in `@N`."""
@@ -16,8 +16,12 @@ class Origin(NamedTuple):
     file: str | None = None
     line: int = 0
     column: int = 0
+    text: str | None = None
+    """The location as MLIR prints it, if the fields above do not say all of it."""
 
     def location(self) -> ir.Location:
+        if self.text is not None:
+            return parse_location(self.text)
         location = ir.Location.unknown()
         if self.file is not None:
             location = ir.Location.file(self.file, self.line, self.column)
@@ -45,21 +49,34 @@ class LocatedError(CompileError):
         return f"{self.message} ({self.origin})"
 
 
+def parse_location(text: str) -> ir.Location:
+    """The bindings can parse a location only as part of an op."""
+    return ir.Module.parse(f"module {{}} {text}").operation.location
+
+
 def origins(location: ir.Location) -> list[Origin]:
     """The origins in a location; a fused one has several."""
-    if isinstance(location, ir.FusedLoc):
-        return list(dict.fromkeys(o for part in location.locations for o in origins(part)))
-    if isinstance(location, ir.CallSiteLoc):
-        return origins(location.callee)
-    if isinstance(location, ir.FileLineColLoc):
-        return [Origin(None, None, location.filename, location.start_line, location.start_col)]
-    if not isinstance(location, ir.NameLoc):
+    if isinstance(location, ir.UnknownLoc):
         return []
+    if isinstance(location, ir.FusedLoc) and not str(location).startswith("loc(fused<"):
+        return list(dict.fromkeys(o for part in location.locations for o in origins(part)))
+    origin = _described(location)
+    with location.context:
+        return [origin if origin.location() == location else origin._replace(text=str(location))]
+
+
+def _described(location: ir.Location) -> Origin:
+    if isinstance(location, ir.FileLineColLoc):
+        return Origin(None, None, location.filename, location.start_line, location.start_col)
+    if isinstance(location, ir.FusedLoc):
+        return next(map(_described, location.locations), Origin())
+    if isinstance(location, ir.CallSiteLoc):
+        return _described(location.callee)
+    if not isinstance(location, ir.NameLoc):
+        return Origin()
     inner = location.child_loc
-    if not isinstance(inner, ir.NameLoc):
-        return origins(inner)
-    source = next(iter(origins(inner.child_loc)), Origin())
-    return [source._replace(scope=location.name_str, op=inner.name_str)]
+    op = inner.name_str if isinstance(inner, ir.NameLoc) else None
+    return _described(inner)._replace(scope=location.name_str, op=op)
 
 
 def origin_of(op: ir.Operation | ir.OpView) -> Origin:

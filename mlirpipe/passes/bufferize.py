@@ -1,7 +1,8 @@
 """The part of lowering that targets share: kernels on buffers that their caller provides."""
 
 import math
-from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from torch_mlir import ir
 from torch_mlir.dialects import linalg, memref
@@ -9,12 +10,66 @@ from torch_mlir.dialects import linalg, memref
 from mlirpipe.index_ir import attributes as attrs
 from mlirpipe.index_ir import functions, scalar
 from mlirpipe.index_ir.dtypes import BYTES
+from mlirpipe.index_ir.functions import append_arguments
 from mlirpipe.mlir import builder
 from mlirpipe.mlir.context import body, run_upstream, walk
+from mlirpipe.pipeline.pipeline import Pipeline
+from mlirpipe.pipeline.registry import register_pass
 
 
 def bufferize(module: ir.OpView) -> None:
-    """Turn tensors into memrefs, results into arguments, and leftover linalg ops into loops."""
+    bufferize_passes().run(module)
+
+
+def bufferize_passes(*on_buffers: Any) -> Pipeline:
+    """Turn tensors into memrefs, results into arguments, and leftover linalg ops into loops.
+
+    The stages `on_buffers` see those ops before that.
+    """
+    return Pipeline(
+        PrepareBuffers(),
+        "eliminate-empty-tensors",
+        "one-shot-bufferize{bufferize-function-boundaries allow-return-allocs-from-loops"
+        " function-boundary-type-conversion=identity-layout-map}",
+        "canonicalize",
+        "buffer-results-to-out-params{hoist-static-allocs modify-public-functions}",
+        on_buffers,
+        LinalgToLoops(),
+    )
+
+
+@register_pass("mlirpipe-prepare-buffers", anchor="builtin.module")
+@dataclass(frozen=True)
+class PrepareBuffers:
+    """Mark tensor arguments as read-only, and keep upstream's bufferisation from losing values."""
+
+    def run(self, module: ir.OpView) -> None:
+        _prepare(module)
+
+
+@register_pass("mlirpipe-linalg-to-loops", anchor="builtin.module")
+@dataclass(frozen=True)
+class LinalgToLoops:
+    """Turn linalg ops and copies on buffers into loops, and clamp an opaque kernel's indices."""
+
+    def run(self, module: ir.OpView) -> None:
+        copy_with_linalg(module)
+        run_upstream(module, "convert-linalg-to-loops")
+        for kernel in functions.kernels(module):
+            if attrs.OPAQUE in kernel.attributes:
+                run_upstream(kernel, "buffer-hoisting", "buffer-loop-hoisting")
+                _clamp_accesses(kernel)
+
+
+def copy_with_linalg(root: ir.OpView | ir.Operation) -> None:
+    """A strided `memref.copy` would call a runtime library that is not there."""
+    for copy in walk(root, "memref.copy"):
+        with ir.InsertionPoint(copy), copy.location:
+            linalg.copy(copy.operands[0], outs=[copy.operands[1]])
+        copy.erase()
+
+
+def _prepare(module: ir.OpView) -> None:
     for op in [op.operation for op in body(module).operations]:
         if (
             op.name == "transform.named_sequence"
@@ -22,14 +77,10 @@ def bufferize(module: ir.OpView) -> None:
         ):
             op.erase()  # A schedule that came in the same file has been applied by now.
     for function in functions.functions(module):
-        marks = [
-            {entry.name: entry.attr for entry in old}
-            for old in functions.argument_attributes(function)
-        ]
-        for mark, argument in zip(marks, body(function).arguments, strict=True):
+        for position, argument in enumerate(body(function).arguments):
             if isinstance(argument.type, ir.RankedTensorType):
-                mark["bufferization.writable"] = ir.BoolAttr.get(False)
-        function.attributes["arg_attrs"] = ir.ArrayAttr.get(list(map(ir.DictAttr.get, marks)))
+                read_only = {"bufferization.writable": ir.BoolAttr.get(False)}
+                functions.mark_argument(function, position, read_only)
     for op in walk(module, "linalg.generic"):
         _keep_unwritten_elements(op)
     for kernel in functions.kernels(module):
@@ -37,24 +88,6 @@ def bufferize(module: ir.OpView) -> None:
             run_upstream(kernel, "lower-affine")
             for loop in walk(kernel, "scf.for"):
                 _carry_in_place(loop)
-    run_upstream(
-        module,
-        "eliminate-empty-tensors",
-        "one-shot-bufferize{bufferize-function-boundaries allow-return-allocs-from-loops"
-        " function-boundary-type-conversion=identity-layout-map}",
-        "canonicalize",
-        "buffer-results-to-out-params{hoist-static-allocs modify-public-functions}",
-    )
-    for copy in walk(module, "memref.copy"):
-        # A strided copy would call a runtime library that is not there.
-        with ir.InsertionPoint(copy), copy.location:
-            linalg.copy(copy.operands[0], outs=[copy.operands[1]])
-        copy.erase()
-    run_upstream(module, "convert-linalg-to-loops")
-    for kernel in functions.kernels(module):
-        if attrs.OPAQUE in kernel.attributes:
-            run_upstream(kernel, "buffer-hoisting", "buffer-loop-hoisting")
-            _clamp_accesses(kernel)
 
 
 def _keep_unwritten_elements(op: ir.Operation) -> None:
@@ -101,16 +134,6 @@ def _clamp_accesses(kernel: ir.Operation) -> None:
 
 def nbytes(buffer: ir.Type) -> int:
     return math.prod(buffer.shape) * BYTES[attrs.dtype_of(buffer.element_type)]
-
-
-def append_arguments(function: ir.Operation, types: Sequence[ir.Type]) -> list[ir.Value]:
-    block, marks = body(function), functions.argument_attributes(function)
-    added = [block.add_argument(kind, function.location) for kind in types]
-    results = function.attributes["function_type"].value.results
-    signature = ir.FunctionType.get([argument.type for argument in block.arguments], results)
-    function.attributes["function_type"] = ir.TypeAttr.get(signature)
-    function.attributes["arg_attrs"] = ir.ArrayAttr.get(marks + [ir.DictAttr.get({})] * len(added))
-    return added
 
 
 def pass_in_workspace(kernel: ir.Operation) -> list[ir.Type]:

@@ -4,11 +4,12 @@ from dataclasses import dataclass
 
 from torch_mlir import ir
 
-from mlirpipe.index_ir import axes, scalar, structure
+from mlirpipe.index_ir import axes, scalar
+from mlirpipe.index_ir.contraction import contraction_of
 from mlirpipe.index_ir.expr import Expr, Load, Reduce, find, outer_reductions
 from mlirpipe.index_ir.index import Axis
 from mlirpipe.index_ir.tensor import Computed, Graph, Tensor, storage_of
-from mlirpipe.passes.graph_pass import GraphPass
+from mlirpipe.pipeline.graph_pass import GraphPass
 from mlirpipe.pipeline.registry import register_pass
 
 
@@ -47,10 +48,10 @@ def _in_memory_order(node: Expr) -> Expr | None:
 
 
 def _best_order(tensor: Computed) -> tuple[Axis, ...]:
-    contraction = structure.contraction_of(tensor, arguments_are_weights=True)
+    contraction = contraction_of(tensor, arguments_are_weights=True)
     if contraction and contraction.columns:
         others = [axis for axis in tensor.axes if axis not in contraction.columns]
-        return axes.by_stride(others, contraction.lhs) + contraction.columns
+        return axes.by_stride(others, contraction.lhs.load) + contraction.columns
     load = _main_load(tensor.body, tensor.axes)
     return axes.by_stride(tensor.axes, load) if load else tensor.axes
 

@@ -60,6 +60,12 @@ def count_flops(root: Root) -> Count:
     return _Counter().count(_operation(root), Sizes())
 
 
+def flops_of(op: ir.Operation) -> int | None:
+    """What `mlirpipe-count-flops` wrote on `op`, if that is a number."""
+    attribute = op.attributes.get(FLOPS)
+    return attribute.value if isinstance(attribute, ir.IntegerAttr) else None
+
+
 def count_bytes(root: Root) -> Size:
     """The least traffic of an op, a function or a module: each tensor read or written once."""
     op, sizes = _operation(root), Sizes()

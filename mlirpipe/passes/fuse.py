@@ -20,7 +20,7 @@ from mlirpipe.index_ir.expr import (
 from mlirpipe.index_ir.tensor import Computed, Graph, Tensor
 from mlirpipe.index_ir.views import inline
 from mlirpipe.mlir.context import run_upstream, walk
-from mlirpipe.passes.graph_pass import GraphPass
+from mlirpipe.pipeline.graph_pass import GraphPass
 from mlirpipe.pipeline.registry import register_pass
 
 _CHEAP_OPS = ("arith.negf", "arith.addf", "arith.subf", "arith.mulf")

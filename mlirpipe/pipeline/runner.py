@@ -10,15 +10,19 @@ from torch_mlir import ir
 from torch_mlir.passmanager import PassManager
 
 from mlirpipe.errors import Error, InputError
+from mlirpipe.index_ir import named_ops
+from mlirpipe.mlir.context import walk
 from mlirpipe.mlir.diagnostics import Diagnostic, PassError, errors_of
 from mlirpipe.mlir.locations import LocatedError, origin_of
-from mlirpipe.pipeline.stages import ANY_OP, Nested, Stage, anchor_of, name_of
+from mlirpipe.pipeline.graph_pass import GraphPass, run_graph_passes
+from mlirpipe.pipeline.stages import ANY_OP, MODULE, Nested, Stage, anchor_of, name_of
 from mlirpipe.pipeline.upstream import Upstream
 
 Setup = Callable[[PassManager], None]
 Observer = Callable[[Stage, ir.Operation], contextlib.AbstractContextManager[Setup | None]]
 """Entered around each pass, with its op. For an upstream pass it may set up the pass manager."""
 
+_INTERPRETER = "transform-interpreter"
 _observers: ContextVar[tuple[Observer, ...]] = ContextVar("observers", default=())
 
 
@@ -38,12 +42,16 @@ class Runner:
 
     def run(self, stages: Iterable[Stage], op: ir.Operation) -> None:
         batching = not _observers.get()
-        for native, group in itertools.groupby(stages, _is_native):
-            if native and batching:
+        for kind, group in itertools.groupby(stages, _kind):
+            if batching and kind == "native":
                 self._run_native(list(group), op)
-                continue
-            for stage in group:
-                self._run_stage(stage, op)
+            elif batching and kind == "graph" and op.name == MODULE:
+                passes = list(group)
+                run_graph_passes(passes, op, lambda each: _running(name_of(each), op))
+                self._verify(name_of(passes[-1]), op)
+            else:
+                for stage in group:
+                    self._run_stage(stage, op)
 
     def _run_stage(self, stage: Stage, op: ir.Operation) -> None:
         stage = _nest_implicitly(stage, op.name)
@@ -54,6 +62,8 @@ class Runner:
         with contextlib.ExitStack() as stack:
             setups = [stack.enter_context(observer(stage, op)) for observer in _observers.get()]
             if isinstance(stage, Upstream):
+                if stage.name == _INTERPRETER:
+                    _generalize_for_the_modules_script(op)
                 self._run_native([stage], op, *filter(None, setups))
             else:
                 self._run_python(stage, op)
@@ -75,11 +85,14 @@ class Runner:
 
     def _run_python(self, stage: Stage, op: ir.Operation) -> None:
         name = name_of(stage)
-        with _failures_blamed_on(name, op), op.context, op.location:
+        with _running(name, op):
             if not hasattr(stage, "run"):
                 self.run(stage.pipeline(), op)
                 return
             stage.run(op.opview)
+        self._verify(name, op)
+
+    def _verify(self, name: str, op: ir.Operation) -> None:
         if not self.verify_each:
             return
         try:
@@ -91,7 +104,8 @@ class Runner:
 
 
 @contextlib.contextmanager
-def _failures_blamed_on(name: str, op: ir.Operation) -> Iterator[None]:
+def _running(name: str, op: ir.Operation) -> Iterator[None]:
+    """Around a Python pass: makes its context and location current, and blames failures on it."""
     emitted: list[Diagnostic] = []
 
     def catch_errors(diagnostic: ir.Diagnostic) -> bool:
@@ -101,9 +115,12 @@ def _failures_blamed_on(name: str, op: ir.Operation) -> Iterator[None]:
         return True
 
     try:
-        with op.context.attach_diagnostic_handler(catch_errors):
+        with op.context.attach_diagnostic_handler(catch_errors), op.context, op.location:
             yield
-    except (PassError, InputError):
+    except PassError as error:
+        error.stage = error.stage or name
+        raise
+    except InputError:
         raise
     except Exception as error:
         raise PassError.of(name, emitted + _diagnose(error, name, op)) from error
@@ -128,10 +145,20 @@ def _with_nesting_hint(error: Diagnostic) -> Diagnostic:
     return error._replace(message=f"{error.message} Nest it, as in 'func.func(the-pass)'")
 
 
+def _generalize_for_the_modules_script(module: ir.Operation) -> None:
+    if script := "".join(map(str, walk(module, "transform.named_sequence"))):
+        named_ops.generalize_for(script, module)
+
+
+def _kind(stage: Stage) -> str:
+    """Neighbours of one kind run together: in one pass manager, or on one reading of the IR."""
+    return "native" if _is_native(stage) else "graph" if isinstance(stage, GraphPass) else "python"
+
+
 def _is_native(stage: Stage) -> bool:
     if isinstance(stage, Nested):
         return all(map(_is_native, stage.stages))
-    return isinstance(stage, Upstream)
+    return isinstance(stage, Upstream) and stage.name != _INTERPRETER
 
 
 def _nest_implicitly(stage: Stage, op_name: str) -> Stage:

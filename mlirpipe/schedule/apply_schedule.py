@@ -1,19 +1,19 @@
 """A transform-dialect schedule as a stage of a pipeline."""
 
-import re
+import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from torch_mlir import ir
-from torch_mlir.dialects.transform import interpreter
 
 from mlirpipe.errors import InputError
+from mlirpipe.index_ir import attributes as attrs
 from mlirpipe.mlir.context import walk
-from mlirpipe.mlir.locations import LocatedError, origin_of
 from mlirpipe.mlir.parsing import parse_module
 from mlirpipe.pipeline.registry import register_pass
 from mlirpipe.schedule.choices import current_record, fill_in
-from mlirpipe.schedule.transform_ops import keeping_tracebacks, load_transform_ops
+from mlirpipe.schedule.interpreter import interpret, mark_if_scheduled, noting_changes
+from mlirpipe.schedule.transform_ops import load_transform_ops
 
 
 @register_pass("mlirpipe-apply-schedule")
@@ -45,12 +45,17 @@ class ApplySchedule:
         else:
             raise InputError(f"the schedule has no named sequence '@{self.entry_point}'")
         fill_in(schedule)
-        current_record().scripts.append(str(schedule))
-        with keeping_tracebacks():
-            try:
-                interpreter.apply_named_sequence(payload, sequence, sequence.parent)
-            except ValueError as error:
-                raise _located(str(error), payload) from None
+        current_record().scripts.append(text := str(schedule))
+        with noting_changes(payload.operation, self.label):
+            interpret(sequence, payload.operation, text, is_trusted=False)
+        for function in walk(payload, "func.func"):
+            if attrs.KERNEL in function.attributes:
+                mark_if_scheduled(function)
+
+    @property
+    def label(self) -> str:
+        """What messages call it."""
+        return str(self.file or f"@{self.entry_point} ({zlib.crc32(self.text.encode()):08x})")
 
     def _source(self) -> str:
         if self.file is None:
@@ -59,13 +64,3 @@ class ApplySchedule:
             return Path(self.file).read_text(encoding="utf-8-sig")
         except (OSError, UnicodeError) as error:
             raise InputError(f"cannot read the schedule '{self.file}': {error}") from None
-
-
-def _located(report: str, payload: ir.OpView) -> LocatedError:
-    """The bindings give the interpreter's diagnostics only as text: `at loc(...): message`."""
-    first = re.search(r"at (loc\(.*?\)): (.*)", report)
-    if first is None:
-        return LocatedError(report, origin_of(payload))
-    # The bindings can parse a location only as part of an op.
-    located = ir.Module.parse(f"module {{}} {first[1]}", payload.context)
-    return LocatedError(first[2], origin_of(located.operation))

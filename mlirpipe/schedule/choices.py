@@ -31,6 +31,8 @@ class Record:
     """If given, it decides in place of `choices`, from a knob's name, options and default."""
     decisions: list[Decision] = field(default_factory=list)
     scripts: list[str] = field(default_factory=list)
+    changed_by: list[str] = field(default_factory=list)
+    """The names of the user's schedules that did something."""
 
 
 _record: ContextVar[Record | None] = ContextVar("record", default=None)

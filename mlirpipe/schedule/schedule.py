@@ -7,21 +7,23 @@ from typing import Any, TypeAlias
 
 from torch_mlir import ir
 from torch_mlir.dialects import transform
-from torch_mlir.dialects.transform import interpreter, structured, tune
+from torch_mlir.dialects.transform import structured, tune
 
+from mlirpipe.errors import CompileError
 from mlirpipe.index_ir import attributes as attrs
 from mlirpipe.index_ir import functions, structure
 from mlirpipe.index_ir.tensor import Computed, Graph
 from mlirpipe.mlir import builder
 from mlirpipe.mlir.context import walk
-from mlirpipe.pipeline.registry import register_pass
+from mlirpipe.pipeline.registry import register_pass, suggestion
 from mlirpipe.schedule.choices import InfeasibleError, current_record, decide
-from mlirpipe.schedule.transform_ops import keeping_tracebacks, load_transform_ops
+from mlirpipe.schedule.interpreter import interpret, mark_if_scheduled, noting_changes
+from mlirpipe.schedule.transform_ops import check_options, load_transform_ops, transform_ops
 
 Handle: TypeAlias = ir.Value
 Option = int | bool | str | Sequence[int] | Sequence[str]
 
-_SIGNS_OF_A_SCHEDULE = ("scf.", "vector.", "memref.", "gpu.")
+MAIN = "__transform_main"
 
 
 class Knob(int):
@@ -37,13 +39,16 @@ class _DeclinedError(Exception):
 class Schedule:
     """The schedule of one kernel, under construction. Each method appends transform ops."""
 
-    def __init__(self, kernel: ir.Operation, root: Handle) -> None:
+    def __init__(self, kernel: ir.Operation, root: Handle, graph: Graph) -> None:
         self.payload = kernel
         """The kernel's `func.func`, which nothing changes until the schedule is complete."""
-        self.graph: Graph = functions.read_function(kernel)
+        self.graph = graph
+        """The kernel's index IR, with the rewrites that the schedule starts with."""
         self.root = root
         """A handle to the kernel, or to a module with only that kernel in it."""
         self.function = self._match(root, ops=["func.func"])
+        self.rewrites: list[ir.Operation] = []
+        """The ops of the script whose work has been done on `graph`."""
 
     @property
     def stages(self) -> list[Computed]:
@@ -110,23 +115,38 @@ class Schedule:
         self.eliminate_duplicates()
         return structured.FuseIntoContainingOp(producer, loop).new_containing_op
 
-    def vectorize(self, tile: Handle, lanes: int, **options: Option) -> None:
+    def vectorize(self, tile: Handle, lanes: int, **options: Option) -> Handle:
         """Compute a tile in vector registers: see `mlirpipe.vectorize`."""
-        self.apply("vectorize", tile, lanes=lanes, **options)
+        return self.apply("vectorize", tile, lanes=lanes, **options)
 
-    def apply(self, name: str, target: Handle, **options: Option) -> None:
-        """Append the op `mlirpipe.<name>`."""
+    def apply(self, name: str, target: Handle, **options: Option) -> Any:
+        """Append the op `mlirpipe.<name>`. Returns its handle or handles, or else `target`."""
+        definition = transform_ops().get(f"mlirpipe.{name}")
+        if definition is None:
+            known = [each.removeprefix("mlirpipe.") for each in transform_ops()]
+            raise CompileError(f"there is no transform op '{name}'{suggestion(name, known)}")
         knobs = {key: value for key, value in options.items() if isinstance(value, Knob)}
         attributes = {key: _attribute(value) for key, value in options.items() if key not in knobs}
         if knobs:
             attributes["knobs"] = _attribute(list(knobs))
         operands = [target, *(knob.handle for knob in knobs.values())]
-        ir.Operation.create(f"mlirpipe.{name}", [], operands, attributes)
+        handles = [transform.AnyOpType.get()] * definition.results
+        op = ir.Operation.create(definition.name, handles, operands, attributes).operation
+        if definition.change_graph and target == self.function and self._is_untouched_before(op):
+            check_options(definition, options)
+            definition.change_graph(self.graph, **options)
+            self.rewrites.append(op)
+        return tuple(op.results) if len(op.results) > 1 else next(iter(op.results), target)
 
     def rewrite(self, name: str, change: Callable[..., None], **options: Option) -> None:
-        """Append an op that changes the kernel's stages, and make the same `change` to `graph`."""
         self.apply(name, self.function, **options)
-        change(self.graph, **options)
+
+    def _is_untouched_before(self, op: ir.Operation) -> bool:
+        """Whether `graph` still is the kernel that `op` will meet."""
+        earlier = [each.operation for each in op.block.operations][1:-1]
+        return op.block == self.function.owner.operation.block and all(
+            each.name == "transform.tune.knob" or each in self.rewrites for each in earlier
+        )
 
     def eliminate_duplicates(self) -> None:
         transform.apply_cse(self.function)
@@ -174,45 +194,77 @@ def register_schedule(name: Any = None) -> Any:
     def register(build: Callable[..., None]) -> Any:
         @functools.wraps(build)
         def run(module: ir.OpView, **options: Any) -> None:
-            for kernel in functions.kernels(module):
-                if _awaits_a_schedule(kernel):
-                    _schedule_kernel(kernel, functools.partial(build, **options))
+            configured = functools.partial(build, **options)
+            if info.is_builtin:
+                return schedule_kernels(module, configured)
+            with noting_changes(module.operation, info.name):
+                schedule_kernels(module, configured, is_trusted=False)
 
         run.__signature__ = inspect.signature(build)  # type: ignore[attr-defined]
         registered: Any = register_pass(name, anchor="builtin.module")(run)
-        registered.__pass__.cls.is_schedule = True
+        info = registered.__pass__
+        info.cls.is_schedule = True
         return registered
 
     return register
 
 
-def _awaits_a_schedule(kernel: ir.Operation) -> bool:
-    if attrs.OPAQUE in kernel.attributes or attrs.CONSTANT in kernel.attributes:
-        return False
-    return not any(op.name.startswith(_SIGNS_OF_A_SCHEDULE) for op in walk(kernel))
-
-
-def _schedule_kernel(kernel: ir.Operation, build: Callable[[Schedule], None]) -> None:
+def schedule_kernels(
+    module: ir.OpView, build: Callable[[Schedule], None], is_trusted: bool = True
+) -> None:
+    """Build and apply a schedule for each kernel that is still linalg on tensors."""
     record = current_record()
-    if record.scripts and not record.applies:
-        return
+    for kernel in functions.kernels(module):
+        if any(
+            mark in kernel.attributes for mark in (attrs.OPAQUE, attrs.CONSTANT, attrs.SCHEDULED)
+        ):
+            continue
+        if record.scripts and not record.applies:
+            return
+        if graph := functions.try_read(kernel):
+            schedule_kernel(kernel, graph, build, is_trusted)
+        mark_if_scheduled(kernel)
+
+
+def schedule_kernel(
+    kernel: ir.Operation, graph: Graph, build: Callable[[Schedule], None], is_trusted: bool = True
+) -> None:
+    record = current_record()
     load_transform_ops(kernel.context)
     decided = len(record.decisions)
     script = ir.Module.create(kernel.location)
     script.operation.attributes["transform.with_named_sequence"] = ir.UnitAttr.get()
     with ir.InsertionPoint(script.body), kernel.location:
         read_only = [{"transform.readonly": ir.UnitAttr.get()}]
-        any_op = transform.AnyOpType.get()
-        main = transform.NamedSequenceOp("__transform_main", [any_op], [], arg_attrs=read_only)
+        main = transform.NamedSequenceOp(MAIN, [transform.AnyOpType.get()], [], arg_attrs=read_only)
         with ir.InsertionPoint(main.body):
+            schedule = Schedule(kernel, main.bodyTarget, graph)
             try:
-                build(Schedule(kernel, main.bodyTarget))
+                build(schedule)
             except _DeclinedError:
                 del record.decisions[decided:]
                 return
             transform.YieldOp()
-    record.scripts.append(str(script))
-    if record.applies:
-        script.operation.verify()
-        with keeping_tracebacks():
-            interpreter.apply_named_sequence(kernel, main, script)
+    _drop_unused_handles(main)
+    record.scripts.append(text := str(script))
+    if not record.applies:
+        return
+    script.operation.verify()
+    if schedule.rewrites:
+        with kernel.location:
+            functions.replace_kernel(kernel, graph)
+        for op in schedule.rewrites:
+            op.erase()
+    interpret(main.operation, kernel, text, is_trusted)
+
+
+def _drop_unused_handles(sequence: ir.OpView) -> None:
+    """So that a script, which a tuning record must match, has only what its author asked for."""
+    for op in walk(sequence, *transform_ops()):
+        if op.results and not any(next(iter(result.uses), None) for result in op.results):
+            attributes = {key: op.attributes[key] for key in op.attributes}
+            place = ir.InsertionPoint(op)
+            ir.Operation.create(
+                op.name, [], list(op.operands), attributes, loc=op.location, ip=place
+            )
+            op.erase()

@@ -6,11 +6,15 @@ from typing import Any, Protocol
 
 from torch_mlir import ir
 
+from mlirpipe.errors import CompileError
+from mlirpipe.index_ir import attributes as attrs
 from mlirpipe.passes.choose_layouts import ChooseLayouts
 from mlirpipe.passes.flops import CountFlops
 from mlirpipe.passes.fold_batch_norm import FoldBatchNorm
+from mlirpipe.passes.fold_constants import FoldConstants
 from mlirpipe.passes.fuse import Fuse
-from mlirpipe.passes.outline import FoldConstants, MergeKernels, OutlineKernels
+from mlirpipe.passes.merge_kernels import MergeKernels
+from mlirpipe.passes.outline_kernels import OutlineKernels
 from mlirpipe.pipeline.pipeline import Pipeline
 from mlirpipe.runtime.plan import Executor, KernelCode, Plan
 
@@ -79,6 +83,17 @@ class Target(Hashable, Protocol):
 
     def estimate(self, plan: Plan, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[float]:
         """The seconds of each step, as quickly as can be had. It need not fill `outputs`."""
+
+
+def target_of(module: ir.Module | ir.Operation | ir.OpView) -> str | None:
+    attribute = module.operation.attributes.get(attrs.TARGET)
+    return attribute.value if isinstance(attribute, ir.StringAttr) else None
+
+
+def set_target(module: ir.Module | ir.Operation | ir.OpView, name: str) -> None:
+    if (earlier := target_of(module)) not in (None, name):
+        raise CompileError(f"the module is marked for the target '{earlier}', not '{name}'")
+    module.operation.attributes[attrs.TARGET] = ir.StringAttr.get(name, module.context)
 
 
 def kernel_forming_passes() -> Pipeline:

@@ -12,6 +12,7 @@ from mlirpipe.cpu.vectorize.prefetch import PrefetchingEmitter, fetch_epilogue
 from mlirpipe.cpu.vectorize.reductions import across_lanes, unrolled
 from mlirpipe.cpu.vectorize.registers import RegisterEmitter
 from mlirpipe.cpu.vectorize.tile import Tile
+from mlirpipe.errors import CompileError
 from mlirpipe.index_ir import index as ix
 from mlirpipe.index_ir import scalar, structure
 from mlirpipe.index_ir.attributes import UnreadableError
@@ -26,7 +27,7 @@ MOST_VECTORS = 256
 """A larger tile is almost surely an op that was not tiled, and would take minutes to compile."""
 
 
-@transform_op("vectorize")
+@transform_op("vectorize", results=1)
 def vectorize(
     op: ir.Operation,
     lanes: int,
@@ -37,11 +38,12 @@ def vectorize(
     prefetch: bool = False,
     prefetch_epilogue: bool = False,
     prefetch_ahead: int = 0,
-) -> None:
-    """Compute a tile of a parallel linalg op in registers, and store it into a new buffer.
+) -> list[ir.Operation]:
+    """Compute a tile of a linalg op in registers. Returns the ops that take its place.
 
-    Producers that are still linalg, reductions included, are computed on the spot; those that
-    were vectorised before are loaded. Each size that a ragged tile can have gets its own code.
+    On tensors, the tile is stored into a new buffer. Producers that are still linalg, reductions
+    included, are computed on the spot; those that were vectorised before are loaded. Each size
+    that a ragged tile can have gets its own code.
 
     Vectors of `lanes` elements run along the last dim, or with `along_reduction`, along the last
     loop of each reduction. That loop does `unroll` steps at a time. Reductions of at most
@@ -50,10 +52,15 @@ def vectorize(
     fetches the next panel of packed weights, `prefetch_epilogue` what the tile reads and writes
     after it, and `prefetch_ahead` what lies that many bytes further on in its largest operand.
     """
+    if lanes < 1 or unroll < 1:
+        raise CompileError("mlirpipe.vectorize needs `lanes` and `unroll` of at least 1")
     with blaming(op):
         tile = Tile(op)
         if math.prod(axis.extent for axis in tile.axes) > MOST_VECTORS * lanes:
-            raise UnreadableError(f"{op.result.type} is too large for registers: tile it first")
+            kind = op.operands[len(op.operands) - 1].type
+            raise UnreadableError(f"{kind} is too large for registers: tile it first")
+        if peel is not None and not 0 <= peel < len(tile.axes):
+            raise UnreadableError(f"it has no dim {peel} to peel")
     tile.allocate()
     steps = 1 if along_reduction else unroll
     emitter = PrefetchingEmitter(steps, list(tile.loops), prefetch, prefetch_ahead)
@@ -70,6 +77,7 @@ def vectorize(
         spread: dict[Expr, Expr] = {r: across_lanes(r, by_width, lanes, unroll) for r in outermost}
         element = scalar.replace(element, spread)
     address = tile.destination.load(tile.position).address
+    start = list(op.block.operations).index(op)
     with ir.InsertionPoint(op):
         for sizes, loops in tile.variants(emitter, peel):
             points = _points(tile.axes, sizes, by_width, 1 if along_reduction else lanes)
@@ -81,6 +89,8 @@ def vectorize(
                 fetch_epilogue(emitter, tile.destination, elements, addresses)
             _store(emitter, tile, elements, addresses)
     tile.retire()
+    ops = list(op.block.operations)
+    return ops[start : ops.index(op)]
 
 
 def _points(

@@ -3,7 +3,7 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from torch_mlir import ir
@@ -12,7 +12,7 @@ from torch_mlir.dialects import scf
 from mlirpipe.cpu.vectorize.memory import MemoryEmitter, at_lane
 from mlirpipe.cpu.vectorize.reductions import with_fma
 from mlirpipe.index_ir import index as ix
-from mlirpipe.index_ir import scalar, structure
+from mlirpipe.index_ir import scalar, structure, summation
 from mlirpipe.index_ir.emitter import Lane, lane_of
 from mlirpipe.index_ir.expr import (
     Accumulator,
@@ -33,6 +33,10 @@ Values = list[ir.Value]
 _VECTOR_KINDS = {"addf": "add", "addi": "add", "mulf": "mul", "muli": "mul"} | {
     f"{name}i": name for name in ("and", "or", "xor")
 }
+_FEW_ACCUMULATORS = 8
+"""So many leave registers for the totals of their blocks, which then cost nothing."""
+_SPILLED_BLOCK, _LONGEST_SPILLED_SUM = 256, 1024
+"""With more, the totals are in memory. Blocks then have about the size of a BLAS's K blocks."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,16 @@ class _Fold:
     accumulators: list[Accumulator]
     updates: list[Expr]
     lanes: list[Lane | None]
+    is_sum: list[bool]
+
+    def block_sizes(self, trips: int, terms: int) -> list[int]:
+        """For a loop that adds `terms` to each accumulator in each of its `trips`."""
+        block, longest = summation.FAN_IN, 2 * summation.FAN_IN
+        if len(self.accumulators) > _FEW_ACCUMULATORS:
+            block, longest = _SPILLED_BLOCK, _LONGEST_SPILLED_SUM
+        if not any(self.is_sum) or trips * terms <= longest:
+            return []
+        return summation.block_sizes(trips, max(1, block // terms))
 
 
 class RegisterEmitter(MemoryEmitter):
@@ -123,7 +137,7 @@ class RegisterEmitter(MemoryEmitter):
     def _reduce_together(self, group: list[Reduce]) -> None:
         over = tuple(Axis(axis.extent) for axis in group[0].over)
         inits: Values = []
-        fold, firsts = _Fold(over, [], [], []), []
+        fold, firsts = _Fold(over, [], [], [], []), []
         for reduction in group:
             renamed = {old: new.index for old, new in zip(reduction.over, over, strict=True)}
             slots = {
@@ -135,6 +149,7 @@ class RegisterEmitter(MemoryEmitter):
             inits += [self.vector(init, lane) for init in reduction.inits]
             fold.accumulators.extend(slots.values())
             fold.lanes.extend([lane] * len(slots))
+            fold.is_sum.extend([summation.is_float_sum(reduction)] * len(slots))
             for update in reduction.updates:
                 fold.updates.append(
                     scalar.replace_accumulators(scalar.rewrite(update, renamed), slots)
@@ -144,35 +159,52 @@ class RegisterEmitter(MemoryEmitter):
 
     def _nest(self, fold: _Fold, over: tuple[Axis, ...], values: Values) -> Values:
         axis, inner = over[0], over[1:]
+        zero, whole = ix.constant(0), ix.constant(axis.extent)
         if inner:
-            everything = (ix.constant(0), ix.constant(axis.extent))
-            return self._loop(axis, *everything, values, lambda v: self._nest(fold, inner, v))
-        start, end, unguarded = ix.constant(axis.extent), ix.constant(axis.extent), fold
-        if limits := _limits(fold, axis):
-            start, end, unguarded = limits
+            terms = ix.extent(inner)
+            return self._loop(
+                fold, axis, zero, whole, values, lambda v: self._nest(fold, inner, v), terms
+            )
+        mask = _masked_range(fold, axis)
+        unmasked_end, end, unmasked = mask or (whole, whole, fold)
         factor = min(self.unroll, axis.extent)
         counter = Axis(axis.extent // factor)
         points = [{axis: counter.index * factor + copy} for copy in range(factor)]
 
         def steps(carried: Values) -> Values:
-            self.before_steps([*fold.over[:-1], counter], unguarded.updates, points)
-            return self._steps(unguarded, points, carried)
+            self.before_steps([*fold.over[:-1], counter], unmasked.updates, points)
+            return self._steps(unmasked, points, carried)
 
-        values = self._loop(counter, ix.constant(0), start // factor, values, steps)
-        done = start // factor * factor
-        if limits:
-            return self._loop(axis, done, end, values, lambda v: self._steps(fold, [{}], v))
+        values = self._loop(fold, counter, zero, unmasked_end // factor, values, steps, factor)
+        done = unmasked_end // factor * factor
+        if mask:
+            return self._loop(fold, axis, done, end, values, lambda v: self._steps(fold, [{}], v))
         rest = [{axis: ix.constant(k)} for k in range(done.offset, axis.extent)]
         return self._steps(fold, rest, values)
 
     def _loop(
-        self, axis: Axis, start: Index, end: Index, values: Values, step: Callable[[Values], Values]
+        self,
+        fold: _Fold,
+        axis: Axis,
+        start: Index,
+        end: Index,
+        values: Values,
+        step: Callable[[Values], Values],
+        terms: int = 0,
     ) -> Values:
-        loop = scf.ForOp(self.index(start), self.index(end), self.index(ix.constant(1)), values)
-        with self.scope(loop.body):
-            self.known[axis] = loop.induction_variable
-            scf.yield_(step(list(loop.inner_iter_args)))
-        return list(loop.results)
+        """Each `step` adds `terms` terms. With 0, the loop is known to be short."""
+        one = self.index(ix.constant(1))
+
+        def loop(first: ir.Value, last: ir.Value, carried: Values) -> Values:
+            op = scf.ForOp(first, last, one, carried)
+            with self.scope(op.body):
+                self.known[axis] = op.induction_variable
+                scf.yield_(step(list(op.inner_iter_args)))
+            return list(op.results)
+
+        sizes = fold.block_sizes(axis.extent, terms)
+        bounds = self.index(start), self.index(end)
+        return summation.in_blocks(sizes, *bounds, values, fold.is_sum, loop)
 
     def _steps(self, fold: _Fold, points: Sequence[AxisValues], values: Values) -> Values:
         for point in points:
@@ -186,9 +218,12 @@ class RegisterEmitter(MemoryEmitter):
         return values
 
 
-def _limits(fold: _Fold, axis: Axis) -> tuple[Index, Index, _Fold] | None:
-    """For terms that count only up to some `axis`, as under a causal mask: how far all of them
-    count, how far any does, and the fold without the guards."""
+def _masked_range(fold: _Fold, axis: Axis) -> tuple[Index, Index, _Fold] | None:
+    """The part of a sum along `axis` that a causal mask leaves, if it has such a mask.
+
+    Returns where the mask starts to hide terms from some accumulators, where it hides them from
+    all, and the fold with no mask, which serves up to the first.
+    """
     counts, bare = [], []
     for update, accumulator in zip(fold.updates, fold.accumulators, strict=True):
         if not isinstance(update, Apply) or update.operands[0] is not accumulator:
@@ -208,4 +243,4 @@ def _limits(fold: _Fold, axis: Axis) -> tuple[Index, Index, _Fold] | None:
         return None
     counts.sort(key=lambda count: count.offset)
     start, end = (count.clamp(0, axis.extent) for count in (counts[0], counts[-1]))
-    return start, end, _Fold(fold.over, fold.accumulators, bare, fold.lanes)
+    return start, end, replace(fold, updates=bare)

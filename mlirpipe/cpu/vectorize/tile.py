@@ -7,33 +7,48 @@ from typing import NamedTuple
 
 import numpy as np
 from torch_mlir import ir
-from torch_mlir.dialects import bufferization, memref, scf, tensor
+from torch_mlir.dialects import bufferization, linalg, memref, scf, tensor
 
 from mlirpipe.index_ir import index as ix
 from mlirpipe.index_ir import scalar
 from mlirpipe.index_ir.attributes import UnreadableError, dtype_of
 from mlirpipe.index_ir.dtypes import BYTES
 from mlirpipe.index_ir.emitter import Emitter
-from mlirpipe.index_ir.expr import AxisValues, Expr
+from mlirpipe.index_ir.expr import AxisValues, Expr, Load
 from mlirpipe.index_ir.index import Axis, Index
 from mlirpipe.index_ir.reader import Reader
 from mlirpipe.index_ir.tensor import Computed, Tensor, in_order
-from mlirpipe.index_ir.tensor_ops import kept_dims, slice_operands
+from mlirpipe.index_ir.tensor_ops import READERS, kept_dims, slice_operands
 from mlirpipe.index_ir.views import inline
 from mlirpipe.mlir import builder
 from mlirpipe.mlir.context import body
 
 _LOOPS = ("scf.for", "scf.forall")
-_CONFLICTING_STRIDE, _CACHE_LINE = 512, 64
+_VIEWS = {
+    "memref.subview": "tensor.extract_slice",
+    "memref.collapse_shape": "tensor.collapse_shape",
+    "memref.expand_shape": "tensor.expand_shape",
+    "memref.cast": "tensor.cast",
+}
+_CACHE_LINE = 64
+_CONFLICTING_STRIDE = 512
+"""Rows that are a multiple of this many bytes apart compete for a few sets of the cache."""
 
 
 class Stored(Tensor):
     """A tensor that is in memory: an argument, or a stage that has been vectorised."""
 
     def __init__(self, value: ir.Value) -> None:
+        is_buffer = isinstance(value.type, ir.MemRefType)
+        if not value.type.has_static_shape or (is_buffer and not _is_row_major(value.type)):
+            raise UnreadableError(f"{value.type} is not dense and of a static shape")
         super().__init__(value.type.shape, dtype_of(value.type.element_type))
         self.value = value
         """A tensor, or a memref with the identity layout."""
+
+
+def _is_row_major(buffer: ir.MemRefType) -> bool:
+    return buffer == ir.MemRefType.get(buffer.shape, buffer.element_type, None, buffer.memory_space)
 
 
 class Variant(NamedTuple):
@@ -52,6 +67,11 @@ class _TileReader(Reader):
                 self.tensors[value] = Stored(value)
             elif getattr(owner, "name", "") == "bufferization.to_tensor":
                 self.tensors[value] = Stored(owner.operands[0])
+            elif isinstance(value.type, ir.MemRefType):
+                view = _VIEWS.get(getattr(owner, "name", ""))
+                self.tensors[value] = (
+                    READERS[view](self, owner.operation) if view else Stored(value)
+                )
         return super().tensor(value)
 
     def within(self, tensor: Tensor, indices: Sequence[Index]) -> list[Index]:
@@ -64,11 +84,13 @@ class _TileReader(Reader):
         if not value.type.is_dynamic_dim(dim):
             return ix.constant(value.type.shape[dim])
         owner = value.owner
+        if isinstance(value.type, ir.MemRefType) and getattr(owner, "name", "") != "memref.subview":
+            raise UnreadableError(f"the size of {value.type} is not known")
         if isinstance(owner, ir.Block):
             loop = owner.owner.operation
             return self.size(loop.operands[value.arg_number - len(owner.arguments)], dim)
         op = owner.operation
-        if op.name == "tensor.extract_slice":
+        if op.name in ("tensor.extract_slice", "memref.subview"):
             sizes = slice_operands(self, op, "sizes")
             return sizes[kept_dims(sizes, value.type.shape)[dim]]
         if op.name == "tensor.empty":
@@ -78,24 +100,43 @@ class _TileReader(Reader):
 
 
 class Tile:
-    """A tile of an all-parallel linalg op, together with the producers that are still linalg."""
+    """A tile of a linalg op. On tensors, it includes the producers that are still linalg."""
 
     def __init__(self, op: ir.Operation) -> None:
-        if not op.name.startswith("linalg.") or len(op.results) != 1:
+        is_structured = op.name.startswith("linalg.") and len(op.regions) == 1
+        if not is_structured or len(op.results) > 1:
             raise UnreadableError("it is not a linalg op with one tensor result")
         self.op, self._reader = op, _TileReader()
         self.loops: dict[Axis, tuple[ir.Value, int]] = {}
         """The trip counter of each loop around the tile, outermost first: its variable and step."""
         for loop in _enclosing_loops(op):
             self._read_loop(loop)
-        computed = self._reader.tensor(op.result)
-        assert isinstance(computed, Computed)
-        self.axes = computed.axes
-        self.element: Expr = _with_producers(computed)
-        self.sizes = [self._reader.size(op.result, dim) for dim in range(len(self.axes))]
-        self._whole, self.position = self._destination(computed.indices)
+        self.computed, *others = self._reader.structured(op)
+        if others:
+            raise UnreadableError("it writes more than one buffer")
+        self._require_whole_reductions()
+        self.axes = self.computed.axes
+        self.element: Expr = _with_producers(self.computed)
+        output = op.operands[len(op.operands) - 1]
+        self.sizes = [self._reader.size(output, dim) for dim in range(len(self.axes))]
         self.destination: Stored
-        """Set by `allocate`."""
+        """On tensors, it is set by `allocate`."""
+        if op.results:
+            self._whole, self.position = self._destination(self.computed.indices)
+            return
+        written = self._reader.tensor(output).load(self.computed.indices)
+        store = _with_producers(Computed(self.axes, written, []))
+        assert isinstance(store, Load) and isinstance(store.tensor, Stored)
+        self.destination, self.position = store.tensor, list(store.indices)
+
+    def _require_whole_reductions(self) -> None:
+        """A reduction runs as far as it can ever run, which is too far in a ragged tile of K."""
+        *inputs, output = (mapping.value for mapping in linalg.get_indexing_maps(self.op))
+        for operand, mapping in zip(self.op.operands, inputs, strict=False):
+            for dim, expr in enumerate(mapping.results):
+                is_reduced = isinstance(expr, ir.AffineDimExpr) and expr not in list(output.results)
+                if is_reduced and self._reader.size(operand, dim).terms:
+                    raise UnreadableError("its reduction varies in length: peel that loop first")
 
     def _read_loop(self, loop: ir.Operation) -> None:
         reader = self._reader
@@ -110,7 +151,7 @@ class Tile:
         for variable, (lower, upper, step) in zip(body(loop).arguments, ranges, strict=False):
             if lower != ix.constant(0) or step.terms:
                 raise UnreadableError("a loop around it does not run from 0 in fixed steps")
-            axis = Axis(-(-upper.bounds[1] // step.offset))
+            axis = Axis(ix.ceil_div(upper.bounds[1], step.offset))
             self.loops[axis] = (variable, step.offset)
             reader.scalars[variable] = scalar.position(axis.index * step.offset)
 
@@ -135,6 +176,8 @@ class Tile:
 
     def allocate(self, memory_space: ir.Attribute | None = None) -> None:
         """Give the tensor a buffer, and make the ops that read it read that."""
+        if not self.op.results:
+            return
         whole, top = self._whole, self._whole.owner.operation
         shape, element = self._reader.shape(whole), whole.type.element_type
         rows_conflict = (
@@ -178,7 +221,8 @@ class Tile:
 
     def retire(self) -> None:
         """Leave the linalg op unused, now that other ops do its work."""
-        self.op.result.replace_all_uses_with(self.op.operands[-1])
+        for result in self.op.results:
+            result.replace_all_uses_with(self.op.operands[-1])
 
 
 def _possible_values(sizes: list[Index]) -> list[tuple[int, ...]]:

@@ -24,7 +24,7 @@ _COMBINERS = {
 }
 PAIRWISE = {"sum": torch.add, "prod": torch.mul, "max": torch.maximum, "min": torch.minimum}
 _LONG_SUM = 16_384
-"""Longer sums are added up in blocks, since one running total loses accuracy as it grows."""
+"""Longer sums are cut into pieces, which threads can share, and then those are added up."""
 _SUM_BLOCK = 1024
 _SCAN_BLOCK = 16
 

@@ -2,7 +2,7 @@
 
 // CHECK-LABEL: func @constant_scale
 // CHECK: %[[SCALED:.*]] = linalg.generic {{.*}} ins(%arg1, %arg2 :
-// CHECK: "reduction"]} ins(%arg0, %[[SCALED]] :
+// CHECK: linalg.matmul {{.*}} ins(%arg0, %[[SCALED]] :
 // CHECK: arith.addf
 // CHECK-NOT: arith.mulf
 func.func @constant_scale(%x: tensor<8x16xf32>, %w: tensor<16x32xf32> {mlirpipe.constant},
@@ -16,7 +16,7 @@ func.func @constant_scale(%x: tensor<8x16xf32>, %w: tensor<16x32xf32> {mlirpipe.
 }
 
 // CHECK-LABEL: func @varying_scale
-// CHECK: %[[PRODUCT:.*]] = linalg.generic {{.*}}"reduction"]} ins(%arg0, %arg1 :
+// CHECK: %[[PRODUCT:.*]] = linalg.matmul {{.*}}ins(%arg0, %arg1 :
 // CHECK: linalg.generic {{.*}} ins(%[[PRODUCT]], %arg2 :
 func.func @varying_scale(%x: tensor<8x16xf32>, %w: tensor<16x32xf32> {mlirpipe.constant},
     %scale: tensor<32xf32>) -> tensor<8x32xf32> {

@@ -18,7 +18,7 @@ func.func @chain_with_a_transpose(%x: tensor<4x8xf32>) -> tensor<8x4xf32> {
 // CHECK-LABEL: func @repeats_no_work
 // CHECK: %[[EXP:.*]] = math.exp
 // CHECK-NEXT: linalg.yield %[[EXP]]
-// CHECK: "reduction"
+// CHECK: linalg.matmul
 func.func @repeats_no_work(%x: tensor<8x8xf32>, %y: tensor<8x8xf32>) -> tensor<8x8xf32> {
   %0 = math.exp %x : tensor<8x8xf32>
   %1 = linalg.matmul ins(%0, %y : tensor<8x8xf32>, tensor<8x8xf32>)

@@ -1,8 +1,4 @@
-"""Moves the work of a function into kernel functions."""
-
-import re
-from collections import Counter
-from dataclasses import dataclass
+"""Writes groups of tensors as kernels, and puts calls in their place."""
 
 from torch_mlir import ir
 
@@ -20,108 +16,30 @@ from mlirpipe.index_ir.tensor import (
     storage_of,
 )
 from mlirpipe.mlir import builder
-from mlirpipe.mlir.context import walk
 from mlirpipe.mlir.locations import Origin, fused_location
 from mlirpipe.passes import attention_dims
 from mlirpipe.passes.causal import propagate_mask
-from mlirpipe.passes.graph_pass import GraphPass
-from mlirpipe.passes.grouping import Group, group_tensors
-from mlirpipe.pipeline.registry import register_pass
+from mlirpipe.passes.grouping import Group
 
 RESULT = "result"
 """The name of the last stage of every kernel."""
 
 
-@register_pass("mlirpipe-fold-constants", anchor="builtin.module")
-@dataclass(frozen=True)
-class FoldConstants(GraphPass):
-    """Move what depends on weights alone into kernels marked `mlirpipe.constant`.
-
-    A weight is an argument marked `mlirpipe.constant`, or a dense constant. `mlirpipe.compile`
-    runs these kernels once, and keeps only their results.
-    """
-
-    def change(self, graph: Graph, function: ir.Operation) -> None:
-        groups = [[t] for t in graph.computed() if t.is_constant and not t.reshaped_from]
-        _outline_groups(groups, function, attrs.CONSTANT)
-
-
-@register_pass("mlirpipe-outline-kernels", anchor="builtin.module")
-@dataclass(frozen=True)
-class OutlineKernels(GraphPass):
-    """Move fused ops into functions marked `mlirpipe.kernel`, leaving only calls and reshapes.
-
-    The steps of a softmax or a norm share a kernel, as do those of attention, and a convolution
-    with its padding. Each op that yields a tensor is named by `mlirpipe.stage`; the last is
-    `result`. The location of each call holds the scopes of all the ops in it.
-    """
-
-    def change(self, graph: Graph, function: ir.Operation) -> None:
-        _give_results_their_own_memory(graph)
-        _outline_groups(group_tensors(graph), function)
-
-
-@register_pass("mlirpipe-merge-kernels", anchor="builtin.module")
-@dataclass(frozen=True)
-class MergeKernels:
-    """Keep one of each set of kernels that differ only in names and locations, and number them."""
-
-    def run(self, module: ir.OpView) -> None:
-        calls = walk(module, "func.call")
-        called = {call.attributes["callee"].value for call in calls}
-        taken = set(map(builder.name_of, functions.entry_points(module)))
-        first: dict[str, str] = {}
-        renamed: dict[str, str] = {}
-        counts: Counter[str] = Counter()
-        for kernel in functions.kernels(module):
-            old, text = builder.name_of(kernel), structure_text(kernel)
-            if text in first or (calls and old not in called):
-                renamed[old] = first.get(text, old)
-                kernel.erase()
-                continue
-            kind = re.sub(r"(_\d+)+$", "", old)
-            while (new := f"{kind}_{counts[kind]}") in taken:
-                counts[kind] += 1
-            taken.add(new)
-            first[text] = renamed[old] = new
-            kernel.attributes["sym_name"] = ir.StringAttr.get(new)
-        for call in walk(module, "func.call"):
-            old = call.attributes["callee"].value
-            call.attributes["callee"] = ir.FlatSymbolRefAttr.get(renamed.get(old, old))
-
-
-def structure_text(kernel: ir.Operation) -> str:
-    """A kernel's identity: its IR with no name and no locations."""
-    text = kernel.get_asm(use_local_scope=True, assume_verified=True)
-    return text[text.index("(") :]
-
-
-def _outline_groups(groups: list[Group], caller: ir.Operation, *marks: str) -> None:
+def outline_groups(graph: Graph, groups: list[Group], caller: ir.Operation, *marks: str) -> None:
     symbols = ir.SymbolTable(caller.parent)
     with ir.InsertionPoint(caller):
         for group in groups:
-            _outline(group, symbols, marks)
+            _outline(graph, group, symbols, marks)
 
 
-def _give_results_their_own_memory(graph: Graph) -> None:
-    seen: set[Tensor] = set()
-    for position, result in enumerate(graph.results):
-        storage = storage_of(result)
-        is_given = storage.is_constant or not isinstance(storage, Computed | CallResult)
-        if storage in seen or is_given:
-            origins = result.origins if isinstance(result, Computed) else []
-            copy = Computed.of(storage.shape, storage.load, origins)
-            copy.name = RESULT
-            graph.results[position] = reshaped(copy, result.shape, origins)
-        seen.add(storage)
-
-
-def _outline(group: Group, symbols: ir.SymbolTable, marks: tuple[str, ...]) -> None:
+def _outline(graph: Graph, group: Group, symbols: ir.SymbolTable, marks: tuple[str, ...]) -> None:
     """Write `group` as a kernel, and make its last tensor the result of a call to that."""
     root, kind = group[-1], structure.kind_of(group)
-    if kind == "attention":
+    if kind == "attention" and not graph.is_exact:
         propagate_mask(group)
     kernel, operands = detached(group)
+    if kind == "convolution" and any(t.is_constant and graph.must_be_exact(t) for t in operands):
+        marks = (*marks, attrs.EXACT)
     origins = _heaviest_first(group)
     with fused_location(origins):
         name = "fold" if attrs.CONSTANT in marks else kind

@@ -1,0 +1,45 @@
+"""Passes that work on the index IR of each function that is not a kernel."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+
+from torch_mlir import ir
+
+from mlirpipe.index_ir import functions
+from mlirpipe.index_ir.tensor import Graph
+from mlirpipe.index_ir.views import inline_views
+
+
+class GraphPass:
+    """A pipeline reads the IR once for several of these in a row, and writes it once."""
+
+    def prepare(self, module: ir.OpView) -> None:
+        """Whatever must be done to the IR before it is read."""
+
+    def change(self, graph: Graph, function: ir.Operation) -> None:
+        raise NotImplementedError
+
+    def run(self, module: ir.OpView) -> None:
+        run_graph_passes([self], module.operation, lambda _: nullcontext())
+
+
+def run_graph_passes(
+    passes: Sequence[GraphPass],
+    module: ir.Operation,
+    blaming: Callable[[GraphPass], AbstractContextManager[None]],
+) -> None:
+    for each in passes:
+        with blaming(each):
+            each.prepare(module.opview)
+    with blaming(passes[0]):
+        entry_points = functions.entry_points(module)
+    for function in entry_points:
+        with blaming(passes[0]):
+            graph = functions.read_function(function)
+        for position, each in enumerate(passes):
+            with blaming(each):
+                if position > 0:
+                    inline_views(graph)
+                each.change(graph, function)
+        with blaming(passes[-1]):
+            functions.replace_body(function, graph)

@@ -1,0 +1,72 @@
+"""Runs transform IR on a payload, and records what it did."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torch_mlir import ir
+from torch_mlir.dialects.transform import interpreter
+
+from mlirpipe.index_ir import attributes as attrs
+from mlirpipe.index_ir import functions, named_ops
+from mlirpipe.mlir.context import walk
+from mlirpipe.mlir.diagnostics import Diagnostic, PassError, warning
+from mlirpipe.mlir.isolation import in_child
+from mlirpipe.mlir.locations import Origin, origin_of, origins, parse_location
+from mlirpipe.schedule.choices import current_record
+from mlirpipe.schedule.transform_ops import keeping_tracebacks
+
+
+def interpret(sequence: ir.Operation, payload: ir.Operation, text: str, is_trusted: bool) -> None:
+    """Apply a `transform.named_sequence`, whose module prints as `text`.
+
+    Upstream's ops assert what they expect, so a script that is not trusted has a dry run first.
+    """
+    named_ops.generalize_for(text, payload)
+
+    def apply() -> None:
+        with keeping_tracebacks():
+            try:
+                interpreter.apply_named_sequence(payload, sequence, sequence.parent)
+            except ValueError as error:
+                raise PassError.of("", _diagnostics(str(error), payload)) from None
+
+    if not is_trusted:
+        in_child(apply, "the schedule")
+    apply()
+
+
+def _diagnostics(report: str, payload: ir.Operation) -> list[Diagnostic]:
+    """The bindings give the interpreter's diagnostics only as text: `at loc(...): message`."""
+    found = re.findall(r"at (loc\(.*?\)): (.*?)(?=\nat loc\(|\Z)", report, re.DOTALL)
+    with payload.context:
+        notes = [
+            Diagnostic("note", message, next(iter(origins(parse_location(place))), Origin()))
+            for place, message in found
+        ]
+    if not notes:
+        return [Diagnostic("error", report, origin_of(payload))]
+    return [notes[0]._replace(severity="error", notes=tuple(notes[1:]))]
+
+
+def mark_if_scheduled(kernel: ir.Operation) -> None:
+    """A kernel that is still linalg on tensors, packed or not, is left to the next schedule."""
+    if attrs.OPAQUE not in kernel.attributes and functions.try_read(kernel) is None:
+        kernel.attributes[attrs.SCHEDULED] = ir.UnitAttr.get()
+
+
+@contextmanager
+def noting_changes(payload: ir.Operation, schedule: str) -> Iterator[None]:
+    """Around a user's schedule. If it changes nothing, its author times the default unawares."""
+    before, record = named_ops.generic_text(payload), current_record()
+    held = sorted({op.name for op in walk(payload) if op.results and op.name.startswith("linalg.")})
+    yield
+    if named_ops.generic_text(payload) != before:
+        record.changed_by.append(schedule)
+    else:
+        warning(payload, idle_schedule_message(schedule, held))
+
+
+def idle_schedule_message(schedule: str, held: list[str]) -> str:
+    ops = ", ".join(held) or "none"
+    return f"the schedule '{schedule}' changed no kernel; their linalg ops are: {ops}"
