@@ -9,6 +9,7 @@ from eager import assert_same, check
 from torch.nn import functional
 
 import mlirpipe
+from mlirpipe.api import backend
 
 INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
 SPECIAL = [
@@ -254,3 +255,112 @@ def test_empty_and_scalar_tensors():
         )
 
     check(function, torch.randn(3, 0), torch.tensor(2.0))
+
+
+RESIZES = [
+    ((1, 2, 4), {"scale_factor": 1.2}),
+    ((1, 2, 41), {"scale_factor": 2.01}),
+    ((1, 1, 1, 4), {"scale_factor": (1, 1.2)}),
+    ((2, 5, 7, 9), {"scale_factor": (2.1, 0.7)}),
+    ((1, 2, 3, 130), {"scale_factor": (1.2, 1.005)}),
+    ((1, 4, 26, 14), {"size": (22, 46)}),
+    ((1, 4, 3, 5), {"scale_factor": 3}),
+    ((1, 2, 3, 4, 5), {"scale_factor": (1.3, 2.2, 1.7)}),
+]
+
+
+def resized(*images):
+    return [
+        functional.interpolate(image, mode=mode, **options)
+        for image, (_, options) in zip(images, RESIZES, strict=True)
+        for mode in ("nearest", "nearest-exact")
+    ]
+
+
+def numbered_pixels(shape, dtype=torch.float32):
+    return torch.arange(math.prod(shape), dtype=dtype).view(shape)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_nearest_resizing_picks_eagers_pixels(dtype):
+    check(resized, *(numbered_pixels(shape, dtype) for shape, _ in RESIZES), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_resizing_is_left_to_pytorch_where_the_layout_decides(layout):
+    image = numbered_pixels((1, 4, 4, 130)).contiguous(memory_format=layout)
+    compiled = check(
+        lambda x: functional.interpolate(x + 1, scale_factor=(1.2, 1)) * 2, image, fallback=True
+    )
+    assert "laid out" in compiled.summary.fallbacks[0].reason
+
+
+TRANSPOSED = [
+    ((1, 2, 9), (2, 3, 3), {"stride": 2, "padding": 1, "output_padding": 1}),
+    ((2, 2, 9), (2, 3, 3), {"dilation": 2}),
+    ((1, 2, 9), (2, 1, 5), {"stride": 4, "dilation": 6, "padding": 3}),
+    ((1, 2, 9), (2, 1, 4), {"stride": 3, "dilation": 2, "groups": 2}),
+    ((1, 4, 5, 7), (4, 3, 3, 2), {"stride": (2, 3), "groups": 2}),
+    ((1, 8, 5, 7), (8, 1, 3, 3), {"stride": 2, "padding": 1}),
+    ((1, 2, 5, 7), (2, 3, 4, 4), {"stride": 2, "padding": 1}),
+    ((1, 1, 3, 4, 5), (1, 2, 1, 3, 2), {"stride": 2, "dilation": (1, 1, 3)}),
+]
+
+
+def transposed_convolutions(images, weights):
+    return [
+        getattr(functional, f"conv_transpose{image.dim() - 2}d")(image, weight, **options)
+        for image, weight, (*_, options) in zip(images, weights, TRANSPOSED, strict=True)
+    ]
+
+
+def images_with_an_infinity_and_weights():
+    images, weights = ([torch.randn(case[side]) for case in TRANSPOSED] for side in (0, 1))
+    for image in images:
+        image.view(-1)[4] = math.inf
+    return images, weights
+
+
+def test_transposed_convolutions_with_constant_weights_and_few_channels():
+    images, weights = images_with_an_infinity_and_weights()
+    check(lambda *images: transposed_convolutions(images, weights), *images)
+
+
+def test_an_infinity_meets_no_inserted_zero_in_a_transposed_convolution():
+    check(transposed_convolutions, *images_with_an_infinity_and_weights())
+
+
+awaits_the_backend = pytest.mark.xfail(
+    "keeping_resizes_whole" not in vars(backend),
+    reason="the backend does not yet trace under keeping_resizes_whole",
+    raises=AssertionError,
+)
+
+
+@awaits_the_backend
+@pytest.mark.parametrize("freeze", [False, True])
+def test_resizing_and_transposed_convolutions_under_torch_compile(freeze):
+    images, weights = images_with_an_infinity_and_weights()
+    weights = torch.nn.ParameterList(weights)
+    pixels = [numbered_pixels(shape) for shape, _ in RESIZES]
+
+    def model(images, pixels):
+        return transposed_convolutions(images, weights), resized(*pixels)
+
+    torch._dynamo.reset()
+    compiled = torch.compile(
+        model, backend="mlirpipe", options={"freeze": freeze, "fallback": False}, fullgraph=True
+    )
+    with torch.no_grad():
+        assert_same(compiled(images, pixels), model(images, pixels))
+
+
+@awaits_the_backend
+def test_the_gradient_of_resizing_goes_to_eagers_pixels():
+    def gradient(function):
+        pixels = [numbered_pixels(shape).requires_grad_() for shape, _ in RESIZES]
+        results = function(*pixels)
+        return results, torch.autograd.grad(sum((each**2).sum() for each in results), pixels)
+
+    torch._dynamo.reset()
+    assert_same(gradient(torch.compile(resized, backend="mlirpipe")), gradient(resized))

@@ -11,6 +11,7 @@ from mlirpipe.import_.decompositions import (  # noqa: F401 - importing fills th
     pointwise,
     pooling,
     reductions,
+    resizing,
     sorting,
     views,
 )

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from mlirpipe.import_ import primitives as p
 from mlirpipe.import_.decompositions.table import decomposes, per_dimension, rounds_once
-from mlirpipe.import_.decompositions.views import pad, spread
+from mlirpipe.import_.decompositions.views import pad, pad_dimension, take_slice
 from mlirpipe.import_.primitives import Number, aten
 
 
@@ -142,6 +142,38 @@ def _convolve(
     )
 
 
+class _Phases(NamedTuple):
+    """Along one dim of a transposed convolution, adjacent phases that one convolution computes.
+
+    The phase of an output is its position modulo the stride. Tap k feeds phase k * dilation.
+    """
+
+    first: int
+    number: int
+    first_tap: int
+    """Of the first phase. That of each further phase is the next one."""
+    taps: int
+    """How many feed each phase."""
+    tap_step: int
+    dilation: int
+    """Between the inputs that those taps read."""
+    delay: int
+    """Whole strides by which the first tap's output lies beyond its input."""
+
+
+def _phases(kernel: int, stride: int, dilation: int) -> list[_Phases]:
+    """In order. A phase that no tap feeds is left out."""
+    common = math.gcd(stride, dilation)
+    tap_step, groups = stride // common, list[_Phases]()
+    for tap in range(min(kernel, tap_step)):
+        (delay, phase), taps = divmod(tap * dilation, stride), len(range(tap, kernel, tap_step))
+        if dilation == 1 and groups and groups[-1].taps == taps:
+            groups[-1] = groups[-1]._replace(number=groups[-1].number + 1)
+        else:
+            groups.append(_Phases(phase, 1, tap, taps, tap_step, dilation // common, delay))
+    return sorted(groups)
+
+
 def _transposed(
     tensor: Tensor,
     weight: Tensor,
@@ -151,32 +183,58 @@ def _transposed(
     output_padding: list[int],
     groups: int,
 ) -> Tensor:
-    """One ordinary convolution gives each phase of the stride a channel; these then interleave.
+    """Ordinary convolutions give each phase of the stride a channel; these then interleave.
 
-    So no multiplication is spent on the zeros that a stride puts between the input's elements.
+    No zero is put between inputs or between taps: it would cost time, and turn an infinity to NaN.
     """
-    rank = len(strides)
+    rank, kernel = len(strides), weight.shape[2:]
     weight = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
-    crops: list[int] = []
-    for dim in reversed(range(rank)):
-        stride, size, place = strides[dim], tensor.shape[2 + dim], 2 + dim
-        reach = dilations[dim] * (weight.shape[place] - 1) + 1
-        taps = -(-reach // stride)
-        weight = spread(weight, place, dilations[dim])
-        after = [0, 0] * (weight.dim() - 1 - place)
-        weight = pad(weight, [*after, 0, taps * stride - weight.shape[place]])
-        weight = weight.unflatten(place, (taps, stride))
-        wanted = (size - 1) * stride + reach - padding[dim] + output_padding[dim]
-        crops += [-padding[dim], wanted - (size + taps - 1) * stride]
+    lengths, crops, margins = [], list[int](), list[int]()
+    for dim, size in enumerate(tensor.shape[2:]):
+        last_tap = dilations[dim] * (kernel[dim] - 1)
+        lengths.append(size + last_tap // strides[dim])
+        margins[:0] = [lengths[dim] - size] * 2
+        wanted = (size - 1) * strides[dim] + last_tap + 1 - padding[dim] + output_padding[dim]
+        crops[:0] = -padding[dim], wanted - lengths[dim] * strides[dim]
+    padded = pad(tensor, margins)
 
+    def with_phases(chosen: list[_Phases]) -> Tensor:
+        """[batch, channels, *phases, *lengths], with every phase of the dims not yet chosen."""
+        if (dim := len(chosen)) == rank:
+            return _convolve_phases(padded, weight, chosen, lengths, groups)
+        found = _phases(kernel[dim], strides[dim], dilations[dim])
+        ends = [each.first for each in found[1:]] + [strides[dim]]
+        parts = [
+            pad_dimension(with_phases([*chosen, each]), 2 + dim, 0, end - each.first - each.number)
+            for each, end in zip(found, ends, strict=True)
+        ]
+        return torch.cat(parts, 2 + dim)
+
+    order = [item for dim in range(2, 2 + rank) for item in (dim + rank, dim)]
+    sizes = [length * stride for length, stride in zip(lengths, strides, strict=True)]
+    result = with_phases([]).permute(0, 1, *order)
+    return pad(p.reshape(result, [*result.shape[:2], *sizes]), crops)
+
+
+def _convolve_phases(
+    padded: Tensor, weight: Tensor, chosen: list[_Phases], lengths: list[int], groups: int
+) -> Tensor:
+    rank, channels = len(chosen), len(weight)
+    for dim in reversed(range(rank)):
+        each, place = chosen[dim], 2 + dim
+        # As [taps, phases]. What pads the last row is cut off again.
+        weight = pad_dimension(weight, place, 0, -weight.shape[place] % each.tap_step)
+        weight = take_slice(weight.unflatten(place, (-1, each.tap_step)), place, 0, each.taps)
+        weight = take_slice(weight, place + 1, each.first_tap, each.first_tap + each.number)
+        end = padded.shape[place] - each.delay
+        padded = take_slice(
+            padded, place, end - lengths[dim] - (each.taps - 1) * each.dilation, end
+        )
     tap_dims, phase_dims = range(2, 2 + 2 * rank, 2), range(3, 2 + 2 * rank, 2)
     weight = weight.flip(list(tap_dims)).permute(0, *phase_dims, 1, *tap_dims).flatten(0, rank)
-    padded = pad(tensor, [taps - 1 for taps in reversed(weight.shape[2:]) for _ in range(2)])
-    phases = _convolve(padded, weight, [1] * rank, [1] * rank, groups)
-    sizes = [size * stride for size, stride in zip(phases.shape[2:], strides, strict=True)]
-    phases = phases.unflatten(1, (phases.shape[1] // math.prod(strides), *strides))
-    order = [item for dim in range(2, 2 + rank) for item in (dim + rank, dim)]
-    return pad(p.reshape(phases.permute(0, 1, *order), [*phases.shape[:2], *sizes]), crops)
+    dilations = [each.dilation for each in chosen]
+    result = _convolve(padded, weight, [1] * rank, dilations, groups)
+    return result.unflatten(1, (channels, *(each.number for each in chosen)))
 
 
 @decomposes(aten.convolution_backward)

@@ -36,7 +36,7 @@ def _from_end(index: Tensor, size: int) -> Tensor:
     return torch.where(index < 0, _long(index) + size, _long(index))
 
 
-def _select(tensor: Tensor, dim: int, index: Tensor, check: str) -> Tensor:
+def select(tensor: Tensor, dim: int, index: Tensor, check: str) -> Tensor:
     """`tensor` with dimension `dim` replaced by the dimensions of `index`."""
     shape = with_size(tensor.shape, dim, *index.shape)
     placed = p.reshape(_long(index), [*index.shape] + [1] * (tensor.dim() - dim - 1))
@@ -46,14 +46,14 @@ def _select(tensor: Tensor, dim: int, index: Tensor, check: str) -> Tensor:
 
 @decomposes(aten.embedding)
 def embedding(table: Tensor, index: Tensor, *_for_gradients: Any) -> Tensor:
-    return _select(table, 0, index, f"index out of range for an embedding of {len(table)} rows")
+    return select(table, 0, index, f"index out of range for an embedding of {len(table)} rows")
 
 
 @decomposes(aten.index_select.default)
 def index_select(tensor: Tensor, dim: int, index: Tensor) -> Tensor:
     if tensor.dim() == 0:
         return index_select(tensor[None], 0, index).squeeze(0)
-    return _select(tensor, axis(dim, tensor), index.flatten(), _out_of_range(tensor.shape[dim]))
+    return select(tensor, axis(dim, tensor), index.flatten(), _out_of_range(tensor.shape[dim]))
 
 
 @decomposes(aten.gather.default)
@@ -69,7 +69,7 @@ def gather(tensor: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False
 @decomposes(aten.take)
 def take(tensor: Tensor, index: Tensor) -> Tensor:
     size = tensor.numel()
-    return _select(tensor.flatten(), 0, _from_end(index, size), _out_of_range(size))
+    return select(tensor.flatten(), 0, _from_end(index, size), _out_of_range(size))
 
 
 def _layout(indices: Indices) -> tuple[dict[int, Tensor], torch.Size, int]:
@@ -236,7 +236,7 @@ def put(tensor: Tensor, places: Tensor, source: Tensor, accumulate: bool = False
 def masked_scatter(tensor: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     tensor, mask = torch.broadcast_tensors(tensor, mask)
     places = torch.where(mask, p.reshape(mask.flatten().cumsum(0), mask.shape) - 1, 0)
-    taken = _select(source.flatten(), 0, places, "masked_scatter's source has too few elements")
+    taken = select(source.flatten(), 0, places, "masked_scatter's source has too few elements")
     return torch.where(mask, taken, tensor)
 
 

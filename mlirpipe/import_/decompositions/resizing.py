@@ -1,0 +1,100 @@
+"""Nearest-neighbour resizing.
+
+Which pixel eager picks depends on its rounding, and on shortcuts that only some of its kernels
+take. PyTorch's own decomposition differs from them, so the picks are read off eager itself.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKey
+from torch._ops import OpOverload
+
+from mlirpipe.import_ import primitives as p
+from mlirpipe.import_.decompositions.indexing import select
+from mlirpipe.import_.decompositions.table import decomposes, with_size
+from mlirpipe.import_.primitives import Unsupported, aten
+
+_NEAREST = [
+    getattr(aten, name.format(rank))
+    for name in ("upsample_nearest{}d", "_upsample_nearest_exact{}d")
+    for rank in (1, 2, 3)
+]
+_VECTOR_CHANNELS = 4
+"""From this many channels on, eager has a separate kernel for channels-last tensors."""
+
+Scales = Sequence[float | None]
+
+
+def _nearest(op: OpOverload, tensor: Tensor, sizes: Sequence[int], *scales: float | None) -> Tensor:
+    scales += (None,) * (len(sizes) - len(scales))
+    result = tensor
+    for dim, size in enumerate(tensor.shape[2:], 2):
+        with torch._C._DisableTorchDispatch(), torch._C._DisablePythonDispatcher():
+            picks = _picks(op, p.value_of(tensor), dim, sizes, scales)
+            repeats = len(picks) // size
+            only_repeats = picks.equal(torch.arange(size, device="cpu").repeat_interleave(repeats))
+        if only_repeats:  # A view, which needs no table.
+            repeated = p.expand(
+                result.unsqueeze(dim + 1), with_size(result.shape, dim, size, repeats)
+            )
+            result = p.reshape(repeated, with_size(result.shape, dim, size * repeats))
+        else:
+            result = select(result, dim, p.literal(picks), check="")
+    return result
+
+
+def _picks(
+    op: OpOverload, source: p.Value, dim: int, sizes: Sequence[int], scales: Scales
+) -> Tensor:
+    """For each position of the result along `dim`, the position that eager reads."""
+    rank, size = len(sizes), source.shape[dim]
+    # Eager picks a 2-d kernel by the result's height and width. Elsewhere one line is enough.
+    sizes = sizes if rank == 2 else with_size([1] * rank, dim - 2, sizes[dim - 2])
+    scales = with_size([None] * rank, dim - 2, scales[dim - 2])  # type: ignore[arg-type, list-item]
+    dtype = torch.float64 if source.dtype == torch.float64 else torch.float32
+    line = torch.arange(size, dtype=dtype, device="cpu").view(
+        with_size([1] * (rank + 2), dim, size)
+    )
+    probes = [line]
+    if rank > 1 and source.shape[1] >= _VECTOR_CHANNELS:
+        probes.append(torch.stack([line[:, 0]] * _VECTOR_CHANNELS, -1).movedim(-1, 1))
+    place = tuple(slice(None) if each == dim else 0 for each in range(rank + 2))
+    first, *others = (op(probe, sizes, *scales)[place].long() for probe in probes)
+    if not all(first.equal(other) for other in others):
+        raise Unsupported("which pixels it picks depends on how its input is laid out in memory")
+    return first
+
+
+def _by_size_or_factors(
+    op: OpOverload, tensor: Tensor, sizes: Sequence[int] | None, factors: Sequence[float] | None
+) -> Tensor:
+    pairs = zip(tensor.shape[2:], factors or (), strict=False)
+    sizes = sizes or [int(size * factor) for size, factor in pairs]
+    return _nearest(op, tensor, sizes, *(factors or ()))
+
+
+for _packet in _NEAREST:
+    decomposes(_packet.default)(partial(_nearest, _packet.default))
+    decomposes(_packet.vec)(partial(_by_size_or_factors, _packet.default))
+
+
+@contextmanager
+def keeping_resizes_whole() -> Iterator[None]:
+    """Around AOTAutograd's tracing, which would otherwise apply PyTorch's decomposition itself."""
+    ops = [op for packet in _NEAREST for op in (packet.default, packet.vec)]
+    keys = DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd
+    removed = [
+        (op, key, op.py_kernels.pop(key)) for op in ops for key in keys if key in op.py_kernels
+    ]
+    for op in ops:
+        op._dispatch_cache.clear()
+    try:
+        yield
+    finally:
+        for op, key, kernel in removed:
+            op.py_kernels[key] = kernel
+            op._dispatch_cache.clear()
