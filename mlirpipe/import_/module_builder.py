@@ -56,10 +56,7 @@ class ModuleBuilder:
 
 
 def new_module() -> ir.Module:
-    module = ir.Module.create()
-    # Only a pass that depends on the torch_c dialect can load it.
-    run_upstream(module, "torch-func-backend-type-conversion")
-    return module
+    return ir.Module.create()
 
 
 def lower(module: ir.Module, *pipelines: str) -> None:

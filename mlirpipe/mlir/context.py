@@ -4,7 +4,7 @@ from collections import defaultdict
 from itertools import repeat
 
 from torch_mlir import ir
-from torch_mlir.dialects import torch as torch_dialect
+from torch_mlir._mlir_libs import _torchMlir
 from torch_mlir.passmanager import PassManager
 
 
@@ -13,7 +13,11 @@ def new_context() -> ir.Context:
     context = ir.Context()
     # Python passes and transform ops would deadlock on the GIL in MLIR's worker threads.
     context.enable_multithreading(False)
-    torch_dialect.register_dialect(context)
+    # `torch_mlir.dialects.torch` has the same function, but defines a class for each of its ops.
+    _torchMlir.register_dialect(context)
+    # Python can load torch_c and tm_tensor only by running a pass that depends on them.
+    empty = ir.Module.create(ir.Location.unknown(context))
+    run_upstream(empty, "func.func(convert-torch-to-tmtensor)")
     return context
 
 

@@ -1,11 +1,13 @@
 """From the LLVM dialect to LLVM IR that llvmlite can read."""
 
+import re
 import struct
 
 from torch_mlir import ir
 from torch_mlir.dialects import llvm as llvm_dialect
 
-from mlirpipe.mlir.context import walk
+from mlirpipe.mlir import builder
+from mlirpipe.mlir.context import body, run_upstream, walk
 from mlirpipe.mlir.locations import LocatedError, origin_of
 
 
@@ -17,6 +19,8 @@ def translate(module: ir.Operation) -> str:
             raise LocatedError(f"'{op.name}' could not be lowered to LLVM", origin_of(op))
         if op.name == "llvm.mlir.constant":
             _spell_as_bits(op)
+        elif op.name == "llvm.mlir.global" and "value" in op.attributes:
+            _store_as_bits(op)
     return llvm_dialect.translate_module_to_llvmir(module)
 
 
@@ -44,6 +48,45 @@ def _spell_as_bits(constant: ir.Operation) -> None:
         frozen = llvm_dialect.freeze(llvm_dialect.ConstantOp(integer, attribute).result)
         constant.result.replace_all_uses_with(llvm_dialect.bitcast(real, frozen))
     constant.erase()
+
+
+def _store_as_bits(variable: ir.Operation) -> None:
+    """Give a global of floats the integer type of that width. Pointers have no type to follow."""
+    value = variable.attributes["value"]
+    kind = getattr(value, "type", None)
+    element = kind.element_type if isinstance(kind, ir.ShapedType) else kind
+    if not isinstance(element, ir.FloatType):
+        return
+    with variable.location:
+        variable.attributes["value"] = _bitcast(value, _retyped(kind, element))
+        stored = variable.attributes["global_type"].value
+        variable.attributes["global_type"] = ir.TypeAttr.get(_retyped(stored, element))
+
+
+def _retyped(kind: ir.Type, element: ir.Type) -> ir.Type:
+    return ir.Type.parse(str(kind).replace(str(element), f"i{element.width}"))
+
+
+def _bitcast(value: ir.Attribute, integers: ir.Type) -> ir.Attribute:
+    """By MLIR's own folding, since the bindings cannot read the elements of every float type."""
+    holder = ir.Module.create()
+    if str(value).startswith("dense_resource"):
+        # The bindings give a resource's bytes only in print, after four that hold its alignment.
+        holder.operation.attributes["mlirpipe.resource"] = value
+        digits = re.search(r': "0x\w{8}(\w+)"', str(holder))
+        if digits is None:
+            raise LocatedError(
+                "the elements of a global have been elided", origin_of(holder.operation)
+            )
+        return ir.Attribute.parse(f'dense<"0x{digits[1]}"> : {integers}')
+    with ir.InsertionPoint(holder.body):
+        function = builder.new_function("bits", [])
+    with ir.InsertionPoint(body(function)):
+        constant = builder.create("arith.constant", value.type, value=value)
+        bits = builder.create("arith.bitcast", integers, [constant])
+    builder.finish_function(function, [bits])
+    run_upstream(holder, "canonicalize")
+    return body(function).operations[0].attributes["value"]
 
 
 def _elements(value: ir.DenseFPElementsAttr) -> list[float]:
