@@ -20,6 +20,7 @@ from mlirpipe.index_ir.expr import (
 from mlirpipe.index_ir.tensor import Computed, Graph, Tensor
 from mlirpipe.index_ir.views import inline
 from mlirpipe.mlir.context import run_upstream, walk
+from mlirpipe.passes.tm_tensor import expand_tm_tensor_ops
 from mlirpipe.pipeline.graph_pass import GraphPass
 from mlirpipe.pipeline.registry import register_pass
 
@@ -42,6 +43,7 @@ class Fuse(GraphPass):
     def prepare(self, module: ir.OpView) -> None:
         if walk(module, "func.call"):
             run_upstream(module, "inline{default-pipeline=}")
+        expand_tm_tensor_ops(module)
         run_upstream(module, "convert-elementwise-to-linalg")
 
     def change(self, graph: Graph, function: ir.Operation) -> None:
