@@ -16,8 +16,8 @@ _HOMES = {
     "summaries": "mlirpipe.compiler.variants",
     "import_model": "mlirpipe.import_.whole_module",
     "Pipeline": "mlirpipe.api.workbench",
-    "register_pass": "mlirpipe.api.workbench",
-    "count_flops": "mlirpipe.api.workbench",
+    "register_pass": "mlirpipe.pipeline.registry",
+    "count_flops": "mlirpipe.passes.flops",
     "register_schedule": "mlirpipe.api.workbench",
     "Schedule": "mlirpipe.api.workbench",
 }

@@ -19,8 +19,26 @@ def test_reads_stdin_and_starts_without_torch_or_sympy():
     done = subprocess.run(command, input=VALID, capture_output=True, encoding="utf-8", check=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "mlirpipe.flops = 0" in done.stdout
-    assert "torch_mlir.ir" in imported
+    assert "torch_mlir.passmanager" in imported
     assert not imported & {"torch", "sympy"}
+
+
+@pytest.mark.parametrize(
+    ("flag", "unneeded"),
+    [
+        ("--canonicalize", {"numpy", "torch_mlir.dialects.torch", "torch_mlir.dialects.linalg"}),
+        ("--pass-pipeline=builtin.module(mlirpipe-fuse)", {"torch_mlir.dialects.llvm"}),
+        ("--nothing", {"numpy", "torch_mlir.dialects.linalg"}),
+    ],
+)
+def test_starts_with_only_what_the_line_needs(flag, unneeded, tmp_path):
+    plugin = tmp_path / "plugin.py"
+    plugin.write_text("import mlirpipe\n@mlirpipe.register_pass\ndef nothing(module): pass\n")
+    command = [sys.executable, "-X", "importtime", *COMMAND[1:], f"--load-pass-plugin={plugin}"]
+    done = subprocess.run([*command, flag], input=VALID, capture_output=True, encoding="utf-8")
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "func.func" in done.stdout and "mlirpipe.pipeline.runner" in imported
+    assert not imported & {"llvmlite", *unneeded}
 
 
 def test_a_crash_inside_mlir_is_an_error():

@@ -2,30 +2,28 @@
 
 import io
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from torch_mlir import ir
 
-from mlirpipe.cli.opt import help
 from mlirpipe.cli.opt.flags import CommandLine, Flags, parse_command_line, unknown_flag
 from mlirpipe.cli.opt.instruments import IRPrinter, Timer, printing_options
 from mlirpipe.cli.opt.plugins import load_plugin
 from mlirpipe.cli.opt.report import Printer, print_traceback
 from mlirpipe.cli.opt.source import Source, check_limits, read_source
+from mlirpipe.cli.opt.startup import register_everything, register_passes
 from mlirpipe.cli.opt.verify import Verifier
-from mlirpipe.compiler import targets
 from mlirpipe.errors import CompileError, Error, InputError
 from mlirpipe.mlir.context import new_context
 from mlirpipe.mlir.diagnostics import Diagnostic, PassError, errors_of, listening
 from mlirpipe.mlir.locations import LocatedError, Origin
 from mlirpipe.mlir.parsing import parse_module
 from mlirpipe.pipeline.pipeline import Pipeline
-from mlirpipe.pipeline.pipeline_text import parse_elements
+from mlirpipe.pipeline.pipeline_text import Element, parse_elements
 from mlirpipe.pipeline.registry import all_passes, find_pass, suggestion, upstream_names
 from mlirpipe.pipeline.runner import Observer, observing
 from mlirpipe.pipeline.stages import ANY_OP, MODULE, Nested, anchor_of, stage_from, stage_named
-from mlirpipe.schedule.transform_ops import load_transform_ops
 
 
 def run(arguments: list[str]) -> int:
@@ -43,6 +41,8 @@ def _run(command: CommandLine) -> int:
     for plugin in flags.load_pass_plugin:
         load_plugin(plugin)
     if flags.help or flags.list_passes or flags.version:
+        from mlirpipe.cli.opt import help
+
         text = help.help_text if flags.help else help.pass_list
         print((help.version_text if flags.version else text)(), end="")
         return 0
@@ -71,10 +71,12 @@ def _check_pass_names(command: CommandLine) -> None:
     def is_known(name: str) -> bool:
         return name in upstream_names() or find_pass(name) is not None
 
+    printed = [*command.flags.mlir_print_ir_before, *command.flags.mlir_print_ir_after]
+    register_passes([*(name for name, _ in command.passes), *printed])
     for name, _ in command.passes:
         if not is_known(name):
             raise unknown_flag(name, known())
-    for name in (*command.flags.mlir_print_ir_before, *command.flags.mlir_print_ir_after):
+    for name in printed:
         if not is_known(name):
             raise InputError(
                 f"cannot print around unknown pass '{name}'{suggestion(name, known())}"
@@ -87,7 +89,13 @@ def _pipeline(command: CommandLine) -> Pipeline:
         return Pipeline(stage_named(name, options) for name, options in command.passes)
     if command.passes:
         raise InputError("'--pass-pipeline' cannot be used with individual pass options")
+    return parse_pass_pipeline(text)
+
+
+def parse_pass_pipeline(text: str) -> Pipeline:
+    """The value of `--pass-pipeline`."""
     elements = parse_elements(text)
+    register_passes(_pass_names(elements))
     if len(elements) != 1 or elements[0].nested is None:
         raise InputError(
             "expected pass pipeline to be wrapped with the anchor operation type,"
@@ -98,6 +106,11 @@ def _pipeline(command: CommandLine) -> Pipeline:
         raise InputError(f"can't run '{root.name}' pass manager on '{MODULE}' op")
     _check_nesting(root)
     return Pipeline(root.stages)
+
+
+def _pass_names(elements: list[Element]) -> Iterator[str]:
+    for element in elements:
+        yield from [element.name] if element.nested is None else _pass_names(element.nested)
 
 
 def _check_nesting(parent: Nested) -> None:
@@ -142,7 +155,11 @@ class _Job:
             report(diagnostic if show_op else diagnostic.without_op())
 
         context = new_context()
-        load_transform_ops(context)
+        if self._may_meet_transform_ops(chunk):
+            from mlirpipe.schedule.transform_ops import load_transform_ops
+
+            register_everything()
+            load_transform_ops(context)
         context.allow_unregistered_dialects = flags.allow_unregistered_dialect
         try:
             with context, listening(context, listener), observing(*self._observers):
@@ -161,6 +178,12 @@ class _Job:
             listener(failure)
         return None
 
+    def _may_meet_transform_ops(self, chunk: Source) -> bool:
+        """In the input, or in a library that one of upstream's `transform-*` passes reads."""
+        content = chunk.content
+        text = content if isinstance(content, str) else content.decode("latin-1")
+        return "transform" in str(self._pipeline) or ("transform" in text and "mlirpipe" in text)
+
     def _transform(self, chunk: Source, context: ir.Context) -> bytes:
         flags = self._flags
         with self.timer.measuring("Parser"):
@@ -169,6 +192,8 @@ class _Job:
         self._pipeline.run(module, verify_each=flags.verify_each)
         with self.timer.measuring("Output"):
             if flags.emit:
+                from mlirpipe.compiler import targets
+
                 return targets.emit(module, flags.emit).encode()
             if not flags.emit_bytecode:
                 return module.operation.get_asm(binary=True, **printing_options(flags)) + b"\n"

@@ -1,13 +1,18 @@
 """The entry point. The work is done in a child process, so that a crash in MLIR is an error."""
 
 import ctypes
+import gc
 import os
 import signal
 import sys
 import traceback
 from typing import NoReturn
 
+from mlirpipe.cli.opt.startup import import_bindings
+
 _PR_SET_PDEATHSIG = 1
+_OBJECTS_BETWEEN_COLLECTIONS = 500_000
+"""Imports make many objects and no garbage. Python's default would scan them over and over."""
 
 
 def main() -> int:
@@ -35,7 +40,9 @@ def _work(arguments: list[str]) -> NoReturn:
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
         signal.signal(signal.SIGINT, signal.SIG_DFL)
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         # Imported here, since MLIR and what plugins load may start threads, which a fork loses.
+        import_bindings()
         from mlirpipe.cli.opt.driver import run
 
         status = run(arguments)
