@@ -38,7 +38,8 @@ _NOTE, _RESULT, _FAULT = b"n", b"r", b"f"
 _PROGRAM = """
 import signal
 signal.signal(signal.SIGINT, signal.SIG_IGN)
-from mlirpipe.tuning import fork_server, jobs, sandbox
+from mlirpipe.tuning import jobs
+from mlirpipe.tuning.workers import fork_server, sandbox
 fork_server.serve(sandbox.work)
 """
 
@@ -50,11 +51,11 @@ class Job:
     call: bytes
     """A pickled function of no arguments."""
     is_timing: bool
-    """If so, it has the machine to itself."""
+    """A timing job has the machine to itself."""
     limit_seconds: float
     """After this long it counts as hung."""
     seconds_left: float
-    """After this long, waiting included, nobody wants its result."""
+    """After this long, time in the queue included, the job is abandoned."""
 
 
 def attend(job: Job, stop: threading.Event | None = None) -> bytes | Fault:
@@ -202,7 +203,7 @@ class _Children:
             self._server = None
 
     def forget(self) -> None:
-        """After a fork they are another process's."""
+        """In a forked child: drop the workers, which belong to the parent."""
         if self._server is not None:
             self._server.disown()
         vars(self).update(vars(_Children()))
@@ -225,7 +226,7 @@ atexit.register(children.retire)
 
 
 def work(connection: Connection) -> None:
-    """The life of a worker."""
+    """A worker's main loop."""
     global _parent
     _parent = connection
     with contextlib.suppress(OSError):
