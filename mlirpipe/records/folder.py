@@ -18,6 +18,6 @@ def cache_folder() -> Path:
     folder = os.path.expanduser(folder)
     is_shut = any(
         os.path.isdir(each) and not os.access(each, os.X_OK)
-        for each in (folder, *Path(folder).parents)
+        for each in (Path(folder), *Path(folder).parents)
     )
     return NOWHERE if is_shut or folder.startswith("~") else Path(folder)

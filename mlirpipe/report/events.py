@@ -147,7 +147,7 @@ class _Recorder(Runner):
         self._events[place, self._visits[place]] = event
 
     def _clock(self) -> float:
-        """It stands still while a plan runs, so a branch or loop is not charged for its body."""
+        """A clock that stops while a plan runs, so a branch or loop is not charged for its body."""
         if self._on_gpu:
             torch.cuda.synchronize()
         return time.perf_counter() - self._seconds_in_plans

@@ -30,7 +30,7 @@ class Module:
     """None if all its work is in kernels that count under another module."""
     fallbacks: int = 0
     kernels: dict[str, None] = field(default_factory=dict)
-    """Those that hold its own ops."""
+    """The kernels that hold its own ops."""
     children: dict[str, "Module"] = field(default_factory=dict)
 
     def path_to(self, scope: str) -> list["Module"]:

@@ -29,9 +29,9 @@ class Row:
 
     seconds: float
     flops: int | None
-    """None when that of any event is unknown."""
+    """None when the flops of any event are unknown."""
     bytes: int
-    """That the events must read and write."""
+    """The bytes that the events must read and write."""
     calls: int
     roofline_share: float | None
     """The time that the roofline allows for these flops and bytes, over the time taken."""

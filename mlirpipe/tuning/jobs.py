@@ -20,7 +20,7 @@ from mlirpipe.records.decisions import Choice, Choices
 from mlirpipe.schedule.choices import InfeasibleError
 from mlirpipe.schedule.target import Target
 from mlirpipe.tuning.measuring.bench import Bench, Checked, Timing, Workload
-from mlirpipe.tuning.search.space import Proposals, Space, Walk, Wish
+from mlirpipe.tuning.search.space import Proposals, Sampler, Space, Suggestion
 from mlirpipe.tuning.workers import faults, sandbox
 from mlirpipe.tuning.workers.faults import Fault
 
@@ -94,12 +94,16 @@ def probe(setting: Setting) -> None:
 
 
 def propose(
-    setting: Setting, source: KernelSource, space: Space, wishes: Sequence[Wish], seed: int
+    setting: Setting,
+    source: KernelSource,
+    space: Space,
+    suggestions: Sequence[Suggestion],
+    seed: int,
 ) -> Proposals:
-    def is_feasible(walk: Walk) -> bool:
+    def is_feasible(sampler: Sampler) -> bool:
         def choose(name: str, options: Sequence[Choice], default: Choice) -> Choice:
-            selected = walk.choose(name, options, default)
-            sandbox.note(walk.trace)
+            selected = sampler.choose(name, options, default)
+            sandbox.note(sampler.trace)
             return selected
 
         sandbox.note(())
@@ -110,7 +114,7 @@ def propose(
             return not any(isinstance(e, InfeasibleError) for e in (error, error.__cause__))
         return True
 
-    return space.propose(wishes, random.Random(seed), is_feasible)
+    return space.propose(suggestions, random.Random(seed), is_feasible)
 
 
 def build(setting: Setting, source: KernelSource, choices: Choices) -> BuiltKernel:

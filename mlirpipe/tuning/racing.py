@@ -1,4 +1,4 @@
-"""The last word before a record is adopted: races inside the whole model, on its own inputs."""
+"""The final test before a record is adopted: interleaved timings of the whole model."""
 
 import math
 import statistics
@@ -9,20 +9,20 @@ from dataclasses import dataclass, replace
 import psutil
 
 from mlirpipe.tuning.measuring import values
-from mlirpipe.tuning.measuring.subject import Lineup, Subject
-from mlirpipe.tuning.search.task import WORTHWHILE, Entrant, Task
+from mlirpipe.tuning.measuring.subject import LinkedModel, TunableModel
+from mlirpipe.tuning.search.task import WORTHWHILE, Candidate, Task
 
 _FEWEST_ROUNDS, _USUAL_ROUNDS, _MOST_ROUNDS = 4, 16, 256
 _LONGEST_RACE_SECONDS = 30
 _RACING_SHARE = 0.15
-"""Of the budget, if the rounds can use it: gains of a few percent take many to show."""
+"""The share of the budget kept for races, since gains of a few percent take many rounds to show."""
 _FINALISTS_SHARE = 0.65
-"""Of the time that is left. The rest is for the race of the winners against the untuned model."""
+"""The share of the remaining time for finalists. The rest races the tuned and untuned models."""
 _DRIFT = 0.1
 """The share of a kernel's tolerance by which the model's results may typically move."""
 _WRONG = 0.05
 
-Picks = dict[Task, Entrant]
+Picks = dict[Task, Candidate]
 _Times = list[dict[str, float]]
 
 
@@ -35,25 +35,25 @@ class Verdict:
     remark: str = ""
 
 
-def seconds_needed(subject: Subject, tasks: Sequence[Task], budget: float) -> float:
+def seconds_needed(model: TunableModel, tasks: Sequence[Task], budget: float) -> float:
     rivals = max(len(_rivals(task)) for task in tasks)
     if not rivals:
         return 0.0
     a_round = (rivals + 3) * _model_seconds(tasks)
     ample = min(2 * _MOST_ROUNDS * a_round, _RACING_SHARE * budget, 2 * _LONGEST_RACE_SECONDS)
-    return (rivals + 1) * subject.link_seconds / 2 + max(_USUAL_ROUNDS * a_round, ample)
+    return (rivals + 1) * model.link_seconds / 2 + max(_USUAL_ROUNDS * a_round, ample)
 
 
-def judge(subject: Subject, tasks: Sequence[Task], deadline: float, cache_bytes: int) -> Verdict:
-    """Pick each kernel's best entrant, and keep the picks only if the whole model gains."""
-    race = _Race(subject, tasks, cache_bytes)
+def judge(model: TunableModel, tasks: Sequence[Task], deadline: float, cache_bytes: int) -> Verdict:
+    """Pick each kernel's best candidate, and keep the picks only if the whole model gains."""
+    race = _Race(model, tasks, cache_bytes)
     now = time.monotonic()
     picks = race.of_finalists(now + (deadline - now) * _FINALISTS_SHARE)
     return race.of_models(picks, deadline)
 
 
-def _rivals(task: Task) -> list[Entrant]:
-    """Of the default."""
+def _rivals(task: Task) -> list[Candidate]:
+    """The candidates that compete with the task's default."""
     return ([] if task.incumbent is task.default else [task.incumbent]) + task.finalists
 
 
@@ -62,29 +62,31 @@ def _model_seconds(tasks: Sequence[Task]) -> float:
 
 
 class _Race:
-    def __init__(self, subject: Subject, tasks: Sequence[Task], cache_bytes: int) -> None:
-        self._subject, self._tasks = subject, tasks
-        self._untuned = Lineup(subject, {})
-        self._fits_cache = subject.nbytes < 2 * cache_bytes
+    def __init__(self, model: TunableModel, tasks: Sequence[Task], cache_bytes: int) -> None:
+        self._model, self._tasks = model, tasks
+        self._untuned = LinkedModel(model, {})
+        self._fits_cache = model.nbytes < 2 * cache_bytes
 
     def of_finalists(self, deadline: float) -> Picks:
-        """The nth lineup has the nth rival of every kernel, so one race judges all kernels."""
+        """The nth model has the nth rival of every kernel, so one race judges all kernels."""
         rivals = {task: _rivals(task) for task in self._tasks}
-        lineups = [self._untuned]
+        models = [self._untuned]
         for rank in range(max(map(len, rivals.values()))):
-            if rank >= 2 and not self._has_room(len(lineups) + 1, deadline):
+            if rank >= 2 and not self._has_room(len(models) + 1, deadline):
                 break
-            lineups.append(self._link({t: each[rank] for t, each in rivals.items() if each[rank:]}))
-        times = self._time(lineups, deadline) if len(lineups) > 1 else [[]]
+            models.append(self._link({t: each[rank] for t, each in rivals.items() if each[rank:]}))
+        times = self._time(models, deadline) if len(models) > 1 else [[]]
         picks = {}
-        for task, entrants in rivals.items():
-            runs = zip([task.default, *entrants], times, strict=False)
-            samples = {entrant: [run[task.key.kernel] for run in each] for entrant, each in runs}
+        for task, candidates in rivals.items():
+            runs = zip([task.default, *candidates], times, strict=False)
+            samples = {
+                candidate: [run[task.key.kernel] for run in each] for candidate, each in runs
+            }
             picks[task] = _winner(task, samples)
         return picks
 
     def of_models(self, picks: Picks, deadline: float) -> Verdict:
-        if all(entrant is task.default for task, entrant in picks.items()):
+        if all(candidate is task.default for task, candidate in picks.items()):
             return Verdict(picks, _model_seconds(self._tasks), _model_seconds(self._tasks))
         tuned, remark = self._link(picks), ""
         drift, limit = self._drift(tuned)
@@ -108,47 +110,47 @@ class _Race:
         confirmed = {task: _confirmed(task, each, before, after) for task, each in picks.items()}
         return Verdict(confirmed, untuned_seconds, ratio * untuned_seconds, remark)
 
-    def _has_room(self, lineups: int, deadline: float) -> bool:
-        """Each lineup may pack all the weights in a layout of its own."""
-        racing = 2 * _FEWEST_ROUNDS * lineups * _model_seconds(self._tasks)
-        has_time = time.monotonic() + self._subject.link_seconds + racing < deadline
-        return has_time and psutil.virtual_memory().available > 3 * self._subject.nbytes
+    def _has_room(self, models: int, deadline: float) -> bool:
+        """Each linked model may pack all the weights in a layout of its own."""
+        racing = 2 * _FEWEST_ROUNDS * models * _model_seconds(self._tasks)
+        has_time = time.monotonic() + self._model.link_seconds + racing < deadline
+        return has_time and psutil.virtual_memory().available > 3 * self._model.nbytes
 
-    def _link(self, picks: Picks) -> Lineup:
+    def _link(self, picks: Picks) -> LinkedModel:
         changed = {t.key.kernel: each.built for t, each in picks.items() if each is not t.default}
-        return Lineup(self._subject, changed)
+        return LinkedModel(self._model, changed)
 
-    def _time(self, lineups: Sequence[Lineup], deadline: float) -> list[_Times]:
-        times: list[_Times] = [[] for _ in lineups]
-        turns, round_seconds = list(zip(lineups, times, strict=True)), 0.0
+    def _time(self, models: Sequence[LinkedModel], deadline: float) -> list[_Times]:
+        times: list[_Times] = [[] for _ in models]
+        turns, round_seconds = list(zip(models, times, strict=True)), 0.0
         enough = min(deadline, time.monotonic() + _LONGEST_RACE_SECONDS)
         for number in range(_MOST_ROUNDS):
             started = time.monotonic()
             is_late = started + round_seconds > (deadline if number < _USUAL_ROUNDS else enough)
             if number >= _FEWEST_ROUNDS and is_late:
                 break
-            for lineup, runs in turns:
+            for linked, runs in turns:
                 if self._fits_cache or not number:
-                    lineup.time()  # In use, it would find the caches as it left them itself.
-                runs.append(lineup.time())
+                    linked.time()  # Warm up: in real use, its own last call filled the caches.
+                runs.append(linked.time())
             turns.append(turns.pop(0))
             round_seconds = time.monotonic() - started
         return times
 
-    def _drift(self, tuned: Lineup) -> tuple[float, float]:
+    def _drift(self, tuned: LinkedModel) -> tuple[float, float]:
         """How far its results are from the untuned model's, and how far they may be."""
-        if not all(part.has_real_weights for part in self._subject.parts):
+        if not all(part.has_real_weights for part in self._model.parts):
             return 0.0, 0.0  # Random weights can make a deep model magnify any rounding.
         results = []
-        for lineup in (tuned, self._untuned):
-            lineup.time()
-            results.append([output for output in lineup.outputs if output.is_floating_point()])
+        for linked in (tuned, self._untuned):
+            linked.time()
+            results.append([output for output in linked.outputs if output.is_floating_point()])
         limit = _DRIFT * values.tolerance([output.dtype for output in results[0]])
         return values.typical_error(*results), limit
 
 
-def _winner(task: Task, samples: Mapping[Entrant, list[float]]) -> Entrant:
-    """An entrant must beat the holder clearly, and the incumbent only has to beat the default."""
+def _winner(task: Task, samples: Mapping[Candidate, list[float]]) -> Candidate:
+    """A finalist must clearly beat the incumbent, which need only beat the default."""
     holder = task.incumbent
     if holder is not task.default and _ratio(samples[holder], samples[task.default]) >= 1:
         holder = task.default
@@ -157,13 +159,13 @@ def _winner(task: Task, samples: Mapping[Entrant, list[float]]) -> Entrant:
     return min(better, key=lambda each: _ratio(samples[each], samples[holder]), default=holder)
 
 
-def _confirmed(task: Task, entrant: Entrant, before: _Times, after: _Times) -> Entrant:
-    """With the ratio of the second race, which unlike the first's is not the best of several."""
-    if entrant is task.default:
-        return entrant
+def _confirmed(task: Task, candidate: Candidate, before: _Times, after: _Times) -> Candidate:
+    """The winner with its ratio from the second race, which is free of selection bias."""
+    if candidate is task.default:
+        return candidate
     tuned, untuned = ([run[task.key.kernel] for run in runs] for runs in (after, before))
     ratio = _ratio(tuned, untuned)
-    return replace(entrant, ratio=ratio) if ratio < 1 else task.default
+    return replace(candidate, ratio=ratio) if ratio < 1 else task.default
 
 
 def _ratio_of_models(changed: set[str], before: _Times, after: _Times) -> float:
@@ -179,7 +181,7 @@ def _ratio_of_models(changed: set[str], before: _Times, after: _Times) -> float:
 
 
 def _wins_needed(rounds: int) -> float:
-    """A share of the rounds. Of many, it is two standard deviations above an even race."""
+    """The share of rounds that a winner needs: two standard deviations above half, at most 0.7."""
     return min(0.7, 0.5 + 1 / math.sqrt(rounds))
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from mlirpipe.records.database import OK
 from mlirpipe.records.decisions import Choices
-from mlirpipe.tuning.search.task import OUT_OF_BUDGET, Entrant, Task
+from mlirpipe.tuning.search.task import OUT_OF_BUDGET, Candidate, Task
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class TaskReport:
     weight: int
     """Its calls in one call of the model."""
     trials: int
-    """Made in this run, as `failures` were."""
+    """The trials of this run alone, as with `failures`."""
     default_seconds: float | None
     best_seconds: float | None
     """With `choices`, which `compile` now uses. While tuning goes on, the best so far."""
@@ -38,7 +38,7 @@ class TaskReport:
     failures: tuple[Failure, ...]
 
     @classmethod
-    def of(cls, task: Task, adopted: Entrant | None) -> "TaskReport":
+    def of(cls, task: Task, adopted: Candidate | None) -> "TaskReport":
         trials, seconds = task.trials[task.resumed :], task.default_seconds
         return cls(
             name=task.use.source.name,
@@ -67,7 +67,7 @@ class Report:
     elapsed_seconds: float
     untuned_seconds: float | None = None
     tuned_seconds: float | None = None
-    """Of all the compiled kernels in one call of the model. Ops that fall back are not counted."""
+    """The time of all kernels in one call of the model. Ops that fall back are not counted."""
     remark: str = ""
 
     @property

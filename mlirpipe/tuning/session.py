@@ -19,13 +19,13 @@ from mlirpipe.tuning import jobs, racing
 from mlirpipe.tuning.measuring.bench import Timing, Workload
 from mlirpipe.tuning.measuring.peaks import peaks_of
 from mlirpipe.tuning.measuring.roofline import roofline_of
-from mlirpipe.tuning.measuring.subject import Lineup, Subject
+from mlirpipe.tuning.measuring.subject import LinkedModel, TunableModel
 from mlirpipe.tuning.report import Report, TaskReport
 from mlirpipe.tuning.search.budget import BATCH, Priority, by_headroom, share_out
 from mlirpipe.tuning.search.cost_model import MOST_TRIALS
 from mlirpipe.tuning.search.space import Trace, choices_of
 from mlirpipe.tuning.search.strategies import SEARCHES
-from mlirpipe.tuning.search.task import WORTHWHILE, Entrant, Task
+from mlirpipe.tuning.search.task import WORTHWHILE, Candidate, Task
 from mlirpipe.tuning.workers import sandbox
 from mlirpipe.tuning.workers.cluster import DaskPool
 from mlirpipe.tuning.workers.faults import Fault
@@ -41,7 +41,7 @@ from mlirpipe.tuning.workers.pool import (
 HANG_SECONDS = 15.0
 """A job that takes longer than this, and longer than its kernel's size explains, has hung."""
 _RUNS_IN_A_JOB = 200
-_LAST_WORD_SHARE = 0.4
+_JUDGING_SHARE = 0.4
 """The most of the budget that is kept for judging the finalists."""
 _RESUMING_SHARE = 0.25
 _RESUMED_FINALISTS = 2
@@ -77,7 +77,7 @@ Watcher = Callable[[Report], None]
 
 
 def run(
-    subject: Subject,
+    model: TunableModel,
     target: Target,
     database: Database,
     settings: Settings,
@@ -85,17 +85,17 @@ def run(
     watcher: Watcher | None = None,
 ) -> Report:
     """`started`, of `time.monotonic`, is when the budget began: importing the model counts."""
-    if not subject.kernels:
+    if not model.kernels:
         return Report([], not target.is_estimated, time.monotonic() - started)
-    return _Session(subject, database, settings, started).run(watcher or (lambda _: None))
+    return _Session(model, database, settings, started).run(watcher or (lambda _: None))
 
 
 class _Session:
     def __init__(
-        self, subject: Subject, database: Database, settings: Settings, started: float
+        self, model: TunableModel, database: Database, settings: Settings, started: float
     ) -> None:
-        self.subject, self.database, self.settings = subject, database, settings
-        self.builder = subject.parts[0].outlined.builder
+        self.model, self.database, self.settings = model, database, settings
+        self.builder = model.parts[0].outlined.builder
         self.target = self.builder.target
         self.started = started
         self.deadline = started + (math.inf if settings.budget is None else settings.budget)
@@ -126,21 +126,21 @@ class _Session:
         return self._report(verdict)
 
     def _new_tasks(self) -> list[Task]:
-        nbytes, tasks = self.subject.nbytes, []
+        nbytes, tasks = self.model.nbytes, []
         measured = {} if self.target.is_estimated else self._time_untuned()
         between = min(nbytes, 2 * self.peaks.cache_bytes)
-        for key, placed in self.subject.kernels.items():
-            use, cold = placed.use, placed.cold_arguments
+        for key, tunable in self.model.kernels.items():
+            use, cold = tunable.use, tunable.cold_arguments
             roofline = roofline_of(use, self.peaks, cold, nbytes)
             seconds = measured[key] / use.calls if measured else None
             rough = seconds or roofline.seconds or use.bytes / self.peaks.bytes_per_second
-            workload = Workload(use.source, placed.default, rough, cold, between)
+            workload = Workload(use.source, tunable.default, rough, cold, between)
             tasks.append(Task(use, key_of(use.source, self.builder), workload, roofline))
             tasks[-1].default_seconds = seconds
         return tasks
 
     def _time_untuned(self) -> dict[str, float]:
-        untuned = Lineup(self.subject, {})
+        untuned = LinkedModel(self.model, {})
         runs, enough = [untuned.time()], time.monotonic() + 0.5
         while len(runs) < 4 or (len(runs) < 30 and time.monotonic() < enough):
             runs.append(untuned.time())
@@ -190,14 +190,14 @@ class _Session:
         deadline = now + (self.deadline - now) * (_RESUMING_SHARE if self._may_search() else 0.5)
         results = self._build([(task, trial.decisions) for task, trial in best], deadline)
         rebuilt = [(*best[i], built) for i, built in results if not isinstance(built, Fault)]
-        entrants = [
-            (t, Entrant(built, trial.choices, trial.ratio, None)) for t, trial, built in rebuilt
+        candidates = [
+            (t, Candidate(built, trial.choices, trial.ratio, None)) for t, trial, built in rebuilt
         ]
         checking = now + 2 * (deadline - now)
-        for task, entrant in (
-            entrants if self.target.is_estimated else self._check(entrants, checking)
+        for task, candidate in (
+            candidates if self.target.is_estimated else self._check(candidates, checking)
         ):
-            task.consider(entrant)
+            task.consider(candidate)
 
     def _may_search(self) -> bool:
         return self._trials_left() > 0 and any(task.is_open for task in self.tasks)
@@ -217,15 +217,20 @@ class _Session:
             checks = [_emulation_seconds(task) for task in self.tasks if task.finalists]
             needed = max([sum(checks) / self.workers.slots, *checks]) if checks else 0.0
         else:
-            needed = racing.seconds_needed(self.subject, self.tasks, self.deadline - self.started)
-        return self.deadline - min(needed, _LAST_WORD_SHARE * (self.deadline - self.started))
+            needed = racing.seconds_needed(self.model, self.tasks, self.deadline - self.started)
+        return self.deadline - min(needed, _JUDGING_SHARE * (self.deadline - self.started))
 
     def _propose(self, shares: Mapping[Task, int]) -> list[tuple[Task, Trace]]:
         self.search.learn(self.history)
         tasks, calls = list(shares), []
         for task, count in shares.items():
-            wishes, seed = self.search.wishes(task, count), self.search.chance.getrandbits(32)
-            calls.append(self.setting.call(jobs.propose, task.use.source, task.space, wishes, seed))
+            suggestions, seed = (
+                self.search.suggestions(task, count),
+                self.search.rng.getrandbits(32),
+            )
+            calls.append(
+                self.setting.call(jobs.propose, task.use.source, task.space, suggestions, seed)
+            )
         candidates = []
         for position, found in self.workers.run(calls, HANG_SECONDS, self._search_deadline()):
             task = tasks[position]
@@ -233,7 +238,7 @@ class _Session:
                 self._tell(task, pickle.loads(found.note) if found.note else (), found)
                 continue
             for trace in found.pruned:
-                task.strike_off(trace)
+                task.mark_tried(trace)
             task.pruned += len(found.pruned)
             candidates += [(task, trace) for trace in found.feasible]
         return candidates
@@ -276,28 +281,28 @@ class _Session:
         return self.workers.run(calls, HANG_SECONDS + usual, deadline, is_timing)
 
     def _check(
-        self, entrants: Sequence[tuple[Task, Entrant]], deadline: float
-    ) -> list[tuple[Task, Entrant]]:
+        self, candidates: Sequence[tuple[Task, Candidate]], deadline: float
+    ) -> list[tuple[Task, Candidate]]:
         """Those that prove right by `deadline`. The trial of one that is wrong is corrected."""
         passed = []
-        work = [(task, entrant.built) for task, entrant in entrants]
+        work = [(task, candidate.built) for task, candidate in candidates]
         for position, result in self._on_bench(jobs.check, work, deadline):
-            task, entrant = entrants[position]
+            task, candidate = candidates[position]
             if isinstance(result, Fault):
-                self.database.add_trials([task.disqualify(entrant, result)])
+                self.database.add_trials([task.disqualify(candidate, result)])
             else:
-                passed.append((task, replace(entrant, checked=result)))
+                passed.append((task, replace(candidate, checked=result)))
         return passed
 
     def _race(self) -> racing.Verdict:
         with self._machine_alone():
-            return racing.judge(self.subject, self.tasks, self.deadline, self.peaks.cache_bytes)
+            return racing.judge(self.model, self.tasks, self.deadline, self.peaks.cache_bytes)
 
     def _judge_estimates(self) -> racing.Verdict:
         """Each kernel's best estimate wins, if the emulator finds its values right."""
         picks = {task: task.incumbent for task in self.tasks}
 
-        def unchecked() -> list[tuple[Task, Entrant]]:
+        def unchecked() -> list[tuple[Task, Candidate]]:
             leaders = [(task, task.finalists[0]) for task in self.tasks if task.finalists]
             better = [(t, e) for t, e in leaders if e.ratio < WORTHWHILE * picks[t].ratio]
             return sorted(better, key=lambda pair: -_gain(pair[0], pair[1].ratio))
@@ -307,8 +312,8 @@ class _Session:
         late = [task for task, _ in unchecked()]
         remark = f"{len(late)} winners are yet to be checked in the emulator: tune again"
         before = sum(task.use.calls * (task.default_seconds or 0.0) for task in self.tasks)
-        after = before - sum(_gain(task, entrant.ratio) for task, entrant in picks.items())
-        judged = {task: entrant for task, entrant in picks.items() if task not in late}
+        after = before - sum(_gain(task, candidate.ratio) for task, candidate in picks.items())
+        judged = {task: candidate for task, candidate in picks.items() if task not in late}
         return racing.Verdict(judged, before, after, remark if late else "")
 
     def _adopt(self, picks: racing.Picks) -> None:
@@ -317,14 +322,14 @@ class _Session:
                 key=task.key,
                 revision=task.revision,
                 name=task.use.source.name,
-                choices=dict(entrant.choices),
-                script=script_of(entrant.built),
-                seconds=task.default_seconds * entrant.ratio,
+                choices=dict(candidate.choices),
+                script=script_of(candidate.built),
+                seconds=task.default_seconds * candidate.ratio,
                 default_seconds=task.default_seconds,
                 measured=not self.target.is_estimated,
                 adopted=time.time(),
             )
-            for task, entrant in picks.items()
+            for task, candidate in picks.items()
             if task.default_seconds and (task.trials or task.incumbent is not task.default)
             if not task.is_skipped
         )

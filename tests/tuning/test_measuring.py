@@ -9,10 +9,11 @@ import mlirpipe
 from mlirpipe.api.autotune import subject_of
 from mlirpipe.compiler import targets
 from mlirpipe.compiler.variants import Options
+from mlirpipe.schedule.target import Peaks
 from mlirpipe.tuning.measuring import values
 from mlirpipe.tuning.measuring.bench import Bench, Checked, Workload
 from mlirpipe.tuning.measuring.peaks import peaks_of
-from mlirpipe.tuning.measuring.roofline import roofline_of
+from mlirpipe.tuning.measuring.roofline import _FLOP_MARGIN, roofline_of
 
 from .schedules import before_the_default
 
@@ -52,13 +53,13 @@ TILE_ROWS = """module attributes {transform.with_named_sequence} {
 
 def kernel_of(model, *args):
     subject, _ = subject_of(model, args, None, Options())
-    (placed,) = subject.kernels.values()
-    return placed
+    (tunable,) = subject.kernels.values()
+    return tunable
 
 
-def bench_of(placed, bytes_between_calls=0):
+def bench_of(tunable, bytes_between_calls=0):
     workload = Workload(
-        placed.use.source, placed.default, 1e-5, placed.cold_arguments, bytes_between_calls
+        tunable.use.source, tunable.default, 1e-5, tunable.cold_arguments, bytes_between_calls
     )
     return Bench(workload, CPU)
 
@@ -93,9 +94,9 @@ def test_one_wrong_element_fails_the_check(result, expected, passes):
     ids=["a domain", "bf16", "a divisor", "bool", "indices"],
 )
 def test_a_kernel_passes_its_own_check_and_a_near_miss_does_not(model, other, example):
-    placed = kernel_of(model, example)
-    bench = bench_of(placed)
-    assert isinstance(bench.check(placed.default), Checked)
+    tunable = kernel_of(model, example)
+    bench = bench_of(tunable)
+    assert isinstance(bench.check(tunable.default), Checked)
     assert bench.check(kernel_of(other, example).default).kind == "wrong"
 
 
@@ -108,10 +109,10 @@ def test_results_that_are_left_unwritten_or_overrun_fail_the_check():
 
 
 def test_weights_are_cold_only_if_the_model_would_leave_them_so():
-    placed = kernel_of(torch.nn.Linear(64, 64), torch.randn(16, 64))
+    tunable = kernel_of(torch.nn.Linear(64, 64), torch.randn(16, 64))
 
     def places_of_packed_weight(bytes_between_calls):
-        executor, inputs = bench_of(placed, bytes_between_calls).default._rotation
+        executor, inputs = bench_of(tunable, bytes_between_calls).default._rotation
         return [inputs[step.reads[-1].position].data_ptr() for step in executor.plan.steps]
 
     cold, warm = places_of_packed_weight(8 << 20), places_of_packed_weight(20_000)
@@ -120,11 +121,25 @@ def test_weights_are_cold_only_if_the_model_would_leave_them_so():
 
 
 def test_the_roofline_counts_only_the_rows_that_a_gather_reads():
-    placed, peaks = kernel_of(torch.nn.Embedding(4096, 64), torch.arange(4)), peaks_of(CPU)
-    roofline = roofline_of(placed.use, peaks, placed.cold_arguments, model_bytes=1 << 40)
+    tunable, peaks = kernel_of(torch.nn.Embedding(4096, 64), torch.arange(4)), peaks_of(CPU)
+    roofline = roofline_of(tunable.use, peaks, tunable.cold_arguments, model_bytes=1 << 40)
     assert peaks.measured
     assert roofline.floor_seconds < roofline.seconds
     assert roofline.seconds * peaks.bytes_per_second == pytest.approx(4 * 64 * 4, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape", "flops"),
+    [
+        (torch.nn.Linear(96, 80), (72, 96), 2 * 72 * 96 * 80),
+        (torch.nn.Linear(96, 80, bias=False), (72, 96), 2 * 72 * 96 * 80),
+        (lambda x: (x @ x).relu(), (3, 20, 20), 2 * 3 * 20**3),
+    ],
+)
+def test_the_floor_of_a_contraction_follows_the_flops_of_its_products(layer, shape, flops):
+    peaks = Peaks(1.0, 1.0, 1e30, 1e30, 1 << 20, False)
+    roofline = roofline_of(kernel_of(layer, torch.randn(shape)).use, peaks, frozenset(), 0)
+    assert roofline.floor_seconds == pytest.approx(flops / _FLOP_MARGIN)
 
 
 def test_a_kernel_whose_flops_are_unknown_is_tuned_by_time_alone(tmp_path, database):

@@ -13,7 +13,7 @@ from mlirpipe.records.decisions import Decision
 from mlirpipe.tuning.measuring.bench import Timing
 from mlirpipe.tuning.measuring.roofline import Roofline
 from mlirpipe.tuning.search.budget import by_headroom, in_turn, share_out
-from mlirpipe.tuning.search.space import Outline, Space, choices_of
+from mlirpipe.tuning.search.space import KnobPredictor, Space, choices_of
 from mlirpipe.tuning.search.strategies import GuidedSearch, RandomSearch
 from mlirpipe.tuning.search.task import Task
 
@@ -30,9 +30,9 @@ def new_task(seconds=1.0, roofline=0.1, calls=1, size=10.0):
     return task
 
 
-def five_knobs(walk):
+def five_knobs(sampler):
     for name in BEST:
-        walk.choose(name, OPTIONS, 4)
+        sampler.choose(name, OPTIONS, 4)
     return True
 
 
@@ -43,7 +43,7 @@ def cost(choices):
 def search_for(search, task, trials, history):
     for _ in range(trials // 4):
         search.learn(history)
-        found = task.space.propose(search.wishes(task, 4), search.chance, five_knobs)
+        found = task.space.propose(search.suggestions(task, 4), search.rng, five_knobs)
         for trace in found.feasible:
             history.append(
                 task.tell(trace, Timing(cost(choices_of(trace)), cost(task.default_choices)))
@@ -51,18 +51,18 @@ def search_for(search, task, trials, history):
     return task.best_ratio
 
 
-@pytest.mark.parametrize("wish", [None, {}, {"outer": 3, "inner": 9}])
-def test_a_space_gives_each_allowed_candidate_once_and_is_then_spent(wish):
-    def schedule(walk):
-        outer = walk.choose("outer", range(4), 0)
+@pytest.mark.parametrize("suggestion", [None, {}, {"outer": 3, "inner": 9}])
+def test_a_space_gives_each_allowed_candidate_once_and_is_then_spent(suggestion):
+    def schedule(sampler):
+        outer = sampler.choose("outer", range(4), 0)
         if outer == 1:
             return False
-        inner = walk.choose("inner", range(outer + 1), 0)
-        assert walk.choose("outer", range(4), 0) == outer
-        return inner != 1 and walk.choose("order", ("ij", "ji"), "ij")
+        inner = sampler.choose("inner", range(outer + 1), 0)
+        assert sampler.choose("outer", range(4), 0) == outer
+        return inner != 1 and sampler.choose("order", ("ij", "ji"), "ij")
 
     space = Space()
-    found = space.propose([wish] * 100, random.Random(0), schedule).feasible
+    found = space.propose([suggestion] * 100, random.Random(0), schedule).feasible
     every = itertools.product((0, 2, 3), (0, 2, 3), ("ij", "ji"))
     assert sorted(tuple(choices_of(t).values()) for t in found) == [
         c for c in every if c[1] <= c[0]
@@ -84,18 +84,24 @@ def test_a_gain_far_from_the_default_is_followed_up():
     history = [task.tell(t, Timing(0.8 if choices_of(t) == lucky else 1.02, 1.0)) for t in found]
     search = GuidedSearch(0)
     search.learn(history)
-    wishes = [wish for wish in search.wishes(task, 4) if wish]
-    assert wishes
-    assert all(wish[name] > task.default_choices[name] for wish in wishes for name in BEST)
+    suggestions = [suggestion for suggestion in search.suggestions(task, 4) if suggestion]
+    assert suggestions
+    assert all(
+        suggestion[name] > task.default_choices[name] for suggestion in suggestions for name in BEST
+    )
 
 
-def test_an_outline_knows_the_options_that_follow_a_choice():
-    outline, first = Outline(), Decision("first", (0, 1), 0)
+def test_the_predictor_knows_the_options_that_follow_a_choice():
+    knob_predictor, first = KnobPredictor(), Decision("first", (0, 1), 0)
     for width, heights in ((1, (20, 30)), (4, (5, 6))):
         chosen = Decision("width", (1, 4), width), Decision("height", heights, heights[0])
-        outline.learn((first, *chosen))
-    wish = {"first": 1, "width": 1, "height": 6, "unknown": 3}
-    assert outline.nearest(wish, random.Random(0)) == {"first": 1, "width": 1, "height": 20}
+        knob_predictor.learn((first, *chosen))
+    suggestion = {"first": 1, "width": 1, "height": 6, "unknown": 3}
+    assert knob_predictor.nearest(suggestion, random.Random(0)) == {
+        "first": 1,
+        "width": 1,
+        "height": 20,
+    }
 
 
 def test_a_similar_kernel_starts_warm():

@@ -13,7 +13,7 @@ from mlirpipe.cli.main import main
 from mlirpipe.errors import InputError
 from mlirpipe.records.database import Database
 from mlirpipe.tuning import racing
-from mlirpipe.tuning.measuring.subject import Lineup
+from mlirpipe.tuning.measuring.subject import LinkedModel
 from mlirpipe.tuning.workers import sandbox
 
 from .schedules import before_the_default, elementwise, operands
@@ -117,14 +117,14 @@ def test_a_missing_database_is_not_made_by_compile(database):
 
 
 def test_nothing_is_adopted_unless_the_whole_model_gains(database, monkeypatch):
-    time_lineup, judge_models = Lineup.time, racing._Race.of_models
+    time_model, judge_models = LinkedModel.time, racing._Race.of_models
 
     def of_models(race, picks, deadline):
-        def time_with_harm_elsewhere(lineup):
-            return time_lineup(lineup) | {"a neighbour": 0.0 if lineup is race._untuned else 1.0}
+        def time_with_harm_elsewhere(linked):
+            return time_model(linked) | {"a neighbour": 0.0 if linked is race._untuned else 1.0}
 
-        assert any(entrant.choices for entrant in picks.values())
-        monkeypatch.setattr(Lineup, "time", time_with_harm_elsewhere)
+        assert any(candidate.choices for candidate in picks.values())
+        monkeypatch.setattr(LinkedModel, "time", time_with_harm_elsewhere)
         return judge_models(race, picks, deadline)
 
     monkeypatch.setattr(racing._Race, "of_models", of_models)

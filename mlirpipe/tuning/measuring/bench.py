@@ -25,7 +25,7 @@ from mlirpipe.tuning.workers.faults import Fault
 
 _ROUNDS = 3
 _CLOSE_ROUNDS = 31
-"""For a candidate that may be better than the default, if `_CLOSE_SECONDS` allow."""
+"""Rounds for a candidate that may be better than the default, if `_CLOSE_SECONDS` allow."""
 _CLOSE_SECONDS = 0.25
 _DOUBT, _HOPELESS = 0.08, 2.0
 _PASS_SECONDS = 1e-3
@@ -45,7 +45,7 @@ class Workload:
     seconds: float
     """Roughly what the default takes."""
     cold_arguments: frozenset[int]
-    """Those that no earlier kernel has just written, such as weights."""
+    """The arguments that no earlier kernel has just written, such as weights."""
     bytes_between_calls: int
     """How much else passes through the caches before the kernel reads them again."""
 
@@ -138,7 +138,7 @@ class Bench:
 def _needs_another_round(ratios: Sequence[float], elapsed: float) -> bool:
     if len(ratios) < _ROUNDS:
         return len(ratios) < 2 or min(ratios) < _HOPELESS
-    # The more rounds it has had, the less benefit of the doubt it gets.
+    # The margin that excuses a slow candidate narrows with each round.
     is_close = statistics.median(ratios) < 1 + _DOUBT / len(ratios)
     return is_close and len(ratios) < _CLOSE_ROUNDS and elapsed < _CLOSE_SECONDS
 
@@ -191,7 +191,7 @@ class _Rig:
         cold = [i for i in (*workload.cold_arguments, *packed) if i not in self._built.unread]
         cold_bytes = sum(inputs[position].nbytes for position in cold)
         steps = min(math.ceil(_PASS_SECONDS / workload.seconds), _MOST_STEPS)
-        # Weights that fill the caches by themselves are as cold as they can be.
+        # Weights that overflow the caches need no flushing between calls.
         if cold_bytes >= _NEARLY_ALL * workload.bytes_between_calls:
             cold = []
         elif cold:

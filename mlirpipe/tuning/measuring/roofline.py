@@ -1,8 +1,10 @@
-"""What a kernel's structure says before any timing: its bounds, and its likeness to others."""
+"""What a kernel's structure says before any timing: its bounds, and its cost-model features."""
 
 import math
 from collections import Counter
 from dataclasses import dataclass
+
+from torch_mlir.dialects import linalg
 
 from mlirpipe.compiler.building import parsed
 from mlirpipe.compiler.kernel import KernelUse
@@ -12,6 +14,8 @@ from mlirpipe.index_ir import functions, structure
 from mlirpipe.index_ir.dtypes import BYTES
 from mlirpipe.index_ir.expr import Guard, find, outer_reductions
 from mlirpipe.index_ir.tensor import Computed, Graph, Tensor
+from mlirpipe.mlir.context import walk
+from mlirpipe.passes.flops import FLOPS
 from mlirpipe.schedule.target import Peaks
 
 _WINOGRAD_SAVING = 4
@@ -34,13 +38,13 @@ class Roofline:
 def roofline_of(use: KernelUse, peaks: Peaks, cold: frozenset[int], model_bytes: int) -> Roofline:
     """`cold` are the arguments that come from main memory, unless the whole model fits in cache."""
     features = {"bytes": math.log2(use.bytes)}
-    graph = _graph(use)
+    graph, reduced_flops = _read(use)
     if use.flops is None or not graph or not (stages := structure.stages(graph)):
         return Roofline(None, 0.0, features)
     read = _bytes_read(graph)
     moved = sum(read) + sum(result.nbytes for result in graph.results)
     from_memory = sum(read[position] for position in cold) if model_bytes > peaks.cache_bytes else 0
-    products = [_products(stage, peaks) for stage in stages]
+    products = [_products(stage, reduced_flops[stage.name], peaks) for stage in stages]
     other_flops = max(0, use.flops - sum(flops for flops, _ in products))
     product_seconds = sum(seconds for _, seconds in products)
     cache_seconds = moved / peaks.cache_bytes_per_second
@@ -54,10 +58,19 @@ def roofline_of(use: KernelUse, peaks: Peaks, cold: frozenset[int], model_bytes:
     return Roofline(seconds, floor, features | _shape_features(stages))
 
 
-def _graph(use: KernelUse) -> Graph | None:
+def _read(use: KernelUse) -> tuple[Graph | None, Counter[str | None]]:
+    """The kernel's graph, and by stage the `mlirpipe.flops` of its ops that reduce."""
+    reduced_flops = Counter[str | None]()
     with parsed(use.source.text) as module:
         (kernel,) = functions.kernels(module)
-        return None if attrs.OPAQUE in kernel.attributes else functions.read_function(kernel)
+        if attrs.OPAQUE in kernel.attributes:
+            return None, reduced_flops
+        for op in walk(kernel):
+            marks = [mark for mark in (attrs.PART_OF, attrs.STAGE) if mark in op.attributes]
+            maps = marks and FLOPS in op.attributes and linalg.get_indexing_maps(op)
+            if maps and maps[0].value.n_dims > op.results[0].type.rank:
+                reduced_flops[op.attributes[marks[0]].value] += op.attributes[FLOPS].value
+        return functions.read_function(kernel), reduced_flops
 
 
 def _bytes_read(graph: Graph) -> list[int]:
@@ -69,19 +82,16 @@ def _bytes_read(graph: Graph) -> list[int]:
     return [min(elements[each], each.size) * BYTES[each.dtype] for each in graph.arguments]
 
 
-def _products(stage: Computed, peaks: Peaks) -> tuple[int, float]:
-    """The flops of its sums of products, and the least time that any algorithm takes for them."""
-    total, seconds = 0, 0.0
-    for reduction in outer_reductions([stage.body]):
-        if not (pair := structure.factors(reduction)):
-            continue
-        flops = 2 * structure.extent([*reduction.axes, *reduction.over])
-        is_narrow = all(BYTES[load.dtype] <= 2 for load in pair)
-        rate = peaks.half_flops_per_second if is_narrow else peaks.flops_per_second
-        # A causal mask spares half of the products.
-        saving = _WINOGRAD_SAVING if winograd.match(stage) else 2 if find(stage.body, Guard) else 1
-        total, seconds = total + flops, seconds + flops / saving / rate
-    return total, seconds
+def _products(stage: Computed, flops: int, peaks: Peaks) -> tuple[int, float]:
+    """If its reductions are all sums of products, their `flops` and the least time for them."""
+    pairs = [structure.factors(reduction) for reduction in outer_reductions([stage.body])]
+    if not pairs or not all(pairs):
+        return 0, 0.0
+    is_narrow = all(BYTES[factor.dtype] <= 2 for pair in pairs for factor in pair or ())
+    rate = peaks.half_flops_per_second if is_narrow else peaks.flops_per_second
+    # A causal mask spares half of the products.
+    saving = _WINOGRAD_SAVING if winograd.match(stage) else 2 if find(stage.body, Guard) else 1
+    return flops, flops / saving / rate
 
 
 def _shape_features(stages: list[Computed]) -> dict[str, float]:

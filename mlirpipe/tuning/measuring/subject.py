@@ -23,7 +23,7 @@ from mlirpipe.schedule.target import Target
 from mlirpipe.tuning.measuring import values
 
 Kernels = Mapping[str, BuiltKernel]
-"""By key. One that is not listed has its default schedule."""
+"""Builds by kernel key. A kernel that is not listed has its default schedule."""
 
 
 class Part:
@@ -80,7 +80,7 @@ class Part:
 
 
 @dataclass(frozen=True)
-class Placed:
+class TunableKernel:
     """A distinct kernel, with its calls in all the parts."""
 
     use: KernelUse
@@ -88,10 +88,12 @@ class Placed:
     cold_arguments: frozenset[int]
 
 
-class Subject:
+class TunableModel:
+    """The compiled subgraphs of a model, and the distinct kernels among them."""
+
     def __init__(self, parts: Sequence[Part]) -> None:
         self.parts = parts
-        self.kernels: dict[str, Placed] = {}
+        self.kernels: dict[str, TunableKernel] = {}
         for part in parts:
             for use in part.outlined.kernels:
                 self._add(use, part)
@@ -106,11 +108,11 @@ class Subject:
         step = next(step for step in part.plan.steps if step.kernel == use.source.name)
         given = step.reads[: len(step.reads) - len(default.prepared)]
         cold = {i for i, slot in enumerate(given) if slot.space in ("weight", "input")}
-        self.kernels[key] = Placed(use, default, frozenset(cold.union(default.unread)))
+        self.kernels[key] = TunableKernel(use, default, frozenset(cold.union(default.unread)))
 
     @property
     def nbytes(self) -> int:
-        """All that one call touches."""
+        """The bytes that one call of the model touches."""
         total = 0
         for plan in (part.plan for part in self.parts):
             slots = {slot for step in plan.steps for slot in step.slots if slot.space != "arena"}
@@ -122,12 +124,12 @@ class Subject:
         return sum(part.link_seconds for part in self.parts)
 
 
-class Lineup:
+class LinkedModel:
     """The whole model with one choice of kernels, ready to be timed."""
 
-    def __init__(self, subject: Subject, kernels: Kernels) -> None:
+    def __init__(self, model: TunableModel, kernels: Kernels) -> None:
         self._runs = []
-        for part in subject.parts:
+        for part in model.parts:
             plan = part.link(kernels) if kernels.keys() & part.defaults.keys() else part.plan
             keys = {use.source.name: use.source.key for use in part.outlined.kernels}
             steps = [keys[step.kernel] for step in plan.steps]
@@ -136,7 +138,7 @@ class Lineup:
 
     @property
     def outputs(self) -> list[torch.Tensor]:
-        """Of the last `time`."""
+        """The results of the last call of `time`."""
         return [output for _, _, outputs, _ in self._runs for output in outputs]
 
     def time(self) -> dict[str, float]:
@@ -146,3 +148,7 @@ class Lineup:
             for key, step_seconds in zip(keys, executor.time_steps(inputs, outputs), strict=True):
                 seconds[key] += max(step_seconds, 1e-9)
         return seconds
+
+
+Subject = TunableModel
+Lineup = LinkedModel

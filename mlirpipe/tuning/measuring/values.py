@@ -12,7 +12,7 @@ from mlirpipe.index_ir.tensor import Tensor
 from mlirpipe.index_ir.torch_ops import DTYPES
 
 POISON = 0x7F
-"""As a float, a huge number, which no result is taken for; a NaN might be the right answer."""
+"""The byte that fills outputs first. As a float it is huge; a NaN could be the right answer."""
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 2e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 _INTEGER_RANGES = ((0, 8), (1, 4), (0, 2), (0, 1))
 """An integer may be an index or a divisor, so these are tried until one serves."""
@@ -33,7 +33,7 @@ def signature(function: ir.Operation) -> tuple[list[Tensor], list[Tensor]]:
 
 
 def random_operands(tensors: Sequence[Tensor]) -> Iterator[list[torch.Tensor]]:
-    """Sets of operands, each tamer than the last, for kernels that not all values suit."""
+    """Sets of operands from ever narrower ranges, to try until one passes a kernel's checks."""
     generator = torch.Generator().manual_seed(0)
     for attempt, integers in enumerate(_INTEGER_RANGES):
         values = [_random(tensor, integers, generator) for tensor in tensors]

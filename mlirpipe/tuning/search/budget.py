@@ -14,7 +14,7 @@ _TRUST_IN_TREND = 0.3
 _PRUNED_PER_TRIAL = 8
 
 Priority = Callable[[Task, int], float]
-"""Of a task, given the trials that it has been promised already."""
+"""A task's priority, given the trials that it has been allotted in this round."""
 
 
 def by_headroom(task: Task, promised: int) -> float:
@@ -25,11 +25,11 @@ def by_headroom(task: Task, promised: int) -> float:
     share = task.share_of_roofline(task.best_ratio)
     headroom = task.best_ratio * min(1 - (share or 0), _MOST_HEADROOM)
     effort = len(task.trials) + task.pruned / _PRUNED_PER_TRIAL + promised
-    hope = headroom / (effort + BATCH)
+    expected_gain = headroom / (effort + BATCH)
     earlier = min([1.0, *(trial.ratio for trial in task.trials[:-_WINDOW])])
     lately = min([earlier, *(trial.ratio for trial in task.trials[-_WINDOW:])])
     trend = min(earlier - lately, headroom) / (_WINDOW + promised)
-    gradient = _TRUST_IN_TREND * trend + (1 - _TRUST_IN_TREND) * hope
+    gradient = _TRUST_IN_TREND * trend + (1 - _TRUST_IN_TREND) * expected_gain
     return task.use.calls * (task.default_seconds or task.workload.seconds) * gradient
 
 

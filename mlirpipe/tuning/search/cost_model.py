@@ -20,7 +20,7 @@ _FEWEST_TRIALS = 8
 _DISTANCE = "distance from default"
 _COST_OF_DISTANCE = 0.01
 _WORST_RATIO = 2.0
-"""How much slower than this a candidate is, or whether it failed, is no help to the search."""
+"""Slower candidates, and failed ones, are clipped to this: their order does not matter."""
 _TREES = 60
 _PARAMETERS = {
     "objective": "regression",
@@ -54,7 +54,7 @@ def as_number(value: Choice) -> float:
 
 
 class CostModel:
-    """One for all kernels, so that each starts with what similar ones have shown."""
+    """One model serves all kernels, so that each starts from the trials of similar ones."""
 
     def __init__(self, trials: Sequence[Trial], seed: int) -> None:
         trials = trials[-MOST_TRIALS:]

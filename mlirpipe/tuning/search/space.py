@@ -8,15 +8,15 @@ from mlirpipe.records.decisions import Choice, Choices, Decision
 
 Trace = tuple[Decision, ...]
 """The knobs that a schedule met, in order: a path from the root of the tree."""
-Wish = Choices | None
-"""A candidate to come as near to as is still untried. None asks for one at random."""
-_WALKS_PER_WISH = 8
+Suggestion = Choices | None
+"""Knob values to aim for, of which the nearest untried ones are taken. None means any."""
+_SAMPLES_PER_SUGGESTION = 8
 
 
 class Proposals(NamedTuple):
     feasible: list[Trace]
     pruned: list[Trace]
-    """What the schedule's constraints rule out, with all that starts so."""
+    """Prefixes that the schedule's constraints rule out, with all that extend them."""
 
 
 def choices_of(trace: Trace) -> dict[str, Choice]:
@@ -24,7 +24,7 @@ def choices_of(trace: Trace) -> dict[str, Choice]:
 
 
 class Space:
-    """Knows only which branches are used up: the tree is found by running the schedule."""
+    """The exhausted branches of the search tree. Running the schedule discovers the tree itself."""
 
     def __init__(self) -> None:
         self._closed: set[tuple[tuple[str, Choice], ...]] = set()
@@ -40,18 +40,21 @@ class Space:
             self.close(trace[:-1])
 
     def propose(
-        self, wishes: Sequence[Wish], chance: random.Random, is_feasible: Callable[["Walk"], bool]
+        self,
+        suggestions: Sequence[Suggestion],
+        rng: random.Random,
+        is_feasible: Callable[["Sampler"], bool],
     ) -> Proposals:
-        """An untried candidate near each wish. `is_feasible` runs the schedule along a walk."""
+        """An untried candidate near each suggestion. `is_feasible` runs the schedule once."""
         found = Proposals([], [])
-        for wish in wishes:
-            for _ in range(_WALKS_PER_WISH):
+        for suggestion in suggestions:
+            for _ in range(_SAMPLES_PER_SUGGESTION):
                 if self.is_spent:
                     return found
-                walk = Walk(self, wish, chance)
-                succeeded = is_feasible(walk)
-                self.close(walk.trace)
-                (found.feasible if succeeded else found.pruned).append(walk.trace)
+                sampler = Sampler(self, suggestion, rng)
+                succeeded = is_feasible(sampler)
+                self.close(sampler.trace)
+                (found.feasible if succeeded else found.pruned).append(sampler.trace)
                 if succeeded:
                     break
         return found
@@ -61,27 +64,27 @@ class Space:
         return [option for option in options if (*path, (name, option)) not in self._closed]
 
 
-class Walk:
-    """Sets a schedule's knobs one by one, along a path that is new and as near a wish as can be."""
+class Sampler:
+    """Sets the knobs in one run of a schedule: to an untried trace, the nearest to a suggestion."""
 
-    def __init__(self, space: Space, wish: Wish, chance: random.Random) -> None:
-        self._space, self._wish, self._chance = space, wish, chance
+    def __init__(self, space: Space, suggestion: Suggestion, rng: random.Random) -> None:
+        self._space, self._suggestion, self._rng = space, suggestion, rng
         self.trace: Trace = ()
 
     def choose(self, name: str, options: Sequence[Choice], default: Choice) -> Choice:
         if name in (earlier := choices_of(self.trace)):
             return earlier[name]
         untried = self._space.open_options(self.trace, name, options) or list(options)
-        self._chance.shuffle(untried)
-        if self._wish is not None:
-            wanted = self._wish.get(name, default)
+        self._rng.shuffle(untried)
+        if self._suggestion is not None:
+            wanted = self._suggestion.get(name, default)
             untried.sort(key=lambda option: distance(option, wanted))
         self.trace += (Decision(name, tuple(options), untried[0]),)
         return untried[0]
 
 
-class Outline:
-    """Guesses, from the traces so far, which knobs and options follow a choice."""
+class KnobPredictor:
+    """Predicts which knob and options follow a choice, without running the schedule."""
 
     def __init__(self) -> None:
         self._following: dict[Hashable, Decision | None] = {}
@@ -92,20 +95,20 @@ class Outline:
             for context in _contexts(tuple(choices_of(trace[:depth]).items())):
                 self._following[context] = decision
 
-    def nearest(self, wish: Choices, chance: random.Random) -> dict[str, Choice]:
-        """What a walk would probably make of `wish`. Knobs that it lacks are set at random."""
+    def nearest(self, suggestion: Choices, rng: random.Random) -> dict[str, Choice]:
+        """The candidate that a sampler would probably pick. Unnamed knobs are set at random."""
         choices: dict[str, Choice] = {}
         while True:
             known = (c for c in _contexts(tuple(choices.items())) if c in self._following)
             knob = self._following.get(next(known, None))
             if knob is None or knob.name in choices:
                 return choices
-            wanted = wish[knob.name] if knob.name in wish else chance.choice(knob.options)
+            wanted = suggestion[knob.name] if knob.name in suggestion else rng.choice(knob.options)
             choices[knob.name] = min(knob.options, key=lambda option: distance(option, wanted))
 
 
 def _contexts(path: tuple[tuple[str, Choice], ...]) -> list[Hashable]:
-    """The most telling first: all the choices so far, the last, and only which knob that was."""
+    """Keys for what follows `path`, most specific first: all of it, its last choice, that knob."""
     return [path, path[-1], path[-1][0]] if path else [path]
 
 

@@ -13,7 +13,7 @@ from mlirpipe.records.decisions import Choice, Choices
 from mlirpipe.tuning.measuring.bench import Checked, Timing, Workload
 from mlirpipe.tuning.measuring.roofline import Roofline
 from mlirpipe.tuning.search.cost_model import candidate_features
-from mlirpipe.tuning.search.space import Outline, Space, Trace, choices_of
+from mlirpipe.tuning.search.space import KnobPredictor, Space, Trace, choices_of
 from mlirpipe.tuning.workers import faults
 from mlirpipe.tuning.workers.faults import Fault
 
@@ -29,7 +29,7 @@ _FAILURES_BEFORE_GIVING_UP = 12
 
 
 @dataclass(frozen=True, eq=False)
-class Entrant:
+class Candidate:
     """A build that may become the kernel's record."""
 
     built: BuiltKernel
@@ -46,21 +46,21 @@ class Task:
         described = f"{mlirpipe.__version__} {script_of(default)}"
         self.revision = hashlib.sha256(described.encode()).hexdigest()[:16]
         self.default_seconds: float | None = None
-        self.default = Entrant(default, {}, 1.0, Checked(is_less_accurate=False))
+        self.default = Candidate(default, {}, 1.0, Checked(is_less_accurate=False))
         self.incumbent = self.default
         """What `compile` uses now."""
-        self.finalists: list[Entrant] = []
+        self.finalists: list[Candidate] = []
         self.trials: list[Trial] = []
         self.resumed = 0
         """How many of `trials` earlier runs made."""
         self.pruned = 0
         self.is_skipped = False
-        self.space, self.outline = Space(), Outline()
+        self.space, self.knob_predictor = Space(), KnobPredictor()
         self.knobs: dict[str, list[Choice]] = {}
         """Every option that has been seen, by knob."""
         self.default_choices = choices_of(default.decisions)
-        self.strike_off(default.decisions)
-        self.outline.learn(default.decisions)
+        self.mark_tried(default.decisions)
+        self.knob_predictor.learn(default.decisions)
 
     @property
     def best_ratio(self) -> float:
@@ -68,7 +68,7 @@ class Task:
 
     @property
     def _sure_ratio(self) -> float:
-        """One timing may be luck, and so may a gain over a default that was slow at the time."""
+        """The second best ratio, since the best may be noise, as may a gain over a slow default."""
         usual = self.default_seconds or math.inf
         ratios = [max(trial.ratio, (trial.seconds or 0) / usual) for trial in self.trials]
         return min(sorted([1.0, 1.0, *ratios])[1], self.incumbent.ratio)
@@ -103,7 +103,7 @@ class Task:
         kernel = self.roofline.features | {"threads": self.key.threads}
         return kernel | candidate_features(choices, self.default_choices)
 
-    def strike_off(self, trace: Trace) -> None:
+    def mark_tried(self, trace: Trace) -> None:
         self.space.close(trace)
         for decision in trace:
             known = self.knobs.setdefault(decision.name, [])
@@ -112,13 +112,13 @@ class Task:
     def resume(self, trials: list[Trial]) -> None:
         self.trials, self.resumed = trials, len(trials)
         for trial in trials:
-            self.strike_off(trial.decisions)
+            self.mark_tried(trial.decisions)
             if trial.outcome == OK:
-                self.outline.learn(trial.decisions)
+                self.knob_predictor.learn(trial.decisions)
 
     def tell(self, trace: Trace, result: Timing | Fault, built: BuiltKernel | None = None) -> Trial:
-        """Take note of what became of a candidate."""
-        self.strike_off(trace)
+        """Record the outcome of a candidate: the "tell" of ask and tell."""
+        self.mark_tried(trace)
         if isinstance(result, Timing):
             result = self._believed(result)
         facts = self.key, self.revision, trace, self.features(choices_of(trace))
@@ -126,22 +126,24 @@ class Task:
             trial = Trial(*facts, result.kind, result.reason)
         else:
             trial = Trial(*facts, OK, "", result.seconds, result.default_seconds)
-            self.outline.learn(trace)
+            self.knob_predictor.learn(trace)
             if built is not None:
-                self.consider(Entrant(built, trial.choices, trial.ratio, result.checked))
+                self.consider(Candidate(built, trial.choices, trial.ratio, result.checked))
         self.trials.append(trial)
         return trial
 
-    def consider(self, entrant: Entrant) -> None:
-        """Keep it if it is among the best. Knobs that change no code make no new entrant."""
+    def consider(self, candidate: Candidate) -> None:
+        """Keep it if it is among the best. A candidate whose code equals another's is dropped."""
         rivals = (self.default, self.incumbent, *self.finalists)
-        if entrant.ratio < WORTHWHILE and all(entrant.built.code != r.built.code for r in rivals):
-            self.finalists = sorted([*self.finalists, entrant], key=lambda e: e.ratio)[:FINALISTS]
+        if candidate.ratio < WORTHWHILE and all(
+            candidate.built.code != r.built.code for r in rivals
+        ):
+            self.finalists = sorted([*self.finalists, candidate], key=lambda e: e.ratio)[:FINALISTS]
 
-    def disqualify(self, entrant: Entrant, fault: Fault) -> Trial:
+    def disqualify(self, candidate: Candidate, fault: Fault) -> Trial:
         """A check has failed after the trial, which is returned as it should have been."""
-        self.finalists = [each for each in self.finalists if each is not entrant]
-        position = [trial.choices for trial in self.trials].index(entrant.choices)
+        self.finalists = [each for each in self.finalists if each is not candidate]
+        position = [trial.choices for trial in self.trials].index(candidate.choices)
         failed = replace(self.trials[position], outcome=fault.kind, reason=fault.reason)
         self.trials[position] = replace(failed, seconds=None, default_seconds=None)
         return self.trials[position]

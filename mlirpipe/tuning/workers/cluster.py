@@ -23,7 +23,7 @@ class DaskPool:
         self._probes: dict[str, futures.Future[bytes | Fault]] = {}
         self._refusals: dict[str, str] = {}
         self._threads: dict[str, int] = {}
-        """Of each worker that is alive and matches, by address."""
+        """An entry for each worker that is alive and matches, by address."""
         self._sent_to: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
         self._refreshed = -_REFRESH_SECONDS
         self._await_first_worker(deadline)

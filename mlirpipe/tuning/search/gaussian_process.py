@@ -1,7 +1,7 @@
-"""Judges a candidate by its own kernel's trials, and says how unsure that leaves it.
+"""A Gaussian process over one kernel's trials, which predicts a time and its uncertainty.
 
-This is a Gaussian process. Trees need hundreds of trials to tell which knobs matter, and never
-doubt themselves; a kernel gets tens.
+Boosted trees need hundreds of trials to tell which knobs matter, and give no uncertainty. A kernel
+gets tens of trials.
 """
 
 import functools
@@ -15,18 +15,18 @@ from mlirpipe.tuning.search.cost_model import as_number
 
 _MOST_TRIALS = 64
 _WORST_LOSS = 0.4
-"""In the logarithm of time, from the best. How much slower still a candidate is, is no help."""
-_LEAST_SPREAD = 0.04
+"""Log times are clipped this far above the best, so that very slow outliers do not dominate."""
+_LEAST_DEVIATION = 0.04
 _NOISES = (0.05, 0.15, 0.4, 1.0)
 """As a share of the variance between candidates: from a quiet machine to a busy one."""
 _WEIGHTS = (0.01, 0.03, 0.1, 0.3, 1.0)
-"""How much a knob may set candidates apart."""
+"""The inverse length scales to try for each knob."""
 _USUAL_WEIGHT = 0.1
 _ABSENT = -100.0
 """For a knob that a candidate does not have: far from every value."""
 
 
-class Neighbours:
+class GaussianProcess:
     def __init__(self, measured: Sequence[tuple[float, Choices]]) -> None:
         """`measured` has each candidate with its time as a multiple of the default's."""
         ranked = sorted(measured, key=lambda pair: pair[0])
@@ -36,45 +36,47 @@ class Neighbours:
         self._known = self._matrix([choices for _, choices in kept])
         costs = np.log([ratio for ratio, _ in kept])
         costs = np.minimum(costs, costs[0] + _WORST_LOSS)
-        self._mean, self._spread = costs.mean(), max(costs.std(), _LEAST_SPREAD)
-        self._costs = (costs - self._mean) / self._spread
+        self._mean, self._deviation = costs.mean(), max(costs.std(), _LEAST_DEVIATION)
+        self._costs = (costs - self._mean) / self._deviation
         self._weights, self._noise = self._fitted()
         self._inverse = np.linalg.inv(self._covariance(self._known))
 
     def predict(self, candidates: Sequence[Choices]) -> np.ndarray:
         """The logarithm of each one's ratio."""
-        likeness = self._likeness(self._matrix(candidates), self._known)
-        return self._mean + self._spread * (likeness @ (self._inverse @ self._costs))
+        correlation = self._correlation(self._matrix(candidates), self._known)
+        return self._mean + self._deviation * (correlation @ (self._inverse @ self._costs))
 
-    def doubt(self, candidates: Sequence[Choices], pending: Sequence[Choices] = ()) -> np.ndarray:
+    def uncertainty(
+        self, candidates: Sequence[Choices], pending: Sequence[Choices] = ()
+    ) -> np.ndarray:
         """The standard deviation of each prediction, once `pending` have been tried too."""
         known = np.vstack([self._known, self._matrix(pending)])
         inverse = np.linalg.inv(self._covariance(known)) if pending else self._inverse
-        likeness = self._likeness(self._matrix(candidates), known)
-        explained = np.einsum("ij,jk,ik->i", likeness, inverse, likeness)
-        return self._spread * np.sqrt(np.maximum(1 - explained, 0))
+        correlation = self._correlation(self._matrix(candidates), known)
+        explained = np.einsum("ij,jk,ik->i", correlation, inverse, correlation)
+        return self._deviation * np.sqrt(np.maximum(1 - explained, 0))
 
     def _fitted(self) -> tuple[np.ndarray, float]:
         """The likeliest weights and noise, found one at a time."""
         differences = _differences(self._known, self._known)
 
-        def misfit(weights: np.ndarray, noise: float) -> float:
+        def negative_log_posterior(weights: np.ndarray, noise: float) -> float:
             covariance = np.exp(-differences @ weights) + noise * np.eye(len(self._known))
             fit = self._costs @ np.linalg.solve(covariance, self._costs)
             prior = np.square(np.log(weights / _USUAL_WEIGHT)).sum() / 2
             return fit + np.linalg.slogdet(covariance)[1] + prior
 
         weights = np.full(len(self._names), _USUAL_WEIGHT)
-        noise = min(_NOISES, key=functools.partial(misfit, weights))
+        noise = min(_NOISES, key=functools.partial(negative_log_posterior, weights))
         for knob in np.eye(len(weights), dtype=bool):
             others = (np.where(knob, each, weights) for each in _WEIGHTS)
-            weights = min(others, key=functools.partial(misfit, noise=noise))
+            weights = min(others, key=functools.partial(negative_log_posterior, noise=noise))
         return weights, noise
 
     def _covariance(self, rows: np.ndarray) -> np.ndarray:
-        return self._likeness(rows, rows) + self._noise * np.eye(len(rows))
+        return self._correlation(rows, rows) + self._noise * np.eye(len(rows))
 
-    def _likeness(self, rows: np.ndarray, others: np.ndarray) -> np.ndarray:
+    def _correlation(self, rows: np.ndarray, others: np.ndarray) -> np.ndarray:
         return np.exp(-_differences(rows, others) @ self._weights)
 
     def _matrix(self, candidates: Sequence[Choices]) -> np.ndarray:
@@ -86,6 +88,6 @@ class Neighbours:
 
 
 def _differences(rows: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """Of each pair in each knob, from 0 to 1. Even neighbouring values may behave differently."""
+    """Each pair's distance in each knob, from 0 to 1. Unequal values are at least 0.5 apart."""
     gaps = np.abs(rows[:, None] - others[None])
     return 0.5 * (gaps > 0) + 0.5 * (1 - np.exp(-gaps))
