@@ -280,7 +280,7 @@ def test_threads_and_earlier_results():
         ((torch.ones(4, 7, device="meta"),), "on meta"),
         ((), r"called with \(\)"),
         ((collections.deque([torch.ones(4, 7)]),), "cannot be passed in a deque"),
-        ((numpy.ones((4, 7)),), "numpy.ndarray"),
+        ((numpy.ones((4, 7)),), "numpy.ndarray.*torch.from_numpy"),
         ((torch.ones(4, 7).to_sparse(),), "sparse"),
     ],
 )
@@ -296,11 +296,13 @@ def test_a_bad_call_says_what_was_expected(args, message):
         (lambda x: mlirpipe.compile("model.pt2", (x,)), "nn.Module, a function"),
         (lambda x: mlirpipe.compile(mlp()), "example inputs"),
         (lambda x: mlirpipe.compile(mlp(), {"input": x}), "tuple"),
+        (lambda x: mlirpipe.compile(mlp(), x.numpy()), "torch.from_numpy"),
+        (lambda x: mlirpipe.compile(lambda x: x.numpy(), (x,)), "^the model needs a tensor"),
         (lambda x: mlirpipe.compile(mlp(), (x,), target="tpu"), "tpu"),
         (lambda x: mlirpipe.compile(mlp(), (x,), pipeline="cse"), "Pipeline"),
         (
             lambda x: mlirpipe.compile(lambda x: x if x.sum() > 0 else -x, (x,)),
-            "test_compile.*torch.compile",
+            "^the model needs a tensor.s values.*torch.compile.*test_compile",
         ),
     ],
 )

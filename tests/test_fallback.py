@@ -107,6 +107,24 @@ def test_shapes_that_depend_on_data():
     assert compiled.summary.by_operator()["aten.mul.Tensor"].delegated == 1
 
 
+@pytest.mark.parametrize("bounded", [False, True])
+def test_experts_whose_shapes_depend_on_data_are_not_counted_as_few_flops(bounded):
+    experts, router = nn.ModuleList(nn.Linear(64, 64) for _ in range(2)), nn.Linear(64, 2)
+
+    def function(x):
+        choice, out = router(x).argmax(-1), torch.zeros_like(x)
+        for number, expert in enumerate(experts):
+            if bounded:
+                (rows,) = torch.where(choice == number)
+            else:
+                rows = torch.arange((choice == number).sum().item())
+            out = out.index_add(0, rows, expert(x[rows]))
+        return out
+
+    summary = check(function, torch.randn(16, 64), fallback=True).summary
+    assert 0 < summary.delegated_flop_share < 0.05
+
+
 def test_branches_of_cond_are_compiled():
     def function(x):
         return torch.cond(x.sum() > 0, lambda x: x.exp(), lambda x: x.cos(), (x,)) + 1
@@ -149,7 +167,11 @@ def test_a_compiler_fault_falls_back_with_a_warning(monkeypatch, located):
 
     def failing_on_tanh(module, *args, **kwargs):
         for op in walk(module, "math.tanh"):
-            raise LocatedError("planted", origin_of(op)) if located else KeyError("planted")
+            raise (
+                LocatedError("planted", origin_of(op))
+                if located
+                else TypeError("a cause that goes\non, planted")
+            )
         return compile_module(module, *args, **kwargs)
 
     monkeypatch.setattr(variants, "compile_module", failing_on_tanh)

@@ -77,6 +77,39 @@ def test_mutation_aliasing_and_mixed_outputs():
     assert actual["pair"][1].data_ptr() == actual["pair"][0][1:].data_ptr()
 
 
+def test_inputs_are_written_in_eagers_order():
+    def function(x, y, z):
+        before = x.clone()
+        x.copy_(y)
+        y.copy_(before)
+        z.data = x + 1
+        return before, z * 2
+
+    given = [torch.randn(3) for _ in range(3)]
+    expected = copy.deepcopy(given)
+    assert_same((fast(function)(*given), given), (function(*expected), expected))
+
+
+@pytest.mark.parametrize("wanted", [0, 2])
+@pytest.mark.parametrize("activation", [nn.Tanh, nn.ReLU])
+def test_double_backward_raises(activation, wanted):
+    model = nn.Sequential(nn.Linear(3, 4), activation(), nn.Linear(4, 1), nn.Sigmoid())
+    x = torch.randn(2, 3, requires_grad=True)
+    loss = fast(model)(x).sum()
+    with pytest.raises((RuntimeError, mlirpipe.Error), match=r"double backward|create_graph"):
+        (gradient,) = torch.autograd.grad(loss, x, create_graph=True)
+        torch.autograd.grad(loss + gradient.square().sum(), model[wanted].bias)
+
+
+def test_double_backward_raises_when_only_results_are_saved():
+    x = torch.randn(3, requires_grad=True)
+    loss = fast(lambda x: x.exp())(x).sum()
+    (gradient,) = torch.autograd.grad(loss, x, create_graph=True)
+    assert_same(gradient, x.exp())
+    with pytest.raises((RuntimeError, mlirpipe.Error), match="double backward"):
+        torch.autograd.grad(loss + gradient.square().sum(), x)
+
+
 def test_odd_tensors():
     def function(x):
         return (x * 2).exp(), x.sum()

@@ -3,17 +3,28 @@
 import dataclasses
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from itertools import compress
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
+from torch.utils.weak import WeakIdKeyDictionary
 
-from mlirpipe.compiler.variants import ModelCompiler, Options, Variant, VariantCache
+from mlirpipe.compiler.variants import ModelCompiler, Options, Variant, VariantCache, compiling
 from mlirpipe.errors import InputError
-from mlirpipe.import_.dynamo import scope_namer, weight_names
-from mlirpipe.import_.graph import Graph, Weight, copy_graph, is_dynamic, remove_dead_calls
+from mlirpipe.import_.double_backward import refusing_double_backward
+from mlirpipe.import_.dynamo import has_graph_breaks, reads_strides, scope_namer, weight_names
+from mlirpipe.import_.graph import (
+    Graph,
+    Weight,
+    copy_graph,
+    extract_writes,
+    is_dynamic,
+    remove_dead_calls,
+)
+from mlirpipe.import_.identity import storage_of
 from mlirpipe.import_.scopes import ScopeNamer
 
 _OPTIONS = ("freeze", "budget", *(field.name for field in dataclasses.fields(Options)))
@@ -37,75 +48,159 @@ def backend(
         raise InputError(f"unknown option {unknown[0]!r}; the options are {', '.join(_OPTIONS)}")
     if mode not in (None, "default", "reduce-overhead", *_TUNING_MODES):
         raise InputError(f"unknown mode {mode!r}")
-    names = weight_names(module) if given.pop("freeze", False) else {}
+    freeze = given.pop("freeze", False)
     budget = given.pop("budget", _USUAL_BUDGET if mode in _TUNING_MODES else 0)
-    settings, name_scope = Options(**given), scope_namer(module)
+    settings = _Settings(
+        Options(**given), scope_namer(module), budget, reads_strides(), has_graph_breaks(module)
+    )
+    parameters, buffers = (
+        weight_names(module, table) if freeze else {} for table in ("_parameters", "_buffers")
+    )
+    is_training = False
+
+    def for_backward(graph: fx.GraphModule, _inputs: Sequence[Any]) -> Callable[..., Any]:
+        return make_boxed_func(_CompiledGraph(graph, settings, []).run)
 
     def for_training(graph: fx.GraphModule, _inputs: Sequence[Any]) -> Callable[..., Any]:
-        return make_boxed_func(_CompiledGraph(graph, settings, name_scope, {}, budget).run)
+        nonlocal is_training
+        is_training = True
+        # The backward graph is built on the traced strides.
+        strict = dataclasses.replace(settings, trusts_traced_strides=True)
+        return make_boxed_func(_CompiledGraph(graph, strict, _written_inputs()).run)
 
     def for_inference(graph: fx.GraphModule, _inputs: Sequence[Any]) -> Callable[..., Any]:
-        frozen = _frozen_inputs(graph, names)
-        return make_boxed_func(_CompiledGraph(graph, settings, name_scope, frozen, budget).run)
+        compiled = _CompiledGraph(graph, settings, _written_inputs())
+        compiled.freeze(_by_position(graph, parameters), _by_position(graph, buffers))
+        return make_boxed_func(compiled.run)
 
-    compiler = aot_autograd(fw_compiler=for_training, inference_compiler=for_inference)
-    return compiler(module, example_inputs)
+    compiler = aot_autograd(
+        fw_compiler=for_training,
+        bw_compiler=for_backward,
+        inference_compiler=for_inference,
+        keep_inference_input_mutations=True,
+    )
+    function = compiler(module, example_inputs)
+    return refusing_double_backward(function) if is_training else function
 
 
-def _frozen_inputs(graph: fx.GraphModule, names: dict[int, str]) -> dict[int, str]:
-    """The weights among the ATen graph's inputs, less those that it writes."""
-    if not names:
-        return {}
+@dataclasses.dataclass(frozen=True)
+class _Settings:
+    options: Options
+    name_scope: ScopeNamer
+    budget: float
+    trusts_traced_strides: bool
+    has_graph_breaks: Callable[[], bool]
+
+
+def _written_inputs() -> list[int]:
+    """The positions of the inputs that the graph being compiled, or AOTAutograd for it, writes."""
     facts = torch._guards.TracingContext.get().fw_metadata.input_info
-    frozen = {}
-    for position, node in enumerate(graph.graph.find_nodes(op="placeholder")):
-        source = getattr(node.meta.get("desc"), "idx", None)
-        if source in names and len(facts) > position and not facts[position].mutates_data:
-            frozen[position] = f"{names[source]}#{position}"
-    return frozen
+    return [n for n, fact in enumerate(facts) if fact.mutates_data or fact.mutates_metadata]
+
+
+def _by_position(graph: fx.GraphModule, names: dict[int, str]) -> dict[int, str]:
+    """`names` of Dynamo's inputs, by their positions among those of the ATen graph."""
+    nodes = graph.graph.find_nodes(op="placeholder")
+    sources = enumerate(getattr(node.meta.get("desc"), "idx", None) for node in nodes)
+    return {n: f"{names[source]}#{n}" for n, source in sources if source in names}
+
+
+class _Instance(NamedTuple):
+    """What a graph has compiled for one model. The models of one class share their graphs."""
+
+    compiler: ModelCompiler
+    variants: VariantCache
+    versions: dict[int, Hashable]
+    """Of the frozen buffers, as they were folded."""
+
+
+_folded_by = WeakIdKeyDictionary()
+"""By a frozen weight's storage: a weak reference to each graph that folds it, and its position."""
 
 
 class _CompiledGraph:
     """One ATen graph. It is compiled on the first call, when sizes and weights are real."""
 
-    def __init__(
-        self,
-        module: fx.GraphModule,
-        options: Options,
-        name_scope: ScopeNamer,
-        frozen: dict[int, str],
-        budget: float,
-    ) -> None:
-        self._module, self._options, self._name_scope = module, options, name_scope
-        self._frozen, self._budget = frozen, budget
+    def __init__(self, module: fx.GraphModule, settings: _Settings, written: list[int]) -> None:
+        self._module, self._settings, self._written = module, settings, written
         self._is_dynamic = is_dynamic(module)
-        self._models: dict[Hashable, tuple[ModelCompiler, VariantCache]] = {}
+        self._frozen: dict[int, str] = {}
+        self._buffers: set[int] = set()
+        self._last: dict[int, int] = {}
+        self._instances: dict[tuple[int, ...], _Instance] = {}
+
+    def freeze(self, parameters: dict[int, str], buffers: dict[int, str]) -> None:
+        self._frozen = {
+            n: name for n, name in (parameters | buffers).items() if n not in self._written
+        }
+        self._buffers = set(buffers)
 
     def run(self, *inputs: Any) -> list[Any]:
-        # Instances of one class share a graph, but each has its own frozen weights.
-        instance = tuple([id(inputs[position]) for position in self._frozen])
-        compiler, variants = self._models.get(instance) or self._new_model(instance, inputs)
+        if _folded_by:
+            for position in self._written:
+                _thaw_everywhere(inputs[position])
+        identity = tuple([id(inputs[position]) for position in self._frozen])
+        if (instance := self._instances.get(identity)) is None:
+            self._add_instance(inputs)
+            return self.run(*inputs)
+        if instance.versions and self._settings.has_graph_breaks():
+            # The model's eager code between graphs may have written a buffer.
+            for position, version in instance.versions.items():
+                if position in self._frozen and _version(inputs[position]) != version:
+                    self.thaw({position})
+                    return self.run(*inputs)
         # Dynamo's guards have already checked a static graph's inputs.
         key = tuple([_layout(item) for item in inputs]) if self._is_dynamic else ()
-        return variants.get(key, lambda: self._compile(compiler, inputs)).runner.run(inputs)
+        variant = instance.variants.get(key, lambda: self._compile(instance.compiler, inputs))
+        return variant.runner.run(inputs)
 
-    def _new_model(
-        self, instance: Hashable, inputs: Sequence[Any]
-    ) -> tuple[ModelCompiler, VariantCache]:
-        for position in self._frozen:
-            weakref.finalize(inputs[position], _forget, weakref.ref(self), instance)
-        model = ModelCompiler(self._options, inputs), VariantCache()
-        return self._models.setdefault(instance, model)
+    def thaw(self, positions: set[int]) -> None:
+        """Read these inputs in each call from now on: they have turned out to be state."""
+        with compiling:
+            kept = [position not in positions for position in self._frozen]
+            if all(kept):
+                return
+            self._instances = {
+                tuple(compress(identity, kept)): instance._replace(variants=VariantCache())
+                for identity, instance in self._instances.items()
+            }
+            self._frozen = dict(compress(self._frozen.items(), kept))
+
+    def _add_instance(self, inputs: Sequence[Any]) -> None:
+        with compiling:
+            self.thaw(self._assigned_buffers(inputs))
+            identity = tuple(id(inputs[position]) for position in self._frozen)
+            if identity in self._instances:
+                return
+            for position in self._frozen:
+                weakref.finalize(inputs[position], _forget, weakref.ref(self), id(inputs[position]))
+                readers = _folded_by.setdefault(storage_of(inputs[position]), set())
+                readers.add((weakref.ref(self), position))
+            versions = {n: _version(inputs[n]) for n in self._buffers & self._frozen.keys()}
+            compiler = ModelCompiler(self._settings.options, inputs)
+            self._instances[identity] = _Instance(compiler, VariantCache(), versions)
+
+    def _assigned_buffers(self, inputs: Sequence[Any]) -> set[int]:
+        """The buffers that are new tensors since the last model, if that is this one again."""
+        now = {position: id(inputs[position]) for position in self._frozen}
+        last, self._last = self._last, now
+        changed = {
+            position for position in now if last.get(position, now[position]) != now[position]
+        }
+        return changed if changed <= self._buffers else set()
 
     def _compile(self, compiler: ModelCompiler, inputs: Sequence[Any]) -> Variant:
-        if self._budget:
+        if self._settings.budget:
             from mlirpipe.api.autotune import tune_graph
 
-            tune_graph(compiler, self._graph(inputs), inputs, self._budget)
+            tune_graph(compiler, self._graph(inputs), inputs, self._settings.budget)
         return compiler.compile(self._graph(inputs))
 
     def _graph(self, inputs: Sequence[Any]) -> Graph:
-        graph = copy_graph(self._module, self._name_scope, inputs if self._is_dynamic else ())
+        examples = inputs if self._is_dynamic else ()
+        graph = copy_graph(self._module, self._settings.name_scope, examples)
+        graph.trusts_traced_strides = self._settings.trusts_traced_strides
+        extract_writes(graph)
         remove_dead_calls(graph)
         for position, name in self._frozen.items():
             # A detached alias lets the model's own tensor be freed, and its program with it.
@@ -118,9 +213,23 @@ class _CompiledGraph:
         return graph
 
 
-def _forget(reference: "weakref.ref[_CompiledGraph]", instance: Hashable) -> None:
+def _thaw_everywhere(written: torch.Tensor) -> None:
+    for reference, position in _folded_by.pop(storage_of(written), ()):
+        if (graph := reference()) is not None:
+            graph.thaw({position})
+
+
+def _forget(reference: "weakref.ref[_CompiledGraph]", freed: int) -> None:
+    """Drop what was compiled for a model, one of whose weights had the id `freed`."""
     if (graph := reference()) is not None:
-        graph._models.pop(instance, None)
+        for identity in list(graph._instances):
+            if freed in identity:
+                graph._instances.pop(identity, None)
+
+
+def _version(tensor: torch.Tensor) -> Hashable:
+    """Changes when the tensor is written, and always for inference tensors, which keep no count."""
+    return object() if tensor.is_inference() else (tensor._version, tensor.data_ptr())
 
 
 def _layout(item: Any) -> Hashable:

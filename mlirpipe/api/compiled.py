@@ -1,21 +1,27 @@
 """`mlirpipe.compile`, and the object that it returns."""
 
-from collections.abc import Hashable
+import io
+import itertools
 from contextlib import ExitStack
 from os import PathLike
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch.export import ExportedProgram
 
 from mlirpipe.compiler.kernel import Kernel
 from mlirpipe.compiler.variants import ModelCompiler, Options, Variant, VariantCache, compiling
 from mlirpipe.errors import CompileError, InputError
-from mlirpipe.import_.capture import Model, capture, example_arguments, root_module
+from mlirpipe.import_.capture import Model, capture, example_arguments, root_module, with_tensors
+from mlirpipe.import_.graph import Graph, Weight
+from mlirpipe.import_.identity import identity, is_wrapper, overlap
+from mlirpipe.import_.state import ModelState
 from mlirpipe.pipeline.pipeline import Pipeline
 from mlirpipe.report.profile import Profile, profile_program
 from mlirpipe.runtime.program import TensorSpec, describe_call
 from mlirpipe.runtime.runner import Arguments
 from mlirpipe.runtime.saved import Saved, write_saved
+from mlirpipe.runtime.structure import Structure, unflatten
 from mlirpipe.runtime.summary import Summary
 
 
@@ -44,21 +50,39 @@ def compile(
     return Compiled(model, example_arguments(model, args, kwargs), options)
 
 
+class _Call(NamedTuple):
+    """A call's arguments without their data, from which it can be compiled again."""
+
+    structure: Structure
+    keywords: tuple[str, ...]
+    specs: tuple[TensorSpec, ...]
+
+    @classmethod
+    def of(cls, arguments: Arguments) -> "_Call":
+        specs = tuple(map(TensorSpec.of, arguments.tensors))
+        return cls(arguments.structure, arguments.keywords, specs)
+
+    def arguments(self) -> Arguments:
+        tensors, mutables = [spec.empty() for spec in self.specs], list[Any]()
+        unflatten(self.structure, iter(tensors), mutables)
+        return Arguments(self.structure, self.keywords, tensors, mutables)
+
+    def __str__(self) -> str:
+        return describe_call(*self)
+
+
 class Compiled:
     """A compiled model. Call it as you call the model. New shapes are compiled when seen."""
 
     def __init__(self, model: Model, examples: Arguments, options: Options) -> None:
-        self._model = model
+        self._model, self._calls = model, {_Call.of(examples): None}
         self._compiler = ModelCompiler(options, examples.tensors)
-        self._modes = _training_modes(model)
+        self._state = ModelState(root_module(model))
         self._autocast = {
             device: (torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
             for device in {"cpu", *(tensor.device.type for tensor in examples.tensors)} - {"meta"}
         }
-        self._others = VariantCache()
-        self._first_key = _shapes(examples)
-        with compiling:
-            self._first = self._compiler.compile(capture(model, examples))
+        self._start(examples)
 
     @property
     def summary(self) -> Summary:
@@ -72,7 +96,11 @@ class Compiled:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         arguments = Arguments.of(args, kwargs)
-        return self._variant(arguments).runner.call(arguments)
+        variant = self._variant(arguments)
+        result = variant.runner.call(arguments)
+        if variant.moves:
+            self._state.move(variant.moves)
+        return result
 
     def profile(self, *args: Any, **kwargs: Any) -> Profile:
         """Time each kernel and fallback op of a call. The inputs and buffers stay as they are."""
@@ -85,19 +113,66 @@ class Compiled:
         )
 
     def save(self, path: str | PathLike[str]) -> None:
-        """Write one file for `mlirpipe.load`, with each shape that has been compiled so far."""
-        programs = [variant.program for variant in (self._first, *self._others.values())]
-        write_saved(path, Saved(self._name, self._first.target.name, programs))
+        """Write one file for `mlirpipe.load`, with each shape that has been compiled so far.
+
+        Shapes that have left the cache are compiled again.
+        """
+        with compiling:
+            generation = None
+            while generation != self._compiler.snapshot.generation:
+                generation = self._compiler.snapshot.generation
+                variants = [self._variant(call.arguments()) for call in list(self._calls)]
+            self._refuse_unsavable(variants)
+            programs = [variant.program for variant in variants]
+            write_saved(path, Saved(self._name, self._first.target.name, programs))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Compiled":
+        """The copy has its own state. It shares the model and the weights, which it only reads."""
+        twin = Compiled.__new__(Compiled)
+        twin._resume(self._model, *self._progress())
+        return twin
+
+    def __getstate__(self) -> tuple[Any, bytes, Any]:
+        # Unlike pickle, torch.save keeps views of one storage together.
+        (values, rest), model, data = self._progress(), self._model, io.BytesIO()
+        torch.save(values, data)
+        if isinstance(model, ExportedProgram):
+            model = io.BytesIO()
+            torch.export.save(self._model, model)
+        return model, data.getvalue(), rest
+
+    def __setstate__(self, pickled: tuple[Any, bytes, Any]) -> None:
+        model, data, rest = pickled
+        model = torch.export.load(model) if isinstance(model, io.BytesIO) else model
+        self._resume(model, torch.load(io.BytesIO(data), weights_only=False), rest)
 
     def __repr__(self) -> str:
-        return f"<mlirpipe.Compiled {self._name}{self._expected()}>"
+        return f"<mlirpipe.Compiled {self._name}{self._example}>"
 
     @property
     def _name(self) -> str:
         return getattr(self._model, "__name__", type(self._model).__name__)
 
+    @property
+    def _example(self) -> _Call:
+        return next(iter(self._calls))
+
+    def _start(self, examples: Arguments) -> None:
+        # The user may go on running the model itself, which writes to its buffers.
+        tensors = self._stored()
+        for path in self._buffer_paths():
+            self._compiler.snapshot.keep(tensors[path])
+        self._others, self._first_key = VariantCache(), None
+        with compiling:
+            self._first = self._compile(self._capture(examples))
+        self._first_key = self._key(examples)
+
+    def _key(self, arguments: Arguments) -> Any:
+        kinds = tuple([(tensor.shape, tensor.dtype, tensor.device) for tensor in arguments.tensors])
+        return arguments.structure, arguments.keywords, kinds, self._state.key
+
     def _variant(self, arguments: Arguments) -> Variant:
-        key = _shapes(arguments)
+        key = self._key(arguments)
         variant = self._first
         if key != self._first_key:
             variant = self._others.get(key, lambda: self._compile_again(arguments))
@@ -109,34 +184,85 @@ class Compiled:
         return self._others.get((key, strides), lambda: self._compile_again(arguments))
 
     def _compile_again(self, arguments: Arguments) -> Variant:
-        specs = [TensorSpec.of(tensor) for tensor in arguments.tensors]
-        given = describe_call(arguments.structure, arguments.keywords, specs)
-        mismatch = f"compiled for {self._expected()}, but called with {given}"
-        if (arguments.structure, arguments.keywords) == self._first_key[:2]:
-            for spec, first in zip(specs, self._first.program.inputs, strict=True):
-                if first and (spec.dtype, spec.device) != (first.dtype, first.device):
+        call, example = _Call.of(arguments), self._example
+        mismatch = f"compiled for {example}, but called with {call}"
+        if call[:2] == example[:2]:
+            for spec, first in zip(call.specs, example.specs, strict=True):
+                if (spec.dtype, spec.device) != (first.dtype, first.device):
                     raise InputError(f"{mismatch}: only shapes may change, not dtypes or devices")
-        if _training_modes(self._model) != self._modes:
-            raise InputError(f"{mismatch}, and train() or eval() has changed the model since")
         try:
-            with ExitStack() as modes:
-                for device, (dtype, enabled) in self._autocast.items():
-                    modes.enter_context(torch.autocast(device, dtype, enabled))
-                graph = capture(self._model, arguments)
+            graph = self._capture(arguments)
         except CompileError as error:
             raise InputError(f"{mismatch}, for which {error}") from error
-        return self._compiler.compile(graph)
+        variant = self._compile(graph)
+        self._calls[call] = None
+        return variant
 
-    def _expected(self) -> str:
-        structure, keywords, _ = self._first_key
-        return describe_call(structure, keywords, self._first.program.inputs)
+    def _capture(self, arguments: Arguments) -> Graph:
+        with ExitStack() as modes:
+            for device, (dtype, enabled) in self._autocast.items():
+                modes.enter_context(torch.autocast(device, dtype, enabled))
+            return capture(self._model, arguments, self._state)
 
+    def _compile(self, graph: Graph) -> Variant:
+        generation = self._compiler.snapshot.generation
+        try:
+            return self._compiler.compile(graph)
+        finally:
+            if self._compiler.snapshot.generation != generation:
+                # This graph writes a weight that the earlier programs took for a constant.
+                self._first_key = None
+                self._others.clear()
 
-def _shapes(arguments: Arguments) -> tuple[Any, tuple[str, ...], Hashable]:
-    kinds = tuple([(tensor.shape, tensor.dtype, tensor.device) for tensor in arguments.tensors])
-    return arguments.structure, arguments.keywords, kinds
+    def _stored(self) -> dict[str, torch.Tensor]:
+        """By path, the tensors that the model is traced with."""
+        model, state = self._model, self._state
+        values = state.attributes | state.parameters | state.buffers
+        if isinstance(model, ExportedProgram):
+            values = {**model.constants, **model.state_dict}
+        return {path: value for path, value in values.items() if torch.is_tensor(value)}
 
+    def _buffer_paths(self) -> list[str]:
+        if isinstance(self._model, ExportedProgram):
+            return list(self._model.graph_signature.buffers)
+        return [path for path, tensor in self._state.buffers.items() if tensor is not None]
 
-def _training_modes(model: Model) -> list[bool]:
-    root = root_module(model)
-    return [] if root is None else [module.training for module in root.modules()]
+    def _refuse_unsavable(self, variants: list[Variant]) -> None:
+        for path in (path for variant in variants for path in variant.moves):
+            raise InputError(
+                f"cannot save while a call would change the shape of the buffer {path}, or whether "
+                "it is None or tied to another; if only the first call does, make it before saving"
+            )
+        state = self._written()
+        for first, second in itertools.combinations(state, 2):
+            left, right = state[first], state[second]
+            if overlap(left, right) and identity(left) != identity(right):
+                raise InputError(f"cannot save {first} and {second}, which share written memory")
+        for tensor in (t for variant in variants for t in variant.program.constants.values()):
+            if is_wrapper(tensor):
+                raise InputError(f"cannot save a weight of the class {type(tensor).__name__}")
+
+    def _progress(self) -> tuple[dict[str, torch.Tensor], Any]:
+        """What a copy goes on from: the present values of buffers and state, and all the rest."""
+        snapshot, state, tensors = self._compiler.snapshot, self._state, self._stored()
+        kept = {id(t): snapshot.copy(Weight("", t)) for t in tensors.values() if snapshot.keeps(t)}
+        values = {path: kept[id(t)] for path, t in tensors.items() if id(t) in kept}
+        weights = dict(snapshot.copies), dict(snapshot.kinds), self._compiler.store
+        settings = self._compiler.options, self._autocast, dict(self._calls)
+        return values, (settings, weights, state.to_plain(), list(self._written()))
+
+    def _written(self) -> dict[str, torch.Tensor]:
+        return {p: t for p, t in self._stored().items() if self._compiler.snapshot.is_written(t)}
+
+    def _resume(self, model: Model, values: dict[str, torch.Tensor], rest: Any) -> None:
+        (options, self._autocast, self._calls), weights, plain, written = rest
+        self._model, examples = model, self._example.arguments()
+        self._compiler = compiler = ModelCompiler(options, examples.tensors)
+        compiler.snapshot.copies, compiler.snapshot.kinds, compiler.store = weights
+        self._state = ModelState(root_module(model))
+        self._state.restore(plain, values)
+        if isinstance(model, ExportedProgram):
+            self._model = with_tensors(model, values)
+        for path in written:
+            compiler.snapshot.note_write(self._stored()[path])
+        self._start(examples)

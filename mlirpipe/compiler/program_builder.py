@@ -13,12 +13,15 @@ from torch.fx.node import map_aggregate
 from torch.utils._python_dispatch import _disable_current_modes
 
 from mlirpipe.errors import CompileError, InputError, OutOfRangeError
+from mlirpipe.import_.aliasing import Views
 from mlirpipe.import_.constants import Constants, Snapshot
-from mlirpipe.import_.delegation import READS_LAYOUT, Delegation
+from mlirpipe.import_.delegation import Delegation
+from mlirpipe.import_.failures import cause_of, reraise_interrupt
 from mlirpipe.import_.graph import Body, Graph, is_item, origin, spec, weight
-from mlirpipe.import_.partition import Partition, Stage, is_empty
+from mlirpipe.import_.partition import Partition, Segment, is_empty
 from mlirpipe.import_.reshapes import absorb_reshapes
 from mlirpipe.import_.scopes import op_name
+from mlirpipe.import_.strides import reads_layout, use_eager_strides
 from mlirpipe.import_.subgraph import Subgraph, lower_subgraph, memory_order
 from mlirpipe.mlir.diagnostics import PassError
 from mlirpipe.runtime.plan import Plan
@@ -57,6 +60,8 @@ class ProgramCompiler:
 class _Builder:
     def __init__(self, compiler: ProgramCompiler, graph: Graph, refusal: str | None = None) -> None:
         self._compiler, self._graph = compiler, graph
+        use_eager_strides(graph)
+        self._views = Views()
         self._constants = Constants(graph, compiler.snapshot)
         self._delegation = Delegation(graph, self._constants, compiler.device)
         if refusal is not None:
@@ -70,14 +75,17 @@ class _Builder:
 
     def build(self) -> Program:
         graph, partition = self._graph, self._compile_subgraphs()
-        for stage in partition.stages:
-            for node in stage.fallbacks:
+        for segment in partition.segments:
+            for node in segment.fallbacks:
                 self._call(node)
-            if stage.outputs:
-                self._run_plan(stage)
+            if segment.outputs:
+                self._run_plan(segment)
         outputs = tuple(self._output(item) for item in graph.outputs)
-        for target, value in graph.writes.items():
-            self._append(aten.copy_.default, (self._operand(target), self._operand(value)))
+        # All the new values are taken first: one may be the old value of another's target.
+        values = [self._new_value(target) for target in graph.writes]
+        for target, value in zip(graph.writes, values, strict=True):
+            write = aten.set_.source_Tensor if target in graph.rebinds else aten.copy_.default
+            self._append(write, (self._operand(target), value))
         views = {
             number: _buffer(number, spec(node))
             for node, number in self._registers.items()
@@ -105,29 +113,34 @@ class _Builder:
                 listed = "".join(f"\n  {self._delegation.record(node)}" for node in nodes)
                 raise CompileError(f"fallback=False, but PyTorch would have to run:{listed}")
             partition = Partition(self._graph, self._delegation, self._constants)
-            if all(self._compile(stage, partition) for stage in partition.stages if stage.outputs):
+            if all(
+                self._compile(segment, partition)
+                for segment in partition.segments
+                if segment.outputs
+            ):
                 return partition
 
-    def _compile(self, stage: Stage, partition: Partition) -> bool:
-        if _key(stage) in self._plans:
+    def _compile(self, segment: Segment, partition: Partition) -> bool:
+        if _key(segment) in self._plans:
             return True
         try:
             subgraph = lower_subgraph(
-                stage.compiled, stage.outputs, self._delegation, self._constants
+                segment.compiled, segment.outputs, self._delegation, self._constants
             )
-            self._plans[_key(stage)] = self._compiler.compile_subgraph(subgraph), subgraph.inputs
+            self._plans[_key(segment)] = self._compiler.compile_subgraph(subgraph), subgraph.inputs
         except (InputError, OutOfRangeError):
             raise
         except Exception as error:  # No fault of the compiler may stop the model from running.
-            self._blame(stage, partition, error)
+            reraise_interrupt(error)
+            self._blame(segment, partition, error)
             return False
         return True
 
-    def _blame(self, stage: Stage, partition: Partition, error: Exception) -> None:
+    def _blame(self, segment: Segment, partition: Partition, error: Exception) -> None:
         places = getattr(error, "origins", None) or [getattr(error, "origin", None)]
-        nodes = sorted(node for node in stage.compiled - partition.views if not is_item(node))
+        nodes = sorted(node for node in segment.compiled - partition.views if not is_item(node))
         blamed = [node for node in nodes if origin(node) in places]
-        cause = next(iter(str(getattr(error, "message", error)).splitlines()), "")
+        cause = cause_of(error)
         if not isinstance(error, CompileError):
             cause = f"{type(error).__name__}: {cause}"
         place = (
@@ -142,11 +155,11 @@ class _Builder:
         )
         self._delegation.reasons |= dict.fromkeys(blamed or nodes, f"compiler fault: {cause}")
 
-    def _run_plan(self, stage: Stage) -> None:
-        plan, sources = self._plans[_key(stage)]
+    def _run_plan(self, segment: Segment) -> None:
+        plan, sources = self._plans[_key(segment)]
         inputs = tuple(_buffer(self._operand(node).number, spec(node)) for node in sources)
-        self._registers |= {node: next(self._numbers) for node in stage.outputs}
-        outputs = tuple(_buffer(self._registers[node], spec(node)) for node in stage.outputs)
+        self._registers |= {node: next(self._numbers) for node in segment.outputs}
+        outputs = tuple(_buffer(self._registers[node], spec(node)) for node in segment.outputs)
         self._instructions.append(RunPlan(plan, inputs, outputs))
 
     def _call(self, node: fx.Node) -> None:
@@ -198,13 +211,28 @@ class _Builder:
     def _output(self, item: Any) -> Any:
         if not isinstance(item, fx.Node):
             return item
-        if item in self._constants:  # The caller may write to what it is given.
+        # The caller may write to a result, and a later call may write to a buffer.
+        is_tensor = isinstance(spec(item), TensorSpec)
+        if item in self._constants or (is_tensor and any(map(_is_state, self._views.bases(item)))):
             return self._append(aten.clone.default, (self._operand(item),))
+        if item in self._graph.rebinds:
+            return self._append(aten.alias.default, (self._operand(item),))
         return self._operand(item)
+
+    def _new_value(self, target: fx.Node) -> Register:
+        graph, value = self._graph, self._graph.writes[target]
+        if target in graph.rebinds:
+            is_copied = value in self._constants
+        else:
+            is_copied = not self._views.bases(value).isdisjoint(graph.writes)
+        if is_copied or value in graph.rebinds:
+            keep = aten.clone.default if is_copied else aten.alias.default
+            return self._append(keep, (self._operand(value),))
+        return self._operand(value)
 
     def _needs_strides(self, partition: Partition) -> bool:
         called = [node for node in self._registers if node.op == "call_function"]
-        if any(getattr(node.target, "overloadpacket", None) in READS_LAYOUT for node in called):
+        if self._graph.needs_strides or any(map(reads_layout, called)):
             return True
         inputs = set(self._graph.inputs)
         if not inputs.isdisjoint([*self._graph.writes, *self._graph.output_nodes]):
@@ -215,11 +243,11 @@ class _Builder:
 
     def _summary(self, partition: Partition) -> Summary:
         """A view that only PyTorch makes costs nothing, and is counted on neither side."""
-        used = [stage for stage in partition.stages if stage.outputs]
-        uncounted = partition.views.difference(*(stage.compiled for stage in used))
+        used = [segment for segment in partition.segments if segment.outputs]
+        uncounted = partition.views.difference(*(segment.compiled for segment in used))
         nodes = [node for node in self._graph.calls if not is_item(node) and node not in uncounted]
         records = [self._delegation.record(node) for node in nodes]
-        plans = [self._plans[_key(stage)][0] for stage in used]
+        plans = [self._plans[_key(segment)][0] for segment in used]
         steps = [step for plan in plans for step in plan.steps if plan.kernels[step.kernel].library]
         calls = [(next(iter(step.scopes), ""), step.flops) for step in steps]
         return Summary(
@@ -229,8 +257,12 @@ class _Builder:
         )
 
 
-def _key(stage: Stage) -> Any:
-    return frozenset(stage.compiled), tuple(stage.outputs)
+def _is_state(node: fx.Node) -> bool:
+    return (item := weight(node)) is not None and item.is_state
+
+
+def _key(segment: Segment) -> Any:
+    return frozenset(segment.compiled), tuple(segment.outputs)
 
 
 def _buffer(register: int, tensor: TensorSpec) -> Buffer:

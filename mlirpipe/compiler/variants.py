@@ -3,7 +3,7 @@
 import threading
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from os import PathLike
 from typing import Any
@@ -18,7 +18,8 @@ from mlirpipe.compiler.program_builder import ProgramCompiler
 from mlirpipe.compiler.weights import WeightStore
 from mlirpipe.errors import InputError
 from mlirpipe.import_.constants import Snapshot
-from mlirpipe.import_.graph import Graph
+from mlirpipe.import_.graph import Graph, weight
+from mlirpipe.import_.isolation import compiling
 from mlirpipe.import_.subgraph import Subgraph
 from mlirpipe.index_ir import functions
 from mlirpipe.pipeline.pipeline import Pipeline
@@ -30,8 +31,6 @@ from mlirpipe.schedule.target import Target
 
 CACHED_VARIANTS = 32
 
-# Tracing patches PyTorch's global state, so only one thread may compile at a time.
-compiling = threading.RLock()
 _summaries: deque[Summary] = deque(maxlen=1000)
 
 
@@ -63,6 +62,8 @@ class Variant:
     modules: list[CompiledModule]
     """The compiler's result for each of the program's plans."""
     target: Target
+    moves: dict[str, torch.Tensor | None] = field(default_factory=dict)
+    """The buffers that are in another slot after a call."""
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -96,7 +97,7 @@ class ModelCompiler:
         if gpu is not None and (name == "cpu" or options.emulate):
             raise InputError(f"this target runs on the CPU, but an input is on {gpu}")
         self.device = gpu or torch.device("cpu")
-        self._snapshot, self._store = Snapshot(), WeightStore()
+        self.snapshot, self.store = Snapshot(), WeightStore()
 
     def marked(self, module: ir.Module) -> ir.Module:
         """`module`, with the options that passes read set as attributes of its function."""
@@ -107,6 +108,10 @@ class ModelCompiler:
 
     def compile(self, graph: Graph) -> Variant:
         modules = {}
+        for item in filter(None, map(weight, graph.writes)):
+            if isinstance(item.tensor, torch.nn.Parameter) and not self.snapshot.keeps(item.tensor):
+                # It becomes state with the value that it has now, which must be the compiled one.
+                self.store.weight(self.snapshot.name(item), item.tensor).make()
 
         def compile_subgraph(subgraph: Subgraph) -> Plan:
             module = compile_module(
@@ -115,7 +120,7 @@ class ModelCompiler:
                 self.target,
                 pipeline=self.options.pipeline,
                 database=self.options.database,
-                store=self._store,
+                store=self.store,
             )
             modules[id(module.plan)] = module
             return module.plan
@@ -123,11 +128,12 @@ class ModelCompiler:
         # Whoever tries a pipeline of their own wants to see it fail.
         fallback, is_default = self.options.fallback, self.options.pipeline is None
         compiler = ProgramCompiler(
-            compile_subgraph, self.device, self._snapshot, fallback, survives_faults=is_default
+            compile_subgraph, self.device, self.snapshot, fallback, survives_faults=is_default
         )
         program = compiler.compile(graph)
         _summaries.append(program.summary)
-        return Variant(program, [modules[id(plan)] for plan in program.plans], self.target)
+        used = [modules[id(plan)] for plan in program.plans]
+        return Variant(program, used, self.target, graph.moves)
 
 
 class VariantCache:
@@ -147,6 +153,10 @@ class VariantCache:
                 if len(self._variants) > CACHED_VARIANTS:
                     self._variants.popitem(last=False)
         return variant
+
+    def clear(self) -> None:
+        with self._lock:
+            self._variants.clear()
 
     def values(self) -> list[Variant]:
         with self._lock:

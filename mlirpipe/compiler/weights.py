@@ -4,6 +4,7 @@ import hashlib
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -34,11 +35,16 @@ class WeightStore:
         self._made: dict[str, torch.Tensor] = {}
         self._checksums: dict[str, int] = {}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Unpickled tensors are copied, since kernels need them aligned."""
+        self._checksums = state["_checksums"]
+        self._made = {key: _aligned(value) for key, value in state["_made"].items()}
+
     def weight(self, name: str, tensor: torch.Tensor) -> Recipe:
-        key = f"{name} {tensor.numel()} {tensor.dtype}"
+        key = f"{name} {list(tensor.shape)} {tensor.dtype}"
 
         def checked() -> torch.Tensor:
-            value = tensor.detach().cpu().contiguous()
+            value = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
             checksum = zlib.crc32(value.view(-1).view(torch.uint8).numpy())
             if self._checksums.setdefault(key, checksum) != checksum:
                 raise InputError(
@@ -56,7 +62,10 @@ class WeightStore:
 
     def get(self, recipe: Recipe) -> torch.Tensor:
         if recipe.key not in self._made:
-            value = recipe.make()
-            copy = allocate(value.numel() * value.element_size()).view(value.dtype)
-            self._made[recipe.key] = copy.view(value.shape).copy_(value)
+            self._made[recipe.key] = _aligned(recipe.make())
         return self._made[recipe.key]
+
+
+def _aligned(value: torch.Tensor) -> torch.Tensor:
+    copy = allocate(value.numel() * value.element_size()).view(value.dtype)
+    return copy.view(value.shape).copy_(value)

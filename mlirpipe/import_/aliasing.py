@@ -6,12 +6,15 @@ import torch
 from torch import fx
 from torch._ops import OpOverload
 
+from mlirpipe.import_.failures import reraise_interrupt
 from mlirpipe.import_.graph import Graph, argument, call_key, is_item, run_on_meta, spec
 from mlirpipe.import_.tracer import is_composite, out_of_place
 from mlirpipe.runtime.program import TensorSpec
 
 
 class Views:
+    """The set of nodes that return views."""
+
     def __init__(self) -> None:
         self._known: dict[Hashable, bool] = {}
 
@@ -28,12 +31,23 @@ class Views:
             self._known[key] = _shares_memory(node)
         return self._known[key]
 
+    def bases(self, node: fx.Node) -> set[fx.Node]:
+        """The inputs and weights whose memory the node's result may share."""
+        found, pending = {node}, [node]
+        while pending:
+            current = pending.pop()
+            if current.op == "call_function" and current in self:
+                pending += set(current.all_input_nodes) - found
+                found.update(current.all_input_nodes)
+        return {item for item in found if item.op == "placeholder"}
+
 
 def _shares_memory(node: fx.Node) -> bool:
     """A composite op such as `reshape` or `dropout` copies or not, depending on its arguments."""
     try:
         inputs, returned = run_on_meta(node.target, node)
-    except Exception:  # Any op may refuse tensors with no data, in any way.
+    except Exception as error:  # Any op may refuse tensors with no data, in any way.
+        reraise_interrupt(error)
         return True
     results = returned if isinstance(returned, tuple | list) else [returned]
     tensors = [result for result in results if isinstance(result, torch.Tensor)]
@@ -43,7 +57,7 @@ def _shares_memory(node: fx.Node) -> bool:
 def make_functional(graph: Graph) -> bool:
     """Rewrite each in-place op whose target nothing else sees. False if any other remains.
 
-    This covers `x += y` and `relu_` for a small part of what general functionalisation costs.
+    This covers `x += y` and `relu_`, and is much quicker than PyTorch's functionalisation.
     """
     views = Views()
     for node in graph.calls:
@@ -91,6 +105,7 @@ def _gives_same_type(pure: OpOverload, node: fx.Node) -> bool:
         return all(isinstance(arg, fx.Node) for arg in node.args)
     try:
         result = run_on_meta(pure, node)[1]
-    except Exception:  # As above.
+    except Exception as error:  # Any op may refuse tensors with no data, in any way.
+        reraise_interrupt(error)
         return False
     return TensorSpec.of(result)[:2] == spec(node)[:2]

@@ -1,33 +1,47 @@
 """Captures a model with `torch.export`."""
 
+import copy
 import inspect
-import io
-import logging
-import sys
+import re
 import traceback
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, redirect_stderr
-from typing import Any, TypeAlias
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import fx
 from torch._export.utils import _check_input_constraints_for_graph
+from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils import _pytree as pytree
 
-from mlirpipe.errors import CompileError, InputError
+from mlirpipe.errors import CompileError, Error, InputError
 from mlirpipe.import_.aliasing import make_functional
-from mlirpipe.import_.assignments import Assignments
-from mlirpipe.import_.graph import Graph, Weight, copy_graph, is_dynamic, remove_dead_calls
+from mlirpipe.import_.failures import cause_of, reraise_interrupt
+from mlirpipe.import_.graph import Graph, Weight, copy_graph, is_dynamic, remove_dead_calls, spec_of
+from mlirpipe.import_.identity import is_plain, is_wrapper, storage_of
+from mlirpipe.import_.isolation import private_attributes, tracing_alone
 from mlirpipe.import_.scopes import ScopeNamer, record_source_lines, user_line
+from mlirpipe.import_.state import (
+    Assignments,
+    ModelState,
+    modules_of,
+    not_a_buffer,
+    refuse_overlapping_writes,
+)
+from mlirpipe.import_.watcher import Watcher, is_view_or_copy
 from mlirpipe.runtime.program import Signature, TensorSpec
 from mlirpipe.runtime.runner import Arguments
 from mlirpipe.runtime.structure import contents, flatten, flatten_contents, unflatten
 
 Model: TypeAlias = torch.nn.Module | Callable[..., Any] | ExportedProgram
+
+_NEEDS_DATA = re.compile(r"numpy|data pointer|data.dependent|FakeTensor|meta tensor", re.IGNORECASE)
+"""In the errors of code that wants the values of the tensors that it is traced with."""
 
 
 def example_arguments(model: Model, args: Any, kwargs: dict[str, Any] | None) -> Arguments:
@@ -43,46 +57,96 @@ def example_arguments(model: Model, args: Any, kwargs: dict[str, Any] | None) ->
         if not isinstance(model, ExportedProgram) or model.example_inputs is None:
             raise InputError("example inputs are needed, as in compile(model, (x,))")
         args, kwargs = model.example_inputs
-    args = (args,) if isinstance(args, torch.Tensor) else args or ()
+    if args is None or hasattr(args, "shape"):  # One tensor, or an array that is refused below.
+        args = () if args is None else (args,)
     if not isinstance(args, tuple | list):
         raise InputError(f"args must be a tuple of example inputs, not {type(args).__name__}")
     return Arguments.of(tuple(args), dict(kwargs or {}))
 
 
-def capture(model: Model, arguments: Arguments) -> Graph:
-    """The functional graph of `model` for exactly these shapes."""
+class Trace(NamedTuple):
+    program: ExportedProgram
+    """It takes and returns only tensors. Its last results are the new values of buffers."""
+    signature: Signature
+    assignments: Assignments
+    watcher: Watcher
+
+
+def capture(model: Model, arguments: Arguments, state: ModelState | None = None) -> Graph:
+    """The functional graph of `model` for exactly these shapes, and `state` or else its own."""
     if isinstance(model, ExportedProgram):
         return _from_exported(model, arguments)
-    program, signature = export(model, arguments)
-    graph = _functional_graph(program, without_wrapper)
-    graph.signature = signature
+    state = state or ModelState(root_module(model))
+    trace = export(model, arguments, state=state)
+    _refuse_scalar_state(model, arguments, state, trace)
+    graph = _functional_graph(trace.program, without_wrapper)
+    state.follow(graph, trace.assignments)
+    graph.signature = trace.signature
+    graph.needs_strides = trace.watcher.writes_view_or_copy
+    graph.trusts_traced_strides = trace.watcher.reads_strides
     return graph
 
 
 def export(
-    model: Callable[..., Any], arguments: Arguments, dynamic_shapes: Any = None
-) -> tuple[ExportedProgram, Signature]:
-    """A program that takes and returns only tensors. `dynamic_shapes` has an entry for each."""
-    signatures, forgotten = [], set()
+    model: Callable[..., Any],
+    arguments: Arguments,
+    dynamic_shapes: Any = None,
+    state: ModelState | None = None,
+) -> Trace:
+    """`dynamic_shapes` has an entry for each tensor."""
+    root, calls, failure = root_module(model), [], "torch.export could not capture the model"
 
     def run(tensors: Any) -> tuple[Any, ...]:
-        assignments = Assignments(root_module(model))
-        signature, leaves = _trace_call(model, arguments, tensors)
-        assignments.settle(leaves)
-        signatures.append(signature)
-        forgotten.update(assignments.forgotten)
-        return tuple(leaves)
+        assignments = Assignments(root)
+        read.clear()
+        try:
+            # Export prints the graph so far for PyTorch's own errors, but not for ours.
+            with _reported(failure), Watcher() as watcher:
+                signature, leaves = _trace_call(model, arguments, tensors)
+            calls.append((signature, assignments, watcher))
+            return *map(watcher.current, leaves), *assignments.settle(watcher, tensors, read)
+        finally:
+            assignments.undo()
 
-    # New tensors, or export would take it for granted that examples which share memory always do.
+    # New tensors, or export would assume that examples which share memory always do.
     inputs = tuple(TensorSpec.of(tensor).empty() for tensor in arguments.tensors)
     shapes = dynamic_shapes and (dynamic_shapes,)
-    with _tracing("torch.export could not capture the model"):
-        flat = _FlatModel(model, run)
-        program = torch.export.export(flat, inputs, dynamic_shapes=shapes, strict=False)
-    for node, item in _placeholders(program):
-        if node.users and (name := without_wrapper(item.target or "")) in forgotten:
-            raise CompileError(f"the model reads and assigns {name}; register it as a buffer")
-    return program, signatures[-1]
+    state = state or ModelState(root)
+    modules = {id(m): m for m in (*modules_of(root).values(), *state.modules.values())}
+    with _tracing(failure), private_attributes(modules.values()) as read:
+        state.install()
+        flat = _FlatModel(root, run)
+        trace = Trace(
+            torch.export.export(flat, inputs, dynamic_shapes=shapes, strict=False), *calls[-1]
+        )
+    used = {item.target for node, item in _placeholders(trace.program) if node.users}
+    constants = {id(value) for name, value in trace.program.constants.items() if name in used}
+    for path, old in trace.assignments.forgotten:
+        if id(old) in constants or f"model.{path}" in used:
+            raise not_a_buffer(path)
+    return trace
+
+
+def _refuse_scalar_state(
+    model: Callable[..., Any], arguments: Arguments, state: ModelState, trace: Trace
+) -> None:
+    """A Python number that the model changes is harmless only if the next call is the same."""
+    scalars, assignments = trace.assignments.scalars, trace.assignments
+    is_resized = any(
+        is_buffer and getattr(state.buffers.get(paths[0]), "shape", None) != tensor.shape
+        for paths, tensor, is_buffer in assignments.targets
+    )
+    if not scalars or is_resized:  # The numbers then record the size of a cached table.
+        return
+
+    def text(program: ExportedProgram) -> Any:
+        tensors = [t for t in program.constants.values() if torch.is_tensor(t) and t.numel() == 1]
+        return str(program.graph), repr([tensor.item() for tensor in tensors])
+
+    later = copy.copy(state)
+    later.attributes = state.attributes | scalars
+    if text(export(model, arguments, state=later).program) != text(trace.program):
+        raise not_a_buffer(" and ".join(scalars))
 
 
 def _placeholders(program: ExportedProgram) -> list[tuple[fx.Node, Any]]:
@@ -92,12 +156,41 @@ def _placeholders(program: ExportedProgram) -> list[tuple[fx.Node, Any]]:
 
 def decompose(program: ExportedProgram, table: dict[Any, Any]) -> ExportedProgram:
     """Trace `program` again, which also removes its in-place ops."""
+    # PyTorch warns about its own copy of a deprecated class.
+    warnings.filterwarnings("ignore", r"`isinstance\(treespec, LeafSpec\)`")
+    # PyTorch fails on writes to weights that share memory, so each gets its own for the trace.
+    stored = {n: t for n, t in _stored(program).items() if torch.is_tensor(t) and is_plain(t)}
+    users = Counter(map(storage_of, stored.values()))
+    apart = {n: _stand_in(t) for n, t in stored.items() if users[storage_of(t)] > 1}
     with _tracing("PyTorch could not make the model functional"):
-        return program.run_decompositions(table)
+        result = with_tensors(program, apart).run_decompositions(table)
+    originals = {storage_of(tensor): stored[name] for name, tensor in apart.items()}
+    tensors = {n: t for n, t in _stored(result).items() if torch.is_tensor(t) and is_plain(t)}
+    return with_tensors(result, {n: originals.get(storage_of(t), t) for n, t in tensors.items()})
+
+
+def _stored(program: ExportedProgram) -> dict[str, Any]:
+    return {**program.constants, **program.state_dict}
+
+
+def _stand_in(tensor: torch.Tensor) -> torch.Tensor:
+    empty = TensorSpec.of(tensor).empty()
+    is_parameter = isinstance(tensor, torch.nn.Parameter)
+    return torch.nn.Parameter(empty, tensor.requires_grad) if is_parameter else empty
+
+
+def with_tensors(program: ExportedProgram, tensors: dict[str, torch.Tensor]) -> ExportedProgram:
+    """A copy of `program` that holds `tensors` in place of its own of those names."""
+    twin = copy.copy(program)
+    twin._state_dict, twin._constants = (
+        {name: tensors.get(name, value) for name, value in table.items()}
+        for table in (program.state_dict, program.constants)
+    )
+    return twin
 
 
 def root_module(model: Model) -> torch.nn.Module | None:
-    """The module whose `named_modules()` gives the scopes. A function's is the one it names."""
+    """The module whose `named_modules()` gives the scopes: for a function, those that it uses."""
     owner = getattr(model, "__self__", model)
     if isinstance(owner, torch.nn.Module):
         return owner
@@ -123,9 +216,9 @@ def call_arguments(arguments: Arguments, tensors: Sequence[Any], mutables: list[
 class _FlatModel(torch.nn.Module):
     """Takes and returns only tensors, so `torch.export` need not know the classes around them."""
 
-    def __init__(self, model: Callable[..., Any], run: Callable[..., Any]) -> None:
+    def __init__(self, root: torch.nn.Module | None, run: Callable[..., Any]) -> None:
         super().__init__()
-        self.model = root_module(model)
+        self.model = root
         self.run = run
 
     def forward(self, *tensors: torch.Tensor) -> tuple[Any, ...]:
@@ -177,6 +270,7 @@ def _from_exported(program: ExportedProgram, arguments: Arguments) -> Graph:
             )
 
     graph = _functional_graph(program, str, inputs)
+    graph.needs_strides = _writes_view_or_copy(program)
     by_tensor = {id(value): node for value, node in zip(inputs, graph.inputs, strict=True)}
     graph.inputs = [by_tensor[id(tensor)] for tensor in Arguments.of(args, kwargs).tensors]
     markers = [torch.empty(0) for _ in graph.outputs]
@@ -191,6 +285,20 @@ def _from_exported(program: ExportedProgram, arguments: Arguments) -> Graph:
     return graph
 
 
+def _writes_view_or_copy(program: ExportedProgram) -> bool:
+    """`Watcher.writes_view_or_copy`, as far as a finished graph shows it."""
+    storages, found = set(), False
+    for node in program.graph.nodes:
+        if not isinstance(node.target, OpOverload) or not node.all_input_nodes:
+            continue
+        values = [item.meta.get("val") for item in (node.all_input_nodes[0], node)]
+        touched = [id(storage_of(value)) for value in values if torch.is_tensor(value)]
+        if is_view_or_copy(node.target.overloadpacket.__name__, node.kwargs):
+            storages.update(touched)
+        found |= node.target._schema.is_mutable and not storages.isdisjoint(touched)
+    return found
+
+
 def _functional_graph(
     program: ExportedProgram, name_scope: ScopeNamer, inputs: Sequence[Any] = ()
 ) -> Graph:
@@ -198,12 +306,13 @@ def _functional_graph(
     if torch._C._is_any_autocast_enabled() or not make_functional(graph):
         graph = _graph_of(decompose(program, {}), name_scope, inputs)
     remove_dead_calls(graph)
+    refuse_overlapping_writes(graph)
     return graph
 
 
 def _graph_of(program: ExportedProgram, name_scope: ScopeNamer, inputs: Sequence[Any]) -> Graph:
     signature = program.graph_signature
-    stored = {**program.constants, **program.state_dict}
+    stored = _stored(program)
     examples = []
     if inputs and is_dynamic(program.graph_module):
         supply = iter(inputs)
@@ -227,6 +336,8 @@ def _graph_of(program: ExportedProgram, name_scope: ScopeNamer, inputs: Sequence
             raise CompileError(
                 f"{item.target} is a custom TorchScript object, which is not supported"
             )
+        if is_wrapper(tensor):
+            node.meta["spec"] = spec_of(tensor)
         # Tensors that export lifts are numbered anew for each shape, so those names are no use.
         name = name_scope(item.target or "")
         node.meta["weight"] = Weight(
@@ -237,20 +348,24 @@ def _graph_of(program: ExportedProgram, name_scope: ScopeNamer, inputs: Sequence
 
 @contextmanager
 def _tracing(failure: str) -> Iterator[None]:
-    """Reports any error in one line, in place of the logs and graphs that PyTorch would print."""
-    logging_was, printed = logging.root.manager.disable, io.StringIO()
-    logging.disable(logging.ERROR)
+    with tracing_alone(), _reported(failure), torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+@contextmanager
+def _reported(failure: str) -> Iterator[None]:
+    """Reports any error in one line, with the user's own line of code."""
     try:
-        with warnings.catch_warnings(), redirect_stderr(printed):
-            warnings.filterwarnings("ignore", r"`isinstance\(treespec, LeafSpec\)`")
-            with torch.inference_mode(False), torch.no_grad():
-                yield
+        yield
+    except Error:
+        raise
     except Exception as error:  # Tracing runs the user's code, which may raise anything.
-        kind, cause = type(error).__name__, next(iter(str(error).strip().splitlines()), "")
-        if "DataDependent" in kind:
-            cause = f'it branches on data, which torch.compile(backend="mlirpipe") allows. {cause}'
+        reraise_interrupt(error)
+        kind, cause, advice = type(error).__name__, cause_of(error), ""
+        if "DataDependent" in kind or _NEEDS_DATA.search(cause):
+            advice = (
+                "the model needs a tensor's values in Python, which mlirpipe.compile cannot trace "
+                'but torch.compile(model, backend="mlirpipe") can run. '
+            )
         file, line = user_line("".join(traceback.format_tb(error.__traceback__)))
-        raise CompileError(f"{failure} at {file}:{line}: {kind}: {cause}") from error
-    finally:
-        logging.disable(logging_was)
-    sys.stderr.write(printed.getvalue())
+        raise CompileError(f"{advice}{failure} at {file}:{line}: {kind}: {cause}") from error

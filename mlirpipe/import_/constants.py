@@ -2,44 +2,90 @@
 
 import hashlib
 from collections.abc import Hashable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import fx
 from torch._ops import OpOverload
 from torch.fx.node import map_arg
+from torch.utils.weak import WeakIdKeyDictionary
 
 from mlirpipe.errors import CompileError
 from mlirpipe.import_.graph import Graph, Weight, is_item, origin, result_specs, weight
+from mlirpipe.import_.identity import identity, is_plain, storage_of
 from mlirpipe.runtime.program import TensorSpec
 
 
 class Snapshot:
-    """One model's weights, as all its shapes share them.
+    """One model's weights and state, as all its programs share them.
 
-    The compiler copies the layers' weights as it packs them. The rest are copied here.
+    The compiler copies the layers' weights as it packs them. The rest are copied here: buffers and
+    state by whole storages, so that tensors which share memory in the model still do.
     """
 
     def __init__(self) -> None:
+        self.generation = 0
+        """Goes up when a graph writes a weight that was folded, which outdates older programs."""
+        self.copies: dict[str, torch.Tensor] = {}
+        self.kinds: dict[str, Hashable] = {}
+        """The shape and dtype behind each name."""
         self._names: dict[Hashable, tuple[str, torch.Tensor]] = {}
-        self._copies: dict[str, torch.Tensor] = {}
+        self._storages = WeakIdKeyDictionary()
+        self._is_written = WeakIdKeyDictionary()
+        """For each storage that a graph has used, whether any graph writes it."""
 
     def name(self, item: Weight) -> str:
-        """Tied weights get one name. Holding on to the tensor keeps its address from reuse."""
-        tensor, name = item.tensor.detach(), item.name or f"tensor{len(self._names)}"
-        key = tensor.data_ptr(), TensorSpec.of(tensor)
-        return self._names.setdefault(key, (name, tensor))[0]
+        """Tied weights get one name, and a weight that the user has replaced keeps its own."""
+        tensor = item.tensor.detach() if is_plain(item.tensor) else item.tensor
+        if (key := identity(tensor)) not in self._names:
+            name, kind = item.name or "tensor", (tensor.shape, tensor.dtype)
+            if not item.name or self.kinds.get(name, kind) != kind:
+                name = f"{name}#{len(self.kinds)}"
+            # Holding on to the tensor keeps its address from reuse.
+            self._names[key], self.kinds[name] = (name, tensor), kind
+        return self._names[key][0]
+
+    def keep(self, tensor: torch.Tensor) -> None:
+        """Copy the tensor's storage now, since the model may write it later."""
+        if not self.keeps(tensor) and not tensor.is_meta:
+            with torch.inference_mode(False):
+                self._storages[storage_of(tensor)] = storage_of(tensor).clone()
+
+    def keeps(self, tensor: torch.Tensor) -> bool:
+        return storage_of(tensor) in self._storages
+
+    def note_write(self, tensor: torch.Tensor) -> None:
+        self.keep(tensor)
+        self.generation += self._is_written.get(storage_of(tensor)) is False
+        self._is_written[storage_of(tensor)] = True
+
+    def note_read(self, tensor: torch.Tensor) -> None:
+        self._is_written.setdefault(storage_of(tensor), False)
+
+    def is_written(self, tensor: torch.Tensor) -> bool:
+        return self._is_written.get(storage_of(tensor), False)
 
     def copy(self, item: Weight) -> torch.Tensor:
-        name = self.name(item)
-        if name not in self._copies:
-            with torch.inference_mode(False):
-                self._copies[name] = item.tensor.detach().clone()
-        return self._copies[name]
+        with torch.inference_mode(False):
+            if self.keeps(item.tensor):
+                return _view_like(item.tensor, self._storages[storage_of(item.tensor)])
+            if (name := self.name(item)) not in self.copies:
+                self.copies[name] = item.tensor.detach().clone()
+            return self.copies[name]
+
+
+def _view_like(tensor: torch.Tensor, storage: Any) -> torch.Tensor:
+    if not is_plain(tensor):
+        return storage
+    view = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+    view.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+    view = view.conj() if tensor.is_conj() else view
+    return view._neg_view() if tensor.is_neg() else view
 
 
 def is_layer_weight(item: Weight) -> bool:
-    """Tells learnt weights from tables such as position ids and rotary frequencies."""
+    """Whether a weight is a learnt one, as opposed to a table such as position ids."""
     tensor = item.tensor
     return isinstance(tensor, torch.nn.Parameter) or (
         tensor.is_floating_point() and tensor.dim() > 1
@@ -67,6 +113,7 @@ class Constants:
         """Those that depend on a layer's weights. The compiler folds these as it packs them."""
         self._fixed: set[fx.Node] = set()
         self._values: dict[fx.Node, Any] = {}
+        _mark_state(graph, snapshot)
         for node in graph.nodes.nodes:
             if (item := weight(node)) and not item.is_state:
                 self._fixed.add(node)
@@ -99,6 +146,17 @@ class Constants:
             return node.target(*args, **kwargs)
         except (RuntimeError, IndexError) as error:
             raise CompileError(f"{error} ({origin(node)})") from error
+
+
+def _mark_state(graph: Graph, snapshot: Snapshot) -> None:
+    """A weight is state if this graph or an earlier one of the model writes to its memory."""
+    for item in filter(None, map(weight, graph.writes)):
+        snapshot.note_write(item.tensor)
+    results = set(graph.results)
+    for node in graph.nodes.nodes:
+        if (item := weight(node)) and (node.users or node in results):
+            snapshot.note_read(item.tensor)
+            node.meta["weight"] = replace(item, is_state=snapshot.is_written(item.tensor))
 
 
 def _is_foldable(node: fx.Node) -> bool:

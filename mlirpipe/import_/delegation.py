@@ -8,11 +8,12 @@ import torch
 from torch import fx
 from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx.node import map_arg
-from torch.utils.flop_counter import FlopCounterMode
 
 from mlirpipe.import_.constants import Constants
 from mlirpipe.import_.decompositions.contractions import product_with_shared_matrix
 from mlirpipe.import_.decompositions.table import DECOMPOSITIONS
+from mlirpipe.import_.estimates import Estimates, counted_flops
+from mlirpipe.import_.failures import cause_of, reraise_interrupt
 from mlirpipe.import_.graph import (
     Graph,
     argument,
@@ -21,24 +22,14 @@ from mlirpipe.import_.graph import (
     operands,
     origin,
     result_specs,
-    run_on_meta,
     spec,
 )
 from mlirpipe.import_.primitives import Unsupported, Value, aten, cast
+from mlirpipe.import_.strides import reads_layout
 from mlirpipe.import_.tracer import Expansion, trace
 from mlirpipe.runtime.program import TensorSpec
 from mlirpipe.runtime.summary import OpRecord
 
-READS_LAYOUT = {
-    aten.as_strided,
-    aten.as_strided_copy,
-    aten.as_strided_scatter,
-    aten._reshape_alias_copy,
-    aten.resize,
-    aten.resize_as,
-    aten.set,
-    torch.ops.prims.as_strided,
-}
 _ATTENTION = (
     aten.scaled_dot_product_attention.default,
     aten._scaled_dot_product_flash_attention_for_cpu.default,
@@ -57,6 +48,7 @@ class Delegation:
         self._constants, self._device = constants, device
         self._known: dict[Hashable, Expansion | str] = {}
         self._masks: dict[Hashable, str] = {}
+        self._estimates = Estimates(graph)
         for node in graph.calls:
             if is_item(node) or (node in constants and node not in constants.learnt):
                 continue
@@ -71,15 +63,15 @@ class Delegation:
         return producer in self.expansions and producer not in self.reasons
 
     def record(self, node: fx.Node) -> OpRecord:
-        place = origin(node)
+        place, flops = origin(node), self._flops(node)
         specs = [*result_specs(node), *map(spec, node.all_input_nodes)]
         sizes = [math.prod(item.shape) for item in specs if isinstance(item, TensorSpec)]
         return OpRecord(
             op=place.op or "",
             scope=place.scope or "",
             source=place.file and f"{place.file}:{place.line}",
-            flops=self._flops(node),
-            elements=max(sizes, default=0),
+            flops=flops,
+            elements=self._estimates.work(node) if flops is None else max(sizes, default=0),
             reason=None if node in self._constants else self.reasons.get(node),
         )
 
@@ -88,21 +80,14 @@ class Delegation:
             return 0
         if node in self.expansions:
             return self.expansions[node].flops(used_results(node))
-        if not isinstance(node.target, OpOverload):
-            return None
-        try:
-            with FlopCounterMode(display=False) as counter:
-                run_on_meta(node.target, node)
-        except Exception:  # Any op may refuse tensors with no data, in any way.
-            return None
-        return counter.get_total_flops() or None
+        return counted_flops(node)
 
     def _refusal(self, node: fx.Node) -> str | None:
         if isinstance(node.target, HigherOrderOperator):
             return "it is control flow, or wraps another op"
         if not isinstance(node.target, OpOverload):
             return "it computes a Python value from a tensor's data"
-        if node.target.overloadpacket in READS_LAYOUT:
+        if reads_layout(node):
             return "it depends on how its input is laid out in memory"
         if not node.target._schema.returns:
             return "it only checks values, or has some other side effect"
@@ -174,7 +159,7 @@ def _expansion(
     args, kwargs = map_arg((node.args, node.kwargs), lambda operand: Value(*spec(operand)[:2]))
 
     def rounded(*args: Any, **kwargs: Any) -> Any:
-        """Whether a norm's statistics are rounded to 16 bits depends on the device."""
+        """Round a norm's float32 statistics to 16 bits on the devices where PyTorch does."""
         returned = function(*args, **kwargs)
         if not isinstance(returned, tuple):
             return returned
@@ -185,8 +170,9 @@ def _expansion(
     except Unsupported as refusal:
         return str(refusal)
     except Exception as error:  # PyTorch's decompositions raise what they like on cases they lack.
-        cause = next(iter(str(error).splitlines()), "")
-        return f"its decomposition fails on these arguments ({type(error).__name__}: {cause})"
+        reraise_interrupt(error)
+        cause = f"{type(error).__name__}: {cause_of(error)}"
+        return f"its decomposition fails on these arguments ({cause})"
     return _conformed(expansion, node)
 
 

@@ -23,6 +23,7 @@ from torch_mlir.extras.fx_importer import ContextCache, FxImporter, GraphNodeImp
 from mlirpipe.errors import CompileError, InputError
 from mlirpipe.import_.capture import call_arguments, decompose
 from mlirpipe.import_.element_types import tensor_type
+from mlirpipe.import_.failures import reraise_interrupt
 from mlirpipe.import_.linalg_ops import create
 from mlirpipe.import_.module_builder import TO_LINALG, lower, name_weights, new_module
 from mlirpipe.import_.scopes import ScopeNamer, origin_of_node
@@ -89,6 +90,7 @@ def lower_dynamic(program: ExportedProgram, name_scope: ScopeNamer) -> ir.Module
         try:
             importer.import_stateless_graph(graph)
         except Exception as error:  # The importer has no error type of its own.
+            reraise_interrupt(error)
             raise CompileError(f"Torch-MLIR could not import the model: {error}") from error
         module = ir.Module.parse(_lower_apart(importer.module))
         name_weights(module, [names[node] for node in kept])
@@ -125,7 +127,7 @@ def _dynamic_dims(node: fx.Node) -> int:
 
 
 def _reshape(node: fx.Node, source: ir.Value, sizes: list[Any], kind: ir.Type) -> ir.Value:
-    """Torch-MLIR's own lowering takes all but one of the dynamic sizes that it merges for 1."""
+    """A `tensor.reshape`. Torch-MLIR's view assumes that only one merged dynamic size is not 1."""
 
     def builtin_type(value: torch.Tensor) -> ir.Type:
         unknown = ir.ShapedType.get_dynamic_size()

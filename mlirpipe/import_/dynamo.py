@@ -2,17 +2,21 @@
 
 import inspect
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import fx
 from torch._dynamo.eval_frame import OptimizedModule
+from torch._dynamo.resume_execution import TORCH_DYNAMO_RESUME_IN_PREFIX
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch.utils.weak import WeakIdKeyDictionary
 
 from mlirpipe.import_.scopes import ScopeNamer
 
 _STEP = re.compile(r"\['(.*?)'\]|\[(\d+)\]|\.([^.\[]+)")
 _TABLES = ("_modules", "_parameters", "_buffers")
+_has_breaks = WeakIdKeyDictionary()
 
 
 def scope_namer(module: fx.GraphModule) -> ScopeNamer:
@@ -37,14 +41,35 @@ def scope_namer(module: fx.GraphModule) -> ScopeNamer:
     return lambda path: known.get(path, plain_path(path))
 
 
-def weight_names(module: fx.GraphModule) -> dict[int, str]:
-    """The name of each input that is a parameter or a buffer, by position."""
+def weight_names(module: fx.GraphModule, table: str) -> dict[int, str]:
+    """By position, the name of each input that is from `_parameters` or `_buffers`."""
     sources = [
         getattr(node, "_dynamo_source", None) for node in module.graph.find_nodes(op="placeholder")
     ]
     paths = {position: source.name for position, source in enumerate(sources) if source}
-    is_weight = re.compile(r"\._(parameters|buffers)\['[^']*'\]$").search
+    is_weight = re.compile(rf"\.{table}\['[^']*'\]$").search
     return {position: plain_path(path) for position, path in paths.items() if is_weight(path)}
+
+
+def has_graph_breaks(module: fx.GraphModule) -> Callable[[], bool]:
+    """Tells whether this graph, or any other of its model so far, is only a part of a call."""
+    frame, model = InstructionTranslator.current_tx(), _compiled_model()
+    is_cut = module.compile_subgraph_reason.graph_break
+    is_resumed = frame.f_code.co_name.startswith(TORCH_DYNAMO_RESUME_IN_PREFIX)
+    # Dynamo wraps PyTorch's own modules in a function, which holds them as `fn`.
+    owners = (frame.f_locals.get("self"), frame.f_locals.get("fn"))
+    is_outermost = model is None or any(getattr(o, "__self__", o) is model for o in owners)
+    # A function has no model, so its graphs are known only by the code that they were traced from.
+    seen = _has_breaks.setdefault(frame.f_code if model is None else model, [False])
+    seen[0] |= is_cut or is_resumed or not is_outermost
+    return lambda: seen[0]
+
+
+def reads_strides() -> bool:
+    """Whether the code that Dynamo has traced for this graph may have asked for strides."""
+    traced = torch._guards.TracingContext.get().traced_code
+    own = (code for code in traced if not code.co_filename.startswith(torch.__path__[0]))
+    return any("stride" in code.co_names for code in own)
 
 
 def plain_path(path: str) -> str:

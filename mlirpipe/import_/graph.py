@@ -5,7 +5,7 @@ are placeholders that have a `Weight`.
 """
 
 import operator
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +16,7 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.fx.node import map_aggregate, map_arg
 
+from mlirpipe.import_.identity import is_wrapper
 from mlirpipe.import_.scopes import ScopeNamer, origin_of_node
 from mlirpipe.mlir.locations import Origin
 from mlirpipe.runtime.program import Signature, TensorSpec
@@ -46,6 +47,14 @@ class Graph:
     writes: dict[fx.Node, fx.Node] = field(default_factory=dict)
     """The new value of each input or buffer that the model changes in place."""
     signature: Signature | None = None
+    rebinds: set[fx.Node] = field(default_factory=set)
+    """Those of `writes` that take over the new value's memory, as after `x.data = y`."""
+    moves: dict[str, torch.Tensor | None] = field(default_factory=dict)
+    """By path, the buffers that are in another slot after the call: see `state`."""
+    needs_strides: bool = False
+    """Whether the trace is known to hold only for its inputs' strides."""
+    trusts_traced_strides: bool = False
+    """Whether some of the ops' arguments may have been computed from strides while tracing."""
 
     @property
     def output_nodes(self) -> list[fx.Node]:
@@ -71,6 +80,12 @@ def origin(node: fx.Node) -> Origin:
 
 def weight(node: fx.Node) -> Weight | None:
     return node.meta.get("weight")
+
+
+def add_weight(nodes: fx.Graph, item: Weight) -> fx.Node:
+    node = nodes.placeholder("value")
+    node.meta.update(spec=spec_of(item.tensor), origin=Origin(), weight=item)
+    return node
 
 
 def is_item(node: fx.Node) -> bool:
@@ -100,17 +115,22 @@ def argument(node: fx.Node, name: str) -> Any:
 
 
 def call_key(node: fx.Node) -> Hashable:
-    """Equal for calls that do the same thing. As text, 1, 1.0 and True stay apart."""
+    """Equal for calls that do the same thing. It is text, so that 1, 1.0 and True differ."""
     return node.target, repr(map_arg((node.args, node.kwargs), lambda operand: repr(spec(operand))))
 
 
-def run_on_meta(function: Any, node: fx.Node) -> tuple[list[torch.Tensor], Any]:
-    """Call `function` with the node's arguments as tensors with no data. Returns those too."""
+def run_on_meta(
+    function: Any, node: fx.Node, value_of: Callable[[fx.Node], Any] | None = None
+) -> tuple[list[torch.Tensor], Any]:
+    """Call `function` with the node's arguments as tensors with no data. Returns those too.
+
+    They follow the operands' specs, unless `value_of` makes them.
+    """
     inputs = []
 
     def stand_in(arg: Any) -> Any:
         if isinstance(arg, fx.Node):
-            inputs.append(spec(arg).empty("meta"))
+            inputs.append(value_of(arg) if value_of else spec(arg).empty("meta"))
             return inputs[-1]
         return torch.device("meta") if isinstance(arg, torch.device) else arg
 
@@ -127,6 +147,8 @@ def spec_of(value: Any) -> Spec:
         return "sparse and nested tensors are not supported"
     if any(isinstance(size, _SYMBOLIC) for size in (*value.shape, *value.stride())):
         return "a tensor's shape depends on the data"
+    if is_wrapper(value):
+        return f"a tensor is a {type(value).__name__}, which implements its own ops"
     return TensorSpec.of(value)
 
 
@@ -150,6 +172,20 @@ def copy_graph(
     result = copier.inline(module, known)
     outputs = list(result) if isinstance(result, tuple | list) else [result]
     return Graph(copier.graph, inputs, outputs)
+
+
+def extract_writes(graph: Graph) -> None:
+    """Turn the `copy_` and `set_` calls with which AOTAutograd updates inputs into `writes`."""
+    for node in graph.calls:
+        is_write = node.target in (aten.copy_.default, aten.set_.source_Tensor)
+        if is_write and node.args[0] in graph.inputs:
+            target, value = node.args[:2]
+            graph.writes[target] = value
+            if node.target is aten.set_.source_Tensor:
+                graph.rebinds.add(target)
+            graph.outputs = [value if item is node else item for item in graph.outputs]
+            node.replace_all_uses_with(value)
+            graph.nodes.erase_node(node)
 
 
 def remove_dead_calls(graph: Graph) -> None:
@@ -195,9 +231,7 @@ class _Copier:
             return Body(body)
         if not isinstance(value, torch.Tensor):
             return value
-        node = self.placeholder(value)
-        node.meta["weight"] = Weight("", value)
-        return node
+        return add_weight(self.graph, Weight("", value))
 
     def _call(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
         if node.target is aten._assert_tensor_metadata.default or _bounds_masked_select(node):
@@ -216,6 +250,8 @@ class _Copier:
             return None
         copy = self.graph.call_function(node.target, args, kwargs)
         copy.meta.update(spec=spec_of(value), origin=origin_of_node(node, self.name_scope))
+        if _has_symbols(value):
+            copy.meta["traced"] = value
         if is_item(copy) and type(spec(args[0])) is tuple:
             copy.meta["spec"] = spec(args[0])[args[1]]
         return copy
@@ -247,7 +283,7 @@ class Body:
 
 
 def _plain_region(node: fx.Node) -> int | None:
-    """Where the body is among the arguments, if the node only wraps it in a mode that is idle."""
+    """The position of the body, if the node only sets the grad mode or turns autocast off."""
     name = getattr(node.target, "__name__", "")
     if name == "wrap_with_set_grad_enabled":
         return 1
@@ -263,7 +299,7 @@ def _has_symbols(value: Any) -> bool:
 
 
 def _bounds_masked_select(node: fx.Node) -> bool:
-    """Export asserts that `masked_select` picks no more than its input has, before broadcasting."""
+    """Whether this is export's size check on a `masked_select`, which ignores broadcasting."""
     if node.target is not aten._assert_scalar.default:
         return False
     for target in (operator.le, aten.sym_size.int, aten.masked_select.default):

@@ -12,7 +12,7 @@ from mlirpipe.import_.graph import Graph, is_item, spec
 
 
 @dataclass
-class Stage:
+class Segment:
     """Ops for PyTorch, and then one compiled subgraph."""
 
     fallbacks: list[fx.Node] = field(default_factory=list)
@@ -21,32 +21,32 @@ class Stage:
 
 
 class Partition:
-    """Each op runs in the earliest stage that has its operands. Fallback ops keep their order.
+    """Each op runs in the earliest segment that has its operands. Fallback ops keep their order.
 
-    Views and ops on weights belong to no one stage: each subgraph that reads one repeats it. When
+    Views and ops on weights belong to no one segment: each subgraph that reads one repeats it. When
     a view is returned or passed to PyTorch, PyTorch makes it, so it stays a view.
     """
 
     def __init__(self, graph: Graph, delegation: Delegation, constants: Constants) -> None:
-        self.stages = [Stage()]
+        self.segments = [Segment()]
         self._delegation, self._constants = delegation, constants
         self.views = self._find_views(graph)
-        self._stage_of: dict[fx.Node, int] = {}
+        self._segment_of: dict[fx.Node, int] = {}
         self._assign(graph)
 
         wanted = graph.results
-        for stage in self.stages:
-            wanted += [operand for node in stage.fallbacks for operand in node.all_input_nodes]
+        for segment in self.segments:
+            wanted += [operand for node in segment.fallbacks for operand in node.all_input_nodes]
         escaping = self._through_repeated(wanted)
-        for stage in self.stages:
+        for segment in self.segments:
             read = self._through_repeated(
-                n for node in stage.compiled for n in node.all_input_nodes
+                n for node in segment.compiled for n in node.all_input_nodes
             )
-            escaping |= {node for node in read - stage.compiled if not self._is_repeated(node)}
-            stage.compiled |= {node for node in read if self._is_repeated(node)}
+            escaping |= {node for node in read - segment.compiled if not self._is_repeated(node)}
+            segment.compiled |= {node for node in read if self._is_repeated(node)}
         for node in sorted(escaping):
-            if node in self._stage_of and not is_empty(node):
-                self.stages[self._stage_of[node]].outputs.append(node)
+            if node in self._segment_of and not is_empty(node):
+                self.segments[self._segment_of[node]].outputs.append(node)
 
     def _find_views(self, graph: Graph) -> set[fx.Node]:
         aliases, found = Views(), set()
@@ -69,25 +69,25 @@ class Partition:
         for node in graph.calls:
             if node in self._constants:
                 continue
-            kernel_stage, pytorch_stage = (
+            kernel_segment, pytorch_segment = (
                 max((ready.get(operand, 0) for operand in node.all_input_nodes), default=0)
                 for ready in (for_kernels, for_pytorch)
             )
             if node in self.views:
-                for_kernels[node], for_pytorch[node] = kernel_stage, pytorch_stage
+                for_kernels[node], for_pytorch[node] = kernel_segment, pytorch_segment
             elif self._delegation.compiles(node):
-                self._stage(kernel_stage).compiled.add(node)
-                self._stage_of[node] = for_kernels[node] = kernel_stage
-                for_pytorch[node] = kernel_stage + 1
+                self._segment(kernel_segment).compiled.add(node)
+                self._segment_of[node] = for_kernels[node] = kernel_segment
+                for_pytorch[node] = kernel_segment + 1
             else:
-                last_fallback = max(last_fallback, pytorch_stage)
-                self._stage(last_fallback).fallbacks.append(node)
+                last_fallback = max(last_fallback, pytorch_segment)
+                self._segment(last_fallback).fallbacks.append(node)
                 for_kernels[node] = for_pytorch[node] = last_fallback
 
-    def _stage(self, number: int) -> Stage:
-        if number == len(self.stages):
-            self.stages.append(Stage())
-        return self.stages[number]
+    def _segment(self, number: int) -> Segment:
+        if number == len(self.segments):
+            self.segments.append(Segment())
+        return self.segments[number]
 
     def _is_repeated(self, node: fx.Node) -> bool:
         return node in self.views or (node in self._constants and self._delegation.compiles(node))

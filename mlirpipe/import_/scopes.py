@@ -36,17 +36,19 @@ def origin_of_node(node: fx.Node, name_scope: ScopeNamer) -> Origin:
 def record_source_lines(tracer: Any) -> None:
     """Have export note each op's innermost line outside PyTorch, or else its layer's line.
 
-    Left alone it keeps only frames named `forward`, so plain functions get no line at all.
+    Left alone it keeps only frames named `forward`, so plain functions get no line at all. Call
+    it from the function that calls the model.
     """
-    create_node = tracer.create_node
+    create_node, outermost = tracer.create_node, sys._getframe(1).f_code
 
     def create_located_node(*args: Any, **kwargs: Any) -> fx.Node:
         node, frame, chosen = create_node(*args, **kwargs), sys._getframe(1), None
-        while frame.f_back and not frame.f_code.co_filename.startswith(_PLUMBING[0]):
+        while frame.f_back and frame.f_code is not outermost:
             if not frame.f_code.co_filename.startswith((_TORCH, *_PLUMBING)):
                 chosen = frame
                 break
-            chosen = chosen or (frame if frame.f_code.co_name == "forward" else None)
+            is_layer = frame.f_code.co_name == "forward" and _TORCH in frame.f_code.co_filename
+            chosen = chosen or (frame if is_layer else None)
             frame = frame.f_back
         if chosen and not node.stack_trace:
             code = chosen.f_code

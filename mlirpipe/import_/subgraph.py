@@ -109,7 +109,8 @@ class _Lowering:
         item = weight(node)
         if item and (item.name or is_layer_weight(item)):
             snapshot = self._constants.snapshot
-            tensor = item.tensor.detach() if is_layer_weight(item) else snapshot.copy(item)
+            is_packed_later = is_layer_weight(item) and not snapshot.keeps(item.tensor)
+            tensor = item.tensor.detach() if is_packed_later else snapshot.copy(item)
             return self._weight(snapshot.name(item), tensor)
         tensor = self._constants.value(node)
         shape, dtype = tuple(tensor.shape), tensor.dtype

@@ -36,8 +36,8 @@ def import_model(
         if args is None and is_dynamic(model.graph_module):
             return lower_dynamic(model, str)
     elif dynamic_shapes is not None:
-        program, _ = export(model, arguments, shapes_by_tensor(model, arguments, dynamic_shapes))
-        return lower_dynamic(program, without_wrapper)
+        shapes = shapes_by_tensor(model, arguments, dynamic_shapes)
+        return lower_dynamic(export(model, arguments, shapes).program, without_wrapper)
     return lower_whole(capture(model, arguments)).module
 
 

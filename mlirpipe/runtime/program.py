@@ -34,6 +34,14 @@ class TensorSpec(NamedTuple):
         return f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)}{where}"
 
 
+def byte_range(tensor: torch.Tensor) -> tuple[int, int]:
+    """Where the tensor starts and ends in its storage."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    length = 1 + sum((size - 1) * stride for size, stride in steps) if tensor.numel() else 0
+    start = int(tensor.storage_offset()) * tensor.element_size()
+    return start, start + length * tensor.element_size()
+
+
 @dataclass(frozen=True)
 class Register:
     number: int

@@ -18,6 +18,7 @@ from mlirpipe.runtime.program import (
     Register,
     RunPlan,
     TensorSpec,
+    byte_range,
     registers_in,
 )
 from mlirpipe.runtime.stepping import visible_to_profiler
@@ -43,6 +44,10 @@ class Arguments(NamedTuple):
         try:
             hash(structure)
         except TypeError as error:
+            if "numpy.ndarray" in str(error):
+                raise InputError(
+                    "an input is a numpy.ndarray; pass a tensor, as from torch.from_numpy(array)"
+                ) from None
             raise InputError(f"inputs must be tensors or plain values; got an {error}") from None
         for tensor in tensors:
             if tensor.layout != torch.strided or tensor.is_nested:
@@ -164,9 +169,8 @@ def _dense(tensor: torch.Tensor, buffer: Buffer) -> torch.Tensor:
 
 def _overlap(left: torch.Tensor, right: torch.Tensor) -> bool:
     def span(tensor: torch.Tensor) -> tuple[int, int]:
-        steps = zip(tensor.shape, tensor.stride(), strict=True)
-        length = 1 + sum((size - 1) * stride for size, stride in steps) if tensor.numel() else 0
-        return tensor.data_ptr(), tensor.data_ptr() + length * tensor.element_size()
+        start, end = byte_range(tensor)
+        return tensor.data_ptr(), tensor.data_ptr() + end - start
 
     starts, ends = zip(span(left), span(right), strict=True)
     return max(starts) < min(ends)

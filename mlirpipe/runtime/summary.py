@@ -17,7 +17,8 @@ class OpRecord:
     flops: int | None
     """None when unknown."""
     elements: int
-    """Of the largest tensor that it reads or writes."""
+    """Of the largest tensor that it reads or writes. If `flops` is None this stands in for them,
+    so for a matmul or the like it is an upper estimate of its flops."""
     reason: str | None = None
     """Why it falls back; None when it is delegated."""
 
@@ -59,7 +60,7 @@ class Summary:
 
     @property
     def delegated_flop_share(self) -> float:
-        """An op whose flops are unknown is estimated at one for each element."""
+        """Unknown flops are estimated from above, as `OpRecord.elements` says."""
         fallbacks = self.fallbacks
         if not fallbacks:
             return 1.0

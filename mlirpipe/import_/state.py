@@ -1,0 +1,324 @@
+"""A model's state, which belongs to the model and not to any one of its graphs.
+
+Each buffer is kept in a slot: a tensor that all the model's programs share. Assigning a buffer, as
+in `self.total = self.total + x`, becomes a copy into its slot at the end of the call. A buffer that
+gets another shape, or becomes or stops being None or tied to another, moves to another slot, and
+the calls after that are traced again.
+"""
+
+import itertools
+import weakref
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._subclasses import FakeTensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
+from torch.nn import Module
+
+from mlirpipe.errors import CompileError, InputError
+from mlirpipe.import_.graph import Graph, Weight, add_weight, weight
+from mlirpipe.import_.identity import identity, overlap, storage_of
+from mlirpipe.import_.isolation import MODULE_INTERNALS, copy_attributes
+from mlirpipe.import_.watcher import Watcher
+from mlirpipe.runtime.structure import contents
+
+_SCALARS = (bool, int, float, str, type(None))
+
+
+def modules_of(root: Module | None) -> dict[str, Module]:
+    """By the prefix of their attributes' paths, such as `layers.0.`."""
+    named = () if root is None else root.named_modules()
+    return {
+        f"{path}." if path else "": module
+        for path, module in named
+        if not isinstance(module, torch.jit.ScriptModule)
+    }
+
+
+def _entries(root: Module | None, table: str) -> dict[str, Any]:
+    """By path, what all the modules have in `_buffers`, `_parameters` or `__dict__`."""
+    return {
+        prefix + name: value
+        for prefix, module in modules_of(root).items()
+        for name, value in getattr(module, table).items()
+    }
+
+
+class ModelState:
+    """What a model is traced with: its present buffers, and all else as it was at first."""
+
+    def __init__(self, root: Module | None) -> None:
+        self.modules = modules_of(root)
+        self._dicts = {prefix: copy_attributes(vars(m)) for prefix, m in self.modules.items()}
+        attributes = _entries(root, "__dict__").items()
+        self.attributes = {p: v for p, v in attributes if isinstance(v, (Tensor, *_SCALARS))}
+        self.parameters: dict[str, Tensor | None] = _entries(root, "_parameters")
+        self._assigned: set[str] = set()
+        self._sharing: set[str] = set()
+        self._written: set[str] = set()
+        buffers = _entries(root, "_buffers")
+        for path, tensor in (self.parameters | buffers).items():
+            if torch.nn.parameter.is_lazy(tensor):
+                raise InputError(f"{path} has no shape yet: call the lazy model once first")
+        self._start_from(buffers)
+
+    def _start_from(self, buffers: dict[str, Tensor | None]) -> None:
+        # Aliases, which a later `.data = ...` on the model's own tensors leaves alone.
+        aliases = {id(t): t.detach() for t in buffers.values() if t is not None}
+        self.buffers: dict[str, Tensor | None] = {}
+        self.move({path: aliases.get(id(tensor)) for path, tensor in buffers.items()})
+        others = [*self.parameters.values(), *self.attributes.values()]
+        users = Counter(storage_of(t) for t in (*aliases.values(), *others) if torch.is_tensor(t))
+        self._slots = weakref.WeakValueDictionary[Hashable, Tensor]()
+        for paths, tensor in _tied(self.buffers).items():
+            # A copy into memory that another tensor views would change that one too.
+            if users[storage_of(tensor)] == 1 and 0 not in tensor.stride():
+                self._slots[_slot_key(paths, tensor)] = tensor
+
+    def to_plain(self) -> Any:
+        """All of the state but its tensors, for `restore`."""
+        scalars = {p: v for p, v in self.attributes.items() if not isinstance(v, Tensor)}
+        return scalars, list(self.buffers), (self._assigned, self._sharing, self._written)
+
+    def restore(self, plain: Any, tensors: dict[str, Tensor]) -> None:
+        scalars, buffers, (self._assigned, self._sharing, self._written) = plain
+        self.attributes |= scalars | {p: t for p, t in tensors.items() if p in self.attributes}
+        for path in self.parameters.keys() & tensors.keys():
+            self.parameters[path] = torch.nn.Parameter(tensors[path], requires_grad=False)
+        self._start_from({path: tensors.get(path) for path in buffers})
+
+    def move(self, slots: dict[str, Tensor | None]) -> None:
+        self.buffers = self.buffers | slots
+        self.key = frozenset(self.buffers.items())
+        """Equal whenever the buffers are in the same slots."""
+
+    def install(self) -> None:
+        """Put this state into `modules`. Call it under `private_attributes`."""
+        for prefix, module in self.modules.items():
+            vars(module).clear()
+            vars(module).update(copy_attributes(self._dicts[prefix]), _buffers={})
+        tables = {"_buffers": self.buffers, "_parameters": self.parameters}
+        for table, values in (tables | {"__dict__": self.attributes}).items():
+            for path, value in values.items():
+                name = path.rpartition(".")[2]
+                getattr(self.modules[path.removesuffix(name)], table)[name] = value
+
+    def follow(self, graph: Graph, assignments: "Assignments") -> None:
+        """Turn the graph's last outputs, which `Assignments.settle` gave, into writes."""
+        self._refuse_lost_views(graph, assignments)
+        count = len(graph.outputs) - len(assignments.targets)
+        graph.outputs, values = graph.outputs[:count], graph.outputs[count:]
+        graph.moves = dict.fromkeys(assignments.cleared)
+        for (paths, tensor, is_buffer), value in zip(assignments.targets, values, strict=True):
+            if is_buffer:
+                tensor = self._slot(paths, tensor)
+                graph.moves |= {p: tensor for p in paths if self.buffers.get(p) is not tensor}
+            elif paths[0] in self.parameters:
+                tensor = self.parameters[paths[0]]
+            graph.writes[_placeholder(graph, Weight(paths[0], tensor, is_state=True))] = value
+
+    def _slot(self, paths: tuple[str, ...], like: Tensor) -> Tensor:
+        with torch.inference_mode(False):
+            fresh = torch.empty(like.shape, dtype=like.dtype, device=like.device)
+        return self._slots.setdefault(_slot_key(paths, like), fresh)
+
+    def _refuse_lost_views(self, graph: Graph, assignments: "Assignments") -> None:
+        """Slots hold copies, so a write in place would not reach a buffer assigned as a view."""
+        targets = {storage_of(item.tensor) for node in graph.writes if (item := weight(node))}
+        stored = (self.buffers | self.parameters).items()
+        written = self._written | {
+            p for p, t in stored if t is not None and storage_of(t) in targets
+        }
+        assigned = self._assigned.union(*(paths for paths, *_ in assignments.targets))
+        sharing = self._sharing | assignments.sharing
+        if sharing and (both := written & (assigned | sharing)):
+            raise CompileError(
+                f"the model assigns {' and '.join(sorted(sharing))} views of the same memory, and "
+                f"writes {min(both)} in place; assign a clone() instead"
+            )
+        self._written, self._assigned, self._sharing = written, assigned, sharing
+
+
+class Assignments:
+    """What one traced call assigns. Make it as the call starts, and `settle` it at the end."""
+
+    def __init__(self, root: Module | None) -> None:
+        self._root = root
+        self._buffers, self._parameters, self._attributes = (
+            _entries(root, table) for table in ("_buffers", "_parameters", "__dict__")
+        )
+        self._containers = [
+            (path, container, container.copy())
+            for path, value in self._attributes.items()
+            if path.rpartition(".")[2] not in MODULE_INTERNALS
+            for container in _containers_in(value, [])
+        ]
+        self._hooks = self._count_hooks()
+        self.targets: list[tuple[tuple[str, ...], Any, bool]] = []
+        """For each new value: the paths that get it, a tensor, and whether they are buffers."""
+        self.cleared: list[str] = []
+        """The buffers that become None."""
+        self.sharing: set[str] = set()
+        """The buffers that are left as views of each other, or of a parameter."""
+        self.forgotten: list[tuple[str, Tensor]] = []
+        """The old values of the tensors that were assigned and are not buffers."""
+        self.scalars: dict[str, Any] = {}
+        """The new values of the Python numbers and flags that were read and then changed."""
+
+    def settle(
+        self, watcher: Watcher, inputs: Sequence[Tensor], read: set[tuple[int, str]]
+    ) -> list[Tensor]:
+        """The new value for each of `targets`. `read` is what `private_attributes` collected."""
+        values = [*self._settle_buffers(watcher), *self._settle_data(watcher, inputs)]
+        parameters = _entries(self._root, "_parameters")
+        self.forgotten += [
+            (p, t) for p, t in self._parameters.items() if parameters.get(p) is not t
+        ]
+        is_setup = self._count_hooks() != self._hooks
+        for prefix, module in modules_of(self._root).items():
+            for name, new in vars(module).items():
+                path, was_read = prefix + name, (id(module), name) in read
+                old = self._attributes.get(path)
+                if new is old:
+                    continue
+                self.forgotten += [(path, tensor) for tensor in _tensors_in(old)]
+                if _depends_on(_tensors_in(new), inputs):
+                    if was_read:
+                        raise not_a_buffer(path)
+                elif not isinstance(new, _SCALARS):
+                    is_setup = True
+                if was_read and isinstance(new, _SCALARS) and isinstance(old, _SCALARS):
+                    self.scalars |= {path: new} if new != old else {}
+        if is_setup:  # The numbers only record what is cached, and each trace makes that anew.
+            self.scalars = {}
+        return values
+
+    def undo(self) -> None:
+        """Restore the model's own lists, dicts and attributes, and what export expects to find."""
+        for path, container, before in self._containers:
+            old, new = contents(before)[0], contents(container)[0]
+            if [(key, id(item)) for key, item in old] != [(key, id(item)) for key, item in new]:
+                kept = {(key, id(item)) for key, item in new}
+                lost = [item for key, item in old if (key, id(item)) not in kept]
+                self.forgotten += [(path, tensor) for tensor in _tensors_in(lost)]
+                container.clear()
+                (container.update if isinstance(container, dict) else container.extend)(before)
+        for prefix, module in modules_of(self._root).items():
+            tables = (module._buffers, module._parameters, vars(module))
+            olds = (self._buffers, self._parameters, self._attributes)
+            for table, before in zip(tables, olds, strict=True):
+                for name in list(table):
+                    if prefix + name in before:
+                        table[name] = before[prefix + name]
+                    else:
+                        del table[name]
+
+    def _count_hooks(self) -> int:
+        modules = modules_of(self._root).values()
+        return sum(len(m._forward_hooks) + len(m._forward_pre_hooks) for m in modules)
+
+    def _settle_buffers(self, watcher: Watcher) -> Iterator[Tensor]:
+        buffers, before = _entries(self._root, "_buffers"), _tied(self._buffers)
+        self.cleared = [
+            p for p, t in self._buffers.items() if t is not None and buffers.get(p) is None
+        ]
+        values = {paths: watcher.current(tensor) for paths, tensor in _tied(buffers).items()}
+        for paths, value in values.items():
+            if value is before.get(paths):
+                continue
+            if not all(isinstance(size, int) for size in value.shape):
+                raise CompileError(
+                    f"the model gives its buffer {paths[0]} a shape that is not fixed"
+                )
+            others = {other[0]: tensor for other, tensor in values.items() if other != paths}
+            for path, tensor in (others | self._parameters).items():
+                if tensor is not None and overlap(value, tensor):
+                    self.sharing |= {*paths, path}
+            self.targets.append((paths, value, True))
+            yield value
+
+    def _settle_data(self, watcher: Watcher, inputs: Sequence[Tensor]) -> Iterator[Tensor]:
+        """`.data = ...` on a parameter or a plain tensor is followed as a write in place."""
+        paths = {id(t): path for path, t in (self._attributes | self._parameters).items()}
+        for old, new in watcher.new_data.values():
+            if any(old is tensor for tensor in inputs):
+                raise CompileError("the model assigns the .data of an input; use copy_ instead")
+            if id(old) in paths or not isinstance(old, FakeTensor):
+                path = paths.get(id(old), "")
+                if not path or (old.shape, old.dtype) != (new.shape, new.dtype):
+                    raise not_a_buffer(path or "the .data of a tensor")
+                self.targets.append(((path,), old, False))
+                yield new
+
+
+def not_a_buffer(path: str) -> CompileError:
+    return CompileError(f"the model reads and assigns {path}; register it as a buffer")
+
+
+def refuse_overlapping_writes(graph: Graph) -> None:
+    """The graph takes its weights as separate tensors, so a write to one misses the others."""
+    needed = {*graph.writes, *graph.results}
+    used = [item for n in graph.nodes.nodes if (item := weight(n)) and (n.users or n in needed)]
+    for written, other in itertools.product([item for item in used if item.is_state], used):
+        if other is not written and overlap(written.tensor, other.tensor):
+            first, second = (item.name or "a tensor with no name" for item in (written, other))
+            raise CompileError(
+                f"the model writes {first} and also uses {second}, which shares its memory; "
+                "keep one buffer, and take the views in forward()"
+            )
+
+
+def _placeholder(graph: Graph, item: Weight) -> fx.Node:
+    """The node for a tensor that the graph writes, which it may not have read."""
+    for node in graph.nodes.find_nodes(op="placeholder"):
+        known, is_used = weight(node), node.users or node in graph.writes
+        if is_used and known and identity(known.tensor) == identity(item.tensor):
+            node.meta["weight"] = item
+            return node
+    return add_weight(graph.nodes, item)
+
+
+def _tied(buffers: dict[str, Any]) -> dict[tuple[str, ...], Tensor]:
+    """Each distinct tensor, by all the paths that hold it."""
+    paths: dict[int, list[str]] = {}
+    for path, tensor in buffers.items():
+        if tensor is not None:
+            paths.setdefault(id(tensor), []).append(path)
+    return {tuple(sorted(group)): buffers[group[0]] for group in paths.values()}
+
+
+def _slot_key(paths: tuple[str, ...], tensor: Tensor) -> Hashable:
+    return paths, tuple(tensor.shape), tensor.dtype, tensor.device
+
+
+def _containers_in(value: Any, found: list[Any]) -> list[Any]:
+    """The lists and dicts that are nested in `value`, added to `found`."""
+    if isinstance(value, tuple | list | dict) and not any(value is other for other in found):
+        found += [value] if not isinstance(value, tuple) else []
+        for _, item in contents(value)[0]:
+            _containers_in(item, found)
+    return found
+
+
+def _tensors_in(value: Any) -> list[Tensor]:
+    leaves = torch.utils._pytree.tree_leaves(value)
+    return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+
+
+def _depends_on(tensors: Sequence[Tensor], inputs: Sequence[Tensor]) -> bool:
+    """Whether the trace so far computes any of `tensors` from any of `inputs`."""
+
+    def nodes(values: Sequence[Tensor]) -> set[fx.Node]:
+        slots = (get_proxy_slot(value, get_proxy_mode().tracer, None) for value in values)
+        return {slot.proxy.node for slot in slots if slot is not None}
+
+    found = nodes(tensors)
+    pending = list(found)
+    while pending:
+        fresh = set(pending.pop().all_input_nodes) - found
+        found |= fresh
+        pending += fresh
+    return not found.isdisjoint(nodes(inputs))

@@ -1,0 +1,52 @@
+"""Notes what a traced model does to tensors that leaves no trace in the exported graph."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+
+
+def is_view_or_copy(name: str, kwargs: Any) -> bool:
+    """Whether a call returns a view for some strides of its operand, and a copy for others."""
+    reshapes = ("contiguous", "reshape", "reshape_as", "flatten", "ravel")
+    return name in reshapes or (name == "to" and "memory_format" in kwargs)
+
+
+class Watcher(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.new_data: dict[int, tuple[Tensor, Tensor]] = {}
+        """By id, each tensor whose `.data` was assigned, and what stands for it since."""
+        self.reads_strides = False
+        self._versions: list[tuple[Tensor, int]] = []
+
+    @property
+    def writes_view_or_copy(self) -> bool:
+        """Whether a write in place would reach other tensors if the strides were different."""
+        return any(tensor._version != version for tensor, version in self._versions)
+
+    def current(self, value: Any) -> Any:
+        return self.new_data[id(value)][1] if id(value) in self.new_data else value
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # In a branch or loop, which has no side effects.
+            return function(*args, **(kwargs or {}))
+        if function == Tensor.data.__set__:  # type: ignore[attr-defined]
+            self.new_data[id(args[0])] = args[0], self.current(args[1]).detach()
+            return None
+        if function == Tensor.data.__get__:  # type: ignore[attr-defined]
+            function = Tensor.detach
+        first, kwargs = next(iter(args), None), kwargs or {}
+        if self.new_data:
+            args, kwargs = pytree.tree_map(self.current, (args, kwargs))
+        result, name = function(*args, **kwargs), getattr(function, "__name__", "")
+        self.reads_strides |= name == "stride"
+        if is_view_or_copy(name, kwargs):
+            tensors = pytree.tree_leaves((args[:1], result))
+            self._versions += [(t, t._version) for t in tensors if not torch.is_inference(t)]
+        # `self.b += x` must assign the buffer itself back, not what stands for it.
+        return first if args and result is args[0] else result
