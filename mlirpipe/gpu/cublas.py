@@ -14,8 +14,7 @@ from mlirpipe.gpu.mapping.thread import axis_values
 from mlirpipe.index_ir import dtypes, scalar
 from mlirpipe.index_ir import index as ix
 from mlirpipe.index_ir.expr import Apply, Expr, Load
-from mlirpipe.index_ir.index import Axis
-from mlirpipe.index_ir.structure import extent
+from mlirpipe.index_ir.index import Axis, extent
 from mlirpipe.index_ir.tensor import Computed, Tensor
 from mlirpipe.mlir import builder
 from mlirpipe.passes.flops import DECLARED, FLOPS

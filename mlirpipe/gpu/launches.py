@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from torch_mlir import ir
-from torch_mlir.dialects import func, gpu, memref
+from torch_mlir.dialects import gpu, memref
 
 from mlirpipe.errors import CompileError
 from mlirpipe.gpu import tilings
@@ -17,9 +17,10 @@ from mlirpipe.gpu.mapping.elements import Task, map_elements
 from mlirpipe.gpu.mapping.rows import RowWork
 from mlirpipe.gpu.mapping.thread import Mapping, Thread, stored_type
 from mlirpipe.gpu.work import classify, split_around_attention, split_into_launches
+from mlirpipe.index_ir import attributes as attrs
 from mlirpipe.index_ir import functions
 from mlirpipe.index_ir.tensor import Graph, Tensor
-from mlirpipe.mlir import builder
+from mlirpipe.mlir import builder, rewriting
 from mlirpipe.mlir.builder import create
 from mlirpipe.mlir.context import body
 from mlirpipe.runtime.gpu.specs import GpuSpec, spec_of
@@ -76,8 +77,8 @@ def map_attention(
 ) -> None:
     """Give each GPU block `rows` queries, which meet `keys` keys at a time in an online softmax."""
     host = Host(kernel)
-    host.earlier, work = _expected(split_around_attention(host.graph), "attention")
-    host.last = work.task
+    earlier, work = _expected(split_around_attention(host.graph), "attention")
+    host.earlier, host.last = earlier, work.task
     host.finish([tilings.attention(work, tilings.AttentionChoice(rows, keys, threads, stages))])
 
 
@@ -106,7 +107,7 @@ class Host:
         return [tiled, plain(tiled.combining)]
 
     def finish(self, mappings: Sequence[Mapping], first: Callable[[], None] = lambda: None) -> None:
-        """`first` emits whatever comes before the launches."""
+        """Launch the earlier tasks, then `mappings`. `first` emits a call before them all."""
         self.workspace[:0] = [task.output for task in self.earlier]
         before = [m for task in self.earlier for m in self._by_default(task, _SMALLEST_GPU)]
         block = body(self.kernel)
@@ -124,9 +125,9 @@ class Host:
             for mapping in (*before, *mappings):
                 _launch(mapping, self.buffers)
             flags = dict.fromkeys(("restrict", "writable"), ir.UnitAttr.get())
-            func.ReturnOp([create("bufferization.to_tensor", kind, [result], **flags)])
-        for op in [terminator, *reversed(old)]:
-            op.erase()
+            terminator.operands[0] = create("bufferization.to_tensor", kind, [result], **flags)
+        rewriting.erase(*old)
+        self.kernel.attributes[attrs.SCHEDULED] = ir.UnitAttr.get()
 
     def _by_default(self, task: Task, spec: GpuSpec) -> list[Mapping]:
         match classify(task):
@@ -165,6 +166,7 @@ def _launch(mapping: Mapping, buffers: dict[Tensor, ir.Value]) -> None:
     word = builder.element_type("i32")
     placeholder = builder.constant(word, 0)
     launch = gpu.LaunchOp((mapping.blocks, 1, 1), (mapping.threads, 1, 1), None, placeholder)
+    launch.attributes[attrs.SCHEDULED] = ir.UnitAttr.get()
     with ir.InsertionPoint(body(launch)):
         thread = Thread(mapping, buffers)
         mapping.emit(thread)

@@ -1,8 +1,12 @@
 """The GPU's schedule: picks a mapping by a kernel's structure, and declares its knobs."""
 
+from dataclasses import dataclass, field
 from typing import Literal
 
+from torch_mlir import ir
+
 from mlirpipe.gpu import tilings
+from mlirpipe.gpu.architecture import ARCH_HELP, architecture_of, check_architecture
 from mlirpipe.gpu.cublas import operands_of
 from mlirpipe.gpu.launches import DEFAULT_THREADS
 from mlirpipe.gpu.mapping import runs
@@ -11,59 +15,70 @@ from mlirpipe.gpu.mapping.contraction import MatrixWork
 from mlirpipe.gpu.mapping.elements import Task
 from mlirpipe.gpu.mapping.rows import RowWork
 from mlirpipe.gpu.work import classify, split_around_attention, split_into_launches
+from mlirpipe.index_ir.contraction import contractions_along_last_axis
+from mlirpipe.pipeline.registry import register_pass
 from mlirpipe.runtime.gpu.specs import GpuSpec, spec_of
-from mlirpipe.schedule import operands
-from mlirpipe.schedule.schedule import Schedule, register_schedule
+from mlirpipe.schedule import operands as _defines_pack_and_hoist  # noqa: F401
+from mlirpipe.schedule.schedule import Schedule, schedule_kernels
 
 Cublas = Literal["never", "tuned", "always"]
 
 
-@register_schedule("mlirpipe-gpu-schedule")
-def gpu_schedule(
-    schedule: Schedule,
-    arch: str = "sm_80",
-    tf32_matmul: bool = False,
-    tf32_conv: bool = False,
-    cublas: Cublas = "never",
-) -> None:
-    """Map each kernel to blocks and threads, as `gpu.launch`.
+@register_pass("mlirpipe-gpu-schedule", anchor="builtin.module")
+@dataclass(frozen=True)
+class GpuSchedule:
+    """Map each kernel that has no schedule yet to blocks and threads, as `gpu.launch`.
 
     Attention, contractions and reductions along rows each have a mapping of their own. Any other
     kernel gets a thread for every few elements. With `cublas=tuned`, leaving a matmul to cuBLAS
     is a knob that is off by default.
     """
-    spec = spec_of(arch)
-    _pack_weights(schedule)
-    fused = split_around_attention(schedule.graph)
-    if fused and (default := tilings.default_attention_choice(fused[1], spec)):
-        return _attention(schedule, fused[1], default, spec)
-    work = classify(split_into_launches(schedule.graph)[-1])
-    if isinstance(work, MatrixWork) and _prefers_cublas(schedule, work, cublas):
-        schedule.apply("call_cublas", schedule.function)
-    elif isinstance(work, MatrixWork):
-        _matrix(schedule, work, spec, tf32_conv if work.is_windowed else tf32_matmul)
-    elif isinstance(work, RowWork):
-        _rows(schedule, work, spec)
-    else:
-        assert isinstance(work, Task)
-        threads = schedule.knob("threads", tilings.THREADS[1:], DEFAULT_THREADS)
-        width = schedule.knob("width", runs.widths(work.full_width))
-        schedule.apply("map_elements", schedule.function, threads=threads, width=width)
+
+    arch: str = field(default="", metadata={"help": ARCH_HELP})
+    tf32_matmul: bool = field(default=False, metadata={"help": "f32 matmuls on tensor cores"})
+    tf32_conv: bool = field(default=False, metadata={"help": "f32 convolutions on tensor cores"})
+    cublas: Cublas = field(default="never", metadata={"help": "when matmuls are left to cuBLAS"})
+    is_schedule = True
+
+    def __post_init__(self) -> None:
+        check_architecture(self.arch)
+
+    def run(self, module: ir.OpView) -> None:
+        spec = spec_of(architecture_of(module, self.arch))
+        schedule_kernels(module, lambda schedule: self._build(schedule, spec))
+
+    def _build(self, schedule: Schedule, spec: GpuSpec) -> None:
+        _pack_weights(schedule)
+        fused = split_around_attention(schedule.graph)
+        if fused and (default := tilings.default_attention_choice(fused[1], spec)):
+            return _attention(schedule, fused[1], default, spec)
+        match classify(split_into_launches(schedule.graph)[-1]):
+            case MatrixWork() as work if _prefers_cublas(schedule, work, self.cublas):
+                schedule.apply("call_cublas", schedule.function)
+            case MatrixWork() as work:
+                tf32 = self.tf32_conv if work.is_windowed else self.tf32_matmul
+                _matrix(schedule, work, spec, tf32)
+            case RowWork() as work:
+                _rows(schedule, work, spec)
+            case Task() as task:
+                threads = schedule.knob("threads", tilings.THREADS[1:], DEFAULT_THREADS)
+                width = schedule.knob("width", runs.widths(task.full_width))
+                schedule.apply("map_elements", schedule.function, threads=threads, width=width)
 
 
 def _pack_weights(schedule: Schedule) -> None:
     """Lay out once, at compile time, weights that could not be fetched 16 bytes at a time."""
     result = schedule.stages[-1]
-    weights = [load for _, load in operands.reused_operands(result)]
-    if not weights or not all(load.tensor.is_constant for load in weights):
+    weights = [contraction.rhs for contraction in contractions_along_last_axis(result)]
+    if not weights or not all(weight.is_constant for weight in weights):
         return
     work = MatrixWork.of(split_into_launches(schedule.graph)[-1])
     widest = runs.full_width(weights[0].dtype)
     if work is None or all(right.width == widest for right in work.rights):
         return
     if result.shape[-1] % (2 * work.rights[0].width) == 0:
-        schedule.rewrite("pack", operands.pack_operands, stage=result.name, width=0)
-        schedule.rewrite("hoist_constants", operands.hoist_stages)
+        schedule.apply("pack", schedule.function, stage=result.name, width=0)
+        schedule.apply("hoist_constants", schedule.function)
 
 
 def _prefers_cublas(schedule: Schedule, work: MatrixWork, cublas: Cublas) -> bool:

@@ -8,11 +8,13 @@ from typing import Any
 
 from torch_mlir import ir
 
-from mlirpipe.errors import CompileError, InputError
-from mlirpipe.gpu import codegen, cublas, lowering
-from mlirpipe.gpu.schedules import Cublas, gpu_schedule
+from mlirpipe.errors import InputError
+from mlirpipe.gpu import codegen, cublas, lowering, nvvm
+from mlirpipe.gpu.architecture import ARCH_HELP, check_architecture
+from mlirpipe.gpu.schedules import Cublas, GpuSchedule
 from mlirpipe.index_ir import functions
 from mlirpipe.mlir.context import body, walk
+from mlirpipe.mlir.locations import LocatedError, origin_of
 from mlirpipe.passes import bufferize
 from mlirpipe.pipeline.pipeline import Pipeline
 from mlirpipe.pipeline.registry import register_pass
@@ -69,19 +71,14 @@ class GpuTarget:
         )
 
     def pipeline(self) -> Pipeline:
-        schedule = gpu_schedule.__pass__.cls(
-            arch=self.name,
-            tf32_matmul=self.tf32_matmul,
-            tf32_conv=self.tf32_conv,
-            cublas=self.cublas,
-        )
+        schedule = GpuSchedule(self.name, self.tf32_matmul, self.tf32_conv, self.cublas)
         return Pipeline(kernel_forming_passes(), schedule, lowering.LowerForGpu(self.name))
 
     def generate(self, lowered: ir.Module) -> Callable[[], KernelCode]:
         (kernel,) = functions.kernels(lowered)
         workspace = bufferize.pass_in_workspace(kernel)
-        checks: list[str] = []
-        launches = tuple(_launch(op, kernel, checks) for op in walk(kernel, "gpu.launch_func"))
+        checks = [m for module in walk(lowered, "gpu.module") for m in nvvm.check_messages(module)]
+        launches = tuple(_launch(op, kernel) for op in walk(kernel, "gpu.launch_func"))
         code = KernelCode(
             self.emit(lowered, "ptx").encode(),
             checks=tuple(checks),
@@ -96,9 +93,7 @@ class GpuTarget:
             return lowered.operation.get_asm(enable_debug_info=True)
         if kind not in ("llvm", "asm", "ptx"):
             raise InputError(f"a GPU target has no stage '{kind}'")
-        for function in walk(lowered, "gpu.func"):
-            lowering.report_checks_in_status(function, [])
-        lowering.lower_to_nvvm(lowered.operation)
+        Pipeline(nvvm.LowerToNvvm()).run(lowered, verify_each=False)
         parts = []
         for module in walk(lowered, "gpu.module"):
             text = codegen.to_llvm_ir(module)
@@ -118,20 +113,18 @@ class GpuTarget:
         return [step.estimated_seconds for step in emulate_steps(plan, inputs, outputs, 2)]
 
     def _arch_of(self, module: ir.Operation) -> str:
-        """A module that was printed and read back says what it was lowered for."""
+        """The architecture that `mlirpipe-gpu-lower` attached to a `gpu.module`."""
         named = re.search(r'chip = "(\w+)"', str(module.attributes.get("targets", "")))
         return spec_of(named[1]).arch if named else self.name
 
 
-def _launch(op: ir.Operation, kernel: ir.Operation, checks: list[str]) -> Launch:
-    """Also gives the launched function the status word, if it has anything to report."""
+def _launch(op: ir.Operation, kernel: ir.Operation) -> Launch:
     launch = op.opview
     home, entry = launch.kernel.value
     symbols = ir.SymbolTable(ir.SymbolTable(kernel.parent)[home].operation)
     arguments = [_argument_number(value) for value in launch.kernelOperands]
     if walk(symbols[entry], "cf.assert"):
-        lowering.report_checks_in_status(symbols[entry].operation, checks)
-        arguments.append(len(body(kernel).arguments))
+        arguments.append(len(body(kernel).arguments))  # The status word comes last.
     grid = _number(launch.gridSizeX), _number(launch.gridSizeY), _number(launch.gridSizeZ)
     block = _number(launch.blockSizeX), _number(launch.blockSizeY), _number(launch.blockSizeZ)
     shared = launch.dynamicSharedMemorySize
@@ -149,16 +142,16 @@ def _library_call(call: ir.Operation) -> LibraryCall:
 
 def _number(value: ir.Value) -> int:
     if getattr(value.owner, "name", "") != "arith.constant":
-        raise CompileError("the sizes of a gpu.launch must be constants")
+        origin = origin_of(next(iter(value.uses)).owner)
+        raise LocatedError("the sizes of a gpu.launch must be constants", origin)
     return value.owner.attributes["value"].value
 
 
 def _argument_number(value: ir.Value) -> int:
     while not isinstance(value.owner, ir.Block):
         if value.owner.name not in _VIEWS:
-            raise CompileError(
-                f"a gpu.launch may use buffers, but not a result of {value.owner.name}"
-            )
+            message = f"a gpu.launch may use buffers, but not a result of {value.owner.name}"
+            raise LocatedError(message, origin_of(value.owner))
         value = value.owner.operands[0]
     return ir.BlockArgument(value).arg_number
 
@@ -192,12 +185,12 @@ def _tf32_settings() -> tuple[bool, bool]:
 class ToGpu:
     """The whole GPU pipeline: from linalg on tensors to `gpu.module` and `gpu.launch_func`."""
 
-    arch: str = field(default="sm_80", metadata={"help": "the GPU architecture"})
+    arch: str = field(default="", metadata={"help": ARCH_HELP})
     tf32: bool = field(default=False, metadata={"help": "round f32 operands for tensor cores"})
     cublas: Cublas = field(default="never", metadata={"help": "when matmuls are left to cuBLAS"})
 
     def __post_init__(self) -> None:
-        spec_of(self.arch)
+        check_architecture(self.arch)
 
     def pipeline(self) -> Pipeline:
         return GpuTarget(self.arch, False, self.tf32, self.tf32, self.cublas).pipeline()

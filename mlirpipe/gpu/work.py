@@ -12,8 +12,7 @@ from mlirpipe.gpu.mapping.thread import at_position
 from mlirpipe.index_ir import scalar
 from mlirpipe.index_ir.attention import attention_of
 from mlirpipe.index_ir.expr import Expr, Load, Reduce, identity, outer_reductions, reduce
-from mlirpipe.index_ir.index import Axis
-from mlirpipe.index_ir.structure import extent
+from mlirpipe.index_ir.index import Axis, extent
 from mlirpipe.index_ir.tensor import Computed, Graph, Tensor, storage_of
 from mlirpipe.runtime.gpu.rounding import ceil_div
 

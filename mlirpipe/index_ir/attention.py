@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from mlirpipe.index_ir import scalar, structure
+from mlirpipe.index_ir.contraction import Contraction, contraction_of
 from mlirpipe.index_ir.expr import (
     CASTS,
     Apply,
@@ -15,11 +16,12 @@ from mlirpipe.index_ir.expr import (
     Load,
     Reduce,
     find,
+    guarded,
     identity,
     outer_reductions,
+    without_casts,
 )
 from mlirpipe.index_ir.index import Axis
-from mlirpipe.index_ir.structure import Contraction, contraction_of
 from mlirpipe.index_ir.tensor import Computed, Tensor
 
 Dim = dict[Computed, Axis]
@@ -110,7 +112,7 @@ def _feeding(last: Computed, among: Sequence[Computed]) -> set[Tensor]:
 
 def masked(expr: Expr, tensors: Sequence[Computed] = ()) -> Masked | None:
     """What a causal mask makes of `expr`, looking through the loads of `tensors`."""
-    if parts := structure.guarded(expr):
+    if parts := guarded(expr):
         return (parts[0], parts[2].value) if parts[2].value in (0, -math.inf) else None
     if isinstance(expr, Load) and isinstance(expr.tensor, Computed) and expr.tensor in tensors:
         return masked(expr.tensor.at(expr.indices), tensors)
@@ -159,7 +161,7 @@ def online_form(attention: Attention, body: Expr) -> OnlineForm | None:
     if not isinstance(term, Apply) or term.name != "arith.mulf":
         return None
     value, weight = sorted(term.operands, key=lambda factor: bool(find(factor, Reduce)))
-    exponential, divisor = _unguarded(structure.without_casts(weight)), None
+    exponential, divisor = _unguarded(without_casts(weight)), None
     match exponential:
         case Apply("arith.divf", (top, bottom)) if bottom.axes.isdisjoint(keys):
             exponential, divisor = _unguarded(top), bottom
@@ -180,9 +182,9 @@ def online_form(attention: Attention, body: Expr) -> OnlineForm | None:
 
 def _unguarded(expr: Expr) -> Expr:
     """`expr` inside any guards that only spell out the zero which a hidden score gives anyway."""
-    match structure.guarded(expr):
+    match guarded(expr):
         case guard, value, Constant(0) if masked(value) == (guard, 0):
-            return _unguarded(structure.without_casts(value))
+            return _unguarded(without_casts(value))
     return expr
 
 

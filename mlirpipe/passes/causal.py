@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from mlirpipe.index_ir import scalar, structure
+from mlirpipe.index_ir import scalar
 from mlirpipe.index_ir.attention import attention_of, masked
-from mlirpipe.index_ir.expr import Reduce, reduce
+from mlirpipe.index_ir.expr import Reduce, guarded, reduce
 from mlirpipe.index_ir.tensor import Computed
 
 
@@ -27,5 +27,5 @@ def propagate_mask(tensors: Sequence[Computed]) -> None:
     )
     for tensor in (attention.scores, *attention.softmax):
         found = masked(tensor.body, tensors)
-        if found and found[1] == 0 and not structure.guarded(tensor.body):
+        if found and found[1] == 0 and not guarded(tensor.body):
             tensor.body = scalar.select(found[0], tensor.body, scalar.zero(tensor.dtype))

@@ -93,7 +93,7 @@ def _is_fusible_attention(members: Group) -> bool:
         return False
     if scoring.rhs.tensor.is_constant or weighting.rhs.tensor.is_constant:
         return False
-    if max(scoring.depth, structure.extent(weighting.columns)) > _WIDEST_HEAD:
+    if max(scoring.k, structure.extent(weighting.columns)) > _WIDEST_HEAD:
         return False
     has_rows = output.axes[:-1] == tuple(row[output] for row in attention.rows)
     return has_rows and _has_rows(members) and attention_dims.has_one_dim_of_keys(attention)

@@ -11,7 +11,13 @@ from functools import cached_property, reduce
 from torch_mlir import ir
 from torch_mlir.dialects import gpu
 
-from mlirpipe.gpu.mapping.contraction import Tiling, accumulator_dtype, factors, finished, narrowed
+from mlirpipe.gpu.mapping.contraction import (
+    Tiling,
+    accumulator_dtype,
+    finished,
+    matrix_product,
+    narrowed,
+)
 from mlirpipe.gpu.mapping.elements import Task
 from mlirpipe.gpu.mapping.products import Grid, Product, zeros
 from mlirpipe.gpu.mapping.results import PADDING, ResultTile
@@ -21,9 +27,8 @@ from mlirpipe.index_ir import dtypes, scalar
 from mlirpipe.index_ir import index as ix
 from mlirpipe.index_ir.attention import HIDDEN, ORDERED_EQUAL, Attention, OnlineForm, online_form
 from mlirpipe.index_ir.expr import Expr, Reduce, find
-from mlirpipe.index_ir.index import Axis, Index
+from mlirpipe.index_ir.index import Axis, Index, extent
 from mlirpipe.index_ir.scalar import zero
-from mlirpipe.index_ir.structure import extent
 from mlirpipe.mlir import builder
 from mlirpipe.mlir.builder import create
 from mlirpipe.runtime.gpu.rounding import ceil_div, round_up
@@ -47,9 +52,10 @@ class AttentionWork:
     def of(cls, task: Task, attention: Attention) -> "AttentionWork | None":
         """`task` has the tensors of `attention` inlined."""
         form = online_form(attention, task.body)
-        if form is None or not (pair := factors(form.dots)):
+        if form is None or not (scoring := matrix_product(task.axes, form.dots)):
             return None
         keys, (_, value) = form.weighted.over, narrowed(form.weight, form.value)
+        pair = scoring.lhs.element, scoring.rhs.element
         query, key = sorted(pair, key=lambda factor: keys[-1] in factor.axes)
         if not query.axes.isdisjoint(keys) or key.dtype != value.dtype:
             return None

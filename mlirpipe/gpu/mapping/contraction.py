@@ -13,18 +13,15 @@ from mlirpipe.gpu.mapping.products import HALVES, FmaProduct, MmaProduct, Produc
 from mlirpipe.gpu.mapping.results import PADDING, ResultTile
 from mlirpipe.gpu.mapping.thread import Blocking, Thread, Values, axis_values
 from mlirpipe.gpu.mapping.tiles import Operand, Tile, pipeline
-from mlirpipe.index_ir import dtypes, scalar, structure
+from mlirpipe.index_ir import dtypes, scalar
 from mlirpipe.index_ir import index as ix
-from mlirpipe.index_ir.expr import Apply, Expr, Reduce, find, outer_reductions, reduce
-from mlirpipe.index_ir.index import Axis, Index
+from mlirpipe.index_ir.contraction import Contraction, Factor, has_window
+from mlirpipe.index_ir.expr import Apply, Expr, Reduce, find, guarded, outer_reductions, reduce
+from mlirpipe.index_ir.index import Axis, Index, extent
 from mlirpipe.index_ir.scalar import zero
-from mlirpipe.index_ir.structure import extent
 from mlirpipe.index_ir.tensor import Tensor
 from mlirpipe.runtime.gpu.rounding import ceil_div
 from mlirpipe.runtime.gpu.specs import WARP_SIZE
-
-_PRODUCTS = {"arith.addf": "arith.mulf", "arith.addi": "arith.muli"}
-
 
 _PRODUCT_SUMS = Blocking(longest=1024, block=256, fan_in=128)
 """Each level doubles the accumulators. PyTorch's CPU matmul adds up about 256 terms at a time, and
@@ -33,13 +30,16 @@ _COARSE_PRODUCT_SUMS = Blocking(longest=1 << 16, block=1 << 13, fan_in=1 << 10)
 """For a result that is rounded to 16 bits, which hides the f32 sum's error for far longer."""
 
 
-def factors(reduction: Reduce) -> tuple[Expr, Expr] | None:
-    """The two sides of a sum of products, as 16-bit floats if both are only widened from those."""
-    combiner, term = reduction.combining or ("", reduction)
-    if not isinstance(term, Apply) or term.name != _PRODUCTS.get(combiner):
+def matrix_product(axes: tuple[Axis, ...], reduction: Reduce) -> Contraction | None:
+    """`reduction` as a contraction that tiles can do, with its factors as narrow as they can be."""
+    found = Contraction.of(axes, reduction)
+    # A mask around the products belongs to neither operand, so neither tile could hold it.
+    if found is None or not reduction.combining or guarded(reduction.combining[1]):
         return None
-    left, right = narrowed(*term.operands)
-    return (left, right) if left.dtype in (*dtypes.FLOATS, "i32", "i64") else None
+    left, right = narrowed(found.lhs.element, found.rhs.element)
+    if left.dtype not in (*dtypes.FLOATS, "i32", "i64"):
+        return None
+    return replace(found, lhs=Factor(left, found.lhs.load), rhs=Factor(right, found.rhs.load))
 
 
 def narrowed(left: Expr, right: Expr) -> tuple[Expr, Expr]:
@@ -93,25 +93,18 @@ class MatrixWork:
         k_axes = reductions[0].over
         if any([a.extent for a in r.over] != [a.extent for a in k_axes] for r in reductions):
             return None
-        pairs = [factors(renamed(reduction, k_axes)) for reduction in reductions]
-        sides = [pair for pair in pairs if pair is not None]
-        if len(sides) < len(pairs) or len({side.dtype for pair in sides for side in pair}) > 1:
+        products = [p for r in reductions if (p := matrix_product(task.axes, renamed(r, k_axes)))]
+        if len(products) < len(reductions) or len({p.lhs.element.dtype for p in products}) > 1:
             return None
-        # Threads write along the right's axes, so it should be the side with the output's last.
-        shared = [side for side in sides[0] if all(side in pair for pair in sides)]
-        left = min(
-            shared, key=lambda side: bool(side.axes.intersection(task.axes[-1:])), default=None
-        )
-        if left is None:
-            return None
-        rights = [pair[1] if pair[0] is left else pair[0] for pair in sides]
-        if any(right.axes != rights[0].axes for right in rights):
-            return None
-        rows = tuple(axis for axis in task.axes if axis in left.axes - rights[0].axes)
-        columns = tuple(axis for axis in task.axes if axis in rights[0].axes - left.axes)
-        batch = tuple(axis for axis in task.axes if axis not in rows + columns)
-        operands = tuple(Operand(right, columns, k_axes) for right in rights)
-        return cls(task, tuple(reductions), Operand(left, rows, k_axes), operands, batch)
+        # Threads write along the columns, so those should end in the output's last axis.
+        turns = products[0], products[0].transposed()
+        for first in sorted(turns, key=lambda p: not p.lhs.axes.isdisjoint(task.axes[-1:])):
+            alike = [p if p.lhs == first.lhs else p.transposed() for p in products]
+            if all(p.lhs == first.lhs and p.rhs.axes == first.rhs.axes for p in alike):
+                left = Operand(first.lhs.element, first.rows, k_axes)
+                rights = tuple(Operand(p.rhs.element, first.columns, k_axes) for p in alike)
+                return cls(task, tuple(reductions), left, rights, first.batch)
+        return None
 
     @property
     def dtype(self) -> str:
@@ -133,7 +126,7 @@ class MatrixWork:
     @cached_property
     def is_windowed(self) -> bool:
         loads = (runs.main_load(side.element) for side in (self.left, *self.rights))
-        return any(load and structure.has_window(load, self.reductions[0]) for load in loads)
+        return any(load and has_window(load, self.reductions[0]) for load in loads)
 
     def epilogue(self, totals: Sequence[Expr]) -> Task:
         values = zip(self.reductions, totals, strict=True)

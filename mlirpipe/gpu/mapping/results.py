@@ -11,8 +11,7 @@ from mlirpipe.gpu.mapping.products import Product
 from mlirpipe.gpu.mapping.thread import Thread, Values, axis_values
 from mlirpipe.index_ir import scalar
 from mlirpipe.index_ir.expr import Load
-from mlirpipe.index_ir.index import Axis, Index
-from mlirpipe.index_ir.structure import extent
+from mlirpipe.index_ir.index import Axis, Index, extent
 from mlirpipe.runtime.gpu.rounding import ceil_div
 
 PADDING = 8

@@ -20,13 +20,12 @@ from mlirpipe.gpu.mapping.thread import (
     Values,
     at_position,
     axis_values,
-    is_float_sum,
 )
 from mlirpipe.index_ir import dtypes, scalar
 from mlirpipe.index_ir import index as ix
 from mlirpipe.index_ir.expr import Expr, Load, Reduce, find, identity
-from mlirpipe.index_ir.index import Axis, Index
-from mlirpipe.index_ir.structure import extent
+from mlirpipe.index_ir.index import Axis, Index, extent
+from mlirpipe.index_ir.summation import is_float_sum
 from mlirpipe.mlir import builder
 from mlirpipe.runtime.gpu.rounding import ceil_div
 from mlirpipe.runtime.gpu.specs import SECTOR_BYTES, WARP_SIZE

@@ -16,8 +16,8 @@ from mlirpipe.gpu.mapping.integers import IntegerEmitter, resized
 from mlirpipe.index_ir import dtypes, scalar
 from mlirpipe.index_ir import index as ix
 from mlirpipe.index_ir.expr import Accumulator, Apply, Expr, Load, Reduce, nodes
-from mlirpipe.index_ir.index import Axis, Index
-from mlirpipe.index_ir.structure import extent
+from mlirpipe.index_ir.index import Axis, Index, extent
+from mlirpipe.index_ir.summation import is_float_sum
 from mlirpipe.index_ir.tensor import Tensor
 from mlirpipe.mlir import builder
 from mlirpipe.mlir.builder import create
@@ -27,7 +27,7 @@ from mlirpipe.runtime.gpu.specs import WARP_SIZE
 Values = list[ir.Value]
 _UNROLLED_STEPS = 9
 """A serial reduction this short, such as a 3x3 window, gets no loop."""
-_SHARED_ALIGNMENT = 128
+SHARED_ALIGNMENT = 128
 """One row of banks, so that a tile's swizzle starts at bank 0."""
 _serials = itertools.count()
 
@@ -79,6 +79,18 @@ def stored_type(dtype: str) -> ir.Type:
     return builder.element_type("i8" if dtype == "i1" else dtype)
 
 
+def shared_space() -> ir.Attribute:
+    return ir.Attribute.parse("#gpu.address_space<workgroup>")
+
+
+def shared_view(shape: Sequence[int], element: ir.Type, first_byte: int) -> ir.Value:
+    """A buffer in the block's dynamic shared memory."""
+    space, dynamic = shared_space(), ir.ShapedType.get_dynamic_size()
+    raw = gpu.dynamic_shared_memory(ir.MemRefType.get([dynamic], stored_type("i8"), None, space))
+    kind = ir.MemRefType.get(list(shape), element, None, space)
+    return memref.view(kind, raw, builder.index_constant(first_byte), [])
+
+
 class Thread(IntegerEmitter):
     """Emits the body of a `gpu.launch`. `buffers` has a flat memref for each stored tensor."""
 
@@ -95,15 +107,8 @@ class Thread(IntegerEmitter):
 
     def allocate_shared(self, shape: Sequence[int], dtype: str) -> Tensor:
         tensor = Tensor(shape, dtype)
-        space = ir.Attribute.parse("#gpu.address_space<workgroup>")
-        dynamic = ir.ShapedType.get_dynamic_size()
-        raw = gpu.dynamic_shared_memory(
-            ir.MemRefType.get([dynamic], stored_type("i8"), None, space)
-        )
-        flat = ir.MemRefType.get([tensor.size], stored_type(dtype), None, space)
-        start = builder.index_constant(self._shared_in_use)
-        self.buffers[tensor] = memref.view(flat, raw, start, [])
-        self._shared_in_use += round_up(tensor.nbytes, _SHARED_ALIGNMENT)
+        self.buffers[tensor] = shared_view([tensor.size], stored_type(dtype), self._shared_in_use)
+        self._shared_in_use += round_up(tensor.nbytes, SHARED_ALIGNMENT)
         self.shared_bytes = max(self.shared_bytes, self._shared_in_use)
         return tensor
 
@@ -301,10 +306,6 @@ class Thread(IntegerEmitter):
         for bit in range(lanes.bit_length() - 1):
             value = builder.binary(combiner, value, _shuffled(value, 1 << bit))
         return value
-
-
-def is_float_sum(reduction: Reduce) -> bool:
-    return reduction.combining is not None and reduction.combining[0] == "arith.addf"
 
 
 def _shuffled(value: ir.Value, distance: int) -> ir.Value:

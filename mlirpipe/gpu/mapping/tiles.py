@@ -14,9 +14,8 @@ from mlirpipe.gpu.mapping.thread import Blocking, Thread, Values, add_each, axis
 from mlirpipe.index_ir import dtypes, scalar
 from mlirpipe.index_ir import index as ix
 from mlirpipe.index_ir.expr import Apply, Constant, Expr, Load
-from mlirpipe.index_ir.index import Axis, Index
+from mlirpipe.index_ir.index import Axis, Index, extent
 from mlirpipe.index_ir.scalar import zero
-from mlirpipe.index_ir.structure import extent
 from mlirpipe.mlir import builder
 from mlirpipe.runtime.gpu.rounding import ceil_div
 

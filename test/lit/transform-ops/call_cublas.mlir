@@ -1,6 +1,9 @@
 // RUN: mlirpipe-opt %s --mlirpipe-fuse --mlirpipe-outline-kernels --transform-interpreter \
 // RUN:   --split-input-file --verify-diagnostics | FileCheck %s
 
+// CHECK: func private @matmul_cublas(
+// CHECK-SAME: mlirpipe.shape = array<i64: 1, 32, 16>, mlirpipe.strides = array<i64: 0, 16, 1>
+// CHECK-SAME: flops = 32768
 // CHECK-LABEL: func @matmul(
 // CHECK: call @{{.*}}cublas
 // CHECK: gpu.launch

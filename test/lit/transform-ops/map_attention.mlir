@@ -2,8 +2,14 @@
 // RUN:   --split-input-file --verify-diagnostics | FileCheck %s
 
 // One launch does both matmuls, with the softmax between them.
-// CHECK: gpu.launch
-// CHECK: math.exp
+// Shared memory holds 32 queries, and three tiles each of 16 keys and of 16 values.
+// CHECK: %[[BLOCKS:[a-z0-9_]+]] = arith.constant 2 : index
+// CHECK: %[[THREADS:[a-z0-9_]+]] = arith.constant 64 : index
+// CHECK: gpu.launch blocks({{.*}} = %[[BLOCKS]], {{.*}} threads({{.*}} = %[[THREADS]],
+// CHECK: memref.view {{.*}} to memref<1024xf32, #gpu.address_space<workgroup>>
+// CHECK-COUNT-2: memref.view {{.*}} to memref<1536xf32, #gpu.address_space<workgroup>>
+// CHECK: nvvm.cp.async.wait.group 1
+// CHECK: math.exp2
 // CHECK-NOT: gpu.launch
 func.func @main(%q: tensor<64x32xf32>, %k: tensor<32x64xf32>, %v: tensor<64x32xf32>) -> tensor<64x32xf32> {
   %square = arith.constant dense<0.0> : tensor<64x64xf32>
@@ -21,7 +27,8 @@ module attributes {transform.with_named_sequence} {
   transform.named_sequence @__transform_main(%root: !transform.any_op {transform.readonly}) {
     %kernel = transform.structured.match attributes {mlirpipe.kernel} in %root
       : (!transform.any_op) -> !transform.any_op
-    "mlirpipe.map_attention"(%kernel) {rows = 32, keys = 32, threads = 64} : (!transform.any_op) -> ()
+    "mlirpipe.map_attention"(%kernel) {rows = 32, keys = 16, threads = 64, stages = 3}
+      : (!transform.any_op) -> ()
     transform.yield
   }
 }

@@ -1,0 +1,122 @@
+"""From `gpu.module` to the NVVM and LLVM dialects."""
+
+from dataclasses import dataclass
+
+from torch_mlir import ir
+from torch_mlir.dialects import arith, memref
+
+from mlirpipe.gpu.mapping.runs import VECTOR_BYTES
+from mlirpipe.gpu.mapping.thread import SHARED_ALIGNMENT
+from mlirpipe.mlir import builder
+from mlirpipe.mlir.context import body, walk
+from mlirpipe.pipeline.pipeline import Pipeline
+from mlirpipe.pipeline.registry import register_pass
+
+_STATUS = "mlirpipe_status"
+"""Declared and never defined: it stands for the word that the launcher provides."""
+_TO_NVVM = (
+    "convert-nvgpu-to-nvvm",
+    "convert-vector-to-scf{full-unroll}",
+    "expand-strided-metadata",
+    "lower-affine",
+    "convert-vector-to-llvm",
+    "convert-scf-to-cf",
+    "convert-gpu-to-nvvm{use-bare-ptr-memref-call-conv}",
+    "convert-math-to-llvm",
+    "convert-nvvm-to-llvm",
+    "reconcile-unrealized-casts",
+)
+
+
+@register_pass("mlirpipe-gpu-to-nvvm", anchor="builtin.module")
+@dataclass(frozen=True)
+class LowerToNvvm:
+    """Lower each `gpu.module` to the NVVM and LLVM dialects. `--emit` and `compile` run this."""
+
+    def pipeline(self) -> Pipeline:
+        return Pipeline(ReportChecks(), f"gpu.module({','.join(_TO_NVVM)})", MarkPointers())
+
+
+@register_pass("mlirpipe-gpu-report-checks", anchor="builtin.module")
+@dataclass(frozen=True)
+class ReportChecks:
+    """Make a failed `cf.assert` write its number to a status word, which each launch is given."""
+
+    def run(self, module: ir.OpView) -> None:
+        reporting = set()
+        for device_module in walk(module, "gpu.module"):
+            messages = check_messages(device_module)
+            for function in walk(device_module, "gpu.func") if messages else ():
+                if walk(function, "cf.assert"):
+                    _report_in_status(function, messages)
+                    reporting.add((builder.name_of(device_module), builder.name_of(function)))
+        if reporting:
+            place = ir.InsertionPoint.at_block_begin(body(module))
+            memref.global_(_STATUS, _status_type(), sym_visibility="private", ip=place)
+        for launch in walk(module, "gpu.launch_func"):
+            if tuple(launch.attributes["kernel"].value) in reporting:
+                _pass_status(launch)
+
+
+@register_pass("mlirpipe-gpu-mark-pointers", anchor="builtin.module")
+@dataclass(frozen=True)
+class MarkPointers:
+    """Tell LLVM what the launcher ensures: aligned, distinct buffers, and dynamic shared memory."""
+
+    def run(self, module: ir.OpView) -> None:
+        for function in walk(module, "llvm.func"):
+            if "nvvm.kernel" not in function.attributes:
+                continue
+            promises = {
+                "llvm.align": builder.integer_attribute(VECTOR_BYTES),
+                "llvm.noalias": ir.UnitAttr.get(),
+            }
+            count = len(body(function).arguments)
+            function.attributes["arg_attrs"] = ir.ArrayAttr.get([ir.DictAttr.get(promises)] * count)
+        for variable in walk(module, "llvm.mlir.global"):
+            if builder.name_of(variable).startswith("__dynamic_shmem"):
+                # Upstream makes it internal, which LLVM turns into a static array of one byte.
+                variable.attributes["linkage"] = ir.Attribute.parse("#llvm.linkage<external>")
+                variable.attributes["alignment"] = builder.integer_attribute(SHARED_ALIGNMENT)
+
+
+def check_messages(device_module: ir.Operation) -> list[str]:
+    """The messages of a `gpu.module`'s assertions. In the status word they count from 1."""
+    assertions = walk(device_module, "cf.assert")
+    return list(dict.fromkeys(assertion.attributes["msg"].value for assertion in assertions))
+
+
+def _status_type() -> ir.Type:
+    return ir.MemRefType.get([1], builder.element_type("i32"))
+
+
+def _pass_status(launch: ir.Operation) -> None:
+    attributes = {name: launch.attributes[name] for name in launch.attributes}
+    *others, arguments, stream = attributes["operandSegmentSizes"]
+    attributes["operandSegmentSizes"] = ir.DenseI32ArrayAttr.get([*others, arguments + 1, stream])
+    with ir.InsertionPoint(launch), launch.location:
+        operands = list(launch.operands)
+        operands.insert(len(operands) - stream, memref.get_global(_status_type(), _STATUS))
+        ir.Operation.create(launch.name, [], operands, attributes)
+    launch.erase()
+
+
+def _report_in_status(function: ir.Operation, messages: list[str]) -> None:
+    """Give a `gpu.func` with assertions one more argument, where a failed one puts its number.
+
+    A failed `cf.assert` would trap, and that ends the process's whole CUDA context.
+    """
+    word = builder.element_type("i32")
+    status = body(function).add_argument(_status_type(), function.location)
+    inputs = [*function.attributes["function_type"].value.inputs, status.type]
+    function.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(inputs, []))
+    for assertion in walk(function, "cf.assert"):
+        message = assertion.attributes["msg"].value
+        with (
+            ir.InsertionPoint(assertion),
+            assertion.location,
+            builder.only_if(builder.binary("arith.xori", assertion.operands[0], 1)),
+        ):
+            number = builder.constant(word, messages.index(message) + 1)
+            memref.atomic_rmw(arith.AtomicRMWKind.maxs, number, status, [builder.index_constant(0)])
+        assertion.erase()
