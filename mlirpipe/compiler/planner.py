@@ -7,6 +7,7 @@ import torch
 from mlirpipe.compiler.building import BuiltKernel, KernelSource
 from mlirpipe.compiler.weights import Recipe, WeightStore, derived
 from mlirpipe.index_ir.evaluate import literal_value
+from mlirpipe.index_ir.index import ceil_div
 from mlirpipe.index_ir.tensor import Call, CallResult, Graph, Literal, Tensor, storage_of
 from mlirpipe.runtime.plan import ALIGNMENT, Slot, Step
 
@@ -25,7 +26,7 @@ class _Arena:
         for other in sorted(self.live, key=lambda slot: slot.position):
             if offset + nbytes <= other.position:
                 break
-            offset = -(-(other.position + other.nbytes) // ALIGNMENT) * ALIGNMENT
+            offset = ceil_div(other.position + other.nbytes, ALIGNMENT) * ALIGNMENT
         self.live.append(Slot("arena", offset, nbytes))
         self.nbytes = max(self.nbytes, offset + nbytes)
         return self.live[-1]

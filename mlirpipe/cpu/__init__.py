@@ -1,1 +1,8 @@
-"""The CPU target: schedules, lowering and object code."""
+"""The CPU target. Read in this order:
+
+target, machine        the pipeline, and what it knows of the processor
+schedules              picks a strategy for each kernel: matmul, rows, winograd or tiles
+vectorize              the transform op that turns a tile into vector code
+lowering               the passes from there to the LLVM dialect, with threads and vector_math
+codegen                object code
+"""

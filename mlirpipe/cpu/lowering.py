@@ -8,6 +8,7 @@ from torch_mlir.dialects import cf, func, llvm, memref
 
 from mlirpipe.cpu import threads
 from mlirpipe.cpu.limits import compare_with_limits
+from mlirpipe.cpu.machine import NATIVE, machine_named
 from mlirpipe.cpu.vector_math import approximate_math
 from mlirpipe.cpu.vectorize_rest import VectorizeRest
 from mlirpipe.index_ir import attributes as attrs
@@ -18,6 +19,7 @@ from mlirpipe.mlir.locations import LocatedError, origin_of
 from mlirpipe.passes import bufferize
 from mlirpipe.pipeline.pipeline import Pipeline
 from mlirpipe.pipeline.registry import register_pass
+from mlirpipe.schedule.target import target_of
 
 WORKSPACE, SCRATCH, CHECKS = "mlirpipe.workspace", "mlirpipe.scratch", "mlirpipe.checks"
 
@@ -75,6 +77,8 @@ class ExpandMath:
         compare_with_limits(module)
         _narrow_to_half_through_f32(module)
         _compute_bf16_in_f32(module)
+        if "fma" not in machine_named(target_of(module) or NATIVE).features:
+            _multiply_then_add(module)
 
 
 @register_pass("mlirpipe-cpu-share-work", anchor="builtin.module")
@@ -115,6 +119,16 @@ def _calls_by_callee(module: ir.OpView) -> dict[str, list[ir.Operation]]:
     for call in walk(module, "func.call"):
         calls[call.attributes["callee"].value].append(call)
     return calls
+
+
+def _multiply_then_add(module: ir.OpView) -> None:
+    """With no FMA instruction, LLVM would call the C library for each lane."""
+    for op in walk(module, "math.fma"):
+        with ir.InsertionPoint(op), op.location:
+            left, right, addend = op.operands
+            product = builder.binary("arith.mulf", left, right)
+            op.result.replace_all_uses_with(builder.binary("arith.addf", product, addend))
+        op.erase()
 
 
 def _narrow_to_half_through_f32(module: ir.OpView) -> None:

@@ -6,29 +6,35 @@ from mlirpipe.cpu.matmul import Matmul
 from mlirpipe.cpu.tiles import Extents, RegisterTile
 from mlirpipe.index_ir import structure
 from mlirpipe.index_ir.expr import outer_reductions
-from mlirpipe.index_ir.index import Axis
+from mlirpipe.index_ir.index import Axis, ceil_div
 from mlirpipe.index_ir.tensor import Computed
 from mlirpipe.schedule.schedule import Handle, Schedule
 
+_ROWS_AT_A_TIME, _MANY_ROWS = 4, 64
+"""So many rows overlap their latencies, if they fit in half of L1 and threads still have work."""
+_FEW_QUERIES, _QUERIES_AT_A_TIME = 8, 72
+_TILE_ROWS = 6
+"""Of a matmul's usual register tile. A block of queries is a whole number of tiles."""
+
 
 def by_rows(s: Schedule, machine: Machine) -> None:
-    stages = s.stages
-    result, shared = stages[-1], structure.shared_rows(stages)
+    tensors = s.stages
+    result, shared = tensors[-1], structure.shared_rows(tensors)
     block = _choose_block(s, machine, [row[result] for row in shared])
     extents = {axis: block[row[result]] for row in shared for axis in row.values()}
-    planned = [tile for stage in stages for tile in _tiles(s, stage, machine, extents)]
+    planned = [tile for tensor in tensors for tile in _tiles(s, tensor, machine, extents)]
     loop = _fuse_into_one_loop(s, block) if block else None
     for tile in planned:
         tile.loop_on_one_thread(s, loop)
 
 
-def _tiles(s: Schedule, stage: Computed, machine: Machine, extents: Extents) -> list[RegisterTile]:
-    """The tile of `stage`, after those of any copies that it now reads."""
-    product = Matmul.of(stage, machine) if s.kind == "attention" else None
+def _tiles(s: Schedule, tensor: Computed, machine: Machine, extents: Extents) -> list[RegisterTile]:
+    """The tile of `tensor`, after those of any copies that it now reads."""
+    product = Matmul.of(tensor, machine) if s.kind == "attention" else None
     if product is None:
-        return [tiles.plain_tile(s, stage, machine, extents)]
+        return [tiles.plain_tile(s, tensor, machine, extents)]
     tile = product.choose_tile(s, product.choose_vectors(s), extents)
-    copies = matmul.pack(s, stage, width=0) if product.choose_packing(s) else []
+    copies = matmul.pack(s, tensor, width=0) if product.choose_packing(s) else []
     return [*(tiles.plain_tile(s, copy, machine, {}) for copy in copies), tile]
 
 
@@ -37,11 +43,11 @@ def _fuse_into_one_loop(s: Schedule, block: dict[Axis, int]) -> Handle:
     order = [*block, *(axis for axis in result.axes if axis not in block)]
     op = s.interchange(s.stage(result.name), [result.axes.index(axis) for axis in order])
     _, loop = s.tile_parallel(op, [block.get(axis, 0) for axis in order])
-    for stage in [result, *reversed(others)]:
-        if stage is not result:
-            loop = s.fuse(s.stage(stage.name), loop)
-        if outer_reductions([stage.body]):
-            loop = s.fuse(s.parts(stage.name), loop)
+    for tensor in [result, *reversed(others)]:
+        if tensor is not result:
+            loop = s.fuse(s.stage(tensor.name), loop)
+        if outer_reductions([tensor.body]):
+            loop = s.fuse(s.parts(tensor.name), loop)
     s.eliminate_duplicates()
     # Its own loops go back to the order of memory.
     s.interchange(s.stage(result.name, loop), [order.index(axis) for axis in result.axes])
@@ -62,16 +68,15 @@ def _choose_block(s: Schedule, machine: Machine, rows: list[Axis]) -> dict[Axis,
         size = tiles.lanes_for(result, machine) * s.knob("vectors_at_a_time", [1, 2, 4], 2)
     else:
         count = structure.extent(rows)
-        row_bytes = max(stage.nbytes for stage in s.stages) // count
-        has_room = 8 * row_bytes <= machine.l1_bytes and count >= 64
-        size = s.knob("rows_at_a_time", [1, 2, 4, 8], 4 if has_room else 1)
+        row_bytes = max(tensor.nbytes for tensor in s.stages) // count
+        has_room = _ROWS_AT_A_TIME * row_bytes <= machine.l1_bytes // 2 and count >= _MANY_ROWS
+        size = s.knob("rows_at_a_time", [1, 2, 4, 8], _ROWS_AT_A_TIME if has_room else 1)
     return dict.fromkeys(rows, 1) | {inner: min(size, inner.extent)}
 
 
 def _queries_at_a_time(s: Schedule, count: int) -> int:
     """Each block copies the keys again, but more blocks share out better among threads."""
-    if count < 8:
+    if count < _FEW_QUERIES:
         return count
-    pieces = -(-count // s.knob("rows_at_a_time", [24, 48, 72, 144, 288], 72))
-    whole_tiles = 6
-    return min(count, -(-count // (whole_tiles * pieces)) * whole_tiles)
+    blocks = ceil_div(count, s.knob("rows_at_a_time", [24, 48, 72, 144, 288], _QUERIES_AT_A_TIME))
+    return min(count, ceil_div(count, _TILE_ROWS * blocks) * _TILE_ROWS)

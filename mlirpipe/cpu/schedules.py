@@ -28,7 +28,7 @@ _TRANSFORM_COST = 24
 class CpuSchedule:
     """Tile and vectorise each kernel that has no schedule yet, for the CPU's registers and caches.
 
-    A level is recorded in the module's `mlirpipe.target`, which later stages follow.
+    A level is recorded in the module's `mlirpipe.target`, which later tensors follow.
     """
 
     cpu: str = field(default=NATIVE, metadata={"help": "native, or x86-64-v2, -v3 or -v4"})
@@ -45,9 +45,9 @@ class CpuSchedule:
 
 
 def cpu_schedule(s: Schedule, machine: Machine) -> None:
-    stages = s.stages
-    s.only_if(stages)
-    if len(stages) > 1 and s.kind not in ("convolution", "pooling"):
+    tensors = s.stages
+    s.only_if(tensors)
+    if len(tensors) > 1 and s.kind not in ("convolution", "pooling"):
         by_rows(s, machine)
     elif size := _choose_winograd(s):
         _winograd(s, machine, size)
@@ -70,15 +70,15 @@ def _directly(s: Schedule, machine: Machine) -> None:
     finish()
 
 
-def _begin(s: Schedule, stage: Computed, machine: Machine) -> Callable[[], None]:
-    """Pack the weights of `stage`. Returns the rest of its schedule, to follow its operands'."""
-    if product := Matmul.of(stage, machine):
+def _begin(s: Schedule, tensor: Computed, machine: Machine) -> Callable[[], None]:
+    """Pack the weights of `tensor`. Returns the rest of its schedule, to follow its operands'."""
+    if product := Matmul.of(tensor, machine):
         return MatmulSchedule(s, product).finish
-    packs = matmul.wants_packing(stage, machine)
-    copies = matmul.pack(s, stage, tiles.lanes_for(stage, machine)) if packs else []
+    packs = matmul.wants_packing(tensor, machine)
+    copies = matmul.pack(s, tensor, tiles.lanes_for(tensor, machine)) if packs else []
 
     def finish() -> None:
-        for each in [*copies, stage]:
+        for each in [*copies, tensor]:
             tiles.plain_tile(s, each, machine, {}).share_among_threads(s)
 
     return finish
@@ -107,10 +107,10 @@ def _winograd(s: Schedule, machine: Machine, size: int) -> None:
     finish_products = _begin(s, operands.tensor_named(s.graph, winograd.PRODUCT), machine)
 
     def transform(name: str, side: int) -> None:
-        stage = operands.tensor_named(s.graph, name)
-        lanes = tiles.lanes_for(stage, machine)
-        sizes = dict(zip(stage.axes[-3:], (side, side, lanes), strict=True))
-        RegisterTile(stage, lanes, sizes, {"write_out": size + 2}).share_among_threads(s)
+        tensor = operands.tensor_named(s.graph, name)
+        lanes = tiles.lanes_for(tensor, machine)
+        sizes = dict(zip(tensor.axes[-3:], (side, side, lanes), strict=True))
+        RegisterTile(tensor, lanes, sizes, {"write_out": size + 2}).share_among_threads(s)
 
     transform(winograd.INPUT, size + 2)
     finish_products()

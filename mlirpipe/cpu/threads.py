@@ -10,6 +10,7 @@ from torch_mlir.dialects import arith, func, memref, scf
 
 from mlirpipe.errors import CompileError
 from mlirpipe.index_ir import scalar
+from mlirpipe.index_ir.index import ceil_div
 from mlirpipe.mlir import builder
 from mlirpipe.mlir.builder import binary, index_constant
 from mlirpipe.mlir.context import body, walk
@@ -22,6 +23,7 @@ _CACHE_LINE = 64
 USUAL_CHUNKS = 24
 _CHUNKS = "mlirpipe.chunks"
 _NEIGHBOURS = 3
+"""The threads whose leftover work a thread takes. More would only contend for the counters."""
 _READS = (
     "memref.load",
     "vector.load",
@@ -40,7 +42,7 @@ def place_in_scratch(kernel: ir.Operation, scratch: ir.Value) -> int:
             continue
         with ir.InsertionPoint(allocation), allocation.location:
             view = memref.view(allocation.result.type, scratch, index_constant(used), [])
-        used += -(-nbytes(view.type) // _CACHE_LINE) * _CACHE_LINE
+        used += ceil_div(nbytes(view.type), _CACHE_LINE) * _CACHE_LINE
         allocation.result.replace_all_uses_with(view)
         allocation.erase()
     return used

@@ -37,7 +37,9 @@ class Convolution:
     feature: Axis
 
     def tiles(self, size: int) -> list[int]:
-        return [axis.extent for axis in self.images] + [-(-a.extent // size) for a in self.pixels]
+        return [axis.extent for axis in self.images] + [
+            ix.ceil_div(a.extent, size) for a in self.pixels
+        ]
 
 
 def match(result: Computed) -> Convolution | None:
@@ -113,8 +115,8 @@ def use_winograd(graph: Graph, size: int, width: int = CHANNEL_BLOCK) -> None:
         raise CompileError(f"this kernel has no Winograd form of size {size}")
     input_table, weight_table, output_table = map(_table, matrices(size))
     origin, span, tiles = conv.contraction.reduction.origin, size + 2, conv.tiles(size)
-    depth, width = (math.gcd(axis.extent, width) for axis in (conv.channel, conv.feature))
-    inputs = _transformed_input(conv, size, depth, input_table)
+    channels, width = (math.gcd(axis.extent, width) for axis in (conv.channel, conv.feature))
+    inputs = _transformed_input(conv, size, channels, input_table)
     inputs.name = INPUT
 
     def weight(at: tuple[Index, ...]) -> Expr:
@@ -127,10 +129,10 @@ def use_winograd(graph: Graph, size: int, width: int = CHANNEL_BLOCK) -> None:
 
     def product(at: tuple[Index, ...]) -> Expr:
         tile, block, point, feature = at
-        outer, inner = Axis(conv.channel.extent // depth), Axis(depth)
+        outer, inner = Axis(conv.channel.extent // channels), Axis(channels)
         a, b = ix.delinearize(point, [span, span])
         left = inputs.load([*ix.delinearize(tile, tiles), outer.index, a, b, inner.index])
-        channel = outer.index * depth + inner.index
+        channel = outer.index * channels + inner.index
         right = weights.load([a, b, channel, block * width + feature])
         over = [axis for axis in (outer, inner) if axis.extent > 1]
         return reduce("arith.addf", over, scalar.binary("arith.mulf", left, right, origin), origin)
@@ -148,14 +150,14 @@ def use_winograd(graph: Graph, size: int, width: int = CHANNEL_BLOCK) -> None:
     result.body = scalar.replace(result.body, {conv.contraction.reduction: output})
 
 
-def _transformed_input(conv: Convolution, size: int, depth: int, table: Literal) -> Computed:
+def _transformed_input(conv: Convolution, size: int, channels: int, table: Literal) -> Computed:
     span, origin = size + 2, conv.contraction.reduction.origin
 
     def element(at: tuple[Index, ...]) -> Expr:
         *images, tile_row, tile_column, block, a, b, channel = at
         points = (Axis(span), Axis(span))
         values = dict(zip(conv.images, images, strict=True))
-        values[conv.channel] = block * depth + channel
+        values[conv.channel] = block * channels + channel
         for pixel, tap, tile, point in zip(
             conv.pixels, conv.window, (tile_row, tile_column), points, strict=True
         ):
@@ -168,5 +170,5 @@ def _transformed_input(conv: Convolution, size: int, depth: int, table: Literal)
             pixel_value = pixel_value.tensor.at(pixel_value.indices)
         return _transformed(table, (a, b), points, pixel_value, origin)
 
-    shape = [*conv.tiles(size), conv.channel.extent // depth, span, span, depth]
+    shape = [*conv.tiles(size), conv.channel.extent // channels, span, span, channels]
     return Computed.of(shape, element, [origin])

@@ -61,9 +61,9 @@ class Emitter:
 
     def vector(self, expr: Expr, lane: Lane | None) -> ir.Value:
         """The value of `expr`, in every lane if it is the same in all."""
-        return self.spread(self.value(expr), lane)
+        return self.broadcast(self.value(expr), lane)
 
-    def spread(self, value: ir.Value, lane: Lane | None) -> ir.Value:
+    def broadcast(self, value: ir.Value, lane: Lane | None) -> ir.Value:
         if lane is None or isinstance(value.type, ir.VectorType):
             return value
         key = (value, lane.extent)
@@ -131,8 +131,8 @@ class Emitter:
         if len(index.terms) == 1:
             return self._term(last, index.terms[last])
         term, lane = Index({last: index.terms[last]}, 0), lane_of(index.axes)
-        rest = self.spread(self.index(index - term), lane)
-        return builder.binary("arith.addi", rest, self.spread(self.index(term), lane))
+        rest = self.broadcast(self.index(index - term), lane)
+        return builder.binary("arith.addi", rest, self.broadcast(self.index(term), lane))
 
     def _age(self, atom: Atom) -> tuple[int, str]:
         return max(map(self.depth, ix.atom_axes(atom)), default=-1), type(atom).__name__

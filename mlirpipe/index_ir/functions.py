@@ -82,6 +82,18 @@ def try_read(function: ir.Operation) -> Graph | None:
         return None
 
 
+def mark_scheduled(root: ir.Operation) -> None:
+    """After a schedule. A kernel that is still linalg on tensors is left to the next one."""
+    for kernel in walk(root, "func.func"):
+        if awaits_a_schedule(kernel) and try_read(kernel) is None:
+            kernel.attributes[attrs.SCHEDULED] = ir.UnitAttr.get(kernel.context)
+
+
+def awaits_a_schedule(function: ir.Operation) -> bool:
+    marks = (attrs.OPAQUE, attrs.CONSTANT, attrs.SCHEDULED)
+    return attrs.KERNEL in function.attributes and not any(m in function.attributes for m in marks)
+
+
 def read_function(function: ir.Operation, isolates: bool = True) -> Graph:
     """The graph of `function`. An op with no index expression first moves to an opaque kernel."""
     reader, symbols = Reader(), ir.SymbolTable(function.parent)

@@ -27,7 +27,7 @@ class Reader:
     def __init__(self) -> None:
         self.tensors: dict[ir.Value, Tensor] = {}
         self.scalars: dict[ir.Value, Expr] = {}
-        self._origins: dict[ir.Location, list[Origin]] = {}
+        self._origins: dict[ir.Attribute, list[Origin]] = {}
         self._loop_indices: Sequence[Index] = ()
 
     def tensor(self, value: ir.Value) -> Tensor:
@@ -51,10 +51,10 @@ class Reader:
         return tensor_ops.clamped(tensor, indices)
 
     def origins(self, op: ir.Operation) -> list[Origin]:
-        location = op.location
-        if location not in self._origins:
-            self._origins[location] = origins(location)
-        return self._origins[location]
+        key = op.location.attr  # Equal locations do not hash alike, but their attributes do.
+        if key not in self._origins:
+            self._origins[key] = origins(op.location)
+        return self._origins[key]
 
     def read(self, op: ir.Operation) -> None:
         """Record what the results of `op` are."""

@@ -74,9 +74,9 @@ def reads_whole_dims(load: Load) -> bool:
 
 
 def kind_of(group: Sequence[Computed]) -> str:
-    """A word for what a kernel with these stages does."""
-    contractions = [found for stage in group if (found := contraction_of(stage))]
-    reductions = outer_reductions(stage.body for stage in group)
+    """A word for what a kernel with these tensors does."""
+    contractions = [found for tensor in group if (found := contraction_of(tensor))]
+    reductions = outer_reductions(tensor.body for tensor in group)
     if len(contractions) > 1:
         return "attention"
     if contractions:

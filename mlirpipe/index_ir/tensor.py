@@ -64,9 +64,9 @@ class Computed(Tensor):
     """The tensor whose element at `axes` is `body`."""
 
     name = ""
-    """Inside a kernel, the stage by which a schedule finds it."""
+    """Inside a kernel, the name (`mlirpipe.stage`) by which a schedule finds it."""
     is_part = False
-    """Whether it is only a piece of the expression of a stage."""
+    """Whether it is only a piece of the expression of a named tensor."""
 
     def __init__(self, axes: Sequence[Axis], body: Expr, origins: Iterable[Origin]) -> None:
         super().__init__([axis.extent for axis in axes], body.dtype)

@@ -199,10 +199,10 @@ def _softmax(reader: Reader, op: ir.Operation) -> Tensor:
         rows = Computed.of(terms.shape[:dim] + terms.shape[dim + 1 :], element, [origin])
         return lambda indices: rows.load(indices[:dim] + indices[dim + 1 :])
 
-    peak = along_dim("arith.maximumf", source)
+    row_max = along_dim("arith.maximumf", source)
 
     def exponential(indices: Indices) -> Expr:
-        shifted = scalar.binary("arith.subf", source.load(indices), peak(indices), origin)
+        shifted = scalar.binary("arith.subf", source.load(indices), row_max(indices), origin)
         return scalar.apply("math.exp", (shifted,), source.dtype, origin=origin)
 
     weights = _result(reader, op, exponential)

@@ -5,6 +5,8 @@ from mlirpipe.index_ir.expr import Apply, Expr, Load, Reduce, find, nodes
 from mlirpipe.index_ir.tensor import Computed, Graph
 
 _WIDENING = ("arith.extf", "arith.extsi", "arith.extui")
+_FREE_NODES = 6
+"""An expression of indices alone, such as a mask, that is no larger is as cheap as a load."""
 
 
 def inline(reader: Computed, sources: set[Computed]) -> None:
@@ -38,5 +40,7 @@ def _is_free(element: Expr) -> bool:
     if isinstance(element, Load):
         return not element.children
     parts = nodes([element])
-    is_cheap = len(parts) <= 6 and not any(isinstance(part, Load | Reduce) for part in parts)
+    is_cheap = len(parts) <= _FREE_NODES and not any(
+        isinstance(part, Load | Reduce) for part in parts
+    )
     return is_cheap and not any(op.name.startswith("math.") for op in find(element, Apply))

@@ -71,11 +71,11 @@ class Writer:
             value.owner.attributes[attrs.STAGE] = ir.StringAttr.get(node.name)
         return value
 
-    def _elementwise(self, axes: Sequence[Axis], element: Expr, stage: str) -> ir.Value:
+    def _elementwise(self, axes: Sequence[Axis], element: Expr, name: str) -> ir.Value:
         empty = _empty([axis.extent for axis in axes], element.dtype)
-        return self._generic(axes, (), [empty], [element], stage)
+        return self._generic(axes, (), [empty], [element], name)
 
-    def _reduction(self, reduction: Reduce, loops: Sequence[Axis], stage: str) -> Operand:
+    def _reduction(self, reduction: Reduce, loops: Sequence[Axis], name: str) -> Operand:
         axes = [axis for axis in loops if axis in reduction.axes]
         inits = []
         for init in reduction.inits:
@@ -84,10 +84,10 @@ class Writer:
                 empty = _empty([axis.extent for axis in axes], init.dtype)
                 inits.append(_fill(filler, empty))
             else:
-                inits.append(_part_of(stage, self._elementwise(axes, init, stage)))
+                inits.append(_part_of(name, self._elementwise(axes, init, name)))
         with fused_location([reduction.origin]):
-            value = self._generic(axes, reduction.over, inits, reduction.updates, stage)
-        return _part_of(stage, value), [axis.index for axis in axes]
+            value = self._generic(axes, reduction.over, inits, reduction.updates, name)
+        return _part_of(name, value), [axis.index for axis in axes]
 
     def _generic(
         self,
@@ -95,13 +95,13 @@ class Writer:
         over: Sequence[Axis],
         outputs: list[ir.Value],
         yields: Sequence[Expr],
-        stage: str,
+        name: str,
     ) -> ir.Value:
         loops = [*axes, *over]
         inputs: dict[Expr, Operand] = {}
         for node in outer_nodes(yields):
             if isinstance(node, Reduce):
-                inputs[node] = self._reduction(node, loops, stage)
+                inputs[node] = self._reduction(node, loops, name)
             elif isinstance(node, Load) and (operand := self._operand(node)):
                 inputs[node] = operand
         operands = list(inputs.values())
@@ -148,8 +148,8 @@ def _is_increasing(index: Index) -> bool:
     return index.is_linear and all(coefficient > 0 for coefficient in index.terms.values())
 
 
-def _part_of(stage: str, value: ir.Value) -> ir.Value:
-    value.owner.attributes[attrs.PART_OF] = ir.StringAttr.get(stage)
+def _part_of(name: str, value: ir.Value) -> ir.Value:
+    value.owner.attributes[attrs.PART_OF] = ir.StringAttr.get(name)
     return value
 
 

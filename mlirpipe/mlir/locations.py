@@ -58,7 +58,7 @@ def origins(location: ir.Location) -> list[Origin]:
     """The origins in a location; a fused one has several."""
     if isinstance(location, ir.UnknownLoc):
         return []
-    if isinstance(location, ir.FusedLoc) and not str(location).startswith("loc(fused<"):
+    if isinstance(location, ir.FusedLoc) and location.metadata is None:
         return list(dict.fromkeys(o for part in location.locations for o in origins(part)))
     origin = _described(location)
     with location.context:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch_mlir import ir
-from torch_mlir.dialects import linalg, memref
+from torch_mlir.dialects import bufferization, linalg, memref
 
 from mlirpipe.index_ir import attributes as attrs
 from mlirpipe.index_ir import functions, scalar
@@ -81,6 +81,8 @@ def _prepare(module: ir.OpView) -> None:
             if isinstance(argument.type, ir.RankedTensorType):
                 read_only = {"bufferization.writable": ir.BoolAttr.get(False)}
                 functions.mark_argument(function, position, read_only)
+    for end in walk(module, "func.return"):
+        _return_each_tensor_once(end)
     for op in walk(module, "linalg.generic"):
         _keep_unwritten_elements(op)
     for kernel in functions.kernels(module):
@@ -88,6 +90,17 @@ def _prepare(module: ir.OpView) -> None:
             run_upstream(kernel, "lower-affine")
             for loop in walk(kernel, "scf.for"):
                 _carry_in_place(loop)
+
+
+def _return_each_tensor_once(end: ir.Operation) -> None:
+    """Upstream crashes when it makes two arguments of one allocation."""
+    returned = list(end.operands)
+    for position, value in enumerate(returned):
+        if isinstance(value.type, ir.RankedTensorType) and value in returned[:position]:
+            with ir.InsertionPoint(end), end.location:
+                end.operands[position] = bufferization.AllocTensorOp(
+                    value.type, [], copy=value
+                ).result
 
 
 def _keep_unwritten_elements(op: ir.Operation) -> None:

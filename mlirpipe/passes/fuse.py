@@ -26,6 +26,9 @@ from mlirpipe.pipeline.registry import register_pass
 
 _CHEAP_OPS = ("arith.negf", "arith.addf", "arith.subf", "arith.mulf")
 _CHEAP_REPEATS = 2
+"""How often a cheap op may be computed for each element, rather than stored once."""
+_CHEAP_NODES = 3
+"""One op and its operands."""
 _LARGEST_BODY = 160
 """Nodes. Beyond this, registers run out and compile time grows, so a tensor is stored."""
 
@@ -103,7 +106,7 @@ def _can_inline(tensor: Computed, reader: Computed) -> bool:
 
 def _is_cheap(tensor: Computed) -> bool:
     parts = nodes([tensor.body])
-    return len(parts) <= 3 and all(
+    return len(parts) <= _CHEAP_NODES and all(
         isinstance(part, Load | Constant) or getattr(part, "name", "") in _CHEAP_OPS
         for part in parts
     )

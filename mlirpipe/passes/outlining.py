@@ -22,7 +22,7 @@ from mlirpipe.passes.causal import propagate_mask
 from mlirpipe.passes.grouping import Group
 
 RESULT = "result"
-"""The name of the last stage of every kernel."""
+"""The name of the last tensor of every kernel."""
 
 
 def outline_groups(graph: Graph, groups: list[Group], caller: ir.Operation, *marks: str) -> None:
@@ -50,8 +50,8 @@ def _outline(graph: Graph, group: Group, symbols: ir.SymbolTable, marks: tuple[s
 
 
 def _heaviest_first(group: Group) -> list[Origin]:
-    reductions = outer_reductions(stage.body for stage in group)
-    origins = [r.origin for r in reductions] + [o for stage in group[::-1] for o in stage.origins]
+    reductions = outer_reductions(tensor.body for tensor in group)
+    origins = [r.origin for r in reductions] + [o for tensor in group[::-1] for o in tensor.origins]
     return [origin for origin in dict.fromkeys(origins) if origin != Origin()]
 
 
@@ -62,12 +62,12 @@ def detached(group: Group) -> tuple[Graph, list[Tensor]]:
     """
     kind = structure.kind_of(group)
     merged = attention_dims.merged(group) if kind == "attention" else group
-    stages = [Computed(stage.axes, stage.body, stage.origins) for stage in merged]
+    tensors = [Computed(tensor.axes, tensor.body, tensor.origins) for tensor in merged]
     if len(group) == 1 or kind in ("convolution", "pooling"):
-        stages[-1] = _with_merged_axes(stages[-1])
-    inside: dict[Tensor, Tensor] = dict(zip(group, stages, strict=True))
+        tensors[-1] = _with_merged_axes(tensors[-1])
+    inside: dict[Tensor, Tensor] = dict(zip(group, tensors, strict=True))
     outer: dict[Tensor, list[Load]] = {}
-    for load in (load for stage in stages for load in stage.loads if load.tensor not in inside):
+    for load in (load for tensor in tensors for load in tensor.loads if load.tensor not in inside):
         outer.setdefault(load.tensor, []).append(load)
     operands: list[Tensor] = []
     for tensor, loads in outer.items():
@@ -87,10 +87,10 @@ def detached(group: Group) -> tuple[Graph, list[Tensor]]:
             else new.load_flat(node.address)
         )
 
-    for position, stage in enumerate(stages):
-        stage.name, stage.body = f"stage{position}", scalar.rewrite(stage.body, {}, redirect)
-    stages[-1].name = RESULT
-    return Graph([inside[tensor] for tensor in outer], [stages[-1]]), operands
+    for position, tensor in enumerate(tensors):
+        tensor.name, tensor.body = f"stage{position}", scalar.rewrite(tensor.body, {}, redirect)
+    tensors[-1].name = RESULT
+    return Graph([inside[tensor] for tensor in outer], [tensors[-1]]), operands
 
 
 def _origins_of(tensor: Tensor) -> list[Origin]:

@@ -10,7 +10,7 @@ from torch_mlir import ir
 from torch_mlir.passmanager import PassManager
 
 from mlirpipe.errors import Error, InputError
-from mlirpipe.index_ir import named_ops
+from mlirpipe.index_ir import functions, named_ops
 from mlirpipe.mlir.context import walk
 from mlirpipe.mlir.diagnostics import Diagnostic, PassError, errors_of
 from mlirpipe.mlir.locations import LocatedError, origin_of
@@ -62,9 +62,8 @@ class Runner:
         with contextlib.ExitStack() as stack:
             setups = [stack.enter_context(observer(stage, op)) for observer in _observers.get()]
             if isinstance(stage, Upstream):
-                if stage.name == _INTERPRETER:
-                    _generalize_for_the_modules_script(op)
-                self._run_native([stage], op, *filter(None, setups))
+                with _as_a_schedule(op) if stage.name == _INTERPRETER else contextlib.nullcontext():
+                    self._run_native([stage], op, *filter(None, setups))
             else:
                 self._run_python(stage, op)
 
@@ -145,9 +144,14 @@ def _with_nesting_hint(error: Diagnostic) -> Diagnostic:
     return error._replace(message=f"{error.message} Nest it, as in 'func.func(the-pass)'")
 
 
-def _generalize_for_the_modules_script(module: ir.Operation) -> None:
+@contextlib.contextmanager
+def _as_a_schedule(module: ir.Operation) -> Iterator[None]:
+    """Makes upstream's interpreter treat kernels as `mlirpipe-apply-schedule` does."""
     if script := "".join(map(str, walk(module, "transform.named_sequence"))):
         named_ops.generalize_for(script, module)
+    yield
+    with module.context, module.location:
+        functions.mark_scheduled(module)
 
 
 def _kind(stage: Stage) -> str:

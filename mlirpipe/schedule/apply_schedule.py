@@ -7,12 +7,12 @@ from pathlib import Path
 from torch_mlir import ir
 
 from mlirpipe.errors import InputError
-from mlirpipe.index_ir import attributes as attrs
+from mlirpipe.index_ir import functions
 from mlirpipe.mlir.context import walk
 from mlirpipe.mlir.parsing import parse_module
 from mlirpipe.pipeline.registry import register_pass
 from mlirpipe.schedule.choices import current_record, fill_in
-from mlirpipe.schedule.interpreter import interpret, mark_if_scheduled, noting_changes
+from mlirpipe.schedule.interpreter import interpret, noting_changes
 from mlirpipe.schedule.transform_ops import load_transform_ops
 
 
@@ -48,9 +48,7 @@ class ApplySchedule:
         current_record().scripts.append(text := str(schedule))
         with noting_changes(payload.operation, self.label):
             interpret(sequence, payload.operation, text, is_trusted=False)
-        for function in walk(payload, "func.func"):
-            if attrs.KERNEL in function.attributes:
-                mark_if_scheduled(function)
+        functions.mark_scheduled(payload.operation)
 
     @property
     def label(self) -> str:

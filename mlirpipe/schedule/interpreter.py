@@ -7,8 +7,7 @@ from contextlib import contextmanager
 from torch_mlir import ir
 from torch_mlir.dialects.transform import interpreter
 
-from mlirpipe.index_ir import attributes as attrs
-from mlirpipe.index_ir import functions, named_ops
+from mlirpipe.index_ir import named_ops
 from mlirpipe.mlir.context import walk
 from mlirpipe.mlir.diagnostics import Diagnostic, PassError, warning
 from mlirpipe.mlir.isolation import in_child
@@ -47,12 +46,6 @@ def _diagnostics(report: str, payload: ir.Operation) -> list[Diagnostic]:
     if not notes:
         return [Diagnostic("error", report, origin_of(payload))]
     return [notes[0]._replace(severity="error", notes=tuple(notes[1:]))]
-
-
-def mark_if_scheduled(kernel: ir.Operation) -> None:
-    """A kernel that is still linalg on tensors, packed or not, is left to the next schedule."""
-    if attrs.OPAQUE not in kernel.attributes and functions.try_read(kernel) is None:
-        kernel.attributes[attrs.SCHEDULED] = ir.UnitAttr.get()
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from mlirpipe.mlir import builder
 from mlirpipe.mlir.context import walk
 from mlirpipe.pipeline.registry import register_pass, suggestion
 from mlirpipe.schedule.choices import InfeasibleError, current_record, decide
-from mlirpipe.schedule.interpreter import interpret, mark_if_scheduled, noting_changes
+from mlirpipe.schedule.interpreter import interpret, noting_changes
 from mlirpipe.schedule.transform_ops import check_options, load_transform_ops, transform_ops
 
 Handle: TypeAlias = ir.Value
@@ -214,16 +214,12 @@ def schedule_kernels(
 ) -> None:
     """Build and apply a schedule for each kernel that is still linalg on tensors."""
     record = current_record()
-    for kernel in functions.kernels(module):
-        if any(
-            mark in kernel.attributes for mark in (attrs.OPAQUE, attrs.CONSTANT, attrs.SCHEDULED)
-        ):
-            continue
+    for kernel in filter(functions.awaits_a_schedule, functions.kernels(module)):
         if record.scripts and not record.applies:
             return
         if graph := functions.try_read(kernel):
             schedule_kernel(kernel, graph, build, is_trusted)
-        mark_if_scheduled(kernel)
+        functions.mark_scheduled(kernel)
 
 
 def schedule_kernel(

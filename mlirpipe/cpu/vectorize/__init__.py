@@ -1,1 +1,9 @@
-"""Computes a tile of a linalg op in vector registers, on buffers."""
+"""`mlirpipe.vectorize`, which computes a tile in registers. Read in this order:
+
+op             the transform op
+tile           reads the tiled op as index IR, and finds where its result goes
+memory         vector loads and stores
+registers      the loops of reductions, with their accumulators
+reductions     rewrites that come before those loops: unrolling, and sums across lanes
+prefetch       what is fetched while they run
+"""

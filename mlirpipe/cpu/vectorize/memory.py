@@ -64,7 +64,7 @@ class MemoryEmitter(Emitter):
             return self._either(
                 outside,
                 wide,
-                lambda: self.spread(self.read(tensor, at_lane(address, lane, 0)), lane),
+                lambda: self.broadcast(self.read(tensor, at_lane(address, lane, 0)), lane),
                 lambda: self._gather(tensor, address, lane),
             )
 
@@ -72,7 +72,7 @@ class MemoryEmitter(Emitter):
 
     def _either(self, condition: Expr, kind: ir.Type, *arms: Callable[[], ir.Value]) -> ir.Value:
         if condition in (scalar.TRUE, scalar.FALSE):
-            return arms[condition is scalar.FALSE]()
+            return arms[0]() if condition is scalar.TRUE else arms[1]()
         branch = scf.IfOp(self.value(condition), [kind], has_else=True)
         for block, arm in zip((branch.then_block, branch.else_block), arms, strict=True):
             with self.scope(block):
@@ -84,10 +84,12 @@ class MemoryEmitter(Emitter):
         if lane is None:
             memref.store(value, buffer, [self.index(address)])
         elif tensor.dtype != "i1" and address.stride(lane) == 1:
-            vector.store(self.spread(value, lane), buffer, [self.index(at_lane(address, lane, 0))])
+            vector.store(
+                self.broadcast(value, lane), buffer, [self.index(at_lane(address, lane, 0))]
+            )
         else:
             for i in range(lane.extent):
-                part = vector.extract(self.spread(value, lane), [], [i])
+                part = vector.extract(self.broadcast(value, lane), [], [i])
                 self.write(part, tensor, at_lane(address, lane, i))
 
     def read_transposed(self, loads: Iterable[Load]) -> None:

@@ -74,8 +74,10 @@ def vectorize(
     element = scalar.rewrite(tile.element, {}, merged)
     if along_reduction:
         outermost = outer_reductions([element])
-        spread: dict[Expr, Expr] = {r: across_lanes(r, by_width, lanes, unroll) for r in outermost}
-        element = scalar.replace(element, spread)
+        by_lanes: dict[Expr, Expr] = {
+            r: across_lanes(r, by_width, lanes, unroll) for r in outermost
+        }
+        element = scalar.replace(element, by_lanes)
     address = tile.destination.load(tile.position).address
     start = list(op.block.operations).index(op)
     with ir.InsertionPoint(op):

@@ -64,7 +64,7 @@ class PrefetchingEmitter(RegisterEmitter):
         while any(axis in address.axes for axis in inner):
             inner.pop(0)
         steps, panel = [*inner, *over], stride * extent(over)
-        share = -(-stride // extent(inner))
+        share = ix.ceil_div(stride, extent(inner))
         room = load.tensor.size - share * extent(steps)
         if room < panel:
             return

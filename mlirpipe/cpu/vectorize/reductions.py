@@ -32,17 +32,17 @@ def with_fma(update: Expr) -> Expr:
 
 
 def unrolled(element: Expr, longest: int) -> Expr:
-    """`element` with its short reductions written out, so that neighbours can share their loads."""
+    """`element` with its short reductions unrolled, so that neighbours can share their loads."""
 
     def unroll(node: Expr) -> Expr | None:
         if isinstance(node, Reduce) and node.combining and extent(node.over) <= longest:
-            return _written_out(node, *node.combining)
+            return _unrolled_sum(node, *node.combining)
         return None
 
     return scalar.rewrite(element, {}, unroll)
 
 
-def _written_out(reduction: Reduce, combiner: str, term: Expr) -> Expr:
+def _unrolled_sum(reduction: Reduce, combiner: str, term: Expr) -> Expr:
     is_bare = reduction.inits[0] is identity(combiner, reduction.dtype)
     total = None if is_bare and combiner != "arith.addf" else reduction.inits[0]
     table, other = _table_factor(term) if combiner == "arith.addf" else (None, term)
@@ -79,7 +79,11 @@ def _looked_up(load: Expr) -> Expr:
 
 
 def across_lanes(reduction: Reduce, lanes: dict[int, Lane], width: int, copies: int) -> Expr:
-    """The reduction with its last axis spread over `copies` vectors, which are then combined."""
+    """The reduction with its last axis dealt to `copies` vectors of `width`, then combined.
+
+    The loop takes `copies` whole vectors a step. Whole vectors that are left follow it, and then
+    one narrower vector. Vectors of one width are combined pairwise, and then across their lanes.
+    """
     if reduction.combining is None or lane_of(reduction.axes) or reduction.over[-1].extent < 2:
         return reduction
     (combiner, term), origin = reduction.combining, reduction.origin

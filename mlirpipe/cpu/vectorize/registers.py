@@ -35,7 +35,7 @@ _VECTOR_KINDS = {"addf": "add", "addi": "add", "mulf": "mul", "muli": "mul"} | {
 }
 _FEW_ACCUMULATORS = 8
 """So many leave registers for the totals of their blocks, which then cost nothing."""
-_SPILLED_BLOCK, _LONGEST_SPILLED_SUM = 256, 1024
+_SPILLED_BLOCK, _LONGEST_SPILLED_SUM = 256, 768
 """With more, the totals are in memory. Blocks then have about the size of a BLAS's K blocks."""
 
 
@@ -92,7 +92,7 @@ class RegisterEmitter(MemoryEmitter):
         limits = builder.create(
             "arith.constant", wide, value=ir.DenseElementsAttr.get(least, type=wide)
         )
-        return builder.compare("arith.cmpi", scalar.SGE, self.spread(varying, lane), limits)
+        return builder.compare("arith.cmpi", scalar.SGE, self.broadcast(varying, lane), limits)
 
     def prepare(self, elements: Sequence[Expr]) -> None:
         """Do the work that `elements` can share: transposing loads, and reductions."""

@@ -183,6 +183,7 @@ class Tile:
         rows_conflict = (
             len(shape) > 1 and shape[-1] * BYTES[dtype_of(element)] % _CONFLICTING_STRIDE == 0
         )
+        # A buffer inside a loop is private, so its rows can be padded to fall on other cache sets.
         if rows_conflict and top.parent.name != "func.func":
             shape[-1] += _CACHE_LINE // BYTES[dtype_of(element)]
         with ir.InsertionPoint(top):
@@ -206,7 +207,7 @@ class Tile:
         self.destination = Stored(buffer)
 
     def variants(self, emitter: Emitter, peel: int | None = None) -> Iterator[Variant]:
-        """Each form that the tile can take. Ops emitted meanwhile run when it has that form.
+        """Each form that the tile can take, with the insertion point in an `scf.if` for that form.
 
         With `peel`, the first and the last tile along that dim are forms of their own.
         """

@@ -187,9 +187,11 @@ def scan(kind: str, tensor: Tensor, dim: int) -> Tensor:
         return reduce(kind, terms, [dim + 1]).squeeze(dim + 1)
     padded = pad_dimension(tensor, dim, 0, -size % _SCAN_BLOCK, identity)
     within = scan(kind, padded.unflatten(dim, (-1, _SCAN_BLOCK)), dim + 1)
+    if kind == "sum" and tensor.is_floating_point():
+        within = p.cast(within, torch.float64)  # As eager's running total is.
     across = scan(kind, within.narrow(dim + 1, _SCAN_BLOCK - 1, 1), dim)
     totals = PAIRWISE[kind](pad_dimension(across, dim, 1, -1, identity), within)
-    return p.reshape(totals, padded.shape).narrow(dim, 0, size)
+    return p.reshape(p.cast(totals, tensor.dtype), padded.shape).narrow(dim, 0, size)
 
 
 def _cumulative(kind: str, tensor: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:

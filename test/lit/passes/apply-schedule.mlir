@@ -1,6 +1,10 @@
 // RUN: mlirpipe-opt %s --mlirpipe-apply-schedule='file="%S/../Inputs/schedules.mlir"' \
 // RUN:   --mlirpipe-apply-schedule='file="%S/../Inputs/schedules.mlir" entry-point=generalize' \
 // RUN:   | FileCheck %s
+// RUN: mlirpipe-opt %s --mlirpipe-apply-schedule='text="module attributes {transform.with_named_sequence} { transform.named_sequence @__transform_main(%%r: !transform.any_op {transform.readonly}) { transform.yield } }"' \
+// RUN:   2>&1 | FileCheck %s --check-prefix=IDLE
+
+// IDLE: warning: the schedule {{.*}} changed no kernel; their linalg ops are: linalg.matmul
 
 // CHECK-LABEL: func @matmul
 // CHECK: scf.for

@@ -2,8 +2,9 @@
 // RUN:   --mlirpipe-cpu-schedule=cpu=x86-64-v3 --split-input-file | FileCheck %s
 
 // The weights are packed once, by a constant kernel.
+// CHECK: module attributes {mlirpipe.target = "x86-64-v3"}
 // CHECK: func @[[PACK:.*]](%{{.*}} attributes {mlirpipe.constant, mlirpipe.kernel
-// CHECK: func @matmul({{.*}}mlirpipe.prepared_by = @[[PACK]]
+// CHECK: func @matmul({{.*}}mlirpipe.prepared_by = @[[PACK]]{{.*}}mlirpipe.scheduled
 // CHECK: scf.forall
 // CHECK: scf.for {{.*}} iter_args({{.*}}) -> (vector<8xf32>
 // CHECK: {{math|vector}}.fma {{.*}} : vector<8xf32>

@@ -5,6 +5,7 @@
 // CHECK: scf.forall
 // CHECK-DAG: math.exp {{.*}} : vector<8xf32>
 // CHECK-DAG: math.exp {{.*}} : vector<4xf32>
+// CHECK: func @main
 func.func @main(%x: tensor<20xf32>) -> tensor<20xf32> {
   %0 = math.exp %x : tensor<20xf32>
   return %0 : tensor<20xf32>
@@ -53,6 +54,148 @@ module attributes {transform.with_named_sequence} {
       : (!transform.any_op) -> !transform.any_op
     // expected-error@+1 {{it is not a linalg op with one tensor result}}
     "mlirpipe.vectorize"(%kernel) {lanes = 8} : (!transform.any_op) -> ()
+    transform.yield
+  }
+}
+
+// -----
+
+// With `along_reduction`, lanes hold partial sums, in `unroll` vectors.
+// CHECK: scf.for {{.*}} -> (vector<4xf32>, vector<4xf32>) {
+// CHECK: vector.reduction <add>
+// CHECK-LABEL: func @along_reduction
+func.func @along_reduction(%x: tensor<2x64xf32>) -> tensor<2xf32> {
+  %zero = arith.constant dense<0.0> : tensor<2xf32>
+  %0 = linalg.reduce {arith.addf} ins(%x : tensor<2x64xf32>) outs(%zero : tensor<2xf32>) dimensions = [1]
+  return %0 : tensor<2xf32>
+}
+
+module attributes {transform.with_named_sequence} {
+  transform.named_sequence @__transform_main(%root: !transform.any_op {transform.readonly}) {
+    %op = transform.structured.match attributes {mlirpipe.stage = "result"} in %root
+      : (!transform.any_op) -> !transform.any_op
+    %tile, %loop = transform.structured.tile_using_forall %op tile_sizes [1]
+      : (!transform.any_op) -> (!transform.any_op, !transform.any_op)
+    "mlirpipe.vectorize"(%tile) {lanes = 4, along_reduction, unroll = 2} : (!transform.any_op) -> ()
+    transform.yield
+  }
+}
+
+// -----
+
+// CHECK: scf.forall
+// CHECK-NOT: scf.for
+// CHECK-COUNT-3: .fma
+// CHECK-LABEL: func @short_sum_has_no_loop
+func.func @short_sum_has_no_loop(%x: tensor<2x3xf32>, %w: tensor<3x8xf32>) -> tensor<2x8xf32> {
+  %zero = arith.constant dense<0.0> : tensor<2x8xf32>
+  %0 = linalg.matmul ins(%x, %w : tensor<2x3xf32>, tensor<3x8xf32>)
+    outs(%zero : tensor<2x8xf32>) -> tensor<2x8xf32>
+  return %0 : tensor<2x8xf32>
+}
+
+module attributes {transform.with_named_sequence} {
+  transform.named_sequence @__transform_main(%root: !transform.any_op {transform.readonly}) {
+    %op = transform.structured.match attributes {mlirpipe.stage = "result"} in %root
+      : (!transform.any_op) -> !transform.any_op
+    %tile, %loop = transform.structured.tile_using_forall %op tile_sizes [1, 8]
+      : (!transform.any_op) -> (!transform.any_op, !transform.any_op)
+    "mlirpipe.vectorize"(%tile) {lanes = 8, write_out = 3} : (!transform.any_op) -> ()
+    transform.yield
+  }
+}
+
+// -----
+
+// The first, the last and the other tiles.
+// CHECK-COUNT-3: math.exp {{.*}} : vector<8xf32>
+// CHECK-LABEL: func @peeled
+func.func @peeled(%x: tensor<32xf32>) -> tensor<32xf32> {
+  %0 = math.exp %x : tensor<32xf32>
+  return %0 : tensor<32xf32>
+}
+
+module attributes {transform.with_named_sequence} {
+  transform.named_sequence @__transform_main(%root: !transform.any_op {transform.readonly}) {
+    %op = transform.structured.match attributes {mlirpipe.stage = "result"} in %root
+      : (!transform.any_op) -> !transform.any_op
+    %tile, %loop = transform.structured.tile_using_forall %op tile_sizes [8]
+      : (!transform.any_op) -> (!transform.any_op, !transform.any_op)
+    "mlirpipe.vectorize"(%tile) {lanes = 8, peel = 0} : (!transform.any_op) -> ()
+    transform.yield
+  }
+}
+
+// -----
+
+// CHECK: scf.for %
+// CHECK: memref.prefetch {{.*}} locality<2>
+// CHECK-LABEL: func @next_panel
+func.func @next_panel(%x: tensor<4x16xf32>, %w: tensor<16x32xf32> {mlirpipe.constant}) -> tensor<4x32xf32> {
+  %zero = arith.constant dense<0.0> : tensor<4x32xf32>
+  %0 = linalg.matmul ins(%x, %w : tensor<4x16xf32>, tensor<16x32xf32>)
+    outs(%zero : tensor<4x32xf32>) -> tensor<4x32xf32>
+  return %0 : tensor<4x32xf32>
+}
+
+module attributes {transform.with_named_sequence} {
+  transform.named_sequence @__transform_main(%root: !transform.any_op {transform.readonly}) {
+    %kernel = transform.structured.match attributes {mlirpipe.kernel} in %root
+      : (!transform.any_op) -> !transform.any_op
+    "mlirpipe.pack"(%kernel) {width = 8} : (!transform.any_op) -> ()
+    "mlirpipe.hoist_constants"(%kernel) : (!transform.any_op) -> ()
+    %op = transform.structured.match attributes {mlirpipe.stage = "result"} in %root
+      : (!transform.any_op) -> !transform.any_op
+    %tile, %loop = transform.structured.tile_using_forall %op tile_sizes [4, 8]
+      : (!transform.any_op) -> (!transform.any_op, !transform.any_op)
+    "mlirpipe.vectorize"(%tile) {lanes = 8, prefetch} : (!transform.any_op) -> ()
+    transform.yield
+  }
+}
+
+// -----
+
+// CHECK: memref.prefetch {{.*}} locality<3>
+// CHECK: scf.for %
+// CHECK-LABEL: func @epilogue
+func.func @epilogue(%x: tensor<4x16xf32>, %w: tensor<16x32xf32>) -> tensor<4x32xf32> {
+  %zero = arith.constant dense<0.0> : tensor<4x32xf32>
+  %0 = linalg.matmul ins(%x, %w : tensor<4x16xf32>, tensor<16x32xf32>)
+    outs(%zero : tensor<4x32xf32>) -> tensor<4x32xf32>
+  return %0 : tensor<4x32xf32>
+}
+
+module attributes {transform.with_named_sequence} {
+  transform.named_sequence @__transform_main(%root: !transform.any_op {transform.readonly}) {
+    %op = transform.structured.match attributes {mlirpipe.stage = "result"} in %root
+      : (!transform.any_op) -> !transform.any_op
+    %tile, %loop = transform.structured.tile_using_forall %op tile_sizes [4, 8]
+      : (!transform.any_op) -> (!transform.any_op, !transform.any_op)
+    "mlirpipe.vectorize"(%tile) {lanes = 8, prefetch_epilogue} : (!transform.any_op) -> ()
+    transform.yield
+  }
+}
+
+// -----
+
+// CHECK: scf.for %
+// CHECK: arith.constant 1000 : index
+// CHECK: memref.prefetch {{.*}} locality<2>
+// CHECK-LABEL: func @ahead
+func.func @ahead(%x: tensor<4x16xf32>, %w: tensor<16x32xf32>) -> tensor<4x32xf32> {
+  %zero = arith.constant dense<0.0> : tensor<4x32xf32>
+  %0 = linalg.matmul ins(%x, %w : tensor<4x16xf32>, tensor<16x32xf32>)
+    outs(%zero : tensor<4x32xf32>) -> tensor<4x32xf32>
+  return %0 : tensor<4x32xf32>
+}
+
+module attributes {transform.with_named_sequence} {
+  transform.named_sequence @__transform_main(%root: !transform.any_op {transform.readonly}) {
+    %op = transform.structured.match attributes {mlirpipe.stage = "result"} in %root
+      : (!transform.any_op) -> !transform.any_op
+    %tile, %loop = transform.structured.tile_using_forall %op tile_sizes [4, 8]
+      : (!transform.any_op) -> (!transform.any_op, !transform.any_op)
+    "mlirpipe.vectorize"(%tile) {lanes = 8, prefetch_ahead = 4000} : (!transform.any_op) -> ()
     transform.yield
   }
 }
