@@ -2,6 +2,8 @@
 
 import functools
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import llvmlite.binding as llvm
 from torch_mlir import ir
@@ -31,25 +33,34 @@ def to_llvm_ir(lowered: ir.Module, machine: Machine) -> str:
     return translate(lowered.operation)
 
 
-def optimized(text: str, machine: Machine) -> llvm.ModuleRef:
-    target, context = _target_machine(machine), llvm.create_context()
-    module = llvm.parse_assembly(text, context)
-    module.triple, module.data_layout = target.triple, str(target.target_data)
-    options = llvm.create_pipeline_tuning_options(speed_level=2)
-    # Schedules have unrolled and vectorised already, with an eye on the registers.
-    options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
-    builder = llvm.create_pass_builder(target, options)
-    builder.getModulePassManager().run(module, builder)
-    if re.search(r"\b(half|bfloat)\b", text):
-        helpers = llvm.parse_assembly(narrowing_helpers(), context)
-        helpers.triple, helpers.data_layout = module.triple, module.data_layout
-        module.link_in(helpers)
-    return module
+def object_code(text: str, machine: Machine) -> bytes:
+    with _optimized(text, machine) as module:
+        return _target_machine(machine).emit_object(module)
 
 
-def object_code(module: llvm.ModuleRef, machine: Machine) -> bytes:
-    return _target_machine(machine).emit_object(module)
+def assembly(text: str, machine: Machine) -> str:
+    with _optimized(text, machine) as module:
+        return _target_machine(machine).emit_assembly(module)
 
 
-def assembly(module: llvm.ModuleRef, machine: Machine) -> str:
-    return _target_machine(machine).emit_assembly(module)
+def optimized_ir(text: str, machine: Machine) -> str:
+    with _optimized(text, machine) as module:
+        return str(module)
+
+
+@contextmanager
+def _optimized(text: str, machine: Machine) -> Iterator[llvm.ModuleRef]:
+    target = _target_machine(machine)
+    # Left to the garbage collector, the context could be freed before its module, which crashes.
+    with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+        module.triple, module.data_layout = target.triple, str(target.target_data)
+        options = llvm.create_pipeline_tuning_options(speed_level=2)
+        # Schedules have unrolled and vectorised already, with an eye on the registers.
+        options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
+        builder = llvm.create_pass_builder(target, options)
+        builder.getModulePassManager().run(module, builder)
+        if re.search(r"\b(half|bfloat)\b", text):
+            helpers = llvm.parse_assembly(narrowing_helpers(), context)
+            helpers.triple, helpers.data_layout = module.triple, module.data_layout
+            module.link_in(helpers)
+        yield module

@@ -49,16 +49,14 @@ class CpuTarget:
             workspace_bytes=tuple(kernel.attributes[lowering.WORKSPACE]),
             thread_scratch_bytes=kernel.attributes[lowering.SCRATCH].value,
         )
-        return lambda: replace(
-            code, code=codegen.object_code(codegen.optimized(text, machine), machine)
-        )
+        return lambda: replace(code, code=codegen.object_code(text, machine))
 
     def emit(self, lowered: ir.Module, kind: str) -> str:
         if kind not in ("llvm", "asm"):
             raise InputError(f"the CPU target has no stage '{kind}'")
         machine = machine_named(self.cpu)
-        module = codegen.optimized(codegen.to_llvm_ir(lowered, machine), machine)
-        return str(module) if kind == "llvm" else codegen.assembly(module, machine)
+        finish = codegen.optimized_ir if kind == "llvm" else codegen.assembly
+        return finish(codegen.to_llvm_ir(lowered, machine), machine)
 
     def executor(self, plan: Plan) -> Executor:
         # The executor needs torch, which `mlirpipe-opt` starts without.
