@@ -38,7 +38,7 @@ from mlirpipe.runtime.summary import OpRecord, Summary
 
 aten = torch.ops.aten
 _PLAIN_CONTROL_FLOW = ("higher_order.cond", "higher_order.while_loop")
-"""These call their bodies on ordinary tensors. Others use vmap, which kernels cannot serve."""
+"""The ops whose bodies are compiled. The others call theirs under vmap, which kernels lack."""
 
 
 @dataclass
@@ -266,7 +266,7 @@ def _key(segment: Segment) -> Any:
 
 
 def _buffer(register: int, tensor: TensorSpec) -> Buffer:
-    """Tensors that eager would leave gaps in are made contiguous."""
+    """How a plan reads or writes a tensor. One that is not dense is made contiguous."""
     order = memory_order(tensor)
     if order is None:
         tensor = tensor._replace(strides=torch.empty(tensor.shape, device="meta").stride())

@@ -21,6 +21,7 @@ from mlirpipe.import_.constants import Snapshot
 from mlirpipe.import_.graph import Graph, weight
 from mlirpipe.import_.isolation import compiling
 from mlirpipe.import_.subgraph import Subgraph
+from mlirpipe.index_ir import attributes as attrs
 from mlirpipe.index_ir import functions
 from mlirpipe.pipeline.pipeline import Pipeline
 from mlirpipe.runtime.plan import Plan
@@ -103,7 +104,7 @@ class ModelCompiler:
         """`module`, with the options that passes read set as attributes of its function."""
         if self.options.exact:
             for function in functions.entry_points(module):
-                function.attributes["mlirpipe.exact"] = ir.UnitAttr.get(module.context)
+                function.attributes[attrs.EXACT] = ir.UnitAttr.get(module.context)
         return module
 
     def compile(self, graph: Graph) -> Variant:
@@ -125,7 +126,7 @@ class ModelCompiler:
             modules[id(module.plan)] = module
             return module.plan
 
-        # Whoever tries a pipeline of their own wants to see it fail.
+        # A fault in the user's own pipeline is an error, not a fallback.
         fallback, is_default = self.options.fallback, self.options.pipeline is None
         compiler = ProgramCompiler(
             compile_subgraph, self.device, self.snapshot, fallback, survives_faults=is_default

@@ -94,7 +94,8 @@ def export(
     state: ModelState | None = None,
 ) -> Trace:
     """`dynamic_shapes` has an entry for each tensor."""
-    root, calls, failure = root_module(model), [], "torch.export could not capture the model"
+    root, failure = root_module(model), "torch.export could not capture the model"
+    calls: list[tuple[Signature, Assignments, Watcher]] = []
 
     def run(tensors: Any) -> tuple[Any, ...]:
         assignments = Assignments(root)

@@ -150,8 +150,8 @@ class Constants:
 
 def _mark_state(graph: Graph, snapshot: Snapshot) -> None:
     """A weight is state if this graph or an earlier one of the model writes to its memory."""
-    for item in filter(None, map(weight, graph.writes)):
-        snapshot.note_write(item.tensor)
+    for written in filter(None, map(weight, graph.writes)):
+        snapshot.note_write(written.tensor)
     results = set(graph.results)
     for node in graph.nodes.nodes:
         if (item := weight(node)) and (node.users or node in results):

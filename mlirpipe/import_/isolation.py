@@ -100,7 +100,11 @@ def private_attributes(modules: Collection[Module]) -> Iterator[set[tuple[int, s
         del attributes[name]
 
     # Dynamo traces the branches of `torch.cond`, and would step into a plain function here.
-    methods = {"__getattribute__": partialmethod(get), "__setattr__": put, "__delattr__": remove}
+    methods: dict[str, Any] = {
+        "__getattribute__": partialmethod(get),
+        "__setattr__": put,
+        "__delattr__": remove,
+    }
     with patch.multiple(Module, **methods), ExitStack() as stack:
         for module in modules:
             original = originals[id(module)]

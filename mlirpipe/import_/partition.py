@@ -13,7 +13,7 @@ from mlirpipe.import_.graph import Graph, is_item, spec
 
 @dataclass
 class Segment:
-    """Ops for PyTorch, and then one compiled subgraph."""
+    """A stretch of the graph: some ops that PyTorch runs, and then one compiled subgraph."""
 
     fallbacks: list[fx.Node] = field(default_factory=list)
     compiled: set[fx.Node] = field(default_factory=set)
@@ -93,7 +93,7 @@ class Partition:
         return node in self.views or (node in self._constants and self._delegation.compiles(node))
 
     def _through_repeated(self, nodes: Iterable[fx.Node]) -> set[fx.Node]:
-        """`nodes`, and all that the repeated ones among them are made from."""
+        """`nodes`, and the operands of those that each subgraph recomputes, recursively."""
         found: set[fx.Node] = set()
         pending = list(nodes)
         while pending:

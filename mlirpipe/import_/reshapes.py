@@ -1,4 +1,4 @@
-"""Lets a plan write a result in the shape that it is next given, which spares a call of torch."""
+"""Removes the reshapes of a plan's results, by having the plan write them in their final shape."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence

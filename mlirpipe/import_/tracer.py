@@ -21,7 +21,7 @@ _MAX_PRIMITIVES = 20_000
 
 @dataclass(frozen=True)
 class Expansion:
-    """How to compute an op. One serves every call with the same shapes and arguments."""
+    """An op as primitives. All its calls with the same shapes and arguments share one."""
 
     operands: tuple[Value, ...]
     """In the order that the op's arguments mention tensors."""
@@ -115,7 +115,7 @@ class _Tracer(TorchDispatchMode):
             raise Unsupported(REFUSALS[op.overloadpacket])
         if op.overloadpacket in FLOATS_ONLY and not args[0].is_floating_point():
             raise Unsupported("PyTorch rounds its integers in a way of its own")
-        if op is torch.ops.aten.lstm.input:  # Or it would pick oneDNN's fused layer.
+        if op is torch.ops.aten.lstm.input:  # With oneDNN on, it stays one fused op.
             with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
                 return op.decompose(*args, **kwargs)
         if torch.Tag.nondeterministic_seeded in op.tags and not is_composite(op):

@@ -35,10 +35,10 @@ class Watcher(TorchFunctionMode):
     ) -> Any:
         if torch.compiler.is_dynamo_compiling():  # In a branch or loop, which has no side effects.
             return function(*args, **(kwargs or {}))
-        if function == Tensor.data.__set__:  # type: ignore[attr-defined]
+        if function == Tensor.data.__set__:
             self.new_data[id(args[0])] = args[0], self.current(args[1]).detach()
             return None
-        if function == Tensor.data.__get__:  # type: ignore[attr-defined]
+        if function == Tensor.data.__get__:
             function = Tensor.detach
         first, kwargs = next(iter(args), None), kwargs or {}
         if self.new_data:
