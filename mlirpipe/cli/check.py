@@ -32,7 +32,8 @@ def check(
         outcome.lines.append(
             f"All {len(kernels)} kernel calls match their linalg: {worst} at most."
         )
-    if culprit is None and outcome.failure:
+    assert program.example is not None
+    if culprit is None and outcome.failure and not program.example.is_linalg:
         with progress("Checking each module"):
             compile_model = functools.partial(mlirpipe.compile, **compile_keywords(arguments))
             modules = compare_modules(

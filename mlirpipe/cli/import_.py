@@ -1,11 +1,16 @@
 """`mlirpipe import`."""
 
 import argparse
+import re
+
+from torch_mlir import ir
 
 from mlirpipe.cli.models import load_model
 from mlirpipe.cli.options import add_model_options
 from mlirpipe.cli.terminal import print_json, progress
+from mlirpipe.errors import InputError
 from mlirpipe.import_.whole_module import import_model
+from mlirpipe.index_ir import functions
 from mlirpipe.passes.flops import count_flops
 from mlirpipe.runtime.files import replacing
 
@@ -19,11 +24,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     example = load_model(arguments, on_device=False)
+    if example.is_linalg:
+        raise InputError(f"{example.name} is linalg already: mlirpipe-opt reads it")
     # With no inputs given, an exported program keeps its dynamic sizes.
-    keeps_sizes = example.name.endswith(".pt2") and not arguments.shape
+    keeps_sizes = re.search(r"\.pt2(:|$)", example.name) and not arguments.shape
     inputs = () if keeps_sizes else (example.args, example.kwargs)
     with progress("Importing"):
         module = import_model(example.model, *inputs)
+        if arguments.exact:
+            for function in functions.entry_points(module):
+                function.attributes["mlirpipe.exact"] = ir.UnitAttr.get(module.context)
         text = module.operation.get_asm(enable_debug_info=True)
     to_file = arguments.output != "-"
     if to_file:

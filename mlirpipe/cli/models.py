@@ -1,11 +1,9 @@
-"""Loads what MODEL names: `model.pt2`, `file.py:function` or `hf:NAME`."""
+"""Loads what MODEL names: `model.pt2`, `file.py:function`, `hf:NAME` or `model.mlir`."""
 
 import argparse
 import importlib.util
 import inspect
-import logging
 import sys
-import zipfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,14 +14,16 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.passes import move_to_device_pass
 
+from mlirpipe.cli.exported import load_exported
 from mlirpipe.cli.hugging_face import load_pretrained
+from mlirpipe.cli.linalg import read_linalg
 from mlirpipe.cli.terminal import progress, users_code
 from mlirpipe.compiler import targets
 from mlirpipe.errors import InputError
 from mlirpipe.import_.capture import call_arguments, example_arguments, root_module
 from mlirpipe.runtime.runner import Arguments
 
-_FORMS = "MODEL is model.pt2, file.py:function or hf:NAME"
+_FORMS = "MODEL is model.pt2, file.py:function, hf:NAME or model.mlir"
 
 
 @dataclass(frozen=True)
@@ -34,15 +34,29 @@ class Example:
     model: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    evaluation: Callable[..., Any] | None = None
+    """Of a file of linalg, if torch can evaluate it. Then `model` is the file's path."""
+
+    @property
+    def is_linalg(self) -> bool:
+        return isinstance(self.model, Path)
+
+    @property
+    def given(self) -> tuple[Any, ...]:
+        """The positional arguments for `compile`."""
+        return (self.model,) if self.is_linalg else (self.model, self.args, self.kwargs)
 
     @cached_property
-    def eager(self) -> Callable[..., Any]:
+    def eager(self) -> Any:
+        """What results are compared with, if anything."""
+        if self.is_linalg:
+            return self.evaluation
         return self.model.module() if isinstance(self.model, ExportedProgram) else self.model
 
     @property
     def dtypes(self) -> set[torch.dtype]:
         """Those of its weights."""
-        root = root_module(self.eager)
+        root = None if self.is_linalg else root_module(self.eager)
         return set() if root is None else {weight.dtype for weight in root.parameters()}
 
     def fresh_inputs(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -55,17 +69,24 @@ def load_model(arguments: argparse.Namespace, on_device: bool = True) -> Example
     """`arguments` has `options.add_model_options`. `on_device` moves it to the target's GPU."""
     name, target = arguments.model, arguments.target
     emulate = getattr(arguments, "emulate", False)
-    targets.resolve("cpu" if target == "auto" else target, emulate)
+    is_for_gpu = targets.resolve("cpu" if target == "auto" else target, emulate).name != "cpu"
+    moves = on_device and is_for_gpu and not emulate and torch.cuda.is_available()
     if arguments.threads:
         torch.set_num_threads(arguments.threads)
+    if name.endswith(".mlir") and not name.startswith("hf:"):
+        if arguments.shape or arguments.dtype:
+            raise InputError("--shape and --dtype cannot change a .mlir file")
+        with progress(f"Loading {name}"):
+            given, evaluation = read_linalg(name)
+        args = tuple(tensor.cuda() if moves else tensor for tensor in given)
+        return Example(name, Path(name), args, {}, evaluation)
     with progress(f"Loading {name}"), users_code(f"could not load {name}"):
         torch.manual_seed(0)
         model, inputs = _load(name, arguments.shape)
         tensors = inputs.tensors
         if arguments.dtype:
             tensors = _convert(model, tensors, getattr(torch, arguments.dtype))
-        wants_gpu = on_device and target not in ("auto", "cpu") and not emulate
-        if wants_gpu and torch.cuda.is_available():
+        if moves:
             model, tensors = _on_gpu(model), [tensor.cuda() for tensor in tensors]
     return Example(name, model, *call_arguments(inputs, tensors, []))
 
@@ -84,7 +105,9 @@ def _load(name: str, shapes: Sequence[tuple[int, ...]]) -> tuple[Any, Arguments]
     elif name.endswith(".mlp"):
         raise InputError(f"{name} is a saved program, and this command needs the model: {_FORMS}")
     elif name.endswith(".pt2"):
-        model, args, keywords = _from_archive(_existing(name)), None, None
+        model, args, keywords = load_exported(_existing(name), None), None, None
+    elif file.endswith(".pt2"):
+        model, args, keywords = load_exported(_existing(file), function), None, None
     else:
         raise InputError(f"cannot tell what {name!r} is: {_FORMS}")
     inputs = example_arguments(model, args, keywords)
@@ -103,26 +126,6 @@ def _existing(name: str) -> Path:
     if not Path(name).is_file():
         raise InputError(f"there is no file {name}")
     return Path(name)
-
-
-def _from_archive(path: Path) -> ExportedProgram:
-    if not zipfile.is_zipfile(path):
-        raise InputError(f"{path} is damaged, or was not written by torch.export.save")
-    # torch logs the real cause with a traceback, and raises an error that points at the log.
-    causes: list[BaseException] = []
-
-    def keep_cause(record: logging.LogRecord) -> bool:
-        causes.extend(filter(None, (record.exc_info or ())[1:2]))
-        return False
-
-    logger = logging.getLogger("torch.export")
-    logger.addFilter(keep_cause)
-    try:
-        return torch.export.load(path)
-    except Exception as error:
-        raise (causes or [error])[0] from None
-    finally:
-        logger.removeFilter(keep_cause)
 
 
 def _from_function(path: Path, function: str) -> tuple[Any, Any, Any]:

@@ -3,14 +3,20 @@
 import argparse
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from mlirpipe.pipeline.pipeline import Pipeline
 
 DTYPES = ("float32", "float16", "bfloat16", "float64")
 
 
 def add_model_options(parser: argparse.ArgumentParser, takes_saved: bool = False) -> None:
     """MODEL and what `models.load_model` reads, with `--target` and `--json`."""
-    forms = "model.pt2, file.py:function (which returns the model and its inputs), or hf:NAME"
+    forms = (
+        "model.pt2, file.py:function (which returns the model and its inputs), hf:NAME,"
+        " or model.mlir of linalg on tensors"
+    )
     parser.add_argument("model", metavar="MODEL", help="model.mlp, " * takes_saved + forms)
     parser.add_argument(
         "--shape",
@@ -23,14 +29,48 @@ def add_model_options(parser: argparse.ArgumentParser, takes_saved: bool = False
     parser.add_argument(
         "--target",
         default="auto",
-        help="cpu, cuda, or an architecture such as sm_80 (default: the inputs' device)",
+        help="cpu, a level from x86-64-v2 to x86-64-v4, cuda, or an architecture such as sm_80"
+        " (default: the inputs' device)",
+    )
+    parser.add_argument(
+        "--exact",
+        action="store_true",
+        help="turn off the rewrites that change more than the order of rounding, such as Winograd",
     )
     parser.add_argument("--threads", type=positive(int), help="CPU threads (default: torch's)")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
+def add_pipeline_options(parser: argparse.ArgumentParser) -> None:
+    """What `pipeline_of` reads."""
+    parser.add_argument(
+        "--load-pass-plugin",
+        metavar="FILE",
+        action="append",
+        default=[],
+        help="load the passes and schedules of this Python file; may be repeated",
+    )
+    parser.add_argument(
+        "--pass-pipeline",
+        metavar="TEXT",
+        help="compile with these passes, as in 'builtin.module(my-pass,mlirpipe-to-cpu)'",
+    )
+
+
+def pipeline_of(arguments: argparse.Namespace) -> "Pipeline | None":
+    # Imported here, since running a saved program needs no MLIR.
+    from mlirpipe.cli.opt.driver import parse_pass_pipeline
+    from mlirpipe.cli.opt.plugins import load_plugin
+
+    for plugin in arguments.load_pass_plugin:
+        load_plugin(plugin)
+    text = arguments.pass_pipeline
+    return None if text is None else parse_pass_pipeline(text)
+
+
 def add_compile_options(parser: argparse.ArgumentParser, emulates: bool = True) -> None:
     """What `compile_keywords` reads."""
+    add_pipeline_options(parser)
     parser.set_defaults(emulate=False)
     if emulates:
         parser.add_argument(
@@ -48,6 +88,8 @@ def compile_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
         "emulate": arguments.emulate,
         "database": arguments.database,
         "fallback": not arguments.no_fallback,
+        "exact": arguments.exact,
+        "pipeline": pipeline_of(arguments),
     }
 
 

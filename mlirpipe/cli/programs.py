@@ -16,13 +16,18 @@ from mlirpipe.errors import InputError
 if TYPE_CHECKING:
     from mlirpipe.cli.models import Example
 
+_FOR_COMPILING = (
+    *("shape", "dtype", "exact", "database", "no_fallback"),
+    *("load_pass_plugin", "pass_pipeline"),
+)
+
 
 @dataclass(frozen=True)
 class Prepared:
     compiled: Any
     target: str
     seconds: float
-    """That compiling or loading took."""
+    """How long compiling or loading took."""
     fresh_inputs: Callable[[], tuple[tuple[Any, ...], dict[str, Any]]]
     example: "Example | None"
     """None for a saved program."""
@@ -37,11 +42,9 @@ def prepare(arguments: argparse.Namespace) -> Prepared:
 
 
 def compile_example(example: "Example", arguments: argparse.Namespace) -> Prepared:
-    start = time.perf_counter()
+    keywords, start = compile_keywords(arguments), time.perf_counter()
     with progress("Compiling"):
-        compiled = mlirpipe.compile(
-            example.model, example.args, example.kwargs, **compile_keywords(arguments)
-        )
+        compiled = mlirpipe.compile(*example.given, **keywords)
     return Prepared(
         compiled,
         compiled._first.target.name,
@@ -52,7 +55,7 @@ def compile_example(example: "Example", arguments: argparse.Namespace) -> Prepar
 
 
 def _load_saved(arguments: argparse.Namespace) -> Prepared:
-    for option in ("shape", "dtype", "database", "no_fallback"):
+    for option in _FOR_COMPILING:
         if getattr(arguments, option):
             flag = "--" + option.replace("_", "-")
             raise InputError(f"{flag} applies to compiling, and {arguments.model} is compiled")
@@ -62,6 +65,8 @@ def _load_saved(arguments: argparse.Namespace) -> Prepared:
     with progress(f"Loading {arguments.model}"):
         loaded = mlirpipe.load(arguments.model, emulate=arguments.emulate)
     seconds = time.perf_counter() - start
+    if arguments.target.startswith("x86-64"):
+        raise InputError(f"a CPU level applies to compiling, and {arguments.model} is compiled")
     if arguments.target not in ("auto", loaded.target, "cpu" if loaded.target == "cpu" else "cuda"):
         raise InputError(f"{arguments.model} was built for {loaded.target}, not {arguments.target}")
     return Prepared(loaded, loaded.target, seconds, loaded.example_inputs, None)

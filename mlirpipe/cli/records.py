@@ -69,7 +69,8 @@ def _export(
     arguments: argparse.Namespace, database: Database, wanted: dict[str, Any]
 ) -> tuple[Any, str]:
     records = database.records(**wanted)
-    subject, _ = subject_of(*model_and_inputs(arguments), Options(arguments.target))
+    settings = Options(arguments.target, exact=arguments.exact)
+    subject, _ = subject_of(*model_and_inputs(arguments), settings)
     written = Database(arguments.output).merge(
         r for r in records if r.key.kernel in subject.kernels
     )

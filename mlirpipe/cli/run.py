@@ -93,8 +93,15 @@ def _compare_with_eager(program: Prepared, arguments: argparse.Namespace, outcom
         f"Compiled {kernels} distinct kernels for {program.target} in "
         f"{text.duration(program.seconds)}."
     )
+    reference = "an evaluation of the linalg" if program.example.is_linalg else "eager"
     with progress("Emulating" if arguments.emulate else "Running"):
         outputs, inputs = _tensors_of_call(program.compiled, program)
+        if program.example.eager is None:
+            outcome.facts["matches"] = None
+            outcome.lines.append(
+                "The result was NOT checked: an op in the file, such as a loop, has no evaluation."
+            )
+            return
         with users_code("the model fails in eager PyTorch"):
             expected, expected_inputs = _tensors_of_call(program.example.eager, program)
     error = worst_error(outputs + inputs, expected + expected_inputs)
@@ -104,9 +111,9 @@ def _compare_with_eager(program: Prepared, arguments: argparse.Namespace, outcom
     finite = error if math.isfinite(error) else None
     outcome.facts |= {"matches": matches, "relative_error": finite, "tolerance": tolerance}
     verdict = f"{describe_error(error)} (at most {tolerance:g} allowed)"
-    outcome.lines.append(f"{'Matches' if matches else 'DIFFERS from'} eager: {verdict}.")
+    outcome.lines.append(f"{'Matches' if matches else 'DIFFERS from'} {reference}: {verdict}.")
     if not matches:
-        outcome.failure = f"the result differs from eager: {verdict}"
+        outcome.failure = f"the result differs from {reference}: {verdict}"
         if getattr(program.example.model, "training", False):
             outcome.hints.append("The model is in training mode: eval() switches dropout off.")
     if arguments.check:
@@ -135,7 +142,7 @@ def _tensors_of_call(
 def _time(program: Prepared, outcome: Outcome) -> None:
     """Calls alternate, so that a drift in the machine's speed falls on both alike."""
     models = {"seconds": program.compiled}
-    if program.example is not None:
+    if program.example is not None and not program.example.is_linalg:
         models["eager_seconds"] = program.example.eager
     wait = (lambda: None) if program.target == "cpu" else torch.cuda.synchronize
     samples: dict[str, list[float]] = {name: [] for name in models}

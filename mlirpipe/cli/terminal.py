@@ -13,6 +13,7 @@ from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from mlirpipe.errors import Error, InputError
+from mlirpipe.import_.failures import cause_of
 
 _NOT_THE_USERS = (
     "<",
@@ -44,11 +45,10 @@ def users_code(failure: str) -> Iterator[None]:
     except Error:
         raise
     except (Exception, SystemExit) as error:
-        cause = next(iter(str(error).strip().splitlines()), "")
         frames = traceback.extract_tb(error.__traceback__)
         own = [frame for frame in frames if not frame.filename.startswith(_NOT_THE_USERS)]
         place = f" at {own[-1].filename}:{own[-1].lineno}" if own else ""
-        raise InputError(f"{failure}{place}: {type(error).__name__}: {cause}") from error
+        raise InputError(f"{failure}{place}: {type(error).__name__}: {cause_of(error)}") from error
 
 
 def print_json(result: Any) -> None:

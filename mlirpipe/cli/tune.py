@@ -21,7 +21,7 @@ _CONNECT_SECONDS = 10
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model_options(parser)
-    parser.epilog = "MODEL may also be a .mlir file of linalg on tensors."
+    options.add_pipeline_options(parser)
     parser.add_argument(
         "--budget",
         metavar="SECONDS",
@@ -37,6 +37,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    keywords: dict[str, Any] = {"pipeline": options.pipeline_of(arguments)}
+    if arguments.exact:
+        keywords["exact"] = True
     database = Database(arguments.database).create()
     try:
         with _client(arguments.scheduler) as executor, contextlib.redirect_stdout(sys.stderr):
@@ -50,6 +53,7 @@ def run(arguments: argparse.Namespace) -> int:
                 seed=arguments.seed,
                 executor=executor,
                 progress=True,
+                **keywords,
             )
     except KeyboardInterrupt:
         print(f"\nFinished trials are in {database.path}. Run again to go on.", file=sys.stderr)

@@ -65,7 +65,7 @@ def lower(module: ir.Module, *pipelines: str) -> None:
     except ir.MLIRError as error:
         diagnostic = error.error_diagnostics[0]
         place = next(iter(origins(diagnostic.location)), Origin())
-        message = diagnostic.message.splitlines()[0]
+        message = " ".join(diagnostic.message.split())
         raise LocatedError(f"Torch-MLIR could not lower it: {message}", place) from error
 
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from mlirpipe.errors import InputError
 from mlirpipe.records.decisions import Choices, Decision
 from mlirpipe.records.folder import NOWHERE, cache_folder
-from mlirpipe.runtime.forks import fork_safe_lock
+from mlirpipe.runtime import forks
 
 DatabasePath = str | os.PathLike[str] | None
 
@@ -40,9 +40,6 @@ _NUMBER_COLUMNS: dict[str, Any] = {
     "measured": int,
     "adopted": float,
 }
-
-# Closing any descriptor of a file drops all this process's locks on it, SQLite's included.
-_one_thread_at_a_time = fork_safe_lock()
 
 
 class Key(NamedTuple):
@@ -184,7 +181,8 @@ class Database:
             raise InputError(f"there is no cache folder for the tuning database: {_ELSEWHERE}")
         address = f"{self.path.absolute().as_uri()}?mode={mode}"
         try:
-            with _one_thread_at_a_time:
+            # Closing any descriptor of a file drops the process's locks on it, SQLite's included.
+            with forks.databases:
                 if mode == "rwc":
                     self.path.parent.mkdir(parents=True, exist_ok=True)
                 if mode != "rwc" or self.path.exists():

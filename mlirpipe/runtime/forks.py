@@ -26,7 +26,8 @@ _held_for_fork = threading.local()
 def fork_safe_lock() -> "threading.RLock":
     """A lock for a module's globals, which a fork waits for, so a child never finds it held.
 
-    A fork takes the latest lock first, so make a lock after those that are taken inside it.
+    A fork takes the latest lock first, so make a lock after those that are taken inside it,
+    among them the locks of `logging` and `concurrent.futures.thread`.
     """
     lock = threading.RLock()
     os.register_at_fork(
@@ -102,4 +103,6 @@ os.register_at_fork(
 )
 native_state = fork_safe_lock()
 """Guards what the runtime links into this process."""
+databases = fork_safe_lock()
+"""Held while a tuning database is open. It is made here to come before the compiler's lock."""
 avoid_dead_pool()

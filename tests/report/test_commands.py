@@ -1,5 +1,6 @@
 """The `mlirpipe` command, called in this process."""
 
+import inspect
 import json
 import math
 import shlex
@@ -12,6 +13,7 @@ import pytest
 import torch
 
 import mlirpipe
+from mlirpipe.api.compiled import Compiled
 from mlirpipe.cli.main import main
 from mlirpipe.cpu.target import CpuTarget
 from mlirpipe.report.agreement import relative_error
@@ -211,3 +213,125 @@ def test_a_failure_is_one_line_that_names_its_cause(line, cause, command):
 def test_no_difference_hides_in_the_relative_error(actual, expected, error):
     tensors = (torch.tensor(values, dtype=torch.float64) for values in (actual, expected))
     assert relative_error(*tensors) == pytest.approx(error)
+
+
+def test_run_opens_the_export_of_a_transformers_model():
+    from transformers import BertConfig, BertModel
+
+    sizes = {"hidden_size": 8, "num_attention_heads": 2, "intermediate_size": 8, "vocab_size": 11}
+    model = BertModel(BertConfig(num_hidden_layers=0, use_cache=False, **sizes)).eval()
+    torch.export.save(torch.export.export(model, (torch.tensor([[1, 5, 2]]),)), "bert.pt2")
+    # In a process of its own, where nothing has registered the class of its output.
+    line = [sys.executable, "-m", "mlirpipe.cli.main", "run", "bert.pt2", "--json"]
+    assert json.loads(subprocess.check_output(line))["matches"]
+
+
+def test_a_package_may_call_its_programs_anything(command):
+    from torch.export.pt2_archive._package import package_pt2
+
+    x = torch.randn(3)
+    programs = {
+        "encoder": torch.export.export(torch.nn.Tanh(), (x,)),
+        "decoder": torch.export.export(torch.nn.Linear(3, 2), (x,)),
+    }
+    package_pt2("one.pt2", exported_programs={"encoder": programs["encoder"]})
+    package_pt2("two.pt2", exported_programs=programs)
+    assert command("run one.pt2 --json")["matches"]
+    assert "linalg.matmul" in command("import two.pt2:decoder")
+    command("run two.pt2", status=1)
+    assert "encoder" in command.errors and "two.pt2:NAME" in command.errors
+
+
+def test_a_cause_of_several_lines_is_shown_whole(command):
+    Path("wordy.py").write_text('def build():\n    raise ValueError("it has\\n  two lines")\n')
+    command("run wordy.py:build", status=1)
+    assert "ValueError: it has two lines\n" in command.errors
+
+
+PLUGIN = """
+import mlirpipe
+from mlirpipe.mlir.context import walk
+
+@mlirpipe.register_pass
+def look(module):
+    marks = ["mlirpipe.exact" in function.attributes for function in walk(module, "func.func")]
+    print("looked, and exact is", any(marks))
+
+@mlirpipe.register_pass
+def swap(module):
+    for op in walk(module, "arith.subf"):
+        op.operands[0], op.operands[1] = op.operands[1], op.operands[0]
+"""
+
+
+def with_pass(name):
+    Path("my_passes.py").write_text(PLUGIN)
+    sys.modules.pop("my_passes", None)
+    return f"--load-pass-plugin my_passes.py --pass-pipeline builtin.module({name},mlirpipe-to-cpu)"
+
+
+@pytest.mark.parametrize("line", ["run", "profile", "compile -o model.mlp", "tune --trials 0"])
+def test_a_plugins_pass_runs_in_each_command(line, command):
+    command(f"{line} réseau.py:good {with_pass('look')}")
+    assert "looked, and exact is False" in command.errors
+
+
+awaits_exact = pytest.mark.xfail(
+    "exact" not in inspect.signature(mlirpipe.tune).parameters, reason="tune takes no exact yet"
+)
+awaits_linalg = pytest.mark.xfail(
+    not hasattr(Compiled, "example_inputs"), reason="compile takes no linalg yet"
+)
+
+
+@pytest.mark.parametrize("line", ["run", pytest.param("tune --trials 0", marks=awaits_exact)])
+def test_exact_reaches_the_passes(line, command):
+    command(f"{line} réseau.py:good --exact {with_pass('look')}")
+    assert "looked, and exact is True" in command.errors
+    assert "mlirpipe.exact" in command("import réseau.py:good --exact")
+
+
+def test_a_cpu_level_is_a_target(command):
+    command("compile réseau.py:good --target x86-64-v2 -o old.mlp")
+    (plan,) = mlirpipe.load("old.mlp")._saved.programs[0].plans
+    assert "sse4.2" in plan.features and "avx" not in plan.features
+    assert command("run réseau.py:good --target x86-64-v2 --json")["matches"]
+
+
+LINALG = """
+func.func @f(%a: tensor<5x7xf32>, %b: tensor<7x3xf32> {mlirpipe.constant, mlirpipe.name = "b"},
+             %c: tensor<5x3xf32>) -> (tensor<5x3xf32>, tensor<5x3xf32>) {
+  %0 = linalg.matmul ins(%a, %b : tensor<5x7xf32>, tensor<7x3xf32>)
+                     outs(%c : tensor<5x3xf32>) -> tensor<5x3xf32>
+  %1 = linalg.map ins(%0, %c : tensor<5x3xf32>, tensor<5x3xf32>) outs(%c : tensor<5x3xf32>)
+    (%x: f32, %y: f32, %out: f32) {
+      %difference = arith.subf %x, %y : f32
+      linalg.yield %difference : f32
+    }
+  return %0, %1 : tensor<5x3xf32>, tensor<5x3xf32>
+}"""
+LOOP = """
+func.func @f(%a: tensor<5xf32>) -> tensor<5xf32> {
+  %r = affine.for %i = 0 to 3 iter_args(%x = %a) -> tensor<5xf32> {
+    %y = arith.addf %x, %a : tensor<5xf32>
+    affine.yield %y : tensor<5xf32>
+  }
+  return %r : tensor<5xf32>
+}"""
+
+
+@awaits_linalg
+def test_a_file_of_linalg_is_a_model(command):
+    Path("model.mlir").write_text(LINALG, encoding="utf-8-sig", newline="\r\n")
+    assert "Matches an evaluation of the linalg" in command("run model.mlir --check")
+    assert "DIFFERS" in command(f"run model.mlir {with_pass('swap')}", status=1)
+    assert command("profile model.mlir --json")
+    command("compile model.mlir -o model.mlp")
+    a, b, c = torch.randn(5, 7), torch.randn(7, 3), torch.randn(5, 3)
+    torch.testing.assert_close(mlirpipe.load("model.mlp")(a, b, c), (a @ b + c, a @ b))
+
+
+@awaits_linalg
+def test_run_says_when_it_cannot_evaluate_the_linalg(command):
+    Path("loop.mlir").write_text(LOOP)
+    assert "NOT checked" in command("run loop.mlir")

@@ -125,7 +125,7 @@ def test_a_lock_that_another_thread_holds_is_free_in_the_child(held, saved, tmp_
     lock = {
         "linker": forks.native_state,
         "llvm": cpu_team.llvm.ffi.lib._lock,
-        "database": database._one_thread_at_a_time,
+        "database": forks.databases,
     }[held]
     taken, forked = threading.Event(), threading.Event()
 

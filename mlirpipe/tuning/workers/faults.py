@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from mlirpipe.import_.failures import cause_of
+
 FAILED = "failed"
 WRONG = "wrong"
 TOO_FAST = "too fast"
@@ -21,7 +23,6 @@ class Fault:
 
     @classmethod
     def of(cls, error: Exception) -> "Fault":
-        cause = str(getattr(error, "message", error)).strip().partition("\n")[0]
         is_memory = any(isinstance(each, MemoryError) for each in (error, error.__cause__))
         kind = OUT_OF_MEMORY if is_memory else FAILED
-        return cls(kind, f"{type(error).__name__}: {cause}".removesuffix(": "))
+        return cls(kind, f"{type(error).__name__}: {cause_of(error)}".removesuffix(": "))
