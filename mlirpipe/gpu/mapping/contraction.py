@@ -16,7 +16,16 @@ from mlirpipe.gpu.mapping.tiles import Operand, Tile, pipeline
 from mlirpipe.index_ir import dtypes, scalar
 from mlirpipe.index_ir import index as ix
 from mlirpipe.index_ir.contraction import Contraction, Factor, has_window
-from mlirpipe.index_ir.expr import Apply, Expr, Reduce, find, guarded, outer_reductions, reduce
+from mlirpipe.index_ir.expr import (
+    Apply,
+    Expr,
+    Reduce,
+    find,
+    guarded,
+    outer_nodes,
+    outer_reductions,
+    reduce,
+)
 from mlirpipe.index_ir.index import Axis, Index, extent
 from mlirpipe.index_ir.scalar import zero
 from mlirpipe.index_ir.tensor import Tensor
@@ -27,7 +36,7 @@ _PRODUCT_SUMS = Blocking(longest=1024, block=256, fan_in=128)
 """Each level doubles the accumulators. PyTorch's CPU matmul adds up about 256 terms at a time, and
 one running total of 1,024 has 3.6 times its error."""
 _COARSE_PRODUCT_SUMS = Blocking(longest=1 << 16, block=1 << 13, fan_in=1 << 10)
-"""For a result that is rounded to 16 bits, which hides the f32 sum's error for far longer."""
+"""For tf32, or a sum that is rounded to 16 bits: either hides the sum's own error for longer."""
 
 
 def matrix_product(axes: tuple[Axis, ...], reduction: Reduce) -> Contraction | None:
@@ -162,7 +171,8 @@ class Tiling:
         """For a loop that adds `terms` products of `dtype` in each step. Integers are exact."""
         if dtype not in dtypes.FLOATS:
             return None
-        is_coarse = self.tensor_cores and task.output.dtype in HALVES
+        is_rounded = any(n.dtype in HALVES and find(n, Reduce) for n in outer_nodes([task.body]))
+        is_coarse = self.tensor_cores and (is_rounded or dtype == "f32")
         return (_COARSE_PRODUCT_SUMS if is_coarse else _PRODUCT_SUMS).for_steps_of(terms)
 
     def product(self, thread: Thread, dtype: str, columns: int) -> Product:

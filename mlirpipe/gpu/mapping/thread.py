@@ -27,6 +27,8 @@ from mlirpipe.runtime.gpu.specs import WARP_SIZE
 Values = list[ir.Value]
 _UNROLLED_STEPS = 9
 """A serial reduction this short, such as a 3x3 window, gets no loop."""
+_LONGEST_WINDOW = 64
+"""A serial sum this short, such as a 7x7 window, keeps one running total."""
 SHARED_ALIGNMENT = 128
 """One row of banks, so that a tile's swizzle starts at bank 0."""
 _serials = itertools.count()
@@ -47,7 +49,7 @@ class Blocking(NamedTuple):
         return Blocking(max(self.longest // terms, 1), max(self.block // terms, 1), self.fan_in)
 
 
-SCALAR_SUMS = Blocking(longest=64, block=16, fan_in=16)
+SCALAR_SUMS = Blocking(longest=32, block=16, fan_in=16)
 """A level costs one register, so these are as finely blocked as PyTorch's `sum`."""
 
 
@@ -166,7 +168,7 @@ class Thread(IntegerEmitter):
         loops: dict[tuple[tuple[Axis, ...], bool], list[Reduce]] = defaultdict(list)
         for node in self._plan_loads(exprs):
             if isinstance(node, Reduce):
-                is_long_sum = is_float_sum(node) and extent(node.over) > SCALAR_SUMS.longest
+                is_long_sum = is_float_sum(node) and extent(node.over) > _LONGEST_WINDOW
                 loops[node.over, is_long_sum].append(node)
         for (over, is_long_sum), reductions in loops.items():
             self._reduce_serially(over, reductions, is_long_sum)

@@ -12,6 +12,8 @@
 // CHECK: nvgpu.mma.sync
 // CHECK-LABEL: func.func @main
 // CHECK: call @matmul_0
+// CHECK-LABEL: gpu.func @convolution_0_launch0
+// CHECK: nvgpu.mma.sync
 
 // PTX: .target sm_90
 // PTX: .extern .shared
@@ -21,6 +23,7 @@
 
 // CUBLAS: call @matmul_0_cublas
 // CUBLAS-NOT: gpu.launch
+// CUBLAS: return
 
 // ERROR: error: pass 'mlirpipe-to-gpu': unknown GPU architecture 'sm_1'
 func.func @main(%x: tensor<100x64xf32>, %w: tensor<64x72xf32>) -> tensor<100x72xf32> {
@@ -28,4 +31,11 @@ func.func @main(%x: tensor<100x64xf32>, %w: tensor<64x72xf32>) -> tensor<100x72x
   %0 = linalg.matmul ins(%x, %w : tensor<100x64xf32>, tensor<64x72xf32>)
     outs(%zero : tensor<100x72xf32>) -> tensor<100x72xf32>
   return %0 : tensor<100x72xf32>
+}
+
+func.func @convolve(%x: tensor<1x6x6x8xf32>, %w: tensor<3x3x8x16xf32>) -> tensor<1x4x4x16xf32> {
+  %zero = arith.constant dense<0.0> : tensor<1x4x4x16xf32>
+  %0 = linalg.conv_2d_nhwc_hwcf ins(%x, %w : tensor<1x6x6x8xf32>, tensor<3x3x8x16xf32>)
+    outs(%zero : tensor<1x4x4x16xf32>) -> tensor<1x4x4x16xf32>
+  return %0 : tensor<1x4x4x16xf32>
 }
