@@ -297,12 +297,12 @@ def test_a_bad_call_says_what_was_expected(args, message):
         (lambda x: mlirpipe.compile(mlp()), "example inputs"),
         (lambda x: mlirpipe.compile(mlp(), {"input": x}), "tuple"),
         (lambda x: mlirpipe.compile(mlp(), x.numpy()), "torch.from_numpy"),
-        (lambda x: mlirpipe.compile(lambda x: x.numpy(), (x,)), "^the model needs a tensor"),
+        (lambda x: mlirpipe.compile(lambda x: x.numpy(), (x,)), "torch.compile.* can run. .*numpy"),
         (lambda x: mlirpipe.compile(mlp(), (x,), target="tpu"), "tpu"),
         (lambda x: mlirpipe.compile(mlp(), (x,), pipeline="cse"), "Pipeline"),
         (
             lambda x: mlirpipe.compile(lambda x: x if x.sum() > 0 else -x, (x,)),
-            "^the model needs a tensor.s values.*torch.compile.*test_compile",
+            "test_compile.*torch.compile.* can run. GuardOn",
         ),
     ],
 )

@@ -365,8 +365,8 @@ def _reported(failure: str) -> Iterator[None]:
         kind, cause, advice = type(error).__name__, cause_of(error), ""
         if "DataDependent" in kind or _NEEDS_DATA.search(cause):
             advice = (
-                "the model needs a tensor's values in Python, which mlirpipe.compile cannot trace "
-                'but torch.compile(model, backend="mlirpipe") can run. '
+                "it branches on data or reads a tensor's values in Python, which mlirpipe.compile "
+                'cannot trace but torch.compile(model, backend="mlirpipe") can run. '
             )
         file, line = user_line("".join(traceback.format_tb(error.__traceback__)))
-        raise CompileError(f"{advice}{failure} at {file}:{line}: {kind}: {cause}") from error
+        raise CompileError(f"{failure} at {file}:{line}: {advice}{kind}: {cause}") from error
