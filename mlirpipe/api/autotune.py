@@ -3,24 +3,20 @@
 import dataclasses
 import time
 from collections.abc import Sequence
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 import torch
-from torch_mlir import ir
 
 from mlirpipe.compiler import targets
+from mlirpipe.compiler.linalg import Linalg, LinalgSource, is_linalg
 from mlirpipe.compiler.program_builder import ProgramCompiler
 from mlirpipe.compiler.variants import ModelCompiler, Options, compiling
 from mlirpipe.compiler.weights import WeightStore
-from mlirpipe.errors import InputError
 from mlirpipe.import_.capture import Model, capture, example_arguments
 from mlirpipe.import_.graph import Graph
 from mlirpipe.import_.subgraph import Subgraph
 from mlirpipe.index_ir import functions
-from mlirpipe.mlir.context import new_context
-from mlirpipe.mlir.parsing import parse_module
 from mlirpipe.pipeline.pipeline import Pipeline
 from mlirpipe.records.database import Database, DatabasePath
 from mlirpipe.runtime.plan import Plan
@@ -28,11 +24,11 @@ from mlirpipe.runtime.program import Program
 from mlirpipe.runtime.runner import Runner
 from mlirpipe.schedule.target import Target
 from mlirpipe.tuning import display, session
-from mlirpipe.tuning.measuring.subject import Part, Subject
+from mlirpipe.tuning.measuring.subject import Part, TunableModel
 from mlirpipe.tuning.report import Report
 from mlirpipe.tuning.session import Settings
 
-Tunable: TypeAlias = Model | ir.Module | str | Path
+Tunable: TypeAlias = Model | Linalg
 
 
 def tune(
@@ -49,17 +45,18 @@ def tune(
     executor: Any = None,
     pipeline: Pipeline | None = None,
     progress: bool = False,
+    exact: bool = False,
 ) -> Report:
     """Search for faster schedules, and store those that win in `database` for `compile` to use.
 
-    `model`, `args`, `kwargs`, `target`, `database` and `pipeline` are as for `compile`; `model` may
-    also be a module of linalg, or the path of one. Tuning stops after `budget` seconds or `trials`
+    `model`, `args`, `kwargs`, `target`, `database`, `pipeline` and `exact` are as for `compile`.
+    Tuning stops after `budget` seconds or `trials`
     candidates, whichever comes first. `search` is "guided" or "random". `executor` is a Dask client
     or a `concurrent.futures.Executor` to build and time on. `progress` shows a table on stderr.
     """
     started = time.monotonic()
     settings = Settings(budget, trials, search, seed, executor)
-    options = Options(target, database=database, pipeline=pipeline)
+    options = Options(target, database=database, pipeline=pipeline, exact=exact)
     opened = Database(database).create()
     subject, resolved = subject_of(model, args, kwargs, options)
     with display.watching(progress) as watcher:
@@ -83,8 +80,8 @@ def tune_graph(
 
 def subject_of(
     model: Tunable, args: Any, kwargs: dict[str, Any] | None, options: Options
-) -> tuple[Subject, Target]:
-    if isinstance(model, ir.Module | str | Path):
+) -> tuple[TunableModel, Target]:
+    if is_linalg(model):
         return _of_linalg(model, options)
     examples = example_arguments(model, args, kwargs)
     compiler = ModelCompiler(options, examples.tensors)
@@ -92,34 +89,24 @@ def subject_of(
         return _of_graph(compiler, capture(model, examples), examples.tensors)
 
 
-def _of_linalg(source: ir.Module | str | Path, options: Options) -> tuple[Subject, Target]:
-    target = _runnable(targets.resolve("cpu" if options.target == "auto" else options.target))
-    if isinstance(source, ir.Module):
-        # A copy, as the pipeline changes its module.
-        name, text = "<module>", source.operation.get_asm(enable_debug_info=True)
-    else:
-        name, text = str(source), _read(Path(source))
-    module = parse_module(text, name, new_context())
+def _of_linalg(source: Linalg, options: Options) -> tuple[TunableModel, Target]:
+    compiler = ModelCompiler(options, ())
+    target, module = _runnable(compiler.target), compiler.marked(LinalgSource.of(source).parse())
     if not functions.functions(module):
-        return Subject([]), target
-    return Subject([Part(module, None, target, options.pipeline, WeightStore())]), target
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise InputError(f"cannot read '{path}': {getattr(error, 'strerror', error)}") from None
+        return TunableModel([]), target
+    return TunableModel([Part(module, None, target, options.pipeline, WeightStore())]), target
 
 
 def _of_graph(
     compiler: ModelCompiler, graph: Graph, inputs: Sequence[Any]
-) -> tuple[Subject, Target]:
+) -> tuple[TunableModel, Target]:
     target, options, store = _runnable(compiler.target), compiler.options, WeightStore()
     parts: dict[int, Part] = {}
 
     def compile_subgraph(subgraph: Subgraph) -> Plan:
-        part = Part(subgraph.module, subgraph.weights, target, options.pipeline, store)
+        part = Part(
+            compiler.marked(subgraph.module), subgraph.weights, target, options.pipeline, store
+        )
         parts[id(part.plan)] = part
         return part.plan
 
@@ -127,7 +114,7 @@ def _of_graph(
     used = [parts[id(plan)] for plan in program.plans]
     if used and not target.is_estimated and compiler.device.type == target.device:
         _hand_out_inputs(program, parts, inputs, target)
-    return Subject(used), target
+    return TunableModel(used), target
 
 
 def _runnable(target: Target) -> Target:

@@ -65,7 +65,7 @@ class OutlinedModule:
             self._read(module)
 
     def _read(self, module: ir.Module) -> None:
-        main = _main_function(module)
+        main = main_function(module)
         self._graph = functions.read_function(main)
         marks = zip(self._graph.arguments, functions.argument_attributes(main), strict=True)
         self._weight_names = {a: m[attrs.NAME].value for a, m in marks if attrs.CONSTANT in m}
@@ -184,7 +184,7 @@ def _expanded(pipeline: Pipeline, but: str) -> Pipeline:
     )
 
 
-def _main_function(module: ir.Module) -> ir.Operation:
+def main_function(module: ir.Module) -> ir.Operation:
     candidates = functions.entry_points(module)
     named = [function for function in candidates if builder.name_of(function) == "main"]
     if len(named or candidates) != 1:

@@ -100,7 +100,7 @@ def read_function(function: ir.Operation, isolates: bool = True) -> Graph:
     with blaming(function):
         if len(function.regions[0].blocks) != 1:
             raise UnreadableError("it has more than one block")
-        arguments = [Tensor(*_described(value)) for value in body(function).arguments]
+        arguments = [Tensor(*_described(value.type)) for value in body(function).arguments]
     described = zip(body(function).arguments, arguments, argument_attributes(function), strict=True)
     for value, argument, marks in described:
         argument.is_constant, argument.is_exact = attrs.CONSTANT in marks, attrs.EXACT in marks
@@ -122,11 +122,20 @@ def read_function(function: ir.Operation, isolates: bool = True) -> Graph:
     return graph
 
 
-def _described(value: ir.Value) -> tuple[list[int], str]:
-    """The shape and element type of a value. A scalar is a tensor of rank 0."""
-    if isinstance(value.type, ir.ShapedType):
-        return attrs.static_shape(value.type), attrs.dtype_of(value.type.element_type)
-    return [], attrs.dtype_of(value.type)
+def signature(function: ir.Operation) -> tuple[list[Tensor], list[Tensor]]:
+    """The arguments and the results."""
+    kinds = function.attributes["function_type"].value
+    marked = zip(kinds.inputs, argument_attributes(function), strict=True)
+    with blaming(function):
+        arguments = [Tensor(*_described(kind), attrs.CONSTANT in marks) for kind, marks in marked]
+        return arguments, [Tensor(*_described(kind)) for kind in kinds.results]
+
+
+def _described(kind: ir.Type) -> tuple[list[int], str]:
+    """A shape and an element type. A scalar is a tensor of rank 0."""
+    if isinstance(kind, ir.ShapedType):
+        return attrs.static_shape(kind), attrs.dtype_of(kind.element_type)
+    return [], attrs.dtype_of(kind)
 
 
 def _bind(reader: Reader, value: ir.Value, tensor: Tensor) -> None:
@@ -171,7 +180,9 @@ def _read_or_isolate(
     call = Call(builder.name_of(callee), tensors, reader.origins(op))
     for value in op.results:
         _bind(
-            reader, value, call.add_result(*_described(value), attrs.CONSTANT in callee.attributes)
+            reader,
+            value,
+            call.add_result(*_described(value.type), attrs.CONSTANT in callee.attributes),
         )
 
 
@@ -190,11 +201,11 @@ def _isolate(op: ir.Operation, symbols: ir.SymbolTable) -> tuple[ir.Operation, l
     copied = [value for value in copied if len(value.owner.operands) == 0]
     operands = [value for value in outside if value not in copied]
     for value in op.results:
-        _described(value)
+        _described(value.type)
     for constant in walk(op, "arith.constant"):
         attrs.inline_resource(constant)
     with op.location:
-        types = [tensor_type(*_described(value)) for value in operands]
+        types = [tensor_type(*_described(value.type)) for value in operands]
         with ir.InsertionPoint(op.parent):
             kernel = new_kernel(op.name.replace(".", "_"), types, symbols, attrs.OPAQUE)
         with ir.InsertionPoint(body(kernel)):

@@ -11,6 +11,7 @@ from torch_mlir._mlir_libs._mlirDialectsLinalg import get_indexing_maps
 from mlirpipe.errors import InputError
 from mlirpipe.mlir.context import body, walk
 from mlirpipe.mlir.diagnostics import remark
+from mlirpipe.mlir.locations import Origin, origin_of
 from mlirpipe.passes.symbolic_sizes import (
     Size,
     Sizes,
@@ -64,6 +65,17 @@ def flops_of(op: ir.Operation) -> int | None:
     """What `mlirpipe-count-flops` wrote on `op`, if that is a number."""
     attribute = op.attributes.get(FLOPS)
     return attribute.value if isinstance(attribute, ir.IntegerAttr) else None
+
+
+def flops_by_origin(function: ir.Operation) -> dict[Origin, tuple[str, int | None]]:
+    """For each origin of ops that compute, the name of the last of them and the flops of all."""
+    totals: dict[Origin, tuple[str, Count]] = {}
+    counter, sizes = _Counter(), Sizes()
+    for op in _ops(function):
+        if (flops := counter.count(op, sizes)) != 0:
+            place = origin_of(op)
+            totals[place] = op.name, _total([totals.get(place, ("", 0))[1], flops])
+    return {k: (name, n if isinstance(n, int) else None) for k, (name, n) in totals.items()}
 
 
 def count_bytes(root: Root) -> Size:

@@ -1,0 +1,90 @@
+"""What `mlirpipe.compile` returns for a module of linalg."""
+
+from collections.abc import Sequence
+from os import PathLike
+from typing import Any
+
+import torch
+from torch_mlir import ir
+
+from mlirpipe.compiler.kernel import Kernel
+from mlirpipe.compiler.linalg import Linalg, LinalgSource, compile_linalg, spec_of
+from mlirpipe.compiler.module import main_function
+from mlirpipe.compiler.variants import ModelCompiler, Options, Variant
+from mlirpipe.errors import InputError
+from mlirpipe.index_ir import functions
+from mlirpipe.report.profile import Profile, profile_program
+from mlirpipe.runtime.program import TensorSpec
+from mlirpipe.runtime.runner import Arguments
+from mlirpipe.runtime.saved import Saved, write_saved
+from mlirpipe.runtime.summary import Summary
+from mlirpipe.tuning.measuring.values import random_operands
+
+
+class CompiledLinalg:
+    """Call it with a tensor for each argument of the function; a scalar is a tensor of rank 0.
+
+    Arguments marked `mlirpipe.constant` are packed, and again when other tensors are passed.
+    """
+
+    def __init__(self, source: Linalg, args: Sequence[Any] | None, options: Options) -> None:
+        args = (args,) if isinstance(args, torch.Tensor) else args
+        self._source, self._compiler = LinalgSource.of(source), ModelCompiler(options, args or ())
+        module = self._source.parse()
+        with module.context, ir.Location.unknown():
+            self._arguments, _ = functions.signature(main_function(module))
+        if args is None:
+            self._compiler.device = torch.device(self._compiler.target.device)
+            args = [x.to(self._compiler.device) for x in next(random_operands(self._arguments))]
+        self._specs = [spec_of(tensor, self._compiler.device) for tensor in self._arguments]
+        self._examples = tuple(args)
+        self._packed: tuple[Any, list[torch.Tensor], Variant] | None = None
+        self._first = self._variant(Arguments.of(self._examples, {}))
+
+    @property
+    def summary(self) -> Summary:
+        return self._first.program.summary
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        return self._first.kernels
+
+    def example_inputs(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The `args` that it was compiled with, or random ones, and no `kwargs`."""
+        return self._examples, {}
+
+    def __call__(self, *args: Any) -> Any:
+        arguments = Arguments.of(args, {})
+        return self._variant(arguments).runner.call(arguments)
+
+    def profile(self, *args: Any) -> Profile:
+        arguments = Arguments.of(args, {})
+        variant, name = self._variant(arguments), self._source.name
+        executor_for = None if self._compiler.options.emulate else variant.target.executor
+        return profile_program(
+            name, variant.program, arguments, variant.target.name, executor_for, variant.modules
+        )
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """The saved program reads every argument in every call, since it cannot pack them again."""
+        program = compile_linalg(self._source, self._compiler, None).program
+        write_saved(path, Saved(self._source.name, self._compiler.target.name, [program]))
+
+    def __repr__(self) -> str:
+        return f"<mlirpipe.Compiled {self._source.name}({', '.join(map(str, self._specs))})>"
+
+    def _variant(self, arguments: Arguments) -> Variant:
+        tensors = arguments.tensors
+        given, expected = (
+            ", ".join(map(str, s)) for s in (map(TensorSpec.of, tensors), self._specs)
+        )
+        if given != expected or arguments.structure != Arguments.of(tuple(tensors), {}).structure:
+            raise InputError(f"{self._source.name} takes the tensors ({expected}), not ({given})")
+        weights = [x for x, kind in zip(tensors, self._arguments, strict=True) if kind.is_constant]
+        # Holding the weights keeps their ids from reuse. An inference tensor has no version.
+        key = [(id(weight), weight.is_inference() or weight._version) for weight in weights]
+        packed = self._packed
+        if packed is None or packed[0] != key:
+            variant = compile_linalg(self._source, self._compiler, tensors)
+            packed = self._packed = key, weights, variant
+        return packed[2]

@@ -1,0 +1,112 @@
+"""Compiles a module of linalg that a user wrote, as a model is compiled."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import TypeAlias
+
+import torch
+from torch_mlir import ir
+
+from mlirpipe.compiler.module import compile_module, main_function
+from mlirpipe.compiler.variants import ModelCompiler, Variant
+from mlirpipe.errors import InputError
+from mlirpipe.index_ir import attributes as attrs
+from mlirpipe.index_ir import functions
+from mlirpipe.index_ir.tensor import Tensor
+from mlirpipe.index_ir.torch_ops import DTYPES
+from mlirpipe.mlir.context import new_context
+from mlirpipe.mlir.parsing import parse_module
+from mlirpipe.passes.flops import flops_by_origin
+from mlirpipe.runtime.program import Buffer, Program, Register, RunPlan, Signature, TensorSpec
+from mlirpipe.runtime.structure import flatten
+from mlirpipe.runtime.summary import OpRecord, Summary
+
+Linalg: TypeAlias = ir.Module | str | PathLike[str]
+
+
+def is_linalg(model: object) -> bool:
+    return isinstance(model, ir.Module | str | PathLike)
+
+
+@dataclass(frozen=True)
+class LinalgSource:
+    """A module as text or bytecode, since each pipeline that runs needs a copy to change."""
+
+    name: str
+    content: str | bytes
+
+    @classmethod
+    def of(cls, source: Linalg) -> "LinalgSource":
+        if isinstance(source, ir.Module):
+            return cls("<module>", source.operation.get_asm(enable_debug_info=True))
+        try:
+            content = Path(source).read_bytes()
+            is_bytecode = content.startswith(b"ML\xefR")
+            return cls(str(source), content if is_bytecode else content.decode("utf-8-sig"))
+        except (OSError, UnicodeError) as error:
+            cause = getattr(error, "strerror", error)
+            raise InputError(f"cannot read '{source}': {cause}") from None
+
+    def parse(self) -> ir.Module:
+        """Its constant arguments are named by their positions."""
+        module = parse_module(self.content, self.name, new_context())
+        with module.context:
+            for function in functions.entry_points(module):
+                for position, marks in enumerate(functions.argument_attributes(function)):
+                    if attrs.CONSTANT in marks:
+                        name = ir.StringAttr.get(str(position))
+                        functions.mark_argument(function, position, {attrs.NAME: name})
+        return module
+
+
+def compile_linalg(
+    source: LinalgSource, compiler: ModelCompiler, args: Sequence[torch.Tensor] | None
+) -> Variant:
+    """A program that takes every argument. With `args`, those marked constant are packed."""
+    module = compiler.marked(source.parse())
+    main = main_function(module)
+    with module.context, ir.Location.unknown():
+        if args is None and "arg_attrs" in main.attributes:
+            del main.attributes["arg_attrs"]
+        arguments, results = functions.signature(main)
+        records = [
+            OpRecord(
+                place.op or op,
+                place.scope or "",
+                place.file and f"{place.file}:{place.line}",
+                flops,
+                0,
+            )
+            for place, (op, flops) in flops_by_origin(main).items()
+        ]
+    weights = {str(i): arg for i, arg in enumerate(args or ()) if arguments[i].is_constant}
+    options, target = compiler.options, compiler.target
+    compiled = compile_module(
+        module, weights, target, pipeline=options.pipeline, database=options.database
+    )
+    compiler.warn_of_idle_schedules([compiled])
+    buffers = [Buffer(i, spec_of(t, compiler.device)) for i, t in enumerate(arguments + results)]
+    inputs, outputs = buffers[: len(arguments)], tuple(buffers[len(arguments) :])
+    live = tuple(buffer for buffer in inputs if str(buffer.register) not in weights)
+    markers = [torch.empty(0) for _ in buffers]
+    given, returned = tuple(markers[: len(arguments)]), tuple(markers[len(arguments) :])
+    program = Program(
+        inputs=tuple(buffer.spec for buffer in inputs),
+        constants={},
+        instructions=(RunPlan(compiled.plan, live, outputs),),
+        outputs=tuple(Register(buffer.register) for buffer in outputs),
+        summary=Summary(1, tuple(records)),
+        signature=Signature(
+            flatten(given, [], []),
+            (),
+            flatten(returned[0] if len(returned) == 1 else returned, [], []),
+        ),
+    )
+    return Variant(program, [compiled], target)
+
+
+def spec_of(tensor: Tensor, device: torch.device) -> TensorSpec:
+    empty = torch.empty(tensor.shape, dtype=DTYPES[tensor.dtype], device="meta")
+    return TensorSpec.of(empty)._replace(device=device)
