@@ -142,6 +142,16 @@ def test_an_in_place_op_is_seen_through_an_earlier_view():
     check(function, torch.randn(3, 4))
 
 
+def test_a_write_to_a_view_reaches_the_tensor_that_is_returned():
+    def function(x):
+        y = x.flip(0)
+        y[0].copy_(x[0] * 5)
+        y[1].relu_()
+        return y
+
+    check(function, torch.randn(3, 4))
+
+
 def test_buffers_are_state_that_all_shapes_share():
     model = Counter()
     compiled = mlirpipe.compile(model, (torch.ones(2),))

@@ -61,6 +61,12 @@ def shifted(self, x, flag):
     return out
 
 
+def copied_after_a_write(self, x, flag):
+    self.a.add_(x)
+    self.b.copy_(self.a)
+    return self.b * 2
+
+
 def swapped(self, x, flag):
     self.a, self.b = self.b, self.a
     if flag:
@@ -119,7 +125,7 @@ def stateful(forward):
 @pytest.mark.parametrize(
     "forward",
     [
-        *(written_by_some_calls, shifted, swapped, starts_as_none, grows),
+        *(written_by_some_calls, shifted, copied_after_a_write, swapped, starts_as_none, grows),
         *(data_assigned, data_written, parameter_written, tied_by_assignment),
     ],
 )
@@ -328,6 +334,8 @@ STATEMENTS = [
     "self.{0}.t()[1:].mul_(0.5)",
     "self.{0} = self.{1} * 0.5 + row",
     "self.{0} -= row",
+    "self.{0} = self.{0}.flip(0); self.{0}[0].copy_(row)",
+    "self.{0} = self.{1}",
     "self.{0}, self.{1} = self.{1}, self.{0}",
     "self.{0}.data = self.{1} - row",
     "view = self.{0}[1]; self.{0}.sub_(1); out = out + view",

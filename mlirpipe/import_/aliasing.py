@@ -59,14 +59,18 @@ def make_functional(graph: Graph) -> bool:
 
     This covers `x += y` and `relu_`, and is much quicker than PyTorch's functionalisation.
     """
-    views = Views()
+    views, results = Views(), set(graph.results)
     for node in graph.calls:
         if _has_hidden_effect(node):
             return False
         if not isinstance(node.target, OpOverload) or not node.target._schema.is_mutable:
             continue
         pure = out_of_place(node.target)
-        if pure is None or not _is_private(node, views) or not _gives_same_type(pure, node):
+        if (
+            pure is None
+            or not _is_private(node, views, results)
+            or not _gives_same_type(pure, node)
+        ):
             return False
         node.target = pure
     return True
@@ -81,10 +85,12 @@ def _has_hidden_effect(node: fx.Node) -> bool:
     return bool(argument(node, "training") or argument(node, "use_input_stats"))
 
 
-def _is_private(write: fx.Node, views: Views) -> bool:
+def _is_private(write: fx.Node, views: Views, results: set[fx.Node]) -> bool:
     """Whether the memory written is an intermediate that is read later only through `write`."""
     reader, target = write, write.args[0]
     while isinstance(target, fx.Node) and target.op == "call_function":
+        if target in results:
+            return False
         if any(other > write or other in views for other in target.users if other is not reader):
             return False
         if target not in views:

@@ -43,7 +43,11 @@ class Watcher(TorchFunctionMode):
         first, kwargs = next(iter(args), None), kwargs or {}
         if self.new_data:
             args, kwargs = pytree.tree_map(self.current, (args, kwargs))
-        result, name = function(*args, **kwargs), getattr(function, "__name__", "")
+        name = getattr(function, "__name__", "")
+        if name == "copy_" and len(args) > 1 and torch.is_tensor(args[1]):
+            # Export drops the copy, and then fails if two buffers end with one value.
+            args = args[0], args[1].clone(), *args[2:]
+        result = function(*args, **kwargs)
         self.reads_strides |= name == "stride"
         if is_view_or_copy(name, kwargs):
             tensors = pytree.tree_leaves((args[:1], result))
