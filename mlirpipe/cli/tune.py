@@ -37,9 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    keywords: dict[str, Any] = {"pipeline": options.pipeline_of(arguments)}
-    if arguments.exact:
-        keywords["exact"] = True
+    pipeline = options.pipeline_of(arguments)
     database = Database(arguments.database).create()
     try:
         with _client(arguments.scheduler) as executor, contextlib.redirect_stdout(sys.stderr):
@@ -53,7 +51,8 @@ def run(arguments: argparse.Namespace) -> int:
                 seed=arguments.seed,
                 executor=executor,
                 progress=True,
-                **keywords,
+                pipeline=pipeline,
+                exact=arguments.exact,
             )
     except KeyboardInterrupt:
         print(f"\nFinished trials are in {database.path}. Run again to go on.", file=sys.stderr)

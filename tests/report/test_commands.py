@@ -1,6 +1,6 @@
 """The `mlirpipe` command, called in this process."""
 
-import inspect
+import importlib.util
 import json
 import math
 import shlex
@@ -13,7 +13,6 @@ import pytest
 import torch
 
 import mlirpipe
-from mlirpipe.api.compiled import Compiled
 from mlirpipe.cli.main import main
 from mlirpipe.cpu.target import CpuTarget
 from mlirpipe.report.agreement import relative_error
@@ -276,15 +275,12 @@ def test_a_plugins_pass_runs_in_each_command(line, command):
     assert "looked, and exact is False" in command.errors
 
 
-awaits_exact = pytest.mark.xfail(
-    "exact" not in inspect.signature(mlirpipe.tune).parameters, reason="tune takes no exact yet"
-)
 awaits_linalg = pytest.mark.xfail(
-    not hasattr(Compiled, "example_inputs"), reason="compile takes no linalg yet"
+    not importlib.util.find_spec("mlirpipe.api.linalg"), reason="compile takes no linalg yet"
 )
 
 
-@pytest.mark.parametrize("line", ["run", pytest.param("tune --trials 0", marks=awaits_exact)])
+@pytest.mark.parametrize("line", ["run", "tune --trials 0"])
 def test_exact_reaches_the_passes(line, command):
     command(f"{line} réseau.py:good --exact {with_pass('look')}")
     assert "looked, and exact is True" in command.errors
