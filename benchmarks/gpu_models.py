@@ -16,7 +16,9 @@ from timing import ERROR_LIMIT, largest_error
 
 import mlirpipe
 from mlirpipe.index_ir import structure
+from mlirpipe.index_ir.contraction import contraction_of
 from mlirpipe.index_ir.expr import outer_reductions
+from mlirpipe.index_ir.index import extent
 from mlirpipe.runtime.gpu.executors import StepReport, Tensors, emulate_steps
 from mlirpipe.runtime.plan import Plan
 from mlirpipe.runtime.runner import Runner
@@ -57,10 +59,10 @@ def run_with_reports(compiled, args) -> tuple[object, list[StepReport]]:
 
 def contraction_flops(kernel) -> int:
     return sum(
-        2 * structure.extent([*reduction.axes, *reduction.over])
+        2 * extent([*reduction.axes, *reduction.over])
         for stage in structure.stages(kernel._use.source.graph())
         for reduction in outer_reductions([stage.body])
-        if structure.contraction_of(stage, reduction)
+        if contraction_of(stage, reduction)
     )
 
 

@@ -14,7 +14,7 @@ _HOMES = {
     "load": "mlirpipe.api.loading",
     "tune": "mlirpipe.api.autotune",
     "summaries": "mlirpipe.compiler.variants",
-    "import_model": "mlirpipe.import_.whole_module",
+    "import_model": "mlirpipe.compiler.whole_module",
     "Pipeline": "mlirpipe.api.workbench",
     "register_pass": "mlirpipe.pipeline.registry",
     "count_flops": "mlirpipe.passes.flops",

@@ -5,6 +5,7 @@ from torch.nn import functional as F
 import mlirpipe
 from mlirpipe.index_ir import functions, structure
 from mlirpipe.index_ir.attention import attention_of
+from mlirpipe.index_ir.index import extent
 
 
 def matches(model):
@@ -28,7 +29,7 @@ def test_attention_has_its_rows_keys_and_mask(is_causal):
         lambda q, k, v: F.scaled_dot_product_attention(q, k, v, is_causal=is_causal)
     ).values()
     assert (attention.scores.size, attention.output.size) == (2 * 10 * 12, 2 * 10 * 6)
-    assert structure.extent([row[attention.output] for row in attention.rows]) == 2 * 10
+    assert extent([row[attention.output] for row in attention.rows]) == 2 * 10
     assert [key[attention.scores].extent for key in attention.keys] == [12]
     assert (attention.mask is not None) == is_causal
 

@@ -10,8 +10,8 @@ from torch_mlir import ir
 from torch_mlir.execution_engine import ExecutionEngine
 
 import mlirpipe
+from mlirpipe.compiler.whole_module import lower_whole
 from mlirpipe.import_.capture import capture
-from mlirpipe.import_.whole_module import lower_whole
 from mlirpipe.index_ir import functions
 from mlirpipe.mlir.context import new_context, walk
 from mlirpipe.runtime.runner import Arguments

@@ -3,13 +3,15 @@
 import dataclasses
 import time
 from collections.abc import Sequence
+from os import PathLike
 from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 import torch
+from torch_mlir import ir
 
 from mlirpipe.compiler import targets
-from mlirpipe.compiler.linalg import Linalg, LinalgSource, is_linalg
+from mlirpipe.compiler.linalg import Linalg, LinalgSource
 from mlirpipe.compiler.program_builder import ProgramCompiler
 from mlirpipe.compiler.variants import ModelCompiler, Options, compiling
 from mlirpipe.compiler.weights import WeightStore
@@ -81,7 +83,7 @@ def tune_graph(
 def subject_of(
     model: Tunable, args: Any, kwargs: dict[str, Any] | None, options: Options
 ) -> tuple[TunableModel, Target]:
-    if is_linalg(model):
+    if isinstance(model, ir.Module | str | PathLike):
         return _of_linalg(model, options)
     examples = example_arguments(model, args, kwargs)
     compiler = ModelCompiler(options, examples.tensors)

@@ -8,8 +8,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.export import ExportedProgram
+from torch_mlir import ir
 
+from mlirpipe.api.linalg import CompiledLinalg
 from mlirpipe.compiler.kernel import Kernel
+from mlirpipe.compiler.linalg import Linalg
 from mlirpipe.compiler.variants import ModelCompiler, Options, Variant, VariantCache, compiling
 from mlirpipe.errors import CompileError, InputError
 from mlirpipe.import_.capture import Model, capture, example_arguments, root_module, with_tensors
@@ -26,7 +29,7 @@ from mlirpipe.runtime.summary import Summary
 
 
 def compile(
-    model: Model,
+    model: Model | Linalg,
     args: Any = None,
     kwargs: dict[str, Any] | None = None,
     *,
@@ -36,17 +39,22 @@ def compile(
     pipeline: Pipeline | None = None,
     fallback: bool = True,
     exact: bool = False,
-) -> "Compiled":
+) -> "Compiled | CompiledLinalg":
     """Compile `model` for inference, with a snapshot of its weights.
 
-    `model` is an `nn.Module`, a function or an `ExportedProgram`; `args` and `kwargs` are example
-    inputs. `target` is "cpu", "cuda" or an architecture such as "sm_80", whose kernels run on the
+    `model` is an `nn.Module`, a function, an `ExportedProgram`, or a module of linalg or its path;
+    `args` and `kwargs` are example inputs. `target` is "cpu", a level such as "x86-64-v3", "cuda"
+    or an architecture such as "sm_80", whose kernels run on the
     CPU with checks on if `emulate` is set. `database` is the path of a tuning database, and
     `pipeline` replaces the target's own. With `fallback=False`, an op that PyTorch would have to
     run is an error. `exact=True` turns off the rewrites that change more than the order of
     rounding, such as Winograd.
     """
     options = Options(target, emulate, database, pipeline, fallback, exact)
+    if isinstance(model, ir.Module | str | PathLike):
+        if kwargs:
+            raise InputError("a module of linalg takes no keyword arguments")
+        return CompiledLinalg(model, args, options)
     return Compiled(model, example_arguments(model, args, kwargs), options)
 
 

@@ -8,8 +8,8 @@ from torch_mlir import ir
 from mlirpipe.cli.models import load_model
 from mlirpipe.cli.options import add_model_options
 from mlirpipe.cli.terminal import print_json, progress
+from mlirpipe.compiler.whole_module import import_model
 from mlirpipe.errors import InputError
-from mlirpipe.import_.whole_module import import_model
 from mlirpipe.index_ir import functions
 from mlirpipe.passes.flops import count_flops
 from mlirpipe.runtime.files import replacing

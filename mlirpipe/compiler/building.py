@@ -22,7 +22,7 @@ from mlirpipe.mlir.isolation import in_child
 from mlirpipe.passes.merge_kernels import structure_text
 from mlirpipe.pipeline.pipeline import Pipeline
 from mlirpipe.pipeline.registry import info_of
-from mlirpipe.pipeline.stages import Nested, Stage
+from mlirpipe.pipeline.stages import Nested, Stage, name_of
 from mlirpipe.pipeline.upstream import Upstream
 from mlirpipe.records.decisions import Choices, Decision
 from mlirpipe.runtime.plan import KernelCode, Launch, LibraryCall
@@ -139,6 +139,15 @@ class KernelBuilder:
     lowering: Pipeline
     is_default: bool = True
     """Whether the whole pipeline is the target's own."""
+
+    @property
+    def users_schedules(self) -> list[str]:
+        """Their names, as in `BuiltKernel.changed_by`."""
+        return [
+            stage.label if isinstance(stage, ApplySchedule) else name_of(stage)
+            for stage in filter(is_schedule, self.scheduling)
+            if isinstance(stage, ApplySchedule) or not info_of(stage).is_builtin
+        ]
 
     def decide(
         self, source: KernelSource, choices: Choices, chooser: Chooser | None = None

@@ -56,6 +56,10 @@ class Kernel:
         scripts = self._built.scripts
         return scripts[0] if len(scripts) == 1 else _in_sequence(scripts)
 
+    @property
+    def changed_by(self) -> tuple[str, ...]:
+        return self._built.changed_by
+
     def ir(self, stage: str = "linalg") -> str:
         stages = _STAGES + (() if self._builder.target.name == "cpu" else _GPU_STAGES)
         if stage not in stages:

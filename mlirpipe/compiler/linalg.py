@@ -26,10 +26,6 @@ from mlirpipe.runtime.summary import OpRecord, Summary
 Linalg: TypeAlias = ir.Module | str | PathLike[str]
 
 
-def is_linalg(model: object) -> bool:
-    return isinstance(model, ir.Module | str | PathLike)
-
-
 @dataclass(frozen=True)
 class LinalgSource:
     """A module as text or bytecode, since each pipeline that runs needs a copy to change."""

@@ -7,9 +7,9 @@ import torch
 from mlirpipe.compiler.building import BuiltKernel, KernelSource
 from mlirpipe.compiler.weights import Recipe, WeightStore, derived
 from mlirpipe.index_ir.evaluate import literal_value
-from mlirpipe.index_ir.index import ceil_div
 from mlirpipe.index_ir.tensor import Call, CallResult, Graph, Literal, Tensor, storage_of
 from mlirpipe.runtime.plan import ALIGNMENT, Slot, Step
+from mlirpipe.runtime.rounding import ceil_div
 
 _NOTHING = Slot("arena", 0, 0)
 

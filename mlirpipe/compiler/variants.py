@@ -1,6 +1,7 @@
 """What `compile` and the `torch.compile` backend share: options, and a program for each shape."""
 
 import threading
+import warnings
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,7 +14,7 @@ from torch_mlir import ir
 
 from mlirpipe.compiler import targets
 from mlirpipe.compiler.kernel import Kernel
-from mlirpipe.compiler.module import CompiledModule, compile_module
+from mlirpipe.compiler.module import CompiledModule, compile_module, split
 from mlirpipe.compiler.program_builder import ProgramCompiler
 from mlirpipe.compiler.weights import WeightStore
 from mlirpipe.errors import InputError
@@ -28,6 +29,7 @@ from mlirpipe.runtime.plan import Plan
 from mlirpipe.runtime.program import Program
 from mlirpipe.runtime.runner import Runner
 from mlirpipe.runtime.summary import Summary
+from mlirpipe.schedule.interpreter import idle_schedule_message
 from mlirpipe.schedule.target import Target
 
 CACHED_VARIANTS = 32
@@ -107,6 +109,16 @@ class ModelCompiler:
                 function.attributes[attrs.EXACT] = ir.UnitAttr.get(module.context)
         return module
 
+    def warn_of_idle_schedules(self, modules: Sequence[CompiledModule]) -> None:
+        """Or the author of a schedule that matches nothing would time the default unawares."""
+        if self.options.pipeline is None or not modules:
+            return
+        kernels = [kernel for module in modules for kernel in module.kernels]
+        for name in split(self.options.pipeline, self.target)[1].users_schedules:
+            if not any(name in kernel.changed_by for kernel in kernels):
+                message = idle_schedule_message(name, "".join(kernel.ir() for kernel in kernels))
+                warnings.warn(f"mlirpipe: {message}", stacklevel=2)
+
     def compile(self, graph: Graph) -> Variant:
         modules = {}
         for item in filter(None, map(weight, graph.writes)):
@@ -134,6 +146,7 @@ class ModelCompiler:
         program = compiler.compile(graph)
         _summaries.append(program.summary)
         used = [modules[id(plan)] for plan in program.plans]
+        self.warn_of_idle_schedules(used)
         return Variant(program, used, self.target, graph.moves)
 
 

@@ -12,9 +12,9 @@ from mlirpipe.index_ir.axes import merge_reduction_axes
 from mlirpipe.index_ir.contraction import Factor, contractions_along_last_axis
 from mlirpipe.index_ir.dtypes import BYTES
 from mlirpipe.index_ir.expr import outer_reductions
-from mlirpipe.index_ir.index import Axis, ceil_div
-from mlirpipe.index_ir.structure import extent
+from mlirpipe.index_ir.index import Axis, extent
 from mlirpipe.index_ir.tensor import Computed
+from mlirpipe.runtime.rounding import ceil_div
 from mlirpipe.schedule import operands
 from mlirpipe.schedule.schedule import Handle, Schedule
 

@@ -4,10 +4,12 @@ from mlirpipe.cpu import matmul, tiles
 from mlirpipe.cpu.machine import Machine
 from mlirpipe.cpu.matmul import Matmul
 from mlirpipe.cpu.tiles import Extents, RegisterTile
-from mlirpipe.index_ir import structure
+from mlirpipe.index_ir.contraction import contraction_of
 from mlirpipe.index_ir.expr import outer_reductions
-from mlirpipe.index_ir.index import Axis, ceil_div
+from mlirpipe.index_ir.index import Axis, extent
+from mlirpipe.index_ir.rows import shared_rows
 from mlirpipe.index_ir.tensor import Computed
+from mlirpipe.runtime.rounding import ceil_div
 from mlirpipe.schedule.schedule import Handle, Schedule
 
 _ROWS_AT_A_TIME, _MANY_ROWS = 4, 64
@@ -19,7 +21,7 @@ _TILE_ROWS = 6
 
 def by_rows(s: Schedule, machine: Machine) -> None:
     tensors = s.stages
-    result, shared = tensors[-1], structure.shared_rows(tensors)
+    result, shared = tensors[-1], shared_rows(tensors)
     block = _choose_block(s, machine, [row[result] for row in shared])
     extents = {axis: block[row[result]] for row in shared for axis in row.values()}
     planned = [tile for tensor in tensors for tile in _tiles(s, tensor, machine, extents)]
@@ -59,7 +61,7 @@ def _choose_block(s: Schedule, machine: Machine, rows: list[Axis]) -> dict[Axis,
     result = s.stages[-1]
     if not rows:
         return {}
-    if contraction := structure.contraction_of(result):
+    if contraction := contraction_of(result):
         queries = max(contraction.rows, key=lambda axis: axis.extent, default=rows[-1])
         block = dict.fromkeys((axis for axis in rows if axis is not queries), 1)
         return block | {queries: _queries_at_a_time(s, queries.extent if contraction.rows else 1)}
@@ -67,7 +69,7 @@ def _choose_block(s: Schedule, machine: Machine, rows: list[Axis]) -> dict[Axis,
     if inner is result.axes[-1]:
         size = tiles.lanes_for(result, machine) * s.knob("vectors_at_a_time", [1, 2, 4], 2)
     else:
-        count = structure.extent(rows)
+        count = extent(rows)
         row_bytes = max(tensor.nbytes for tensor in s.stages) // count
         has_room = _ROWS_AT_A_TIME * row_bytes <= machine.l1_bytes // 2 and count >= _MANY_ROWS
         size = s.knob("rows_at_a_time", [1, 2, 4, 8], _ROWS_AT_A_TIME if has_room else 1)

@@ -10,12 +10,12 @@ from torch_mlir.dialects import arith, func, memref, scf
 
 from mlirpipe.errors import CompileError
 from mlirpipe.index_ir import scalar
-from mlirpipe.index_ir.index import ceil_div
 from mlirpipe.mlir import builder
 from mlirpipe.mlir.builder import binary, index_constant
 from mlirpipe.mlir.context import body, walk
 from mlirpipe.passes.bufferize import nbytes
 from mlirpipe.runtime.plan import CLAIMS_PER_THREAD
+from mlirpipe.runtime.rounding import ceil_div
 from mlirpipe.schedule.transform_ops import transform_op
 
 BARRIER = "GOMP_barrier"

@@ -8,8 +8,9 @@ from mlirpipe.index_ir import structure
 from mlirpipe.index_ir.axes import merge_reduction_axes, rough_stride
 from mlirpipe.index_ir.dtypes import BYTES, FLOATS
 from mlirpipe.index_ir.expr import Load, find, nodes, outer_reductions
-from mlirpipe.index_ir.index import Axis, Clamp, ceil_div
+from mlirpipe.index_ir.index import Axis, Clamp
 from mlirpipe.index_ir.tensor import Computed, Tensor
+from mlirpipe.runtime.rounding import ceil_div
 from mlirpipe.schedule.schedule import Handle, Option, Schedule
 
 BUSY_ACCUMULATORS = 8

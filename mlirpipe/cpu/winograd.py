@@ -15,6 +15,7 @@ from mlirpipe.index_ir.index import Axis, Index
 from mlirpipe.index_ir.tensor import Computed, Graph, Literal
 from mlirpipe.mlir import builder
 from mlirpipe.mlir.locations import Origin
+from mlirpipe.runtime.rounding import ceil_div
 from mlirpipe.schedule.transform_ops import graph_rewrite
 
 CHANNEL_BLOCK = 16
@@ -38,7 +39,7 @@ class Convolution:
 
     def tiles(self, size: int) -> list[int]:
         return [axis.extent for axis in self.images] + [
-            ix.ceil_div(a.extent, size) for a in self.pixels
+            ceil_div(a.extent, size) for a in self.pixels
         ]
 
 

@@ -14,7 +14,7 @@ from mlirpipe.mlir import builder
 from mlirpipe.mlir.context import body, walk
 from mlirpipe.mlir.locations import LocatedError, origin_of
 from mlirpipe.passes.bufferize import nbytes
-from mlirpipe.runtime.gpu.rounding import ceil_div, round_up
+from mlirpipe.runtime.rounding import ceil_div, round_up
 
 _WRITES = (
     *("memref.store", "memref.atomic_rmw", "memref.generic_atomic_rmw", "affine.store"),

@@ -31,22 +31,22 @@ def to_llvm_ir(device_module: ir.Operation) -> str:
 
 def to_ptx(llvm_ir: str, arch: str) -> str:
     machine = _machine(arch)
-    context = llvm.create_context()
-    module = llvm.parse_assembly(llvm_ir, context)
-    module.triple, module.data_layout = TRIPLE, str(machine.target_data)
-    if any(function.name.startswith(_LIBDEVICE_PREFIX) for function in module.functions):
-        library = llvm.parse_bitcode(_libdevice(), context)
-        library.triple, library.data_layout = module.triple, module.data_layout
-        module.link_in(library)
-    options = llvm.create_pipeline_tuning_options(speed_level=3)
-    # Schedules unroll and vectorise; more of either only costs registers.
-    options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
-    builder = llvm.create_pass_builder(machine, options)
-    builder.getModulePassManager().run(module, builder)
-    for function in module.functions:
-        if function.is_declaration and not function.name.startswith("llvm."):
-            raise CompileError(f"a GPU kernel calls '{function.name}', which nothing defines")
-    return machine.emit_assembly(module)
+    # Left to the garbage collector, the context could be freed before its module, which crashes.
+    with llvm.create_context() as context, llvm.parse_assembly(llvm_ir, context) as module:
+        module.triple, module.data_layout = TRIPLE, str(machine.target_data)
+        if any(function.name.startswith(_LIBDEVICE_PREFIX) for function in module.functions):
+            library = llvm.parse_bitcode(_libdevice(), context)
+            library.triple, library.data_layout = module.triple, module.data_layout
+            module.link_in(library)
+        options = llvm.create_pipeline_tuning_options(speed_level=3)
+        # Schedules unroll and vectorise; more of either only costs registers.
+        options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
+        builder = llvm.create_pass_builder(machine, options)
+        builder.getModulePassManager().run(module, builder)
+        for function in module.functions:
+            if function.is_declaration and not function.name.startswith("llvm."):
+                raise CompileError(f"a GPU kernel calls '{function.name}', which nothing defines")
+        return machine.emit_assembly(module)
 
 
 @cache

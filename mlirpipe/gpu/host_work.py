@@ -13,8 +13,8 @@ from mlirpipe.index_ir import attributes as attrs
 from mlirpipe.mlir.context import body, run_upstream, walk
 from mlirpipe.mlir.locations import LocatedError, origin_of
 from mlirpipe.passes.bufferize import copy_with_linalg
-from mlirpipe.runtime.gpu.rounding import ceil_div, round_up
 from mlirpipe.runtime.gpu.specs import WARP_SIZE
+from mlirpipe.runtime.rounding import ceil_div, round_up
 
 _MOST_THREADS = 1024
 _TO_LOOPS = (

@@ -11,8 +11,8 @@ from mlirpipe.gpu.mapping.products import HALVES, MMA_ROWS
 from mlirpipe.gpu.mapping.rows import ELEMENTS_IN_REGISTERS, Rows, RowWork
 from mlirpipe.index_ir import dtypes
 from mlirpipe.index_ir.index import extent
-from mlirpipe.runtime.gpu.rounding import ceil_div
 from mlirpipe.runtime.gpu.specs import WARP_SIZE, GpuSpec
+from mlirpipe.runtime.rounding import ceil_div
 from mlirpipe.schedule.choices import InfeasibleError
 
 TILE_SIDES = (16, 32, 64, 128, 256)

@@ -14,7 +14,7 @@ from mlirpipe.index_ir.attention import attention_of
 from mlirpipe.index_ir.expr import Expr, Load, Reduce, identity, outer_reductions, reduce
 from mlirpipe.index_ir.index import Axis, extent
 from mlirpipe.index_ir.tensor import Computed, Graph, Tensor, storage_of
-from mlirpipe.runtime.gpu.rounding import ceil_div
+from mlirpipe.runtime.rounding import ceil_div
 
 Work = MatrixWork | RowWork | Task
 

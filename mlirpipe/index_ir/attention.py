@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from mlirpipe.index_ir import scalar, structure
+from mlirpipe.index_ir import scalar
 from mlirpipe.index_ir.contraction import Contraction, contraction_of
 from mlirpipe.index_ir.expr import (
     CASTS,
@@ -22,6 +22,7 @@ from mlirpipe.index_ir.expr import (
     without_casts,
 )
 from mlirpipe.index_ir.index import Axis
+from mlirpipe.index_ir.rows import shared_rows
 from mlirpipe.index_ir.tensor import Computed, Tensor
 
 Dim = dict[Computed, Axis]
@@ -53,7 +54,7 @@ class Attention:
     @cached_property
     def rows(self) -> list[Dim]:
         """The dims along which it can be computed piece by piece: batch, heads and queries."""
-        return structure.shared_rows(self.tensors)
+        return shared_rows(self.tensors)
 
     @cached_property
     def keys(self) -> list[Dim]:

@@ -286,10 +286,6 @@ def extent(axes: Iterable[Axis]) -> int:
     return math.prod(axis.extent for axis in axes)
 
 
-def ceil_div(size: int, step: int) -> int:
-    return -(-size // step)
-
-
 def row_major_strides(shape: Sequence[int]) -> list[int]:
     return [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
 

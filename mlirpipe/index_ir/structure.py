@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from mlirpipe.index_ir.attention import attention_of
 from mlirpipe.index_ir.contraction import Contraction as Contraction
 from mlirpipe.index_ir.contraction import contraction_of, has_window
 from mlirpipe.index_ir.contraction import factors as factors
@@ -18,7 +19,6 @@ from mlirpipe.index_ir.expr import (
 )
 from mlirpipe.index_ir.expr import guarded as guarded
 from mlirpipe.index_ir.expr import without_casts as without_casts
-from mlirpipe.index_ir.index import Axis
 from mlirpipe.index_ir.index import extent as extent
 from mlirpipe.index_ir.tensor import Computed, Graph
 
@@ -45,28 +45,6 @@ def stages(kernel: Graph) -> list[Computed]:
     return [tensor for tensor in kernel.computed() if tensor.name]
 
 
-def shared_rows(group: Sequence[Computed]) -> list[dict[Computed, Axis]]:
-    """The axes along which the tensors of `group`, operands first, can be computed piece by piece.
-
-    For each, the axis that stands for it in every tensor: an element of one reads only the
-    elements of the others that have the same position along it.
-    """
-    rows = [{group[-1]: axis} for axis in group[-1].axes]
-    members = set(group)
-    for reader in reversed(group):
-        for load in reader.loads:
-            if isinstance(load.tensor, Computed) and load.tensor in members:
-                rows = [row for row in rows if _follow(row, row[reader], load, load.tensor)]
-    return rows
-
-
-def _follow(row: dict[Computed, Axis], axis: Axis, load: Load, source: Computed) -> bool:
-    dims = [dim for dim, index in enumerate(load.indices) if axis in index.axes]
-    if len(dims) != 1 or load.indices[dims[0]].as_axis is not axis:
-        return False
-    return row.setdefault(source, source.axes[dims[0]]) is source.axes[dims[0]]
-
-
 def reads_whole_dims(load: Load) -> bool:
     """Whether each index is an axis that covers its dim, as upstream's fusion needs."""
     axes = [index.as_axis for index in load.indices]
@@ -77,7 +55,7 @@ def kind_of(group: Sequence[Computed]) -> str:
     """A word for what a kernel with these tensors does."""
     contractions = [found for tensor in group if (found := contraction_of(tensor))]
     reductions = outer_reductions(tensor.body for tensor in group)
-    if len(contractions) > 1:
+    if attention_of(group):
         return "attention"
     if contractions:
         return "convolution" if contractions[0].is_windowed else "matmul"

@@ -17,10 +17,6 @@ from mlirpipe.pipeline.pipeline import Pipeline
 from mlirpipe.pipeline.registry import register_pass
 
 
-def bufferize(module: ir.OpView) -> None:
-    bufferize_passes().run(module)
-
-
 def bufferize_passes(*on_buffers: Any) -> Pipeline:
     """Turn tensors into memrefs, results into arguments, and leftover linalg ops into loops.
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch_mlir import ir
 
-from mlirpipe.index_ir import axes, scalar, structure
+from mlirpipe.index_ir import axes, scalar
 from mlirpipe.index_ir import index as ix
 from mlirpipe.index_ir.expr import (
     Constant,
@@ -17,6 +17,7 @@ from mlirpipe.index_ir.expr import (
     nodes,
     outer_reductions,
 )
+from mlirpipe.index_ir.index import extent
 from mlirpipe.index_ir.tensor import Computed, Graph, Tensor
 from mlirpipe.index_ir.views import inline
 from mlirpipe.mlir.context import run_upstream, walk
@@ -90,7 +91,7 @@ def _can_inline(tensor: Computed, reader: Computed) -> bool:
         return False
     load, present = loads[0], outer_reductions([reader.body])
     around = [reduction for reduction in present if load in nodes([reduction])]
-    times = reader.size * sum(structure.extent(reduction.over) for reduction in around)
+    times = reader.size * sum(extent(reduction.over) for reduction in around)
     # A concatenation computes each of its parts everywhere, which is still cheaper than a store.
     repeats = _CHEAP_REPEATS if _is_cheap(tensor) and not around else 1
     if max(times, reader.size) > tensor.size * repeats:

@@ -5,6 +5,8 @@ from collections import defaultdict
 from mlirpipe.index_ir import structure
 from mlirpipe.index_ir.attention import attention_of
 from mlirpipe.index_ir.expr import outer_reductions
+from mlirpipe.index_ir.index import extent
+from mlirpipe.index_ir.rows import shared_rows
 from mlirpipe.index_ir.tensor import Computed, Graph, Tensor, storage_of
 from mlirpipe.passes import attention_dims
 
@@ -71,7 +73,7 @@ def _has_rows(members: Group) -> bool:
     inner = [load for member in members for load in member.loads if load.tensor in members]
     if not all(map(structure.reads_whole_dims, inner)):
         return False
-    rows = structure.extent([row[members[-1]] for row in structure.shared_rows(members)])
+    rows = extent([row[members[-1]] for row in shared_rows(members)])
     largest = max(member.size for member in members)
     return largest <= _SMALL_TENSOR or (rows >= _FEWEST_ROWS and largest <= rows * _LONGEST_ROW)
 
@@ -93,7 +95,7 @@ def _is_fusible_attention(members: Group) -> bool:
         return False
     if scoring.rhs.tensor.is_constant or weighting.rhs.tensor.is_constant:
         return False
-    if max(scoring.k, structure.extent(weighting.columns)) > _WIDEST_HEAD:
+    if max(scoring.k, extent(weighting.columns)) > _WIDEST_HEAD:
         return False
     has_rows = output.axes[:-1] == tuple(row[output] for row in attention.rows)
     return has_rows and _has_rows(members) and attention_dims.has_one_dim_of_keys(attention)

@@ -8,6 +8,7 @@ from torch_mlir import ir
 from torch_mlir.passmanager import PassManager
 
 from mlirpipe.errors import InputError
+from mlirpipe.mlir import context as _registers_torch_passes  # noqa: F401
 from mlirpipe.pipeline.registry import all_passes, suggestion, upstream_names
 
 

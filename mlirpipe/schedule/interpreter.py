@@ -8,7 +8,6 @@ from torch_mlir import ir
 from torch_mlir.dialects.transform import interpreter
 
 from mlirpipe.index_ir import named_ops
-from mlirpipe.mlir.context import walk
 from mlirpipe.mlir.diagnostics import Diagnostic, PassError, warning
 from mlirpipe.mlir.isolation import in_child
 from mlirpipe.mlir.locations import Origin, origin_of, origins, parse_location
@@ -52,14 +51,14 @@ def _diagnostics(report: str, payload: ir.Operation) -> list[Diagnostic]:
 def noting_changes(payload: ir.Operation, schedule: str) -> Iterator[None]:
     """Around a user's schedule. If it changes nothing, its author times the default unawares."""
     before, record = named_ops.generic_text(payload), current_record()
-    held = sorted({op.name for op in walk(payload) if op.results and op.name.startswith("linalg.")})
+    text = payload.get_asm(assume_verified=True)
     yield
     if named_ops.generic_text(payload) != before:
         record.changed_by.append(schedule)
     else:
-        warning(payload, idle_schedule_message(schedule, held))
+        warning(payload, idle_schedule_message(schedule, text))
 
 
-def idle_schedule_message(schedule: str, held: list[str]) -> str:
-    ops = ", ".join(held) or "none"
+def idle_schedule_message(schedule: str, payload: str) -> str:
+    ops = ", ".join(sorted(set(re.findall(r"= (linalg\.(?!index)\w+)", payload)))) or "none"
     return f"the schedule '{schedule}' changed no kernel; their linalg ops are: {ops}"

@@ -3,9 +3,10 @@
 from mlirpipe.errors import CompileError
 from mlirpipe.index_ir import scalar, structure
 from mlirpipe.index_ir.contraction import Contraction, contractions_along_last_axis
-from mlirpipe.index_ir.expr import Expr, Load, Reduce
-from mlirpipe.index_ir.index import Axis, Index, ceil_div
+from mlirpipe.index_ir.expr import Expr, Load
+from mlirpipe.index_ir.index import Axis, Index
 from mlirpipe.index_ir.tensor import Computed, Graph, Prepared
+from mlirpipe.runtime.rounding import ceil_div
 from mlirpipe.schedule.transform_ops import graph_rewrite
 
 
@@ -16,12 +17,8 @@ def tensor_named(graph: Graph, name: str) -> Computed:
     return found[0]
 
 
-def reused_operands(tensor: Computed) -> list[tuple[Reduce, Load]]:
-    return [(each.reduction, each.rhs.load) for each in contractions_along_last_axis(tensor)]
-
-
 @graph_rewrite("pack")
-def pack_operands(graph: Graph, stage: str = "result", width: int = 0) -> None:
+def pack(graph: Graph, stage: str = "result", width: int = 0) -> None:
     """Copy the weights of a stage's contractions into new stages, `<stage>.operand0` and so on.
 
     Their layout is [batch, N / width, K, width], or with a `width` of 0, [batch, K, N], which
@@ -67,7 +64,7 @@ def _can_hoist(tensor: Computed, graph: Graph) -> bool:
 
 
 @graph_rewrite("hoist_constants")
-def hoist_stages(graph: Graph) -> None:
+def hoist_constants(graph: Graph) -> None:
     """Move the stages that depend on weights alone into constant kernels, which run once.
 
     The kernel gains an argument for each, marked with `mlirpipe.prepared_by`.

@@ -138,9 +138,6 @@ class Schedule:
             self.rewrites.append(op)
         return tuple(op.results) if len(op.results) > 1 else next(iter(op.results), target)
 
-    def rewrite(self, name: str, change: Callable[..., None], **options: Option) -> None:
-        self.apply(name, self.function, **options)
-
     def _is_untouched_before(self, op: ir.Operation) -> bool:
         """Whether `graph` still is the kernel that `op` will meet."""
         earlier = [each.operation for each in op.block.operations][1:-1]

@@ -14,13 +14,13 @@ from mlirpipe.cpu.vectorize.registers import RegisterEmitter
 from mlirpipe.cpu.vectorize.tile import Tile
 from mlirpipe.errors import CompileError
 from mlirpipe.index_ir import index as ix
-from mlirpipe.index_ir import scalar, structure
+from mlirpipe.index_ir import scalar
 from mlirpipe.index_ir.attributes import UnreadableError
 from mlirpipe.index_ir.axes import merge_reduction_axes
 from mlirpipe.index_ir.emitter import Lane, lane_of
-from mlirpipe.index_ir.expr import AxisValues, Expr, Reduce, outer_reductions
+from mlirpipe.index_ir.expr import AxisValues, Expr, Reduce, guarded, outer_reductions
 from mlirpipe.index_ir.functions import blaming
-from mlirpipe.index_ir.index import Axis, Index
+from mlirpipe.index_ir.index import Axis, Index, extent
 from mlirpipe.schedule.transform_ops import transform_op
 
 MOST_VECTORS = 256
@@ -68,7 +68,7 @@ def vectorize(
     by_width = {width: Lane(width) for width in range(1, lanes + 1)}
 
     def merged(node: Expr) -> Expr | None:
-        is_loop = isinstance(node, Reduce) and structure.extent(node.over) > write_out
+        is_loop = isinstance(node, Reduce) and extent(node.over) > write_out
         return merge_reduction_axes(node) if isinstance(node, Reduce) and is_loop else None
 
     element = scalar.rewrite(tile.element, {}, merged)
@@ -114,7 +114,7 @@ def _store(
         for value, address in zip(values, addresses, strict=True):
             emitter.write(emitter.value(value), tile.destination, address)
 
-    masks = [structure.guarded(element) for element in elements]
+    masks = [guarded(element) for element in elements]
     visible = _any_visible([mask[0].index for mask in masks if mask]) if all(masks) else None
     if visible is None:
         return store(elements)

@@ -11,9 +11,9 @@ from mlirpipe.index_ir import scalar
 from mlirpipe.index_ir.dtypes import BYTES
 from mlirpipe.index_ir.emitter import lane_of
 from mlirpipe.index_ir.expr import AxisValues, Expr, Load, nodes, outer_nodes
-from mlirpipe.index_ir.index import Axis, Index
-from mlirpipe.index_ir.structure import extent
+from mlirpipe.index_ir.index import Axis, Index, extent
 from mlirpipe.index_ir.tensor import Tensor
+from mlirpipe.runtime.rounding import ceil_div
 
 _CACHE_LINE = 64
 _INTO_L1, _INTO_L2 = 3, 2
@@ -64,7 +64,7 @@ class PrefetchingEmitter(RegisterEmitter):
         while any(axis in address.axes for axis in inner):
             inner.pop(0)
         steps, panel = [*inner, *over], stride * extent(over)
-        share = ix.ceil_div(stride, extent(inner))
+        share = ceil_div(stride, extent(inner))
         room = load.tensor.size - share * extent(steps)
         if room < panel:
             return

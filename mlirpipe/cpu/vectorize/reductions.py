@@ -17,8 +17,7 @@ from mlirpipe.index_ir.expr import (
     identity,
     reduce,
 )
-from mlirpipe.index_ir.index import Axis
-from mlirpipe.index_ir.structure import extent
+from mlirpipe.index_ir.index import Axis, extent
 from mlirpipe.index_ir.tensor import Literal
 
 

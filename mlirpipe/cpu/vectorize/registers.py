@@ -12,7 +12,7 @@ from torch_mlir.dialects import scf
 from mlirpipe.cpu.vectorize.memory import MemoryEmitter, at_lane
 from mlirpipe.cpu.vectorize.reductions import with_fma
 from mlirpipe.index_ir import index as ix
-from mlirpipe.index_ir import scalar, structure, summation
+from mlirpipe.index_ir import scalar, summation
 from mlirpipe.index_ir.emitter import Lane, lane_of
 from mlirpipe.index_ir.expr import (
     Accumulator,
@@ -22,6 +22,7 @@ from mlirpipe.index_ir.expr import (
     Guard,
     Load,
     Reduce,
+    guarded,
     identity,
     outer_nodes,
     outer_reductions,
@@ -228,7 +229,7 @@ def _masked_range(fold: _Fold, axis: Axis) -> tuple[Index, Index, _Fold] | None:
     for update, accumulator in zip(fold.updates, fold.accumulators, strict=True):
         if not isinstance(update, Apply) or update.operands[0] is not accumulator:
             return None
-        parts = structure.guarded(update.operands[-1])
+        parts = guarded(update.operands[-1])
         if (
             not parts
             or update.name != "arith.addf"

@@ -22,6 +22,7 @@ from mlirpipe.index_ir.tensor_ops import READERS, kept_dims, slice_operands
 from mlirpipe.index_ir.views import inline
 from mlirpipe.mlir import builder
 from mlirpipe.mlir.context import body
+from mlirpipe.runtime.rounding import ceil_div
 
 _LOOPS = ("scf.for", "scf.forall")
 _VIEWS = {
@@ -151,7 +152,7 @@ class Tile:
         for variable, (lower, upper, step) in zip(body(loop).arguments, ranges, strict=False):
             if lower != ix.constant(0) or step.terms:
                 raise UnreadableError("a loop around it does not run from 0 in fixed steps")
-            axis = Axis(ix.ceil_div(upper.bounds[1], step.offset))
+            axis = Axis(ceil_div(upper.bounds[1], step.offset))
             self.loops[axis] = (variable, step.offset)
             reader.scalars[variable] = scalar.position(axis.index * step.offset)
 

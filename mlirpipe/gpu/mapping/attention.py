@@ -31,7 +31,7 @@ from mlirpipe.index_ir.index import Axis, Index, extent
 from mlirpipe.index_ir.scalar import zero
 from mlirpipe.mlir import builder
 from mlirpipe.mlir.builder import create
-from mlirpipe.runtime.gpu.rounding import ceil_div, round_up
+from mlirpipe.runtime.rounding import ceil_div, round_up
 
 SIZE_STEP = 16
 """Head sizes are padded to a multiple of this."""

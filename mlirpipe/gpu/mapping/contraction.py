@@ -29,8 +29,8 @@ from mlirpipe.index_ir.expr import (
 from mlirpipe.index_ir.index import Axis, Index, extent
 from mlirpipe.index_ir.scalar import zero
 from mlirpipe.index_ir.tensor import Tensor
-from mlirpipe.runtime.gpu.rounding import ceil_div
 from mlirpipe.runtime.gpu.specs import WARP_SIZE
+from mlirpipe.runtime.rounding import ceil_div
 
 _PRODUCT_SUMS = Blocking(longest=1024, block=256, fan_in=128)
 """Each level doubles the accumulators. PyTorch's CPU matmul adds up about 256 terms at a time, and

@@ -15,7 +15,7 @@ from mlirpipe.index_ir import scalar
 from mlirpipe.index_ir.expr import Expr, Load, find, outer_nodes
 from mlirpipe.index_ir.index import Axis, Index
 from mlirpipe.index_ir.tensor import Tensor
-from mlirpipe.runtime.gpu.rounding import ceil_div
+from mlirpipe.runtime.rounding import ceil_div
 
 _SIDE = 32
 """The side of the tiles that a transpose goes through."""

@@ -6,7 +6,7 @@ A short row stays in registers, so it is read once however many passes go over i
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import cached_property
 
 from torch_mlir import ir
 from torch_mlir.dialects import gpu
@@ -27,8 +27,8 @@ from mlirpipe.index_ir.expr import Expr, Load, Reduce, find, identity
 from mlirpipe.index_ir.index import Axis, Index, extent
 from mlirpipe.index_ir.summation import is_float_sum
 from mlirpipe.mlir import builder
-from mlirpipe.runtime.gpu.rounding import ceil_div
 from mlirpipe.runtime.gpu.specs import SECTOR_BYTES, WARP_SIZE
+from mlirpipe.runtime.rounding import ceil_div
 
 ELEMENTS_IN_REGISTERS = 32
 """How much of a row one thread holds. Longer rows are read again in each pass."""
@@ -150,7 +150,7 @@ class _RowThread:
         def accumulate(found: Sequence[Run], totals: Values) -> Values:
             for inside, positions in found:
                 terms = thread.values([at_position(term, reduction.over, at) for at in positions])
-                part = scalar.select(inside, thread.hold(reduce(combine, terms)), neutral)
+                part = scalar.select(inside, thread.hold(_in_pairs(combiner, terms)), neutral)
                 totals = [combine(totals[0], thread.value(part))]
             return totals
 
@@ -176,11 +176,7 @@ class _RowThread:
             thread.store(partials, [own.address], [total])
         gpu.barrier()
         loads = [partials.load([ix.constant(part), self.local_row]) for part in range(parts)]
-        values = thread.values(loads)
-        while len(values) > 1:  # In pairs, which keeps a sum of hundreds of parts accurate.
-            pairs = zip(values[::2], values[1::2], strict=True)
-            values = [builder.binary(combiner, *pair) for pair in pairs]
-        return values[0]
+        return _in_pairs(combiner, thread.values(loads))
 
     def _sweep(
         self,
@@ -212,3 +208,10 @@ class _RowThread:
             return ix.constant(0)
         sector_runs = max(SECTOR_BYTES // (width * dtypes.BYTES[load.dtype]), 1)
         return self.row * (length // width % sector_runs) % sector_runs
+
+
+def _in_pairs(combiner: str, values: Values) -> ir.Value:
+    """A balanced tree of `combiner`, which keeps a sum of hundreds of parts accurate."""
+    while len(values) > 1:
+        values = [*values[2:], builder.binary(combiner, values[0], values[1])]
+    return values[0]

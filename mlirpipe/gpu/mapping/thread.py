@@ -21,8 +21,8 @@ from mlirpipe.index_ir.summation import is_float_sum
 from mlirpipe.index_ir.tensor import Tensor
 from mlirpipe.mlir import builder
 from mlirpipe.mlir.builder import create
-from mlirpipe.runtime.gpu.rounding import ceil_div, round_up
 from mlirpipe.runtime.gpu.specs import WARP_SIZE
+from mlirpipe.runtime.rounding import ceil_div, round_up
 
 Values = list[ir.Value]
 _UNROLLED_STEPS = 9

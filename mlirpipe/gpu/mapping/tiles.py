@@ -17,7 +17,7 @@ from mlirpipe.index_ir.expr import Apply, Constant, Expr, Load
 from mlirpipe.index_ir.index import Axis, Index, extent
 from mlirpipe.index_ir.scalar import zero
 from mlirpipe.mlir import builder
-from mlirpipe.runtime.gpu.rounding import ceil_div
+from mlirpipe.runtime.rounding import ceil_div
 
 _BANK_CHUNKS = 8
 """The 16-byte chunks that one pass through the banks can serve."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from mlirpipe.errors import InputError
-from mlirpipe.runtime.gpu.rounding import ceil_div, round_up
+from mlirpipe.runtime.rounding import ceil_div, round_up
 
 WARP_SIZE = 32
 REGISTERS_PER_MULTIPROCESSOR = 65536

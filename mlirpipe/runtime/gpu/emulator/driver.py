@@ -15,9 +15,9 @@ from mlirpipe.runtime.gpu.emulator import ptx
 from mlirpipe.runtime.gpu.emulator.counts import Counts
 from mlirpipe.runtime.gpu.emulator.estimate import estimate_seconds
 from mlirpipe.runtime.gpu.emulator.machine import Kernel
-from mlirpipe.runtime.gpu.rounding import ceil_div
 from mlirpipe.runtime.gpu.specs import SECTOR_BYTES, spec_of
 from mlirpipe.runtime.plan import Launch
+from mlirpipe.runtime.rounding import ceil_div
 
 _DEFAULT_SHARED_BYTES = 48 * 1024
 """What a block gets unless its function has been allowed more."""

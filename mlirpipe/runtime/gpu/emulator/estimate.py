@@ -8,9 +8,9 @@ import math
 
 from mlirpipe.runtime.gpu.assembler import Resources
 from mlirpipe.runtime.gpu.emulator.counts import Counts
-from mlirpipe.runtime.gpu.rounding import ceil_div
 from mlirpipe.runtime.gpu.specs import CACHE_BYTES_PER_CLOCK, SECTOR_BYTES, WARP_SIZE, GpuSpec
 from mlirpipe.runtime.plan import Launch, LibraryCall
+from mlirpipe.runtime.rounding import ceil_div
 
 LAUNCH_SECONDS = 2e-6
 SCHEDULERS = 4

@@ -27,8 +27,8 @@ from mlirpipe.runtime.gpu.emulator.ptx import (
     leaves,
 )
 from mlirpipe.runtime.gpu.emulator.threads import HANDLERS, Threads, executes
-from mlirpipe.runtime.gpu.rounding import ceil_div, round_up
 from mlirpipe.runtime.plan import Launch
+from mlirpipe.runtime.rounding import ceil_div, round_up
 
 BATCH_THREADS = 16384
 """Enough to spread the cost of a numpy call, few enough for registers to stay in the cache."""

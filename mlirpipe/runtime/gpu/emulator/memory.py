@@ -12,8 +12,8 @@ import numpy as np
 from mlirpipe.runtime.gpu.emulator import counts, races
 from mlirpipe.runtime.gpu.emulator.ptx import Fault
 from mlirpipe.runtime.gpu.emulator.threads import Threads
-from mlirpipe.runtime.gpu.rounding import ceil_div, round_up
 from mlirpipe.runtime.gpu.specs import SECTOR_BYTES
+from mlirpipe.runtime.rounding import ceil_div, round_up
 
 BUFFER_SHIFT = 40
 LOCAL_BASE = 1 << BUFFER_SHIFT

@@ -1,4 +1,4 @@
-"""Whole numbers of tiles, warps and sectors."""
+"""Whole numbers of tiles, warps or cache lines."""
 
 
 def ceil_div(size: int, unit: int) -> int:

@@ -6,6 +6,7 @@ import torch
 from torch.export import ExportedProgram
 from torch_mlir import ir
 
+from mlirpipe.compiler.exactness import MarkExactWeights
 from mlirpipe.errors import CompileError, InputError
 from mlirpipe.import_.capture import Model, capture, example_arguments, export, without_wrapper
 from mlirpipe.import_.constants import Constants, Snapshot
@@ -14,6 +15,7 @@ from mlirpipe.import_.dynamic import lower_dynamic, shapes_by_tensor
 from mlirpipe.import_.element_types import DTYPES, dtype_name
 from mlirpipe.import_.graph import Graph, is_dynamic, spec, weight
 from mlirpipe.import_.subgraph import Subgraph, lower_subgraph
+from mlirpipe.index_ir import functions
 
 
 def import_model(
@@ -38,7 +40,12 @@ def import_model(
     elif dynamic_shapes is not None:
         shapes = shapes_by_tensor(model, arguments, dynamic_shapes)
         return lower_dynamic(export(model, arguments, shapes).program, without_wrapper)
-    return lower_whole(capture(model, arguments)).module
+    whole = lower_whole(capture(model, arguments))
+    with whole.module.context, ir.Location.unknown():
+        (main,) = functions.entry_points(whole.module)
+        if graph := functions.try_read(main):
+            MarkExactWeights(whole.weights).change(graph, main)
+    return whole.module
 
 
 def lower_whole(graph: Graph) -> Subgraph:
