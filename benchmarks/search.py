@@ -37,7 +37,7 @@ from mlirpipe.cpu.schedules import cpu_schedule
 from mlirpipe.records.database import Database
 from mlirpipe.schedule.schedule import Knob, Schedule
 from mlirpipe.tuning import session
-from mlirpipe.tuning.measuring.subject import Kernels, Lineup, Subject
+from mlirpipe.tuning.measuring.subject import Kernels, LinkedModel, TunableModel
 from mlirpipe.tuning.search import budget
 from mlirpipe.tuning.session import Settings
 
@@ -92,7 +92,7 @@ def _lowest_options(s: Schedule) -> None:
     inspect.unwrap(cpu_schedule)(s)
 
 
-def _tuned(subject: Subject, settings: Settings) -> _Run:
+def _tuned(subject: TunableModel, settings: Settings) -> _Run:
     builder = subject.parts[0].outlined.builder
     with tempfile.TemporaryDirectory() as folder:
         database = Database(Path(folder) / "tuning.db").create()
@@ -105,23 +105,25 @@ def _tuned(subject: Subject, settings: Settings) -> _Run:
     return _Run(kernels, report.trials)
 
 
-def _speedups(subject: Subject, groups: Mapping[str, Sequence[_Run]]) -> dict[str, list[float]]:
+def _speedups(
+    subject: TunableModel, groups: Mapping[str, Sequence[_Run]]
+) -> dict[str, list[float]]:
     """Of each run's model over the untuned one: the median over the rounds of a race."""
-    untuned = Lineup(subject, {})
+    untuned = LinkedModel(subject, {})
     lineups = {
-        name: [Lineup(subject, run.kernels) for run in runs] for name, runs in groups.items()
+        name: [LinkedModel(subject, run.kernels) for run in runs] for name, runs in groups.items()
     }
     order = [untuned, *itertools.chain(*lineups.values())]
-    times: dict[Lineup, list[float]] = {lineup: [] for lineup in order}
+    times: dict[LinkedModel, list[float]] = {linked: [] for linked in order}
     end = time.monotonic() + _RACE_SECONDS
     while time.monotonic() < end:
         random.shuffle(order)
-        for lineup in order:
-            lineup.time()
-            times[lineup].append(sum(lineup.time().values()))
+        for linked in order:
+            linked.time()
+            times[linked].append(sum(linked.time().values()))
 
-    def speedup(lineup: Lineup) -> float:
-        return statistics.median(map(operator.truediv, times[untuned], times[lineup]))
+    def speedup(linked: LinkedModel) -> float:
+        return statistics.median(map(operator.truediv, times[untuned], times[linked]))
 
     return {name: list(map(speedup, group)) for name, group in lineups.items()}
 

@@ -9,7 +9,6 @@ from eager import assert_same, check
 from torch.nn import functional
 
 import mlirpipe
-from mlirpipe.api import backend
 
 INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
 SPECIAL = [
@@ -330,14 +329,6 @@ def test_an_infinity_meets_no_inserted_zero_in_a_transposed_convolution():
     check(transposed_convolutions, *images_with_an_infinity_and_weights())
 
 
-awaits_the_backend = pytest.mark.xfail(
-    "keeping_resizes_whole" not in vars(backend),
-    reason="the backend does not yet trace under keeping_resizes_whole",
-    raises=AssertionError,
-)
-
-
-@awaits_the_backend
 @pytest.mark.parametrize("freeze", [False, True])
 def test_resizing_and_transposed_convolutions_under_torch_compile(freeze):
     images, weights = images_with_an_infinity_and_weights()
@@ -355,7 +346,6 @@ def test_resizing_and_transposed_convolutions_under_torch_compile(freeze):
         assert_same(compiled(images, pixels), model(images, pixels))
 
 
-@awaits_the_backend
 def test_the_gradient_of_resizing_goes_to_eagers_pixels():
     def gradient(function):
         pixels = [numbered_pixels(shape).requires_grad_() for shape, _ in RESIZES]

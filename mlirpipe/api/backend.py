@@ -14,6 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from mlirpipe.compiler.variants import ModelCompiler, Options, Variant, VariantCache, compiling
 from mlirpipe.errors import InputError
+from mlirpipe.import_.decompositions.resizing import keeping_resizes_whole
 from mlirpipe.import_.double_backward import refusing_double_backward
 from mlirpipe.import_.dynamo import has_graph_breaks, reads_strides, scope_namer, weight_names
 from mlirpipe.import_.graph import (
@@ -79,7 +80,8 @@ def backend(
         inference_compiler=for_inference,
         keep_inference_input_mutations=True,
     )
-    function = compiler(module, example_inputs)
+    with keeping_resizes_whole():
+        function = compiler(module, example_inputs)
     return refusing_double_backward(function) if is_training else function
 
 

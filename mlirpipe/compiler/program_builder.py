@@ -23,7 +23,10 @@ from mlirpipe.import_.reshapes import absorb_reshapes
 from mlirpipe.import_.scopes import op_name
 from mlirpipe.import_.strides import reads_layout, use_eager_strides
 from mlirpipe.import_.subgraph import Subgraph, lower_subgraph, memory_order
+from mlirpipe.index_ir import functions
 from mlirpipe.mlir.diagnostics import PassError
+from mlirpipe.mlir.locations import Origin
+from mlirpipe.passes.flops import flops_by_origin
 from mlirpipe.runtime.plan import Plan
 from mlirpipe.runtime.program import (
     Buffer,
@@ -71,6 +74,7 @@ class _Builder:
         self._stored: dict[int, torch.Tensor] = {}
         self._instructions: list[RunPlan | CallOp] = []
         self._bodies: list[Summary] = []
+        self._flops: dict[Any, dict[Origin, tuple[str, int | None]]] = {}
         self._plans: dict[Any, tuple[Plan, list[fx.Node]]] = {}
 
     def build(self) -> Program:
@@ -127,6 +131,8 @@ class _Builder:
             subgraph = lower_subgraph(
                 segment.compiled, segment.outputs, self._delegation, self._constants
             )
+            (main,) = functions.entry_points(subgraph.module)
+            self._flops[_key(segment)] = flops_by_origin(main)
             self._plans[_key(segment)] = self._compiler.compile_subgraph(subgraph), subgraph.inputs
         except (InputError, OutOfRangeError):
             raise
@@ -246,7 +252,11 @@ class _Builder:
         used = [segment for segment in partition.segments if segment.outputs]
         uncounted = partition.views.difference(*(segment.compiled for segment in used))
         nodes = [node for node in self._graph.calls if not is_item(node) and node not in uncounted]
-        records = [self._delegation.record(node) for node in nodes]
+        flops: dict[Origin, int | None] = {}
+        for segment in used:
+            for place, (_, count) in self._flops[_key(segment)].items():
+                flops[place] = (flops.get(place) or 0) + (count or 0)
+        records = [self._delegation.record(node, flops) for node in nodes]
         plans = [self._plans[_key(segment)][0] for segment in used]
         steps = [step for plan in plans for step in plan.steps if plan.kernels[step.kernel].library]
         calls = [(next(iter(step.scopes), ""), step.flops) for step in steps]

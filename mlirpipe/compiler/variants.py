@@ -1,9 +1,9 @@
 """What `compile` and the `torch.compile` backend share: options, and a program for each shape."""
 
-import threading
 import warnings
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from os import PathLike
@@ -155,29 +155,18 @@ class VariantCache:
 
     def __init__(self) -> None:
         self._variants: OrderedDict[Hashable, Variant] = OrderedDict()
-        self._lock = threading.Lock()
 
     def get(self, key: Hashable, build: Callable[[], Variant]) -> Variant:
-        if (variant := self._find(key)) is not None:
+        if (variant := self._variants.get(key)) is not None:
+            # With no lock here, a fork cannot leave one held. Another thread may have evicted it.
+            with suppress(KeyError):
+                self._variants.move_to_end(key)
             return variant
         with compiling:
-            variant = self._find(key) or build()
-            with self._lock:
-                self._variants[key] = variant
-                if len(self._variants) > CACHED_VARIANTS:
-                    self._variants.popitem(last=False)
+            variant = self._variants[key] = self._variants.get(key) or build()
+            if len(self._variants) > CACHED_VARIANTS:
+                self._variants.popitem(last=False)
         return variant
 
     def clear(self) -> None:
-        with self._lock:
-            self._variants.clear()
-
-    def values(self) -> list[Variant]:
-        with self._lock:
-            return list(self._variants.values())
-
-    def _find(self, key: Hashable) -> Variant | None:
-        with self._lock:
-            if key in self._variants:
-                self._variants.move_to_end(key)
-            return self._variants.get(key)
+        self._variants.clear()

@@ -15,6 +15,6 @@ Read in this order:
 | `delegation`, `estimates` | which ops are compiled, and the work of those that are not |
 | `partition`, `reshapes` | split the graph around its fallback ops |
 | `subgraph`, `module_builder`, `linalg_ops`, `element_types` | write a subgraph as linalg |
-| `whole_module`, `dynamic` | `import_model`, with static and with symbolic sizes |
+| `dynamic` | `import_model` with symbolic sizes |
 | `failures` | what to say of an exception, and which must never be survived |
 """

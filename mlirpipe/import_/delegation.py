@@ -27,6 +27,7 @@ from mlirpipe.import_.graph import (
 from mlirpipe.import_.primitives import Unsupported, Value, aten, cast
 from mlirpipe.import_.strides import reads_layout
 from mlirpipe.import_.tracer import Expansion, trace
+from mlirpipe.mlir.locations import Origin
 from mlirpipe.runtime.program import TensorSpec
 from mlirpipe.runtime.summary import OpRecord
 
@@ -62,8 +63,12 @@ class Delegation:
         producer = node.args[0] if is_item(node) else node
         return producer in self.expansions and producer not in self.reasons
 
-    def record(self, node: fx.Node) -> OpRecord:
-        place, flops = origin(node), self._flops(node)
+    def record(self, node: fx.Node, counts: dict[Origin, int | None] | None = None) -> OpRecord:
+        """`counts` are the flops of the linalg, which the first op of each origin takes out."""
+        place = origin(node)
+        flops: int | None = 0
+        if node not in self._constants:
+            flops = (counts or {}).pop(place, 0) if self.compiles(node) else counted_flops(node)
         specs = [*result_specs(node), *map(spec, node.all_input_nodes)]
         sizes = [math.prod(item.shape) for item in specs if isinstance(item, TensorSpec)]
         return OpRecord(
@@ -74,13 +79,6 @@ class Delegation:
             elements=self._estimates.work(node) if flops is None else max(sizes, default=0),
             reason=None if node in self._constants else self.reasons.get(node),
         )
-
-    def _flops(self, node: fx.Node) -> int | None:
-        if node in self._constants:
-            return 0
-        if node in self.expansions:
-            return self.expansions[node].flops(used_results(node))
-        return counted_flops(node)
 
     def _refusal(self, node: fx.Node) -> str | None:
         if isinstance(node.target, HigherOrderOperator):

@@ -4,6 +4,7 @@
 in any thread, through its tracer.
 """
 
+import concurrent.futures.thread  # noqa: F401 - its lock is taken inside `compiling`
 import copy
 import logging
 import threading
@@ -17,7 +18,9 @@ import torch
 from torch.fx.experimental.proxy_tensor import _ModuleStackTracer
 from torch.nn import Module
 
-compiling = threading.RLock()
+from mlirpipe.runtime.forks import fork_safe_lock
+
+compiling = fork_safe_lock()
 """Tracing patches PyTorch's global state, so only one thread may compile at a time."""
 
 MODULE_INTERNALS = frozenset(vars(Module()))

@@ -56,7 +56,7 @@ class Partition:
             if is_item(node):
                 is_view = node.args[0] in found
             else:
-                is_free = not self._delegation.expansions[node].flops(used_results(node))
+                is_free = not self._delegation.expansions[node].computes(used_results(node))
                 is_view = is_free and node in aliases
             if is_view:
                 found.add(node)

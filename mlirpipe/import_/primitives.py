@@ -34,7 +34,8 @@ class Value:
     dtype: torch.dtype
     op: Callable[..., Any] | None = None
     args: tuple[Any, ...] = ()
-    flops: int = 0
+    computes: bool = False
+    """Whether it does arithmetic, as opposed to moving or converting data."""
     refusal: str | None = None
     """Why the op must fall back if this value is needed."""
     serial: int = field(default_factory=lambda: next(_serials))
@@ -91,7 +92,11 @@ def value_of(tensor: Tensor) -> Value:
 
 
 def emit(
-    op: Callable[..., Any], *args: Any, shape: Sequence[int], dtype: torch.dtype, flops: int = 0
+    op: Callable[..., Any],
+    *args: Any,
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    computes: bool = False,
 ) -> Traced:
     """Apply a primitive. An empty result is never computed, so it needs no operands."""
     if 0 in shape:
@@ -106,7 +111,7 @@ def emit(
             raise Unsupported("it reads a tensor with no elements")
         return value_of(arg)
 
-    return Traced(Value(tuple(shape), dtype, op, tuple(map(unwrap, args)), flops))
+    return Traced(Value(tuple(shape), dtype, op, tuple(map(unwrap, args)), computes))
 
 
 def literal(tensor: Tensor) -> Traced:

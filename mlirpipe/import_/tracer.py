@@ -31,8 +31,8 @@ class Expansion:
         """The values behind the results at the positions `used`."""
         return dependencies([value for index in used if (value := self.results[index])])
 
-    def flops(self, used: Sequence[int]) -> int:
-        return sum(value.flops for value in self.needed(used))
+    def computes(self, used: Sequence[int]) -> bool:
+        return any(value.computes for value in self.needed(used))
 
 
 def trace(function: Callable[..., Any], args: Any, kwargs: Any) -> Expansion:

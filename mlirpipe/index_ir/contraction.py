@@ -90,8 +90,6 @@ class Contraction:
     def k(self) -> int:
         return extent(self.reduction.over)
 
-    depth = k
-
     @property
     def is_windowed(self) -> bool:
         """Whether it is a convolution with a window wider than one element."""

@@ -3,9 +3,7 @@
 from collections.abc import Sequence
 
 from mlirpipe.index_ir.attention import attention_of
-from mlirpipe.index_ir.contraction import Contraction as Contraction
 from mlirpipe.index_ir.contraction import contraction_of, has_window
-from mlirpipe.index_ir.contraction import factors as factors
 from mlirpipe.index_ir.expr import (
     CASTS,
     Apply,
@@ -17,9 +15,6 @@ from mlirpipe.index_ir.expr import (
     nodes,
     outer_reductions,
 )
-from mlirpipe.index_ir.expr import guarded as guarded
-from mlirpipe.index_ir.expr import without_casts as without_casts
-from mlirpipe.index_ir.index import extent as extent
 from mlirpipe.index_ir.tensor import Computed, Graph
 
 

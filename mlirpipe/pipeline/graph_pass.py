@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING
 
 from torch_mlir import ir
 
-from mlirpipe.index_ir import functions
-from mlirpipe.index_ir.tensor import Graph
-from mlirpipe.index_ir.views import inline_views
+if TYPE_CHECKING:
+    from mlirpipe.index_ir.tensor import Graph
 
 
 class GraphPass:
@@ -16,7 +16,7 @@ class GraphPass:
     def prepare(self, module: ir.OpView) -> None:
         """Whatever must be done to the IR before it is read."""
 
-    def change(self, graph: Graph, function: ir.Operation) -> None:
+    def change(self, graph: "Graph", function: ir.Operation) -> None:
         raise NotImplementedError
 
     def run(self, module: ir.OpView) -> None:
@@ -28,6 +28,10 @@ def run_graph_passes(
     module: ir.Operation,
     blaming: Callable[[GraphPass], AbstractContextManager[None]],
 ) -> None:
+    # A pipeline of upstream's passes starts much sooner without these.
+    from mlirpipe.index_ir import functions
+    from mlirpipe.index_ir.views import inline_views
+
     for each in passes:
         with blaming(each):
             each.prepare(module.opview)

@@ -156,7 +156,7 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 def _claim_name(info: PassInfo) -> None:
     # A notebook cell that is run again redefines its pass, so only ours are protected.
     taken = find_pass(info.name)
-    if taken is not None and taken.is_builtin:
+    if taken is not None and (taken.is_builtin or info.is_builtin):
         raise InputError(f"the name '{info.name}' is taken by one of mlirpipe's own passes")
     if info.name in upstream_names():
         raise InputError(f"the name '{info.name}' is taken by an upstream pass")

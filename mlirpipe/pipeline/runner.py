@@ -10,7 +10,6 @@ from torch_mlir import ir
 from torch_mlir.passmanager import PassManager
 
 from mlirpipe.errors import Error, InputError
-from mlirpipe.index_ir import functions, named_ops
 from mlirpipe.mlir.context import walk
 from mlirpipe.mlir.diagnostics import Diagnostic, PassError, errors_of
 from mlirpipe.mlir.locations import LocatedError, origin_of
@@ -147,6 +146,8 @@ def _with_nesting_hint(error: Diagnostic) -> Diagnostic:
 @contextlib.contextmanager
 def _as_a_schedule(module: ir.Operation) -> Iterator[None]:
     """Makes upstream's interpreter treat kernels as `mlirpipe-apply-schedule` does."""
+    from mlirpipe.index_ir import functions, named_ops  # Slow to import, and seldom needed.
+
     if script := "".join(map(str, walk(module, "transform.named_sequence"))):
         named_ops.generalize_for(script, module)
     yield

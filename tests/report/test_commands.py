@@ -1,6 +1,5 @@
 """The `mlirpipe` command, called in this process."""
 
-import importlib.util
 import json
 import math
 import shlex
@@ -275,11 +274,6 @@ def test_a_plugins_pass_runs_in_each_command(line, command):
     assert "looked, and exact is False" in command.errors
 
 
-awaits_linalg = pytest.mark.xfail(
-    not importlib.util.find_spec("mlirpipe.api.linalg"), reason="compile takes no linalg yet"
-)
-
-
 @pytest.mark.parametrize("line", ["run", "tune --trials 0"])
 def test_exact_reaches_the_passes(line, command):
     command(f"{line} réseau.py:good --exact {with_pass('look')}")
@@ -316,7 +310,6 @@ func.func @f(%a: tensor<5xf32>) -> tensor<5xf32> {
 }"""
 
 
-@awaits_linalg
 def test_a_file_of_linalg_is_a_model(command):
     Path("model.mlir").write_text(LINALG, encoding="utf-8-sig", newline="\r\n")
     assert "Matches an evaluation of the linalg" in command("run model.mlir --check")
@@ -327,7 +320,6 @@ def test_a_file_of_linalg_is_a_model(command):
     torch.testing.assert_close(mlirpipe.load("model.mlp")(a, b, c), (a @ b + c, a @ b))
 
 
-@awaits_linalg
 def test_run_says_when_it_cannot_evaluate_the_linalg(command):
     Path("loop.mlir").write_text(LOOP)
     assert "NOT checked" in command("run loop.mlir")

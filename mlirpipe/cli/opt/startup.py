@@ -36,8 +36,9 @@ def register_passes(names: Iterable[str]) -> None:
     from mlirpipe.pipeline.registry import find_pass, upstream_names
 
     missing = set(names).difference(upstream_names())
-    for module in pkgutil.iter_modules(passes.__path__, f"{passes.__name__}."):
+    modules = [each.name for each in pkgutil.iter_modules(passes.__path__, f"{passes.__name__}.")]
+    for module in (*modules, "mlirpipe.cpu.target"):
         if not all(map(find_pass, missing)):
-            import_module(module.name)
+            import_module(module)
     if not all(map(find_pass, missing)):
         register_everything()

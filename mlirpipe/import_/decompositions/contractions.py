@@ -19,9 +19,7 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
     if depth == 0:
         return p.full(shape, 0, left.dtype)
     op = aten.mm.default if left.dim() == 2 else aten.bmm.default
-    return p.emit(
-        op, left, right, shape=shape, dtype=left.dtype, flops=2 * math.prod(shape) * depth
-    )
+    return p.emit(op, left, right, shape=shape, dtype=left.dtype, computes=True)
 
 
 def _rows_product(left: Tensor, matrix: Tensor) -> Tensor:
@@ -136,9 +134,8 @@ def _convolve(
     sizes = [(size - gap * (taps - 1) - 1) // stride + 1 for size, taps, stride, gap in geometry]
     shape = [tensor.shape[0], weight.shape[0], *sizes]
     arguments = (tensor, weight, None, strides, [0] * rank, dilations, False, [0] * rank, groups)
-    flops = 2 * math.prod(shape) * weight.shape[1:].numel()
     return p.emit(
-        aten.convolution.default, *arguments, shape=shape, dtype=tensor.dtype, flops=flops
+        aten.convolution.default, *arguments, shape=shape, dtype=tensor.dtype, computes=True
     )
 
 

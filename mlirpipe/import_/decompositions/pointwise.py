@@ -55,9 +55,7 @@ def _apply(op: Any, *operands: Any, dtype: torch.dtype | None = None) -> Tensor:
     tensors = [operand for operand in operands if isinstance(operand, Tensor)]
     shape = torch.broadcast_shapes(*(tensor.shape for tensor in tensors))
     call = (linalg_ops.scalar_op, op) if isinstance(op, str) else (op,)
-    return emit(
-        *call, *operands, shape=shape, dtype=dtype or tensors[-1].dtype, flops=shape.numel()
-    )
+    return emit(*call, *operands, shape=shape, dtype=dtype or tensors[-1].dtype, computes=True)
 
 
 def _float_function(op: Any, *operands: Operand) -> Tensor:

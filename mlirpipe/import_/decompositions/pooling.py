@@ -1,6 +1,5 @@
 """Pooling in one, two and three dimensions."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -76,8 +75,7 @@ def _pool(kind: str, wide: Tensor, slides: list[_Slide]) -> Tensor:
     window = [slide.taps for slide in slides]
     steps = [slide.stride for slide in slides], [slide.dilation for slide in slides]
     arguments = (pad(wide, amounts, identity), window, *steps, op, identity)
-    flops = math.prod(shape) * math.prod(window)
-    return p.emit(linalg_ops.pool, *arguments, shape=shape, dtype=wide.dtype, flops=flops)
+    return p.emit(linalg_ops.pool, *arguments, shape=shape, dtype=wide.dtype, computes=True)
 
 
 def _windows(tensor: Tensor, places: list[Tensor], valid: list[Tensor]) -> tuple[Tensor, ...]:

@@ -49,7 +49,7 @@ def reduce(kind: str, tensor: Tensor, dims: Sequence[int]) -> Tensor:
     call: Any = (linalg_ops.reduce, tensor, list(dims), op, identity)
     if kind == "sum" and tensor.is_floating_point():
         call = (aten.sum.dim_IntList, tensor, list(dims), True, None)
-    return p.emit(*call, shape=shape, dtype=tensor.dtype, flops=tensor.numel())
+    return p.emit(*call, shape=shape, dtype=tensor.dtype, computes=True)
 
 
 def _axes(tensor: Tensor, dims: Dims) -> list[int]:

@@ -68,7 +68,7 @@ class Bench:
         self.workload, self.target = workload, target
         with parsed(workload.source.text) as module:
             (kernel,) = functions.kernels(module)
-            self._argument_types, self.result_types = values.signature(kernel)
+            self._argument_types, self.result_types = functions.signature(kernel)
             is_opaque = attrs.OPAQUE in kernel.attributes
         self.arguments, self._expected = self._operands(is_opaque)
         self.default = _Rig(self, workload.default, self.arguments)

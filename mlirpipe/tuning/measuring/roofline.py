@@ -11,8 +11,10 @@ from mlirpipe.compiler.kernel import KernelUse
 from mlirpipe.cpu import winograd
 from mlirpipe.index_ir import attributes as attrs
 from mlirpipe.index_ir import functions, structure
+from mlirpipe.index_ir.contraction import contraction_of, factors
 from mlirpipe.index_ir.dtypes import BYTES
 from mlirpipe.index_ir.expr import Guard, find, outer_reductions
+from mlirpipe.index_ir.index import extent
 from mlirpipe.index_ir.tensor import Computed, Graph, Tensor
 from mlirpipe.mlir.context import walk
 from mlirpipe.passes.flops import FLOPS
@@ -78,13 +80,13 @@ def _bytes_read(graph: Graph) -> list[int]:
     elements: Counter[Tensor] = Counter()
     for tensor in graph.computed():
         for load in tensor.loads:
-            elements[load.tensor] += structure.extent(list(load.axes))
+            elements[load.tensor] += extent(list(load.axes))
     return [min(elements[each], each.size) * BYTES[each.dtype] for each in graph.arguments]
 
 
 def _products(stage: Computed, flops: int, peaks: Peaks) -> tuple[int, float]:
     """If its reductions are all sums of products, their `flops` and the least time for them."""
-    pairs = [structure.factors(reduction) for reduction in outer_reductions([stage.body])]
+    pairs = [factors(reduction) for reduction in outer_reductions([stage.body])]
     if not pairs or not all(pairs):
         return 0, 0.0
     is_narrow = all(BYTES[factor.dtype] <= 2 for pair in pairs for factor in pair or ())
@@ -98,11 +100,11 @@ def _shape_features(stages: list[Computed]) -> dict[str, float]:
     result = stages[-1]
     sizes = {"stages": len(stages), "element bytes": BYTES[result.dtype], "size": result.size}
     sizes |= dict(zip(("last dim", "next dim"), reversed(result.shape), strict=False))
-    if contraction := next(filter(None, map(structure.contraction_of, stages)), None):
+    if contraction := next(filter(None, map(contraction_of, stages)), None):
         sizes |= {
-            "rows": structure.extent(contraction.rows),
-            "columns": structure.extent(contraction.columns),
-            "depth": contraction.depth,
+            "rows": extent(contraction.rows),
+            "columns": extent(contraction.columns),
+            "depth": contraction.k,
         }
     logarithms = {name: math.log2(size) for name, size in sizes.items()}
     return {f"is {structure.kind_of(stages)}": 1.0} | logarithms

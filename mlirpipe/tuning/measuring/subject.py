@@ -37,12 +37,12 @@ class Part:
         pipeline: Pipeline | None,
         store: WeightStore,
     ) -> None:
-        self.outlined = OutlinedModule(module, target, pipeline)
+        self.outlined = OutlinedModule(module, target, pipeline, weights)
         self.target, self._store = target, store
         entries = functions.entry_points(module)
         main = max(entries, key=lambda function: builder.name_of(function) == "main")
         with module.context:
-            arguments, self._result_types = values.signature(main)
+            arguments, self._result_types = functions.signature(main)
             marked = zip(arguments, functions.argument_attributes(main), strict=True)
             named = {marks[attrs.NAME].value: each for each, marks in marked if each.is_constant}
         self._input_types = [argument for argument in arguments if not argument.is_constant]
@@ -148,7 +148,3 @@ class LinkedModel:
             for key, step_seconds in zip(keys, executor.time_steps(inputs, outputs), strict=True):
                 seconds[key] += max(step_seconds, 1e-9)
         return seconds
-
-
-Subject = TunableModel
-Lineup = LinkedModel

@@ -4,10 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 import torch
-from torch_mlir import ir
 
-from mlirpipe.index_ir import attributes as attrs
-from mlirpipe.index_ir import functions
 from mlirpipe.index_ir.tensor import Tensor
 from mlirpipe.index_ir.torch_ops import DTYPES
 
@@ -16,20 +13,6 @@ POISON = 0x7F
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 2e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 _INTEGER_RANGES = ((0, 8), (1, 4), (0, 2), (0, 1))
 """An integer may be an index or a divisor, so these are tried until one serves."""
-
-
-def signature(function: ir.Operation) -> tuple[list[Tensor], list[Tensor]]:
-    """The arguments and the results."""
-
-    def described(kind: ir.Type, is_constant: bool = False) -> Tensor:
-        if not isinstance(kind, ir.ShapedType):
-            return Tensor((), attrs.dtype_of(kind), is_constant)
-        return Tensor(attrs.static_shape(kind), attrs.dtype_of(kind.element_type), is_constant)
-
-    kinds = function.attributes["function_type"].value
-    marked = zip(kinds.inputs, functions.argument_attributes(function), strict=True)
-    arguments = [described(kind, attrs.CONSTANT in marks) for kind, marks in marked]
-    return arguments, [described(kind) for kind in kinds.results]
 
 
 def random_operands(tensors: Sequence[Tensor]) -> Iterator[list[torch.Tensor]]:
