@@ -11,6 +11,7 @@ from mlirpipe.cpu.machine import NATIVE, Machine, machine_named
 from mlirpipe.cpu.matmul import Matmul, MatmulSchedule
 from mlirpipe.cpu.rows import by_rows
 from mlirpipe.cpu.tiles import RegisterTile
+from mlirpipe.index_ir import structure
 from mlirpipe.index_ir.tensor import Computed
 from mlirpipe.pipeline.registry import register_pass
 from mlirpipe.schedule import operands
@@ -28,7 +29,7 @@ _TRANSFORM_COST = 24
 class CpuSchedule:
     """Tile and vectorise each kernel that has no schedule yet, for the CPU's registers and caches.
 
-    A level is recorded in the module's `mlirpipe.target`, which later tensors follow.
+    A level is recorded in the module's `mlirpipe.target`, which later stages follow.
     """
 
     cpu: str = field(default=NATIVE, metadata={"help": "native, or x86-64-v2, -v3 or -v4"})
@@ -47,7 +48,8 @@ class CpuSchedule:
 def cpu_schedule(s: Schedule, machine: Machine) -> None:
     tensors = s.stages
     s.only_if(tensors)
-    if len(tensors) > 1 and s.kind not in ("convolution", "pooling"):
+    has_window = s.kind in ("convolution", "pooling")
+    if len(tensors) > 1 and not has_window and structure.can_share_a_loop(tensors):
         by_rows(s, machine)
     elif size := _choose_winograd(s):
         _winograd(s, machine, size)

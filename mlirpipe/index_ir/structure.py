@@ -40,8 +40,13 @@ def stages(kernel: Graph) -> list[Computed]:
     return [tensor for tensor in kernel.computed() if tensor.name]
 
 
-def reads_whole_dims(load: Load) -> bool:
-    """Whether each index is an axis that covers its dim, as upstream's fusion needs."""
+def can_share_a_loop(group: Sequence[Computed]) -> bool:
+    """Whether they index each other by axes that cover whole dims, as upstream's fusion needs."""
+    inner = [load for tensor in group for load in tensor.loads if load.tensor in group]
+    return all(map(_reads_whole_dims, inner))
+
+
+def _reads_whole_dims(load: Load) -> bool:
     axes = [index.as_axis for index in load.indices]
     return all(a and a.extent == n for a, n in zip(axes, load.tensor.shape, strict=True))
 

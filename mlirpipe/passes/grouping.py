@@ -70,8 +70,7 @@ def _reuses_operands(tensor: Computed) -> bool:
 
 
 def _has_rows(members: Group) -> bool:
-    inner = [load for member in members for load in member.loads if load.tensor in members]
-    if not all(map(structure.reads_whole_dims, inner)):
+    if not structure.can_share_a_loop(members):
         return False
     rows = extent([row[members[-1]] for row in shared_rows(members)])
     largest = max(member.size for member in members)

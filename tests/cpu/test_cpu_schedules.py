@@ -6,7 +6,7 @@ import re
 import models
 import pytest
 import torch
-from eager import assert_near, poisoned
+from eager import assert_near, check, poisoned
 from random_kernels import DRAWS, FAMILIES, assert_matches, choose_at_random, randn, size
 from torch import nn
 from torch.nn import functional as F
@@ -119,6 +119,15 @@ def test_operands_that_overflow_the_cache_are_fetched_ahead():
     assert sum("prefetch_ahead" in kernel.schedule for kernel in compiled.kernels) >= 2
     with poisoned():
         assert_near(compiled(x), model(x), 1e-6)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [nn.Conv2d(1, 2, (3, 1), padding=1), nn.AvgPool2d((3, 1), 1, (1, 0)), nn.Conv2d(1, 2, 1, 1, 1)],
+)
+def test_padding_that_is_read_through_a_reshape(layer):
+    """With a window of one column, rows and columns merge into one dim."""
+    check(layer, torch.randn(3, 1, 4, 5))
 
 
 def test_a_matmul_reads_its_rows_backwards():
