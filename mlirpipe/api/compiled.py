@@ -44,11 +44,10 @@ def compile(
 
     `model` is an `nn.Module`, a function, an `ExportedProgram`, or a module of linalg or its path;
     `args` and `kwargs` are example inputs. `target` is "cpu", a level such as "x86-64-v3", "cuda"
-    or an architecture such as "sm_80", whose kernels run on the
-    CPU with checks on if `emulate` is set. `database` is the path of a tuning database, and
-    `pipeline` replaces the target's own. With `fallback=False`, an op that PyTorch would have to
-    run is an error. `exact=True` turns off the rewrites that change more than the order of
-    rounding, such as Winograd.
+    or an architecture such as "sm_80", whose kernels run on the CPU with checks on if `emulate` is
+    set. `database` is the path of a tuning database, and `pipeline` replaces the target's own. With
+    `fallback=False`, an op that PyTorch would have to run is an error. `exact=True` turns off the
+    rewrites that change more than the order of rounding, such as Winograd.
     """
     options = Options(target, emulate, database, pipeline, fallback, exact)
     if isinstance(model, ir.Module | str | PathLike):

@@ -22,8 +22,9 @@ docstrings by `python -m mlirpipe.cli.opt.help > docs/passes.md`.
 _OPS_INTRODUCTION = """\
 # Transform ops
 
-The `mlirpipe` dialect adds these to upstream's. Each takes one handle, and its options
-as attributes. Options that are listed in `knobs` come from the further operands, which are params:
+The `mlirpipe` dialect adds these to upstream's. A handle is a value of a schedule that stands for
+some ops of the payload. Each op here takes one handle, and its options as attributes. Options that
+are listed in `knobs` come from the further operands, which are params:
 
 ```mlir
 "mlirpipe.vectorize"(%tile, %unroll) {lanes = 8, knobs = ["unroll"]}
@@ -31,6 +32,17 @@ as attributes. Options that are listed in `knobs` come from the further operands
 ```
 
 In a Python schedule, `s.apply("vectorize", tile, lanes=8, unroll=knob)` writes the same.
+
+A handle is stale once its ops have been rewritten, and using it is an error at that line.
+
+| Op | Its handle | Its result, which may be left out |
+|---|---|---|
+| `vectorize` | is consumed | the ops that take the tile's place |
+| `expect`, `split_work` | stays valid, as do all others | the same ops |
+| the others | is consumed if the op has a result | the kernel, in which to match again |
+
+The others take a kernel, and make the handles to the ops inside it stale.
+[`transform_op`](index-ir.md#transform-ops-of-your-own) defines an op of your own.
 """
 
 
