@@ -37,6 +37,11 @@ class LinalgSource:
     def of(cls, source: Linalg) -> "LinalgSource":
         if isinstance(source, ir.Module):
             return cls("<module>", source.operation.get_asm(enable_debug_info=True))
+        if Path(source).suffix == ".pt2":
+            raise InputError(
+                "the model must be an nn.Module, a function, an ExportedProgram or linalg:"
+                f" open '{source}' with torch.export.load"
+            )
         try:
             content = Path(source).read_bytes()
             is_bytecode = content.startswith(b"ML\xefR")

@@ -168,5 +168,8 @@ class VariantCache:
                 self._variants.popitem(last=False)
         return variant
 
+    def values(self) -> list[Variant]:
+        return list(self._variants.values())
+
     def clear(self) -> None:
         self._variants.clear()

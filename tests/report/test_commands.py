@@ -173,7 +173,7 @@ def test_a_hugging_face_model_gets_inputs_of_its_kind(command):
         ("run junk.mlp", "junk.mlp is not a saved mlirpipe program"),
         ("run junk.mlp --shape 1x2", "--shape applies to compiling"),
         ("import junk.mlp", "needs the model"),
-        ("run resnet", "MODEL is model.pt2, file.py:function or hf:NAME"),
+        ("run resnet", "MODEL is model.pt2, file.py:function, hf:NAME or model.mlir"),
         ("run réseau.py", "as in réseau.py:build"),
         ("run réseau.py:absent", "has no function 'absent'"),
         ("run réseau.py:bare", "must return (model, args)"),
