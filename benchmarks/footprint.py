@@ -3,6 +3,7 @@
 python benchmarks/footprint.py [--publish]
 """
 
+import gc
 import itertools
 from collections.abc import Callable
 
@@ -12,20 +13,15 @@ import publishing
 import torch
 
 import mlirpipe
-from mlirpipe.runtime.plan import Plan
+from mlirpipe.compiler.weights import _forms
 
 _MB = 1e6
 
 
-def _plans(compiled) -> list[Plan]:
-    variants = [compiled._first, *compiled._others.values()]
-    return [plan for variant in variants for plan in variant.program.plans]
-
-
-def weight_bytes(compiled) -> int:
-    """For all the shapes that it has seen."""
-    weights = (weight for plan in _plans(compiled) for weight in plan.weights)
-    return sum({weight.data_ptr(): weight.nbytes for weight in weights}.values())
+def weight_bytes() -> int:
+    """Of the packed weights of all the programs in this process."""
+    gc.collect()
+    return sum(form.nbytes for form in _forms.values())
 
 
 def activation_bytes(compiled, args: tuple[torch.Tensor, ...]) -> int:
@@ -58,9 +54,9 @@ def whole_models() -> publishing.Table:
         case = models.build(name)
         compiled = mlirpipe.compile(case.model, case.args)
         activations = _activations(case, compiled)
-        weights = [sum(p.nbytes for p in case.model.parameters()), weight_bytes(compiled)]
+        weights = [sum(p.nbytes for p in case.model.parameters()), weight_bytes()]
         compiled(torch.cat([case.args[0]] * 2))
-        weights.append(weight_bytes(compiled))
+        weights.append(weight_bytes())
         table.add([name, *(f"{nbytes / _MB:.0f}" for nbytes in weights), *activations])
     return table
 
@@ -70,7 +66,7 @@ def long_sequences() -> publishing.Table:
     for tokens in (128, 640, 1280):
         case = models.build("llama", layers=2, tokens=tokens)
         compiled = mlirpipe.compile(case.model, case.args)
-        table.add([tokens, f"{weight_bytes(compiled) / _MB:.1f}", *_activations(case, compiled)])
+        table.add([tokens, f"{weight_bytes() / _MB:.1f}", *_activations(case, compiled)])
     return table
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from mlirpipe.compiler.building import BuiltKernel, KernelSource
-from mlirpipe.compiler.weights import Recipe, WeightStore, derived
+from mlirpipe.compiler.weights import ConstantKernel, Derived, Recipe, WeightStore
 from mlirpipe.index_ir.evaluate import literal_value
 from mlirpipe.index_ir.tensor import Call, CallResult, Graph, Literal, Tensor, storage_of
 from mlirpipe.runtime.plan import ALIGNMENT, Slot, Step
@@ -50,7 +50,7 @@ class Planner:
         self._slots |= {
             storage_of(t): Slot("output", i, t.nbytes) for i, t in enumerate(graph.results)
         }
-        self._graphs: dict[str, Graph] = {}
+        self._kernels: dict[str, ConstantKernel] = {}
         self._weight_slots: dict[str, Slot] = {}
         self.arena = _Arena()
         self.weights: list[torch.Tensor] = []
@@ -108,10 +108,8 @@ class Planner:
         return self._recipes[tensor]
 
     def _derived(self, source: KernelSource, operands: Sequence[Tensor]) -> Recipe:
-        if source.key not in self._graphs:
-            self._graphs[source.key] = source.graph()
-        recipes = [self._recipe(storage_of(operand)) for operand in operands]
-        return derived(source.key, self._graphs[source.key], recipes)
+        kernel = self._kernels.setdefault(source.key, ConstantKernel(source))
+        return Derived(kernel, [self._recipe(storage_of(operand)) for operand in operands])
 
 
 def scopes_of(call: Call) -> tuple[str, ...]:

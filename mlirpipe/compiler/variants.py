@@ -143,7 +143,8 @@ class ModelCompiler:
         compiler = ProgramCompiler(
             compile_subgraph, self.device, self.snapshot, fallback, survives_faults=is_default
         )
-        program = compiler.compile(graph)
+        with self.store.one_program():
+            program = compiler.compile(graph)
         _summaries.append(program.summary)
         used = [modules[id(plan)] for plan in program.plans]
         self.warn_of_idle_schedules(used)

@@ -1,69 +1,135 @@
-"""Folded and packed weights: each is made once, and shared by all the shapes of a model."""
+"""Folded and packed weights. They are known by their contents, so the process has each form once.
+
+Shapes, Dynamo graphs and equal models therefore share them, and a weight that has changed can
+never be served from an older copy. A form is freed with the last plan that reads it.
+"""
 
 import hashlib
-import zlib
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, Protocol
 
 import torch
 
+from mlirpipe.compiler.building import KernelSource
 from mlirpipe.errors import InputError
+from mlirpipe.import_.identity import content_key, dense
 from mlirpipe.index_ir.evaluate import evaluate
 from mlirpipe.index_ir.tensor import Graph
 from mlirpipe.runtime.memory import allocate
 
+_forms: weakref.WeakValueDictionary[str, torch.Tensor] = weakref.WeakValueDictionary()
 
-@dataclass(frozen=True)
-class Recipe:
+
+class Recipe(Protocol):
     """How to make a constant. Recipes with the same key make the same elements."""
 
+    @property
+    def key(self) -> str: ...
+
+    def make(self) -> torch.Tensor: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Given:
+    """A tensor as it was when `key` was taken."""
+
     key: str
-    make: Callable[[], torch.Tensor]
+    name: str
+    tensor: torch.Tensor
+
+    def make(self) -> torch.Tensor:
+        value = dense(self.tensor)
+        if content_key(value) != self.key:
+            raise InputError(
+                f"these shapes need '{self.name}' in a new layout, but it has changed since the"
+                " model was compiled: compile the model again"
+            )
+        return value
 
 
-def derived(key: str, graph: Graph, sources: Sequence[Recipe]) -> Recipe:
-    """The result of the constant kernel `graph`, whose structure has this `key`."""
-    digest = hashlib.sha256(repr([key, *(source.key for source in sources)]).encode()).hexdigest()
-    return Recipe(digest, lambda: evaluate(graph, [source.make() for source in sources])[0])
+@dataclass(frozen=True)
+class ConstantKernel:
+    source: KernelSource
+
+    @cached_property
+    def graph(self) -> Graph:
+        return self.source.graph()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ConstantKernel, (self.source,)
+
+
+@dataclass(frozen=True, eq=False)
+class Derived:
+    """The result of a constant kernel."""
+
+    kernel: ConstantKernel
+    operands: Sequence[Recipe]
+
+    @cached_property
+    def key(self) -> str:
+        keys = [self.kernel.source.key, *(operand.key for operand in self.operands)]
+        return hashlib.sha256(repr(keys).encode()).hexdigest()
+
+    def make(self) -> torch.Tensor:
+        return evaluate(self.kernel.graph, [operand.make() for operand in self.operands])[0]
 
 
 class WeightStore:
-    """The snapshot of a model's weights. It holds only the forms that kernels read."""
+    """The snapshot of a model's weights: what each held when it was first seen."""
 
     def __init__(self) -> None:
-        self._made: dict[str, torch.Tensor] = {}
-        self._checksums: dict[str, int] = {}
+        self._keys: dict[str, str] = {}
+        self._latest: list[torch.Tensor] = []
+        """The last program's forms, which the next may need when the weights have changed."""
+        self._asked: list[tuple[Recipe, torch.Tensor]] | None = None
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __getstate__(self) -> tuple[Any, ...]:
+        latest = set(map(id, self._latest))
+        return self._keys, {key: form for key, form in _forms.items() if id(form) in latest}
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
         """Unpickled tensors are copied, since kernels need them aligned."""
-        self._checksums = state["_checksums"]
-        self._made = {key: _aligned(value) for key, value in state["_made"].items()}
+        (self._keys, forms), self._asked = state, None
+        self._latest = [_forms.setdefault(key, _aligned(form)) for key, form in forms.items()]
 
-    def weight(self, name: str, tensor: torch.Tensor) -> Recipe:
-        key = f"{name} {list(tensor.shape)} {tensor.dtype}"
+    def weight(self, name: str, tensor: torch.Tensor) -> Given:
+        if (label := _label(name, tensor)) not in self._keys:
+            self._keys[label] = content_key(tensor)
+        return Given(self._keys[label], name, tensor)
 
-        def checked() -> torch.Tensor:
-            value = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
-            checksum = zlib.crc32(value.view(-1).view(torch.uint8).numpy())
-            if self._checksums.setdefault(key, checksum) != checksum:
-                raise InputError(
-                    f"these shapes need '{name}' in a new layout, but it has changed since the"
-                    " model was compiled: compile the model again"
-                )
-            return value
-
-        return Recipe(key, checked)
+    def weight_if_unchanged(self, name: str, tensor: torch.Tensor) -> Given | None:
+        label, key = _label(name, tensor), content_key(tensor)
+        return Given(key, name, tensor) if self._keys.setdefault(label, key) == key else None
 
     @staticmethod
-    def literal(value: torch.Tensor) -> Recipe:
-        digest = hashlib.sha256(value.view(-1).view(torch.uint8).numpy()).hexdigest()
-        return Recipe(f"{digest} {value.dtype}", lambda: value)
+    def literal(value: torch.Tensor) -> Given:
+        return Given(content_key(value), "a literal", value)
 
     def get(self, recipe: Recipe) -> torch.Tensor:
-        if recipe.key not in self._made:
-            self._made[recipe.key] = _aligned(recipe.make())
-        return self._made[recipe.key]
+        if (form := _forms.get(recipe.key)) is None:
+            form = _forms[recipe.key] = _aligned(recipe.make())
+        if self._asked is not None:
+            self._asked.append((recipe, form))
+        return form
+
+    @contextmanager
+    def one_program(self) -> Iterator[list[tuple[Recipe, torch.Tensor]]]:
+        """Collects the forms that are asked for meanwhile, which then count as the latest."""
+        asked = self._asked = []
+        try:
+            yield asked
+        finally:
+            self._asked = None
+        self._latest = [form for _, form in asked]
+
+
+def _label(name: str, tensor: torch.Tensor) -> str:
+    return f"{name} {list(tensor.shape)} {tensor.dtype}"
 
 
 def _aligned(value: torch.Tensor) -> torch.Tensor:

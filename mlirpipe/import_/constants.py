@@ -13,7 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from mlirpipe.errors import CompileError
 from mlirpipe.import_.graph import Graph, Weight, is_item, origin, result_specs, weight
-from mlirpipe.import_.identity import identity, is_plain, storage_of
+from mlirpipe.import_.identity import identity, is_plain, shared_copy, storage_of
 from mlirpipe.runtime.program import TensorSpec
 
 
@@ -71,7 +71,7 @@ class Snapshot:
             if self.keeps(item.tensor):
                 return _view_like(item.tensor, self._storages[storage_of(item.tensor)])
             if (name := self.name(item)) not in self.copies:
-                self.copies[name] = item.tensor.detach().clone()
+                self.copies[name] = shared_copy(item.tensor)
             return self.copies[name]
 
 

@@ -1,14 +1,18 @@
 """When two tensors are the same weight, and when they share memory."""
 
+import weakref
 from collections.abc import Hashable
 from typing import Any
 
 import torch
+import xxhash
 from torch import Tensor
 from torch._subclasses import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
 from mlirpipe.runtime.program import TensorSpec, byte_range
+
+_copies: weakref.WeakValueDictionary[Hashable, Tensor] = weakref.WeakValueDictionary()
 
 
 def is_wrapper(tensor: Tensor) -> bool:
@@ -28,6 +32,27 @@ def identity(tensor: Tensor) -> Hashable:
     if not is_plain(tensor):
         return id(tensor)
     return tensor.data_ptr(), TensorSpec.of(tensor), tensor.is_conj(), tensor.is_neg()
+
+
+def dense(tensor: Tensor) -> Tensor:
+    """The elements in row-major order on the CPU, with no copy if they are so already."""
+    return tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+
+
+def content_key(tensor: Tensor) -> str:
+    """Equal for tensors with the same elements, in any process. It hashes at memory's speed."""
+    elements = dense(tensor).as_strided([tensor.numel()], [1]).view(torch.uint8)
+    return f"{xxhash.xxh3_128_hexdigest(elements.numpy().data)} {list(tensor.shape)} {tensor.dtype}"
+
+
+def shared_copy(tensor: Tensor) -> Tensor:
+    """A copy that nothing may write, since equal tensors get the same one."""
+    if not is_plain(tensor) or tensor.is_meta:
+        return tensor.detach().clone()
+    key = content_key(tensor), TensorSpec.of(tensor)
+    if (copy := _copies.get(key)) is None:
+        copy = _copies[key] = tensor.detach().clone()
+    return copy
 
 
 def storage_of(tensor: Tensor) -> Any:

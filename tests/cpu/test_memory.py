@@ -12,11 +12,14 @@ import mlirpipe
 
 def test_all_shapes_share_one_packed_copy_of_the_weights():
     model = nn.Sequential(nn.Linear(96, 384), nn.GELU(), nn.Linear(384, 96), nn.LayerNorm(96))
+    earlier = footprint.weight_bytes()
+    nn.init.normal_(model[3].bias)
+    nn.init.normal_(model[3].weight)
     compiled = mlirpipe.compile(model, (torch.randn(50, 96),))
     for rows in (1, 7, 300):
         x = torch.randn(rows, 96)
         assert_near(compiled(x), model(x))
-    assert footprint.weight_bytes(compiled) == sum(p.nbytes for p in model.parameters())
+    assert footprint.weight_bytes() - earlier == sum(p.nbytes for p in model.parameters())
 
 
 @pytest.mark.parametrize("is_causal", [False, True])
