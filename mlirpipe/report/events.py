@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from mlirpipe.errors import OutOfRangeError
 from mlirpipe.runtime.plan import Executor, Plan, Step
-from mlirpipe.runtime.program import CallOp, Program, Register
+from mlirpipe.runtime.program import CallOp, Program, Register, RunPlan
 from mlirpipe.runtime.runner import Runner
 
 _SECONDS, _FEWEST_RUNS, _MOST_RUNS = 1.0, 5, 200
@@ -198,6 +198,10 @@ def with_own_state(program: Program) -> Program:
     """A program that updates copies of this one's buffers."""
     calls = [item for item in program.instructions if isinstance(item, CallOp)]
     written = {call.args[0] for call in calls if call.operator.name == "aten.copy_.default"}
+    for item in program.instructions:
+        if isinstance(item, RunPlan):
+            updated = (item.inputs[b.updates] for b in item.outputs if b.updates is not None)
+            written |= {Register(buffer.register) for buffer in updated}
     constants = {
         number: tensor.clone() if Register(number) in written else tensor
         for number, tensor in program.constants.items()

@@ -1,9 +1,10 @@
-"""A whole model for one set of input shapes: compiled plans, with PyTorch's ops between them.
+"""A whole model: compiled plans, with PyTorch's ops between them.
 
 A program is plain data. Its instructions read and write numbered registers, of which the first
-hold the inputs.
+hold the inputs. Its sizes may hold symbols, which each call reads from registers.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,19 +12,32 @@ import torch
 from torch.fx.node import map_aggregate
 
 from mlirpipe.runtime.plan import Plan
+from mlirpipe.runtime.sizes import Size, is_static, value_of
 from mlirpipe.runtime.structure import Container, Structure, describe
 from mlirpipe.runtime.summary import OpRecord, Summary
 
 
 class TensorSpec(NamedTuple):
-    shape: tuple[int, ...]
+    shape: tuple[Size, ...]
     dtype: torch.dtype
-    strides: tuple[int, ...]
+    strides: tuple[Size, ...]
     device: torch.device
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> "TensorSpec":
         return cls(tuple(tensor.shape), tensor.dtype, tensor.stride(), tensor.device)
+
+    @property
+    def is_static(self) -> bool:
+        return is_static(*self.shape, *self.strides)
+
+    def at(self, symbols: Sequence[Size]) -> "TensorSpec":
+        """With these values for the symbols."""
+        shape, strides = (
+            tuple([value_of(size, symbols) for size in sizes])
+            for sizes in (self.shape, self.strides)
+        )
+        return self._replace(shape=shape, strides=strides)
 
     def empty(self, device: torch.device | str | None = None) -> torch.Tensor:
         device = device or self.device
@@ -55,6 +69,27 @@ def registers_in(arguments: Any) -> list[int]:
 
 
 @dataclass(frozen=True)
+class Source:
+    """Where a symbol comes from: a number that is `scale * symbol + offset`."""
+
+    symbol: int
+    register: int
+    dim: int | None = None
+    """The number is this size of the register's tensor; with None, the register's int."""
+    scale: int = 1
+    offset: int = 0
+
+
+@dataclass(frozen=True)
+class Guard:
+    """A condition on the inputs' sizes, without which the program would be wrong."""
+
+    margin: Size
+    """The condition holds where this is not negative."""
+    text: str
+
+
+@dataclass(frozen=True)
 class Buffer:
     """A tensor that a plan reads or writes."""
 
@@ -62,6 +97,8 @@ class Buffer:
     spec: TensorSpec
     order: tuple[int, ...] | None = None
     """The plan sees the dimensions in this order, which spares channels-last tensors a copy."""
+    updates: int | None = None
+    """For an output: the position of the plan's input whose memory it is written to."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +106,8 @@ class RunPlan:
     plan: Plan
     inputs: tuple[Buffer, ...]
     outputs: tuple[Buffer, ...]
+    sizes: tuple[Size, ...] = ()
+    """The value of each of the plan's own symbols, in those of the program."""
 
 
 @dataclass(frozen=True)
@@ -83,7 +122,8 @@ class CallOp:
     """An op that PyTorch runs.
 
     Arguments nest lists, tuples and dicts of: None, numbers, strings, torch's dtypes, devices,
-    layouts and memory formats, `Register`, `Operator`, and `Program` for a branch or loop body.
+    layouts and memory formats, `Symbolic`, `Register`, `Operator`, and `Program` for a branch or
+    loop body.
     """
 
     operator: Operator
@@ -92,6 +132,8 @@ class CallOp:
     result: int
     record: OpRecord | None = None
     """None for what only moves data about: views, copies and picking one of several results."""
+    sources: tuple[Source, ...] = ()
+    """The symbols that are read from its result: sizes that depend on data."""
 
 
 @dataclass(frozen=True)
@@ -114,13 +156,18 @@ class Program:
     """By register: weights that PyTorch's ops read, and the buffers that the model updates."""
     instructions: tuple[RunPlan | CallOp, ...]
     outputs: tuple[Any, ...]
-    """Each is a `Register` or a plain value."""
+    """Each is a `Register`, a `Symbolic` or a plain value."""
     summary: Summary
     written_inputs: tuple[int, ...] = ()
     needs_strides: bool = False
     """Whether results depend on the inputs' strides, as a returned view of an input does."""
     signature: Signature | None = None
     """None when the inputs and outputs are flat lists."""
+    sources: tuple[Source, ...] = ()
+    """The symbols that are read from the inputs."""
+    guards: tuple[Guard, ...] = ()
+    example_sizes: tuple[int, ...] = ()
+    """For every symbol, its value in the call that was compiled, or a typical one."""
 
     @property
     def plans(self) -> list[Plan]:

@@ -9,6 +9,7 @@ import torch
 from torch.fx.node import map_aggregate
 
 from mlirpipe.errors import InputError
+from mlirpipe.runtime.binding import Binder, symbol_from
 from mlirpipe.runtime.plan import Executor, Plan
 from mlirpipe.runtime.program import (
     Buffer,
@@ -21,10 +22,13 @@ from mlirpipe.runtime.program import (
     byte_range,
     registers_in,
 )
+from mlirpipe.runtime.sizes import Symbolic, evaluator, value_of
 from mlirpipe.runtime.stepping import visible_to_profiler
 from mlirpipe.runtime.structure import Structure, flatten, refill, unflatten
 
 _Step = Callable[[dict[int, Any]], None]
+SIZES = -1
+"""The register that holds the list of the symbols' values."""
 
 
 class Arguments(NamedTuple):
@@ -63,6 +67,7 @@ class Runner:
 
     def __init__(self, program: Program, executor_for: Callable[[Plan], Executor]) -> None:
         self.program = program
+        self.binder = Binder(program)
         self._executor_for = executor_for
         self._calls_pytorch = any(isinstance(item, CallOp) for item in program.instructions)
         steps = [
@@ -71,37 +76,45 @@ class Runner:
         ]
         self._steps = list(zip(steps, _last_reads(program), strict=True))
 
-    def call(self, arguments: Arguments) -> Any:
+    def call(self, arguments: Arguments, sizes: list[int] | None = None) -> Any:
         """Run on a call's own arguments, and return the model's own output structure."""
         signature = self.program.signature
         assert signature is not None
         self._refuse_overlap(arguments.tensors)
-        outputs, mutables = iter(self.run(arguments.tensors)), list(arguments.mutables)
+        outputs, mutables = iter(self.run(arguments.tensors, sizes)), list(arguments.mutables)
         result = unflatten(signature.result, outputs, mutables)
         for number, contents in signature.updates:
             refill(mutables[number], contents, outputs, mutables)
         return result
 
-    def run(self, inputs: Sequence[Any]) -> list[Any]:
+    def run(self, inputs: Sequence[Any], sizes: list[int] | None = None) -> list[Any]:
+        """`sizes` is what `binder.sizes` gave for these inputs, if the caller has asked already."""
+        if sizes is None:
+            sizes = self.binder.sizes(inputs) if self.program.example_sizes else []
+        if sizes is None:
+            raise InputError(self.binder.complaint(inputs))
         if not self._calls_pytorch:
-            return self._run(inputs)
+            return self._run(inputs, sizes)
         # Casts that autocast asked for are already in the program.
         with torch.no_grad(), torch._C._DisableAutocast():
-            return self._run(inputs)
+            return self._run(inputs, sizes)
 
-    def _run(self, inputs: Sequence[Any]) -> list[Any]:
-        registers = dict(enumerate(inputs)) | self.program.constants
+    def _run(self, inputs: Sequence[Any], sizes: list[int]) -> list[Any]:
+        registers: dict[int, Any] = dict(enumerate(inputs))
+        registers |= self.program.constants
+        registers[SIZES] = sizes
         for step, finished in self._steps:
             step(registers)
             for number in finished:
                 del registers[number]
-        outputs = self.program.outputs
-        return [registers[item.number] if isinstance(item, Register) else item for item in outputs]
+        return [_read(item, registers) for item in self.program.outputs]
 
     def _refuse_overlap(self, tensors: Sequence[torch.Tensor]) -> None:
+        spans = list(map(_span, tensors)) if self.program.written_inputs else []
         for written in self.program.written_inputs:
-            for position, other in enumerate(tensors):
-                if position != written and _overlap(tensors[written], other):
+            start, end = spans[written]
+            for position, (first, last) in enumerate(spans):
+                if first < end and start < last and position != written and first < last:
                     raise InputError(
                         f"the model writes to input {written}, which shares memory with input "
                         f"{position}; pass a copy, or use torch.compile"
@@ -109,14 +122,35 @@ class Runner:
 
     def _plan_step(self, instruction: RunPlan) -> _Step:
         run = visible_to_profiler(instruction.plan, self._executor_for)
+        # Layers repeat, so each distinct shape is computed once in a call.
+        specs = dict.fromkeys(b.spec for b in instruction.inputs + instruction.outputs)
+        numbers = {spec: number for number, spec in enumerate(specs)}
+        evaluate = evaluator([instruction.sizes, *((spec.shape, spec.strides) for spec in specs)])
+        reads = [(buffer, numbers[buffer.spec]) for buffer in instruction.inputs]
+        writes = [(buffer, numbers[buffer.spec]) for buffer in instruction.outputs]
+        updated = [
+            (buffer.register, buffer.updates, instruction.inputs[buffer.updates])
+            for buffer in instruction.outputs
+            if buffer.updates is not None
+        ]
 
         def step(registers: dict[int, Any]) -> None:
-            inputs = [_dense(registers[buffer.register], buffer) for buffer in instruction.inputs]
+            layouts: Any
+            sizes, *layouts = evaluate(registers[SIZES])
+            inputs = [_dense(registers[b.register], b, layouts[n][0]) for b, n in reads]
             outputs = []
-            for buffer in instruction.outputs:
-                tensor = registers[buffer.register] = buffer.spec.empty()
+            for buffer, number in writes:
+                if buffer.updates is not None:
+                    outputs.append(inputs[buffer.updates])
+                    continue
+                _, dtype, _, device = buffer.spec
+                tensor = torch.empty_strided(*layouts[number], dtype=dtype, device=device)
+                registers[buffer.register] = tensor
                 outputs.append(tensor if buffer.order is None else tensor.permute(buffer.order))
-            run(inputs, outputs)
+            run(inputs, outputs, sizes)
+            for register, position, old in updated:
+                registers[register] = registers[old.register]
+                _finish_update(registers[register], inputs[position], old.order)
 
         return step
 
@@ -125,10 +159,13 @@ class Runner:
         template = map_aggregate((instruction.args, instruction.kwargs), self._link)
 
         def step(registers: dict[int, Any]) -> None:
-            args, kwargs = map_aggregate(
-                template, lambda arg: registers[arg.number] if isinstance(arg, Register) else arg
-            )
+            args, kwargs = map_aggregate(template, lambda arg: _read(arg, registers))
             registers[instruction.result] = function(*args, **kwargs)
+            for source in instruction.sources:
+                value = symbol_from(source, registers[source.register])
+                if value < 1:
+                    raise InputError(f"{instruction.operator.name} gave a size that is too small")
+                registers[SIZES][source.symbol] = value
 
         return step
 
@@ -153,27 +190,39 @@ def find_operator(operator: Operator) -> Any:
         ) from None
 
 
-def _dense(tensor: torch.Tensor, buffer: Buffer) -> torch.Tensor:
+def _read(item: Any, registers: dict[int, Any]) -> Any:
+    if isinstance(item, Register):
+        return registers[item.number]
+    return value_of(item, registers[SIZES]) if isinstance(item, Symbolic) else item
+
+
+def _dense(tensor: torch.Tensor, buffer: Buffer, shape: tuple[int, ...]) -> torch.Tensor:
     """`tensor` as a kernel may read it. A fallback op need not return what it promised."""
-    shape, dtype, _, device = buffer.spec
+    _, dtype, _, device = buffer.spec
     if tensor.shape != shape or tensor.dtype != dtype or tensor.device != device:
-        raise InputError(f"a kernel takes {buffer.spec}, but got {TensorSpec.of(tensor)}")
+        expected = buffer.spec._replace(shape=shape)
+        raise InputError(f"a kernel takes {expected}, but got {TensorSpec.of(tensor)}")
     if buffer.order is not None:
         tensor = tensor.permute(buffer.order)
     if tensor.is_neg() or not tensor.is_contiguous():
-        tensor = tensor.clone(memory_format=torch.contiguous_format)
-    if not tensor.data_ptr():
+        tensor = tensor.detach().clone(memory_format=torch.contiguous_format)
+    if not tensor.data_ptr() and tensor.numel():
         raise InputError(f"a kernel cannot read a {type(tensor).__name__} that holds no data")
     return tensor
 
 
-def _overlap(left: torch.Tensor, right: torch.Tensor) -> bool:
-    def span(tensor: torch.Tensor) -> tuple[int, int]:
-        start, end = byte_range(tensor)
-        return tensor.data_ptr(), tensor.data_ptr() + end - start
+def _finish_update(target: torch.Tensor, written: torch.Tensor, order: Any) -> None:
+    """A plan has updated `written`, which is `target` as `_dense` gave it."""
+    if written is target or written.data_ptr() == target.data_ptr():
+        torch._C._increment_version((target,))
+    else:
+        (target if order is None else target.permute(order)).detach().copy_(written)
 
-    starts, ends = zip(span(left), span(right), strict=True)
-    return max(starts) < min(ends)
+
+def _span(tensor: torch.Tensor) -> tuple[int, int]:
+    """The addresses at which the tensor starts and ends."""
+    start, end = (0, tensor.nbytes) if tensor.is_contiguous() else byte_range(tensor)
+    return tensor.data_ptr(), tensor.data_ptr() + end - start
 
 
 def _last_reads(program: Program) -> list[list[int]]:

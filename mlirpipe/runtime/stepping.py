@@ -10,6 +10,7 @@ from torch.autograd import profiler
 
 from mlirpipe.runtime.memory import allocate
 from mlirpipe.runtime.plan import Executor, Plan, Slot, Step
+from mlirpipe.runtime.sizes import value_of
 
 Tensors = Sequence[torch.Tensor]
 
@@ -21,9 +22,10 @@ class ReadyStep(NamedTuple):
     reads: Tensors
     writes: Tensors
     executor: Executor
+    sizes: Sequence[int] = ()
 
     def run(self) -> None:
-        self.executor.run(self.reads, self.writes)
+        _run_of(self.executor)(self.reads, self.writes, self.sizes)
 
 
 class Stepper:
@@ -33,48 +35,56 @@ class Stepper:
         self, plan: Plan, executor_for: Callable[[Plan], Executor], device: torch.device
     ) -> None:
         self._steps = [(step, executor_for(_alone(plan, step))) for step in plan.steps]
-        arena = allocate(plan.arena_bytes).to(device)
-        self._own: dict[Slot, torch.Tensor] = {}
-        for slot in {slot for step in plan.steps for slot in step.slots}:
-            if slot.space == "arena":
-                self._own[slot] = arena[slot.position : slot.position + slot.nbytes]
-            elif slot.space == "weight":
-                self._own[slot] = plan.weights[slot.position].to(device)
+        self._arena_bytes, self._device = plan.arena_bytes, device
+        self._arena = allocate(0).to(device)
+        self._weights = [weight.to(device) for weight in plan.weights]
 
-    def steps(self, inputs: Tensors, outputs: Tensors) -> Iterator[ReadyStep]:
+    def steps(
+        self, inputs: Tensors, outputs: Tensors, sizes: Sequence[int] = ()
+    ) -> Iterator[ReadyStep]:
         """The caller runs each step before it asks for the next."""
+        if (needed := value_of(self._arena_bytes, sizes)) > len(self._arena):
+            self._arena = allocate(needed).to(self._device)
+        given = {"input": inputs, "output": outputs, "weight": self._weights}
 
         def memory(slot: Slot) -> torch.Tensor:
-            if slot in self._own:
-                return self._own[slot]
-            return (inputs if slot.space == "input" else outputs)[slot.position]
+            if slot.space != "arena":
+                return given[slot.space][slot.position]
+            start = value_of(slot.position, sizes)
+            return self._arena[start : start + value_of(slot.nbytes, sizes)]
 
         for step, executor in self._steps:
-            yield ReadyStep(step, [*map(memory, step.reads)], [*map(memory, step.writes)], executor)
+            reads, writes = [*map(memory, step.reads)], [*map(memory, step.writes)]
+            yield ReadyStep(step, reads, writes, executor, sizes)
 
 
 def visible_to_profiler(
     plan: Plan, executor_for: Callable[[Plan], Executor]
-) -> Callable[[Tensors, Tensors], None]:
+) -> Callable[[Tensors, Tensors, Sequence[int]], None]:
     """Runs `plan`: in one native call, but under `torch.profiler` with a span for each kernel."""
-    run_whole = executor_for(plan).run
+    run_whole = _run_of(executor_for(plan))
     if plan.target != "cpu":  # The CUDA launcher is in Python, and makes its own spans.
         return run_whole
     idle: list[Stepper] = []
 
-    def run(inputs: Tensors, outputs: Tensors) -> None:
+    def run(inputs: Tensors, outputs: Tensors, sizes: Sequence[int]) -> None:
         if not profiler._is_profiler_enabled:
-            return run_whole(inputs, outputs)
+            return run_whole(inputs, outputs, sizes)
         try:
             stepper = idle.pop()
         except IndexError:
             stepper = Stepper(plan, executor_for, torch.device("cpu"))
-        for ready in stepper.steps(inputs, outputs):
+        for ready in stepper.steps(inputs, outputs, sizes):
             with profiler_span(ready.step):
                 ready.run()
         idle.append(stepper)
 
     return run
+
+
+def _run_of(executor: Executor) -> Callable[[Tensors, Tensors, Sequence[int]], None]:
+    run: Callable[..., None] = executor.run
+    return lambda reads, writes, sizes: run(reads, writes, sizes) if sizes else run(reads, writes)
 
 
 def profiler_span(step: Step) -> AbstractContextManager[object]:

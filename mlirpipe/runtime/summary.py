@@ -1,9 +1,11 @@
 """The account of which ops were compiled, and why the others were not."""
 
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
 from typing import Any
+
+from mlirpipe.runtime.sizes import Size, Symbolic, value_of
 
 
 @dataclass(frozen=True)
@@ -14,9 +16,9 @@ class OpRecord:
     scope: str
     source: str | None
     """`file:line` in the user's code."""
-    flops: int | None
+    flops: Size | None
     """None when unknown."""
-    elements: int
+    elements: Size
     """Of the largest tensor that it reads or writes. If `flops` is None this stands in for them,
     so for a matmul or the like it is an upper estimate of its flops."""
     reason: str | None = None
@@ -33,8 +35,8 @@ class Row:
 
     delegated: int = 0
     non_delegated: int = 0
-    delegated_flops: int = 0
-    non_delegated_flops: int = 0
+    delegated_flops: Size = 0
+    non_delegated_flops: Size = 0
 
 
 @dataclass(frozen=True)
@@ -43,8 +45,19 @@ class Summary:
 
     num_delegated_subgraphs: int
     records: tuple[OpRecord, ...]
-    library_calls: tuple[tuple[str, int | None], ...] = ()
+    library_calls: tuple[tuple[str, Size | None], ...] = ()
     """The scope and flops of each delegated matmul that is left to cuBLAS."""
+    example_sizes: tuple[int, ...] = ()
+    """Where flops hold symbols, the values for which shares and the printed table are given."""
+
+    def at(self, sizes: Sequence[int]) -> "Summary":
+        """With the flops of a call in which the symbols have these values."""
+        records = (
+            replace(r, flops=value_of(r.flops, sizes), elements=value_of(r.elements, sizes))
+            for r in self.records
+        )
+        calls = ((scope, value_of(flops, sizes)) for scope, flops in self.library_calls)
+        return Summary(self.num_delegated_subgraphs, tuple(records), tuple(calls))
 
     @property
     def fallbacks(self) -> list[OpRecord]:
@@ -61,6 +74,8 @@ class Summary:
     @property
     def delegated_flop_share(self) -> float:
         """Unknown flops are estimated from above, as `OpRecord.elements` says."""
+        if self.example_sizes:
+            return self.at(self.example_sizes).delegated_flop_share
         fallbacks = self.fallbacks
         if not fallbacks:
             return 1.0
@@ -78,16 +93,19 @@ class Summary:
         return self._rows(lambda record: ".".join(record.scope.split(".")[:depth]))
 
     def to_dict(self) -> dict[str, Any]:
+        """Flops that hold symbols are text."""
         return {
             "num_delegated_subgraphs": self.num_delegated_subgraphs,
             "num_delegated_nodes": self.num_delegated_nodes,
             "num_non_delegated_nodes": self.num_non_delegated_nodes,
             "delegated_flop_share": self.delegated_flop_share,
-            "by_operator": {op: asdict(row) for op, row in self.by_operator().items()},
-            "by_scope": {scope: asdict(row) for scope, row in self.by_scope().items()},
-            "library_calls": [{"scope": scope, "flops": n} for scope, n in self.library_calls],
+            "by_operator": {op: _plain(asdict(row)) for op, row in self.by_operator().items()},
+            "by_scope": {scope: _plain(asdict(row)) for scope, row in self.by_scope().items()},
+            "library_calls": [_plain({"scope": s, "flops": n}) for s, n in self.library_calls],
             "fallbacks": [
-                {key: getattr(record, key) for key in ("op", "scope", "source", "reason", "flops")}
+                _plain(
+                    {k: getattr(record, k) for k in ("op", "scope", "source", "reason", "flops")}
+                )
                 for record in self.fallbacks
             ],
         }
@@ -100,6 +118,12 @@ class Summary:
         return pandas.DataFrame(rows, columns=["op", *asdict(Row())])
 
     def __str__(self) -> str:
+        if self.example_sizes:
+            total = sum(record.flops or 0 for record in self.records)
+            values = ", ".join(f"s{n} = {value}" for n, value in enumerate(self.example_sizes))
+            first, *rest = str(self.at(self.example_sizes)).split("\n")
+            sizes = f"Flops for any size: {total}. The other figures are for {values}."
+            return "\n".join([first, sizes, *rest])
         estimated = "about " if any(record.flops is None for record in self.fallbacks) else ""
         # Rounded down, so that 100% means that no arithmetic is left to PyTorch.
         percent = int(self.delegated_flop_share * 1000) / 10
@@ -159,3 +183,7 @@ class Summary:
                 row.non_delegated += 1
                 row.non_delegated_flops += record.flops or 0
         return rows
+
+
+def _plain(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: str(v) if isinstance(v, Symbolic) else v for name, v in fields.items()}

@@ -1,0 +1,85 @@
+"""Reads a program's symbols from a call's inputs, and checks that the program serves them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from mlirpipe.runtime.program import Program, Source
+from mlirpipe.runtime.sizes import evaluator, symbols_in, value_of
+
+
+def symbol_from(source: Source, item: Any) -> int:
+    number = item if source.dim is None else item.shape[source.dim]
+    return (number - source.offset) // source.scale
+
+
+class Binder:
+    """The caller has checked the inputs' number, dtypes and devices."""
+
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        specs = [(position, spec) for position, spec in enumerate(program.inputs) if spec]
+        numbers = {shape: n for n, shape in enumerate(dict.fromkeys(s.shape for _, s in specs))}
+        self._shapes = [(position, numbers[spec.shape]) for position, spec in specs]
+        self._evaluate: Any = evaluator([[guard.margin for guard in program.guards], *numbers])
+
+    def sizes(self, inputs: Sequence[Any]) -> list[int] | None:
+        """The value of each symbol, or None if the program is not for these shapes."""
+        try:
+            sizes = self._read(inputs)
+            margins, *shapes = self._evaluate(sizes)
+        except (IndexError, ZeroDivisionError):
+            return None
+        if min(sizes, default=1) < 1 or min(margins, default=0) < 0:
+            return None
+        for position, number in self._shapes:
+            if inputs[position].shape != shapes[number]:
+                return None
+        return sizes
+
+    def has_strides(self, inputs: Sequence[Any], sizes: Sequence[int]) -> bool:
+        """Whether the inputs are laid out as the program expects, where that matters."""
+        if not self._program.needs_strides:
+            return True
+        for spec, tensor in zip(self._program.inputs, inputs, strict=True):
+            if spec is None or tensor.stride() == spec.strides:
+                continue
+            steps = zip(tensor.shape, tensor.stride(), spec.at(sizes).strides, strict=True)
+            if not sizes or any(size > 1 and given != wanted for size, given, wanted in steps):
+                return False
+        return True
+
+    def complaint(self, inputs: Sequence[Any]) -> str:
+        """Why `sizes` is None."""
+        specs = [(n, spec) for n, spec in enumerate(self._program.inputs) if spec]
+        for position, spec in specs:
+            if inputs[position].dim() != len(spec.shape):
+                return _mismatch(position, spec.shape, inputs[position], [])
+        sizes = self._read(inputs)
+        for source in self._program.sources:
+            if sizes[source.symbol] < 1:
+                what = "it" if source.dim is None else f"its dimension {source.dim}"
+                limit = (
+                    f"at {'least' if source.scale > 0 else 'most'} {source.scale + source.offset}"
+                )
+                return f"for input {source.register}, {what} must be {limit}"
+        for position, spec in specs:
+            if inputs[position].shape != spec.at(sizes).shape:
+                return _mismatch(position, spec.shape, inputs[position], sizes)
+        broken = next(g for g in self._program.guards if value_of(g.margin, sizes) < 0)
+        return f"it needs {broken.text}{_where(broken.margin, sizes)}"
+
+    def _read(self, inputs: Sequence[Any]) -> list[int]:
+        sizes = list(self._program.example_sizes)
+        for source in self._program.sources:
+            sizes[source.symbol] = symbol_from(source, inputs[source.register])
+        return sizes
+
+
+def _mismatch(position: int, shape: Sequence[Any], tensor: Any, sizes: Sequence[int]) -> str:
+    wanted = f"{list(shape)}{_where(shape, sizes)}"
+    return f"input {position} must have the shape {wanted}, not {list(tensor.shape)}"
+
+
+def _where(size: Any, sizes: Sequence[int]) -> str:
+    values = [f"s{n} = {sizes[n]}" for n in sorted(symbols_in(size)) if sizes]
+    return f", where {' and '.join(values)}" if values else ""
