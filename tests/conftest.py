@@ -2,6 +2,8 @@
 
 import os
 import tempfile
+from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -22,3 +24,23 @@ def seeded():
     import torch  # Not at the top: OpenMP reads its settings when torch is imported.
 
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def compiler_always_runs(request):
+    """Tests plant faults in the compiler and count its work, which a cached program would skip."""
+    if "program_cache" in request.fixturenames:
+        yield
+        return
+    with mock.patch("mlirpipe.compiler.program_cache._Entry", lambda *_: None):
+        yield
+
+
+@pytest.fixture
+def program_cache(tmp_path, monkeypatch):
+    """Turns on the cache of whole programs, in an empty folder."""
+    kernels = Path(os.environ["MLIRPIPE_CACHE_DIR"], "kernels")
+    kernels.mkdir(exist_ok=True)
+    (tmp_path / "kernels").symlink_to(kernels)
+    monkeypatch.setenv("MLIRPIPE_CACHE_DIR", str(tmp_path))
+    return tmp_path / "programs"

@@ -1,19 +1,23 @@
-"""Compiled kernels on disk. Any number of processes may share the folder."""
+"""Compiled kernels and programs on disk. Any number of processes may share the folder."""
 
 import contextlib
 import hashlib
 import os
 from importlib import metadata
 from pathlib import Path
+from typing import Literal
 
 from mlirpipe.errors import InputError
 from mlirpipe.records.folder import cache_folder
 from mlirpipe.runtime.files import replacing
 
 LIMIT_BYTES = 256 << 20
+"""For each shelf."""
 _SHARE_KEPT = 0.9
 """Trimming leaves some room, so that the folder is not listed for every write."""
 _DIGEST_BYTES = 32
+
+Shelf = Literal["kernels", "programs"]
 
 _room: dict[Path, int] = {}
 """By folder, what this process may write before it trims again."""
@@ -32,14 +36,14 @@ def _hash_the_compiler() -> str:
 _COMPILER_VERSION = _hash_the_compiler()
 
 
-def _path(key: str) -> Path:
+def _path(key: str, shelf: Shelf) -> Path:
     name = hashlib.sha256(f"{_COMPILER_VERSION} {key}".encode()).hexdigest()
-    return cache_folder() / "kernels" / name
+    return cache_folder() / shelf / name
 
 
-def read(key: str) -> bytes | None:
+def read(key: str, shelf: Shelf = "kernels") -> bytes | None:
     """The entry, unless it is missing or damaged."""
-    path = _path(key)
+    path = _path(key, shelf)
     try:
         stored = path.read_bytes()
     except OSError:
@@ -50,9 +54,9 @@ def read(key: str) -> bytes | None:
     return payload if _digest(key, payload) == digest else None
 
 
-def write(key: str, payload: bytes) -> None:
+def write(key: str, payload: bytes, shelf: Shelf = "kernels") -> None:
     """A folder that cannot be written only costs time later."""
-    path, entry = _path(key), _digest(key, payload) + payload
+    path, entry = _path(key, shelf), _digest(key, payload) + payload
     with contextlib.suppress(OSError, InputError):
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path, durable=False) as file:

@@ -16,6 +16,7 @@ from mlirpipe.compiler import targets
 from mlirpipe.compiler.kernel import Kernel
 from mlirpipe.compiler.module import CompiledModule, compile_module, split
 from mlirpipe.compiler.program_builder import ProgramCompiler
+from mlirpipe.compiler.program_cache import cached_program
 from mlirpipe.compiler.weights import WeightStore
 from mlirpipe.errors import InputError
 from mlirpipe.import_.constants import Snapshot
@@ -143,10 +144,13 @@ class ModelCompiler:
         compiler = ProgramCompiler(
             compile_subgraph, self.device, self.snapshot, fallback, survives_faults=is_default
         )
-        with self.store.one_program():
+
+        def build() -> tuple[Program, list[CompiledModule]]:
             program = compiler.compile(graph)
+            return program, [modules[id(plan)] for plan in program.plans]
+
+        program, used = cached_program(graph, self, build)
         _summaries.append(program.summary)
-        used = [modules[id(plan)] for plan in program.plans]
         self.warn_of_idle_schedules(used)
         return Variant(program, used, self.target, graph.moves)
 

@@ -1,0 +1,162 @@
+"""Whole programs on disk, so that a later process repeats neither the import nor the passes.
+
+An entry is a pickle of the compiler's result. In place of the model's tensors it says how to get
+them from the model again: by packing a weight, or as a view of the snapshot.
+"""
+
+import contextlib
+import io
+import pickle
+from collections.abc import Callable
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+from mlirpipe.compiler import cache
+from mlirpipe.compiler.building import KernelBuilder
+from mlirpipe.compiler.fingerprint import Fingerprint, Uncacheable
+from mlirpipe.compiler.module import CompiledModule, split
+from mlirpipe.compiler.weights import Given, Recipe
+from mlirpipe.errors import InputError
+from mlirpipe.import_.graph import Graph
+from mlirpipe.import_.identity import is_plain, storage_of
+from mlirpipe.records.database import Database
+from mlirpipe.runtime.program import Program
+
+if TYPE_CHECKING:
+    from mlirpipe.compiler.variants import ModelCompiler
+
+Result = tuple[Program, list[CompiledModule]]
+
+_MOST_FOLDED_BYTES = cache.LIMIT_BYTES // 8
+"""Of the constants that an entry holds itself, such as masks and position tables."""
+
+
+def cached_program(graph: Graph, compiler: "ModelCompiler", build: Callable[[], Result]) -> Result:
+    """What `build` would return for `graph`."""
+    with torch.no_grad(), _disable_current_modes(), compiler.store.one_program() as forms:
+        try:
+            entry = _Entry(graph, compiler)
+        except Uncacheable:
+            entry = None
+        if entry and (result := entry.read()):
+            return result
+        result = build()
+        if entry:
+            with contextlib.suppress(Uncacheable):
+                entry.write(result, {id(form): recipe for recipe, form in forms})
+        return result
+
+
+def _settings(compiler: "ModelCompiler") -> list[Any]:
+    """All that a program depends on besides its graph and the compiler's own version."""
+    options, target = compiler.options, compiler.target
+    if options.pipeline is not None:
+        raise Uncacheable("the user's passes may have been edited")
+    database = Database(options.database)
+    if options.database is not None and not database.path.exists():
+        raise Uncacheable("the compiler has to say that the database is missing")
+    try:
+        records = database.records(target=target.name) if database.path.exists() else []
+    except InputError as error:
+        raise Uncacheable("the compiler has to say that the database is damaged") from error
+    return [
+        *(vars(options) | {"database": None}, target.identity, str(target.pipeline())),
+        records and (records, target.hardware, torch.get_num_threads()),
+        *(compiler.device, torch.__version__, torch.get_default_dtype()),
+        *(torch.get_float32_matmul_precision(), torch.are_deterministic_algorithms_enabled()),
+    ]
+
+
+class _Writer(pickle.Pickler):
+    def __init__(self, file: io.BytesIO, reference: Callable[[Any], Any]) -> None:
+        super().__init__(file)
+        self._reference = reference
+
+    def persistent_id(self, value: Any) -> Any:
+        return self._reference(value)
+
+
+class _Reader(pickle.Unpickler):
+    def __init__(self, file: io.BytesIO, resolve: Callable[[Any], Any]) -> None:
+        super().__init__(file)
+        self._resolve = resolve
+
+    def persistent_load(self, reference: Any) -> Any:
+        return self._resolve(reference)
+
+
+class _Entry:
+    def __init__(self, graph: Graph, compiler: "ModelCompiler") -> None:
+        self._graph, self._compiler, self._snapshot = graph, compiler, compiler.snapshot
+        settings = _settings(compiler)
+        self._fingerprint = Fingerprint(graph, compiler.snapshot, compiler.store)
+        self._key = f"{settings} {self._fingerprint.text}"
+
+    def read(self) -> Result | None:
+        if (stored := cache.read(self._key, "programs")) is None:
+            return None
+        copied, result = _Reader(io.BytesIO(stored), self._resolve).load()
+        for position in copied:  # Later shapes must see these weights as they are now.
+            self._snapshot.copy(self._fingerprint.weights[position])
+        return result
+
+    def write(self, result: Result, recipes: dict[int, Recipe]) -> None:
+        """`recipes` is by the id of the form that each has made."""
+        program, snapshot = result[0], self._snapshot
+        if any(
+            op.reason.startswith("compiler fault") for op in program.summary.fallbacks if op.reason
+        ):
+            raise Uncacheable("each process should warn of the fault")
+        if program.signature is not self._graph.signature:
+            raise Uncacheable("the key leaves the signature out")
+        copies = {
+            position: storage_of(snapshot.copy(item))
+            for position, item in enumerate(self._fingerprint.weights)
+            if snapshot.keeps(item.tensor) or snapshot.name(item) in snapshot.copies
+        }
+        owners, folded = {storage: position for position, storage in copies.items()}, set()
+
+        def reference(value: Any) -> tuple[Any, ...] | None:
+            if isinstance(value, KernelBuilder):
+                return ("builder",)
+            if isinstance(value, Given) and value.key in self._fingerprint.recipes:
+                return "weight", value.key
+            if value is not None and value is program.signature:
+                return ("signature",)
+            if not isinstance(value, torch.Tensor):
+                return None
+            if id(value) in recipes:
+                return "form", recipes[id(value)]
+            if not is_plain(value) or value.is_conj() or value.is_neg():
+                raise Uncacheable("a tensor is more than its elements")
+            if (position := owners.get(storage_of(value))) is not None:
+                place = value.storage_offset(), tuple(value.shape), value.stride()
+                return "view", position, value.dtype, place
+            folded.add(storage_of(value))
+            if sum(storage.nbytes() for storage in folded) > _MOST_FOLDED_BYTES:
+                raise Uncacheable("it would push many others out of the cache")
+            return None
+
+        _Writer(data := io.BytesIO(), reference).dump((list(copies), result))
+        cache.write(self._key, data.getvalue(), "programs")
+
+    def _resolve(self, reference: tuple[Any, ...]) -> Any:
+        match reference:
+            case ("weight", key):
+                return self._fingerprint.recipes[key]
+            case ("form", recipe):
+                return self._compiler.store.get(recipe)
+            case ("view", position, dtype, place):
+                storage = storage_of(self._snapshot.copy(self._fingerprint.weights[position]))
+                with torch.inference_mode(False):
+                    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, *place)
+            case ("signature",):
+                return self._graph.signature
+        return self._builder
+
+    @cached_property
+    def _builder(self) -> KernelBuilder:
+        return split(self._compiler.target.pipeline(), self._compiler.target)[1]
