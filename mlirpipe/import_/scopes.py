@@ -16,7 +16,9 @@ from mlirpipe.mlir.locations import Origin
 _FRAME = re.compile(r'File "(.+?)", line (\d+)')
 _REPEAT = re.compile(r"@\d+$")
 _TORCH = os.path.dirname(torch.__file__) + os.sep
-_PLUMBING = (os.path.dirname(os.path.dirname(__file__)) + os.sep, contextlib.__file__)
+_GENERATED = "<eval_with_key>"
+"""The code of an FX graph, numbered by how many the process has made."""
+_PLUMBING = (os.path.dirname(os.path.dirname(__file__)) + os.sep, contextlib.__file__, _GENERATED)
 
 ScopeNamer = Callable[[str], str]
 """Turns a module's path as the tracer recorded it into its name in `named_modules()`."""
