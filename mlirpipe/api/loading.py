@@ -26,7 +26,7 @@ def load(path: str | PathLike[str], *, emulate: bool = False) -> "Loaded":
 
 
 class Loaded:
-    """A saved program. Call it as you called the model, with the shapes it was compiled for."""
+    """A saved program. Call it as you called the model, with any shapes it was compiled for."""
 
     def __init__(self, saved: Saved, emulate: bool) -> None:
         self._saved, self._emulate = saved, emulate
@@ -49,7 +49,8 @@ class Loaded:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         arguments = Arguments.of(args, kwargs)
-        return self._runner(arguments).call(arguments)
+        runner, sizes = self._runner(arguments)
+        return runner.call(arguments, sizes)
 
     def save(self, path: str | PathLike[str]) -> None:
         write_saved(path, self._saved)
@@ -61,7 +62,7 @@ class Loaded:
 
         return profile_program(
             self._saved.name,
-            self._runner(arguments).program,
+            self._runner(arguments)[0].program,
             arguments,
             self.target,
             None if self._emulate else self._executor,
@@ -72,7 +73,8 @@ class Loaded:
         program = self._saved.programs[0]
         assert program.signature is not None
         keywords = program.signature.keywords
-        values = unflatten(program.signature.arguments, map(_example, program.inputs), [])
+        specs = (spec and spec.at(program.example_sizes) for spec in program.inputs)
+        values = unflatten(program.signature.arguments, map(_example, specs), [])
         count = len(values) - len(keywords)
         return values[:count], dict(zip(keywords, values[count:], strict=True))
 
@@ -84,22 +86,32 @@ class Loaded:
         """A copy starts from the buffers' present values, and then has its own."""
         return _unpickle, (*to_plain_data(self._saved), self._emulate)
 
-    def _runner(self, arguments: Arguments) -> Runner:
+    def _runner(self, arguments: Arguments) -> tuple[Runner, list[int]]:
+        """The first that serves the call, and the values of its symbols."""
         tensors = arguments.tensors
         runners = self._runners.get(_key(arguments.structure, arguments.keywords, tensors), [])
         for runner in runners:
-            if not runner.program.needs_strides or _strides(runner.program) == [
-                tensor.stride() for tensor in tensors
-            ]:
-                return runner
-        if runners:
-            raise InputError(
-                f"the program's results depend on its inputs' strides, which must be "
-                f"{_strides(runners[0].program)}, not {[tensor.stride() for tensor in tensors]}"
-            )
+            sizes = runner.binder.sizes(tensors)
+            if sizes is not None and runner.binder.has_strides(tensors, sizes):
+                return runner, sizes
+        raise InputError(self._complaint(arguments, runners))
+
+    def _complaint(self, arguments: Arguments, runners: list[Runner]) -> str:
+        """`runners` take arguments of this kind, and none of them takes these."""
+        tensors = arguments.tensors
+        for runner in runners:
+            if (sizes := runner.binder.sizes(tensors)) is not None:
+                wanted = [spec and spec.at(sizes).strides for spec in runner.program.inputs]
+                return (
+                    f"the program's results depend on its inputs' strides, which must be "
+                    f"{wanted}, not {[tensor.stride() for tensor in tensors]}"
+                )
         expected = " or ".join(dict.fromkeys(map(_describe, self._saved.programs)))
         given = describe_call(arguments.structure, arguments.keywords, map(TensorSpec.of, tensors))
-        raise InputError(f"the program was saved for {expected}, but called with {given}")
+        reasons = [runner.binder.complaint(tensors) for runner in runners if runner.program.sources]
+        advice = "compile it with dynamic_shapes=True (--dynamic) to serve other sizes"
+        ending = f": {reasons[-1] if reasons else advice}" if runners else ""
+        return f"the program was saved for {expected}, but called with {given}{ending}"
 
 
 def _unpickle(contents: Any, blocks: list[bytes], emulate: bool) -> Loaded:
@@ -118,7 +130,7 @@ def _executor(plan: Plan, emulate: bool) -> Executor:
 
 
 def _key(structure: Structure, keywords: tuple[str, ...], tensors: Any) -> Hashable:
-    kinds = tuple([(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors])
+    kinds = tuple([(tensor.dtype, tensor.device) for tensor in tensors])
     return _by_name(structure), keywords, kinds
 
 
@@ -130,10 +142,6 @@ def _by_name(structure: Structure) -> Hashable:
         return structure
     parts = [(key, _by_name(item)) for key, item in structure.items + structure.attributes]
     return name_of(structure.kind), *parts
-
-
-def _strides(program: Program) -> list[Any]:
-    return [spec and spec.strides for spec in program.inputs]
 
 
 def _describe(program: Program) -> str:

@@ -5,10 +5,10 @@ them from the model again: by packing a weight, or as a view of the snapshot.
 """
 
 import contextlib
+import functools
 import io
 import pickle
 from collections.abc import Callable
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -24,6 +24,7 @@ from mlirpipe.import_.graph import Graph
 from mlirpipe.import_.identity import is_plain, storage_of
 from mlirpipe.records.database import Database
 from mlirpipe.runtime.program import Program
+from mlirpipe.runtime.sizes import Symbolic, parse
 
 if TYPE_CHECKING:
     from mlirpipe.compiler.variants import ModelCompiler
@@ -91,7 +92,7 @@ class _Reader(pickle.Unpickler):
 class _Entry:
     def __init__(self, graph: Graph, compiler: "ModelCompiler") -> None:
         self._graph, self._compiler, self._snapshot = graph, compiler, compiler.snapshot
-        settings = _settings(compiler)
+        self._size, settings = functools.cache(parse), _settings(compiler)
         self._fingerprint = Fingerprint(graph, compiler.snapshot, compiler.store)
         self._key = f"{settings} {self._fingerprint.text}"
 
@@ -122,6 +123,8 @@ class _Entry:
         def reference(value: Any) -> tuple[Any, ...] | None:
             if isinstance(value, KernelBuilder):
                 return ("builder",)
+            if isinstance(value, Symbolic):
+                return "size", str(value)
             if isinstance(value, Given) and value.key in self._fingerprint.recipes:
                 return "weight", value.key
             if value is not None and value is program.signature:
@@ -147,6 +150,8 @@ class _Entry:
         match reference:
             case ("weight", key):
                 return self._fingerprint.recipes[key]
+            case ("size", text):
+                return self._size(text)
             case ("form", recipe):
                 return self._compiler.store.get(recipe)
             case ("view", position, dtype, place):
@@ -157,6 +162,6 @@ class _Entry:
                 return self._graph.signature
         return self._builder
 
-    @cached_property
+    @functools.cached_property
     def _builder(self) -> KernelBuilder:
         return split(self._compiler.target.pipeline(), self._compiler.target)[1]

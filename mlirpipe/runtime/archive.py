@@ -19,7 +19,7 @@ from mlirpipe.runtime.files import replacing
 from mlirpipe.runtime.memory import allocate
 
 MAGIC = b"MLIRPIPE"
-VERSION = 1
+VERSION = 2
 
 _FIELDS = struct.Struct("<8sIIQ")
 """The magic, the version, and the checksum and length of the index. Their own checksum follows."""

@@ -5,6 +5,7 @@ Numbers, strings, None and lists are themselves. Anything else is `{tag: content
 
 import dataclasses
 import enum
+import functools
 import math
 import types
 from collections.abc import Callable, Hashable, Sequence
@@ -13,7 +14,7 @@ from typing import Any
 import torch
 
 from mlirpipe.errors import InputError
-from mlirpipe.runtime import named, plan, program, structure, summary
+from mlirpipe.runtime import named, plan, program, sizes, structure, summary
 
 _RECORDS = {
     kind.__name__: kind
@@ -50,6 +51,8 @@ class Encoder:
         match value:
             case enum.Enum():
                 return "named", f"{named.name_of(type(value))}.{value.name}"
+            case sizes.Symbolic():
+                return "size", str(value)
             case float():
                 return "float", repr(float(value))
             case complex():
@@ -122,6 +125,7 @@ class Decoder:
     ) -> None:
         self._blocks, self._devices = blocks, devices
         self._moved: dict[Hashable, torch.Tensor] = {}
+        self._size = functools.cache(sizes.parse)
 
     def decode(self, data: Any) -> Any:
         if isinstance(data, list):
@@ -147,6 +151,8 @@ class Decoder:
         match tag:
             case "float":
                 return float(contents)
+            case "size":
+                return self._size(contents)
             case "complex":
                 return complex(*self.decode(contents))
             case "slice":

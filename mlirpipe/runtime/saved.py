@@ -19,7 +19,7 @@ class Saved:
     name: str
     target: str
     programs: Sequence[Program]
-    """One for each set of shapes. The first is that of the example inputs."""
+    """Each serves one set of shapes, or all that meet its guards. The first serves the examples."""
 
 
 def write_saved(path: Path, saved: Saved) -> None:

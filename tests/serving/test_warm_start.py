@@ -114,7 +114,7 @@ def test_a_new_tuning_record_is_seen(compiles, tmp_path):
     key = key_of(kernel._use.source, kernel._builder)
     check(model, x, options=options)
     assert len(compiles) == 1
-    Database(database).adopt(TuningRecord(key, "", "matmul_0", {}, "", 1.0, 1.0, True, 0.0))
+    Database(database).adopt([TuningRecord(key, "", "matmul_0", {}, "", 1.0, 1.0, True, 0.0)])
     check(model, x, options=options)
     assert len(compiles) == 2
 
