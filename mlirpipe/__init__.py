@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import Any
 
 from mlirpipe.errors import Error
+from mlirpipe.errors import needing_the_compiler as _needing_the_compiler
 from mlirpipe.runtime import forks as _installs_its_hooks  # noqa: F401
 
 __version__ = "0.1.0"
@@ -28,7 +29,8 @@ __all__ = ["Error", *_HOMES]
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'mlirpipe' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    with _needing_the_compiler(f"mlirpipe.{name}"):
+        return getattr(import_module(_HOMES[name]), name)
 
 
 def __dir__() -> list[str]:

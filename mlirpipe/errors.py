@@ -1,5 +1,8 @@
 """The errors that mlirpipe raises."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
 from typing import Any
 
 
@@ -20,3 +23,18 @@ class InputError(Error, ValueError):
 
 class OutOfRangeError(Error, IndexError):
     """A check on the data failed while a kernel ran, such as an index beyond its tensor."""
+
+
+@contextmanager
+def needing_the_compiler(feature: str) -> Iterator[None]:
+    """Explains an import that fails where only `mlirpipe-runtime` is installed."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if find_spec("torch_mlir"):
+            raise
+        raise ModuleNotFoundError(
+            f"{feature} needs the compiler, and only mlirpipe's runtime is installed: "
+            "uninstall mlirpipe-runtime, and install mlirpipe",
+            name=error.name,
+        ) from error

@@ -1,4 +1,5 @@
-"""Installs mlirpipe from a wheel and from a git URL, and uses it outside the checkout.
+"""Installs mlirpipe from a wheel and from a git URL, and its runtime alone, and uses each outside
+the checkout.
 
 Run it with the Python of a development environment, whose other packages are borrowed.
 """
@@ -9,10 +10,16 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+import tomllib
 import venv
+from collections.abc import Iterable
+from importlib import metadata
 from pathlib import Path
 
+from packaging.requirements import Requirement
+
 ROOT = Path(__file__).resolve().parent.parent
+PACKAGES = sysconfig.get_path("purelib")
 
 MODEL = """
 import torch
@@ -35,6 +42,22 @@ assert mlirpipe.__file__.startswith(sys.prefix), mlirpipe.__file__
 assert mlirpipe.summaries()[0].delegated_flop_share == 1
 mlirpipe.compile(model, args).profile(*args).to_html("report.html")
 open("model.mlir", "w").write(str(mlirpipe.import_model(model, args)))
+mlirpipe.compile(model, args, dynamic_shapes=True).save("model.mlp")
+x = torch.randn(7, 5)
+torch.save((x, model(x).detach()), "expected.pt")
+"""
+
+RUNTIME_USE = """
+import importlib.util, sys, torch, mlirpipe
+
+assert mlirpipe.__file__.startswith(sys.prefix), mlirpipe.__file__
+assert not any(map(importlib.util.find_spec, ["torch_mlir", "lightgbm", "pebble", "rich"]))
+x, expected = torch.load("expected.pt")
+torch.testing.assert_close(mlirpipe.load("model.mlp")(x), expected)
+try:
+    mlirpipe.compile
+except ModuleNotFoundError as error:
+    print(error)
 """
 
 
@@ -47,6 +70,7 @@ def run(folder: Path, *command: object) -> str:
 def copy_as_repository(folder: Path) -> Path:
     """The working tree, less what git ignores."""
     shutil.copytree(ROOT / "mlirpipe", folder / "mlirpipe")
+    shutil.copytree(ROOT / "packaging", folder / "packaging")
     for name in ("pyproject.toml", "README.md", ".gitignore"):
         shutil.copy(ROOT / name, folder)
     run(folder, "git", "init", "--quiet")
@@ -56,14 +80,49 @@ def copy_as_repository(folder: Path) -> Path:
     return folder
 
 
-def check(requirement: object, folder: Path) -> None:
+def install(requirement: object, folder: Path, borrowed: object) -> Path:
+    """Into a new environment, which also sees the packages in `borrowed`. Returns its scripts."""
     venv.create(folder / "venv")
     scripts = folder / "venv" / "bin"
-    (packages,) = folder.glob("venv/lib/*/site-packages")
-    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    (link,) = (packages / "borrowed.pth" for packages in folder.glob("venv/lib/*/site-packages"))
+    link.write_text(PACKAGES)
     offline = ["--no-index", "--no-deps", "--no-build-isolation", "--ignore-installed"]
     run(folder, scripts / "python", "-m", "pip", "install", "--quiet", *offline, requirement)
+    link.write_text(str(borrowed))
+    return scripts
 
+
+def link_packages(requirements: Iterable[str], folder: Path) -> None:
+    """Fill `folder` with what pip would install for `requirements`, and nothing else."""
+    for requirement in map(Requirement, requirements):
+        if requirement.marker and not requirement.marker.evaluate({"extra": ""}):
+            continue
+        found = metadata.distribution(requirement.name)
+        names = {file.parts[0] for file in found.files or ()} - {"..", "__pycache__"}
+        if missing := [name for name in names if not (folder / name).exists()]:
+            for name in missing:
+                (folder / name).symlink_to(str(found.locate_file(name)))
+            link_packages(found.requires or (), folder)
+
+
+def dependencies(project: Path) -> set[str]:
+    return set(tomllib.loads((project / "pyproject.toml").read_text())["project"]["dependencies"])
+
+
+def check_runtime(source: Path, folder: Path, saved: Path) -> None:
+    """`saved` is a folder in which `check` has run."""
+    needed = dependencies(source / "packaging" / "runtime")
+    assert needed < dependencies(source), "the two projects' dependencies have drifted apart"
+    (folder / "borrowed").mkdir(parents=True)
+    link_packages(needed, folder / "borrowed")
+    scripts = install(source / "packaging" / "runtime", folder, folder / "borrowed")
+    assert "needs the compiler" in run(saved, scripts / "python", "-c", RUNTIME_USE)
+    assert "float32[2, 3]" in run(saved, scripts / "mlirpipe", "run", "model.mlp")
+    print(f"mlirpipe.load and mlirpipe run work with only {', '.join(sorted(needed))}")
+
+
+def check(requirement: object, folder: Path) -> None:
+    scripts = install(requirement, folder, PACKAGES)
     (folder / "model.py").write_text(MODEL)
     assert "Matches eager" in run(folder, scripts / "mlirpipe", "run", "model.py:build")
     run(folder, scripts / "python", "-c", LIBRARY_USE)
@@ -80,6 +139,7 @@ def main() -> None:
         (wheel,) = scratch.glob("*.whl")
         check(wheel, scratch / "from-wheel")
         check(f"git+{source.as_uri()}", scratch / "from-git")
+        check_runtime(source, scratch / "runtime", scratch / "from-git")
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from mlirpipe.errors import InputError
+from mlirpipe.errors import InputError, needing_the_compiler
 from mlirpipe.runtime.named import name_of
 from mlirpipe.runtime.plan import Executor, Plan
 from mlirpipe.runtime.program import Program, TensorSpec, describe_call
@@ -58,7 +58,8 @@ class Loaded:
     def profile(self, *args: Any, **kwargs: Any) -> Any:
         """As `compiled.profile`, with no IR in the report. Unlike a call, this needs MLIR."""
         arguments = Arguments.of(args, kwargs)
-        from mlirpipe.report.profile import profile_program
+        with needing_the_compiler("profiling"):
+            from mlirpipe.report.profile import profile_program
 
         return profile_program(
             self._saved.name,

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from mlirpipe import __version__
-from mlirpipe.errors import Error
+from mlirpipe.errors import Error, needing_the_compiler
 
 _COMMANDS = {
     "run": ("run", "compile a model, check it against eager PyTorch, and time both"),
@@ -28,7 +28,7 @@ _COMMANDS = {
 def main(words: Sequence[str] | None = None) -> int:
     words = sys.argv[1:] if words is None else words
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), needing_the_compiler("this command"):
             warnings.showwarning = lambda message, *_: _complain(
                 "warning", str(message).removeprefix("mlirpipe: ")
             )

@@ -25,6 +25,11 @@ def add_model_options(parser: argparse.ArgumentParser, takes_saved: bool = False
         default=[],
         help="use a random input of this shape, such as 1x3x224x224; repeat it for later inputs",
     )
+    parser.add_argument(
+        "--dynamic",
+        action="store_true",
+        help="compile once for every size that the model lets vary",
+    )
     parser.add_argument("--dtype", choices=DTYPES, help="convert the weights and inputs to this")
     parser.add_argument(
         "--target",
@@ -90,7 +95,14 @@ def compile_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
         "fallback": not arguments.no_fallback,
         "exact": arguments.exact,
         "pipeline": pipeline_of(arguments),
+        **size_keywords(arguments),
     }
+
+
+def size_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
+    """A file of linalg says itself which of its sizes are dynamic."""
+    is_asked = arguments.dynamic and not arguments.model.endswith(".mlir")
+    return {"dynamic_shapes": True} if is_asked else {}
 
 
 def positive(kind: type) -> Callable[[str], Any]:

@@ -17,6 +17,8 @@ from mlirpipe.cli.terminal import print_json, progress, users_code
 from mlirpipe.errors import InputError
 from mlirpipe.report import text
 from mlirpipe.report.agreement import default_tolerance, describe_error, worst_error
+from mlirpipe.runtime.program import TensorSpec, describe_call
+from mlirpipe.runtime.runner import Arguments
 from mlirpipe.runtime.structure import flatten
 
 _TIMING_SECONDS, _FEWEST_ROUNDS, _MOST_ROUNDS = 2.0, 5, 500
@@ -53,7 +55,11 @@ def run(arguments: argparse.Namespace) -> int:
     program = prepare(arguments)
     summary = program.compiled.summary
     facts = {"model": arguments.model, "target": program.target, "emulated": arguments.emulate}
-    outcome = Outcome(facts | {"summary": summary.to_dict()}, [str(summary), ""])
+    inputs = Arguments.of(*program.fresh_inputs())
+    specs = list(map(TensorSpec.of, inputs.tensors))
+    facts |= {"inputs": list(map(str, specs)), "summary": summary.to_dict()}
+    call = describe_call(inputs.structure, inputs.keywords, specs)
+    outcome = Outcome(facts, [str(summary), "", f"Inputs: {call}."])
     if program.example is None:
         _run_saved(program, outcome)
     else:

@@ -5,15 +5,13 @@ import sys
 import sysconfig
 import traceback
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from rich.console import Console
-from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
-
 from mlirpipe.errors import Error, InputError
 from mlirpipe.import_.failures import cause_of
+from mlirpipe.progress import is_terminal, showing
 
 _NOT_THE_USERS = (
     "<",
@@ -25,15 +23,9 @@ _NOT_THE_USERS = (
 @contextmanager
 def progress(activity: str) -> Iterator[None]:
     """Announce a long step. What the user's model prints meanwhile stays out of the results."""
-    with ExitStack() as stack:
-        if sys.stderr.isatty():
-            label = TextColumn("{task.description}", markup=False)
-            columns = SpinnerColumn(), label, TimeElapsedColumn()
-            display = Progress(*columns, console=Console(stderr=True), transient=True)
-            stack.enter_context(display).add_task(activity)
-        else:
-            print(f"{activity}...", file=sys.stderr, flush=True)
-        stack.enter_context(redirect_stdout(sys.stderr))
+    if not is_terminal():
+        print(f"{activity}...", file=sys.stderr, flush=True)
+    with showing(activity), redirect_stdout(sys.stderr):
         yield
 
 

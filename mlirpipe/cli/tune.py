@@ -53,6 +53,7 @@ def run(arguments: argparse.Namespace) -> int:
                 progress=True,
                 pipeline=pipeline,
                 exact=arguments.exact,
+                **options.size_keywords(arguments),
             )
     except KeyboardInterrupt:
         print(f"\nFinished trials are in {database.path}. Run again to go on.", file=sys.stderr)

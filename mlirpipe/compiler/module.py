@@ -27,6 +27,7 @@ from mlirpipe.passes.flops import FLOPS, CountFlops, count_bytes, flops_of
 from mlirpipe.pipeline.pipeline import Pipeline
 from mlirpipe.pipeline.reproducer import leave_reproducer
 from mlirpipe.pipeline.stages import name_of
+from mlirpipe.progress import showing
 from mlirpipe.runtime.plan import Plan
 from mlirpipe.schedule.target import Target
 
@@ -116,8 +117,8 @@ class OutlinedModule:
         """By key. LLVM releases the GIL, so it finishes a kernel while the next is scheduled."""
         futures, built = {}, {}
         with ThreadPoolExecutor(1) as llvm_thread:
-            for use in uses:
-                with _blaming(use):
+            for number, use in enumerate(uses, 1):
+                with _blaming(use), showing(f"kernel {number} of {len(uses)}, {use.source.name}"):
                     pending = self.builder.start_cached(use.source, {})
                 futures[use.source.key] = llvm_thread.submit(pending)
         for use in uses:

@@ -22,6 +22,7 @@ from mlirpipe.compiler.weights import Given, Recipe
 from mlirpipe.errors import InputError
 from mlirpipe.import_.graph import Graph
 from mlirpipe.import_.identity import is_plain, storage_of
+from mlirpipe.progress import showing
 from mlirpipe.records.database import Database
 from mlirpipe.runtime.program import Program
 from mlirpipe.runtime.sizes import Symbolic, parse
@@ -35,6 +36,7 @@ _MOST_FOLDED_BYTES = cache.LIMIT_BYTES // 8
 """Of the constants that an entry holds itself, such as masks and position tables."""
 
 
+@showing("Compiling")
 def cached_program(graph: Graph, compiler: "ModelCompiler", build: Callable[[], Result]) -> Result:
     """What `build` would return for `graph`."""
     with torch.no_grad(), _disable_current_modes(), compiler.store.one_program() as forms:

@@ -19,6 +19,7 @@ from mlirpipe.errors import InputError
 from mlirpipe.import_.identity import content_key, dense
 from mlirpipe.index_ir.evaluate import evaluate
 from mlirpipe.index_ir.tensor import Graph
+from mlirpipe.progress import showing
 from mlirpipe.runtime.memory import allocate
 
 _forms: weakref.WeakValueDictionary[str, torch.Tensor] = weakref.WeakValueDictionary()
@@ -112,7 +113,8 @@ class WeightStore:
 
     def get(self, recipe: Recipe) -> torch.Tensor:
         if (form := _forms.get(recipe.key)) is None:
-            form = _forms[recipe.key] = _aligned(recipe.make())
+            with showing("packing weights"):
+                form = _forms[recipe.key] = _aligned(recipe.make())
         if self._asked is not None:
             self._asked.append((recipe, form))
         return form

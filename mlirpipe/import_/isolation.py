@@ -18,6 +18,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import _ModuleStackTracer
 from torch.nn import Module
 
+from mlirpipe.progress import showing
 from mlirpipe.runtime.forks import fork_safe_lock
 
 compiling = fork_safe_lock()
@@ -55,7 +56,7 @@ def tracing_alone() -> Iterator[None]:
     def get(tracer: Any, name: str, value: Any, cache: Any) -> Any:
         return value if is_other_thread() else get_attribute(tracer, name, value, cache)
 
-    with compiling, ExitStack() as stack:
+    with compiling, showing("Tracing the model"), ExitStack() as stack:
         stack.enter_context(patch.multiple(_ModuleStackTracer, call_module=call, getattr=get))
         for logger in map(logging.getLogger, _NOISY_LOGGERS):
             logger.addFilter(is_other_thread)

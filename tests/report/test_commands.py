@@ -78,6 +78,7 @@ def command(capsys):
 def test_run_checks_and_times(command):
     printed = command("run réseau.py:good")
     assert all(part in printed for part in ("100% of the flops", "Matches eager", "x its speed"))
+    assert "Inputs: (float32[5, 6])." in printed
     assert "Compiling...\n" in command.errors
     assert "\x1b" not in command.errors
     result = command("run réseau.py:good --json --check")
