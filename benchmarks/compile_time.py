@@ -2,17 +2,15 @@
 
     python benchmarks/compile_time.py [cold] [depth] [--publish]
 
-`cold` has empty caches, for Inductor too. It then times mlirpipe with its kernel cache filled, and
-the loading of a saved program. `depth` compiles BERT with more and more layers. Importing torch
-and transformers and building the model are not counted; importing the compiler is.
+`cold` has empty caches, for Inductor too. It then times the loading of a saved program.
+`depth` compiles BERT with more and more layers. Importing torch and transformers and building the
+model are not counted; importing the compiler is.
 """
 
-import multiprocessing
 import os
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import models
@@ -29,8 +27,8 @@ def _inductor(case: models.Case, folder: Path) -> Callable:
     return lambda *_: run()
 
 
-def _compile(case: models.Case, _folder: Path) -> Callable:
-    return mlirpipe.compile(case.model, case.args, fallback=False)
+def compile_model(case: models.Case, _folder: Path, dynamic_shapes: bool = False) -> Callable:
+    return mlirpipe.compile(case.model, case.args, fallback=False, dynamic_shapes=dynamic_shapes)
 
 
 def _load(_case: models.Case, folder: Path) -> Callable:
@@ -38,7 +36,7 @@ def _load(_case: models.Case, folder: Path) -> Callable:
 
 
 @torch.no_grad()
-def _timed(work: Callable, name: str, layers: int | None, folder: Path) -> float:
+def _timed(work: Callable, name: str, layers: int | None, folder: Path, saves: bool) -> float:
     os.environ.update(
         MLIRPIPE_CACHE_DIR=f"{folder}/ours", TORCHINDUCTOR_CACHE_DIR=f"{folder}/theirs"
     )
@@ -48,33 +46,29 @@ def _timed(work: Callable, name: str, layers: int | None, folder: Path) -> float
     ready = work(case, folder)
     result = ready(*case.args)
     seconds = time.perf_counter() - start
-    if work is _compile and layers is None and not (folder / "model.mlp").exists():
+    if saves:
         ready.save(folder / "model.mlp")
     if not (error := timing.largest_error(result, case.model(*case.args))) <= timing.ERROR_LIMIT:
         raise SystemExit(f"{name} is off by {error:.1e}")
     return seconds
 
 
-def in_new_process(work: Callable, name: str, folder: str, layers: int | None = None) -> float:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_timed, work, name, layers, Path(folder)).result()
+def first_result(
+    work: Callable, name: str, folder: str, layers: int | None = None, saves: bool = False
+) -> float:
+    return timing.in_new_process(_timed, work, name, layers, Path(folder), saves)
 
 
 def cold() -> publishing.Table:
-    header = ["Model", "Inductor, cold", "mlirpipe, cold", "Ratio", "Cached kernels", "Saved"]
-    table = publishing.Table("cold", header)
+    table = publishing.Table(
+        "cold", ["Model", "Inductor, cold", "mlirpipe, cold", "Ratio", "Saved"]
+    )
     for name in models.NAMES:
         with tempfile.TemporaryDirectory() as folder:
-            works = _inductor, _compile, _compile, _load
-            theirs, ours, warm, loaded = (in_new_process(work, name, folder) for work in works)
-        cells = (
-            f"{theirs:.1f}",
-            f"{ours:.1f}",
-            f"{ours / theirs:.2f}",
-            f"{warm:.1f}",
-            f"{loaded:.2f}",
-        )
-        table.add([name, *cells])
+            theirs = first_result(_inductor, name, folder)
+            ours = first_result(compile_model, name, folder, saves=True)
+            loaded = first_result(_load, name, folder)
+        table.add([name, f"{theirs:.1f}", f"{ours:.1f}", f"{ours / theirs:.2f}", f"{loaded:.2f}"])
     return table
 
 
@@ -82,7 +76,7 @@ def depth() -> publishing.Table:
     table = publishing.Table("depth", ["Layers", "Seconds", "Seconds for each layer"])
     for layers in (12, 60, 120):
         with tempfile.TemporaryDirectory() as folder:
-            seconds = in_new_process(_compile, "bert", folder, layers)
+            seconds = first_result(compile_model, "bert", folder, layers)
         table.add([layers, f"{seconds:.1f}", f"{seconds / layers:.2f}"])
     return table
 

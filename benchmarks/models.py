@@ -30,26 +30,6 @@ class _LastHiddenState(torch.nn.Module):
         return tuple(self.model(x).to_tuple())
 
 
-class _DecodeOneToken(torch.nn.Module):
-    """Takes a token and the keys and values so far; returns its state and the longer cache."""
-
-    def __init__(self, model: torch.nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, token: torch.Tensor, *past: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        cache = hf.DynamicCache(config=self.model.config)
-        for layer, keys, values in zip(cache.layers, past[::2], past[1::2], strict=True):
-            layer.lazy_initialization(keys, values)
-            layer.keys, layer.values = keys, values
-        state = self.model(token, past_key_values=cache, use_cache=True).last_hidden_state
-        return state, *_flat(cache)
-
-
-def _flat(cache: hf.DynamicCache) -> list[torch.Tensor]:
-    return [tensor.contiguous() for layer in cache.layers for tensor in (layer.keys, layer.values)]
-
-
 def _resnet(layers: int | None) -> torch.nn.Module:
     depths = {} if layers is None else {"depths": [max(1, layers // 2)] * 4}
     return hf.ResNetModel(hf.ResNetConfig(**depths))
@@ -70,7 +50,6 @@ _BUILDERS: dict[str, Callable[[int | None], torch.nn.Module]] = {
     "llama": _llama,
 }
 NAMES = tuple(_BUILDERS)
-DECODERS = ("gpt2", "llama")
 
 _UNSEEN: dict[str, tuple[Callable[[], torch.nn.Module], tuple[int, ...]]] = {
     "convnext": (lambda: hf.ConvNextModel(hf.ConvNextConfig()), (1, 3, 200, 168)),
@@ -117,14 +96,6 @@ def build(name: str, batch: int = 1, layers: int | None = None, tokens: int = TO
     model = _model(name, layers)
     label = name if batch == 1 else f"{name}, batch {batch}"
     return Case(label, _LastHiddenState(model).eval(), (_example(model, batch, tokens),))
-
-
-def build_decoder(name: str, layers: int | None = None) -> Case:
-    """One more token after a prompt of `TOKENS`."""
-    model = _model(name, layers)
-    cache = model(_example(model, 1, TOKENS), use_cache=True).past_key_values
-    args = (_example(model, 1, 1), *_flat(cache))
-    return Case(f"{name}, decoding", _DecodeOneToken(model).eval(), args)
 
 
 def build_unseen(name: str) -> Case:

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -41,19 +42,25 @@ def _onnx_file(case: Case, folder: Path) -> Path:
 
 
 def onnx_runtime(case: Case, folder: Path) -> Run:
+    return partial(onnx_runtime_function(_onnx_file(case, folder)), *case.args)
+
+
+def onnx_runtime_function(path: Path) -> Callable[..., Sequence]:
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = THREADS
-    session = onnxruntime.InferenceSession(
-        _onnx_file(case, folder), options, ["CPUExecutionProvider"]
-    )
-    feed = {i.name: a.numpy() for i, a in zip(session.get_inputs(), case.args, strict=True)}
-    return lambda: session.run(None, feed)
+    session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    names = [each.name for each in session.get_inputs()]
+    return lambda *args: session.run(None, {n: a.numpy() for n, a in zip(names, args, strict=True)})
 
 
 def openvino(case: Case, folder: Path) -> Run:
+    return partial(openvino_function(_onnx_file(case, folder)), *case.args)
+
+
+def openvino_function(path: Path) -> Callable[..., Sequence]:
     import openvino
 
     settings = {
@@ -64,9 +71,9 @@ def openvino(case: Case, folder: Path) -> Run:
         # Pinning would also pin this thread, and with it every other engine.
         "ENABLE_CPU_PINNING": False,
     }
-    compiled = openvino.Core().compile_model(_onnx_file(case, folder), "CPU", settings)
-    request, arrays = compiled.create_infer_request(), [a.numpy() for a in case.args]
-    return lambda: request.infer(arrays, share_inputs=True, share_outputs=True).to_tuple()
+    request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
+    infer = partial(request.infer, share_inputs=True, share_outputs=True)
+    return lambda *args: infer([arg.numpy() for arg in args]).to_tuple()
 
 
 def _compiled(case: Case, database: Path) -> Run:

@@ -2,7 +2,7 @@
 
     python benchmarks/race.py [RACE ...] [--models NAME ...] [--publish]
 
-The races are `models`, `decoding`, `batch`, `unseen` (other models, with odd sizes), `live` (under
+The races are `models`, `batch`, `unseen` (other models, with odd sizes), `live` (under
 torch.compile, with live weights) and `tuned` (after `tune_models.py`). Keep the machine quiet.
 """
 
@@ -33,7 +33,6 @@ class Race:
 
 RACES = {
     "models": Race(models.NAMES, models.build, peers.FROZEN),
-    "decoding": Race(models.DECODERS, models.build_decoder, peers.FROZEN),
     "batch": Race(models.NAMES, functools.partial(models.build, batch=8), peers.FROZEN, rounds=5),
     "unseen": Race(models.UNSEEN, models.build_unseen, peers.FROZEN),
     "live": Race(models.NAMES, models.build, peers.LIVE),
@@ -95,7 +94,7 @@ def draw(results: Mapping[str, Times], path: Path) -> None:
 @torch.no_grad()
 def main() -> None:
     parser = publishing.command_line(__doc__)
-    parser.add_argument("races", nargs="*", default=["models", "decoding", "batch"])
+    parser.add_argument("races", nargs="*", default=["models", "batch"])
     parser.add_argument("--models", nargs="+", help="only these")
     parser.add_argument("--folder", type=Path, default=publishing.FOLDER)
     flags = parser.parse_args()

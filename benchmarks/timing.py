@@ -1,8 +1,11 @@
 """Times engines in turns, so that the machine's drift falls on all of them alike."""
 
+import multiprocessing
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
 
 import torch
 
@@ -22,13 +25,23 @@ def largest_error(actual: Sequence, exact: Sequence[torch.Tensor]) -> float:
 
 def interleave(runs: Mapping[str, Callable[[], object]], rounds: int) -> Times:
     times: Times = {name: [] for name in runs}
-    order = list(runs)
-    for _ in range(rounds):
-        for name in order:
-            _wait_for_idle_threads()
+    for number in range(rounds):
+        for name in in_turns(list(runs), number):
             times[name].append(_burst(runs[name]))
-        order.append(order.pop(0))
     return times
+
+
+def in_turns(names: list[str], round_number: int) -> Iterator[str]:
+    """Each round starts with another engine, and each engine with the cores to itself."""
+    first = round_number % len(names)
+    for name in names[first:] + names[:first]:
+        _wait_for_idle_threads()
+        yield name
+
+
+def in_new_process(function: Callable[..., Any], *args: object) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *args).result()
 
 
 def speedup(times: Times, name: str, rival: str) -> float:
