@@ -6,12 +6,10 @@ from models import mlp
 import mlirpipe
 
 model, args = mlp()
-compiled = mlirpipe.compile(model, args)
-one_row = torch.randn(1, 64)
-compiled(one_row)  # Each shape that has been compiled is saved.
-compiled.save("mlp.mlp")
+mlirpipe.compile(model, args, dynamic_shapes=True).save("mlp.mlp")
 
 loaded = mlirpipe.load("mlp.mlp")
-for rows in (*args, one_row):
-    torch.testing.assert_close(loaded(rows), model(rows))
+for rows in (1, 32, 101):
+    x = torch.randn(rows, 64)
+    torch.testing.assert_close(loaded(x), model(x))
 print(loaded)
