@@ -10,6 +10,7 @@ from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx.node import map_arg
 
 from mlirpipe.import_.constants import Constants
+from mlirpipe.import_.decompositions.attention import CUDA_ATTENTION
 from mlirpipe.import_.decompositions.contractions import product_with_shared_matrix
 from mlirpipe.import_.decompositions.table import DECOMPOSITIONS
 from mlirpipe.import_.estimates import Estimates, counted_flops
@@ -89,11 +90,12 @@ class Delegation:
             return "it depends on how its input is laid out in memory"
         if not node.target._schema.returns:
             return "it only checks values, or has some other side effect"
-        for item in (*result_specs(node), *map(spec, node.all_input_nodes)):
+        results = [result_specs(node)[index] for index in used_results(node)]
+        for item in (*results, *map(spec, node.all_input_nodes)):
             if item is not None and not isinstance(item, TensorSpec):
                 return item if isinstance(item, str) else "it takes or returns nested lists"
-        checked = [node, *(item for item in node.all_input_nodes if item not in self._constants)]
-        devices = {item.device for n in checked for item in result_specs(n) if item is not None}
+        read = [spec(item) for item in node.all_input_nodes if item not in self._constants]
+        devices = {item.device for item in (*results, *read) if item is not None}
         if self._device is not None and (others := devices - {self._device}):
             return f"it has a tensor on {others.pop()}, and the target takes them on {self._device}"
         return None
@@ -102,6 +104,8 @@ class Delegation:
         function, hints = node.target, {}
         if node.target in _ATTENTION and self._simplify_mask(node) == "partial":
             function, hints = DECOMPOSITIONS[node.target], {"may_hide_rows": False}
+        if node.target in CUDA_ATTENTION:  # The dispatcher crashes on a result that is left out.
+            function = DECOMPOSITIONS[node.target]
         if node.target is aten.bmm.default and _repeats_one_matrix(spec(node.args[1])):
             function = product_with_shared_matrix
         key = (call_key(node), bool(hints), tuple(used_results(node)))

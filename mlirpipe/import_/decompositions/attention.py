@@ -95,6 +95,45 @@ def fused_cpu_attention(
     return attend(query, key, value, attn_mask, dropout_p, is_causal, enable_gqa=True, **options)
 
 
+CUDA_ATTENTION = (
+    aten._scaled_dot_product_flash_attention.default,
+    aten._scaled_dot_product_efficient_attention.default,
+    aten._scaled_dot_product_cudnn_attention.default,
+)
+"""Their results but the first are for their own backward ops, so in training they fall back."""
+
+
+@decomposes(CUDA_ATTENTION[0])
+def flash_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    _returns_debug_mask: bool = False,
+    **options: Any,
+) -> tuple[Tensor | None, ...]:
+    if is_causal and query.shape[-2] != key.shape[-2]:
+        raise Unsupported("its causal mask ends at the last key, and it has more keys than queries")
+    return fused_cpu_attention(query, key, value, dropout_p, is_causal, **options)[0], *[None] * 8
+
+
+@decomposes(*CUDA_ATTENTION[1:])
+def biased_cuda_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_bias: Tensor | None,
+    _computes_log_totals: bool,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    _returns_debug_mask: bool = False,
+    **options: Any,
+) -> tuple[Tensor | None, ...]:
+    arguments = query, key, value, attn_bias, dropout_p, is_causal
+    return attend(*arguments, enable_gqa=True, **options)[0], *[None] * 8
+
+
 @decomposes(aten._scaled_dot_product_flash_attention_for_cpu_backward)
 def fused_cpu_attention_backward(
     gradient: Tensor,
