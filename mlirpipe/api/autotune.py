@@ -143,5 +143,5 @@ def _hand_out_inputs(
 
     constants = {number: copy(constant) for number, constant in program.constants.items()}
     runner = Runner(dataclasses.replace(program, constants=constants), executor_for)
-    with torch.no_grad(), torch.random.fork_rng(None if target.device == "cuda" else []):
+    with torch.no_grad(), torch.random.fork_rng([] if target.device == "cpu" else None):
         runner.run([copy(item) for item in inputs])

@@ -28,7 +28,7 @@ from mlirpipe.import_.graph import (
 from mlirpipe.import_.identity import storage_of
 from mlirpipe.import_.scopes import ScopeNamer
 
-_OPTIONS = ("freeze", "budget", *(field.name for field in dataclasses.fields(Options)))
+_OPTIONS = ("freeze", "budget", *(f.name for f in dataclasses.fields(Options) if f.name != "waits"))
 _TUNING_MODES = ("max-autotune", "max-autotune-no-cudagraphs")
 _USUAL_BUDGET = 60
 
@@ -49,6 +49,7 @@ def backend(
         raise InputError(f"unknown option {unknown[0]!r}; the options are {', '.join(_OPTIONS)}")
     if mode not in (None, "default", "reduce-overhead", *_TUNING_MODES):
         raise InputError(f"unknown mode {mode!r}")
+    given["waits"] = mode not in ("reduce-overhead", "max-autotune")  # Torch's modes with graphs.
     freeze = given.pop("freeze", False)
     budget = given.pop("budget", _USUAL_BUDGET if mode in _TUNING_MODES else 0)
     settings = _Settings(

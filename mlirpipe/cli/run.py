@@ -16,7 +16,7 @@ from mlirpipe.cli.programs import Prepared, prepare
 from mlirpipe.cli.terminal import print_json, progress, users_code
 from mlirpipe.errors import InputError
 from mlirpipe.report import text
-from mlirpipe.report.agreement import default_tolerance, describe_error, worst_error
+from mlirpipe.report.agreement import default_tolerance, describe_error, without_tf32, worst_error
 from mlirpipe.runtime.program import TensorSpec, describe_call
 from mlirpipe.runtime.runner import Arguments
 from mlirpipe.runtime.structure import flatten
@@ -136,7 +136,7 @@ def _tensors_of_call(
     """Those of the result, and those of the inputs afterwards."""
     args, kwargs = program.fresh_inputs()
     torch.manual_seed(0)
-    with torch.no_grad():
+    with torch.no_grad(), without_tf32():
         result = model(*args, **kwargs)
     outputs: list[torch.Tensor] = []
     inputs: list[torch.Tensor] = []

@@ -13,7 +13,12 @@ from mlirpipe.records.database import Database, DatabasePath, Key, TuningRecord
 def key_of(source: KernelSource, builder: KernelBuilder) -> Key:
     target = builder.target
     threads = torch.get_num_threads() if target.name == "cpu" else 0
-    return Key(source.key, target.name, target.hardware, threads, str(builder.scheduling))
+    return Key(source.key, target.name, target.hardware, threads, _schedule_of(builder))
+
+
+def _schedule_of(builder: KernelBuilder) -> str:
+    """The same with and without a GPU attached, which changes only a default among the choices."""
+    return str(builder.scheduling).replace(" cublas=large", "")
 
 
 def script_of(built: BuiltKernel) -> str:
@@ -40,7 +45,7 @@ def _read(path: DatabasePath, builder: KernelBuilder) -> list[TuningRecord]:
             _warn(f"there is no tuning database '{path}', so kernels keep their default schedules")
         return []
     try:
-        return database.records(target=builder.target.name, schedule=str(builder.scheduling))
+        return database.records(target=builder.target.name, schedule=_schedule_of(builder))
     except InputError as error:
         if path is not None:
             raise
@@ -72,6 +77,8 @@ def _replay(
         # Only that very script was checked and timed.
         if script_of(built) == record.script:
             return built
+        if built.code.library and not record.measured:
+            return None  # An estimate cannot show that a kernel beats cuBLAS.
         cause = "its schedule has changed"
     _warn(f"the tuning record of {source.name} no longer applies, so it is skipped: {cause}")
     return None

@@ -15,13 +15,14 @@ from mlirpipe.schedule import apply_schedule as _registers_its_pass  # noqa: F40
 from mlirpipe.schedule.target import Target, kernel_forming_passes, target_of
 
 
-def resolve(name: str, emulate: bool = False) -> Target:
+def resolve(name: str, emulate: bool = False, gpu: int | None = None, waits: bool = True) -> Target:
+    """`gpu` and `waits` are those of `GpuTarget`."""
     if isinstance(name, str) and name in ("cpu", *LEVELS):
         if emulate:
             raise InputError("emulate=True needs a GPU target, such as 'sm_80'")
         return CpuTarget(NATIVE if name == "cpu" else name)
     if isinstance(name, str) and re.fullmatch(r"cuda|sm_\d+a?", name):
-        return gpu_target(name, emulate)
+        return gpu_target(name, emulate, gpu, waits)
     raise InputError(
         f"unknown target {name!r}: use 'cpu', a level like 'x86-64-v3', 'cuda' or an architecture"
         " like 'sm_80'"

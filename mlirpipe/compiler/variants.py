@@ -51,6 +51,8 @@ class Options:
     pipeline: Pipeline | None = None
     fallback: bool = True
     exact: bool = False
+    waits: bool = True
+    """Whether a call waits for the GPU to learn if an index was out of range."""
 
     def __post_init__(self) -> None:
         if self.pipeline is not None and not isinstance(self.pipeline, Pipeline):
@@ -97,7 +99,7 @@ class ModelCompiler:
         if name == "auto":
             name = "cpu" if gpu is None else "cuda"
         self.options = options
-        self.target = targets.resolve(name, emulate=options.emulate)
+        self.target = targets.resolve(name, options.emulate, gpu and gpu.index, options.waits)
         if gpu is not None and (name == "cpu" or options.emulate):
             raise InputError(f"this target runs on the CPU, but an input is on {gpu}")
         self.device = gpu or torch.device("cpu")

@@ -22,6 +22,8 @@ from mlirpipe.schedule.transform_ops import transform_op
 
 SHAPE, STRIDES = "mlirpipe.shape", "mlirpipe.strides"
 """On each argument of the external function: how to see it as a batch of matrices."""
+TF32 = "mlirpipe.tf32"
+"""On the external function: its f32 operands may be rounded for tensor cores."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ def operands_of(work: MatrixWork) -> list[_Matrices]:
 
 
 @transform_op("call_cublas", consumes=False)
-def call_cublas(kernel: ir.Operation) -> None:
+def call_cublas(kernel: ir.Operation, tf32: bool = False) -> None:
     """Leave a kernel's matmul to cuBLAS, through torch. A launch after it does the epilogue."""
     host = Host(kernel)
     work = MatrixWork.of(host.last)
@@ -73,7 +75,7 @@ def call_cublas(kernel: ir.Operation) -> None:
         host.workspace.append(product)
         result = _as_matrices(element, *groups)
         assert result is not None
-    host.finish(launches, first=lambda: _call(kernel, [*operands, result], host.buffers))
+    host.finish(launches, first=lambda: _call(kernel, [*operands, result], host.buffers, tf32))
 
 
 def _output(task: Task) -> Load:
@@ -88,7 +90,9 @@ def _is(value: Expr, element: Expr) -> bool:
     return value is element
 
 
-def _call(kernel: ir.Operation, views: list[_Matrices], buffers: dict[Tensor, ir.Value]) -> None:
+def _call(
+    kernel: ir.Operation, views: list[_Matrices], buffers: dict[Tensor, ir.Value], tf32: bool
+) -> None:
     operands = [buffers[view.tensor] for view in views]
     signature = ir.FunctionType.get([operand.type for operand in operands], [])
     name = f"{builder.name_of(kernel)}_cublas"
@@ -96,6 +100,8 @@ def _call(kernel: ir.Operation, views: list[_Matrices], buffers: dict[Tensor, ir
     flops = 2 * math.prod(views[0].shape) * views[1].shape[-1]
     callee.attributes[FLOPS] = builder.integer_attribute(flops)
     callee.attributes[DECLARED] = ir.UnitAttr.get()
+    if tf32 and views[0].tensor.dtype == "f32":
+        callee.attributes[TF32] = ir.UnitAttr.get()
     layouts = (
         {SHAPE: ir.DenseI64ArrayAttr.get(v.shape), STRIDES: ir.DenseI64ArrayAttr.get(v.strides)}
         for v in views

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from torch_mlir import ir
-from torch_mlir.dialects import arith, memref
+from torch_mlir.dialects import arith, llvm, memref
 
+from mlirpipe.gpu.block_work import replace
 from mlirpipe.gpu.mapping.runs import VECTOR_BYTES
 from mlirpipe.gpu.mapping.thread import SHARED_ALIGNMENT
 from mlirpipe.mlir import builder
@@ -34,7 +35,9 @@ class LowerToNvvm:
     """Lower each `gpu.module` to the NVVM and LLVM dialects. `--emit` and `compile` run this."""
 
     def pipeline(self) -> Pipeline:
-        return Pipeline(ReportChecks(), f"gpu.module({','.join(_TO_NVVM)})", MarkPointers())
+        return Pipeline(
+            ReportChecks(), RoundSquareRoots(), f"gpu.module({','.join(_TO_NVVM)})", MarkPointers()
+        )
 
 
 @register_pass("mlirpipe-gpu-report-checks", anchor="builtin.module")
@@ -56,6 +59,20 @@ class ReportChecks:
         for launch in walk(module, "gpu.launch_func"):
             if tuple(launch.attributes["kernel"].value) in reporting:
                 _pass_status(launch)
+
+
+@register_pass("mlirpipe-gpu-round-sqrt", anchor="builtin.module")
+@dataclass(frozen=True)
+class RoundSquareRoots:
+    """Make `math.sqrt` LLVM's, which is rounded as eager's is. libdevice's would be approximate."""
+
+    def run(self, module: ir.OpView) -> None:
+        for op in (op for each in walk(module, "gpu.module") for op in walk(each, "math.sqrt")):
+            kind = op.result.type
+            if not isinstance(kind, ir.VectorType) or kind.rank == 1:
+                with ir.InsertionPoint(op), op.location:
+                    # By name, since `convert-gpu-to-nvvm` refuses the op `llvm.intr.sqrt`.
+                    replace(op, llvm.call_intrinsic(kind, "llvm.sqrt", list(op.operands), [], []))
 
 
 @register_pass("mlirpipe-gpu-mark-pointers", anchor="builtin.module")

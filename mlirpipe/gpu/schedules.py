@@ -1,5 +1,6 @@
 """The GPU's schedule: picks a mapping by a kernel's structure, and declares its knobs."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -16,12 +17,18 @@ from mlirpipe.gpu.mapping.elements import Task
 from mlirpipe.gpu.mapping.rows import RowWork
 from mlirpipe.gpu.work import classify, split_around_attention, split_into_launches
 from mlirpipe.index_ir.contraction import contractions_along_last_axis
+from mlirpipe.index_ir.index import extent
 from mlirpipe.pipeline.registry import register_pass
 from mlirpipe.runtime.gpu.specs import GpuSpec, spec_of
+from mlirpipe.runtime.sizes import typical
 from mlirpipe.schedule import operands as _defines_pack_and_hoist  # noqa: F401
+from mlirpipe.schedule.choices import current_record, decide
 from mlirpipe.schedule.schedule import Schedule, schedule_kernels
 
-Cublas = Literal["never", "tuned", "always"]
+Cublas = Literal["never", "recorded", "tuned", "large", "always"]
+CUBLAS_HELP = "when a plain matmul is left to cuBLAS"
+_LARGE_FLOPS = 1 << 32
+"""About 10 us on an H100: from here on, cuBLAS's lead outweighs a call of it between two graphs."""
 
 
 @register_pass("mlirpipe-gpu-schedule", anchor="builtin.module")
@@ -30,14 +37,15 @@ class GpuSchedule:
     """Map each kernel that has no schedule yet to blocks and threads, as `gpu.launch`.
 
     Attention, contractions and reductions along rows each have a mapping of their own. Any other
-    kernel gets a thread for every few elements. With `cublas=tuned`, leaving a matmul to cuBLAS
-    is a knob that is off by default.
+    kernel gets a thread for every few elements. A matmul is left to cuBLAS if a tuning record says
+    so, unless `cublas=never`. With `tuned` the tuner tries that, and with `large` it is also the
+    default for large matmuls.
     """
 
     arch: str = field(default="", metadata={"help": ARCH_HELP})
     tf32_matmul: bool = field(default=False, metadata={"help": "f32 matmuls on tensor cores"})
     tf32_conv: bool = field(default=False, metadata={"help": "f32 convolutions on tensor cores"})
-    cublas: Cublas = field(default="never", metadata={"help": "when matmuls are left to cuBLAS"})
+    cublas: Cublas = field(default="recorded", metadata={"help": CUBLAS_HELP})
     is_schedule = True
 
     def __post_init__(self) -> None:
@@ -53,11 +61,12 @@ class GpuSchedule:
         if fused and (default := tilings.default_attention_choice(fused[1], spec)):
             return _attention(schedule, fused[1], default, spec)
         match classify(split_into_launches(schedule.graph)[-1]):
-            case MatrixWork() as work if _prefers_cublas(schedule, work, self.cublas):
-                schedule.apply("call_cublas", schedule.function)
             case MatrixWork() as work:
                 tf32 = self.tf32_conv if work.is_windowed else self.tf32_matmul
-                _matrix(schedule, work, spec, tf32)
+                if _prefers_cublas(work, self.cublas):
+                    schedule.apply("call_cublas", schedule.function, tf32=tf32)
+                else:
+                    _matrix(schedule, work, spec, tf32)
             case RowWork() as work:
                 _rows(schedule, work, spec)
             case Task() as task:
@@ -81,10 +90,14 @@ def _pack_weights(schedule: Schedule) -> None:
         schedule.apply("hoist_constants", schedule.function)
 
 
-def _prefers_cublas(schedule: Schedule, work: MatrixWork, cublas: Cublas) -> bool:
+def _prefers_cublas(work: MatrixWork, cublas: Cublas) -> bool:
+    """The script shows only the outcome, so a record applies with and without a GPU."""
+    if cublas == "recorded" and not current_record().choices.get("cublas"):
+        return False
     if cublas == "never" or not operands_of(work):
         return False
-    return cublas == "always" or bool(schedule.knob("cublas", (0, 1)))
+    is_large = typical(2 * math.prod(work.sizes) * extent(work.batch)) >= _LARGE_FLOPS
+    return cublas == "always" or bool(decide("cublas", (0, 1), int(cublas == "large" and is_large)))
 
 
 def _matrix(schedule: Schedule, work: MatrixWork, spec: GpuSpec, tf32: bool) -> None:

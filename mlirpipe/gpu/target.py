@@ -11,7 +11,7 @@ from torch_mlir import ir
 from mlirpipe.errors import InputError
 from mlirpipe.gpu import codegen, cublas, lowering, nvvm
 from mlirpipe.gpu.architecture import ARCH_HELP, check_architecture
-from mlirpipe.gpu.schedules import Cublas, GpuSchedule
+from mlirpipe.gpu.schedules import CUBLAS_HELP, Cublas, GpuSchedule
 from mlirpipe.index_ir import functions
 from mlirpipe.mlir.context import body, walk
 from mlirpipe.mlir.locations import LocatedError, origin_of
@@ -31,7 +31,11 @@ class GpuTarget:
     emulate: bool = False
     tf32_matmul: bool = False
     tf32_conv: bool = False
-    cublas: Cublas = "never"
+    cublas: Cublas = "recorded"
+    gpu: int | None = None
+    """Which of this machine's GPUs; by default the current one."""
+    waits: bool = True
+    """If not, a failed check is an assertion on the device, and no call waits for it."""
     features = ()
 
     @property
@@ -44,18 +48,18 @@ class GpuTarget:
         torch = sys.modules.get("torch")
         if self.emulate or torch is None or not torch.cuda.is_available():
             return True
-        major, minor = torch.cuda.get_device_capability()
-        return 10 * major + minor < spec_of(self.name).capability
+        major, minor = torch.cuda.get_device_capability(self.gpu)
+        return not spec_of(self.name).runs_on(10 * major + minor)
 
     @property
     def device(self) -> str:
-        return "cpu" if self.is_estimated else "cuda"
+        return "cpu" if self.is_estimated else "cuda" if self.gpu is None else f"cuda:{self.gpu}"
 
     @property
     def hardware(self) -> str:
         if self.is_estimated:
             return f"estimated for {spec_of(self.name).name}"
-        return sys.modules["torch"].cuda.get_device_name()
+        return sys.modules["torch"].cuda.get_device_name(self.gpu)
 
     @property
     def data_sheet(self) -> Peaks:
@@ -104,7 +108,7 @@ class GpuTarget:
         # Executors need torch, which `mlirpipe-opt` starts without.
         from mlirpipe.runtime.gpu.executors import executor_for
 
-        return executor_for(plan, self.emulate)
+        return executor_for(plan, self.emulate, self.waits)
 
     def estimate(self, plan: Plan, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[float]:
         """The seconds of each step, from two blocks of each launch. `outputs` stay incomplete."""
@@ -137,7 +141,8 @@ def _library_call(call: ir.Operation) -> LibraryCall:
         (_argument_number(value), tuple(marks[cublas.SHAPE]), tuple(marks[cublas.STRIDES]))
         for value, marks in zip(call.operands, callee.attributes["arg_attrs"], strict=True)
     )
-    return LibraryCall(str(call.operands[0].type.element_type), operands)
+    is_rounded = cublas.TF32 in callee.attributes
+    return LibraryCall("tf32" if is_rounded else str(call.operands[0].type.element_type), operands)
 
 
 def _number(value: ir.Value) -> int:
@@ -156,16 +161,17 @@ def _argument_number(value: ir.Value) -> int:
     return ir.BlockArgument(value).arg_number
 
 
-def gpu_target(name: str, emulate: bool = False) -> GpuTarget:
-    """`name` is an architecture, or `cuda` for the GPU in this machine."""
+def gpu_target(
+    name: str, emulate: bool = False, gpu: int | None = None, waits: bool = True
+) -> GpuTarget:
+    """`name` is an architecture, or `cuda` for that of the GPU in this machine."""
     if name == "cuda":
         from mlirpipe.runtime.gpu.driver import attached_architecture
 
-        attached = attached_architecture()
-        name = nearest_known(attached)
-    target = GpuTarget(spec_of(name).arch, emulate, *_tf32_settings())
+        name = nearest_known(attached_architecture(gpu))
+    target = GpuTarget(spec_of(name).arch, emulate, *_tf32_settings(), gpu=gpu, waits=waits)
     # Only a real GPU can say whether cuBLAS is faster.
-    return target if target.is_estimated else replace(target, cublas="tuned")
+    return target if target.is_estimated else replace(target, cublas="large")
 
 
 def _tf32_settings() -> tuple[bool, bool]:
@@ -187,7 +193,7 @@ class ToGpu:
 
     arch: str = field(default="", metadata={"help": ARCH_HELP})
     tf32: bool = field(default=False, metadata={"help": "round f32 operands for tensor cores"})
-    cublas: Cublas = field(default="never", metadata={"help": "when matmuls are left to cuBLAS"})
+    cublas: Cublas = field(default="recorded", metadata={"help": CUBLAS_HELP})
 
     def __post_init__(self) -> None:
         check_architecture(self.arch)

@@ -1,7 +1,8 @@
 """How far results are from what they should be."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 
@@ -45,3 +46,17 @@ def describe_error(error: float) -> str:
     if math.isinf(error):
         return "shapes, integers, zeros, NaNs or infinities differ"
     return f"relative L2 error {error:.1e}"
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """Around a reference: by default, cuDNN rounds the operands of an f32 convolution."""
+    cudnn = torch.backends.cudnn
+    settings = {each: each.fp32_precision for each in (cudnn.conv, cudnn.rnn)}
+    try:
+        for each in settings:
+            each.fp32_precision = "ieee"
+        yield
+    finally:
+        for each, precision in settings.items():
+            each.fp32_precision = precision

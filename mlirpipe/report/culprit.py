@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 from mlirpipe.compiler.variants import Variant
 from mlirpipe.index_ir.evaluate import evaluate
 from mlirpipe.index_ir.torch_ops import DTYPES
-from mlirpipe.report.agreement import default_tolerance, describe_error, worst_error
+from mlirpipe.report.agreement import default_tolerance, describe_error, without_tf32, worst_error
 from mlirpipe.report.events import with_own_state
 from mlirpipe.runtime.plan import Plan
 from mlirpipe.runtime.runner import Arguments, Runner
@@ -118,7 +118,7 @@ def compare_modules(
     for model in (compiled, tapped):
         args, kwargs = fresh_inputs()
         torch.manual_seed(0)
-        with torch.no_grad():
+        with torch.no_grad(), without_tf32():
             results.append(model(*args, **kwargs))
     actual = dict(zip(traced_places, results[0], strict=True))
     return [

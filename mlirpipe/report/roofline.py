@@ -34,14 +34,7 @@ class Roofline:
     def _flop_rate(self, event: Event) -> float:
         if event.plan is None or event.plan.target == "cpu":
             return self.peaks.flops_per_second
-        kernel = event.plan.kernels[event.name]
-        library = kernel.library.dtype if kernel.library else None
-        allows_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
-        if b".tf32" in kernel.code or (library == "f32" and allows_tf32):
-            return self.peaks.half_flops_per_second / 2
-        if b"mma.sync" in kernel.code or library in ("f16", "bf16"):
-            return self.peaks.half_flops_per_second
-        return self.peaks.flops_per_second
+        return self.peaks.for_products_in(event.plan.kernels[event.name])
 
     def to_dict(self) -> dict[str, Any]:
         return {"hardware": self.hardware, **dataclasses.asdict(self.peaks)}

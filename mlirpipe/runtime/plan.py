@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, Protocol
 
 from mlirpipe.errors import OutOfRangeError
+from mlirpipe.runtime.sizes import Size
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -21,15 +22,40 @@ CLAIMS_PER_THREAD = 8
 
 
 @dataclass(frozen=True)
+class Scalar:
+    """A 64-bit parameter of a GPU function."""
+
+    value: Size
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """A parameter that describes one of the step's slots to Hopper's copy engine (TMA).
+
+    Dims are in CUDA's order, the contiguous one first. Elements outside `shape` read as zeros.
+    """
+
+    slot: int
+    offset: Size
+    """Of the first element, in bytes, as are `strides`, which leave out the contiguous dim."""
+    element_bytes: int
+    shape: tuple[Size, ...]
+    strides: tuple[Size, ...]
+    box: tuple[int, ...]
+    """The shape that one copy moves."""
+    swizzle_bytes: int
+
+
+@dataclass(frozen=True)
 class Launch:
     """One launch of a GPU function."""
 
     entry: str
-    grid: tuple[int, int, int]
+    grid: tuple[Size, Size, Size]
     block: tuple[int, int, int]
     dynamic_shared_bytes: int
-    arguments: tuple[int, ...]
-    """For each pointer parameter, which of the step's slots it gets; the status word is last."""
+    arguments: tuple[int | Scalar | TensorMap, ...]
+    """A pointer is given as its position among the step's slots; the status word follows them."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +63,8 @@ class LibraryCall:
     """A batched matmul that is left to the vendor's library, through `torch.bmm`."""
 
     dtype: str
-    operands: tuple[tuple[int, tuple[int, ...], tuple[int, ...]], ...]
+    """`tf32` is f32 that may be rounded for tensor cores."""
+    operands: tuple[tuple[int, tuple[Size, ...], tuple[Size, ...]], ...]
     """Left, right and result: which of the step's slots, its shape, and its strides in elements."""
 
 
@@ -83,6 +110,8 @@ class Step:
     scopes: tuple[str, ...] = ()
     """The scope that does the most work comes first."""
     flops: int | None = None
+    sizes: tuple[Size, ...] = ()
+    """The values of the kernel's own symbols."""
 
     @property
     def slots(self) -> tuple[Slot, ...]:

@@ -35,6 +35,15 @@ class Peaks:
     measured: bool
     """False if these come from a data sheet."""
 
+    def for_products_in(self, code: KernelCode) -> float:
+        """The flops a second of the unit that a GPU kernel does its matrix products on."""
+        library = code.library.dtype if code.library else None
+        if b".tf32" in code.code or library == "tf32":
+            return self.half_flops_per_second / 2
+        if b"mma.sync" in code.code or b"wgmma" in code.code or library in ("f16", "bf16"):
+            return self.half_flops_per_second
+        return self.flops_per_second
+
 
 class Target(Hashable, Protocol):
     """Implementations are frozen dataclasses, so that they can be sent to other processes."""

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import psutil
+import torch
 
 from mlirpipe.tuning.measuring import values
 from mlirpipe.tuning.measuring.subject import LinkedModel, TunableModel
@@ -114,7 +115,10 @@ class _Race:
         """Each linked model may pack all the weights in a layout of its own."""
         racing = 2 * _FEWEST_ROUNDS * models * _model_seconds(self._tasks)
         has_time = time.monotonic() + self._model.link_seconds + racing < deadline
-        return has_time and psutil.virtual_memory().available > 3 * self._model.nbytes
+        free, device = psutil.virtual_memory().available, self._model.parts[0].target.device
+        if device != "cpu":
+            free = min(free, torch.cuda.mem_get_info(device)[0])
+        return has_time and free > 3 * self._model.nbytes
 
     def _link(self, picks: Picks) -> LinkedModel:
         changed = {t.key.kernel: each.built for t, each in picks.items() if each is not t.default}

@@ -131,7 +131,8 @@ class _Session:
         between = min(nbytes, 2 * self.peaks.cache_bytes)
         for key, tunable in self.model.kernels.items():
             use, cold = tunable.use, tunable.cold_arguments
-            roofline = roofline_of(use, self.peaks, cold, nbytes)
+            wide_rate = self.peaks.for_products_in(tunable.default.code)
+            roofline = roofline_of(use, self.peaks, cold, nbytes, wide_rate)
             seconds = measured[key] / use.calls if measured else None
             rough = seconds or roofline.seconds or use.bytes / self.peaks.bytes_per_second
             workload = Workload(use.source, tunable.default, rough, cold, between)

@@ -3,9 +3,10 @@ import sys
 
 import pytest
 import torch
-from ptx_programs import run, words
+from ptx_programs import ptx, run, words
 
 from mlirpipe.runtime.gpu.emulator import Fault
+from mlirpipe.runtime.gpu.emulator.ptx import parse
 
 OWN_WORD = "mad.lo.u64 %a0, %t, 4, %p0; mad.lo.u64 %a1, %t, 4, %s;"
 NEIGHBOUR = "xor.b64 %a2, %t, 1; mad.lo.u64 %a2, %a2, 4, %s;"
@@ -32,7 +33,7 @@ FAULTS = {
     "race on shared memory at offset 4 ": "st.shared.u32 [%a1], %r0; ld.shared.u32 %r1, [%a2];",
     "race on shared memory .* and thread 1, with no barrier": """st.shared.u32 [%a1], %r0;
         bar.sync 0; ld.shared.u32 %r1, [%a2]; st.shared.u32 [%a1], %r1;""",
-    "race on shared memory .* other threads": """st.shared.u32 [%a1], %r0; bar.sync 0;
+    "race on shared memory .* and warp 0": """st.shared.u32 [%a1], %r0; bar.sync 0;
         ld.shared.u32 %r1, [%s+124]; setp.eq.u32 %q0, %r0, 31; @%q0 st.shared.u32 [%a1], %r1;""",
     "race on argument 0": "st.global.u32 [%p0], %r0;",
     "an atomic update": "red.global.add.u32 [%p0], 1; ld.global.u32 %r1, [%p0];",
@@ -186,3 +187,16 @@ def test_bank_conflicts_are_counted(store, stride, conflicts):
 def test_the_emulator_imports_no_mlir():
     script = "import sys, mlirpipe.runtime.gpu.emulator; sys.exit('torch_mlir' in sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize(
+    "line", [".unknown 1 2\n", ".maxntid 32;", "add.u32 %r1, %r1 %r2;", "@q ret;"]
+)
+def test_the_parser_skips_nothing_that_it_does_not_understand(line):
+    with pytest.raises(Fault, match="cannot parse"):
+        parse(ptx(f"{line} mov.u32 %r1, 1;", 1).decode())
+
+
+def test_the_instruction_after_a_debug_line_is_kept():
+    plain, located = (parse(ptx(f"{a} trap;", 1).decode()) for a in ("", "\n.loc 1 2 3\n"))
+    assert len(located.functions["k"].instructions) == len(plain.functions["k"].instructions)

@@ -1,19 +1,21 @@
-import contextlib
-import ctypes
-import inspect
+import gc
+import itertools
+import weakref
 from dataclasses import replace
-from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
-from cuda.bindings import driver as api
+from gpu_stand_in import StandIn
 from ptx_programs import plan_of, words
 
 from mlirpipe.errors import InputError, OutOfRangeError
-from mlirpipe.runtime.gpu.driver import CudaDriver, DeviceError, attached_architecture
+from mlirpipe.runtime.gpu.cuda import CudaDriver
+from mlirpipe.runtime.gpu.driver import DeviceError, attached_architecture
 from mlirpipe.runtime.gpu.emulator import EmulatedDriver
 from mlirpipe.runtime.gpu.launcher import CudaExecutor
-from mlirpipe.runtime.plan import Slot, Step
+from mlirpipe.runtime.plan import KernelCode, LibraryCall, Scalar, Slot, Step
+from mlirpipe.runtime.sizes import symbol
 
 ADD_ONE = """mad.lo.u64 %a0, %t, 4, %p0; ld.global.u32 %r1, [%a0]; add.u32 %r1, %r1, 1;
     mad.lo.u64 %a0, %t, 4, %p1; st.global.u32 [%a0], %r1;
@@ -81,6 +83,7 @@ def test_bad_tensors_are_refused_and_a_misaligned_input_is_copied():
         (with_launch(block=(64, 32, 1)), "1 to 1024 threads"),
         (with_launch(dynamic_shared_bytes=170_000), "170000 bytes of shared memory"),
         (replace(PLAN, target="sm_90"), "compiled for sm_90, but the GPU is the older sm_80"),
+        (replace(PLAN, target="sm_75a"), "whose instructions sm_80 lacks"),
         (replace(PLAN, target="cpu"), "not a GPU"),
         (replace(chain(Slot("weight", 0, 128)), arena_bytes=256), "outside the arena"),
         (chain(Slot("arena", 272, 128)), "overlaps"),
@@ -105,71 +108,130 @@ def test_with_no_gpu_the_alternatives_are_named():
             ask()
 
 
+def test_a_replayed_plan_follows_its_tensors_and_still_reports_checks():
+    executor = CudaExecutor(chain(Slot("input", 0, 128)), EmulatedDriver("sm_80"))
+    pairs = [(words(32).fill_(n), words(32)) for n in range(4)]
+    for source, out in pairs:
+        executor.run([source], [out])
+    assert all(torch.equal(out, source + 2) for source, out in pairs)
+    with pytest.raises(OutOfRangeError, match="in a"):
+        executor.run([words(32).fill_(100)], [words(32)])
+    executor.run([words(32)], [words(32)])
+
+
+def test_a_launcher_that_must_not_wait_leaves_its_checks_to_the_device(monkeypatch):
+    executor = CudaExecutor(PLAN, EmulatedDriver("sm_80"), waits=False)
+    monkeypatch.setattr(torch.Tensor, "tolist", None)
+    executor.run([words(32)], [words(32)])
+    with pytest.raises(RuntimeError, match="an index is out of range"):
+        executor.run([words(32).fill_(100)], [words(32)])
+
+
 @pytest.fixture
-def bindings(monkeypatch):
-    """Stands in for the driver's library, and holds each call to the real binding's signature."""
-    state = SimpleNamespace(calls=[], failing=None, stream=7)
-    results = {
-        "cuDeviceGet": 0,
-        "cuDevicePrimaryCtxRetain": "context",
-        "cuDriverGetVersion": 12080,
-        "cuDeviceGetAttribute": 9,
-        "cuModuleLoadData": "module",
-        "cuModuleGetFunction": "function",
-        "cuFuncGetAttribute": 256,
-    }
-    others = "cuInit cuCtxPushCurrent cuCtxPopCurrent cuFuncSetAttribute cuLaunchKernel"
+def gpu():
+    stand_in = StandIn()
+    with stand_in.installed() as stand_in.driver:
+        yield stand_in
 
-    def stand_in(name):
-        signature = inspect.signature(getattr(api, name))
 
-        def call(*arguments):
-            state.calls.append((name, signature.bind(*arguments).arguments))
-            failed = name == state.failing
-            status = api.CUresult.CUDA_ERROR_INVALID_PTX if failed else api.CUresult.CUDA_SUCCESS
-            return (status, results[name]) if name in results else (status,)
+def test_the_driver_gets_the_arguments_the_grid_and_the_stream_of_each_call(gpu):
+    n = symbol(0)
+    plan = with_launch(grid=(n, 3, 4), arguments=(1, Scalar(2 * n), 0))
+    plan = replace(plan, steps=(replace(plan.steps[0], sizes=(symbol(1) + 1,)),))
+    executor = CudaExecutor(plan, gpu.driver)
+    calls = [(stream, size) for stream in (11, 12) for size in (4, 9, 4, 4, 9, 9)]
+    tensors = [(words(32), words(32)) for _ in calls]
+    for (gpu.stream, size), (source, out) in zip(calls, tensors, strict=True):
+        executor.run([source], [out], [1, size])
+        parameters = [out.data_ptr(), 2 * size + 2, source.data_ptr()]
+        assert gpu.launched.pop() == (gpu.stream, (size + 1, 3, 4), parameters)
+    assert gpu.count("cuGraphLaunch") == 8
+    with pytest.raises(DeviceError, match=r"hand_written.*grid .* exceeds"):
+        executor.run([source], [out], [1, 2**31])
 
-        return call
 
-    for name in [*results, *others.split(), "cuModuleUnload"]:
-        monkeypatch.setattr(api, name, stand_in(name))
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "device", lambda _: contextlib.nullcontext())
+def long_chain(length):
+    slots = [Slot("arena", 256 * (n % 2), 128) for n in range(length - 1)]
+    slots = [Slot("input", 0, 128), *slots, Slot("output", 0, 128)]
+    steps = tuple(Step("hand_written", (a,), (b,)) for a, b in itertools.pairwise(slots))
+    return replace(PLAN, steps=steps, arena_bytes=512)
+
+
+def test_the_work_of_a_call_does_not_grow_with_its_kernels(gpu):
+    def driver_calls(length):
+        executor = CudaExecutor(long_chain(length), gpu.driver)
+        tensors = [([words(32)], [words(32)]) for _ in range(3)]
+        for pair in tensors:
+            gpu.calls.clear(), gpu.launched.clear()
+            executor.run(*pair)
+            assert len(gpu.launched) == length
+        return [name for name, _ in gpu.calls]
+
+    assert driver_calls(3) == driver_calls(100)
+
+
+def test_cublas_runs_between_graphs_with_the_precision_that_was_compiled(gpu, monkeypatch):
+    plan, seen = long_chain(5), []
+    matrices = tuple((slot, (1, 4, 4), (16, 4, 1)) for slot in (0, 0, 1))
+    kernels = plan.kernels | {"library": KernelCode(b"", library=LibraryCall("tf32", matrices))}
+    steps = (*plan.steps[:2], replace(plan.steps[2], kernel="library"), *plan.steps[3:])
+    executor = CudaExecutor(replace(plan, kernels=kernels, steps=steps), gpu.driver)
+    matmul = torch.backends.cuda.matmul
     monkeypatch.setattr(
-        torch.cuda, "current_stream", lambda _: SimpleNamespace(cuda_stream=state.stream)
+        torch, "bmm", lambda *_, out: seen.append((len(gpu.launched), matmul.fp32_precision))
     )
-    return state
+    for _ in range(3):
+        executor.run([words(32)], [words(32)])
+    assert seen == [(2, "tf32"), (6, "tf32"), (10, "tf32")]
+    assert matmul.fp32_precision != "tf32"
 
 
-def real_driver():
-    driver = CudaDriver(torch.device("cuda", 0))
-    assert driver.limits[:2] == (99, (12, 8))
-    driver.device, driver.limits = torch.device("cpu"), driver.limits._replace(shared_bytes=99_000)
-    return driver
+def test_plans_share_their_weights_their_code_and_the_arena_of_a_stream(gpu, monkeypatch):
+    uploads = []
+    monkeypatch.setattr(gpu.driver, "upload", lambda w: uploads.append(w) or w.clone())
+    plan = chain(Slot("weight", 0, 128))
+    executors = [
+        CudaExecutor(replace(plan, weights=(plan.weights[0][:],)), gpu.driver) for _ in "ab"
+    ]
+    for executor in executors:
+        executor.run([], [words(32)])
+    assert (len(uploads), gpu.count("cuModuleLoadDataEx")) == (1, 1)
+    assert gpu.launched[0][2][:2] == gpu.launched[2][2][:2]
 
 
-def test_the_driver_gets_the_pointers_and_the_stream_of_each_call(bindings):
-    plan = with_launch(grid=(2, 3, 4), dynamic_shared_bytes=60_000, arguments=(1, 0))
-    code = replace(plan.kernels["hand_written"], checks=())
-    executor = CudaExecutor(replace(plan, kernels={"hand_written": code}), real_driver())
-    source, out = words(32), words(32)
-    bindings.stream = 11
-    executor.run([source], [out])
-    calls = dict(bindings.calls)
-    assert calls["cuModuleLoadData"]["image"] == code.code + b"\0"
-    assert calls["cuFuncSetAttribute"]["value"] == 60_000
-    launch = calls["cuLaunchKernel"]
-    assert [launch[f"gridDim{axis}"] for axis in "XYZ"] == [2, 3, 4]
-    assert (launch["blockDimX"], launch["sharedMemBytes"]) == (32, 60_000)
-    assert int(launch["hStream"]) == 11
-    assert launch["kernelParams"] == ((out.data_ptr(), source.data_ptr()), (ctypes.c_void_p,) * 2)
-    del executor
-    assert "cuModuleUnload" in dict(bindings.calls)
+def test_what_a_captured_graph_uses_is_never_freed(gpu, monkeypatch):
+    monkeypatch.setattr(gpu.driver, "upload", torch.clone)
+
+    def survives(is_captured):
+        executor = CudaExecutor(chain(Slot("weight", 0, 128)), gpu.driver)
+        for gpu.is_capturing in (False, False, is_captured):
+            executor.run([], [words(32)])
+        weight = weakref.ref(executor._loaded.weights[0])
+        gpu.calls.clear()
+        del executor
+        gc.collect()
+        assert not gpu.calls, "the collector may run during a capture, which a call would break"
+        return weight() is not None
+
+    assert not survives(is_captured=False)
+    assert survives(is_captured=True)
 
 
-def test_a_failed_driver_call_is_raised_and_the_context_is_popped(bindings):
-    bindings.failing = "cuModuleLoadData"
-    driver = real_driver()
-    with pytest.raises(DeviceError, match="cuModuleLoadData failed with CUDA_ERROR_INVALID_PTX"):
-        CudaExecutor(PLAN, driver)
-    assert bindings.calls[-1][0] == "cuCtxPopCurrent"
+def test_steps_are_timed_inside_one_graph(gpu, monkeypatch):
+    log = mock.MagicMock()
+    log.Event.return_value.elapsed_time.return_value = 2.0
+    for name in ("Event", "CUDAGraph", "Stream", "stream", "current_stream", "current_blas_handle"):
+        monkeypatch.setattr(torch.cuda, name, getattr(log, name))
+    monkeypatch.setattr(gpu.driver, "launch", log.launch)
+    executor = CudaExecutor(long_chain(2), gpu.driver)
+    assert executor.time_steps([words(32)], [words(32)]) == [0.002, 0.002]
+    order = ["capture_begin", *["record", "launch"] * 2, "record", "capture_end", "replay"]
+    names = [name.rpartition(".")[2] for name, _, _ in log.mock_calls]
+    assert [name for name in names if name in order] == order
+
+
+def test_a_failed_driver_call_is_raised_with_its_log_and_the_context_is_popped(gpu):
+    gpu.failing = "cuModuleLoadDataEx"
+    with pytest.raises(DeviceError, match="failed with CUDA_ERROR_INVALID_PTX: ptxas: wrong"):
+        CudaExecutor(PLAN, gpu.driver)
+    assert gpu.calls[-1][0] == "cuCtxPopCurrent"

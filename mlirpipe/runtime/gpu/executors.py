@@ -5,37 +5,47 @@ from dataclasses import dataclass
 
 import torch
 
+from mlirpipe.errors import InputError
 from mlirpipe.runtime.gpu.assembler import assemble
-from mlirpipe.runtime.gpu.driver import CudaDriver, require_gpu
+from mlirpipe.runtime.gpu.cuda import cuda_driver
+from mlirpipe.runtime.gpu.driver import require_gpu
 from mlirpipe.runtime.gpu.emulator import Counts, EmulatedDriver
 from mlirpipe.runtime.gpu.emulator.estimate import estimate_library_seconds
 from mlirpipe.runtime.gpu.launcher import CudaExecutor
 from mlirpipe.runtime.plan import Executor, Plan, Step
+from mlirpipe.runtime.sizes import value_of
 
 Tensors = Sequence[torch.Tensor]
 
 
-def executor_for(plan: Plan, emulate: bool) -> Executor:
-    return CudaExecutor(plan, EmulatedDriver(plan.target)) if emulate else _OnTheirDevice(plan)
+def executor_for(plan: Plan, emulate: bool, waits: bool = True) -> Executor:
+    if emulate:
+        return CudaExecutor(plan, EmulatedDriver(plan.target), waits)
+    return _OnTheirDevice(plan, waits)
 
 
 class _OnTheirDevice:
-    """Loads the plan on whichever GPU the tensors of a call are on."""
+    """Loads the plan at its first call on each GPU, so that call cannot be captured."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, waits: bool) -> None:
         require_gpu()
-        self._plan = plan
+        self._plan, self._waits = plan, waits
         self._loaded: dict[torch.device, CudaExecutor] = {}
 
-    def run(self, inputs: Tensors, outputs: Tensors) -> None:
-        self._executor(outputs[0].device).run(inputs, outputs)
+    def run(self, inputs: Tensors, outputs: Tensors, sizes: Sequence[int] = ()) -> None:
+        self._executor(outputs[0].device).run(inputs, outputs, sizes)
 
-    def time_steps(self, inputs: Tensors, outputs: Tensors) -> list[float]:
-        return self._executor(outputs[0].device).time_steps(inputs, outputs)
+    def time_steps(
+        self, inputs: Tensors, outputs: Tensors, sizes: Sequence[int] = ()
+    ) -> list[float]:
+        return self._executor(outputs[0].device).time_steps(inputs, outputs, sizes)
 
     def _executor(self, device: torch.device) -> CudaExecutor:
         if device not in self._loaded:
-            self._loaded[device] = CudaExecutor(self._plan, CudaDriver(device))
+            driver = cuda_driver(device)
+            if driver.is_capturing():
+                raise InputError("call the program once before capturing it in a CUDA graph")
+            self._loaded[device] = CudaExecutor(self._plan, driver, self._waits)
         return self._loaded[device]
 
 
@@ -52,11 +62,15 @@ class StepReport:
 
 
 def emulate_steps(
-    plan: Plan, inputs: Tensors, outputs: Tensors, sampled_blocks: int | None = None
+    plan: Plan,
+    inputs: Tensors,
+    outputs: Tensors,
+    sampled_blocks: int | None = None,
+    sizes: Sequence[int] = (),
 ) -> list[StepReport]:
     """Run `plan` on CPU tensors. With `sampled_blocks` it is quick, but `outputs` are not valid."""
     driver = EmulatedDriver(plan.target, sampled_blocks)
-    seconds = CudaExecutor(plan, driver).time_steps(inputs, outputs)
+    seconds = CudaExecutor(plan, driver).time_steps(inputs, outputs, sizes)
     reports = []
     for step, counts, estimate in zip(plan.steps, driver.step_counts, seconds, strict=True):
         code = plan.kernels[step.kernel]
@@ -64,6 +78,7 @@ def emulate_steps(
         registers = max((resources.registers for resources in used), default=0)
         spilled = sum(resources.spill_bytes for resources in used)
         if code.library:
-            estimate += estimate_library_seconds(driver.spec, code.library)
+            own = [value_of(size, sizes) for size in step.sizes]
+            estimate += estimate_library_seconds(driver.spec, code.library, own)
         reports.append(StepReport(step, counts, estimate, registers, spilled))
     return reports

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch_mlir.dialects import linalg
 
@@ -37,8 +37,13 @@ class Roofline:
     features: dict[str, float]
 
 
-def roofline_of(use: KernelUse, peaks: Peaks, cold: frozenset[int], model_bytes: int) -> Roofline:
-    """`cold` are the arguments that come from main memory, unless the whole model fits in cache."""
+def roofline_of(
+    use: KernelUse, peaks: Peaks, cold: frozenset[int], model_bytes: int, wide_rate: float = 0.0
+) -> Roofline:
+    """`cold` are the arguments that come from main memory, unless the whole model fits in cache.
+
+    `wide_rate` is the flops a second of f32 products, if tf32 takes them beyond the peak.
+    """
     features = {"bytes": math.log2(use.bytes)}
     graph, reduced_flops = _read(use)
     if use.flops is None or not graph or not (stages := structure.stages(graph)):
@@ -46,7 +51,8 @@ def roofline_of(use: KernelUse, peaks: Peaks, cold: frozenset[int], model_bytes:
     read = _bytes_read(graph)
     moved = sum(read) + sum(result.nbytes for result in graph.results)
     from_memory = sum(read[position] for position in cold) if model_bytes > peaks.cache_bytes else 0
-    products = [_products(stage, reduced_flops[stage.name], peaks) for stage in stages]
+    rates = replace(peaks, flops_per_second=max(peaks.flops_per_second, wide_rate))
+    products = [_products(stage, reduced_flops[stage.name], rates) for stage in stages]
     other_flops = max(0, use.flops - sum(flops for flops, _ in products))
     product_seconds = sum(seconds for _, seconds in products)
     cache_seconds = moved / peaks.cache_bytes_per_second

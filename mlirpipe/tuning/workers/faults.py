@@ -20,6 +20,7 @@ class Fault:
     reason: str
     note: bytes | None = None
     """The last thing that the job passed to `sandbox.note`, pickled."""
+    ends_worker: bool = False
 
     @classmethod
     def of(cls, error: Exception) -> "Fault":

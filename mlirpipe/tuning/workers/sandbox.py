@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import IO
 
 import psutil
+import torch
 
 from mlirpipe.tuning.workers import faults
 from mlirpipe.tuning.workers.faults import Fault
@@ -133,7 +134,10 @@ class _Child:
             if kind == _RESULT:
                 return content
             if kind == _FAULT:
-                return dataclasses.replace(pickle.loads(content), note=last_note)
+                fault = pickle.loads(content)
+                if fault.ends_worker:
+                    break
+                return dataclasses.replace(fault, note=last_note)
             last_note = content if kind == _NOTE else last_note
             # Time that passes while the machine sleeps, or after Ctrl-Z, is no sign of a hang.
             waited += min(time.monotonic() - before, 2 * _TICK_SECONDS)
@@ -242,4 +246,7 @@ def _answer_to(call: bytes) -> bytes:
         result = pickle.loads(call)()
     except Exception as error:
         result = Fault.of(error)
+    if isinstance(result, Fault) and torch.cuda.is_initialized():
+        # After a fault on the device, every CUDA call of the process fails.
+        result = dataclasses.replace(result, ends_worker=True)
     return (_FAULT if isinstance(result, Fault) else _RESULT) + pickle.dumps(result)

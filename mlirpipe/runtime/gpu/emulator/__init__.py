@@ -7,9 +7,11 @@ indexed by `[block, thread]`, and a mask says which threads are active. Read in 
 |---|---|
 | `ptx` | parses PTX into basic blocks of instructions |
 | `threads` | registers and the mask |
-| `machine` | runs a launch: branches, reconvergence and barriers |
+| `machine`, `control` | run a launch: its memory and arguments; branches and turns |
 | `arithmetic`, `floats`, `warp`, `transfers` | what each instruction does |
-| `memory`, `races` | the address spaces, and the checks on every access |
+| `barriers`, `ordering` | what orders threads, and the clocks that record it |
+| `memory`, `shared`, `races` | the address spaces, and the checks on every access |
+| `bulk`, `warpgroup` | Hopper's copy engine and `wgmma` |
 | `counts` | sectors, bank conflicts and instructions |
 | `estimate` | a time from those counts |
 | `driver` | stands behind the CUDA launcher in place of a GPU |

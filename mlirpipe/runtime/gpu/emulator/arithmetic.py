@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from mlirpipe.runtime.gpu.emulator import floats
-from mlirpipe.runtime.gpu.emulator.ptx import TYPE_BYTES, Fault, Instruction, leaves
+from mlirpipe.runtime.gpu.emulator.ptx import TYPE_BYTES, Fault, Instruction, Register, leaves
 from mlirpipe.runtime.gpu.emulator.threads import Threads, dtype_of, executes
 
 
@@ -188,5 +188,12 @@ def move(threads: Threads, instruction: Instruction) -> None:
         width, value = bits // len(target), threads.read(source, instruction.type)
         for position, part in enumerate(target):
             threads.write(part, (value >> position * width).astype(dtype_of(f"b{width}")))
+    elif isinstance(source, Register) and source.name in threads.in_flight:
+        # The assembler gives both names one register, so the product is now in flight in both.
+        assert isinstance(target, Register)
+        in_flight, threads.in_flight = threads.in_flight, {}
+        threads.write(target, threads.read(source, instruction.type))
+        threads.in_flight = in_flight
+        in_flight[target.name] = in_flight[source.name]
     else:
         threads.write(target, threads.read(source, instruction.type))

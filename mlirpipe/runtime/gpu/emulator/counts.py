@@ -21,6 +21,11 @@ class Counts:
     mma_instructions: int = 0
     mma_flops: int = 0
     """Done on tensor cores, padding included."""
+    wgmma_instructions: int = 0
+    """Those of `mma_instructions` that are `wgmma`."""
+    wgmma_flops: int = 0
+    """Their flops, counted twice in tf32, which runs at half the rate."""
+    bulk_copies: int = 0
     barriers: int = 0
     """Once for each block."""
     global_requests: int = 0

@@ -1,20 +1,20 @@
 """The emulator as a `Driver`, so that the launcher runs the same code with it as with a GPU."""
 
-import ctypes
 import math
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 
 from mlirpipe.runtime.gpu.assembler import assemble
-from mlirpipe.runtime.gpu.driver import Buffer, DeviceError, Function, Limits
+from mlirpipe.runtime.gpu.driver import Call, DeviceError, Function, Graph, Limits
 from mlirpipe.runtime.gpu.emulator import ptx
 from mlirpipe.runtime.gpu.emulator.counts import Counts
 from mlirpipe.runtime.gpu.emulator.estimate import estimate_seconds
-from mlirpipe.runtime.gpu.emulator.machine import Kernel
+from mlirpipe.runtime.gpu.emulator.machine import Kernel, buffers_in
 from mlirpipe.runtime.gpu.specs import SECTOR_BYTES, spec_of
 from mlirpipe.runtime.plan import Launch
 from mlirpipe.runtime.rounding import ceil_div
@@ -43,6 +43,9 @@ class EmulatedDriver:
     def current(self) -> AbstractContextManager[None]:
         return nullcontext()
 
+    def stream(self) -> int:
+        return 0
+
     def load(self, code: bytes, entries: Sequence[str]) -> list[Function]:
         module = ptx.parse(code.decode())
         kernels = [Kernel(module, entry) for entry in entries]
@@ -52,21 +55,30 @@ class EmulatedDriver:
     def allow_dynamic_shared(self, function: Function, nbytes: int) -> None:
         self._allowed_shared[function.handle] = nbytes
 
-    def launch(self, function: Function, launch: Launch, buffers: Sequence[Buffer]) -> None:
-        kernel: Kernel = function.handle
+    def upload(self, weight: torch.Tensor) -> torch.Tensor:
+        return weight
+
+    def keep_for_stream(self, tensors: Sequence[torch.Tensor]) -> None:
+        """A launch here has finished when it returns."""
+
+    def launch(self, call: Call, stream: int) -> None:
+        kernel: Kernel = call.function.handle
+        launch = replace(call.launch, grid=call.grid)  # type: ignore[arg-type]
         by_default = _DEFAULT_SHARED_BYTES - kernel.static_shared_bytes
         if launch.dynamic_shared_bytes > self._allowed_shared.get(kernel, by_default):
             raise DeviceError("the launch asks for more shared memory than was allowed")
         total = math.prod(launch.grid)
         blocks = np.linspace(0, total - 1, min(self.sampled_blocks or total, total)).round()
-        arguments = [(_bytes_at(buffer), buffer.writable) for buffer in buffers]
-        counts = kernel.run(launch, arguments, blocks.astype(np.int64))
+        counts = kernel.run(launch, call.arguments, blocks.astype(np.int64))
         if len(blocks) < total:
             counts = counts.scaled(total / len(blocks))
-            whole = sum(ceil_div(buffer.nbytes, SECTOR_BYTES) for buffer in buffers)
+            whole = sum(ceil_div(each.nbytes, SECTOR_BYTES) for each in buffers_in(call.arguments))
             counts.footprint_sectors = min(counts.footprint_sectors, whole)
         if (launches := getattr(self._recording, "launches", None)) is not None:
             launches.append((kernel, launch, counts))
+
+    def graph(self, calls: Sequence[Call]) -> Graph:
+        return _Graph(self, list(calls))
 
     def is_capturing(self) -> bool:
         return False
@@ -92,7 +104,17 @@ class EmulatedDriver:
         return estimate_seconds(self.spec, launch, counts, resources)
 
 
-def _bytes_at(buffer: Buffer) -> np.ndarray:
-    if not buffer.nbytes:
-        return np.zeros(0, np.uint8)
-    return np.ctypeslib.as_array((ctypes.c_uint8 * buffer.nbytes).from_address(buffer.address))
+@dataclass(eq=False)
+class _Graph:
+    driver: EmulatedDriver
+    calls: list[Call]
+
+    def update(self, position: int, call: Call) -> None:
+        self.calls[position] = call
+
+    def launch(self, stream: int) -> None:
+        for call in self.calls:
+            try:
+                self.driver.launch(call, stream)
+            except DeviceError as error:
+                raise type(error)(f"{call.step}: {error}") from None

@@ -5,12 +5,14 @@ sets the time. With few resident warps, waiting for memory is not hidden and add
 """
 
 import math
+from collections.abc import Sequence
 
 from mlirpipe.runtime.gpu.assembler import Resources
 from mlirpipe.runtime.gpu.emulator.counts import Counts
 from mlirpipe.runtime.gpu.specs import CACHE_BYTES_PER_CLOCK, SECTOR_BYTES, WARP_SIZE, GpuSpec
 from mlirpipe.runtime.plan import Launch, LibraryCall
 from mlirpipe.runtime.rounding import ceil_div
+from mlirpipe.runtime.sizes import value_of
 
 LAUNCH_SECONDS = 2e-6
 SCHEDULERS = 4
@@ -32,11 +34,13 @@ def estimate_seconds(spec: GpuSpec, launch: Launch, counts: Counts, resources: R
     if not resident:
         return math.inf
     busiest = ceil_div(blocks, spec.multiprocessors)
+    mma_sync = counts.mma_instructions - counts.wgmma_instructions
     block_clocks = (
         max(
             counts.instructions / SCHEDULERS,
             counts.fma_instructions * WARP_SIZE / spec.fma_per_clock,
-            counts.mma_instructions * MMA_FMAS / spec.tensor_fma_per_clock,
+            mma_sync * MMA_FMAS / spec.mma_sync_fma_per_clock
+            + counts.wgmma_flops / 2 / spec.tensor_fma_per_clock,
             counts.shared_wavefronts,
             counts.sectors * SECTOR_BYTES / CACHE_BYTES_PER_CLOCK,
         )
@@ -58,9 +62,10 @@ def estimate_seconds(spec: GpuSpec, launch: Launch, counts: Counts, resources: R
     return LAUNCH_SECONDS + max(clocks / spec.clock_hz, memory_seconds) * spilling
 
 
-def estimate_library_seconds(spec: GpuSpec, call: LibraryCall) -> float:
+def estimate_library_seconds(spec: GpuSpec, call: LibraryCall, sizes: Sequence[int]) -> float:
     """cuBLAS cannot be emulated, so it is taken to run at the GPU's peak."""
     (_, left, _), (_, right, _), _ = call.operands
-    rate = spec.tensor_fma_per_clock if call.dtype in ("f16", "bf16") else spec.fma_per_clock
-    clocks = math.prod(left) * right[-1] / (rate * spec.multiprocessors)
+    half = spec.tensor_fma_per_clock
+    rate = {"f16": half, "bf16": half, "tf32": half / 2}.get(call.dtype, spec.fma_per_clock)
+    clocks = value_of(math.prod(left) * right[-1], sizes) / (rate * spec.multiprocessors)
     return LAUNCH_SECONDS + clocks / spec.clock_hz

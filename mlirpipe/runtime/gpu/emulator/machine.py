@@ -1,12 +1,18 @@
 """Runs a launch: lays out memory, then takes batches of blocks through the code."""
 
+import ctypes
 import math
 from collections.abc import Sequence
 
 import numpy as np
 
+from mlirpipe.runtime.gpu.driver import Argument, Buffer, MappedBuffer
+
 # Importing these fills HANDLERS.
 from mlirpipe.runtime.gpu.emulator import arithmetic, transfers, warp  # noqa: F401
+from mlirpipe.runtime.gpu.emulator.barriers import MOST_MBARRIERS, Barriers
+from mlirpipe.runtime.gpu.emulator.bulk import check_tensor_map
+from mlirpipe.runtime.gpu.emulator.control import run_function
 from mlirpipe.runtime.gpu.emulator.counts import Counts
 from mlirpipe.runtime.gpu.emulator.memory import (
     BUFFER_SHIFT,
@@ -16,24 +22,17 @@ from mlirpipe.runtime.gpu.emulator.memory import (
     GlobalMemory,
     LocalMemory,
     Memory,
-    SharedMemory,
 )
-from mlirpipe.runtime.gpu.emulator.ptx import (
-    BasicBlock,
-    Fault,
-    Function,
-    Instruction,
-    Module,
-    leaves,
-)
-from mlirpipe.runtime.gpu.emulator.threads import HANDLERS, Threads, executes
+from mlirpipe.runtime.gpu.emulator.ptx import Fault, Module
+from mlirpipe.runtime.gpu.emulator.shared import SharedMemory
+from mlirpipe.runtime.gpu.emulator.threads import Threads
+from mlirpipe.runtime.gpu.emulator.warpgroup import Products, check_registers
 from mlirpipe.runtime.plan import Launch
 from mlirpipe.runtime.rounding import ceil_div, round_up
 
 BATCH_THREADS = 16384
 """Enough to spread the cost of a numpy call, few enough for registers to stay in the cache."""
-MAX_BRANCHES = 20_000_000
-"""A batch that takes more is taken to hang."""
+_TENSOR_MAP_BYTES = 128
 
 
 class Kernel:
@@ -59,34 +58,42 @@ class Kernel:
             self._sizes[variable.space] = start + (variable.nbytes or 0)
         self.static_shared_bytes = self._sizes["shared"]
         self._global_cell, self._shared_cell = map(self._narrowest_store, ("global", "shared"))
+        has_mbarriers = any(i.opcode == "mbarrier" for i in self.function.instructions)
+        self._mbarriers = MOST_MBARRIERS if has_mbarriers else 0
 
     def _narrowest_store(self, space: str) -> int:
         sizes = (transfers.stored_bytes(i, space) for i in self.function.instructions)
         return min(filter(None, sizes), default=16)
 
     def run(
-        self,
-        launch: Launch,
-        arguments: Sequence[tuple[np.ndarray, bool]],
-        blocks: np.ndarray | None = None,
+        self, launch: Launch, arguments: Sequence[Argument], blocks: np.ndarray | None = None
     ) -> Counts:
-        """Each argument is its bytes and whether it may be written. `blocks` picks only some."""
+        """`blocks` picks only some."""
         expected = len(self.function.parameters)
         if len(arguments) != expected:
             raise Fault(f"{launch.entry} takes {expected} arguments, not {len(arguments)}")
-        buffers = [
-            GlobalBuffer(f"argument {position}", data, writable, self._global_cell)
-            for position, (data, writable) in enumerate(arguments)
-        ]
+        buffers: dict[Buffer, GlobalBuffer] = {}
+        for position, argument in enumerate(arguments):
+            if isinstance(argument, MappedBuffer):
+                check_tensor_map(argument)
+            for source in set(buffers_in([argument])) - buffers.keys():
+                data, name = _bytes_at(source), f"argument {position}"
+                buffers[source] = GlobalBuffer(
+                    name, data, source.writable, self._global_cell, source
+                )
         counts = Counts()
         blocks = np.arange(math.prod(launch.grid)) if blocks is None else blocks
         batches = ceil_div(len(blocks) * math.prod(launch.block), BATCH_THREADS)
         with np.errstate(all="ignore"):
             for batch in np.array_split(blocks, batches):
-                threads = Threads(batch, launch.grid, launch.block, counts)
-                self._prepare(threads, buffers, launch.dynamic_shared_bytes)
-                _run_function(threads, self.module, self.function)
-        counts.footprint_sectors = sum(int(buffer.touched_sectors.sum()) for buffer in buffers)
+                threads = Threads(batch, launch.grid, launch.block, counts, self._mbarriers)
+                self._prepare(threads, list(buffers.values()), launch.dynamic_shared_bytes)
+                self._pass(threads, arguments, list(buffers))
+                run_function(threads, self.module, self.function)
+                if threads.memory.shared.bulk_stores.pending or threads.products.pending:
+                    raise Fault("a block ends while a bulk store or a wgmma reads its memory")
+                check_registers(threads)
+        counts.footprint_sectors = sum(int(each.touched_sectors.sum()) for each in buffers.values())
         return counts
 
     def _prepare(self, threads: Threads, buffers: list[GlobalBuffer], dynamic_bytes: int) -> None:
@@ -95,96 +102,31 @@ class Kernel:
             SharedMemory(threads, self.static_shared_bytes + dynamic_bytes, self._shared_cell),
             LocalMemory(threads, self._sizes["local"]),
         )
+        threads.barriers = Barriers(threads)
+        threads.products = Products(threads, self.function.max_registers)
         threads.symbols |= {name: np.array([[at]]) for name, at in self._addresses.items()}
-        first = FIRST_GLOBAL + len(self._constants)
-        for number, name in enumerate(self.function.parameters, first):
-            threads.parameters[name] = {0: np.array([[number << BUFFER_SHIFT]], np.uint64)}
+
+    def _pass(self, threads: Threads, arguments: Sequence[Argument], buffers: list[Buffer]) -> None:
+        for name, argument in zip(self.function.parameters, arguments, strict=True):
+            if isinstance(argument, MappedBuffer):
+                address = _TENSOR_MAP_BYTES * len(threads.tensor_maps)
+                threads.symbols[name], threads.tensor_maps[address] = (
+                    np.array([[address]]),
+                    argument,
+                )
+                continue
+            if isinstance(argument, Buffer):
+                number = FIRST_GLOBAL + len(self._constants) + buffers.index(argument)
+                argument = number << BUFFER_SHIFT
+            threads.parameters[name] = {0: np.array([[argument]], np.int64).view(np.uint64)}
 
 
-def _run_function(threads: Threads, module: Module, function: Function) -> None:
-    """Threads that part at a branch run one side, then the other, and go on together."""
-    threads.temporaries = function.temporaries
-    # Each path: the block it is at, the block where it stops, and the threads on it.
-    paths = [(0, len(function.blocks), threads.mask)]
-    for _ in range(MAX_BRANCHES):
-        if not paths:
-            return
-        position, stop, mask = paths.pop()
-        if position == stop:
-            continue
-        block = function.blocks[position]
-        threads.activate(mask)
-        _run_block(threads, module, block)
-        if block.branch is None:
-            paths.append((position + 1, stop, mask))
-            continue
-        assert block.target is not None
-        threads.counts.instructions += threads.active_warps
-        jumping = _guarded(threads, block.branch)
-        staying = mask & ~jumping
-        if not staying.any():
-            paths.append((block.target, stop, mask))
-        elif not jumping.any():
-            paths.append((position + 1, stop, mask))
-        else:
-            paths.append((block.rejoin, stop, mask))
-            paths += [(block.target, block.rejoin, jumping), (position + 1, block.rejoin, staying)]
-    raise Fault(f"{function.name} does not finish")
+def buffers_in(arguments: Sequence[Argument]) -> list[Buffer]:
+    found = (each.buffer if isinstance(each, MappedBuffer) else each for each in arguments)
+    return [each for each in found if isinstance(each, Buffer)]
 
 
-def _guarded(threads: Threads, instruction: Instruction) -> np.ndarray:
-    if instruction.guard is None:
-        return threads.mask
-    return threads.mask & (threads.read(instruction.guard, "pred") != instruction.guard_negated)
-
-
-def _run_block(threads: Threads, module: Module, block: BasicBlock) -> None:
-    mask = threads.mask
-    threads.counts.instructions += threads.active_warps * len(block.instructions)
-    for instruction in block.instructions:
-        threads.activate(_guarded(threads, instruction))
-        try:
-            if not threads.active_warps:
-                pass
-            elif instruction.opcode == "call":
-                _call(threads, module, instruction)
-            elif instruction.opcode in HANDLERS:
-                HANDLERS[instruction.opcode](threads, instruction)
-            else:
-                raise Fault("the emulator does not know this instruction")
-        except Fault as fault:
-            raise Fault(f"{fault}, at `{instruction.text}`") from None
-        threads.activate(mask)
-        for name in instruction.last_uses:
-            threads.registers.pop(name, None)
-
-
-def _call(threads: Threads, module: Module, instruction: Instruction) -> None:
-    *results, name, arguments = instruction.operands
-    if name not in module.functions:
-        raise Fault(f"calls {name}, which is not defined")
-    callee = module.functions[str(name)]
-    caller = threads.registers, threads.parameters, threads.temporaries
-    values = [threads.parameters[str(argument)] for argument in leaves(arguments)]
-    frame = dict(zip(callee.parameters, values, strict=True))
-    threads.registers, threads.parameters = {}, frame
-    _run_function(threads, module, callee)
-    threads.registers, threads.parameters, threads.temporaries = caller
-    for result in leaves(results):
-        threads.parameters[str(result)] = frame[str(callee.result)]
-
-
-@executes("bar", "barrier")
-def barrier(threads: Threads, instruction: Instruction) -> None:
-    if instruction.operands != [0] or "sync" not in instruction.modifiers:
-        raise Fault("the emulator knows only the barrier of a whole block")
-    whole = np.asarray(threads.mask.all(axis=1, keepdims=True))
-    threads.require(whole, "is at a divergent barrier: not all threads of its block reach it")
-    threads.barriers_passed = threads.barriers_passed + whole
-    threads.counts.barriers += int(whole.sum()) * (threads.shape[0] // len(whole))
-    threads.memory.shared.pass_barrier()
-
-
-@executes("trap")
-def trap(threads: Threads, _: Instruction) -> None:
-    threads.require(~threads.mask, "reached a trap")
+def _bytes_at(buffer: Buffer) -> np.ndarray:
+    if not buffer.nbytes:
+        return np.zeros(0, np.uint8)
+    return np.ctypeslib.as_array((ctypes.c_uint8 * buffer.nbytes).from_address(buffer.address))

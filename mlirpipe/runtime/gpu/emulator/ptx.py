@@ -1,4 +1,4 @@
-"""Parses the PTX that LLVM prints into functions, basic blocks and instructions."""
+"""Parses PTX into functions, basic blocks and instructions. It skips nothing but debug lines."""
 
 import re
 from collections import defaultdict
@@ -28,7 +28,11 @@ _MODIFIERS = {
         "global shared shared::cta local const param to nc volatile v2 v4 v8 uni",
         "relaxed cta gpu sys add min max and or xor exch cas noftz",
         "async ca cg commit_group wait_group wait_all sync aligned up down bfly idx",
-        "m8n8 x1 x2 x4 trans m16n8k8 m16n8k16 row col",
+        "m8n8 x1 x2 x4 trans m16n8k8 m16n8k16 row col warp",
+        "init inval arrive expect_tx try_wait parity acquire release cluster mbarrier_init proxy",
+        "bulk tensor tile 1d 2d 3d 4d 5d shared::cluster mbarrier::complete_tx::bytes bulk_group",
+        "read fence mma_async inc dec",
+        " ".join(f"m64n{columns}k{k}" for columns in range(8, 257, 8) for k in (8, 16)),
     )
     for modifier in group.split()
 }
@@ -100,6 +104,7 @@ class Function:
     parameters: list[str]
     result: str | None
     max_threads: int
+    max_registers: int | None
     blocks: list[BasicBlock]
     temporaries: set[str]
     """Registers that live inside one basic block, so that inactive threads have nothing in them."""
@@ -126,26 +131,52 @@ class Module:
 
 
 _NAME = r"[\w$%]+"
+_LINKAGE = r"(?:\.(?:visible|extern|weak)\s+)*"
+_COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
+_DEBUG_INFO = re.compile(
+    r"^[ \t]*\.(?:loc|file)[ \t].*$|\.section\s+\.debug_\w+\s*\{[^}]*\}", re.MULTILINE
+)
+_HEADER = re.compile(r"\.(?:version|target|address_size)[ \t]+[\w., ]+")
 _FUNCTION = re.compile(
-    rf"\.(?:entry|func)\s*(?:\((?P<result>[^)]*)\))?\s*(?P<name>{_NAME})\s*"
-    r"\((?P<parameters>[^)]*)\)(?P<directives>[^{;]*)\{"
+    rf"{_LINKAGE}\.(?:entry|func)\s*(?:\((?P<result>[^)]*)\))?\s*(?P<name>{_NAME})\s*"
+    r"\((?P<parameters>[^)]*)\)"
+    r"(?P<directives>(?:\s*\.(?:maxntid|reqntid|maxnreg|minnctapersm|noreturn)[\d, ]*)*)\s*[{;]"
 )
 _VARIABLE = re.compile(
-    rf"\.(?P<space>shared|global|const|local)\s+\.align\s+(?P<align>\d+)\s+\.(?P<type>\w+)\s+"
-    rf"(?P<name>{_NAME})(?:\[(?P<length>\d*)\])?(?:\s*=\s*\{{?(?P<values>[^;}}]*)\}}?)?\s*;"
+    rf"{_LINKAGE}\.(?P<space>shared|global|const|local)\s+\.align\s+(?P<align>\d+)\s+"
+    rf"\.(?P<type>\w+)\s+(?P<name>{_NAME})(?:\[(?P<length>\d*)\])?"
+    r"(?:\s*=\s*\{?(?P<values>[^;}]*)\}?)?\s*;"
 )
-_STATEMENT = re.compile(rf"[\s{{}}]*(?:(?P<label>{_NAME}):(?!:)|(?P<statement>[^;]+);)")
-_INSTRUCTION = re.compile(rf"(?:@(?P<not>!)?(?P<guard>{_NAME})\s+)?(?P<name>[\w.:]+)(?P<rest>.*)")
-_OPERAND = re.compile(r"[{(][^})]*[})]|[^,\s][^,]*")
+_SPACE = re.compile(r"\s*")
+_STATEMENT = re.compile(rf"(?P<brace>[{{}}])|(?P<label>{_NAME}):(?!:)|(?P<statement>[^;]*);")
+_REGISTERS = re.compile(rf"\.reg ?\.(\w+) ({_NAME}(?:<\d+>)?(?: ?, ?{_NAME}(?:<\d+>)?)*)")
+_CALL_PARAMETER = re.compile(rf"\.param (?:\.align \d+ )?\.\w+ {_NAME}(?:\[\d+\])?")
+_PRAGMA = re.compile(r'\.pragma "(?:nounroll|used_bytes_mask (\w+))"')
+_INSTRUCTION = re.compile(rf"(?:@(?P<not>!)?(?P<guard>{_NAME})\s+)?(?P<name>\w[\w.:]*)(?P<rest>.*)")
+_OPERAND = re.compile(r"\[[^]]*\]|[{(][^})]*[})]|[^,\s][^,]*")
 
 
 def parse(text: str) -> Module:
-    text = re.sub(r"//[^\n]*", "", text)
-    variables = {match["name"]: _variable(match) for match in _VARIABLE.finditer(text)}
-    functions = [
-        _function(header, _braced(text, header.end())) for header in _FUNCTION.finditer(text)
-    ]
-    return Module({function.name: function for function in functions}, variables)
+    text = _DEBUG_INFO.sub("", _COMMENT.sub("", text))
+    module = Module({}, {match["name"]: _variable(match) for match in _VARIABLE.finditer(text)})
+    text, position = _VARIABLE.sub("", text), 0
+    while (position := _after_space(text, position)) < len(text):
+        match = _FUNCTION.match(text, position) or _HEADER.match(text, position)
+        if not match:
+            raise _unparsable(text[position:].partition("\n")[0])
+        position = match.end()
+        if match[0].endswith("{"):
+            body = _Body()
+            position = body.read(text, position)
+            module.functions[match["name"]] = _function(match, body.blocks)
+    return module
+
+
+def is_barrier_of_a_part(instruction: Instruction) -> bool:
+    """Whether threads may have to wait there for others that run other code."""
+    if instruction.opcode == "bar":
+        return instruction.operands != [0] and "warp" not in instruction.modifiers
+    return instruction.opcode == "barrier"
 
 
 def leaves(operand: Operand) -> list[Operand]:
@@ -155,13 +186,14 @@ def leaves(operand: Operand) -> list[Operand]:
     return [operand.base] if isinstance(operand, Address) else [operand]
 
 
-def _braced(text: str, start: int) -> str:
-    depth = 1
-    for brace in re.finditer(r"[{}]", text[start:]):
-        depth += 1 if brace[0] == "{" else -1
-        if not depth:
-            return text[start : start + brace.start()]
-    raise Fault("the PTX ends inside a function")
+def _after_space(text: str, position: int) -> int:
+    space = _SPACE.match(text, position)
+    assert space is not None
+    return space.end()
+
+
+def _unparsable(text: str) -> Fault:
+    return Fault(f"the emulator cannot parse `{text}`")
 
 
 def _variable(match: re.Match[str]) -> Variable:
@@ -176,73 +208,126 @@ def _literal(text: str) -> int:
     return int(text[2:], 16) if text[:2].lower() in ("0f", "0d") else int(text.rstrip("U"), 0)
 
 
-def _function(header: re.Match[str], body: str) -> Function:
+def _function(header: re.Match[str], blocks: list[BasicBlock]) -> Function:
     def names(declarations: str | None) -> list[str]:
         return re.findall(rf"({_NAME})(?:\[\d+\])?\s*(?:,|$)", declarations or "")
 
-    blocks = _basic_blocks(body)
     _find_rejoins(blocks)
     bound = re.search(r"\.(?:max|req)ntid\s+(\d+)(?:,\s*(\d+),\s*(\d+))?", header["directives"])
     max_threads = 1024 if not bound else int(bound[1]) * int(bound[2] or 1) * int(bound[3] or 1)
-    result = next(iter(names(header["result"])), None)
-    parameters = names(header["parameters"])
-    return Function(header["name"], parameters, result, max_threads, blocks, _temporaries(blocks))
+    registers = re.search(r"\.maxnreg\s+(\d+)", header["directives"])
+    return Function(
+        header["name"],
+        names(header["parameters"]),
+        next(iter(names(header["result"])), None),
+        max_threads,
+        int(registers[1]) if registers else None,
+        blocks,
+        _temporaries(blocks),
+    )
 
 
-def _basic_blocks(body: str) -> list[BasicBlock]:
-    blocks, labels = [BasicBlock()], {}
-    widths: dict[str, int] = {}
-    used_bytes = None
-    for match in _STATEMENT.finditer(body):
-        if match["label"]:
-            labels[match["label"]] = len(blocks)
-            blocks.append(BasicBlock())
-            continue
-        statement = " ".join(match["statement"].split())
-        if declaration := re.fullmatch(r"\.reg ?\.(\w+) (.*)", statement):
+@dataclass
+class _Scope:
+    """What is declared inside one pair of braces."""
+
+    suffix: str
+    """Tells its registers from those of the same name outside."""
+    widths: dict[str, int] = field(default_factory=dict)
+    labels: dict[str, int] = field(default_factory=dict)
+
+
+class _Body:
+    """Reads the body of a function."""
+
+    def __init__(self) -> None:
+        self.blocks = [BasicBlock()]
+        self._scopes = [_Scope("")]
+        self._branches: list[tuple[BasicBlock, list[_Scope]]] = []
+        self._used_bytes: int | None = None
+
+    def read(self, text: str, position: int) -> int:
+        """Returns the position after its closing brace."""
+        while self._scopes:
+            match = _STATEMENT.match(text, _after_space(text, position))
+            if not match:
+                raise Fault("the PTX ends inside a function")
+            position = match.end()
+            if match["brace"] == "{":
+                self._scopes = [_Scope(f"@{position}"), *self._scopes]
+            elif match["brace"]:
+                self._scopes = self._scopes[1:]
+            elif match["label"]:
+                self._scopes[0].labels[match["label"]] = len(self.blocks)
+                self.blocks.append(BasicBlock())
+            elif statement := " ".join(match["statement"].split()):
+                self._directive(statement) if statement[0] == "." else self._add(statement)
+        for block, scopes in self._branches:
+            block.target = self._target(block.branch, scopes)
+        return position
+
+    def _target(self, branch: Instruction | None, scopes: list[_Scope]) -> int:
+        assert branch is not None
+        if branch.opcode != "bra":
+            return len(self.blocks)
+        label = str(branch.operands[0])
+        for scope in scopes:
+            if label in scope.labels:
+                return scope.labels[label]
+        raise _unparsable(branch.text)
+
+    def _directive(self, statement: str) -> None:
+        if declaration := _REGISTERS.fullmatch(statement):
             for name in declaration[2].split(","):
-                widths[name.strip().partition("<")[0]] = TYPE_BYTES[declaration[1]]
-        if pragma := re.fullmatch(r'\.pragma "used_bytes_mask (\w+)"', statement):
-            used_bytes = int(pragma[1], 0)
-        if not statement or statement.startswith("."):
-            continue
-        instruction = _instruction(statement, widths)
-        instruction.used_bytes, used_bytes = used_bytes, None
+                self._scopes[0].widths[name.strip().partition("<")[0]] = TYPE_BYTES[declaration[1]]
+        elif pragma := _PRAGMA.fullmatch(statement):
+            self._used_bytes = int(pragma[1], 0) if pragma[1] else None
+        elif not _CALL_PARAMETER.fullmatch(statement):
+            raise _unparsable(statement)
+
+    def _add(self, statement: str) -> None:
+        instruction, block = self._instruction(statement), self.blocks[-1]
+        instruction.used_bytes, self._used_bytes = self._used_bytes, None
         if instruction.opcode in ("bra", "ret", "exit"):
-            blocks[-1].branch = instruction
-            blocks.append(BasicBlock())
+            block.branch = instruction
+            self._branches.append((block, self._scopes))
         else:
-            blocks[-1].instructions.append(instruction)
-    for block in blocks:
-        if block.branch:
-            is_jump = block.branch.opcode == "bra"
-            block.target = labels[str(block.branch.operands[0])] if is_jump else len(blocks)
-    return blocks
+            block.instructions.append(instruction)
+        # The machine turns to other threads only between basic blocks.
+        if block.branch or is_barrier_of_a_part(instruction):
+            self.blocks.append(BasicBlock())
 
+    def _instruction(self, statement: str) -> Instruction:
+        match = _INSTRUCTION.fullmatch(statement)
+        if not match:
+            raise _unparsable(statement)
+        opcode, *modifiers = match["name"].split(".")
+        if unknown := set(modifiers) - _MODIFIERS - TYPE_BYTES.keys():
+            raise Fault(f"the emulator does not know .{unknown.pop()}, in `{statement}`")
+        try:
+            operands = list(map(self._operand, _OPERAND.findall(match["rest"])))
+            guard = self._operand(match["guard"]) if match["guard"] else None
+        except ValueError:
+            raise _unparsable(statement) from None
+        if not isinstance(guard, Register | None):
+            raise _unparsable(statement)
+        return Instruction(statement, opcode, modifiers, operands, guard, bool(match["not"]))
 
-def _instruction(statement: str, widths: dict[str, int]) -> Instruction:
-    match = _INSTRUCTION.fullmatch(statement)
-    if not match:
-        raise Fault(f"the emulator cannot parse `{statement}`")
-    opcode, *modifiers = match["name"].split(".")
-    if unknown := set(modifiers) - _MODIFIERS - TYPE_BYTES.keys():
-        raise Fault(f"the emulator does not know .{unknown.pop()}, in `{statement}`")
-    operands = [_operand(text, widths) for text in _OPERAND.findall(match["rest"])]
-    guard = Register(match["guard"], 1) if match["guard"] else None
-    return Instruction(statement, opcode, modifiers, operands, guard, bool(match["not"]))
-
-
-def _operand(text: str, widths: dict[str, int]) -> Operand:
-    text = text.strip()
-    if text[0] in "{(" or "|" in text:
-        return [_operand(part, widths) for part in re.findall(r"[^{}(),|\s]+", text)]
-    if text[0] == "[":
-        base, _, offset = text[1:-1].partition("+")
-        return Address(_operand(base, widths), int(offset or 0))
-    if text[0] in "-0123456789":
-        return _literal(text)
-    width = widths.get(text) or widths.get(text.rstrip("0123456789"))
-    return Register(text, width) if width else text
+    def _operand(self, text: str) -> Operand:
+        text = text.strip()
+        if text[0] in "{(" or "|" in text or "," in text:
+            return list(map(self._operand, re.findall(r"[^][{}(),|\s]+", text)))
+        if text[0] == "[":
+            base, _, offset = text[1:-1].partition("+")
+            return Address(self._operand(base), int(offset or 0))
+        if text[0] in "-0123456789":
+            return _literal(text)
+        if not re.fullmatch(r"[\w$%.]+", text):
+            raise ValueError(text)
+        for scope in self._scopes:
+            if width := scope.widths.get(text) or scope.widths.get(text.rstrip("0123456789")):
+                return Register(text + scope.suffix, width)
+        return text
 
 
 def _find_rejoins(blocks: list[BasicBlock]) -> None:

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from mlirpipe.runtime.gpu.emulator.barriers import MBARRIER_BYTES
+from mlirpipe.runtime.gpu.emulator.bulk import copy_in_bulk
 from mlirpipe.runtime.gpu.emulator.memory import LocalMemory
 from mlirpipe.runtime.gpu.emulator.ptx import TYPE_BYTES, Address, Fault, Instruction, leaves
 from mlirpipe.runtime.gpu.emulator.threads import Threads, dtype_of, executes
@@ -24,7 +26,11 @@ _ATOMICS: dict[str, Callable[..., Any]] = {
 
 def stored_bytes(instruction: Instruction, space: str) -> int | None:
     """How much each thread writes if the instruction may write to `space`."""
-    if instruction.opcode == "cp" and space == "shared" and len(instruction.operands) > 2:
+    if "bulk_group" in instruction.modifiers:
+        return 1 if space == "global" else None
+    if instruction.opcode == "mbarrier" and space == "shared":
+        return MBARRIER_BYTES
+    if instruction.which("ca", "cg") and instruction.opcode == "cp" and space == "shared":
         size = instruction.operands[2]
         assert isinstance(size, int)
         return size
@@ -90,16 +96,20 @@ def store(threads: Threads, instruction: Instruction) -> None:
 
 @executes("cp")
 def copy_asynchronously(threads: Threads, instruction: Instruction) -> None:
-    shared = threads.memory.shared
+    if "bulk" in instruction.modifiers:
+        return copy_in_bulk(threads, instruction)
+    copies = threads.memory.shared.copies
     if instruction.which("commit_group", "wait_all"):
-        shared.commit_copies()
+        copies.commit()
     if instruction.which("wait_group", "wait_all"):
         groups_left = instruction.operands[0] if instruction.operands else 0
         assert isinstance(groups_left, int)
-        shared.wait_for_copies(groups_left)
+        copies.wait(groups_left)
         threads.counts.async_waits += threads.active_warps / (groups_left + 1)
     if instruction.which("ca", "cg"):
         _start_copy(threads, instruction)
+    elif not instruction.which("commit_group", "wait_group", "wait_all"):
+        raise Fault("the emulator does not know this kind of copy")
 
 
 def _start_copy(threads: Threads, instruction: Instruction) -> None:

@@ -15,19 +15,17 @@ from mlirpipe.runtime.gpu.specs import WARP_SIZE
 _MMA_FORMS = {("m16n8k16", "f16"), ("m16n8k16", "bf16"), ("m16n8k8", "tf32")}
 
 
-def _require_whole_warps(threads: Threads) -> None:
-    if threads.all_active and not threads.shape[1] % WARP_SIZE:
-        return
-    whole = threads.by_warp(threads.mask, fill=False).all(axis=-1, keepdims=True)
-    threads.require(
-        threads.by_thread(whole.repeat(WARP_SIZE, axis=-1)),
-        "is in a divergent warp: not all 32 of its threads reach this instruction",
-    )
+@executes("elect")
+def elect(threads: Threads, instruction: Instruction) -> None:
+    threads.require_whole(WARP_SIZE, "warp")
+    lane, is_elected = leaves(instruction.operands[0])
+    threads.write(lane, np.zeros((1, 1), np.uint32))
+    threads.write(is_elected, threads.symbols["%laneid"] == 0)
 
 
 @executes("shfl")
 def shuffle(threads: Threads, instruction: Instruction) -> None:
-    _require_whole_warps(threads)
+    threads.require_whole(WARP_SIZE, "warp")
     value, amount, control, _members = threads.sources(instruction)
     lane = threads.symbols["%laneid"]
     segment, amount = control >> 8 & 31, amount & 31
@@ -49,7 +47,7 @@ def shuffle(threads: Threads, instruction: Instruction) -> None:
 @executes("ldmatrix")
 def load_matrices(threads: Threads, instruction: Instruction) -> None:
     """Lanes 8i to 8i+7 give the addresses of the 16-byte rows of the 8x8 matrix i."""
-    _require_whole_warps(threads)
+    threads.require_whole(WARP_SIZE, "warp")
     targets = leaves(instruction.operands[0])
     mask = threads.mask
     threads.activate(mask & (threads.symbols["%laneid"] < 8 * len(targets)))
@@ -66,20 +64,33 @@ def load_matrices(threads: Threads, instruction: Instruction) -> None:
         threads.write(target, words.reshape(blocks, -1))
 
 
+@executes("stmatrix")
+def store_matrices(threads: Threads, instruction: Instruction) -> None:
+    """The inverse of `ldmatrix`."""
+    threads.require_whole(WARP_SIZE, "warp")
+    words = [threads.by_warp(threads.read(each, "b32")) for each in leaves(instruction.operands[1])]
+    stacked = np.stack(np.broadcast_arrays(*(words * 4)[:4]), axis=2)
+    matrices = stacked.view(np.uint16).reshape(len(stacked), -1, 4, 8, 8)
+    if "trans" in instruction.modifiers:
+        matrices = matrices.swapaxes(-1, -2)
+    rows = np.ascontiguousarray(matrices).view(np.uint8).reshape(len(stacked), -1, 16)
+    mask = threads.mask
+    threads.activate(mask & (threads.symbols["%laneid"] < 8 * len(words)))
+    threads.memory.shared.store(threads.address(instruction.operands[0]), rows, shared_by_warp=True)
+    threads.activate(mask)
+
+
 @executes("mma")
 def multiply_matrices(threads: Threads, instruction: Instruction) -> None:
     """D = A B + C, summed in f32. Real tensor cores round that sum in their own way."""
     result_type, element, _, _ = instruction.types
     if (instruction.modifiers[2], element) not in _MMA_FORMS or result_type != "f32":
         raise Fault("the emulator does not know this form of mma")
-    _require_whole_warps(threads)
+    threads.require_whole(WARP_SIZE, "warp")
     targets, left, right, addends = (leaves(operand) for operand in instruction.operands)
-    top_left, bottom_left, top_right, bottom_right = (_tile(threads, r, element) for r in left)
     # The registers of B hold its columns as those of A hold rows.
     columns = _concatenate([_tile(threads, register, element) for register in right], axis=-1)
-    top = _concatenate([top_left, top_right], axis=-1)
-    bottom = _concatenate([bottom_left, bottom_right], axis=-1)
-    product = _concatenate([top, bottom], axis=-2) @ columns.swapaxes(-1, -2)
+    product = left_operand(threads, left, element) @ columns.swapaxes(-1, -2)
     # Element i of a lane is in row `group + 8 * (i // 2)` and column `2 * member + i % 2`.
     by_element = product.reshape(len(product), -1, 2, WARP_SIZE, 2)
     totals = [
@@ -90,6 +101,13 @@ def multiply_matrices(threads: Threads, instruction: Instruction) -> None:
         threads.write(target, total)
     threads.counts.mma_instructions += threads.active_warps
     threads.counts.mma_flops += threads.active_warps * 2 * 16 * 8 * columns.shape[-1]
+
+
+def left_operand(threads: Threads, registers: list[Operand], element: str) -> np.ndarray:
+    """The 16 rows of 32 bytes that four registers hold, indexed by `[block, warp, row, k]`."""
+    top_left, bottom_left, top_right, bottom_right = (_tile(threads, r, element) for r in registers)
+    top = _concatenate([top_left, top_right], axis=-1)
+    return _concatenate([top, _concatenate([bottom_left, bottom_right], axis=-1)], axis=-2)
 
 
 def _tile(threads: Threads, register: Operand, element: str) -> np.ndarray:
