@@ -245,7 +245,9 @@ def test_other_shapes_never_mix_old_and_new_weights():
 
 def test_the_cache_of_shapes_is_bounded(monkeypatch):
     monkeypatch.setattr(variants, "CACHED_VARIANTS", 2)
-    compiled = mlirpipe.compile(lambda x: x + torch.arange(len(x)), (torch.zeros(2),))
+    compiled = mlirpipe.compile(
+        lambda x: x + torch.arange(len(x)), (torch.zeros(2),), dynamic_shapes=False
+    )
     compiles = 0
     for size in (3, 4, 3, 5, 3, 2, 4):
         latest = mlirpipe.summaries()[-1]

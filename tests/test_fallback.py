@@ -108,7 +108,7 @@ def test_shapes_that_depend_on_data():
 
 
 @pytest.mark.parametrize("bounded", [False, True])
-def test_experts_whose_shapes_depend_on_data_are_not_counted_as_few_flops(bounded):
+def test_experts_whose_shapes_depend_on_data_are_compiled(bounded):
     experts, router = nn.ModuleList(nn.Linear(64, 64) for _ in range(2)), nn.Linear(64, 2)
 
     def function(x):
@@ -122,6 +122,17 @@ def test_experts_whose_shapes_depend_on_data_are_not_counted_as_few_flops(bounde
         return out
 
     summary = check(function, torch.randn(16, 64), fallback=True).summary
+    linears = summary.by_operator()["aten.linear.default"]
+    assert (linears.delegated, linears.non_delegated) == (3, 0)
+
+
+def test_unknown_flops_are_not_counted_as_few():
+    weight = torch.randn(64, 64)
+
+    def function(x):
+        return torch.linalg.solve(weight, x[x[:, 0].relu() > 0], left=False)
+
+    summary = check(function, torch.randn(16, 64), fallback=True, atol=1e-3, rtol=1e-3).summary
     assert 0 < summary.delegated_flop_share < 0.05
 
 

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 import torch
+from torch.export import ExportedProgram
 from torch_mlir import ir
 
 from mlirpipe.compiler import targets
@@ -15,7 +16,8 @@ from mlirpipe.compiler.linalg import Linalg, LinalgSource
 from mlirpipe.compiler.program_builder import ProgramCompiler
 from mlirpipe.compiler.variants import ModelCompiler, Options, compiling
 from mlirpipe.compiler.weights import WeightStore
-from mlirpipe.import_.capture import Model, capture, example_arguments
+from mlirpipe.import_.capture import Model, captures, example_arguments
+from mlirpipe.import_.dynamic_shapes import declared, shapes_of
 from mlirpipe.import_.graph import Graph
 from mlirpipe.import_.subgraph import Subgraph
 from mlirpipe.index_ir import functions
@@ -48,11 +50,12 @@ def tune(
     pipeline: Pipeline | None = None,
     progress: bool = False,
     exact: bool = False,
+    dynamic_shapes: Any = None,
 ) -> Report:
     """Search for faster schedules, and store those that win in `database` for `compile` to use.
 
-    `model`, `args`, `kwargs`, `target`, `database`, `pipeline` and `exact` are as for `compile`.
-    Tuning stops after `budget` seconds or `trials`
+    `model`, `args`, `kwargs`, `target`, `database`, `pipeline`, `exact` and `dynamic_shapes` are as
+    for `compile`. Tuning stops after `budget` seconds or `trials`
     candidates, whichever comes first. `search` is "guided" or "random". `executor` is a Dask client
     or a `concurrent.futures.Executor` to build and time on. `progress` shows a table on stderr.
     """
@@ -60,7 +63,7 @@ def tune(
     settings = Settings(budget, trials, search, seed, executor)
     options = Options(target, database=database, pipeline=pipeline, exact=exact)
     opened = Database(database).create()
-    subject, resolved = subject_of(model, args, kwargs, options)
+    subject, resolved = subject_of(model, args, kwargs, options, dynamic_shapes)
     with display.watching(progress) as watcher:
         return session.run(subject, resolved, opened, settings, started, watcher)
 
@@ -81,14 +84,21 @@ def tune_graph(
 
 
 def subject_of(
-    model: Tunable, args: Any, kwargs: dict[str, Any] | None, options: Options
+    model: Tunable,
+    args: Any,
+    kwargs: dict[str, Any] | None,
+    options: Options,
+    dynamic_shapes: Any = None,
 ) -> tuple[TunableModel, Target]:
     if isinstance(model, ir.Module | str | PathLike):
         return _of_linalg(model, options)
     examples = example_arguments(model, args, kwargs)
     compiler = ModelCompiler(options, examples.tensors)
     with compiling:
-        return _of_graph(compiler, capture(model, examples), examples.tensors)
+        keeps_own = dynamic_shapes is None and isinstance(model, ExportedProgram)
+        varying = declared(model, examples, keeps_own or dynamic_shapes)
+        varying.check(shapes_of(examples.tensors))
+        return _of_graph(compiler, next(captures(model, examples, varying)), examples.tensors)
 
 
 def _of_linalg(source: Linalg, options: Options) -> tuple[TunableModel, Target]:
@@ -132,9 +142,11 @@ def _hand_out_inputs(
     def executor_for(plan: Plan) -> Any:
         executor = target.executor(plan)
 
-        def run(given: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
+        def run(
+            given: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor], *sizes: Any
+        ) -> None:
             parts[id(plan)].inputs = [tensor.clone() for tensor in given]
-            executor.run(given, outputs)
+            executor.run(given, outputs, *sizes)
 
         return SimpleNamespace(run=run)
 

@@ -12,17 +12,29 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 from torch.utils.weak import WeakIdKeyDictionary
 
-from mlirpipe.compiler.variants import ModelCompiler, Options, Variant, VariantCache, compiling
+from mlirpipe.compiler.variants import (
+    ModelCompiler,
+    Options,
+    Variant,
+    VariantCache,
+    compiling,
+    warn_of_recompiles,
+)
 from mlirpipe.errors import InputError
+from mlirpipe.import_.copying import copy_graph
 from mlirpipe.import_.decompositions.resizing import keeping_resizes_whole
 from mlirpipe.import_.double_backward import refusing_double_backward
-from mlirpipe.import_.dynamo import has_graph_breaks, reads_strides, scope_namer, weight_names
+from mlirpipe.import_.dynamo import (
+    has_graph_breaks,
+    reads_strides,
+    recompiles,
+    scope_namer,
+    weight_names,
+)
 from mlirpipe.import_.graph import (
     Graph,
     Weight,
-    copy_graph,
     extract_writes,
-    is_dynamic,
     remove_dead_calls,
 )
 from mlirpipe.import_.identity import storage_of
@@ -58,6 +70,7 @@ def backend(
     parameters, buffers = (
         weight_names(module, table) if freeze else {} for table in ("_parameters", "_buffers")
     )
+    warn_of_recompiles(*recompiles())
     is_training = False
 
     def for_backward(graph: fx.GraphModule, _inputs: Sequence[Any]) -> Callable[..., Any]:
@@ -126,7 +139,6 @@ class _CompiledGraph:
 
     def __init__(self, module: fx.GraphModule, settings: _Settings, written: list[int]) -> None:
         self._module, self._settings, self._written = module, settings, written
-        self._is_dynamic = is_dynamic(module)
         self._frozen: dict[int, str] = {}
         self._buffers: set[int] = set()
         self._last: dict[int, int] = {}
@@ -152,10 +164,13 @@ class _CompiledGraph:
                 if position in self._frozen and _version(inputs[position]) != version:
                     self.thaw({position})
                     return self.run(*inputs)
-        # Dynamo's guards have already checked a static graph's inputs.
-        key = tuple([_layout(item) for item in inputs]) if self._is_dynamic else ()
-        variant = instance.variants.get(key, lambda: self._compile(instance.compiler, inputs))
-        return variant.runner.run(inputs)
+        if (found := instance.variants.find(None, inputs)) is None:
+            with compiling:
+                if instance.variants.find(None, inputs) is None:
+                    instance.variants.add(None, self._compile(instance.compiler, inputs))
+                found = instance.variants.find(None, inputs)
+        assert found is not None
+        return found[0].runner.run(inputs, found[1])
 
     def thaw(self, positions: set[int]) -> None:
         """Read these inputs in each call from now on: they have turned out to be state."""
@@ -164,7 +179,9 @@ class _CompiledGraph:
             if all(kept):
                 return
             self._instances = {
-                tuple(compress(identity, kept)): instance._replace(variants=VariantCache())
+                tuple(compress(identity, kept)): instance._replace(
+                    variants=VariantCache(checks_strides=False)
+                )
                 for identity, instance in self._instances.items()
             }
             self._frozen = dict(compress(self._frozen.items(), kept))
@@ -181,7 +198,9 @@ class _CompiledGraph:
                 readers.add((weakref.ref(self), position))
             versions = {n: _version(inputs[n]) for n in self._buffers & self._frozen.keys()}
             compiler = ModelCompiler(self._settings.options, inputs)
-            self._instances[identity] = _Instance(compiler, VariantCache(), versions)
+            self._instances[identity] = _Instance(
+                compiler, VariantCache(checks_strides=False), versions
+            )
 
     def _assigned_buffers(self, inputs: Sequence[Any]) -> set[int]:
         """The buffers that are new tensors since the last model, if that is this one again."""
@@ -200,8 +219,7 @@ class _CompiledGraph:
         return compiler.compile(self._graph(inputs))
 
     def _graph(self, inputs: Sequence[Any]) -> Graph:
-        examples = inputs if self._is_dynamic else ()
-        graph = copy_graph(self._module, self._settings.name_scope, examples)
+        graph = copy_graph(self._module, self._settings.name_scope, inputs)
         graph.trusts_traced_strides = self._settings.trusts_traced_strides
         extract_writes(graph)
         remove_dead_calls(graph)
@@ -233,7 +251,3 @@ def _forget(reference: "weakref.ref[_CompiledGraph]", freed: int) -> None:
 def _version(tensor: torch.Tensor) -> Hashable:
     """Changes when the tensor is written, and always for inference tensors, which keep no count."""
     return object() if tensor.is_inference() else (tensor._version, tensor.data_ptr())
-
-
-def _layout(item: Any) -> Hashable:
-    return (item.shape, item.stride()) if isinstance(item, torch.Tensor) else item

@@ -2,6 +2,7 @@
 
 import io
 import itertools
+from collections.abc import Iterator
 from contextlib import ExitStack
 from os import PathLike
 from typing import Any, NamedTuple
@@ -13,9 +14,24 @@ from torch_mlir import ir
 from mlirpipe.api.linalg import CompiledLinalg
 from mlirpipe.compiler.kernel import Kernel
 from mlirpipe.compiler.linalg import Linalg
-from mlirpipe.compiler.variants import ModelCompiler, Options, Variant, VariantCache, compiling
+from mlirpipe.compiler.variants import (
+    ModelCompiler,
+    Options,
+    Variant,
+    VariantCache,
+    compiling,
+    warn_of_recompiles,
+)
 from mlirpipe.errors import CompileError, InputError
-from mlirpipe.import_.capture import Model, capture, example_arguments, root_module, with_tensors
+from mlirpipe.import_.capture import Model, captures, example_arguments, root_module, with_tensors
+from mlirpipe.import_.dynamic_shapes import (
+    Shapes,
+    Varying,
+    changed,
+    declared,
+    everything,
+    shapes_of,
+)
 from mlirpipe.import_.graph import Graph, Weight
 from mlirpipe.import_.identity import identity, is_wrapper, overlap
 from mlirpipe.import_.state import ModelState
@@ -39,6 +55,7 @@ def compile(
     pipeline: Pipeline | None = None,
     fallback: bool = True,
     exact: bool = False,
+    dynamic_shapes: Any = None,
 ) -> "Compiled | CompiledLinalg":
     """Compile `model` for inference, with a snapshot of its weights.
 
@@ -48,13 +65,17 @@ def compile(
     set. `database` is the path of a tuning database, and `pipeline` replaces the target's own. With
     `fallback=False`, an op that PyTorch would have to run is an error. `exact=True` turns off the
     rewrites that change more than the order of rounding, such as Winograd.
+
+    `dynamic_shapes` says which sizes one compile serves: as for `torch.export.export`, or with
+    `True` all that the model lets vary. By default a size becomes dynamic once it has changed.
+    `False` compiles each shape separately.
     """
     options = Options(target, emulate, database, pipeline, fallback, exact)
     if isinstance(model, ir.Module | str | PathLike):
         if kwargs:
             raise InputError("a module of linalg takes no keyword arguments")
         return CompiledLinalg(model, args, options)
-    return Compiled(model, example_arguments(model, args, kwargs), options)
+    return Compiled(model, example_arguments(model, args, kwargs), options, dynamic_shapes)
 
 
 class _Call(NamedTuple):
@@ -69,6 +90,10 @@ class _Call(NamedTuple):
         specs = tuple(map(TensorSpec.of, arguments.tensors))
         return cls(arguments.structure, arguments.keywords, specs)
 
+    @property
+    def shapes(self) -> Shapes:
+        return shapes_of(self.specs)
+
     def arguments(self) -> Arguments:
         tensors, mutables = [spec.empty() for spec in self.specs], list[Any]()
         unflatten(self.structure, iter(tensors), mutables)
@@ -78,11 +103,19 @@ class _Call(NamedTuple):
         return describe_call(*self)
 
 
-class Compiled:
-    """A compiled model. Call it as you call the model. New shapes are compiled when seen."""
+class _NotCaptured(CompileError):
+    """The model cannot be traced for a later call's inputs."""
 
-    def __init__(self, model: Model, examples: Arguments, options: Options) -> None:
+
+class Compiled:
+    """A compiled model. Call it as you call the model. It compiles new shapes as needed."""
+
+    def __init__(
+        self, model: Model, examples: Arguments, options: Options, dynamic_shapes: Any = None
+    ) -> None:
         self._model, self._calls = model, {_Call.of(examples): None}
+        self._declared = declared(model, examples, dynamic_shapes)
+        self._mode = dynamic_shapes if isinstance(dynamic_shapes, bool) else None
         self._compiler = ModelCompiler(options, examples.tensors)
         self._state = ModelState(root_module(model))
         self._autocast = {
@@ -103,8 +136,8 @@ class Compiled:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         arguments = Arguments.of(args, kwargs)
-        variant = self._variant(arguments)
-        result = variant.runner.call(arguments)
+        variant, sizes = self._serving(arguments)
+        result = variant.runner.call(arguments, sizes)
         if variant.moves:
             self._state.move(variant.moves)
         return result
@@ -120,9 +153,9 @@ class Compiled:
         )
 
     def save(self, path: str | PathLike[str]) -> None:
-        """Write one file for `mlirpipe.load`, with each shape that has been compiled so far.
+        """Write one file for `mlirpipe.load`, with every program that has been compiled so far.
 
-        Shapes that have left the cache are compiled again.
+        Those that have left the cache are compiled again.
         """
         with compiling:
             generation = None
@@ -130,7 +163,7 @@ class Compiled:
                 generation = self._compiler.snapshot.generation
                 variants = [self._variant(call.arguments()) for call in list(self._calls)]
             self._refuse_unsavable(variants)
-            programs = [variant.program for variant in variants]
+            programs = list({id(variant): variant.program for variant in variants}.values())
             write_saved(path, Saved(self._name, self._first.target.name, programs))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Compiled":
@@ -169,47 +202,98 @@ class Compiled:
         tensors = self._stored()
         for path in self._buffer_paths():
             self._compiler.snapshot.keep(tensors[path])
-        self._others, self._first_key = VariantCache(), None
+        self._variants, self._compiles = VariantCache(), 0
         with compiling:
-            self._first = self._compile(self._capture(examples))
-        self._first_key = self._key(examples)
+            self._first = self._compile_for(examples, [])[0]
 
     def _key(self, arguments: Arguments) -> Any:
-        kinds = tuple([(tensor.shape, tensor.dtype, tensor.device) for tensor in arguments.tensors])
+        kinds = tuple([(tensor.dtype, tensor.device) for tensor in arguments.tensors])
         return arguments.structure, arguments.keywords, kinds, self._state.key
 
     def _variant(self, arguments: Arguments) -> Variant:
-        key = self._key(arguments)
-        variant = self._first
-        if key != self._first_key:
-            variant = self._others.get(key, lambda: self._compile_again(arguments))
-        if not variant.program.needs_strides:
-            return variant
-        strides = tuple(tensor.stride() for tensor in arguments.tensors)
-        if strides == tuple(spec and spec.strides for spec in variant.program.inputs):
-            return variant
-        return self._others.get((key, strides), lambda: self._compile_again(arguments))
+        return self._serving(arguments)[0]
 
-    def _compile_again(self, arguments: Arguments) -> Variant:
+    def _serving(self, arguments: Arguments) -> tuple[Variant, list[int]]:
+        """The variant for a call, and the values of its symbols."""
+        if found := self._variants.find(self._key(arguments), arguments.tensors):
+            return found
+        with compiling:
+            found = self._variants.find(self._key(arguments), arguments.tensors)
+            return found or self._compile_again(arguments)
+
+    def _compile_again(self, arguments: Arguments) -> tuple[Variant, list[int]]:
         call, example = _Call.of(arguments), self._example
         mismatch = f"compiled for {example}, but called with {call}"
         if call[:2] == example[:2]:
             for spec, first in zip(call.specs, example.specs, strict=True):
                 if (spec.dtype, spec.device) != (first.dtype, first.device):
                     raise InputError(f"{mismatch}: only shapes may change, not dtypes or devices")
+        warn_of_recompiles(self._name, self._compiles + 1, self._change(call, arguments))
+        earlier = [other.shapes for other in self._calls if other[:2] == call[:2]]
         try:
-            graph = self._capture(arguments)
-        except CompileError as error:
-            raise InputError(f"{mismatch}, for which {error}") from error
-        variant = self._compile(graph)
+            found = self._compile_for(arguments, earlier)
+        except _NotCaptured as error:
+            raise InputError(f"{mismatch}, for which {error}") from error.__cause__
         self._calls[call] = None
-        return variant
+        return found
 
-    def _capture(self, arguments: Arguments) -> Graph:
+    def _change(self, call: _Call, arguments: Arguments) -> str:
+        last = next(reversed(self._calls))
+        text = f"it was compiled for {last}, and is now called with {call}"
+        binder = self._last.binder
+        if (
+            self._last.program.sources
+            and call[:2] == last[:2]
+            and binder.sizes(arguments.tensors) is None
+        ):
+            return f"{text}, but {binder.complaint(arguments.tensors)}"
+        return text if call != last else "its buffers have changed, or it has left the cache"
+
+    def _varying(self, arguments: Arguments, earlier: list[Shapes]) -> Varying:
+        shapes, example = shapes_of(arguments.tensors), self._example
+        if self._mode is False:
+            return Varying({})
+        if self._mode or isinstance(self._model, ExportedProgram):
+            return everything(shapes)
+        is_alike = _Call.of(arguments)[:2] == example[:2]
+        if (
+            is_alike
+            and self._declared.is_required
+            and list(map(len, shapes)) == list(map(len, example.shapes))
+        ):
+            self._declared.check(shapes)
+            return self._declared
+        return changed(shapes, earlier)
+
+    def _compile_for(
+        self, arguments: Arguments, earlier: list[Shapes]
+    ) -> tuple[Variant, list[int]]:
+        """`earlier` has the shapes of the like calls that were compiled before."""
+        key = self._key(arguments)
+
+        def is_new(tensors: list[torch.Tensor]) -> bool:
+            return self._variants.find(key, tensors) is None
+
+        graphs = captures(
+            self._model, arguments, self._varying(arguments, earlier), self._state, is_new
+        )
+        while True:
+            self._last = self._compile(self._next(graphs))
+            self._variants.add(key, self._last)
+            self._compiles += 1
+            if found := self._variants.find(key, arguments.tensors):
+                return found
+
+    def _next(self, graphs: Iterator[Graph]) -> Graph:
         with ExitStack() as modes:
             for device, (dtype, enabled) in self._autocast.items():
                 modes.enter_context(torch.autocast(device, dtype, enabled))
-            return capture(self._model, arguments, self._state)
+            try:
+                return next(graphs)
+            except CompileError as error:
+                if not self._compiles:
+                    raise
+                raise _NotCaptured(str(error)) from error
 
     def _compile(self, graph: Graph) -> Variant:
         generation = self._compiler.snapshot.generation
@@ -218,8 +302,7 @@ class Compiled:
         finally:
             if self._compiler.snapshot.generation != generation:
                 # This graph writes a weight that the earlier programs took for a constant.
-                self._first_key = None
-                self._others.clear()
+                self._variants.clear()
 
     def _stored(self) -> dict[str, torch.Tensor]:
         """By path, the tensors that the model is traced with."""
@@ -255,14 +338,16 @@ class Compiled:
         kept = {id(t): snapshot.copy(Weight("", t)) for t in tensors.values() if snapshot.keeps(t)}
         values = {path: kept[id(t)] for path, t in tensors.items() if id(t) in kept}
         weights = dict(snapshot.copies), dict(snapshot.kinds), self._compiler.store
-        settings = self._compiler.options, self._autocast, dict(self._calls)
+        sizes = self._declared, self._mode
+        settings = self._compiler.options, self._autocast, dict(self._calls), sizes
         return values, (settings, weights, state.to_plain(), list(self._written()))
 
     def _written(self) -> dict[str, torch.Tensor]:
         return {p: t for p, t in self._stored().items() if self._compiler.snapshot.is_written(t)}
 
     def _resume(self, model: Model, values: dict[str, torch.Tensor], rest: Any) -> None:
-        (options, self._autocast, self._calls), weights, plain, written = rest
+        (options, self._autocast, self._calls, sizes), weights, plain, written = rest
+        self._declared, self._mode = sizes
         self._model, examples = model, self._example.arguments()
         self._compiler = compiler = ModelCompiler(options, examples.tensors)
         compiler.snapshot.copies, compiler.snapshot.kinds, compiler.store = weights

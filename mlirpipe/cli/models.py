@@ -20,7 +20,7 @@ from mlirpipe.cli.linalg import read_linalg
 from mlirpipe.cli.terminal import progress, users_code
 from mlirpipe.compiler import targets
 from mlirpipe.errors import InputError
-from mlirpipe.import_.capture import call_arguments, example_arguments, root_module
+from mlirpipe.import_.capture import example_arguments, root_module
 from mlirpipe.runtime.runner import Arguments
 
 _FORMS = "MODEL is model.pt2, file.py:function, hf:NAME or model.mlir"
@@ -62,7 +62,7 @@ class Example:
     def fresh_inputs(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Copies of `args` and `kwargs`, since a model may change them."""
         arguments = Arguments.of(self.args, self.kwargs)
-        return call_arguments(arguments, [t.detach().clone() for t in arguments.tensors], [])
+        return arguments.with_tensors([t.detach().clone() for t in arguments.tensors], [])
 
 
 def load_model(arguments: argparse.Namespace, on_device: bool = True) -> Example:
@@ -88,7 +88,7 @@ def load_model(arguments: argparse.Namespace, on_device: bool = True) -> Example
             tensors = _convert(model, tensors, getattr(torch, arguments.dtype))
         if moves:
             model, tensors = _on_gpu(model), [tensor.cuda() for tensor in tensors]
-    return Example(name, model, *call_arguments(inputs, tensors, []))
+    return Example(name, model, *inputs.with_tensors(tensors, []))
 
 
 def _load(name: str, shapes: Sequence[tuple[int, ...]]) -> tuple[Any, Arguments]:

@@ -56,7 +56,10 @@ class Fingerprint:
             if not weight(node) or node.users or node in needed:
                 parts.append(self._spell((node, node.target, node.args, node.kwargs, node.meta)))
         fields = {name: item for name, item in vars(graph).items() if name not in _NOT_COMPILED}
-        return [parts, self._spell(fields | {"nodes": None})]
+        # The example's sizes are left out, since a program serves all that pass its guards.
+        symbols = graph.symbols
+        known = len(symbols.examples), symbols.from_data, symbols.guards
+        return [parts, self._spell(fields | {"nodes": known})]
 
     def _spell(self, value: Any) -> Any:
         if isinstance(value, _PLAIN):
@@ -80,6 +83,8 @@ class Fingerprint:
                 value.__module__ in _PYTHONS_OWN
             ):
                 return {"function": (value.__module__, value.__qualname__)}
+            case type() if value is float:
+                return {"function": "float"}
             case Weight():
                 return {"weight": self._weight(value)}
             case Graph():

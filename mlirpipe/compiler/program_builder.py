@@ -2,9 +2,9 @@
 
 import itertools
 import warnings
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -17,12 +17,15 @@ from mlirpipe.import_.aliasing import Views
 from mlirpipe.import_.constants import Constants, Snapshot
 from mlirpipe.import_.delegation import Delegation
 from mlirpipe.import_.failures import cause_of, reraise_interrupt
-from mlirpipe.import_.graph import Body, Graph, is_item, origin, spec, weight
+from mlirpipe.import_.graph import Body, Graph, is_item, origin, sources, spec, weight
+from mlirpipe.import_.layouts import dense_in, memory_order
 from mlirpipe.import_.partition import Partition, Segment, is_empty
 from mlirpipe.import_.reshapes import absorb_reshapes
 from mlirpipe.import_.scopes import op_name
 from mlirpipe.import_.strides import reads_layout, use_eager_strides
-from mlirpipe.import_.subgraph import Subgraph, lower_subgraph, memory_order
+from mlirpipe.import_.subgraph import Subgraph, lower_subgraph
+from mlirpipe.import_.sym_numbers import Formula
+from mlirpipe.import_.updates import targets_by_result
 from mlirpipe.index_ir import functions
 from mlirpipe.mlir.diagnostics import PassError
 from mlirpipe.mlir.locations import Origin
@@ -35,8 +38,10 @@ from mlirpipe.runtime.program import (
     Program,
     Register,
     RunPlan,
+    Source,
     TensorSpec,
 )
+from mlirpipe.runtime.sizes import Size, value_of
 from mlirpipe.runtime.summary import OpRecord, Summary
 
 aten = torch.ops.aten
@@ -60,9 +65,19 @@ class ProgramCompiler:
             return _Builder(self, graph).build()
 
 
+class _Compiled(NamedTuple):
+    """A subgraph's plan, and what `Subgraph` says of how to call it."""
+
+    plan: Plan
+    inputs: list[fx.Node]
+    sizes: tuple[Size, ...]
+    updates: dict[int, int]
+
+
 class _Builder:
     def __init__(self, compiler: ProgramCompiler, graph: Graph, refusal: str | None = None) -> None:
         self._compiler, self._graph = compiler, graph
+        graph.symbols.may_fix = not compiler.fallback
         use_eager_strides(graph)
         self._views = Views()
         self._constants = Constants(graph, compiler.snapshot)
@@ -74,8 +89,10 @@ class _Builder:
         self._stored: dict[int, torch.Tensor] = {}
         self._instructions: list[RunPlan | CallOp] = []
         self._bodies: list[Summary] = []
-        self._flops: dict[Any, dict[Origin, tuple[str, int | None]]] = {}
-        self._plans: dict[Any, tuple[Plan, list[fx.Node]]] = {}
+        self._flops: dict[Any, dict[Origin, Size | None]] = {}
+        self._plans: dict[Any, _Compiled] = {}
+        self._targets: dict[fx.Node, fx.Node] = {}
+        """The inputs and buffers that plans write in place, by their new values."""
 
     def build(self) -> Program:
         graph, partition = self._graph, self._compile_subgraphs()
@@ -86,8 +103,8 @@ class _Builder:
                 self._run_plan(segment)
         outputs = tuple(self._output(item) for item in graph.outputs)
         # All the new values are taken first: one may be the old value of another's target.
-        values = [self._new_value(target) for target in graph.writes]
-        for target, value in zip(graph.writes, values, strict=True):
+        values = {t: self._new_value(t) for t, v in graph.writes.items() if v not in self._targets}
+        for target, value in values.items():
             write = aten.set_.source_Tensor if target in graph.rebinds else aten.copy_.default
             self._append(write, (self._operand(target), value))
         views = {
@@ -95,10 +112,8 @@ class _Builder:
             for node, number in self._registers.items()
             if node in partition.views and isinstance(spec(node), TensorSpec)
         }
-        return Program(
-            inputs=tuple(
-                spec(n) if isinstance(spec(n), TensorSpec) else None for n in graph.inputs
-            ),
+        return replace(
+            graph.interface(),
             constants=self._stored,
             instructions=absorb_reshapes(self._instructions, outputs, views),
             outputs=outputs,
@@ -117,6 +132,8 @@ class _Builder:
                 listed = "".join(f"\n  {self._delegation.record(node)}" for node in nodes)
                 raise CompileError(f"fallback=False, but PyTorch would have to run:{listed}")
             partition = Partition(self._graph, self._delegation, self._constants)
+            partial = self._delegation.partial_writes
+            self._targets = targets_by_result(self._graph, partition, partial)
             if all(
                 self._compile(segment, partition)
                 for segment in partition.segments
@@ -125,15 +142,26 @@ class _Builder:
                 return partition
 
     def _compile(self, segment: Segment, partition: Partition) -> bool:
-        if _key(segment) in self._plans:
+        if self._key(segment) in self._plans:
             return True
         try:
             subgraph = lower_subgraph(
-                segment.compiled, segment.outputs, self._delegation, self._constants
+                segment.compiled,
+                segment.outputs,
+                self._delegation,
+                self._constants,
+                None,
+                self._targets,
             )
             (main,) = functions.entry_points(subgraph.module)
-            self._flops[_key(segment)] = flops_by_origin(main)
-            self._plans[_key(segment)] = self._compiler.compile_subgraph(subgraph), subgraph.inputs
+            self._flops[self._key(segment)] = {
+                place: value_of(count, subgraph.sizes)
+                for place, (_, count) in flops_by_origin(main).items()
+            }
+            plan = self._compiler.compile_subgraph(subgraph)
+            self._plans[self._key(segment)] = _Compiled(
+                plan, subgraph.inputs, subgraph.sizes, subgraph.updates
+            )
         except (InputError, OutOfRangeError):
             raise
         except Exception as error:  # No fault of the compiler may stop the model from running.
@@ -162,11 +190,14 @@ class _Builder:
         self._delegation.reasons |= dict.fromkeys(blamed or nodes, f"compiler fault: {cause}")
 
     def _run_plan(self, segment: Segment) -> None:
-        plan, sources = self._plans[_key(segment)]
-        inputs = tuple(_buffer(self._operand(node).number, spec(node)) for node in sources)
+        plan, read, sizes, updates = self._plans[self._key(segment)]
+        inputs = tuple(_buffer(self._operand(node).number, spec(node)) for node in read)
         self._registers |= {node: next(self._numbers) for node in segment.outputs}
-        outputs = tuple(_buffer(self._registers[node], spec(node)) for node in segment.outputs)
-        self._instructions.append(RunPlan(plan, inputs, outputs))
+        outputs = tuple(
+            replace(_buffer(self._registers[node], spec(node)), updates=updates.get(position))
+            for position, node in enumerate(segment.outputs)
+        )
+        self._instructions.append(RunPlan(plan, inputs, outputs, sizes))
 
     def _call(self, node: fx.Node) -> None:
         def encode(arg: Any) -> Any:
@@ -174,6 +205,8 @@ class _Builder:
                 return self._body(arg.graph, op_name(node.target))
             if isinstance(arg, fx.Node):
                 return self._operand(arg)
+            if isinstance(arg, Formula):
+                return self._computed(arg)
             return _operator(arg) if isinstance(arg, OpOverload | HigherOrderOperator) else arg
 
         # `reshape` is `view` where the strides allow, and still works if they are not as traced.
@@ -181,7 +214,12 @@ class _Builder:
         function = aten.reshape.default if is_view else node.target
         args, kwargs = map_aggregate((node.args, node.kwargs), encode)
         record = self._delegation.record(node) if node in self._delegation.reasons else None
-        self._registers[node] = self._append(function, args, kwargs, record).number
+        self._registers[node] = self._append(function, args, kwargs, record, sources(node)).number
+
+    def _computed(self, number: Any) -> Any:
+        if not isinstance(number, Formula):
+            return number
+        return self._append(number.function, [*map(self._computed, number.operands)])
 
     def _body(self, graph: Graph, owner: str) -> Program:
         refusal = None if owner in _PLAIN_CONTROL_FLOW else f"it is inside {owner}"
@@ -190,11 +228,17 @@ class _Builder:
         return program
 
     def _append(
-        self, function: Any, args: Any, kwargs: Any = (), record: OpRecord | None = None
+        self,
+        function: Any,
+        args: Any,
+        kwargs: Any = (),
+        record: OpRecord | None = None,
+        gives: Sequence[Source] = (),
     ) -> Register:
         result = next(self._numbers)
+        read = tuple(replace(source, register=result) for source in gives)
         self._instructions.append(
-            CallOp(_operator(function), tuple(args), dict(kwargs), result, record)
+            CallOp(_operator(function), tuple(args), dict(kwargs), result, record, read)
         )
         return Register(result)
 
@@ -216,10 +260,11 @@ class _Builder:
 
     def _output(self, item: Any) -> Any:
         if not isinstance(item, fx.Node):
-            return item
+            return self._computed(item)
         # The caller may write to a result, and a later call may write to a buffer.
         is_tensor = isinstance(spec(item), TensorSpec)
-        if item in self._constants or (is_tensor and any(map(_is_state, self._views.bases(item)))):
+        memory = (self._targets.get(node, node) for node in self._views.aliased(item))
+        if item in self._constants or (is_tensor and any(map(_is_state, memory))):
             return self._append(aten.clone.default, (self._operand(item),))
         if item in self._graph.rebinds:
             return self._append(aten.alias.default, (self._operand(item),))
@@ -252,18 +297,27 @@ class _Builder:
         used = [segment for segment in partition.segments if segment.outputs]
         uncounted = partition.views.difference(*(segment.compiled for segment in used))
         nodes = [node for node in self._graph.calls if not is_item(node) and node not in uncounted]
-        flops: dict[Origin, int | None] = {}
+        flops: dict[Origin, Size | None] = {}
         for segment in used:
-            for place, (_, count) in self._flops[_key(segment)].items():
+            for place, count in self._flops[self._key(segment)].items():
                 flops[place] = (flops.get(place) or 0) + (count or 0)
         records = [self._delegation.record(node, flops) for node in nodes]
-        plans = [self._plans[_key(segment)][0] for segment in used]
-        steps = [step for plan in plans for step in plan.steps if plan.kernels[step.kernel].library]
-        calls = [(next(iter(step.scopes), ""), step.flops) for step in steps]
+        calls = [
+            (next(iter(step.scopes), ""), value_of(step.flops, sizes))
+            for plan, _, sizes, _ in (self._plans[self._key(segment)] for segment in used)
+            for step in plan.steps
+            if plan.kernels[step.kernel].library
+        ]
         return Summary(
             len(used) + sum(body.num_delegated_subgraphs for body in self._bodies),
             (*records, *(record for body in self._bodies for record in body.records)),
             (*calls, *(call for body in self._bodies for call in body.library_calls)),
+            tuple(self._graph.symbols.examples),
+        )
+
+    def _key(self, segment: Segment) -> Any:
+        return frozenset(segment.compiled), tuple(
+            (n, self._targets.get(n)) for n in segment.outputs
         )
 
 
@@ -271,15 +325,11 @@ def _is_state(node: fx.Node) -> bool:
     return (item := weight(node)) is not None and item.is_state
 
 
-def _key(segment: Segment) -> Any:
-    return frozenset(segment.compiled), tuple(segment.outputs)
-
-
 def _buffer(register: int, tensor: TensorSpec) -> Buffer:
     """How a plan reads or writes a tensor. One that is not dense is made contiguous."""
     order = memory_order(tensor)
-    if order is None:
-        tensor = tensor._replace(strides=torch.empty(tensor.shape, device="meta").stride())
+    if order is None or not tensor.is_static:
+        tensor = dense_in(tensor, order)
     return Buffer(register, tensor, order)
 
 

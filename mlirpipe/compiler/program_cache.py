@@ -9,6 +9,7 @@ import functools
 import io
 import pickle
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -25,7 +26,7 @@ from mlirpipe.import_.identity import is_plain, storage_of
 from mlirpipe.progress import showing
 from mlirpipe.records.database import Database
 from mlirpipe.runtime.program import Program
-from mlirpipe.runtime.sizes import Symbolic, parse
+from mlirpipe.runtime.sizes import Symbolic, parse, value_of
 
 if TYPE_CHECKING:
     from mlirpipe.compiler.variants import ModelCompiler
@@ -102,6 +103,11 @@ class _Entry:
         if (stored := cache.read(self._key, "programs")) is None:
             return None
         copied, result = _Reader(io.BytesIO(stored), self._resolve).load()
+        program, examples = result[0], tuple(self._graph.symbols.examples)
+        if any(value_of(guard.margin, examples) < 0 for guard in program.guards):
+            return None
+        summary = replace(program.summary, example_sizes=examples)
+        result = replace(program, example_sizes=examples, summary=summary), result[1]
         for position in copied:  # Later shapes must see these weights as they are now.
             self._snapshot.copy(self._fingerprint.weights[position])
         return result

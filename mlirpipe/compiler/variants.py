@@ -1,9 +1,9 @@
-"""What `compile` and the `torch.compile` backend share: options, and a program for each shape."""
+"""What `compile` and the `torch.compile` backend share: options, and the programs of a model."""
 
+import itertools
 import warnings
-from collections import OrderedDict, deque
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import suppress
+from collections import deque
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from os import PathLike
@@ -21,11 +21,12 @@ from mlirpipe.compiler.weights import WeightStore
 from mlirpipe.errors import InputError
 from mlirpipe.import_.constants import Snapshot
 from mlirpipe.import_.graph import Graph, weight
-from mlirpipe.import_.isolation import compiling
+from mlirpipe.import_.isolation import compiling as compiling
 from mlirpipe.import_.subgraph import Subgraph
 from mlirpipe.index_ir import attributes as attrs
 from mlirpipe.index_ir import functions
 from mlirpipe.pipeline.pipeline import Pipeline
+from mlirpipe.runtime.binding import Binder
 from mlirpipe.runtime.plan import Plan
 from mlirpipe.runtime.program import Program
 from mlirpipe.runtime.runner import Runner
@@ -34,6 +35,8 @@ from mlirpipe.schedule.interpreter import idle_schedule_message
 from mlirpipe.schedule.target import Target
 
 CACHED_VARIANTS = 32
+MANY_COMPILES = 6
+"""`generate()` takes four: for the prompt and for a step, each static and then dynamic."""
 
 _summaries: deque[Summary] = deque(maxlen=1000)
 
@@ -62,7 +65,7 @@ class Options:
 
 @dataclass
 class Variant:
-    """A model compiled for one set of shapes."""
+    """One compile of a model."""
 
     program: Program
     modules: list[CompiledModule]
@@ -70,6 +73,7 @@ class Variant:
     target: Target
     moves: dict[str, torch.Tensor | None] = field(default_factory=dict)
     """The buffers that are in another slot after a call."""
+    last_use: int = 0
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -82,6 +86,10 @@ class Variant:
                 kernel = replace(earlier, scopes=scopes, calls=earlier.calls + kernel.calls)
             distinct[key] = kernel
         return list(distinct.values())
+
+    @cached_property
+    def binder(self) -> Binder:
+        return Binder(self.program)
 
     @cached_property
     def runner(self) -> Runner:
@@ -160,23 +168,40 @@ class ModelCompiler:
 class VariantCache:
     """Keeps the variants that were used last. A hit never waits for another thread's compile."""
 
-    def __init__(self) -> None:
-        self._variants: OrderedDict[Hashable, Variant] = OrderedDict()
+    def __init__(self, checks_strides: bool = True) -> None:
+        self._checks_strides = checks_strides
+        self._variants: dict[Hashable, tuple[Variant, ...]] = {}
+        self._clock = itertools.count()
 
-    def get(self, key: Hashable, build: Callable[[], Variant]) -> Variant:
-        if (variant := self._variants.get(key)) is not None:
-            # With no lock here, a fork cannot leave one held. Another thread may have evicted it.
-            with suppress(KeyError):
-                self._variants.move_to_end(key)
-            return variant
-        with compiling:
-            variant = self._variants[key] = self._variants.get(key) or build()
-            if len(self._variants) > CACHED_VARIANTS:
-                self._variants.popitem(last=False)
-        return variant
+    def find(self, key: Hashable, inputs: Sequence[Any]) -> tuple[Variant, list[int]] | None:
+        """The oldest variant that serves the inputs, and the values of its symbols.
 
-    def values(self) -> list[Variant]:
-        return list(self._variants.values())
+        `key` has all that a program depends on besides the inputs' sizes and strides.
+        """
+        for variant in self._variants.get(key, ()):
+            sizes = variant.binder.sizes(inputs)
+            if sizes is not None and (
+                not self._checks_strides or variant.binder.has_strides(inputs, sizes)
+            ):
+                variant.last_use = next(self._clock)
+                return variant, sizes
+        return None
+
+    def add(self, key: Hashable, variant: Variant) -> None:
+        """Call it under `compiling`. Readers take no lock, so nothing is changed in place."""
+        variant.last_use = next(self._clock)
+        pairs = [(k, v) for k, kept in self._variants.items() for v in kept] + [(key, variant)]
+        if len(pairs) > CACHED_VARIANTS:
+            pairs.pop(min(range(len(pairs)), key=lambda n: pairs[n][1].last_use))
+        self._variants = {k: tuple(v for other, v in pairs if other == k) for k in dict(pairs)}
 
     def clear(self) -> None:
-        self._variants.clear()
+        self._variants = {}
+
+
+def warn_of_recompiles(name: str, count: int, change: str) -> None:
+    """Once for each model. `count` includes this compile."""
+    if count == MANY_COMPILES:
+        warnings.warn(
+            f"mlirpipe is compiling {name} for the {count}th time: {change}", stacklevel=2
+        )

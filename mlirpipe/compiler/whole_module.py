@@ -7,13 +7,13 @@ from torch.export import ExportedProgram
 from torch_mlir import ir
 
 from mlirpipe.compiler.exactness import MarkExactWeights
-from mlirpipe.errors import CompileError, InputError
-from mlirpipe.import_.capture import Model, capture, example_arguments, export, without_wrapper
+from mlirpipe.errors import CompileError
+from mlirpipe.import_.capture import Model, captures, example_arguments
 from mlirpipe.import_.constants import Constants, Snapshot
 from mlirpipe.import_.delegation import Delegation
-from mlirpipe.import_.dynamic import lower_dynamic, shapes_by_tensor
+from mlirpipe.import_.dynamic_shapes import declared, shapes_of
 from mlirpipe.import_.element_types import DTYPES, dtype_name
-from mlirpipe.import_.graph import Graph, is_dynamic, spec, weight
+from mlirpipe.import_.graph import Graph, spec, weight
 from mlirpipe.import_.subgraph import Subgraph, lower_subgraph
 from mlirpipe.index_ir import functions
 
@@ -27,20 +27,17 @@ def import_model(
 ) -> ir.Module:
     """`model` as linalg on tensors, with each op's scope as its location.
 
-    `@main` takes the input tensors and then the weights, which carry `mlirpipe.name`. It returns
-    the output tensors and then the new value of each tensor that the model changes in place.
-    `dynamic_shapes` is as for `torch.export.export`.
+    `@main` takes the input tensors and then the weights, which carry `mlirpipe.name`, and then an
+    `index` for each size that varies. It returns the output tensors and then the new value of each
+    tensor that the model changes in place. `dynamic_shapes` is `True`, or as for
+    `torch.export.export`.
     """
     arguments = example_arguments(model, args, kwargs)
-    if isinstance(model, ExportedProgram):
-        if dynamic_shapes is not None:
-            raise InputError("an ExportedProgram already fixes which of its shapes are dynamic")
-        if args is None and is_dynamic(model.graph_module):
-            return lower_dynamic(model, str)
-    elif dynamic_shapes is not None:
-        shapes = shapes_by_tensor(model, arguments, dynamic_shapes)
-        return lower_dynamic(export(model, arguments, shapes).program, without_wrapper)
-    whole = lower_whole(capture(model, arguments))
+    if isinstance(model, ExportedProgram) and dynamic_shapes is None:
+        dynamic_shapes = args is None
+    varying = declared(model, arguments, dynamic_shapes)
+    varying.check(shapes_of(arguments.tensors))
+    whole = lower_whole(next(captures(model, arguments, varying)))
     with whole.module.context, ir.Location.unknown():
         (main,) = functions.entry_points(whole.module)
         if graph := functions.try_read(main):
@@ -50,6 +47,7 @@ def import_model(
 
 def lower_whole(graph: Graph) -> Subgraph:
     with torch.no_grad(), torch._C._DisableAutocast():
+        graph.symbols.may_fix = True
         constants = Constants(graph, Snapshot())
         delegation = Delegation(graph, constants, None)
         if delegation.reasons:

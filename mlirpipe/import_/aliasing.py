@@ -7,7 +7,15 @@ from torch import fx
 from torch._ops import OpOverload
 
 from mlirpipe.import_.failures import reraise_interrupt
-from mlirpipe.import_.graph import Graph, argument, call_key, is_item, run_on_meta, spec
+from mlirpipe.import_.graph import (
+    Graph,
+    argument,
+    call_key,
+    example_spec,
+    is_item,
+    run_on_meta,
+    spec,
+)
 from mlirpipe.import_.tracer import is_composite, out_of_place
 from mlirpipe.runtime.program import TensorSpec
 
@@ -33,13 +41,17 @@ class Views:
 
     def bases(self, node: fx.Node) -> set[fx.Node]:
         """The inputs and weights whose memory the node's result may share."""
+        return {item for item in self.aliased(node) if item.op == "placeholder"}
+
+    def aliased(self, node: fx.Node) -> set[fx.Node]:
+        """The node, and all that it may be a view of."""
         found, pending = {node}, [node]
         while pending:
             current = pending.pop()
             if current.op == "call_function" and current in self:
                 pending += set(current.all_input_nodes) - found
                 found.update(current.all_input_nodes)
-        return {item for item in found if item.op == "placeholder"}
+        return found
 
 
 def _shares_memory(node: fx.Node) -> bool:
@@ -114,4 +126,4 @@ def _gives_same_type(pure: OpOverload, node: fx.Node) -> bool:
     except Exception as error:  # Any op may refuse tensors with no data, in any way.
         reraise_interrupt(error)
         return False
-    return TensorSpec.of(result)[:2] == spec(node)[:2]
+    return TensorSpec.of(result)[:2] == example_spec(node)[:2]

@@ -16,15 +16,19 @@ from torch._export.utils import _check_input_constraints_for_graph
 from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils import _pytree as pytree
 
 from mlirpipe.errors import CompileError, Error, InputError
 from mlirpipe.import_.aliasing import make_functional
+from mlirpipe.import_.copying import copy_graph, is_dynamic
+from mlirpipe.import_.dynamic_shapes import Varying, shapes_of
 from mlirpipe.import_.failures import cause_of, reraise_interrupt
-from mlirpipe.import_.graph import Graph, Weight, copy_graph, is_dynamic, remove_dead_calls, spec_of
+from mlirpipe.import_.graph import Graph, Weight, remove_dead_calls, spec_of
 from mlirpipe.import_.identity import is_plain, is_wrapper, storage_of
 from mlirpipe.import_.isolation import private_attributes, tracing_alone
+from mlirpipe.import_.layouts import dense_in, memory_order
 from mlirpipe.import_.scopes import ScopeNamer, record_source_lines, user_line
 from mlirpipe.import_.state import (
     Assignments,
@@ -34,9 +38,10 @@ from mlirpipe.import_.state import (
     refuse_overlapping_writes,
 )
 from mlirpipe.import_.watcher import Watcher, is_view_or_copy
+from mlirpipe.runtime.binding import Binder
 from mlirpipe.runtime.program import Signature, TensorSpec
 from mlirpipe.runtime.runner import Arguments
-from mlirpipe.runtime.structure import contents, flatten, flatten_contents, unflatten
+from mlirpipe.runtime.structure import contents, flatten, flatten_contents
 
 Model: TypeAlias = torch.nn.Module | Callable[..., Any] | ExportedProgram
 
@@ -72,28 +77,86 @@ class Trace(NamedTuple):
     watcher: Watcher
 
 
-def capture(model: Model, arguments: Arguments, state: ModelState | None = None) -> Graph:
-    """The functional graph of `model` for exactly these shapes, and `state` or else its own."""
+def capture(
+    model: Model,
+    arguments: Arguments,
+    state: ModelState | None = None,
+    varying: Varying | None = None,
+) -> Graph:
+    """The functional graph of `model` for these inputs, and `state` or else its own.
+
+    Sizes are fixed, but for `varying`. With any `varying`, an exported program keeps its own.
+    """
     if isinstance(model, ExportedProgram):
-        return _from_exported(model, arguments)
+        return _from_exported(model, arguments, is_fixed=varying is None)
     state = state or ModelState(root_module(model))
-    trace = export(model, arguments, state=state)
-    _refuse_scalar_state(model, arguments, state, trace)
-    graph = _functional_graph(trace.program, without_wrapper)
+    # In this mode PyTorch does not take sizes to be above 1, so that its guards are complete.
+    with shape_config.patch(backed_size_oblivious=bool(varying and varying.sizes)):
+        trace = export(model, arguments, varying, state)
+        _refuse_scalar_state(model, arguments, varying, state, trace)
+        graph = _functional_graph(trace.program, without_wrapper)
     state.follow(graph, trace.assignments)
     graph.signature = trace.signature
-    graph.needs_strides = trace.watcher.writes_view_or_copy
     graph.trusts_traced_strides = trace.watcher.reads_strides
+    if trace.watcher.writes_view_or_copy:
+        _depend_on_strides(graph)
     return graph
+
+
+def captures(
+    model: Model,
+    arguments: Arguments,
+    varying: Varying,
+    state: ModelState | None = None,
+    is_new: Callable[[list[torch.Tensor]], bool] = lambda _: True,
+) -> Iterator[Graph]:
+    """Graphs that may serve `arguments`, the most general first. The last is for them alone.
+
+    Other inputs are traced in their place only if `is_new`.
+    """
+    shapes = shapes_of(arguments.tensors)
+    if isinstance(model, ExportedProgram):
+        if varying.sizes and is_dynamic(model.graph_module):
+            yield capture(model, arguments, state, varying)
+    elif varying.sizes:
+        for traced in varying.to_trace(shapes):
+            tensors = list(map(_resized, arguments.tensors, traced))
+            if not any(varying.for_export(traced)) or not is_new(tensors):
+                continue
+            try:
+                graph = capture(model, arguments._replace(tensors=tensors), state, varying)
+            except CompileError:
+                if varying.is_required and traced == shapes:
+                    raise
+                continue
+            if _serves(graph, arguments.tensors):
+                yield graph
+    yield capture(model, arguments, state)
+
+
+def _resized(tensor: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+    found = TensorSpec.of(tensor)
+    if found.shape == shape:
+        return tensor
+    return dense_in(found._replace(shape=shape), memory_order(found)).empty()
+
+
+def _serves(graph: Graph, tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether the guards so far allow these inputs. The import may add more."""
+    return Binder(graph.interface()).sizes(tensors) is not None
+
+
+def _depend_on_strides(graph: Graph) -> None:
+    graph.needs_strides = True
+    graph.symbols.exclude_one(range(len(graph.symbols.examples)))
 
 
 def export(
     model: Callable[..., Any],
     arguments: Arguments,
-    dynamic_shapes: Any = None,
+    varying: Varying | None = None,
     state: ModelState | None = None,
 ) -> Trace:
-    """`dynamic_shapes` has an entry for each tensor."""
     root, failure = root_module(model), "torch.export could not capture the model"
     calls: list[tuple[Signature, Assignments, Watcher]] = []
 
@@ -103,6 +166,8 @@ def export(
         try:
             # Export prints the graph so far for PyTorch's own errors, but not for ours.
             with _reported(failure), Watcher() as watcher:
+                for condition, _ in varying.conditions(shapes_of(tensors)) if varying else ():
+                    torch._check(condition)
                 signature, leaves = _trace_call(model, arguments, tensors)
             calls.append((signature, assignments, watcher))
             return *map(watcher.current, leaves), *assignments.settle(watcher, tensors, read)
@@ -111,7 +176,7 @@ def export(
 
     # New tensors, or export would assume that examples which share memory always do.
     inputs = tuple(TensorSpec.of(tensor).empty() for tensor in arguments.tensors)
-    shapes = dynamic_shapes and (dynamic_shapes,)
+    shapes = (varying.for_export(shapes_of(inputs)),) if varying and varying.sizes else None
     state = state or ModelState(root)
     modules = {id(m): m for m in (*modules_of(root).values(), *state.modules.values())}
     with _tracing(failure), private_attributes(modules.values()) as read:
@@ -129,7 +194,11 @@ def export(
 
 
 def _refuse_scalar_state(
-    model: Callable[..., Any], arguments: Arguments, state: ModelState, trace: Trace
+    model: Callable[..., Any],
+    arguments: Arguments,
+    varying: Varying | None,
+    state: ModelState,
+    trace: Trace,
 ) -> None:
     """A Python number that the model changes is harmless only if the next call is the same."""
     scalars, assignments = trace.assignments.scalars, trace.assignments
@@ -146,7 +215,7 @@ def _refuse_scalar_state(
 
     later = copy.copy(state)
     later.attributes = state.attributes | scalars
-    if text(export(model, arguments, state=later).program) != text(trace.program):
+    if text(export(model, arguments, varying, later).program) != text(trace.program):
         raise not_a_buffer(" and ".join(scalars))
 
 
@@ -207,13 +276,6 @@ def root_module(model: Model) -> torch.nn.Module | None:
     return root
 
 
-def call_arguments(arguments: Arguments, tensors: Sequence[Any], mutables: list[Any]) -> Any:
-    """A copy of the call's `args` and `kwargs` that holds `tensors`."""
-    values = unflatten(arguments.structure, iter(tensors), mutables)
-    count = len(values) - len(arguments.keywords)
-    return values[:count], dict(zip(arguments.keywords, values[count:], strict=True))
-
-
 class _FlatModel(torch.nn.Module):
     """Takes and returns only tensors, so `torch.export` need not know the classes around them."""
 
@@ -229,7 +291,7 @@ class _FlatModel(torch.nn.Module):
 
 def _trace_call(model: Any, arguments: Arguments, tensors: Any) -> tuple[Signature, list[Any]]:
     mutables: list[Any] = []
-    args, kwargs = call_arguments(arguments, tensors, mutables)
+    args, kwargs = arguments.with_tensors(tensors, mutables)
     before = [contents(container) for container in mutables]
     result = model(*args, **kwargs)
 
@@ -251,8 +313,8 @@ def without_wrapper(path: str) -> str:
     return "" if path == "model" else path.removeprefix("model.")
 
 
-def _from_exported(program: ExportedProgram, arguments: Arguments) -> Graph:
-    args, kwargs = call_arguments(arguments, [t.detach() for t in arguments.tensors], [])
+def _from_exported(program: ExportedProgram, arguments: Arguments, is_fixed: bool) -> Graph:
+    args, kwargs = arguments.with_tensors([t.detach() for t in arguments.tensors], [])
     try:
         inputs = program._get_flat_args_with_check(args, kwargs)[0]
         specs = _placeholders(program)
@@ -270,8 +332,17 @@ def _from_exported(program: ExportedProgram, arguments: Arguments) -> Graph:
                 f"the exported program takes {expected} for {node.name}, not {value.dtype}"
             )
 
-    graph = _functional_graph(program, str, inputs)
-    graph.needs_strides = _writes_view_or_copy(program)
+    # It was traced for sizes above 1, and PyTorch runs the same ops on the others.
+    is_fixed |= any(
+        isinstance(traced, torch.SymInt) and size < 2
+        for node, value in zip(placeholders, inputs, strict=True)
+        if isinstance(value, torch.Tensor)
+        for traced, size in zip(node.meta["val"].shape, value.shape, strict=True)
+    )
+    is_fixed |= any(isinstance(node.meta["val"], torch.SymInt) for node in placeholders)
+    graph = _functional_graph(program, str, inputs, is_fixed=is_fixed, least=3)
+    if _writes_view_or_copy(program):
+        _depend_on_strides(graph)
     by_tensor = {id(value): node for value, node in zip(inputs, graph.inputs, strict=True)}
     graph.inputs = [by_tensor[id(tensor)] for tensor in Arguments.of(args, kwargs).tensors]
     markers = [torch.empty(0) for _ in graph.outputs]
@@ -301,17 +372,20 @@ def _writes_view_or_copy(program: ExportedProgram) -> bool:
 
 
 def _functional_graph(
-    program: ExportedProgram, name_scope: ScopeNamer, inputs: Sequence[Any] = ()
+    program: ExportedProgram, name_scope: ScopeNamer, inputs: Sequence[Any] = (), **sizes: Any
 ) -> Graph:
-    graph = _graph_of(program, name_scope, inputs)
+    """`sizes` are the options of `copy_graph`."""
+    graph = _graph_of(program, name_scope, inputs, **sizes)
     if torch._C._is_any_autocast_enabled() or not make_functional(graph):
-        graph = _graph_of(decompose(program, {}), name_scope, inputs)
+        graph = _graph_of(decompose(program, {}), name_scope, inputs, **sizes)
     remove_dead_calls(graph)
     refuse_overlapping_writes(graph)
     return graph
 
 
-def _graph_of(program: ExportedProgram, name_scope: ScopeNamer, inputs: Sequence[Any]) -> Graph:
+def _graph_of(
+    program: ExportedProgram, name_scope: ScopeNamer, inputs: Sequence[Any], **sizes: Any
+) -> Graph:
     signature = program.graph_signature
     stored = _stored(program)
     examples = []
@@ -321,7 +395,7 @@ def _graph_of(program: ExportedProgram, name_scope: ScopeNamer, inputs: Sequence
             next(supply) if item.kind == InputKind.USER_INPUT else stored.get(item.target)
             for item in signature.input_specs
         ]
-    graph = copy_graph(program.graph_module, name_scope, examples)
+    graph = copy_graph(program.graph_module, name_scope, examples, **sizes)
     placeholders = list(zip(graph.inputs, signature.input_specs, strict=True))
     results = list(zip(graph.outputs, signature.output_specs, strict=True))
 

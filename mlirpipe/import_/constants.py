@@ -12,7 +12,7 @@ from torch.fx.node import map_arg
 from torch.utils.weak import WeakIdKeyDictionary
 
 from mlirpipe.errors import CompileError
-from mlirpipe.import_.graph import Graph, Weight, is_item, origin, result_specs, weight
+from mlirpipe.import_.graph import Graph, Weight, is_item, origin, result_specs, symbols_of, weight
 from mlirpipe.import_.identity import identity, is_plain, shared_copy, storage_of
 from mlirpipe.runtime.program import TensorSpec
 
@@ -166,4 +166,5 @@ def _is_foldable(node: fx.Node) -> bool:
     if not isinstance(node.target, OpOverload) or node.target.namespace not in ("aten", "prims"):
         return False
     is_random = torch.Tag.nondeterministic_seeded in node.target.tags
-    return not is_random and all(isinstance(item, TensorSpec) for item in result_specs(node))
+    is_fixed = not is_random and not symbols_of(node)
+    return is_fixed and all(isinstance(item, TensorSpec) for item in result_specs(node))

@@ -13,6 +13,7 @@ from mlirpipe.import_.constants import Constants
 from mlirpipe.import_.decompositions.attention import CUDA_ATTENTION
 from mlirpipe.import_.decompositions.contractions import product_with_shared_matrix
 from mlirpipe.import_.decompositions.table import DECOMPOSITIONS
+from mlirpipe.import_.decompositions.updates import SCATTERS
 from mlirpipe.import_.estimates import Estimates, counted_flops
 from mlirpipe.import_.failures import cause_of, reraise_interrupt
 from mlirpipe.import_.graph import (
@@ -23,19 +24,26 @@ from mlirpipe.import_.graph import (
     operands,
     origin,
     result_specs,
+    sources,
     spec,
+    symbols_of,
 )
-from mlirpipe.import_.primitives import Unsupported, Value, aten, cast
+from mlirpipe.import_.primitives import Value, aten, cast
 from mlirpipe.import_.strides import reads_layout
+from mlirpipe.import_.symbols import DEPENDS_ON_DATA, Symbols, Unsupported
 from mlirpipe.import_.tracer import Expansion, trace
 from mlirpipe.mlir.locations import Origin
 from mlirpipe.runtime.program import TensorSpec
+from mlirpipe.runtime.sizes import Size, is_static, typical
 from mlirpipe.runtime.summary import OpRecord
 
 _ATTENTION = (
     aten.scaled_dot_product_attention.default,
     aten._scaled_dot_product_flash_attention_for_cpu.default,
 )
+
+_PARTS = (aten.slice.Tensor, aten.select.int, aten.alias.default)
+_INSERTS = (aten.slice_scatter.default, aten.select_scatter.default)
 
 
 class Delegation:
@@ -47,6 +55,8 @@ class Delegation:
     def __init__(self, graph: Graph, constants: Constants, device: torch.device | None) -> None:
         self.reasons: dict[fx.Node, str] = {}
         self.expansions: dict[fx.Node, Expansion] = {}
+        self.symbols = graph.symbols
+        self.partial_writes = _partial_writes(graph)
         self._constants, self._device = constants, device
         self._known: dict[Hashable, Expansion | str] = {}
         self._masks: dict[Hashable, str] = {}
@@ -64,12 +74,12 @@ class Delegation:
         producer = node.args[0] if is_item(node) else node
         return producer in self.expansions and producer not in self.reasons
 
-    def record(self, node: fx.Node, counts: dict[Origin, int | None] | None = None) -> OpRecord:
+    def record(self, node: fx.Node, counts: dict[Origin, Size | None] | None = None) -> OpRecord:
         """`counts` are the flops of the linalg, which the first op of each origin takes out."""
         place = origin(node)
-        flops: int | None = 0
+        flops: Size | None = 0
         if node not in self._constants:
-            flops = (counts or {}).pop(place, 0) if self.compiles(node) else counted_flops(node)
+            flops = (counts or {}).pop(place, 0) if self.compiles(node) else _fixed_flops(node)
         specs = [*result_specs(node), *map(spec, node.all_input_nodes)]
         sizes = [math.prod(item.shape) for item in specs if isinstance(item, TensorSpec)]
         return OpRecord(
@@ -77,7 +87,9 @@ class Delegation:
             scope=place.scope or "",
             source=place.file and f"{place.file}:{place.line}",
             flops=flops,
-            elements=self._estimates.work(node) if flops is None else max(sizes, default=0),
+            elements=self._estimates.work(node)
+            if flops is None
+            else max(sizes, key=typical, default=0),
             reason=None if node in self._constants else self.reasons.get(node),
         )
 
@@ -86,6 +98,8 @@ class Delegation:
             return "it is control flow, or wraps another op"
         if not isinstance(node.target, OpOverload):
             return "it computes a Python value from a tensor's data"
+        if sources(node) and isinstance(spec(node), TensorSpec):
+            return DEPENDS_ON_DATA
         if reads_layout(node):
             return "it depends on how its input is laid out in memory"
         if not node.target._schema.returns:
@@ -108,7 +122,9 @@ class Delegation:
             function = DECOMPOSITIONS[node.target]
         if node.target is aten.bmm.default and _repeats_one_matrix(spec(node.args[1])):
             function = product_with_shared_matrix
-        key = (call_key(node), bool(hints), tuple(used_results(node)))
+        if node in self.partial_writes and spec(node).shape:
+            function = SCATTERS.get(node.target, function)
+        key = (call_key(node), function, bool(hints), tuple(used_results(node)))
         if key not in self._known:
             self._known[key] = _expansion(function, node, hints)
         return self._known[key]
@@ -120,6 +136,7 @@ class Delegation:
             mask not in self._constants
             or mask in self._constants.learnt
             or argument(node, "is_causal")
+            or not is_static(spec(node.args[0]).shape[-2], spec(node.args[1]).shape[-2])
         ):
             return "unknown"
         key = (mask, (spec(node.args[0]).shape[-2], spec(node.args[1]).shape[-2]))
@@ -134,12 +151,27 @@ class Delegation:
         return kind
 
 
+def _fixed_flops(node: fx.Node) -> int | None:
+    """PyTorch counts those of one call, so where sizes vary they are unknown."""
+    return None if any(map(symbols_of, [node, *node.all_input_nodes])) else counted_flops(node)
+
+
 def used_results(node: fx.Node) -> list[int]:
     return sorted({user.args[1] for user in node.users}) if type(spec(node)) is tuple else [0]
 
 
+def _partial_writes(graph: Graph) -> set[fx.Node]:
+    """The ops that change a part of an input or a buffer which the graph writes back."""
+    derived, found = set(graph.writes), set()
+    for node in graph.calls if derived else ():
+        if node.args and isinstance(node.args[0], fx.Node) and node.args[0] in derived:
+            found.update([node] if node.target in SCATTERS or node.target in _INSERTS else [])
+            derived.update([node] if node in found or node.target in _PARTS else [])
+    return found
+
+
 def _repeats_one_matrix(batch: TensorSpec) -> bool:
-    return batch.shape[0] == 1 or (batch.shape[0] > 1 and batch.strides[0] == 0)
+    return batch.shape[0] == 1 or (batch.shape[0] != 0 and batch.strides[0] == 0)
 
 
 def _mask_kind(mask: torch.Tensor, queries: int, keys: int) -> str:
@@ -168,14 +200,14 @@ def _expansion(
         return tuple(map(_narrowed, returned, result_specs(node)))
 
     try:
-        expansion = trace(rounded, args, {**kwargs, **hints})
+        with node.graph.symbols.trial():
+            return _conformed(trace(rounded, args, {**kwargs, **hints}, node.graph.symbols), node)
     except Unsupported as refusal:
         return str(refusal)
     except Exception as error:  # PyTorch's decompositions raise what they like on cases they lack.
         reraise_interrupt(error)
         cause = f"{type(error).__name__}: {cause_of(error)}"
         return f"its decomposition fails on these arguments ({cause})"
-    return _conformed(expansion, node)
 
 
 def _narrowed(result: torch.Tensor | None, expected: Any) -> torch.Tensor | None:
@@ -184,13 +216,23 @@ def _narrowed(result: torch.Tensor | None, expected: Any) -> torch.Tensor | None
     return cast(result, expected.dtype) if is_half and is_wide else result
 
 
-def _conformed(expansion: Expansion, node: fx.Node) -> Expansion | str:
+def _conformed(expansion: Expansion, node: fx.Node) -> Expansion:
     """Check the expansion against the shapes and dtypes that PyTorch says the op returns."""
     specs = result_specs(node)
     for index in used_results(node):
         value, expected = expansion.results[index], specs[index]
-        found = value and (value.shape, value.dtype)
-        if expected is not None and found != expected[:2]:
-            return f"its decomposition gives {found}, where PyTorch gives {expected}"
-    refusals = (value.refusal for value in expansion.needed(used_results(node)) if value.refusal)
-    return next(refusals, expansion)
+        if expected is not None and not (value and _is_like(value, expected, node.graph.symbols)):
+            found = value and (value.shape, value.dtype)
+            raise Unsupported(f"its decomposition gives {found}, where PyTorch gives {expected}")
+    for value in expansion.needed(used_results(node)):
+        if value.refusal:
+            raise Unsupported(value.refusal)
+    return expansion
+
+
+def _is_like(value: Value, expected: TensorSpec, symbols: Symbols) -> bool:
+    if value.dtype != expected.dtype or len(value.shape) != len(expected.shape):
+        return False
+    if (0 in value.shape) != (0 in expected.shape):
+        return False
+    return all(map(symbols.are_equal, value.shape, expected.shape))

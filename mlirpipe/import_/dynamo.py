@@ -10,6 +10,7 @@ from torch import fx
 from torch._dynamo.eval_frame import OptimizedModule
 from torch._dynamo.resume_execution import TORCH_DYNAMO_RESUME_IN_PREFIX
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.utils import guard_failures
 from torch.utils.weak import WeakIdKeyDictionary
 
 from mlirpipe.import_.scopes import ScopeNamer
@@ -63,6 +64,16 @@ def has_graph_breaks(module: fx.GraphModule) -> Callable[[], bool]:
     seen = _has_breaks.setdefault(frame.f_code if model is None else model, [False])
     seen[0] |= is_cut or is_resumed or not is_outermost
     return lambda: seen[0]
+
+
+def recompiles() -> tuple[str, int, str]:
+    """The function that is being compiled, how often it has been, and why it is again."""
+    code = InstructionTranslator.current_tx().f_code
+    count = torch._guards.CompileContext.current_compile_id().frame_compile_id + 1
+    # There is one for each earlier compile, the latest compile's first.
+    failures = guard_failures.get(code, [])[1 - count :] if count > 1 else []
+    reason = re.split("[#\n]", failures[0].partition(": ")[2])[0].strip() if failures else ""
+    return code.co_qualname, count, reason or "TORCH_LOGS=recompiles shows what changed"
 
 
 def reads_strides() -> bool:

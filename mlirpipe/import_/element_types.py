@@ -1,5 +1,8 @@
 """The dtypes that can be compiled, as MLIR spells them and as they are computed."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch_mlir import ir
 
@@ -38,17 +41,23 @@ def element_type(dtype: torch.dtype) -> ir.Type:
     return ir.IntegerType.get_signless(_INTEGER_BITS[dtype])
 
 
-def tensor_type(shape: tuple[int, ...], dtype: torch.dtype) -> ir.RankedTensorType:
-    return ir.RankedTensorType.get(list(shape), element_type(dtype))
+def static_sizes(sizes: Sequence[Any]) -> list[int]:
+    """With MLIR's mark for each one that is not an int."""
+    return [n if isinstance(n, int) else ir.ShapedType.get_dynamic_size() for n in sizes]
 
 
-def torch_tensor_type(shape: tuple[int, ...], dtype: torch.dtype) -> ir.Type:
+def tensor_type(shape: Sequence[Any], dtype: torch.dtype) -> ir.RankedTensorType:
+    return ir.RankedTensorType.get(static_sizes(shape), element_type(dtype))
+
+
+def torch_tensor_type(shape: Sequence[Any], dtype: torch.dtype) -> ir.Type:
     """The Torch dialect's type. It has no builder in the bindings, so it is parsed.
 
     uint8 passes for int8: Torch-MLIR only ever moves such data around.
     """
     sign = "" if dtype.is_floating_point or dtype == torch.bool else "s"
-    return ir.Type.parse(f"!torch.vtensor<{list(shape)},{sign}{element_type(dtype)}>")
+    sizes = ",".join(str(size) if isinstance(size, int) else "?" for size in shape)
+    return ir.Type.parse(f"!torch.vtensor<[{sizes}],{sign}{element_type(dtype)}>")
 
 
 def element_attribute(number: float, dtype: torch.dtype) -> ir.Attribute:

@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 from torch.utils.flop_counter import FlopCounterMode
 
 from mlirpipe.import_.failures import reraise_interrupt
-from mlirpipe.import_.graph import Graph, result_specs, run_on_meta, weight
+from mlirpipe.import_.graph import Graph, at_example, result_specs, run_on_meta, weight
 from mlirpipe.runtime.program import TensorSpec
 
 _MATRIX_OPS = re.compile(r"linalg|mm\b|matmul|linear|conv|attention|einsum|cholesky|solve|inverse")
@@ -65,12 +65,17 @@ class Estimates:
 
         if "traced" in node.meta:
             return pytree.tree_map(largest, node.meta["traced"])
-        tensors = [s.empty("meta") for s in result_specs(node) if isinstance(s, TensorSpec)]
+        tensors = [item.empty("meta") for item in _tensor_specs(node)]
         return tensors[0] if len(tensors) == 1 else tensors
 
     @cached_property
     def _most_rows(self) -> int:
         """For a size with no bound: as many as the rows of the graph's tallest activation."""
         nodes = (node for node in self._graph.nodes.nodes if not weight(node))
-        specs = (s for node in nodes for s in result_specs(node) if isinstance(s, TensorSpec))
+        specs = (s for node in nodes if "traced" not in node.meta for s in _tensor_specs(node))
         return max((math.prod(s.shape[:-1] or s.shape) for s in specs), default=1)
+
+
+def _tensor_specs(node: fx.Node) -> list[TensorSpec]:
+    specs = (at_example(item, node) for item in result_specs(node))
+    return [item for item in specs if isinstance(item, TensorSpec)]

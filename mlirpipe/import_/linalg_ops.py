@@ -1,25 +1,37 @@
 """Primitives built straight in linalg, because Torch-MLIR's lowering differs from eager's result.
 
 It drops NaN from `maximum`, treats uint8 as signed, adds an index result to `amax`, and reads
-indices without the bounds that eager checks. Each function takes the result's `Spec` first.
+indices without the bounds that eager checks. Each function takes the result's `Result` first.
 """
 
+import math
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch_mlir import ir
 from torch_mlir.dialects import arith, linalg, tensor
 
-from mlirpipe.import_.element_types import UNSIGNED, element_attribute, element_type, tensor_type
+from mlirpipe.import_.element_types import (
+    UNSIGNED,
+    element_attribute,
+    element_type,
+    static_sizes,
+    tensor_type,
+)
+
+_LARGE_PRIME = 2**31 - 1
+
+Extent: TypeAlias = "int | ir.Value"
+"""A size, or the `index` value that holds it."""
 
 
-class Spec(Protocol):
-    shape: tuple[int, ...]
+class Result(NamedTuple):
+    shape: Sequence[Extent]
     dtype: torch.dtype
 
 
-def full(result: Spec, number: float) -> ir.Value:
+def full(result: Result, number: float) -> ir.Value:
     if result.shape:
         return _filled(result, number)
     kind = tensor_type((), result.dtype)
@@ -27,50 +39,90 @@ def full(result: Spec, number: float) -> ir.Value:
     return arith.ConstantOp(kind, splat).result
 
 
-def literal(result: Spec, numbers: Sequence[float]) -> ir.Value:
+def literal(result: Result, numbers: Sequence[float]) -> ir.Value:
     kind = tensor_type(result.shape, result.dtype)
     elements = [element_attribute(number, result.dtype) for number in numbers]
     return arith.ConstantOp(kind, ir.DenseElementsAttr.get(elements, kind)).result
 
 
-def iota(result: Spec) -> ir.Value:
+def iota(result: Result) -> ir.Value:
     return _pointwise(result, [], lambda: arith.index_cast(element_type(result.dtype), _index(0)))
 
 
-def reshape(result: Spec, source: ir.Value) -> ir.Value:
+def size_value(result: Result, size: ir.Value) -> ir.Value:
+    return _pointwise(result, [], lambda: arith.index_cast(element_type(result.dtype), size))
+
+
+def reshape(result: Result, source: ir.Value) -> ir.Value:
     """A collapse to the coarsest shape that both sides refine, then an expansion."""
-    before, after = _groups(source.type.shape, result.shape)
-    sizes = torch.Size(result.shape)
-    common = tuple(sizes[group[0] : group[-1] + 1].numel() for group in after)
+    kind = tensor_type(result.shape, result.dtype)
+    shapes = _with_one_unknown(source.type.shape, kind.shape)
+    if shapes is None:
+        # Upstream composes a collapse with an expansion by their types, which then say too little.
+        sizes = [_index_value(size) for size in result.shape]
+        shape_type = ir.RankedTensorType.get([len(sizes)], ir.IndexType.get())
+        return tensor.reshape(kind, source, tensor.from_elements(shape_type, sizes))
+    before, after = _groups(*shapes)
+    groups = [[result.shape[dim] for dim in group] for group in after]
+    common = [None if _dynamic(group) else math.prod(group) for group in groups]
     if len(common) != source.type.rank:
         source = tensor.CollapseShapeOp(tensor_type(common, result.dtype), source, before).result
     if len(common) == len(result.shape):
         return source
+    sizes = _dynamic(result.shape)
+    return tensor.ExpandShapeOp(kind, source, after, sizes, static_sizes(result.shape)).result
+
+
+def broadcast(result: Result, source: ir.Value) -> ir.Value:
+    return _pointwise(result, [source], lambda item: item)
+
+
+def extract_slice(
+    result: Result, source: ir.Value, starts: Sequence[Extent], steps: Sequence[int]
+) -> ir.Value:
     kind = tensor_type(result.shape, result.dtype)
-    return tensor.ExpandShapeOp(kind, source, after, [], list(result.shape)).result
+    return tensor.ExtractSliceOp(kind, source, *_box(starts, result.shape, steps)).result
 
 
-def pad(result: Spec, source: ir.Value, low: list[int], number: float) -> ir.Value:
-    sizes = zip(result.shape, source.type.shape, low, strict=True)
-    high = [total - size - before for total, size, before in sizes]
-    filler = _constant(number, result.dtype)
-    op = tensor.PadOp(tensor_type(result.shape, result.dtype), source, [], [], low, high)
+def insert_slice(
+    _result: Result,
+    target: ir.Value,
+    source: ir.Value,
+    starts: Sequence[Extent],
+    sizes: Sequence[Extent],
+    steps: Sequence[int],
+) -> ir.Value:
+    return tensor.InsertSliceOp(source, target, *_box(starts, sizes, steps)).result
+
+
+def scatter(
+    _result: Result, target: ir.Value, source: ir.Value, places: ir.Value, dims: Sequence[int]
+) -> ir.Value:
+    """`places` ends in a coordinate for each of `dims`. Where they repeat, the last write wins."""
+    return tensor.ScatterOp(target.type, source, target, places, list(dims), unique=True).result
+
+
+def pad(
+    result: Result, source: ir.Value, low: list[Extent], high: list[Extent], number: float
+) -> ir.Value:
+    filler, kind = _constant(number, result.dtype), tensor_type(result.shape, result.dtype)
+    op = tensor.PadOp(kind, source, *map(_dynamic, (low, high)), *map(static_sizes, (low, high)))
     with ir.InsertionPoint(op.region.blocks.append(*[ir.IndexType.get()] * len(low))):
         tensor.YieldOp(filler)
     return op.result
 
 
-def scalar_op(result: Spec, name: str, *operands: ir.Value) -> ir.Value:
+def scalar_op(result: Result, name: str, *operands: ir.Value) -> ir.Value:
     """The arith or math op `name`, applied to each element."""
     kind = element_type(result.dtype)
     return _pointwise(result, operands, lambda *items: create(name, kind, *items))
 
 
-def cast(result: Spec, source: ir.Value, source_dtype: torch.dtype) -> ir.Value:
+def cast(result: Result, source: ir.Value, source_dtype: torch.dtype) -> ir.Value:
     return _pointwise(result, [source], lambda item: _convert(item, source_dtype, result.dtype))
 
 
-def checked(result: Spec, source: ir.Value, condition: ir.Value, message: str) -> ir.Value:
+def checked(result: Result, source: ir.Value, condition: ir.Value, message: str) -> ir.Value:
     def body(item: ir.Value, holds: ir.Value) -> ir.Value:
         _assert(holds, message)
         return item
@@ -79,27 +131,35 @@ def checked(result: Spec, source: ir.Value, condition: ir.Value, message: str) -
 
 
 def lookup(
-    result: Spec, source: ir.Value, coordinates: Sequence[ir.Value | int], check: str
+    result: Result, source: ir.Value, coordinates: Sequence[ir.Value | int], check: str
 ) -> ir.Value:
+    sizes = [
+        arith.index_cast(element_type(torch.int64), tensor.dim(source, _index_value(dim)))
+        if source.type.is_dynamic_dim(dim)
+        else size
+        for dim, size in enumerate(source.type.shape)
+    ]
+
     def body(*items: ir.Value) -> ir.Value:
         supply = iter(items)
         indices = [
             _index(coordinate) if isinstance(coordinate, int) else within(next(supply), size)
-            for coordinate, size in zip(coordinates, source.type.shape, strict=True)
+            for coordinate, size in zip(coordinates, sizes, strict=True)
         ]
         return tensor.extract(source, indices)
 
-    def within(item: ir.Value, size: int) -> ir.Value:
+    def within(item: ir.Value, size: Extent) -> ir.Value:
         if check:
+            limit = _constant(size, torch.int64) if isinstance(size, int) else size
             # Compared as unsigned, a negative index is too large.
-            _assert(arith.cmpi(arith.CmpIPredicate.ult, item, _constant(size, torch.int64)), check)
+            _assert(arith.cmpi(arith.CmpIPredicate.ult, item, limit), check)
         return arith.index_cast(ir.IndexType.get(), item)
 
     return _pointwise(result, [item for item in coordinates if not isinstance(item, int)], body)
 
 
 def reduce(
-    result: Spec, source: ir.Value, dims: Sequence[int], combiner: str, identity: float
+    result: Result, source: ir.Value, dims: Sequence[int], combiner: str, identity: float
 ) -> ir.Value:
     """Reduce `dims`, which stay in the result with size 1."""
     loops = _loops(source.type.rank)
@@ -112,9 +172,9 @@ def reduce(
 
 
 def pool(
-    result: Spec,
+    result: Result,
     source: ir.Value,
-    window: Sequence[int],
+    window: Sequence[Extent],
     strides: Sequence[int],
     dilations: Sequence[int],
     combiner: str,
@@ -135,11 +195,38 @@ def pool(
     )
 
 
+def _with_one_unknown(left: list[int], right: list[int]) -> tuple[list[int], list[int]] | None:
+    """Both shapes for a large value of their one dynamic size; None if either has more."""
+    unknown = ir.ShapedType.get_dynamic_size()
+    if unknown not in left + right:
+        return left, right
+    if left.count(unknown) != 1 or right.count(unknown) != 1:
+        return None
+    known = [math.prod(size for size in shape if size != unknown) for shape in (left, right)]
+    total = math.prod(known) * _LARGE_PRIME
+    pairs = zip((left, right), known, strict=True)
+    left, right = ([total // rest if n == unknown else n for n in shape] for shape, rest in pairs)
+    return left, right
+
+
+def _dynamic(sizes: Sequence[Extent]) -> list[ir.Value]:
+    return [size for size in sizes if not isinstance(size, int)]
+
+
+def _box(*parts: Sequence[Extent]) -> list[Any]:
+    """Offsets, sizes and strides, as the builders of slices take them."""
+    return [*map(_dynamic, parts), *map(static_sizes, parts)]
+
+
+def _index_value(size: Extent) -> ir.Value:
+    return arith.constant(ir.IndexType.get(), size) if isinstance(size, int) else size
+
+
 def _groups(left: Sequence[int], right: Sequence[int]) -> tuple[list[list[int]], list[list[int]]]:
     """Split two shapes into the shortest runs of dimensions that have equal products."""
 
     def products(shape: Sequence[int]) -> list[int]:
-        return [torch.Size(shape[: dim + 1]).numel() for dim in range(len(shape))]
+        return [math.prod(shape[: dim + 1]) for dim in range(len(shape))]
 
     cuts = sorted(set(products(left)) & set(products(right)) - {1})
     if left and right and not cuts:
@@ -179,19 +266,21 @@ def _convert(item: ir.Value, source: torch.dtype, dtype: torch.dtype) -> ir.Valu
 
 
 def _pointwise(
-    result: Spec, operands: Sequence[ir.Value], body: Callable[..., ir.Value]
+    result: Result, operands: Sequence[ir.Value], body: Callable[..., ir.Value]
 ) -> ir.Value:
     loops = _loops(len(result.shape))
 
-    def broadcast(operand: ir.Value) -> list[ir.AffineExpr]:
+    extents = static_sizes(result.shape)
+
+    def indices(operand: ir.Value) -> list[ir.AffineExpr]:
         skipped = len(loops) - operand.type.rank
         return [
-            loops[dim] if size == result.shape[dim] else ir.AffineConstantExpr.get(0)
+            loops[dim] if size != 1 or extents[dim] == 1 else ir.AffineConstantExpr.get(0)
             for dim, size in enumerate(operand.type.shape, skipped)
         ]
 
     output = tensor.empty(list(result.shape), element_type(result.dtype))
-    accesses = [*((operand, broadcast(operand)) for operand in operands), (output, loops)]
+    accesses = [*((operand, indices(operand)) for operand in operands), (output, loops)]
     return _generic(accesses, [False] * len(loops), lambda *items: body(*items[:-1]))
 
 
@@ -211,7 +300,7 @@ def _generic(
     return op.results[0]
 
 
-def _filled(result: Spec, number: float) -> ir.Value:
+def _filled(result: Result, number: float) -> ir.Value:
     output = tensor.empty(list(result.shape), element_type(result.dtype))
     op = linalg.FillOp([output.type], [_constant(number, result.dtype)], [output])
     linalg.fill_builtin_region(op.operation)

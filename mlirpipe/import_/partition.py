@@ -8,7 +8,7 @@ from torch import fx
 from mlirpipe.import_.aliasing import Views
 from mlirpipe.import_.constants import Constants
 from mlirpipe.import_.delegation import Delegation, used_results
-from mlirpipe.import_.graph import Graph, is_item, spec
+from mlirpipe.import_.graph import Graph, is_item, predecessors, spec
 
 
 @dataclass
@@ -70,7 +70,7 @@ class Partition:
             if node in self._constants:
                 continue
             kernel_segment, pytorch_segment = (
-                max((ready.get(operand, 0) for operand in node.all_input_nodes), default=0)
+                max((ready.get(operand, 0) for operand in predecessors(node)), default=0)
                 for ready in (for_kernels, for_pytorch)
             )
             if node in self.views:

@@ -7,30 +7,40 @@ here, or a function in `linalg_ops`. Everything else is decomposed into these, o
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 
 from mlirpipe.import_ import linalg_ops
 from mlirpipe.import_.element_types import DTYPES, dtype_name
+from mlirpipe.import_.sym_numbers import SYM_TYPES, Formula, from_torch, surely, to_torch
+from mlirpipe.import_.symbols import Symbols, Unsupported
+from mlirpipe.runtime.sizes import Size, Symbolic
 
 aten = torch.ops.aten
 Number = bool | int | float
 
 _serials = itertools.count()
-
-
-class Unsupported(Exception):
-    """An op cannot be compiled. The text is the reason that the user reads."""
+current_symbols: ContextVar[Symbols] = ContextVar("current_symbols")
+"""Those of the graph whose op is being decomposed."""
+_ON_TENSORS: dict[Any, Callable[..., Tensor]] = {
+    float: lambda tensor: tensor,
+    math.sqrt: torch.sqrt,
+    max: torch.maximum,
+    min: torch.minimum,
+}
+"""The functions of a `Formula` that are not operators which tensors have too."""
 
 
 @dataclass(eq=False)
 class Value:
     """The result of one primitive, or an operand of the op being decomposed when `op` is None."""
 
-    shape: tuple[int, ...]
+    shape: tuple[Size, ...]
     dtype: torch.dtype
     op: Callable[..., Any] | None = None
     args: tuple[Any, ...] = ()
@@ -71,7 +81,8 @@ class Traced(torch.Tensor):
     def __new__(cls: type["Traced"], value: Value) -> "Traced":
         if value.dtype not in DTYPES:
             raise Unsupported(f"{dtype_name(value.dtype)} tensors are not supported")
-        tensor = Tensor._make_wrapper_subclass(cls, value.shape, dtype=value.dtype, device="cpu")
+        shape = [to_torch(size, current_symbols.get()) for size in value.shape]
+        tensor = Tensor._make_wrapper_subclass(cls, shape, dtype=value.dtype, device="cpu")
         tensor.value, tensor.writes, tensor.writes_seen = value, [0], 0
         return tensor
 
@@ -91,6 +102,26 @@ def value_of(tensor: Tensor) -> Value:
     return tensor.value
 
 
+def sizes_of(shape: Sequence[Any]) -> tuple[Size, ...]:
+    """In a form whose comparisons add no guards."""
+    return tuple(map(from_torch, shape))
+
+
+def is_empty(tensor: Tensor) -> bool:
+    """Whether it is so in every call. Primitives work on those that are only sometimes empty."""
+    return 0 in sizes_of(tensor.shape)
+
+
+def same_shape(left: Sequence[Any], right: Sequence[Any]) -> bool:
+    """Whether two shapes are equal in every call."""
+    return sizes_of(left) == sizes_of(right)
+
+
+def require(condition: Any, reason: str = "its operands' shapes do not agree") -> None:
+    if not condition:
+        raise Unsupported(reason)
+
+
 def emit(
     op: Callable[..., Any],
     *args: Any,
@@ -99,6 +130,7 @@ def emit(
     computes: bool = False,
 ) -> Traced:
     """Apply a primitive. An empty result is never computed, so it needs no operands."""
+    shape = sizes_of(shape)
     if 0 in shape:
         return Traced(Value(tuple(shape), dtype, linalg_ops.full, (0,)))
 
@@ -106,8 +138,10 @@ def emit(
         if isinstance(arg, list):
             return [unwrap(item) for item in arg]
         if not isinstance(arg, Tensor):
-            return arg
-        if arg.numel() == 0:
+            # Torch-MLIR is given only ints.
+            is_fixed = isinstance(op, OpOverload) and isinstance(arg, torch.SymInt)
+            return int(arg) if is_fixed else from_torch(arg)
+        if is_empty(arg):
             raise Unsupported("it reads a tensor with no elements")
         return value_of(arg)
 
@@ -123,6 +157,8 @@ def literal(tensor: Tensor) -> Traced:
 
 def as_element(number: Number, dtype: torch.dtype) -> Number:
     """`number` as eager converts it for a tensor of `dtype`: rounded, or wrapped around."""
+    if isinstance(number, SYM_TYPES):
+        number = float(number) if isinstance(number, torch.SymFloat) else int(number)
     if isinstance(number, complex):
         raise Unsupported("complex numbers are not supported")
     if dtype not in DTYPES:
@@ -133,7 +169,19 @@ def as_element(number: Number, dtype: torch.dtype) -> Number:
 
 
 def full(shape: Sequence[int], number: Number, dtype: torch.dtype) -> Traced:
+    if isinstance(number, SYM_TYPES):
+        return expand(cast(_computed(from_torch(number)), dtype), shape)
     return emit(linalg_ops.full, as_element(number, dtype), shape=shape, dtype=dtype)
+
+
+def _computed(number: Any) -> Tensor:
+    """A number that depends on sizes, computed in kernels as Python would."""
+    if isinstance(number, Formula):
+        operands = [cast(_computed(operand), torch.float64) for operand in number.operands]
+        return _ON_TENSORS.get(number.function, number.function)(*operands)
+    if isinstance(number, Symbolic):
+        return emit(linalg_ops.size_value, number, shape=[], dtype=torch.int64)
+    return full([], number, torch.float64 if isinstance(number, float) else torch.int64)
 
 
 def iota(size: int) -> Traced:
@@ -165,15 +213,24 @@ def reshape(tensor: Tensor, shape: Sequence[int]) -> Traced:
         raise Unsupported(f"its decomposition reshapes {list(value.shape)} to {list(shape)}")
     if value.op is linalg_ops.reshape:
         value = value.args[0]
-    if value.shape == tuple(shape):
+    if value.shape == sizes_of(shape):
         return Traced(value)
     return emit(linalg_ops.reshape, Traced(value), shape=shape, dtype=value.dtype)
 
 
 def expand(tensor: Tensor, shape: Sequence[int]) -> Traced:
-    if tensor.numel() == math.prod(shape):
+    if surely(tensor.numel() == math.prod(shape)):
         return reshape(tensor, shape)
-    return emit(aten.broadcast_to.default, tensor, list(shape), shape=shape, dtype=tensor.dtype)
+    return emit(linalg_ops.broadcast, aligned(tensor, shape), shape=shape, dtype=tensor.dtype)
+
+
+def aligned(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """`tensor` as an operand that is broadcast to `shape`. In linalg, only a static 1 is."""
+    given, wanted = sizes_of(tensor.shape), sizes_of(shape[len(shape) - tensor.dim() :])
+    if all(size in (1, extent) for size, extent in zip(given, wanted, strict=True)):
+        return tensor
+    pairs = zip(tensor.shape, shape[len(shape) - tensor.dim() :], strict=True)
+    return reshape(tensor, [n if not surely(size == 1) and size == n else 1 for size, n in pairs])
 
 
 def lookup(
@@ -184,7 +241,11 @@ def lookup(
     Each dimension of `source` has a coordinate: an int64 tensor that broadcasts to `shape`, or the
     number of the result's dimension to follow. With `check`, one out of range raises that message.
     """
-    arguments = (source, list(coordinates), check)
+    for size, coordinate in zip(source.shape, coordinates, strict=True):
+        if isinstance(coordinate, Tensor) and 0 not in sizes_of(shape):
+            require(size > 0, "it reads a tensor with no elements")
+    places = [aligned(c, shape) if isinstance(c, Tensor) else c for c in coordinates]
+    arguments = (source, places, check)
     return emit(linalg_ops.lookup, *arguments, shape=shape, dtype=source.dtype)
 
 
@@ -196,4 +257,4 @@ def checked(tensor: Tensor, condition: Tensor, message: str) -> Traced:
 
 def refused(shape: Sequence[int], dtype: torch.dtype, reason: str) -> Traced:
     """A result that cannot be computed. Its op is still compiled where nothing reads it."""
-    return Traced(Value(tuple(shape), dtype, refusal=reason))
+    return Traced(Value(sizes_of(shape), dtype, refusal=reason))

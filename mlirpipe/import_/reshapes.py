@@ -26,6 +26,8 @@ def absorb_reshapes(
     absorbed: set[int] = set()
 
     def final(buffer: Buffer) -> Buffer:
+        if buffer.updates is not None:
+            return buffer
         while (after := reshaped.get(buffer.register)) and buffer.order is after.order is None:
             absorbed.add(after.register)
             buffer = after
@@ -42,5 +44,5 @@ def absorb_reshapes(
 
 def _is_reshape(call: CallOp) -> bool:
     names = tuple(f"aten.{name}." for name in _RESHAPES)
-    is_plain = call.record is None and call.operator.name.startswith(names)
+    is_plain = call.record is None and not call.sources and call.operator.name.startswith(names)
     return is_plain and isinstance(call.args[0], Register)

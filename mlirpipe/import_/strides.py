@@ -9,11 +9,23 @@ from typing import Any
 import torch
 from torch import fx
 from torch._ops import OpOverload
-from torch.fx.node import map_arg
+from torch.fx.node import map_aggregate
 
 from mlirpipe.errors import CompileError
 from mlirpipe.import_.failures import reraise_interrupt
-from mlirpipe.import_.graph import Graph, call_key, is_item, origin, result_specs, spec, spec_of
+from mlirpipe.import_.graph import (
+    Graph,
+    at_example,
+    call_key,
+    example_spec,
+    is_item,
+    origin,
+    result_specs,
+    spec,
+    spec_of,
+    symbols_of,
+)
+from mlirpipe.import_.layouts import laid_out_like
 from mlirpipe.runtime.program import TensorSpec
 
 aten = torch.ops.aten
@@ -40,6 +52,7 @@ def use_eager_strides(graph: Graph) -> None:
     needed = set(sources)
     for node in reversed(graph.calls):
         needed.update(node.all_input_nodes if node in needed else ())
+    graph.symbols.exclude_one(number for node in needed for number in symbols_of(node))
     known: dict[Hashable, Any] = {}
     for node in (node for node in graph.calls if node in needed):
         if is_item(node) and type(spec(node.args[0])) is tuple:
@@ -49,7 +62,7 @@ def use_eager_strides(graph: Graph) -> None:
                 known[key] = _eager_spec(node)
             node.meta["spec"] = known[key]
     for source, (reader, traced) in sources.items():
-        if graph.trusts_traced_strides and _steps(traced) != _steps(spec(source)):
+        if graph.trusts_traced_strides and _steps(traced, source) != _steps(spec(source), source):
             raise CompileError(
                 f"{origin(reader)} reads a tensor that PyTorch traces with the strides "
                 f"{traced.strides} but computes with {spec(source).strides}; "
@@ -63,12 +76,14 @@ def _may_differ(node: fx.Node) -> bool:
     specs = [*result_specs(node), *map(spec, node.all_input_nodes)]
     if not all(isinstance(item, TensorSpec) for item in specs):
         return False
-    return not all(item.empty("meta").is_contiguous() for item in specs)
+    return not all(at_example(item, node).empty("meta").is_contiguous() for item in specs)
 
 
 def _eager_spec(node: fx.Node) -> Any:
-    def zeros(operand: fx.Node) -> torch.Tensor:
-        tensor = spec(operand).empty()
+    def zeros(operand: Any) -> Any:
+        if not isinstance(operand, fx.Node):
+            return at_example(operand, node)
+        tensor = example_spec(operand).empty()
         tensor.untyped_storage().fill_(0)
         return tensor
 
@@ -76,17 +91,26 @@ def _eager_spec(node: fx.Node) -> Any:
     if torch.Tag.nondeterministic_seeded in node.target.tags and not node.target._can_decompose():
         return spec(node)
     try:
-        args, kwargs = map_arg((node.args, node.kwargs), zeros)
+        args, kwargs = map_aggregate((node.args, node.kwargs), zeros)
         real = spec_of(node.target(*args, **kwargs))
     except Exception as error:  # Zeros do not suit every op, such as an integer division.
         reraise_interrupt(error)
         return spec(node)
-    pairs = zip(real if type(real) is tuple else [real], result_specs(node), strict=True)
-    return real if all(found and found[:2] == traced[:2] for found, traced in pairs) else spec(node)
+    pairs: list[Any] = list(
+        zip(real if type(real) is tuple else [real], result_specs(node), strict=True)
+    )
+    if not all(found and found[:2] == at_example(traced, node)[:2] for found, traced in pairs):
+        return spec(node)
+    specs = [
+        traced if found == at_example(traced, node) else laid_out_like(traced, found)
+        for found, traced in pairs
+    ]
+    return tuple(specs) if type(real) is tuple else specs[0]
 
 
-def _steps(tensor: Any) -> Any:
+def _steps(tensor: Any, node: fx.Node) -> Any:
     """The strides that matter: those of the dimensions with several elements."""
     if not isinstance(tensor, TensorSpec):
         return None
-    return [stride for size, stride in zip(tensor.shape, tensor.strides, strict=True) if size > 1]
+    shape, _, strides, _ = at_example(tensor, node)
+    return [stride for size, stride in zip(shape, strides, strict=True) if size > 1]

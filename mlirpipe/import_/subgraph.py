@@ -1,23 +1,21 @@
 """Turns a set of delegated ops into one module of linalg."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
 from torch import fx
-from torch._prims_common import is_non_overlapping_and_dense_or_false
 from torch_mlir import ir
 
 from mlirpipe.import_ import linalg_ops
 from mlirpipe.import_.constants import Constants, content_name, is_layer_weight, raw_bytes
 from mlirpipe.import_.delegation import Delegation, used_results
-from mlirpipe.import_.graph import is_item, operands, origin, spec, weight
+from mlirpipe.import_.graph import is_item, operands, origin, result_specs, spec, weight
+from mlirpipe.import_.layouts import memory_order
 from mlirpipe.import_.module_builder import ModuleBuilder
 from mlirpipe.import_.primitives import Value, aten, dependencies
 from mlirpipe.mlir.context import new_context
-from mlirpipe.runtime.program import TensorSpec
-
-Order = tuple[int, ...] | None
+from mlirpipe.runtime.sizes import Size
 
 
 @dataclass
@@ -26,14 +24,10 @@ class Subgraph:
     weights: dict[str, torch.Tensor] = field(default_factory=dict)
     inputs: list[fx.Node] = field(default_factory=list)
     """The nodes behind the arguments that are not weights."""
-
-
-def memory_order(tensor: TensorSpec) -> Order:
-    """The dimensions from outermost to innermost in memory, if that is not their own order."""
-    meta = tensor.empty("meta")
-    if meta.is_contiguous() or not is_non_overlapping_and_dense_or_false(meta):
-        return None
-    return tuple(sorted(range(meta.dim()), key=lambda dim: -tensor.strides[dim]))
+    sizes: tuple[Size, ...] = ()
+    """The module's own symbols, in those of the graph."""
+    updates: dict[int, int] = field(default_factory=dict)
+    """For each result that is written in place, the position of its target among `inputs`."""
 
 
 def lower_subgraph(
@@ -42,26 +36,31 @@ def lower_subgraph(
     delegation: Delegation,
     constants: Constants,
     inputs: Sequence[fx.Node] | None = None,
+    targets: Mapping[fx.Node, fx.Node] | None = None,
 ) -> Subgraph:
-    """Arguments and results are in `memory_order`, unless `inputs` fixes the signature."""
+    """Arguments and results are in `memory_order`, unless `inputs` fixes the signature.
+
+    `targets` has, for some of `outputs`, the input or buffer to write them to.
+    """
     with new_context(), ir.Location.unknown():
         lowering = _Lowering(delegation, constants, follows_memory=inputs is None)
         for node in inputs or ():
             lowering.operand(node, node)
         for node in sorted(nodes):
             lowering.apply(node)
-        lowering.builder.finish([lowering.result(node) for node in outputs])
+        lowering.finish(outputs, targets or {})
     return lowering.subgraph
 
 
 class _Lowering:
     def __init__(self, delegation: Delegation, constants: Constants, follows_memory: bool) -> None:
-        self.builder = ModuleBuilder()
+        self.builder = ModuleBuilder(delegation.symbols, may_shift=follows_memory)
         self.subgraph = Subgraph(self.builder.module)
         self._delegation, self._constants = delegation, constants
         self._follows_memory = follows_memory
         self._values: dict[fx.Node, ir.Value] = {}
         self._results: dict[fx.Node, dict[int, ir.Value]] = {}
+        self._arguments: dict[fx.Node, ir.Value] = {}
         self._weights: dict[str, ir.Value] = {}
 
     def apply(self, node: fx.Node) -> None:
@@ -73,9 +72,13 @@ class _Lowering:
         used = {index: expansion.results[index] for index in used_results(node)}
         wanted = {index: value for index, value in used.items() if value and 0 not in value.shape}
         needed = set(dependencies(list(wanted.values())))
-        pairs = zip(expansion.operands, operands(node), strict=True)
-        known = {value: self.operand(source, node) for value, source in pairs if value in needed}
+        given = zip(expansion.operands, operands(node), strict=True)
+        known = {value: self.operand(source, node) for value, source in given if value in needed}
         results = self.builder.emit(list(wanted.values()), known, origin(node))
+        specs = result_specs(node)
+        with origin(node).location():
+            pairs = zip(wanted, results, strict=True)
+            results = [self.builder.typed(value, specs[index]) for index, value in pairs]
         if type(spec(node)) is tuple:
             self._results[node] = dict(zip(wanted, results, strict=True))
         elif results:
@@ -87,23 +90,33 @@ class _Lowering:
             self._values[node] = make(node, user)
         return self._values[node]
 
-    def result(self, node: fx.Node) -> ir.Value:
+    def finish(self, outputs: Sequence[fx.Node], targets: Mapping[fx.Node, fx.Node]) -> None:
+        results = [self._result(node, targets.get(node, node)) for node in outputs]
+        updated = {}
+        for position, target in ((n, targets[o]) for n, o in enumerate(outputs) if o in targets):
+            self.operand(target, outputs[position])
+            self.subgraph.updates[position] = self.subgraph.inputs.index(target)
+            updated[position] = self._arguments[target]
+        self.subgraph.sizes = self.builder.finish(results, updated)
+
+    def _result(self, node: fx.Node, layout: fx.Node) -> ir.Value:
         if 0 in spec(node).shape:
             return self._emit(
                 Value(spec(node).shape, spec(node).dtype, linalg_ops.full, (0,)), {}, node
             )
         value = self.operand(node, node)
-        order = memory_order(spec(node)) if self._follows_memory else None
-        return value if order is None else self._permute(value, spec(node).dtype, order, node)
+        order = memory_order(spec(layout)) if self._follows_memory else None
+        return value if order is None else self._permute(value, Value(*spec(node)[:2]), order, node)
 
     def _input(self, node: fx.Node, user: fx.Node) -> ir.Value:
         shape, dtype = spec(node)[:2]
         order = memory_order(spec(node)) if self._follows_memory else None
         self.subgraph.inputs.append(node)
+        stored = Value(tuple(shape[dim] for dim in order or range(len(shape))), dtype)
+        argument = self._arguments[node] = self.builder.argument(stored.shape, dtype)
         if order is None:
-            return self.builder.argument(shape, dtype)
-        stored = self.builder.argument([shape[dim] for dim in order], dtype)
-        return self._permute(stored, dtype, [order.index(dim) for dim in range(len(order))], user)
+            return argument
+        return self._permute(argument, stored, [*map(order.index, range(len(order)))], user)
 
     def _constant(self, node: fx.Node, user: fx.Node) -> ir.Value:
         item = weight(node)
@@ -123,7 +136,7 @@ class _Lowering:
         if core.shape == tensor.shape:
             return argument
         source = Value(tuple(core.shape), dtype)
-        broadcast = Value(shape, dtype, aten.broadcast_to.default, (source, list(shape)))
+        broadcast = Value(shape, dtype, linalg_ops.broadcast, (source,))
         return self._emit(broadcast, {source: argument}, user)
 
     def _weight(self, name: str, tensor: torch.Tensor) -> ir.Value:
@@ -133,11 +146,10 @@ class _Lowering:
         return self._weights[name]
 
     def _permute(
-        self, value: ir.Value, dtype: torch.dtype, order: Sequence[int], user: fx.Node
+        self, value: ir.Value, source: Value, order: Sequence[int], user: fx.Node
     ) -> ir.Value:
-        source = Value(tuple(value.type.shape), dtype)
         shape = tuple(source.shape[dim] for dim in order)
-        permuted = Value(shape, dtype, aten.permute.default, (source, list(order)))
+        permuted = Value(shape, source.dtype, aten.permute.default, (source, list(order)))
         return self._emit(permuted, {source: value}, user)
 
     def _emit(self, value: Value, known: dict[Value, ir.Value], user: fx.Node) -> ir.Value:

@@ -12,8 +12,10 @@ from torch.fx.node import map_aggregate
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mlirpipe.import_.decompositions import DECOMPOSITIONS, FLOATS_ONLY, REFUSALS
-from mlirpipe.import_.primitives import Traced, Unsupported, Value, cast, dependencies, expand
+from mlirpipe.import_.primitives import Traced, Value, cast, current_symbols, dependencies, expand
 from mlirpipe.import_.primitives import value_of as current_value
+from mlirpipe.import_.sym_numbers import to_torch
+from mlirpipe.import_.symbols import Symbols, Unsupported
 
 _MAX_DEPTH = 40
 _MAX_PRIMITIVES = 20_000
@@ -35,15 +37,16 @@ class Expansion:
         return any(value.computes for value in self.needed(used))
 
 
-def trace(function: Callable[..., Any], args: Any, kwargs: Any) -> Expansion:
+def trace(function: Callable[..., Any], args: Any, kwargs: Any, symbols: Symbols) -> Expansion:
     """Expand a call whose tensors are given as `Value`s. Raises `Unsupported` with the reason."""
     operands = []
+    current_symbols.set(symbols)
 
     def stand_in(arg: Any) -> Any:
         if isinstance(arg, torch.device):
             return torch.device("cpu")
         if not isinstance(arg, Value):
-            return arg
+            return to_torch(arg, symbols)
         operands.append(arg)
         return Traced(arg)
 

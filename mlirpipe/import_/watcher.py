@@ -14,6 +14,16 @@ def is_view_or_copy(name: str, kwargs: Any) -> bool:
     return name in reshapes or (name == "to" and "memory_format" in kwargs)
 
 
+def _guard_squeezed(tensor: Tensor, *dims: Any) -> None:
+    """Tracing would take a symbolic size not to be 1, and leave no guard."""
+    for dim in pytree.tree_leaves(dims) or range(tensor.dim()):
+        size = (
+            tensor.shape[dim] if isinstance(dim, int) and -tensor.dim() <= dim < tensor.dim() else 0
+        )
+        if isinstance(size, torch.SymInt) and size.node.has_hint():
+            bool(size == 1)
+
+
 class Watcher(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
@@ -47,6 +57,8 @@ class Watcher(TorchFunctionMode):
         if name == "copy_" and len(args) > 1 and torch.is_tensor(args[1]):
             # Export drops the copy, and then fails if two buffers end with one value.
             args = args[0], args[1].clone(), *args[2:]
+        if name.startswith("squeeze") and torch.is_tensor(first):
+            _guard_squeezed(first, *args[1:], *kwargs.values())
         result = function(*args, **kwargs)
         self.reads_strides |= name == "stride"
         if is_view_or_copy(name, kwargs):

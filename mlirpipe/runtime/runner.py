@@ -58,6 +58,12 @@ class Arguments(NamedTuple):
                 raise InputError("sparse and nested tensors cannot be inputs")
         return cls(structure, keywords, tensors, mutables)
 
+    def with_tensors(self, tensors: Sequence[Any], mutables: list[Any]) -> tuple[Any, Any]:
+        """A copy of the call's `args` and `kwargs` that holds `tensors`."""
+        values = unflatten(self.structure, iter(tensors), mutables)
+        count = len(values) - len(self.keywords)
+        return values[:count], dict(zip(self.keywords, values[count:], strict=True))
+
 
 class Runner:
     """A program made ready to run. Safe to call from several threads.
@@ -135,6 +141,7 @@ class Runner:
         ]
 
         def step(registers: dict[int, Any]) -> None:
+            sizes: Any
             layouts: Any
             sizes, *layouts = evaluate(registers[SIZES])
             inputs = [_dense(registers[b.register], b, layouts[n][0]) for b, n in reads]

@@ -11,7 +11,8 @@ from mlirpipe.import_ import primitives as p
 from mlirpipe.import_.decompositions.contractions import batch_product, linear
 from mlirpipe.import_.decompositions.reductions import reduce
 from mlirpipe.import_.decompositions.table import decomposes, widen
-from mlirpipe.import_.primitives import Unsupported, aten
+from mlirpipe.import_.primitives import aten
+from mlirpipe.import_.symbols import Unsupported
 
 _PADDING_MASK = 1
 
@@ -21,7 +22,7 @@ def _for_each_head(shared: Tensor, query: Tensor) -> Tensor:
 
 
 def _factor(query: Tensor, scale: float | None) -> float:
-    return 1 / math.sqrt(query.shape[-1]) if scale is None else scale
+    return 1 / torch._sym_sqrt(torch.sym_float(query.shape[-1])) if scale is None else scale
 
 
 def _scores(
@@ -56,8 +57,7 @@ def attend(
     """
     if dropout_p:
         raise Unsupported("its dropout draws from PyTorch's random number generator")
-    if key.numel() == 0:
-        raise Unsupported("it reads a tensor with no elements")
+    p.require(key.shape[-2] > 0 and not p.is_empty(key), "it reads a tensor with no elements")
     if enable_gqa:
         key, value = _for_each_head(key, query), _for_each_head(value, query)
     scores = _scores(query, key, attn_mask, is_causal, scale)

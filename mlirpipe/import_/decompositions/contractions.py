@@ -11,12 +11,14 @@ from mlirpipe.import_ import primitives as p
 from mlirpipe.import_.decompositions.table import decomposes, per_dimension, rounds_once
 from mlirpipe.import_.decompositions.views import pad, pad_dimension, take_slice
 from mlirpipe.import_.primitives import Number, aten
+from mlirpipe.import_.sym_numbers import surely
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:
     """`mm` or `bmm` of wide tensors."""
     shape, depth = [*left.shape[:-1], right.shape[-1]], left.shape[-1]
-    if depth == 0:
+    p.require(depth == right.shape[-2])
+    if surely(depth == 0):
         return p.full(shape, 0, left.dtype)
     op = aten.mm.default if left.dim() == 2 else aten.bmm.default
     return p.emit(op, left, right, shape=shape, dtype=left.dtype, computes=True)
@@ -24,14 +26,14 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
 
 def _rows_product(left: Tensor, matrix: Tensor) -> Tensor:
     """All leading dimensions are rows of one product, so a weight is never broadcast."""
-    rows = p.reshape(left, [left.shape[:-1].numel(), left.shape[-1]])
+    rows = p.reshape(left, [math.prod(left.shape[:-1]), left.shape[-1]])
     return p.reshape(_product(rows, matrix), [*left.shape[:-1], matrix.shape[-1]])
 
 
 def batch_product(left: Tensor, right: Tensor) -> Tensor:
     batch = torch.broadcast_shapes(left.shape[:-2], right.shape[:-2])
     left, right = (
-        p.reshape(p.expand(side, batch + side.shape[-2:]), [batch.numel(), *side.shape[-2:]])
+        p.reshape(p.expand(side, batch + side.shape[-2:]), [math.prod(batch), *side.shape[-2:]])
         for side in (left, right)
     )
     return p.reshape(_product(left, right), [*batch, left.shape[-2], right.shape[-1]])
@@ -124,6 +126,7 @@ def _convolve(
 ) -> Tensor:
     """A convolution with no padding. Torch-MLIR has groups in two dimensions only."""
     rank = len(strides)
+    p.require(tensor.shape[1] == weight.shape[1] * groups)
     if groups > 1 and rank == 1:
         lifted = (tensor.unsqueeze(2), weight.unsqueeze(2), [1, *strides], [1, *dilations])
         return _convolve(*lifted, groups).squeeze(2)
@@ -132,6 +135,7 @@ def _convolve(
         return torch.cat([_convolve(*pair, strides, dilations, 1) for pair in pairs], 1)
     geometry = zip(tensor.shape[2:], weight.shape[2:], strides, dilations, strict=True)
     sizes = [(size - gap * (taps - 1) - 1) // stride + 1 for size, taps, stride, gap in geometry]
+    p.require(all(size > 0 for size in sizes), "its window is larger than its input")
     shape = [tensor.shape[0], weight.shape[0], *sizes]
     arguments = (tensor, weight, None, strides, [0] * rank, dilations, False, [0] * rank, groups)
     return p.emit(
@@ -184,7 +188,7 @@ def _transposed(
 
     No zero is put between inputs or between taps: it would cost time, and turn an infinity to NaN.
     """
-    rank, kernel = len(strides), weight.shape[2:]
+    rank, kernel = len(strides), [int(size) for size in weight.shape[2:]]
     weight = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
     lengths, crops, margins = [], list[int](), list[int]()
     for dim, size in enumerate(tensor.shape[2:]):
@@ -216,7 +220,7 @@ def _transposed(
 def _convolve_phases(
     padded: Tensor, weight: Tensor, chosen: list[_Phases], lengths: list[int], groups: int
 ) -> Tensor:
-    rank, channels = len(chosen), len(weight)
+    rank, channels = len(chosen), weight.shape[0]
     for dim in reversed(range(rank)):
         each, place = chosen[dim], 2 + dim
         # As [taps, phases]. What pads the last row is cut off again.

@@ -1,5 +1,6 @@
 """Gathers and scatters. Every index that comes from data is checked, as eager checks it."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,9 @@ from mlirpipe.import_ import primitives as p
 from mlirpipe.import_.decompositions.pointwise import as_tensor, common_dtype
 from mlirpipe.import_.decompositions.reductions import PAIRWISE, combiner, reduce
 from mlirpipe.import_.decompositions.table import axis, decomposes, widen, with_size
-from mlirpipe.import_.primitives import Number, Unsupported, aten
+from mlirpipe.import_.primitives import Number, aten
+from mlirpipe.import_.sym_numbers import affordable, surely
+from mlirpipe.import_.symbols import Unsupported
 
 Indices = Sequence[Tensor | None]
 
@@ -21,18 +24,18 @@ _REDUCTIONS = {"add": "sum", "multiply": "prod", "amax": "max", "amin": "min", "
 
 
 def _out_of_range(size: int) -> str:
-    return f"index out of range for a dimension of size {size}"
+    return "index out of range" + f" for a dimension of size {size}" * isinstance(size, int)
 
 
 def _long(index: Tensor) -> Tensor:
     return p.cast(index, torch.int64)
 
 
-def _in_range(index: Tensor, size: int) -> Tensor:
+def in_range(index: Tensor, size: int) -> Tensor:
     return p.checked(index, (index >= 0) & (index < size), _out_of_range(size))
 
 
-def _from_end(index: Tensor, size: int) -> Tensor:
+def from_end(index: Tensor, size: int) -> Tensor:
     return torch.where(index < 0, _long(index) + size, _long(index))
 
 
@@ -46,7 +49,8 @@ def select(tensor: Tensor, dim: int, index: Tensor, check: str) -> Tensor:
 
 @decomposes(aten.embedding)
 def embedding(table: Tensor, index: Tensor, *_for_gradients: Any) -> Tensor:
-    return select(table, 0, index, f"index out of range for an embedding of {len(table)} rows")
+    rows = f" of {table.shape[0]} rows" * isinstance(table.shape[0], int)
+    return select(table, 0, index, f"index out of range for an embedding{rows}")
 
 
 @decomposes(aten.index_select.default)
@@ -58,7 +62,7 @@ def index_select(tensor: Tensor, dim: int, index: Tensor) -> Tensor:
 
 @decomposes(aten.gather.default)
 def gather(tensor: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Tensor:
-    if index.numel() == 0:
+    if p.is_empty(index):
         return p.full(index.shape, 0, tensor.dtype)
     tensor, places = torch.atleast_1d(tensor), torch.atleast_1d(_long(index))
     coordinates = with_size(range(tensor.dim()), axis(dim, tensor), places)
@@ -69,10 +73,10 @@ def gather(tensor: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False
 @decomposes(aten.take)
 def take(tensor: Tensor, index: Tensor) -> Tensor:
     size = tensor.numel()
-    return select(tensor.flatten(), 0, _from_end(index, size), _out_of_range(size))
+    return select(tensor.flatten(), 0, from_end(index, size), _out_of_range(size))
 
 
-def _layout(indices: Indices) -> tuple[dict[int, Tensor], torch.Size, int]:
+def layout(indices: Indices) -> tuple[dict[int, Tensor], torch.Size, int]:
     """The index of each indexed dimension, their joint shape, and where it goes in the result."""
     given = {dim: index for dim, index in enumerate(indices) if index is not None}
     if any(index.dtype in (torch.bool, torch.uint8) for index in given.values()):
@@ -84,14 +88,14 @@ def _layout(indices: Indices) -> tuple[dict[int, Tensor], torch.Size, int]:
 
 @decomposes(aten.index.Tensor)
 def index(tensor: Tensor, indices: Indices, check: str = "index out of range") -> Tensor:
-    given, joint, start = _layout(indices)
+    given, joint, start = layout(indices)
     others = [dim for dim in range(tensor.dim()) if dim not in given]
     sizes = [tensor.shape[dim] for dim in others]
     coordinates: dict[int, Any] = {
         dim: place if place < start else place + len(joint) for place, dim in enumerate(others)
     }
     for dim, places in given.items():
-        places = _from_end(places, tensor.shape[dim])
+        places = from_end(places, tensor.shape[dim])
         coordinates[dim] = p.reshape(places, [*places.shape] + [1] * (len(others) - start))
     ordered = [coordinates[dim] for dim in range(tensor.dim())]
     return p.lookup(tensor, ordered, [*sizes[:start], *joint, *sizes[start:]], check)
@@ -111,12 +115,13 @@ def _scatter(
     `keep` says whether the old value takes part in a reduction.
     """
     size, count, rank = tensor.shape[dim], updates.shape[dim], tensor.dim() + 1
-    if updates.numel() == 0:
+    if p.is_empty(updates):
         return p.same(tensor)
     work = size * (updates if how else places).numel()
-    if count > _SCATTER_UPDATES and work > max(_SCATTER_WORK, _SCATTER_UPDATES * tensor.numel()):
-        raise Unsupported(f"PyTorch is faster at scattering {count:,} updates over {size:,} places")
-    hits = _in_range(_long(places), size).unsqueeze(dim) == p.positions(size, dim, rank)
+    limit = torch.sym_max(_SCATTER_WORK, _SCATTER_UPDATES * tensor.numel())
+    if not (affordable(count <= _SCATTER_UPDATES) or affordable(work <= limit)):
+        raise Unsupported(f"PyTorch is faster at scattering {count} updates over {size} places")
+    hits = in_range(_long(places), size).unsqueeze(dim) == p.positions(size, dim, rank)
 
     def over_updates(kind: str, terms: Tensor) -> Tensor:
         chosen = torch.where(hits, terms, combiner(kind, terms.dtype)[1])
@@ -145,7 +150,7 @@ def scatter_reduce(
     reduce: str | None = None,
     include_self: bool = True,
 ) -> Tensor:
-    if places.numel() == 0:
+    if p.is_empty(places):
         return p.same(tensor)
     target, places, dim = torch.atleast_1d(tensor), torch.atleast_1d(places), axis(dim, tensor)
     corner = [slice(size) for size in places.shape]
@@ -188,7 +193,7 @@ def index_reduce(
 def index_add(
     tensor: Tensor, dim: int, places: Tensor, source: Tensor, alpha: Number = 1
 ) -> Tensor:
-    scaled = source if alpha == 1 else source * as_tensor(alpha, source.dtype)
+    scaled = source if surely(alpha == 1) else source * as_tensor(alpha, source.dtype)
     return index_reduce(tensor, dim, places, scaled, "sum")
 
 
@@ -196,7 +201,7 @@ def index_add(
 def index_fill(tensor: Tensor, dim: int, places: Tensor, value: Tensor | Number) -> Tensor:
     shape, dim = torch.atleast_1d(tensor).shape, axis(dim, tensor)
     source = p.expand(as_tensor(value, tensor.dtype), with_size(shape, dim, places.numel()))
-    return index_reduce(tensor, dim, _from_end(places, shape[dim]), source)
+    return index_reduce(tensor, dim, from_end(places, shape[dim]), source)
 
 
 @decomposes(aten.index_put.default, aten._unsafe_index_put)
@@ -205,12 +210,12 @@ def index_put(tensor: Tensor, indices: Indices, values: Tensor, accumulate: bool
     *skipped, mask = indices
     if mask is not None and mask.dtype == torch.bool and not any(i is not None for i in skipped):
         trailing = tensor.dim() - len(skipped) - mask.dim()
-        if values.numel() == 1 or values.dim() <= trailing:
-            values = p.reshape(values, []) if values.numel() == 1 else values
+        if surely(values.numel() == 1) or values.dim() <= trailing:
+            values = p.reshape(values, []) if surely(values.numel() == 1) else values
             mask = p.reshape(mask, [*mask.shape] + [1] * trailing)
             return torch.where(mask, tensor + values if accumulate else values, tensor)
 
-    given, joint, start = _layout(indices)
+    given, joint, start = layout(indices)
     others = [dim for dim in range(tensor.dim()) if dim not in given]
     order = [*others[:start], *given, *others[start:]]
     moved = tensor.permute(order)
@@ -218,10 +223,10 @@ def index_put(tensor: Tensor, indices: Indices, values: Tensor, accumulate: bool
     places = p.full([], 0, torch.int64)
     for dim, along in given.items():
         size = tensor.shape[dim]
-        places = places * size + _in_range(_from_end(along, size), size)
-    places = p.reshape(places, with_size([1] * target.dim(), start, joint.numel()))
+        places = places * size + in_range(from_end(along, size), size)
+    places = p.reshape(places, with_size([1] * target.dim(), start, math.prod(joint)))
     updates = p.expand(values, with_size(target.shape, start, *joint))
-    updates = p.reshape(updates, with_size(target.shape, start, joint.numel()))
+    updates = p.reshape(updates, with_size(target.shape, start, math.prod(joint)))
     result = _scatter(target, start, places, updates, "sum" if accumulate else None)
     return p.reshape(result, moved.shape).permute([order.index(dim) for dim in range(len(order))])
 
@@ -244,7 +249,7 @@ def masked_scatter(tensor: Tensor, mask: Tensor, source: Tensor) -> Tensor:
 def one_hot(classes: Tensor, count: int = -1) -> Tensor:
     if count < 0:
         raise Unsupported("its number of classes depends on the data")
-    return _long(_in_range(classes, count).unsqueeze(-1) == p.iota(count))
+    return _long(in_range(classes, count).unsqueeze(-1) == p.iota(count))
 
 
 @decomposes(aten.searchsorted.Tensor, aten.searchsorted.Scalar)
@@ -281,7 +286,8 @@ def bucketize(values: Tensor | Number, bounds: Tensor, **options: Any) -> Tensor
 def isin(
     items: Tensor, among: Tensor, *, assume_unique: bool = False, invert: bool = False
 ) -> Tensor:
-    if among.numel() > _SCATTER_UPDATES and items.numel() * among.numel() > _SCATTER_WORK:
+    is_small = affordable(among.numel() <= _SCATTER_UPDATES)
+    if not (is_small or affordable(items.numel() * among.numel() <= _SCATTER_WORK)):
         raise Unsupported("PyTorch is faster at searching sets this large")
     found = (items.unsqueeze(-1) == among.flatten()).any(-1)
     return ~found if invert else found

@@ -9,7 +9,8 @@ from torch import Tensor
 from mlirpipe.import_ import primitives as p
 from mlirpipe.import_.decompositions.reductions import accurate_sum, mean_over, reduce
 from mlirpipe.import_.decompositions.table import axis, decomposes, widen
-from mlirpipe.import_.primitives import Unsupported, aten
+from mlirpipe.import_.primitives import aten
+from mlirpipe.import_.symbols import Unsupported
 
 
 def _shifted(tensor: Tensor, dim: int) -> tuple[Tensor, list[int]]:

@@ -14,6 +14,7 @@ from mlirpipe.import_.decompositions.table import decomposes, rounds_once
 from mlirpipe.import_.element_types import compute_dtype
 from mlirpipe.import_.primitives import (
     Number,
+    aligned,
     aten,
     cast,
     checked,
@@ -22,6 +23,7 @@ from mlirpipe.import_.primitives import (
     same,
     value_of,
 )
+from mlirpipe.import_.sym_numbers import surely
 
 Operand: TypeAlias = Tensor | Number
 
@@ -54,6 +56,7 @@ def _apply(op: Any, *operands: Any, dtype: torch.dtype | None = None) -> Tensor:
     """One primitive: an ATen op for Torch-MLIR, or the name of an arith or math op."""
     tensors = [operand for operand in operands if isinstance(operand, Tensor)]
     shape = torch.broadcast_shapes(*(tensor.shape for tensor in tensors))
+    operands = tuple(aligned(x, shape) if isinstance(x, Tensor) else x for x in operands)
     call = (linalg_ops.scalar_op, op) if isinstance(op, str) else (op,)
     return emit(*call, *operands, shape=shape, dtype=dtype or tensors[-1].dtype, computes=True)
 
@@ -126,7 +129,7 @@ decomposes(aten.copysign)(partial(_float_function, "math.copysign"))
 
 def _add_or_subtract(op: Any, left: Operand, right: Operand, alpha: Number = 1) -> Tensor:
     dtype, (left, right) = _promoted(left, right)
-    if alpha != 1:
+    if not surely(alpha == 1):
         right = right * as_tensor(alpha, dtype)
     return cast(_apply(op, left, right, 1), dtype)
 
@@ -237,7 +240,7 @@ _SIMPLE_POWERS: dict[float, Callable[[Tensor], Tensor]] = {
 @decomposes(aten.pow.Tensor_Scalar, aten.pow.Tensor_Tensor, aten.pow.Scalar)
 def power(base: Operand, exponent: Operand) -> Tensor:
     dtype, (wide_base, wide_exponent) = _promoted(base, exponent)
-    is_simple = not isinstance(exponent, Tensor) and exponent in _SIMPLE_POWERS
+    is_simple = isinstance(exponent, Number) and exponent in _SIMPLE_POWERS
     # In float16 eager takes no square root, and so has another answer for minus infinity.
     if is_simple and not (dtype == torch.float16 and exponent % 1):
         return cast(_SIMPLE_POWERS[exponent](wide_base), dtype)

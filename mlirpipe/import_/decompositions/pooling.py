@@ -1,5 +1,6 @@
 """Pooling in one, two and three dimensions."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -14,6 +15,7 @@ from mlirpipe.import_.decompositions.reductions import combiner, mean_over, redu
 from mlirpipe.import_.decompositions.table import decomposes, per_dimension, widen
 from mlirpipe.import_.decompositions.views import pad
 from mlirpipe.import_.primitives import aten
+from mlirpipe.runtime.sizes import is_static
 
 
 @dataclass(frozen=True)
@@ -38,11 +40,14 @@ class _Slide:
             return room // self.stride + 1
         count = -(-room // self.stride) + 1
         # The last window must start inside the input or its leading padding.
-        return count - ((count - 1) * self.stride >= self.size + self.padding)
+        return torch.sym_min(count, -(-(self.size + self.padding) // self.stride))
 
     @property
     def overhang(self) -> int:
-        return max((self.count - 1) * self.stride + self.reach - self.size - self.padding, 0)
+        end = (self.count - 1) * self.stride + self.reach - self.size - self.padding
+        # More padding than the last window reads does no harm, and keeps the amount fixed.
+        most = self.padding + (self.stride - 1) * self.ceil_mode
+        return max(end, 0) if isinstance(end, int) else most
 
     def starts(self) -> Tensor:
         return p.iota(self.count) * self.stride - self.padding
@@ -72,8 +77,9 @@ def _pool(kind: str, wide: Tensor, slides: list[_Slide]) -> Tensor:
     op, identity = combiner(kind, wide.dtype)
     amounts = [amount for slide in reversed(slides) for amount in (slide.padding, slide.overhang)]
     shape = [*wide.shape[: -len(slides)], *(slide.count for slide in slides)]
+    p.require(all(slide.count > 0 for slide in slides), "its window is larger than its input")
     window = [slide.taps for slide in slides]
-    steps = [slide.stride for slide in slides], [slide.dilation for slide in slides]
+    steps = [int(slide.stride) for slide in slides], [int(slide.dilation) for slide in slides]
     arguments = (pad(wide, amounts, identity), window, *steps, op, identity)
     return p.emit(linalg_ops.pool, *arguments, shape=shape, dtype=wide.dtype, computes=True)
 
@@ -135,7 +141,7 @@ def _max_pool_backward(rank: int, gradient: Tensor, tensor: Tensor, *rest: Any) 
     places, valid = _covering_windows(_slides(rank, tensor, *geometry))
     shares, inside, _ = _windows(widen(gradient), places, valid)
     sizes = tensor.shape[-rank:]
-    own = p.reshape(p.iota(sizes.numel()), [*sizes] + [1] * rank)
+    own = p.reshape(p.iota(math.prod(sizes)), [*sizes] + [1] * rank)
     won = inside & (_windows(indices, places, valid)[0] == own)
     return p.cast(torch.where(won, shares, 0).sum(list(range(-rank, 0))), tensor.dtype)
 
@@ -191,9 +197,9 @@ def _average_pool_backward(
 def _adaptive_windows(tensor: Tensor, counts: Sequence[int]) -> tuple[list[Tensor], list[Tensor]]:
     places, valid = [], []
     for size, count in zip(tensor.shape[-len(counts) :], counts, strict=True):
-        taps = max(
-            -(-(index + 1) * size // count) - index * size // count for index in range(count)
-        )
+        taps = size // count + 2
+        if isinstance(taps, int):
+            taps = max(-(-(n + 1) * size // count) - n * size // count for n in range(count))
         index = p.iota(count)[:, None]
         places.append(index * size // count + p.iota(taps))
         valid.append(places[-1] * count < (index + 1) * size)
@@ -202,11 +208,12 @@ def _adaptive_windows(tensor: Tensor, counts: Sequence[int]) -> tuple[list[Tenso
 
 def _adaptive_average_pool(rank: int, tensor: Tensor, counts: Sequence[int]) -> Tensor:
     counts, sizes = per_dimension(counts, rank), tensor.shape[-rank:]
-    if 0 in counts:
+    if 0 in p.sizes_of(counts):
         return p.full([*tensor.shape[:-rank], *counts], 0, tensor.dtype)
-    if set(counts) == {1}:
+    if set(p.sizes_of(counts)) == {1}:
         return p.cast(mean_over(widen(tensor), range(tensor.dim())[-rank:]), tensor.dtype)
-    if not any(size % count for size, count in zip(sizes, counts, strict=True)):
+    is_fixed = is_static(*p.sizes_of([*sizes, *counts]))
+    if is_fixed and not any(size % count for size, count in zip(sizes, counts, strict=True)):
         return _average_pool(
             rank, tensor, [n // count for n, count in zip(sizes, counts, strict=True)]
         )

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from mlirpipe.import_ import linalg_ops
 from mlirpipe.import_ import primitives as p
-from mlirpipe.import_.decompositions.table import axis, decomposes, widen
-from mlirpipe.import_.decompositions.views import pad_dimension
+from mlirpipe.import_.decompositions.table import axis, decomposes, widen, with_size
+from mlirpipe.import_.decompositions.views import narrow, pad_dimension
 from mlirpipe.import_.primitives import Number, aten
+from mlirpipe.import_.sym_numbers import likely, surely
 
 Dims = int | Sequence[int] | None
 
@@ -27,6 +28,8 @@ _LONG_SUM = 16_384
 """Longer sums are cut into pieces, which threads can share, and then those are added up."""
 _SUM_BLOCK = 1024
 _SCAN_BLOCK = 16
+_SCAN_LEVELS = 4
+"""For a length that varies. The last level is quadratic, which shows beyond 10^10 elements."""
 
 
 def combiner(kind: str, dtype: torch.dtype) -> tuple[str, Number]:
@@ -42,9 +45,9 @@ def reduce(kind: str, tensor: Tensor, dims: Sequence[int]) -> Tensor:
     """Reduce a wide tensor over `dims`, counted from the front, and keep them with size 1."""
     shape = [1 if dim in dims else size for dim, size in enumerate(tensor.shape)]
     op, identity = combiner(kind, tensor.dtype)
-    if tensor.numel() == 0:
+    if p.is_empty(tensor):
         return p.full(shape, identity, tensor.dtype)
-    if shape == list(tensor.shape):
+    if p.same_shape(shape, tensor.shape):
         return p.same(tensor)
     call: Any = (linalg_ops.reduce, tensor, list(dims), op, identity)
     if kind == "sum" and tensor.is_floating_point():
@@ -66,15 +69,23 @@ def _finish(kept: Tensor, dims: Sequence[int], keepdim: bool, dtype: torch.dtype
     return p.cast(kept if keepdim else kept.squeeze(dims), dtype)
 
 
+def _in_blocks(tensor: Tensor, dim: int, length: int, filler: Number) -> Tensor:
+    """With `dim` split into blocks of `length`, of which the last is filled up."""
+    size = tensor.shape[dim]
+    count = (size + length - 1) // length
+    padded = pad_dimension(tensor, dim, 0, count * length - size, filler)
+    return p.reshape(padded, with_size(tensor.shape, dim, count, length))
+
+
 def accurate_sum(tensor: Tensor, dims: Sequence[int]) -> Tensor:
-    if not tensor.is_floating_point() or _count(tensor, dims) <= _LONG_SUM or not tensor.numel():
+    is_short = likely(_count(tensor, dims) <= _LONG_SUM)
+    if is_short or not tensor.is_floating_point() or p.is_empty(tensor):
         return reduce("sum", tensor, dims)
     last = dims[-1]
     size = tensor.shape[last]
-    if size <= _LONG_SUM:
+    if likely(size <= _LONG_SUM):
         return accurate_sum(reduce("sum", tensor, [last]), dims[:-1])
-    padded = pad_dimension(tensor, last, 0, -size % _SUM_BLOCK)
-    blocks = reduce("sum", padded.unflatten(last, (-1, _SUM_BLOCK)), [last + 1])
+    blocks = reduce("sum", _in_blocks(tensor, last, _SUM_BLOCK, 0), [last + 1])
     return accurate_sum(blocks.squeeze(last + 1), dims)
 
 
@@ -114,7 +125,7 @@ def var_mean(
     centred = wide - centre
     # Taking the centred values' own mean out cancels the rounding error of the first mean.
     centred = centred - mean_over(centred, axes)
-    freedom = max(_count(tensor, axes) - (1 if correction is None else correction), 0)
+    freedom = torch.sym_max(_count(tensor, axes) - (1 if correction is None else correction), 0)
     variance = accurate_sum(centred * centred, axes) / freedom
     return _finish(variance, axes, keepdim, tensor.dtype), _finish(
         centre, axes, keepdim, tensor.dtype
@@ -139,6 +150,7 @@ def std(tensor: Tensor, dims: Dims = None, **options: Any) -> Tensor:
 
 def _extreme(kind: str, tensor: Tensor, dims: Dims = None, keepdim: bool = False) -> Tensor:
     axes = _axes(tensor, dims)
+    p.require(_count(tensor, axes) > 0, "it reads a tensor with no elements")
     return _finish(reduce(kind, widen(tensor), axes), axes, keepdim, tensor.dtype)
 
 
@@ -149,6 +161,7 @@ def _extreme_with_index(
     if tensor.dim() == 0:
         return p.same(tensor), p.full([], 0, torch.int64)
     dim, wide = axis(dim, tensor), widen(tensor)
+    p.require(tensor.shape[dim] > 0, "it reads a tensor with no elements")
     best = reduce(kind, wide, [dim])
     index = first_true((wide == best) | wide.isnan(), dim)
     return _finish(best, [dim], keepdim, tensor.dtype), _finish(index, [dim], keepdim, torch.int64)
@@ -176,35 +189,34 @@ def _truth(kind: str, tensor: Tensor, dims: Dims = None, keepdim: bool = False) 
     return _finish(kept, axes, keepdim, torch.uint8 if tensor.dtype == torch.uint8 else torch.bool)
 
 
-def scan(kind: str, tensor: Tensor, dim: int) -> Tensor:
+def scan(kind: str, tensor: Tensor, dim: int, level: int = 0) -> Tensor:
     """Running totals of a wide tensor: within short blocks, and then across the blocks' totals."""
     size = tensor.shape[dim]
     identity = combiner(kind, tensor.dtype)[1]
-    if size <= _SCAN_BLOCK:
+    if surely(size <= _SCAN_BLOCK) or (level >= _SCAN_LEVELS and not isinstance(size, int)):
         rank = tensor.dim() + 1
         earlier = p.positions(size, dim + 1, rank) <= p.positions(size, dim, rank)
         terms = torch.where(earlier, tensor.unsqueeze(dim), identity)
         return reduce(kind, terms, [dim + 1]).squeeze(dim + 1)
-    padded = pad_dimension(tensor, dim, 0, -size % _SCAN_BLOCK, identity)
-    within = scan(kind, padded.unflatten(dim, (-1, _SCAN_BLOCK)), dim + 1)
+    within = scan(kind, _in_blocks(tensor, dim, _SCAN_BLOCK, identity), dim + 1)
     if kind == "sum" and tensor.is_floating_point():
         within = p.cast(within, torch.float64)  # As eager's running total is.
-    across = scan(kind, within.narrow(dim + 1, _SCAN_BLOCK - 1, 1), dim)
+    across = scan(kind, within.narrow(dim + 1, _SCAN_BLOCK - 1, 1), dim, level + 1)
     totals = PAIRWISE[kind](pad_dimension(across, dim, 1, -1, identity), within)
-    return p.reshape(p.cast(totals, tensor.dtype), padded.shape).narrow(dim, 0, size)
+    return narrow(p.cast(totals, tensor.dtype).flatten(dim, dim + 1), dim, 0, size)
 
 
 def _cumulative(kind: str, tensor: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
     dtype = _total_dtype(tensor, dtype)
     tensor = p.cast(tensor, dtype)
-    if tensor.numel() <= 1:
+    if p.is_empty(tensor) or surely(tensor.numel() == 1):
         return tensor
     return p.cast(scan(kind, widen(tensor), axis(dim, tensor)), dtype)
 
 
 def _running_extreme(kind: str, tensor: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     """`cummax` and `cummin`. Here the last of equal elements wins."""
-    if tensor.numel() <= 1:
+    if p.is_empty(tensor) or surely(tensor.numel() == 1):
         return p.same(tensor), p.full(tensor.shape, 0, torch.int64)
     dim, wide = axis(dim, tensor), widen(tensor)
     best = scan(kind, wide, dim)

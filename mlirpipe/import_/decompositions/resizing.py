@@ -16,13 +16,16 @@ from torch._ops import OpOverload
 from mlirpipe.import_ import primitives as p
 from mlirpipe.import_.decompositions.indexing import select
 from mlirpipe.import_.decompositions.table import decomposes, with_size
-from mlirpipe.import_.primitives import Unsupported, aten
+from mlirpipe.import_.primitives import aten
+from mlirpipe.import_.sym_numbers import surely
+from mlirpipe.import_.symbols import Unsupported
 
 _NEAREST = [
     getattr(aten, name.format(rank))
     for name in ("upsample_nearest{}d", "_upsample_nearest_exact{}d")
     for rank in (1, 2, 3)
 ]
+_EXACT_FACTORS = (1, 2, 4, 8, 16, 32)
 _VECTOR_CHANNELS = 4
 """From this many channels on, eager has a separate kernel for channels-last tensors."""
 
@@ -33,11 +36,14 @@ def _nearest(op: OpOverload, tensor: Tensor, sizes: Sequence[int], *scales: floa
     scales += (None,) * (len(sizes) - len(scales))
     result = tensor
     for dim, size in enumerate(tensor.shape[2:], 2):
-        with torch._C._DisableTorchDispatch(), torch._C._DisablePythonDispatcher():
-            picks = _picks(op, p.value_of(tensor), dim, sizes, scales)
-            repeats = len(picks) // size
-            only_repeats = picks.equal(torch.arange(size, device="cpu").repeat_interleave(repeats))
-        if only_repeats:  # A view, which needs no table.
+        repeats = _exact_repeats(size, sizes[dim - 2], scales[dim - 2])
+        if not repeats:
+            with torch._C._DisableTorchDispatch(), torch._C._DisablePythonDispatcher():
+                picks = _picks(op, tensor, dim, [int(each) for each in sizes], scales)
+                line = torch.arange(int(size), device="cpu")
+                repeats = len(picks) // len(line)
+                repeats *= picks.equal(line.repeat_interleave(repeats))
+        if repeats:  # A view, which needs no table.
             repeated = p.expand(
                 result.unsqueeze(dim + 1), with_size(result.shape, dim, size, repeats)
             )
@@ -47,11 +53,18 @@ def _nearest(op: OpOverload, tensor: Tensor, sizes: Sequence[int], *scales: floa
     return result
 
 
+def _exact_repeats(size: int, result: int, scale: float | None) -> int:
+    """The factor, if it is a power of two: eager's float32 arithmetic is then exact. Or else 0."""
+    found = (n for n in _EXACT_FACTORS if scale in (None, n) and surely(result == n * size))
+    return 0 if isinstance(size, int) else next(found, 0)
+
+
 def _picks(
-    op: OpOverload, source: p.Value, dim: int, sizes: Sequence[int], scales: Scales
+    op: OpOverload, source: Tensor, dim: int, sizes: Sequence[int], scales: Scales
 ) -> Tensor:
     """For each position of the result along `dim`, the position that eager reads."""
-    rank, size = len(sizes), source.shape[dim]
+    shape = source.shape
+    rank, size = len(sizes), int(shape[dim])
     # Eager picks a 2-d kernel by the result's height and width. Elsewhere one line is enough.
     sizes = sizes if rank == 2 else with_size([1] * rank, dim - 2, sizes[dim - 2])
     scales = with_size([None] * rank, dim - 2, scales[dim - 2])  # type: ignore[arg-type, list-item]
@@ -60,7 +73,7 @@ def _picks(
         with_size([1] * (rank + 2), dim, size)
     )
     probes = [line]
-    if rank > 1 and source.shape[1] >= _VECTOR_CHANNELS:
+    if rank > 1 and shape[1] >= _VECTOR_CHANNELS:
         probes.append(torch.stack([line[:, 0]] * _VECTOR_CHANNELS, -1).movedim(-1, 1))
     place = tuple(slice(None) if each == dim else 0 for each in range(rank + 2))
     first, *others = (op(probe, sizes, *scales)[place].long() for probe in probes)
@@ -73,7 +86,7 @@ def _by_size_or_factors(
     op: OpOverload, tensor: Tensor, sizes: Sequence[int] | None, factors: Sequence[float] | None
 ) -> Tensor:
     pairs = zip(tensor.shape[2:], factors or (), strict=False)
-    sizes = sizes or [int(size * factor) for size, factor in pairs]
+    sizes = sizes or [torch.sym_int(size * factor) for size, factor in pairs]
     return _nearest(op, tensor, sizes, *(factors or ()))
 
 

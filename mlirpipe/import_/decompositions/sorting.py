@@ -6,18 +6,20 @@ from torch import Tensor
 from mlirpipe.import_ import primitives as p
 from mlirpipe.import_.decompositions.reductions import first_true
 from mlirpipe.import_.decompositions.table import axis, decomposes, with_size
-from mlirpipe.import_.primitives import Unsupported, aten
+from mlirpipe.import_.primitives import aten
+from mlirpipe.import_.sym_numbers import affordable, surely
+from mlirpipe.import_.symbols import Unsupported
 
 _LONGEST_ROW = 128
 
 
 def _stable_sort(tensor: Tensor, dim: int, descending: bool) -> tuple[Tensor, Tensor]:
     """Finds each element's rank by comparing it with all the others. NaN is the greatest."""
-    if tensor.numel() <= 1:
+    if surely(tensor.numel() <= 1):
         return p.same(tensor), p.full(tensor.shape, 0, torch.int64)
     dim, rank = axis(dim, tensor), tensor.dim() + 1
     size = tensor.shape[dim]
-    if size > _LONGEST_ROW:
+    if not affordable(size <= _LONGEST_ROW):
         raise Unsupported(f"PyTorch is faster at sorting more than {_LONGEST_ROW} elements")
 
     def precedes(left: Tensor, right: Tensor) -> Tensor:
@@ -63,7 +65,7 @@ def topk(
 @decomposes(aten.median.default)
 def median(tensor: Tensor) -> Tensor:
     """The lower of the two middle elements, or NaN if there is one."""
-    if tensor.numel() == 0:
+    if p.is_empty(tensor):
         raise Unsupported("it reads a tensor with no elements")
     values = _stable_sort(tensor.flatten(), 0, False)[0]
-    return torch.where(values[-1].isnan(), values[-1], values[(len(values) - 1) // 2])
+    return torch.where(values[-1].isnan(), values[-1], values[(tensor.numel() - 1) // 2])

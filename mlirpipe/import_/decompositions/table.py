@@ -68,5 +68,5 @@ def with_size(shape: Sequence[int], dim: int, *sizes: int) -> list[int]:
 
 def per_dimension(values: int | Sequence[int], rank: int) -> list[int]:
     """ATen lets one stride, padding or dilation stand for every dimension."""
-    values = [values] if isinstance(values, int) else list(values)
+    values = [values] if isinstance(values, int | torch.SymInt) else list(values)
     return values * rank if len(values) == 1 else values

@@ -12,9 +12,13 @@ from mlirpipe.import_ import linalg_ops
 from mlirpipe.import_ import primitives as p
 from mlirpipe.import_.decompositions.pointwise import as_tensor, common_dtype
 from mlirpipe.import_.decompositions.table import axis, decomposes, with_size
-from mlirpipe.import_.primitives import Number, Unsupported, aten
+from mlirpipe.import_.primitives import Number, aten
+from mlirpipe.import_.sym_numbers import surely
+from mlirpipe.import_.symbols import Unsupported
 
 prims = torch.ops.prims
+_BEYOND_ANY_SIZE = 1 << 62
+"""As the end of `x[1:]` is in a trace."""
 
 
 @decomposes(aten.alias, aten.detach, aten.clone, aten.lift_fresh, aten.lift_fresh_copy)
@@ -58,14 +62,14 @@ def squeeze(tensor: Tensor, dims: int | Sequence[int] | None = None) -> Tensor:
     listed = range(tensor.dim()) if dims is None else [dims] if isinstance(dims, int) else dims
     dropped = {axis(dim, tensor) for dim in listed}
     sizes = enumerate(tensor.shape)
-    return p.reshape(tensor, [size for dim, size in sizes if size != 1 or dim not in dropped])
+    return p.reshape(tensor, [size for dim, size in sizes if dim not in dropped or size != 1])
 
 
 @decomposes(aten.permute)
 def permute(tensor: Tensor, dims: Sequence[int]) -> Tensor:
     order = [axis(dim, tensor) for dim in dims]
     shape = [tensor.shape[dim] for dim in order]
-    moved = [dim for dim in order if tensor.shape[dim] != 1]
+    moved = [dim for dim in order if not surely(tensor.shape[dim] == 1)]
     if moved == sorted(moved):
         return p.reshape(tensor, shape)
     return p.emit(aten.permute.default, tensor, order, shape=shape, dtype=tensor.dtype)
@@ -108,30 +112,53 @@ def repeat_interleave(tensor: Tensor, count: int, dim: int | None = None, **_siz
     return p.reshape(copies, with_size(tensor.shape, dim, size * count))
 
 
+def slice_bounds(size: int, start: int | None, end: int | None, step: int) -> tuple[int, int]:
+    """The first position that a slice takes, and how many it takes."""
+
+    def clamped(place: int) -> int:
+        if isinstance(place, int) and abs(place) >= _BEYOND_ANY_SIZE:
+            return size if place > 0 else 0
+        return torch.sym_min(place, size) if place >= 0 else torch.sym_max(place + size, 0)
+
+    first, last = clamped(0 if start is None else start), size if end is None else clamped(end)
+    return first, (torch.sym_max(last - first, 0) + step - 1) // step
+
+
+def _position(index: int, size: int) -> int:
+    index = index if index >= 0 else index + size
+    p.require(index >= 0 and index < size, "its index is out of range")
+    return index
+
+
+def narrow(tensor: Tensor, dim: int, first: int, count: int, step: int = 1) -> Tensor:
+    if surely(count == tensor.shape[dim]):
+        return p.same(tensor)
+    starts = with_size([0] * tensor.dim(), dim, first)
+    steps = with_size([1] * tensor.dim(), dim, 1 if surely(count == 1) else int(step))
+    shape = with_size(tensor.shape, dim, count)
+    return p.emit(linalg_ops.extract_slice, tensor, starts, steps, shape=shape, dtype=tensor.dtype)
+
+
 @decomposes(aten.slice.Tensor)
 def take_slice(
     tensor: Tensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
 ) -> Tensor:
     dim = axis(dim, tensor)
-    taken = range(tensor.shape[dim])[start:end:step]
-    if len(taken) == tensor.shape[dim]:
-        return p.same(tensor)
-    shape = with_size(tensor.shape, dim, len(taken))
-    bounds = (taken.start, taken.stop, step if len(taken) > 1 else 1)
-    bounds = bounds if len(taken) > 1 else (taken.start, taken.start + 1, 1)
-    return p.emit(aten.slice.Tensor, tensor, dim, *bounds, shape=shape, dtype=tensor.dtype)
+    return narrow(tensor, dim, *slice_bounds(tensor.shape[dim], start, end, step), step)
 
 
 @decomposes(aten.select.int)
 def select(tensor: Tensor, dim: int, index: int) -> Tensor:
-    index %= tensor.shape[dim]
-    return squeeze(take_slice(tensor, dim, index, index + 1), dim)
+    dim = axis(dim, tensor)
+    taken = narrow(tensor, dim, _position(index, tensor.shape[dim]), 1)
+    return p.reshape(taken, with_size(tensor.shape, dim))
 
 
 @decomposes(aten.split_with_sizes, aten.unsafe_split_with_sizes)
 def split_with_sizes(tensor: Tensor, sizes: Sequence[int], dim: int = 0) -> list[Tensor]:
     starts = [sum(sizes[:index]) for index in range(len(sizes) + 1)]
-    return [take_slice(tensor, dim, *starts[index : index + 2]) for index in range(len(sizes))]
+    p.require(starts[-1] == tensor.shape[dim] and all(size >= 0 for size in sizes))
+    return [narrow(tensor, axis(dim, tensor), *part) for part in zip(starts, sizes, strict=False)]
 
 
 @decomposes(aten.unsafe_split.Tensor)
@@ -146,10 +173,11 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     for tensor in tensors:
         dtype = torch.promote_types(dtype, tensor.dtype)
     # A 1-D empty tensor may be joined to one of any shape.
-    shaped = [tensor for tensor in tensors if tensor.shape != (0,)] or tensors
+    shaped = [tensor for tensor in tensors if not p.same_shape(tensor.shape, [0])] or tensors
     dim = axis(dim, shaped[0])
     shape = with_size(shaped[0].shape, dim, sum(tensor.shape[dim] for tensor in shaped))
-    parts = [p.cast(tensor, dtype) for tensor in shaped if tensor.numel()]
+    parts = [p.cast(tensor, dtype) for tensor in shaped if not p.is_empty(tensor)]
+    p.require(all(with_size(x.shape, dim) == with_size(shape, dim) for x in parts))
     if len(parts) == 1:
         return parts[0]
     return p.emit(aten.cat.default, parts, dim, shape=shape, dtype=dtype)
@@ -162,23 +190,20 @@ def pad(tensor: Tensor, amounts: Sequence[int], value: Number = 0) -> Tensor:
     pairs = [(0, 0)] * (tensor.dim() - len(pairs)) + pairs[::-1]
     shape = [size + low + high for size, (low, high) in zip(tensor.shape, pairs, strict=True)]
     for dim, (low, high) in enumerate(pairs):
-        tensor = take_slice(tensor, dim, max(-low, 0), max(tensor.shape[dim] + min(high, 0), 0))
-    if tensor.numel() == 0:
+        end = torch.sym_max(tensor.shape[dim] + torch.sym_min(high, 0), 0)
+        tensor = take_slice(tensor, dim, torch.sym_max(-low, 0), end)
+    if p.is_empty(tensor):
         return p.full(shape, value, tensor.dtype)
-    if list(tensor.shape) == shape:
+    if p.same_shape(tensor.shape, shape):
         return p.same(tensor)
-    arguments = (tensor, [max(low, 0) for low, _ in pairs], p.as_element(value, tensor.dtype))
+    lows = [torch.sym_max(low, 0) for low, _ in pairs]
+    highs = [total - size - low for total, size, low in zip(shape, tensor.shape, lows, strict=True)]
+    arguments = (tensor, lows, highs, p.as_element(value, tensor.dtype))
     return p.emit(linalg_ops.pad, *arguments, shape=shape, dtype=tensor.dtype)
 
 
 def pad_dimension(tensor: Tensor, dim: int, low: int, high: int, value: Number = 0) -> Tensor:
     return pad(tensor, [0, 0] * (tensor.dim() - 1 - axis(dim, tensor)) + [low, high], value)
-
-
-def spread(tensor: Tensor, dim: int, step: int) -> Tensor:
-    """`tensor` with `step` - 1 zeros after each element along `dim`."""
-    spaced = pad_dimension(unsqueeze(tensor, dim + 1), dim + 1, 0, step - 1)
-    return p.reshape(spaced, with_size(tensor.shape, dim, tensor.shape[dim] * step))
 
 
 @decomposes(aten.slice_scatter)
@@ -191,26 +216,25 @@ def slice_scatter(
     step: int = 1,
 ) -> Tensor:
     dim = axis(dim, tensor)
-    size = tensor.shape[dim]
-    taken = range(size)[start:end:step]
-    if not taken:
+    first, count = slice_bounds(tensor.shape[dim], start, end, step)
+    if surely(count == 0):
         return p.same(tensor)
-    source = p.expand(p.cast(source, tensor.dtype), with_size(tensor.shape, dim, len(taken)))
-    if step == 1 or len(taken) == 1:
-        before, after = take_slice(tensor, dim, 0, taken[0]), take_slice(tensor, dim, taken[-1] + 1)
-        return cat([before, source, after], dim)
+    source = p.expand(p.cast(source, tensor.dtype), with_size(tensor.shape, dim, count))
+    if surely(count == tensor.shape[dim]):
+        return source
+    starts = with_size([0] * tensor.dim(), dim, first)
+    return inserted(tensor, source, starts, with_size([1] * tensor.dim(), dim, int(step)))
 
-    def placed(items: Tensor, dim: int) -> Tensor:
-        return pad_dimension(spread(items, dim, step), dim, taken[0], size - taken[-1] - step)
 
-    written = placed(p.full([len(taken)], True, torch.bool), 0)
-    written = p.reshape(written, with_size([1] * tensor.dim(), dim, size))
-    return torch.where(written, placed(source, dim), tensor)
+def inserted(tensor: Tensor, source: Tensor, starts: list[int], steps: list[int]) -> Tensor:
+    """`tensor` with `source`, which has the same rank, written from `starts` on."""
+    arguments = (tensor, source, starts, list(source.shape), steps)
+    return p.emit(linalg_ops.insert_slice, *arguments, shape=tensor.shape, dtype=tensor.dtype)
 
 
 @decomposes(aten.select_scatter)
 def select_scatter(tensor: Tensor, source: Tensor, dim: int, index: int) -> Tensor:
-    dim, index = axis(dim, tensor), index % tensor.shape[dim]
+    dim, index = axis(dim, tensor), _position(index, tensor.shape[dim])
     source = p.expand(source, with_size(tensor.shape, dim))
     return slice_scatter(tensor, unsqueeze(source, dim), dim, index, index + 1)
 
@@ -219,7 +243,7 @@ def select_scatter(tensor: Tensor, source: Tensor, dim: int, index: int) -> Tens
 def diagonal_scatter(
     tensor: Tensor, source: Tensor, offset: int = 0, first: int = 0, second: int = 1
 ) -> Tensor:
-    if source.numel() == 0:
+    if p.is_empty(source):
         return p.same(tensor)
     moved = tensor.movedim((first, second), (-2, -1))
     rows, columns = moved.shape[-2:]
@@ -247,7 +271,8 @@ def pad_in_mode(
 
 @decomposes(aten.flip)
 def flip(tensor: Tensor, dims: Sequence[int]) -> Tensor:
-    flipped = sorted(axis(dim, tensor) for dim in dims if tensor.dim() and tensor.shape[dim] > 1)
+    flipped = [axis(dim, tensor) for dim in dims if tensor.dim()]
+    flipped = sorted(dim for dim in flipped if not surely(tensor.shape[dim] <= 1))
     if not flipped:
         return p.same(tensor)
     return p.emit(aten.flip.default, tensor, flipped, shape=tensor.shape, dtype=tensor.dtype)
@@ -299,11 +324,11 @@ def ones_like(tensor: Tensor, **options: Any) -> Tensor:
 @decomposes(aten.arange)
 def arange(*bounds: Number, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
     start, end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
-    steps: Tensor = p.iota(max(math.ceil((end - start) / step), 0))
-    if any(isinstance(bound, float) for bound in bounds):
+    steps: Tensor = p.iota(torch.sym_max(math.ceil((end - start) / step), 0))
+    if any(isinstance(bound, float | torch.SymFloat) for bound in bounds):
         steps = p.cast(steps, torch.float64)
-    steps = steps if step == 1 else steps * step
-    return p.cast(steps + start if start else steps, dtype or common_dtype(*bounds))
+    steps = steps if surely(step == 1) else steps * step
+    return p.cast(steps if surely(start == 0) else steps + start, dtype or common_dtype(*bounds))
 
 
 @decomposes(prims.iota)

@@ -1,0 +1,33 @@
+"""The order in which a dense tensor's dimensions lie in memory."""
+
+from typing import TypeAlias
+
+from torch._prims_common import is_non_overlapping_and_dense_or_false
+
+from mlirpipe.runtime.program import TensorSpec
+from mlirpipe.runtime.sizes import Size, is_static, largest, typical
+
+Order: TypeAlias = tuple[int, ...] | None
+
+
+def memory_order(tensor: TensorSpec) -> Order:
+    """The dimensions from outermost to innermost in memory, if that is not their own order."""
+    shape, strides = (tuple(max(typical(n), 0) for n in s) for s in (tensor.shape, tensor.strides))
+    meta = tensor._replace(shape=shape, strides=strides).empty("meta")
+    if meta.is_contiguous() or not is_non_overlapping_and_dense_or_false(meta):
+        return None
+    return tuple(sorted(range(meta.dim()), key=lambda dim: -strides[dim]))
+
+
+def dense_in(tensor: TensorSpec, order: Order) -> TensorSpec:
+    """`tensor` with no gaps, and its dimensions in that order."""
+    strides: list[Size] = [1] * len(tensor.shape)
+    step: Size = 1
+    for dim in reversed(order or range(len(strides))):
+        strides[dim], step = step, step * largest(tensor.shape[dim], 1)
+    return tensor._replace(strides=tuple(strides))
+
+
+def laid_out_like(tensor: TensorSpec, example: TensorSpec) -> TensorSpec:
+    """`example` is the tensor in one call."""
+    return example if is_static(*tensor.shape) else dense_in(tensor, memory_order(example))
