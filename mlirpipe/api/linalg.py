@@ -1,5 +1,6 @@
 """What `mlirpipe.compile` returns for a module of linalg."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from os import PathLike
 from typing import Any
@@ -17,8 +18,12 @@ from mlirpipe.report.profile import Profile, profile_program
 from mlirpipe.runtime.program import TensorSpec
 from mlirpipe.runtime.runner import Arguments
 from mlirpipe.runtime.saved import Saved, write_saved
+from mlirpipe.runtime.sizes import is_static
 from mlirpipe.runtime.summary import Summary
 from mlirpipe.tuning.measuring.values import random_operands
+
+_EXAMPLE_SIZE = 37
+"""For run-time sizes, when there are no `args`. It leaves a ragged edge to any tile."""
 
 
 class CompiledLinalg:
@@ -34,8 +39,11 @@ class CompiledLinalg:
         with module.context, ir.Location.unknown():
             self._arguments, _ = functions.signature(main_function(module))
         if args is None:
+            examples = [
+                tensor.at_sizes(defaultdict(lambda: _EXAMPLE_SIZE)) for tensor in self._arguments
+            ]
             self._compiler.device = torch.device(self._compiler.target.device)
-            args = [x.to(self._compiler.device) for x in next(random_operands(self._arguments))]
+            args = [x.to(self._compiler.device) for x in next(random_operands(examples))]
         self._specs = [spec_of(tensor, self._compiler.device) for tensor in self._arguments]
         self._examples = tuple(args)
         self._packed: tuple[Any, list[torch.Tensor], Variant] | None = None
@@ -75,10 +83,18 @@ class CompiledLinalg:
 
     def _variant(self, arguments: Arguments) -> Variant:
         tensors = arguments.tensors
-        given, expected = (
-            ", ".join(map(str, s)) for s in (map(TensorSpec.of, tensors), self._specs)
+        kinds = [(t.dtype, t.device, t.dim()) for t in tensors]
+        fits = kinds == [
+            (spec.dtype, spec.device, len(spec.shape)) for spec in self._specs
+        ] and all(
+            size == given or not is_static(size)
+            for spec, tensor in zip(self._specs, tensors, strict=True)
+            for size, given in zip(spec.shape, tensor.shape, strict=True)
         )
-        if given != expected or arguments.structure != Arguments.of(tuple(tensors), {}).structure:
+        if not fits or arguments.structure != Arguments.of(tuple(tensors), {}).structure:
+            given, expected = (
+                ", ".join(map(str, specs)) for specs in (map(TensorSpec.of, tensors), self._specs)
+            )
             raise InputError(f"{self._source.name} takes the tensors ({expected}), not ({given})")
         weights = [x for x, kind in zip(tensors, self._arguments, strict=True) if kind.is_constant]
         # Holding the weights keeps their ids from reuse. An inference tensor has no version.

@@ -5,18 +5,20 @@ import dataclasses
 import hashlib
 import json
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 from torch_mlir import ir
 
 from mlirpipe.compiler import cache
 from mlirpipe.index_ir import attributes as attrs
 from mlirpipe.index_ir import functions
+from mlirpipe.index_ir.symbols import data_arguments
 from mlirpipe.index_ir.tensor import Graph
 from mlirpipe.mlir import builder
-from mlirpipe.mlir.context import body, new_context, walk
+from mlirpipe.mlir.context import new_context, walk
 from mlirpipe.mlir.diagnostics import PassError
 from mlirpipe.mlir.isolation import in_child
 from mlirpipe.passes.merge_kernels import structure_text
@@ -26,6 +28,7 @@ from mlirpipe.pipeline.stages import Nested, Stage, name_of
 from mlirpipe.pipeline.upstream import Upstream
 from mlirpipe.records.decisions import Choices, Decision
 from mlirpipe.runtime.plan import KernelCode, Launch, LibraryCall
+from mlirpipe.runtime.sizes import Size, Symbolic, parse
 from mlirpipe.schedule.apply_schedule import ApplySchedule
 from mlirpipe.schedule.choices import Chooser, InfeasibleError, Record, recording
 from mlirpipe.schedule.target import Target
@@ -61,9 +64,10 @@ class KernelSource:
         text = function.get_asm(enable_debug_info=True, use_local_scope=True, assume_verified=True)
         return cls(builder.name_of(function), key, text)
 
-    def graph(self) -> Graph:
+    def graph(self, sizes: Sequence[Size] | None = None) -> Graph:
+        """With `sizes`, its symbols have those values."""
         with parsed(self.text) as module:
-            return functions.read_function(functions.kernels(module)[0])
+            return functions.read_function(functions.kernels(module)[0], sizes=sizes)
 
 
 @dataclass(frozen=True)
@@ -87,13 +91,11 @@ class BuiltKernel:
     """The user's schedules that did something to it."""
 
     def to_json(self) -> bytes:
-        return json.dumps(
-            dataclasses.asdict(self), default=lambda b: base64.b64encode(b).decode()
-        ).encode()
+        return json.dumps(dataclasses.asdict(self), default=_as_json).encode()
 
     @classmethod
     def from_json(cls, text: bytes) -> "BuiltKernel":
-        fields = json.loads(text, object_hook=lambda d: {k: _frozen(v) for k, v in d.items()})
+        fields = json.loads(text, object_hook=_from_json)
         code = fields["code"]
         code["code"] = base64.b64decode(code["code"])
         code["launches"] = tuple(Launch(**launch) for launch in code["launches"])
@@ -110,6 +112,16 @@ class BuiltKernel:
 
 Pending = Callable[[], BuiltKernel]
 """What is left of a build after MLIR's part. Any thread may do it."""
+
+
+def _as_json(value: bytes | Symbolic) -> object:
+    return base64.b64encode(value).decode() if isinstance(value, bytes) else {"size": str(value)}
+
+
+def _from_json(fields: dict[str, Any]) -> Any:
+    if fields.keys() == {"size"}:
+        return parse(fields["size"])
+    return {name: _frozen(value) for name, value in fields.items()}
 
 
 def _frozen(value: object) -> object:
@@ -247,5 +259,5 @@ def _take_out_preparers(module: ir.Module) -> tuple[tuple[Prepared, ...], tuple[
             preparer = preparers[marks[attrs.PREPARED_BY].value]
             prepared.append(Prepared(KernelSource.of(preparer), tuple(marks[attrs.PREPARED_FROM])))
             preparer.erase()
-    unread = [a.arg_number for a in body(kernel).arguments if next(iter(a.uses), None) is None]
+    unread = [a.arg_number for a, _ in data_arguments(kernel) if next(iter(a.uses), None) is None]
     return tuple(prepared), tuple(unread)

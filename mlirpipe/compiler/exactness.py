@@ -29,7 +29,7 @@ class MarkExactWeights(GraphPass):
     """By `mlirpipe.name`."""
 
     def change(self, graph: Graph, function: ir.Operation) -> None:
-        described = zip(graph.arguments, functions.argument_attributes(function), strict=True)
+        described = zip(graph.arguments, functions.argument_attributes(function), strict=False)
         names = {
             tensor: marks[attrs.NAME].value for tensor, marks in described if attrs.NAME in marks
         }

@@ -9,6 +9,7 @@ from mlirpipe.compiler.building import BuiltKernel, KernelBuilder, KernelSource,
 from mlirpipe.errors import InputError
 from mlirpipe.mlir.context import body, walk
 from mlirpipe.mlir.locations import Origin
+from mlirpipe.runtime.sizes import Size
 
 _STAGES = ("linalg", "scheduled", "llvm", "asm")
 _GPU_STAGES = ("gpu", "ptx")
@@ -21,10 +22,12 @@ class KernelUse:
 
     source: KernelSource
     calls: int
-    flops: int | None
-    """Of one call, as is `bytes`."""
-    bytes: int
+    flops: Size | None
+    """Of one call, as is `bytes`, in the kernel's own symbols."""
+    bytes: Size
     origins: tuple[Origin, ...]
+    sizes: tuple[Size, ...] = ()
+    """The values of those symbols in its first call, in the module's."""
 
     @property
     def scopes(self) -> tuple[str, ...]:
@@ -38,8 +41,8 @@ class Kernel:
     name: str
     scopes: tuple[str, ...]
     calls: int
-    flops: int | None
-    bytes: int
+    flops: Size | None
+    bytes: Size
     _use: KernelUse = field(repr=False)
     _built: BuiltKernel = field(repr=False)
     _builder: KernelBuilder = field(repr=False)

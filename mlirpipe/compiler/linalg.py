@@ -1,7 +1,7 @@
 """Compiles a module of linalg that a user wrote, as a model is compiled."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
 from typing import TypeAlias
@@ -14,12 +14,28 @@ from mlirpipe.compiler.variants import ModelCompiler, Variant
 from mlirpipe.errors import InputError
 from mlirpipe.index_ir import attributes as attrs
 from mlirpipe.index_ir import functions
+from mlirpipe.index_ir.index import row_major_strides
+from mlirpipe.index_ir.symbols import size_arguments
 from mlirpipe.index_ir.tensor import Tensor
 from mlirpipe.index_ir.torch_ops import DTYPES
+from mlirpipe.index_ir.updates import updated_arguments
 from mlirpipe.mlir.context import new_context
 from mlirpipe.mlir.parsing import parse_module
 from mlirpipe.passes.flops import flops_by_origin
-from mlirpipe.runtime.program import Buffer, Program, Register, RunPlan, Signature, TensorSpec
+from mlirpipe.passes.fuse import Fuse
+from mlirpipe.passes.name_sizes import unnamed_arguments
+from mlirpipe.runtime.binding import symbol_from
+from mlirpipe.runtime.program import (
+    Buffer,
+    Guard,
+    Program,
+    Register,
+    RunPlan,
+    Signature,
+    Source,
+    TensorSpec,
+)
+from mlirpipe.runtime.sizes import TYPICAL, divided, is_static, parse, symbol
 from mlirpipe.runtime.structure import flatten
 from mlirpipe.runtime.summary import OpRecord, Summary
 
@@ -51,9 +67,11 @@ class LinalgSource:
             raise InputError(f"cannot read '{source}': {cause}") from None
 
     def parse(self) -> ir.Module:
-        """Its constant arguments are named by their positions."""
+        """Its constant arguments are named by their positions, and its `?` dims by symbols."""
         module = parse_module(self.content, self.name, new_context())
-        with module.context:
+        with module.context, ir.Location.unknown():
+            if any(map(unnamed_arguments, functions.entry_points(module))):
+                Fuse().prepare(module.operation.opview)
             for function in functions.entry_points(module):
                 for position, marks in enumerate(functions.argument_attributes(function)):
                     if attrs.CONSTANT in marks:
@@ -69,8 +87,11 @@ def compile_linalg(
     module = compiler.marked(source.parse())
     main = main_function(module)
     with module.context, ir.Location.unknown():
-        if args is None and "arg_attrs" in main.attributes:
-            del main.attributes["arg_attrs"]
+        if args is None:
+            functions.unmark_arguments(main, attrs.CONSTANT, attrs.NAME, attrs.EXACT)
+        updated, count = updated_arguments(main), len(size_arguments(main))
+        required = main.attributes.get(attrs.REQUIRES)
+        margins = [] if required is None else parse(required.value)
         arguments, results = functions.signature(main)
         records = [
             OpRecord(
@@ -91,14 +112,24 @@ def compile_linalg(
     buffers = [Buffer(i, spec_of(t, compiler.device)) for i, t in enumerate(arguments + results)]
     inputs, outputs = buffers[: len(arguments)], tuple(buffers[len(arguments) :])
     live = tuple(buffer for buffer in inputs if str(buffer.register) not in weights)
+    outputs = tuple(
+        replace(buffer, updates=live.index(inputs[updated[n]])) if n in updated else buffer
+        for n, buffer in enumerate(outputs)
+    )
+    sources = tuple(_source(number, arguments) for number in range(count))
+    examples = tuple(symbol_from(s, args[s.register]) if args else TYPICAL for s in sources)
     markers = [torch.empty(0) for _ in buffers]
     given, returned = tuple(markers[: len(arguments)]), tuple(markers[len(arguments) :])
     program = Program(
         inputs=tuple(buffer.spec for buffer in inputs),
         constants={},
-        instructions=(RunPlan(compiled.plan, live, outputs),),
+        instructions=(RunPlan(compiled.plan, live, outputs, tuple(map(symbol, range(count)))),),
         outputs=tuple(Register(buffer.register) for buffer in outputs),
-        summary=Summary(1, tuple(records)),
+        summary=Summary(1, tuple(records), example_sizes=examples),
+        written_inputs=tuple(updated.values()),
+        sources=sources,
+        guards=tuple(Guard(margin, f"{margin} >= 0") for margin in margins),
+        example_sizes=examples,
         signature=Signature(
             flatten(given, [], []),
             (),
@@ -108,6 +139,15 @@ def compile_linalg(
     return Variant(program, [compiled], target)
 
 
+def _source(number: int, arguments: Sequence[Tensor]) -> Source:
+    for register, argument in enumerate(arguments):
+        for dim, size in enumerate(argument.shape):
+            scale, offset = divided(size, symbol(number))
+            if scale != 0 and is_static(scale, offset):
+                return Source(number, register, dim, scale, offset)
+    raise InputError(f"no argument has a dim from which s{number} can be read")
+
+
 def spec_of(tensor: Tensor, device: torch.device) -> TensorSpec:
-    empty = torch.empty(tensor.shape, dtype=DTYPES[tensor.dtype], device="meta")
-    return TensorSpec.of(empty)._replace(device=device)
+    strides = tuple(row_major_strides(tensor.shape))
+    return TensorSpec(tensor.shape, DTYPES[tensor.dtype], strides, device)

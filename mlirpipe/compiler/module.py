@@ -24,6 +24,7 @@ from mlirpipe.index_ir.tensor import Call, CallResult, Computed, in_order
 from mlirpipe.mlir import builder
 from mlirpipe.mlir.diagnostics import PassError
 from mlirpipe.passes.flops import FLOPS, CountFlops, count_bytes, flops_of
+from mlirpipe.passes.memory import order_updates
 from mlirpipe.pipeline.pipeline import Pipeline
 from mlirpipe.pipeline.reproducer import leave_reproducer
 from mlirpipe.pipeline.stages import name_of
@@ -68,7 +69,8 @@ class OutlinedModule:
     def _read(self, module: ir.Module) -> None:
         main = main_function(module)
         self._graph = functions.read_function(main)
-        marks = zip(self._graph.arguments, functions.argument_attributes(main), strict=True)
+        order_updates(self._graph)
+        marks = zip(self._graph.arguments, functions.argument_attributes(main), strict=False)
         self._weight_names = {a: m[attrs.NAME].value for a, m in marks if attrs.CONSTANT in m}
         tensors = in_order(self._graph.results)
         if any(isinstance(tensor, Computed) and not tensor.reshaped_from for tensor in tensors):
@@ -108,7 +110,7 @@ class OutlinedModule:
             code,
             tuple(steps),
             tuple(planner.weights),
-            planner.arena.nbytes,
+            planner.arena_bytes,
         )
         kernels = (Kernel.of(use, built[use.source.name], self.builder) for use in self.kernels)
         return CompiledModule(plan, tuple(kernels), planner.unread)
@@ -197,5 +199,5 @@ def _use(kernel: ir.Operation, calls: list[Call]) -> KernelUse:
     origins = tuple(dict.fromkeys(origin for call in calls for origin in call.origins))
     if FLOPS not in kernel.attributes:  # The user's pipeline may leave the pass out.
         CountFlops().run(kernel.opview)
-    known = flops_of(kernel)
-    return KernelUse(KernelSource.of(kernel), len(calls), known, int(count_bytes(kernel)), origins)
+    source, sizes = KernelSource.of(kernel), tuple(calls[0].sizes)
+    return KernelUse(source, len(calls), flops_of(kernel), count_bytes(kernel), origins, sizes)

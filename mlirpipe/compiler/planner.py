@@ -1,39 +1,21 @@
 """Lays out a sequence of kernel calls: which weights they read, and where their results live."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 import torch
 
+from mlirpipe.compiler.arena import Arena, Place
 from mlirpipe.compiler.building import BuiltKernel, KernelSource
 from mlirpipe.compiler.weights import ConstantKernel, Derived, Recipe, WeightStore
+from mlirpipe.index_ir.dtypes import BYTES
 from mlirpipe.index_ir.evaluate import literal_value
 from mlirpipe.index_ir.tensor import Call, CallResult, Graph, Literal, Tensor, storage_of
-from mlirpipe.runtime.plan import ALIGNMENT, Slot, Step
-from mlirpipe.runtime.rounding import ceil_div
+from mlirpipe.passes.memory import first_value
+from mlirpipe.runtime.plan import Slot, Step
+from mlirpipe.runtime.sizes import Size, largest, value_of
 
 _NOTHING = Slot("arena", 0, 0)
-
-
-class _Arena:
-    """Hands out the lowest offset that fits, which is often memory that is still in cache."""
-
-    def __init__(self) -> None:
-        self.live: list[Slot] = []
-        self.nbytes = 0
-
-    def take(self, nbytes: int) -> Slot:
-        offset = 0
-        for other in sorted(self.live, key=lambda slot: slot.position):
-            if offset + nbytes <= other.position:
-                break
-            offset = ceil_div(other.position + other.nbytes, ALIGNMENT) * ALIGNMENT
-        self.live.append(Slot("arena", offset, nbytes))
-        self.nbytes = max(self.nbytes, offset + nbytes)
-        return self.live[-1]
-
-    def release(self, slot: Slot) -> None:
-        if slot in self.live:
-            self.live.remove(slot)
 
 
 class Planner:
@@ -46,13 +28,16 @@ class Planner:
     ) -> None:
         self._recipes, self._constant_kernels, self._store = dict(weights), constant_kernels, store
         inputs = [argument for argument in graph.arguments if argument not in weights]
-        self._slots = {t: Slot("input", i, t.nbytes) for i, t in enumerate(inputs)}
-        self._slots |= {
-            storage_of(t): Slot("output", i, t.nbytes) for i, t in enumerate(graph.results)
+        self._slots: dict[Tensor, Slot | Place] = {
+            tensor: Slot("input", n, _room(tensor)) for n, tensor in enumerate(inputs)
         }
+        for position, result in enumerate(graph.results):
+            if position not in graph.updates:
+                self._slots[first_value(result)] = Slot("output", position, _room(result))
         self._kernels: dict[str, ConstantKernel] = {}
         self._weight_slots: dict[str, Slot] = {}
-        self.arena = _Arena()
+        self._arena = Arena()
+        self.arena_bytes: Size = 0
         self.weights: list[torch.Tensor] = []
         self.unread: dict[tuple[int, int], Recipe] = {}
 
@@ -60,34 +45,44 @@ class Planner:
         self,
         calls: Sequence[Call],
         built: Mapping[str, BuiltKernel],
-        flops: Mapping[str, int | None],
+        flops: Mapping[str, Size | None],
     ) -> list[Step]:
-        last_reader = {storage_of(operand): call for call in calls for operand in call.operands}
-        steps: list[Step] = []
-        for call in calls:
-            kernel, operands = built[call.callee], list(map(storage_of, call.operands))
+        last_reader = {first_value(operand): call for call in calls for operand in call.operands}
+        planned = []
+        for number, call in enumerate(calls):
+            kernel, operands = built[call.callee], list(map(first_value, call.operands))
             reads = [
                 _NOTHING if i in kernel.unread else self._read(t) for i, t in enumerate(operands)
             ]
             for position in kernel.unread:
                 if position < len(operands) and operands[position].is_constant:
-                    self.unread[len(steps), position] = self._recipe(operands[position])
+                    self.unread[number, position] = self._recipe(operands[position])
             for prepared in kernel.prepared:
                 sources = [operands[position] for position in prepared.operands]
                 reads.append(self._weight(self._derived(prepared.source, sources)))
-            for result in call.results:
-                self._slots[result] = self._slots.get(result) or self.arena.take(result.nbytes)
-            workspace = [self.arena.take(nbytes) for nbytes in kernel.code.workspace_bytes]
-            writes = [self._slots[result] for result in call.results] + workspace
-            steps.append(
-                Step(call.callee, tuple(reads), tuple(writes), scopes_of(call), flops[call.callee])
+            results = [] if call.updates else call.results
+            for result in results:
+                self._slots[result] = self._slots.get(result) or self._arena.take(_room(result))
+            needed = [value_of(nbytes, call.sizes) for nbytes in kernel.code.workspace_bytes]
+            workspace = list(map(self._arena.take, needed))
+            planned.append((reads, [self._slots[result] for result in results] + workspace))
+            finished = [t for t in {*operands, *results} if last_reader.get(t, call) is call]
+            for place in [*workspace, *map(self._slots.get, finished)]:
+                self._arena.release(place)
+        self.arena_bytes = self._arena.finish()
+        return [
+            Step(
+                call.callee,
+                tuple(map(_slot, reads)),
+                tuple(map(_slot, writes)),
+                scopes_of(call),
+                value_of(flops[call.callee], call.sizes),
+                tuple(call.sizes),
             )
-            finished = [t for t in {*operands, *call.results} if last_reader.get(t, call) is call]
-            for slot in [*workspace, *(self._slots[t] for t in finished if t in self._slots)]:
-                self.arena.release(slot)
-        return steps
+            for call, (reads, writes) in zip(calls, planned, strict=True)
+        ]
 
-    def _read(self, tensor: Tensor) -> Slot:
+    def _read(self, tensor: Tensor) -> Slot | Place:
         return self._weight(self._recipe(tensor)) if tensor.is_constant else self._slots[tensor]
 
     def _weight(self, recipe: Recipe) -> Slot:
@@ -110,6 +105,15 @@ class Planner:
     def _derived(self, source: KernelSource, operands: Sequence[Tensor]) -> Recipe:
         kernel = self._kernels.setdefault(source.key, ConstantKernel(source))
         return Derived(kernel, [self._recipe(storage_of(operand)) for operand in operands])
+
+
+def _room(tensor: Tensor) -> Size:
+    """Even an empty tensor has the elements that clamped indices read."""
+    return math.prod(largest(1, size) for size in tensor.shape) * BYTES[tensor.dtype]
+
+
+def _slot(place: Slot | Place) -> Slot:
+    return place.slot if isinstance(place, Place) else place
 
 
 def scopes_of(call: Call) -> tuple[str, ...]:

@@ -13,15 +13,21 @@ from mlirpipe.cpu.vector_math import approximate_math
 from mlirpipe.cpu.vectorize_rest import VectorizeRest
 from mlirpipe.index_ir import attributes as attrs
 from mlirpipe.index_ir import functions, scalar
+from mlirpipe.index_ir.shapes import as_sizes
+from mlirpipe.index_ir.symbols import enclosing_function, size_arguments
 from mlirpipe.mlir import builder
 from mlirpipe.mlir.context import body, walk
 from mlirpipe.mlir.locations import LocatedError, origin_of
 from mlirpipe.passes import bufferize
+from mlirpipe.passes.pass_by_address import address_of, allocate, view_of
 from mlirpipe.pipeline.pipeline import Pipeline
 from mlirpipe.pipeline.registry import register_pass
+from mlirpipe.runtime.sizes import Size, value_of
 from mlirpipe.schedule.target import target_of
 
 WORKSPACE, SCRATCH, CHECKS = "mlirpipe.workspace", "mlirpipe.scratch", "mlirpipe.checks"
+_SIZES = "mlirpipe.sizes"
+"""On a lowered kernel: how many of its last arguments are sizes."""
 
 _FLOAT_ARITHMETIC = (
     *("arith.addf", "arith.subf", "arith.mulf", "arith.divf", "arith.remf", "arith.negf"),
@@ -52,9 +58,9 @@ class LowerForCpu:
     """Bufferise, share loops among threads, expand math functions, and go to the LLVM dialect.
 
     A kernel then takes a pointer for each operand, result and workspace buffer, a status word,
-    its thread's scratch memory, the thread's number, the number of threads, and the counters by
-    which they share out work. Any other function takes a pointer for each tensor operand and
-    result, and runs its kernels on the calling thread.
+    its thread's scratch memory, the thread's number, the number of threads, the counters by which
+    they share out work, and its run-time sizes. Any other function takes a pointer for each tensor
+    operand and result and then its sizes, and runs its kernels on the calling thread.
     """
 
     def pipeline(self) -> Pipeline:
@@ -90,12 +96,12 @@ class ShareWork:
     """
 
     def run(self, module: ir.OpView) -> None:
-        for function in functions.entry_points(module):
-            if "arg_attrs" in function.attributes:
-                del function.attributes["arg_attrs"]  # LLVM would warn of each weight's marks.
         calls = _calls_by_callee(module)
         for kernel in functions.kernels(module):
             _lower_kernel(kernel, calls[builder.name_of(kernel)])
+        for function in functions.entry_points(module):
+            if "arg_attrs" in function.attributes:
+                del function.attributes["arg_attrs"]  # LLVM would warn of each weight's marks.
         if threads.BARRIER in _calls_by_callee(module):
             place = ir.InsertionPoint(body(module))
             func.FuncOp(threads.BARRIER, ([], []), visibility="private", ip=place)
@@ -172,35 +178,46 @@ def _lower_kernel(kernel: ir.Operation, calls: list[ir.Operation]) -> None:
     scratch, *team = functions.append_arguments(kernel, [_bytes_type(1), *threads.Team.types()])
     scratch_bytes = threads.place_in_scratch(kernel, scratch)
     threads.share_work(kernel, threads.Team(*team))
-    kernel.attributes[WORKSPACE] = ir.DenseI64ArrayAttr.get(list(map(bufferize.nbytes, workspace)))
-    kernel.attributes[SCRATCH] = builder.integer_attribute(scratch_bytes)
+    sizes = len(size_arguments(kernel))
+    kernel.attributes[WORKSPACE] = ir.StringAttr.get(str([each.nbytes for each in workspace]))
+    kernel.attributes[SCRATCH] = ir.StringAttr.get(str(scratch_bytes))
     kernel.attributes[CHECKS] = ir.ArrayAttr.get(list(map(ir.StringAttr.get, checks)))
-    # What a kernel writes is memory of its own.
-    apart, plain = ir.DictAttr.get({"llvm.noalias": ir.UnitAttr.get()}), ir.DictAttr.get({})
-    kernel.attributes["arg_attrs"] = ir.ArrayAttr.get(
-        [apart] * (len(body(kernel).arguments) - len(team)) + [plain] * len(team)
-    )
+    kernel.attributes[_SIZES] = builder.integer_attribute(sizes)
     for call in calls:
         with ir.InsertionPoint(call), call.location:
-            _call_on_one_thread(call, workspace, scratch_bytes, checks)
+            _call_on_one_thread(call, kernel, workspace, scratch_bytes, checks)
+    # What a kernel writes is memory of its own.
+    apart, plain = ir.DictAttr.get({"llvm.noalias": ir.UnitAttr.get()}), ir.DictAttr.get({})
+    others = len(team) + sizes
+    kernel.attributes["arg_attrs"] = ir.ArrayAttr.get(
+        [apart] * (len(body(kernel).arguments) - others) + [plain] * others
+    )
 
 
-def _bytes_type(size: int) -> ir.Type:
-    return ir.MemRefType.get([size], builder.element_type("i8"))
+def _bytes_type(size: Size) -> ir.Type:
+    return ir.MemRefType.get(builder.static_part([size]), builder.element_type("i8"))
 
 
 def _call_on_one_thread(
-    call: ir.Operation, workspace: list[ir.Type], scratch_bytes: int, checks: list[str]
+    call: ir.Operation,
+    kernel: ir.Operation,
+    workspace: list[bufferize.Allocation],
+    scratch_bytes: Size,
+    checks: list[str],
 ) -> None:
-    i32 = builder.element_type("i32")
-    types = [*workspace, ir.MemRefType.get([], i32), _bytes_type(scratch_bytes + 1)]
-    *buffers, status, scratch = (memref.alloc(kind, [], []) for kind in types)
+    i32, (operands, sizes) = builder.element_type("i32"), functions.split_operands(call, kernel)
+    reader = bufferize.size_reader(enclosing_function(call))
+    values = as_sizes(list(map(reader.index, sizes)))
+
+    def allocated(shape: list[Size], dtype: str) -> ir.Value:
+        kind = ir.MemRefType.get(builder.static_part(shape), builder.element_type(dtype))
+        return address_of(allocate(kind, [value_of(size, values) for size in shape]))
+
+    buffers, status = [allocated(*each) for each in workspace], allocated([], "i32")
     memref.store(builder.constant(i32, 0), status, [])
-    scratch = memref.reinterpret_cast(_bytes_type(1), scratch, [], [], [], [0], [1], [1])
-    team = threads.Team.of_one()
-    func.CallOp(
-        [], call.attributes["callee"].value, [*call.operands, *buffers, status, scratch, *team]
-    )
+    scratch = view_of(allocated([scratch_bytes + 1], "i8"), _bytes_type(1), [1])
+    added = [*buffers, status, scratch, *threads.Team.of_one()]
+    func.CallOp([], builder.name_of(kernel), [*operands, *added, *sizes])
     for code, message in enumerate(checks, start=1):
         cf.assert_(builder.compare("arith.cmpi", scalar.NE, memref.load(status, []), code), message)
     call.erase()
@@ -212,16 +229,17 @@ def the_kernel(lowered: ir.Module) -> ir.Operation:
 
 
 def add_entry(kernel: ir.Operation, name: str) -> None:
-    """Add the function that the runtime calls, which finds the kernel's pointers in a table."""
+    """Add the runtime's entry point, which finds the kernel's pointers and sizes in a table."""
     pointer, i64 = llvm.PointerType.get(), builder.element_type("i64")
     signature = ir.TypeAttr.get(ir.Type.parse("!llvm.func<void (ptr, ptr, i64, i64, ptr)>"))
     entry = llvm.LLVMFuncOp(name, signature, ip=ir.InsertionPoint(body(kernel.parent)))
     block = entry.regions[0].blocks.append(pointer, pointer, i64, i64, pointer)
     table, *others = block.arguments
     with ir.InsertionPoint(block):
-        count = len(body(kernel).arguments) - len(others)
+        count, sizes = len(body(kernel).arguments) - len(others), kernel.attributes[_SIZES].value
         cells = [llvm.getelementptr(pointer, table, [], [n], pointer, None) for n in range(count)]
-        operands = [llvm.load(pointer, cell) for cell in cells] + others
+        operands = [llvm.load(pointer, cell) for cell in cells[: count - sizes]] + others
+        operands += [llvm.load(i64, cell) for cell in cells[count - sizes :]]
         llvm.call(None, operands, [], [], callee=builder.name_of(kernel))
         llvm.return_()
     kernel.attributes["linkage"] = ir.Attribute.parse("#llvm.linkage<internal>")

@@ -7,14 +7,15 @@ from dataclasses import dataclass
 
 from mlirpipe.cpu import tiles
 from mlirpipe.cpu.machine import Machine
-from mlirpipe.cpu.tiles import BUSY_ACCUMULATORS, Extents, RegisterTile
+from mlirpipe.cpu.tiles import BUSY_ACCUMULATORS, Extents, RegisterTile, planned
 from mlirpipe.index_ir.axes import merge_reduction_axes
 from mlirpipe.index_ir.contraction import Factor, contractions_along_last_axis
 from mlirpipe.index_ir.dtypes import BYTES
 from mlirpipe.index_ir.expr import outer_reductions
 from mlirpipe.index_ir.index import Axis, extent
 from mlirpipe.index_ir.tensor import Computed
-from mlirpipe.runtime.rounding import ceil_div
+from mlirpipe.runtime.rounding import ceil_div, round_up
+from mlirpipe.runtime.sizes import TYPICAL_SIDE, is_static, typical
 from mlirpipe.schedule import operands
 from mlirpipe.schedule.schedule import Handle, Schedule
 
@@ -44,7 +45,7 @@ def wants_packing(tensor: Computed, machine: Machine) -> bool:
         return True
     uses = extent([axis for axis in tensor.axes if axis not in weights[0].axes])
     is_strided = any(load.address.stride(tensor.axes[-1]) != 1 for load in weights)
-    return uses >= (_ROWS_WORTH_TRANSPOSING if is_strided else _ROWS_WORTH_COPYING)
+    return typical(uses) >= (_ROWS_WORTH_TRANSPOSING if is_strided else _ROWS_WORTH_COPYING)
 
 
 def pack(s: Schedule, tensor: Computed, width: int) -> list[Computed]:
@@ -89,7 +90,7 @@ class Matmul:
 
     @property
     def weight_bytes(self) -> int:
-        return sum(extent(list(load.axes)) * BYTES[load.dtype] for load in self.weights)
+        return sum(typical(extent(load.axes)) * BYTES[load.dtype] for load in self.weights)
 
     @property
     def has_large_weights(self) -> bool:
@@ -110,7 +111,9 @@ class Matmul:
     def choose_vectors(self, s: Schedule) -> int:
         """The tile's width in vectors. It ignores M, so one packed copy serves every batch size."""
         products, registers = len(self.weights), self.machine.registers
-        needed = ceil_div(self.tensor.shape[-1], tiles.lanes_for(self.tensor, self.machine))
+        needed = ceil_div(
+            planned(self.tensor.shape[-1]), tiles.lanes_for(self.tensor, self.machine)
+        )
         usual = max(1, usual_vectors(self.machine) // products)
         default = needed if needed <= usual + 1 and products == 1 else min(usual, needed)
         if usual > 3 and needed % usual and needed % 3 == 0:
@@ -123,7 +126,7 @@ class Matmul:
         tensor, rows, per_row = self.tensor, self.rows, vectors * len(self.weights)
         most = max(1, (self.machine.registers - 1 - per_row) // per_row)
         tile, height = RegisterTile(tensor, tiles.lanes_for(tensor, self.machine)), 1
-        counts = {axis: extents.get(axis, axis.extent) for axis in rows}
+        counts = {axis: planned(extents.get(axis, axis.extent)) for axis in rows}
         rows = [axis for axis in rows if counts[axis] > 1]
         if rows:
             options = range(1, min(most, counts[rows[-1]]) + 1)
@@ -138,9 +141,9 @@ class Matmul:
             enough = max(1, BUSY_ACCUMULATORS // (height * per_row))
             panels = s.knob(f"{tensor.name}.panels", [n for n in (1, 2, 3) if n < enough], enough)
         tile.sizes[tensor.axes[-1]] = vectors * tile.lanes * panels
-        k = merge_reduction_axes(outer_reductions([tensor.body])[0]).over[-1].extent
+        k = typical(merge_reduction_axes(outer_reductions([tensor.body])[0]).over[-1].extent)
         unroll = k if k <= _WHOLE_K else 8 if k >= _LONG_K else 4
-        if rows and (apart := abs(self.inputs.address.stride(rows[-1]) or k)) < k:
+        if rows and (apart := abs(typical(self.inputs.address.stride(rows[-1]) or k))) < k:
             # Steps that read the same input for different rows would hold it in a register.
             unroll = max(n for n in range(1, min(unroll, apart) + 1) if k % n == 0)
         tile.options["unroll"] = s.knob(f"{tensor.name}.unroll", [1, 2, 4, 8], unroll)
@@ -174,8 +177,10 @@ class MatmulSchedule:
             self.packs_by_panel = bool(s.knob(name, [0, 1], matmul.has_large_weights))
         width = 0 if self.packs_by_panel else vectors * self.tile.lanes
         self.copies = pack(s, tensor, width) if packs else []
+        if not is_static(extent(matmul.rows)):
+            self.tile.options["halves"] = True
         if matmul.rows:
-            overflows = tensor.nbytes > matmul.machine.l2_bytes
+            overflows = typical(tensor.nbytes) > matmul.machine.l2_bytes
             self._offer("prefetch_epilogue", overflows)
         if matmul.rows and not matmul.has_large_weights:
             self.tile.offer_to_fetch_ahead(s, matmul.inputs.tensor, matmul.machine)
@@ -207,7 +212,7 @@ class MatmulSchedule:
 
     def _choose_block(self) -> dict[Axis, int]:
         """The rows that stay in cache while all the panels pass; none, if a panel sees all rows."""
-        matmul, count = self.matmul, extent(self.matmul.rows)
+        matmul, count = self.matmul, planned(extent(self.matmul.rows))
         if not matmul.rows:
             return {}
         if not matmul.has_large_weights:
@@ -215,11 +220,9 @@ class MatmulSchedule:
         elif count <= _ROWS_IN_A_BLOCK:
             default = 0
         else:
-            k = extent(outer_reductions([matmul.tensor.body])[0].over)
-            default = max(
-                _FEWEST_ROWS_IN_A_BLOCK,
-                matmul.machine.l2_bytes // 2 // (k * BYTES[matmul.inputs.dtype]),
-            )
+            k = typical(extent(outer_reductions([matmul.tensor.body])[0].over))
+            fewest = _FEWEST_ROWS_IN_A_BLOCK if is_static(extent(matmul.rows)) else _ROWS_IN_A_BLOCK
+            default = max(fewest, matmul.machine.l2_bytes // 2 // (k * BYTES[matmul.inputs.dtype]))
         options = [n for n in (0, 1, 24, 48, 96, 192, 384) if n < count]
         rows: int = self.s.knob(f"{matmul.tensor.name}.row_block", options, default)
         if self.packs_by_panel:
@@ -227,9 +230,12 @@ class MatmulSchedule:
         block: dict[Axis, int] = {}
         for axis in reversed(matmul.rows) if rows else ():
             step = self.tile.sizes.get(axis, 1)
-            pieces = ceil_div(axis.extent, max(rows, step))
-            block[axis] = min(axis.extent, ceil_div(axis.extent, pieces * step) * step)
-            rows = max(1, rows // axis.extent)
+            if is_static(axis.extent):
+                pieces = ceil_div(axis.extent, max(rows, step))
+                block[axis] = min(axis.extent, ceil_div(axis.extent, pieces * step) * step)
+            else:
+                block[axis] = round_up(rows, step)
+            rows = max(1, rows // max(1, typical(axis.extent, TYPICAL_SIDE)))
         return block
 
     def _pack_panel(self, loop: Handle) -> None:

@@ -10,6 +10,7 @@ from mlirpipe.index_ir.index import Axis, extent
 from mlirpipe.index_ir.rows import shared_rows
 from mlirpipe.index_ir.tensor import Computed
 from mlirpipe.runtime.rounding import ceil_div
+from mlirpipe.runtime.sizes import Size, is_static, typical
 from mlirpipe.schedule.schedule import Handle, Schedule
 
 _ROWS_AT_A_TIME, _MANY_ROWS = 4, 64
@@ -62,23 +63,26 @@ def _choose_block(s: Schedule, machine: Machine, rows: list[Axis]) -> dict[Axis,
     if not rows:
         return {}
     if contraction := contraction_of(result):
-        queries = max(contraction.rows, key=lambda axis: axis.extent, default=rows[-1])
+        queries = max(contraction.rows, key=lambda axis: typical(axis.extent), default=rows[-1])
         block = dict.fromkeys((axis for axis in rows if axis is not queries), 1)
         return block | {queries: _queries_at_a_time(s, queries.extent if contraction.rows else 1)}
     inner = rows[-1]
     if inner is result.axes[-1]:
         size = tiles.lanes_for(result, machine) * s.knob("vectors_at_a_time", [1, 2, 4], 2)
     else:
-        count = extent(rows)
-        row_bytes = max(tensor.nbytes for tensor in s.stages) // count
+        count = max(1, typical(extent(rows)))
+        row_bytes = max(typical(tensor.nbytes) for tensor in s.stages) // count
         has_room = _ROWS_AT_A_TIME * row_bytes <= machine.l1_bytes // 2 and count >= _MANY_ROWS
         size = s.knob("rows_at_a_time", [1, 2, 4, 8], _ROWS_AT_A_TIME if has_room else 1)
-    return dict.fromkeys(rows, 1) | {inner: min(size, inner.extent)}
+    return dict.fromkeys(rows, 1) | {inner: tiles.at_most(size, inner.extent)}
 
 
-def _queries_at_a_time(s: Schedule, count: int) -> int:
+def _queries_at_a_time(s: Schedule, count: Size) -> int:
     """Each block copies the keys again, but more blocks share out better among threads."""
-    if count < _FEW_QUERIES:
+    if tiles.planned(count) < _FEW_QUERIES:
         return count
-    blocks = ceil_div(count, s.knob("rows_at_a_time", [24, 48, 72, 144, 288], _QUERIES_AT_A_TIME))
+    most = s.knob("rows_at_a_time", [24, 48, 72, 144, 288], _QUERIES_AT_A_TIME)
+    if not is_static(count):
+        return most
+    blocks = ceil_div(count, most)
     return min(count, ceil_div(count, _TILE_ROWS * blocks) * _TILE_ROWS)

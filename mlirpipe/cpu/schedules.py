@@ -1,6 +1,5 @@
 """The default CPU schedule, which picks a strategy by the structure of each kernel."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -95,7 +94,7 @@ def _choose_winograd(s: Schedule) -> int:
 
     def cost(size: int) -> float:
         """Larger tiles save more multiply-adds, but have more weights to stream."""
-        points, rows = (size + 2) ** 2 if size else 9, math.prod(conv.tiles(size or 1))
+        points, rows = (size + 2) ** 2 if size else 9, conv.typical_tiles(size or 1)
         transforms = _TRANSFORM_COST * rows * (channels + features) if size else 0
         return points * (max(rows, _ROWS_TO_HIDE_MEMORY) * channels * features + transforms)
 

@@ -14,6 +14,7 @@ from mlirpipe.errors import InputError
 from mlirpipe.pipeline.pipeline import Pipeline
 from mlirpipe.pipeline.registry import register_pass
 from mlirpipe.runtime.plan import CPU_ENTRY, Executor, KernelCode, Plan
+from mlirpipe.runtime.sizes import parse
 from mlirpipe.schedule.target import kernel_forming_passes
 
 
@@ -46,8 +47,8 @@ class CpuTarget:
         code = KernelCode(
             b"",
             checks=tuple(message.value for message in kernel.attributes[lowering.CHECKS]),
-            workspace_bytes=tuple(kernel.attributes[lowering.WORKSPACE]),
-            thread_scratch_bytes=kernel.attributes[lowering.SCRATCH].value,
+            workspace_bytes=tuple(parse(kernel.attributes[lowering.WORKSPACE].value)),
+            thread_scratch_bytes=parse(kernel.attributes[lowering.SCRATCH].value),
         )
         return lambda: replace(code, code=codegen.object_code(text, machine))
 
@@ -71,7 +72,7 @@ class CpuTarget:
 @register_pass("mlirpipe-to-cpu", anchor="builtin.module")
 @dataclass(frozen=True)
 class ToCpu:
-    """The whole CPU pipeline: from linalg on tensors with static shapes to the LLVM dialect."""
+    """The whole CPU pipeline: from linalg on tensors to the LLVM dialect."""
 
     cpu: str = field(default=NATIVE, metadata={"help": "native, or x86-64-v2, -v3 or -v4"})
 

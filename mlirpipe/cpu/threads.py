@@ -1,6 +1,6 @@
 """Turns a kernel into the code that each thread of a team runs."""
 
-import math
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,12 +10,14 @@ from torch_mlir.dialects import arith, func, memref, scf
 
 from mlirpipe.errors import CompileError
 from mlirpipe.index_ir import scalar
+from mlirpipe.index_ir.symbols import SizeEmitter
 from mlirpipe.mlir import builder
 from mlirpipe.mlir.builder import binary, index_constant
 from mlirpipe.mlir.context import body, walk
-from mlirpipe.passes.bufferize import nbytes
+from mlirpipe.passes.bufferize import Allocation, size_reader
 from mlirpipe.runtime.plan import CLAIMS_PER_THREAD
-from mlirpipe.runtime.rounding import ceil_div
+from mlirpipe.runtime.rounding import round_up
+from mlirpipe.runtime.sizes import Size
 from mlirpipe.schedule.transform_ops import transform_op
 
 BARRIER = "GOMP_barrier"
@@ -33,18 +35,18 @@ _READS = (
 )
 
 
-def place_in_scratch(kernel: ir.Operation, scratch: ir.Value) -> int:
+def place_in_scratch(kernel: ir.Operation, scratch: ir.Value) -> Size:
     """Put the buffers that loops allocate in the thread's own memory. Returns the bytes used."""
-    used = 0
-    for allocation in walk(kernel, "memref.alloc"):
-        is_carried = any(use.owner.name == "scf.yield" for use in allocation.result.uses)
-        if len(allocation.operands) > 0 or is_carried:
+    used, reader = 0, size_reader(kernel)
+    for op in walk(kernel, "memref.alloc"):
+        is_carried = any(use.owner.name == "scf.yield" for use in op.result.uses)
+        if is_carried or not (allocation := Allocation.of(op.result, reader)):
             continue
-        with ir.InsertionPoint(allocation), allocation.location:
-            view = memref.view(allocation.result.type, scratch, index_constant(used), [])
-        used += ceil_div(nbytes(view.type), _CACHE_LINE) * _CACHE_LINE
-        allocation.result.replace_all_uses_with(view)
-        allocation.erase()
+        with ir.InsertionPoint(op), op.location:
+            view = memref.view(op.result.type, scratch, SizeEmitter().size(used), op.operands)
+        used += round_up(allocation.nbytes, _CACHE_LINE)
+        op.result.replace_all_uses_with(view)
+        op.erase()
     return used
 
 
@@ -125,7 +127,7 @@ def _only_on_first_thread(ops: list[ir.Operation], thread: ir.Value, place: ir.O
 
 def _is_normalized(loop: ir.Operation) -> bool:
     lower, step = (set(loop.attributes[name]) for name in ("staticLowerBound", "staticStep"))
-    return len(loop.operands) == 0 and lower == {0} and step == {1}
+    return lower == {0} and step == {1}
 
 
 def _share_loop(loop: ir.Operation, team: Team, number: int, most_chunks: int) -> None:
@@ -133,10 +135,14 @@ def _share_loop(loop: ir.Operation, team: Team, number: int, most_chunks: int) -
 
     When it is done it takes what its neighbours have left, since cores seldom run equally fast.
     """
-    extents, index = list(loop.attributes["staticUpperBound"]), ir.IndexType.get()
-    total, i64 = math.prod(extents), builder.element_type("i64")
+    index, i64, dynamic = ir.IndexType.get(), builder.element_type("i64"), iter(loop.operands)
     with ir.InsertionPoint(loop), loop.location:
-        each = binary("arith.ceildivui", index_constant(total), team.threads)
+        extents = [
+            binary("arith.maxsi", next(dynamic), 0) if bound < 0 else index_constant(bound)
+            for bound in loop.attributes["staticUpperBound"]
+        ]
+        total = functools.reduce(functools.partial(binary, "arith.muli"), extents)
+        each = binary("arith.ceildivui", total, team.threads)
         chunks = binary("arith.minui", each, most_chunks)
         all_chunks = binary("arith.muli", chunks, team.threads)
         with _loop(0, binary("arith.minui", team.threads, 1 + _NEIGHBOURS)) as distance:
@@ -164,7 +170,7 @@ def _share_loop(loop: ir.Operation, team: Team, number: int, most_chunks: int) -
 
 
 def _run_iterations(
-    loop: ir.Operation, extents: list[int], first: ir.Value, last: ir.Value
+    loop: ir.Operation, extents: list[ir.Value], first: ir.Value, last: ir.Value
 ) -> None:
     """Moves the body of `loop` here. Only the start of each innermost run needs divisions."""
     *outer, inner = extents

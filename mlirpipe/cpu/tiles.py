@@ -11,6 +11,7 @@ from mlirpipe.index_ir.expr import Load, find, nodes, outer_reductions
 from mlirpipe.index_ir.index import Axis, Clamp
 from mlirpipe.index_ir.tensor import Computed, Tensor
 from mlirpipe.runtime.rounding import ceil_div
+from mlirpipe.runtime.sizes import Size, is_static, typical
 from mlirpipe.schedule.schedule import Handle, Option, Schedule
 
 BUSY_ACCUMULATORS = 8
@@ -20,11 +21,22 @@ _LIGHT_BODY = 12
 _FETCH_AHEAD = 8 << 10
 """Bytes. Far enough ahead to hide memory's latency, and near enough to stay in cache."""
 _MOST_PIXELS = 8
+_EVEN_EXTENT = 5040 * 16
 _SHORTEST_VECTOR = 4
 """A shorter reduction is not worth the shuffles that combine its lanes."""
 
 Extents = Mapping[Axis, int]
 """For the axes that an outer loop has tiled, the size of those tiles."""
+
+
+def at_most(wanted: int, extent: Size) -> int:
+    """The size of a tile, which need not exceed an extent that is known."""
+    return min(wanted, extent) if is_static(extent) else wanted
+
+
+def planned(extent: Size) -> int:
+    """The extent that a tile is chosen for. A run-time one is long, and leaves no ragged edge."""
+    return extent if is_static(extent) else _EVEN_EXTENT
 
 
 @dataclass
@@ -37,11 +49,11 @@ class RegisterTile:
     """For `mlirpipe.vectorize`."""
 
     def along(self, axes: Sequence[Axis]) -> list[int]:
-        return [min(self.sizes.get(axis, 1), axis.extent) for axis in axes]
+        return [at_most(self.sizes.get(axis, 1), axis.extent) for axis in axes]
 
     def offer_to_fetch_ahead(self, s: Schedule, operand: Tensor, machine: Machine) -> None:
         """`operand` is the largest that the reduction reads."""
-        if operand.nbytes > machine.l2_bytes:
+        if typical(operand.nbytes) > machine.l2_bytes:
             name, options = (
                 f"{self.tensor.name}.prefetch_ahead",
                 [_FETCH_AHEAD, 0, 4 * _FETCH_AHEAD],
@@ -68,7 +80,7 @@ def lanes_for(tensor: Computed, machine: Machine) -> int:
 
 def is_too_narrow(tensor: Computed, machine: Machine) -> bool:
     """Whether the tensor's last axis would leave most lanes idle, and its reductions would not."""
-    is_narrow = not tensor.axes or tensor.shape[-1] * 2 < lanes_for(tensor, machine)
+    is_narrow = not tensor.axes or planned(tensor.shape[-1]) * 2 < lanes_for(tensor, machine)
     return is_narrow and _reduces_contiguously(tensor)
 
 
@@ -77,7 +89,11 @@ def _reduces_contiguously(tensor: Computed) -> bool:
     for reduction in reductions:
         last = reduction.over[-1]
         strides = [rough_stride(load.address, last) for load in find(reduction, Load)]
-        if not reduction.combining or last.extent < _SHORTEST_VECTOR or max(strides, default=0) > 1:
+        if (
+            not reduction.combining
+            or planned(last.extent) < _SHORTEST_VECTOR
+            or max(strides, default=0) > 1
+        ):
             return False
     return bool(reductions)
 
@@ -107,7 +123,7 @@ def plain_tile(s: Schedule, tensor: Computed, machine: Machine, extents: Extents
 def _along_reduction(s: Schedule, tile: RegisterTile, extents: Extents) -> None:
     tensor, results = tile.tensor, 1
     if tensor.axes:
-        results = tile.sizes[tensor.axes[-1]] = min(
+        results = tile.sizes[tensor.axes[-1]] = at_most(
             4, extents.get(tensor.axes[-1], tensor.shape[-1])
         )
     accumulators = results * len(outer_reductions([tensor.body]))
@@ -121,15 +137,20 @@ def _window(s: Schedule, tile: RegisterTile, machine: Machine) -> None:
     """A line of pixels, which share the loads of each line of the window."""
     tensor = tile.tensor
     *_, pixel, last = tensor.axes
-    width = outer_reductions([tensor.body])[0].over[-1].extent
+    width, count = (
+        typical(outer_reductions([tensor.body])[0].over[-1].extent),
+        planned(pixel.extent),
+    )
     # Each pixel holds an accumulator and an input.
-    options = range(1, min(pixel.extent, machine.registers // 2 - 1, _MOST_PIXELS) + 1)
-    default = min(reversed(options), key=lambda n: ceil_div(pixel.extent, n) * (n + width - 1))
+    options = range(1, min(count, machine.registers // 2 - 1, _MOST_PIXELS) + 1)
+    default = min(reversed(options), key=lambda n: ceil_div(count, n) * (n + width - 1))
     pixels = s.knob(f"{tensor.name}.pixels", options[-6:], default)
     vectors = s.knob(f"{tensor.name}.vectors", [1, 2], 1 if pixels > 3 else 2)
     tile.sizes = {pixel: pixels, last: tile.lanes * vectors}
     tile.options = {"unroll": min(width, 8), "peel": len(tensor.axes) - 2}
-    image = max(find(outer_reductions([tensor.body])[0], Load), key=lambda x: x.tensor.nbytes)
+    image = max(
+        find(outer_reductions([tensor.body])[0], Load), key=lambda x: typical(x.tensor.nbytes)
+    )
     tile.offer_to_fetch_ahead(s, image.tensor, machine)
 
 
@@ -141,10 +162,10 @@ def _along_last_axis(s: Schedule, tile: RegisterTile, extents: Extents) -> None:
     clamps = [a for load in tensor.loads for a in load.address.atoms() if isinstance(a, Clamp)]
     if any(last in clamp.operand.terms for clamp in clamps):
         # In one tile, the edges of a pad or a concatenation are at known lanes.
-        default = 8 if last.extent <= 8 * tile.lanes else default
+        default = 8 if planned(last.extent) <= 8 * tile.lanes else default
         tile.options["peel"] = len(tensor.axes) - 1
     vectors = s.knob(f"{tensor.name}.vectors", [1, 2, 4, 8], default)
-    tile.sizes[last] = min(tile.lanes * vectors, extents.get(last, last.extent))
+    tile.sizes[last] = at_most(tile.lanes * vectors, extents.get(last, last.extent))
     if across:
         tile.sizes[across] = tile.lanes
 

@@ -16,6 +16,7 @@ from mlirpipe.index_ir.tensor import Computed, Graph, Literal
 from mlirpipe.mlir import builder
 from mlirpipe.mlir.locations import Origin
 from mlirpipe.runtime.rounding import ceil_div
+from mlirpipe.runtime.sizes import TYPICAL_SIDE, Size, typical
 from mlirpipe.schedule.transform_ops import graph_rewrite
 
 CHANNEL_BLOCK = 16
@@ -37,10 +38,15 @@ class Convolution:
     channel: Axis
     feature: Axis
 
-    def tiles(self, size: int) -> list[int]:
+    def tiles(self, size: int) -> list[Size]:
         return [axis.extent for axis in self.images] + [
             ceil_div(a.extent, size) for a in self.pixels
         ]
+
+    def typical_tiles(self, size: int) -> int:
+        """In all. A run-time batch counts as one image, whose latency is what a choice can harm."""
+        *images, rows, columns = self.tiles(size)
+        return typical(math.prod(images), 1) * typical(rows * columns, TYPICAL_SIDE)
 
 
 def match(result: Computed) -> Convolution | None:
@@ -66,7 +72,7 @@ def match(result: Computed) -> Convolution | None:
     others = [axis for axis in over if axis not in taps]
     if not taps[0] or not taps[1] or len(others) != 1:
         return None
-    if others[0].extent % CHANNEL_BLOCK or result.shape[-1] % CHANNEL_BLOCK:
+    if others[0].extent % CHANNEL_BLOCK != 0 or result.shape[-1] % CHANNEL_BLOCK != 0:
         return None
     return Convolution(
         found, tuple(images), (row, column), (taps[0], taps[1]), others[0], result.axes[-1]
@@ -135,11 +141,11 @@ def use_winograd(graph: Graph, size: int, width: int = CHANNEL_BLOCK) -> None:
         left = inputs.load([*ix.delinearize(tile, tiles), outer.index, a, b, inner.index])
         channel = outer.index * channels + inner.index
         right = weights.load([a, b, channel, block * width + feature])
-        over = [axis for axis in (outer, inner) if axis.extent > 1]
+        over = [axis for axis in (outer, inner) if axis.extent != 1]
         return reduce("arith.addf", over, scalar.binary("arith.mulf", left, right, origin), origin)
 
     blocks = conv.feature.extent // width
-    products = Computed.of([int(np.prod(tiles)), blocks, span * span, width], product, [origin])
+    products = Computed.of([math.prod(tiles), blocks, span * span, width], product, [origin])
     products.name = PRODUCT
 
     points = (Axis(span), Axis(span))

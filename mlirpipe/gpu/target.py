@@ -86,7 +86,7 @@ class GpuTarget:
         code = KernelCode(
             self.emit(lowered, "ptx").encode(),
             checks=tuple(checks),
-            workspace_bytes=tuple(map(bufferize.nbytes, workspace)),
+            workspace_bytes=tuple(buffer.nbytes for buffer in workspace),
             launches=launches,
             library=next(map(_library_call, walk(kernel, "func.call")), None),
         )

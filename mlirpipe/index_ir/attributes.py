@@ -33,6 +33,15 @@ PREPARED_FROM = "mlirpipe.prepared_from"
 IN_BOUNDS = "mlirpipe.in_bounds"
 """On a `tensor.extract` that needs no clamp."""
 
+SIZE = "mlirpipe.size"
+"""On an `index` argument: the symbol, such as `s0`, whose value it is."""
+SHAPE = "mlirpipe.shape"
+"""On an argument or a kernel's result that has a `?`: its shape, in the function's symbols."""
+REQUIRES = "mlirpipe.requires"
+"""On a function: sizes that its caller must see to it are not negative."""
+UPDATES = "mlirpipe.updates"
+"""On a result: the position of the argument whose memory it takes over."""
+
 _FLOAT_NAMES = {ir.F16Type: "f16", ir.BF16Type: "bf16", ir.F32Type: "f32", ir.F64Type: "f64"}
 
 
@@ -50,10 +59,11 @@ def dtype_of(element: ir.Type) -> str:
     return name
 
 
-def static_shape(tensor: ir.Type) -> list[int]:
-    if not isinstance(tensor, ir.RankedTensorType) or not tensor.has_static_shape:
-        raise UnreadableError(f"{tensor} is not a tensor with a static shape")
-    if tensor.encoding is not None:
+def declared_shape(tensor: ir.Type) -> list[int]:
+    """Negative where the type has a `?`."""
+    if not isinstance(tensor, ir.RankedTensorType | ir.MemRefType):
+        raise UnreadableError(f"{tensor} is not a ranked tensor")
+    if getattr(tensor, "encoding", None) is not None:
         raise UnreadableError("tensors with an encoding are not supported")
     if 0 in tensor.shape:
         raise UnreadableError(f"{tensor} has no elements")
@@ -95,7 +105,7 @@ def affine_index(expr: ir.AffineExpr, dims: list[Index], symbols: list[Index]) -
         return left + right
     if isinstance(expr, ir.AffineMulExpr) and not (left.terms and right.terms):
         return right * left.offset if right.terms else left * right.offset
-    if right.terms or right.offset <= 0:
+    if right.terms or not right.offset > 0:
         raise UnreadableError(f"{expr} is not affine")
     if isinstance(expr, ir.AffineModExpr):
         return left % right.offset

@@ -9,19 +9,22 @@ from mlirpipe.index_ir import scalar
 from mlirpipe.index_ir.expr import Expr, Guard, Load, Position, Reduce, nodes
 from mlirpipe.index_ir.index import Axis, Index
 from mlirpipe.index_ir.tensor import Computed, reshaped
+from mlirpipe.runtime.sizes import Size, is_multiple, typical
 
 Regrouping = tuple[tuple[Axis, ...], dict[Axis, Index]]
 """New axes, and the old ones in terms of them."""
 
 
-def linear_shape(addresses: Sequence[Index], size: int) -> tuple[int, ...]:
+def linear_shape(addresses: Sequence[Index], size: Size) -> tuple[Size, ...]:
     """The finest shape of `size` elements in which these linear addresses have linear indices."""
     strides = [size]
-    candidates = {abs(c) for address in addresses for c in address.terms.values()} - {1, size}
-    for stride in sorted(candidates, reverse=True):
-        if strides[-1] % stride == 0 and all((a // stride).is_linear for a in addresses):
+    steps = (c if c >= 0 else -c for address in addresses for c in address.terms.values())
+    for stride in sorted(dict.fromkeys(steps), key=typical, reverse=True):
+        is_new = stride not in (1, size) and is_multiple(strides[-1], stride)
+        if is_new and all((address // stride).is_linear for address in addresses):
             strides.append(stride)
-    return tuple(outer // inner for outer, inner in itertools.pairwise([*strides, 1]) if outer > 1)
+    pairs = itertools.pairwise([*strides, 1])
+    return tuple(outer // inner for outer, inner in pairs if outer != 1)
 
 
 def split_divided(axes: Sequence[Axis], roots: Iterable[Expr]) -> Regrouping | None:
@@ -32,8 +35,8 @@ def split_divided(axes: Sequence[Axis], roots: Iterable[Expr]) -> Regrouping | N
             continue
         for position, axis in enumerate(axes):
             step = atom.operand.terms.get(axis, 0)
-            inner = atom.divisor // step if step > 0 and atom.divisor % step == 0 else 1
-            if 1 < inner < axis.extent and axis.extent % inner == 0:
+            inner = atom.divisor // step if step > 0 and is_multiple(atom.divisor, step) else 1
+            if inner not in (1, axis.extent) and is_multiple(axis.extent, inner):
                 high, low = Axis(axis.extent // inner), Axis(inner)
                 split = (*axes[:position], high, low, *axes[position + 1 :])
                 return split, {axis: high.index * inner + low.index}
@@ -111,8 +114,8 @@ def rough_stride(index: Index, axis: Axis) -> float:
     total = 0.0
     for atom, coefficient in index.terms.items():
         if atom is axis:
-            total += abs(coefficient)
+            total += abs(typical(coefficient))
         elif not isinstance(atom, Axis | ix.Datum):
-            divisor = atom.divisor if isinstance(atom, ix.Quotient) else 1
-            total += abs(coefficient) * rough_stride(atom.operand, axis) / divisor
+            divisor = max(1, typical(atom.divisor)) if isinstance(atom, ix.Quotient) else 1
+            total += abs(typical(coefficient)) * rough_stride(atom.operand, axis) / divisor
     return total

@@ -10,11 +10,13 @@ from mlirpipe.index_ir.expr import (
     Reduce,
     find,
     guarded,
+    is_constant,
     outer_reductions,
     without_casts,
 )
 from mlirpipe.index_ir.index import Axis, Index, extent
 from mlirpipe.index_ir.tensor import Computed, Tensor
+from mlirpipe.runtime.sizes import Size
 
 _MULTIPLY_FOR = {"arith.addf": "arith.mulf", "arith.addi": "arith.muli"}
 
@@ -38,7 +40,7 @@ class Factor:
 
     @property
     def is_constant(self) -> bool:
-        return all(load.tensor.is_constant for load in find(self.element, Load))
+        return is_constant(self.element)
 
     @property
     def axes(self) -> frozenset[Axis]:
@@ -87,7 +89,7 @@ class Contraction:
         return tuple(axis for axis in self.axes if axis not in self.rows + self.columns)
 
     @property
-    def k(self) -> int:
+    def k(self) -> Size:
         return extent(self.reduction.over)
 
     @property

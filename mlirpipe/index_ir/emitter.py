@@ -1,7 +1,8 @@
 """Turns expressions into arith and math ops, on scalars or on vectors."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 
 import numpy as np
 from torch_mlir import ir
@@ -10,24 +11,33 @@ from mlirpipe.index_ir import index as ix
 from mlirpipe.index_ir import scalar
 from mlirpipe.index_ir.expr import CHECK, Apply, Constant, Expr, Guard, Load, Position
 from mlirpipe.index_ir.index import Atom, Axis, Index
+from mlirpipe.index_ir.symbols import SizeEmitter
 from mlirpipe.mlir import builder
 from mlirpipe.mlir.builder import create
 from mlirpipe.mlir.locations import Origin
+from mlirpipe.runtime.sizes import Size, constant_term, is_multiple, largest
 
 
 class Lane(Axis):
     """An axis that runs across the lanes of a vector. What depends on it becomes a vector."""
 
 
+@dataclass(frozen=True, eq=False)
+class PartialLane(Lane):
+    """The lanes of a vector that is filled only up to `last`. Those beyond repeat that one."""
+
+    last: Index = field(kw_only=True)
+
+
 def lane_of(axes: frozenset[Axis]) -> Lane | None:
     return next((axis for axis in axes if isinstance(axis, Lane)), None)
 
 
-class Emitter:
+class Emitter(SizeEmitter):
     """Emits each expression once per scope. A subclass says how a load is done."""
 
     def __init__(self) -> None:
-        self.known: dict[Hashable, ir.Value] = {}
+        self.known: dict[object, ir.Value] = {}
         """The value of each axis, index and expression so far. Callers bind axes here."""
         self.steps: dict[Axis, int] = {}
         """For an axis that is bound to a multiple of itself, the factor."""
@@ -123,9 +133,10 @@ class Emitter:
 
     def _sum(self, index: Index) -> ir.Value:
         if not index.terms:
-            return builder.index_constant(index.offset)
-        if index.offset:
-            return builder.binary("arith.addi", self.index(index - index.offset), index.offset)
+            return self.size(index.offset)
+        # A number is added last, where it costs nothing as part of an address.
+        if offset := constant_term(index.offset) or index.offset:
+            return self._with_size("arith.addi", self.index(index - offset), offset)
         # Adding the newest axis last lets outer loops share the rest of the sum.
         last = max(index.terms, key=self._age)
         if len(index.terms) == 1:
@@ -134,6 +145,12 @@ class Emitter:
         rest = self.broadcast(self.index(index - term), lane)
         return builder.binary("arith.addi", rest, self.broadcast(self.index(term), lane))
 
+    def _with_size(self, name: str, value: ir.Value, size: Size) -> ir.Value:
+        if isinstance(size, int):
+            return builder.binary(name, value, size)
+        lane = Lane(value.type.shape[0]) if isinstance(value.type, ir.VectorType) else None
+        return builder.binary(name, value, self.broadcast(self.size(size), lane))
+
     def _age(self, atom: Atom) -> tuple[int, str]:
         return max(map(self.depth, ix.atom_axes(atom)), default=-1), type(atom).__name__
 
@@ -141,38 +158,47 @@ class Emitter:
         """Greater for the axes of inner loops."""
         return ix.HIGHEST if isinstance(axis, Lane) else axis.serial
 
-    def _term(self, atom: Atom, coefficient: int) -> ir.Value:
+    def _term(self, atom: Atom, coefficient: Size) -> ir.Value:
         if isinstance(atom, Axis) and not isinstance(atom, Lane):
             value, step = self.known[atom], self.steps.get(atom, 1)
-            if coefficient % step:
+            if not is_multiple(coefficient, step):
                 value, step = builder.binary("arith.divui", value, step), 1
             coefficient //= step
         else:
             value = self._atom(atom) if coefficient == 1 else self.index(Index({atom: 1}, 0))
-        return value if coefficient == 1 else builder.binary("arith.muli", value, coefficient)
+        return value if coefficient == 1 else self._with_size("arith.muli", value, coefficient)
 
     def _atom(self, atom: Atom) -> ir.Value:
         if isinstance(atom, Axis):
             wide = ir.VectorType.get([atom.extent], builder.element_type("i64"))
             steps = ir.DenseElementsAttr.get(np.arange(atom.extent, dtype=np.int64), type=wide)
-            return _to_index(create("arith.constant", wide, value=steps))
+            lanes = _to_index(create("arith.constant", wide, value=steps))
+            if isinstance(atom, PartialLane):
+                last = self.broadcast(self.index(atom.last.at_least(0)), atom)
+                return builder.binary("arith.minsi", lanes, last)
+            return lanes
         if isinstance(atom, ix.Datum):
             return _to_index(self.value(atom.value))
-        operand, (least, most) = self.index(atom.operand), atom.operand.bounds
+        operand, least = self.index(atom.operand), atom.operand.bounds[0]
         if isinstance(atom, ix.Clamp):
-            if least < atom.low:
-                operand = builder.binary("arith.maxsi", operand, atom.low)
-            return (
-                builder.binary("arith.minsi", operand, atom.high) if most > atom.high else operand
-            )
+            return self._clamped(operand, atom)
+        divisor = largest(1, atom.divisor)  # An empty tensor must not make a division trap.
         if isinstance(atom, ix.Quotient):
             name = "arith.divui" if least >= 0 else "arith.floordivsi"
-            return builder.binary(name, operand, atom.divisor)
+            return self._with_size(name, operand, divisor)
         if least >= 0:
-            return builder.binary("arith.remui", operand, atom.divisor)
-        quotient = builder.binary("arith.floordivsi", operand, atom.divisor)
-        below = builder.binary("arith.muli", quotient, atom.divisor)
+            return self._with_size("arith.remui", operand, divisor)
+        quotient = self._with_size("arith.floordivsi", operand, divisor)
+        below = self._with_size("arith.muli", quotient, divisor)
         return builder.binary("arith.subi", operand, below)
+
+    def _clamped(self, value: ir.Value, clamp: ix.Clamp) -> ir.Value:
+        least, most = clamp.operand.bounds
+        if not (least >= clamp.low or clamp.low == ix.LOWEST):
+            value = self._with_size("arith.maxsi", value, clamp.low)
+        if not (most <= clamp.high or clamp.high == ix.HIGHEST):
+            value = self._with_size("arith.minsi", value, clamp.high)
+        return value
 
 
 def _to_index(value: ir.Value) -> ir.Value:

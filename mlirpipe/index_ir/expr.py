@@ -12,6 +12,7 @@ from mlirpipe.index_ir import index as ix
 from mlirpipe.index_ir.caching import cached_property
 from mlirpipe.index_ir.index import Axis, Index
 from mlirpipe.mlir.locations import Origin
+from mlirpipe.runtime.sizes import Symbolic
 
 if TYPE_CHECKING:
     from mlirpipe.index_ir.tensor import Tensor
@@ -251,3 +252,19 @@ def accumulators(update: Expr) -> list[Accumulator]:
 
 
 AxisValues = Mapping[Axis, Index]
+
+
+def sizes_in(root: Expr) -> set[Symbolic]:
+    """The run-time sizes in its indices and loops."""
+    found: set[Symbolic] = set()
+    for node in nodes([root]):
+        if isinstance(node, _Indexed):
+            found.update(*(index.sizes for index in node.indices))
+        elif isinstance(node, Reduce):
+            found.update(*(axis.index.sizes for axis in node.over))
+    return found
+
+
+def is_constant(root: Expr) -> bool:
+    """Whether it is the same in every call: it depends on weights alone, and on no size."""
+    return all(load.tensor.is_constant for load in find(root, Load)) and not sizes_in(root)

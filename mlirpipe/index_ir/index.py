@@ -1,4 +1,8 @@
-"""Integer index arithmetic that simplifies itself from the ranges of its variables."""
+"""Integer index arithmetic that simplifies itself from the ranges of its variables.
+
+Every number here is a `Size`. A comparison of sizes is true only where it can be proved, so each
+test below asks for what makes a simplification safe.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +13,18 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from mlirpipe.index_ir.caching import cached_property
+from mlirpipe.runtime.sizes import (
+    Size,
+    Symbolic,
+    common_factor,
+    divided,
+    is_multiple,
+    is_static,
+    largest,
+    magnitude,
+    smallest,
+    typical,
+)
 
 if TYPE_CHECKING:
     from mlirpipe.index_ir.expr import Expr
@@ -21,7 +37,7 @@ _serials = itertools.count()
 class Axis:
     """A loop variable that runs from 0 to `extent - 1`."""
 
-    extent: int
+    extent: Size
     serial: int = field(default_factory=lambda: next(_serials))
 
     @cached_property
@@ -37,7 +53,7 @@ class Quotient:
     """`operand // divisor`, rounded down."""
 
     operand: Index
-    divisor: int
+    divisor: Size
 
 
 @dataclass(frozen=True)
@@ -45,14 +61,14 @@ class Remainder:
     """`operand % divisor`, never negative."""
 
     operand: Index
-    divisor: int
+    divisor: Size
 
 
 @dataclass(frozen=True)
 class Clamp:
     operand: Index
-    low: int
-    high: int
+    low: Size
+    high: Size
 
 
 @dataclass(frozen=True)
@@ -68,7 +84,7 @@ Atom = Axis | Quotient | Remainder | Clamp | Datum
 class Index:
     """`offset + sum(coefficient * atom)`. Immutable."""
 
-    def __init__(self, terms: dict[Atom, int], offset: int) -> None:
+    def __init__(self, terms: dict[Atom, Size], offset: Size) -> None:
         self.terms, self.offset = terms, offset
 
     @cached_property
@@ -87,13 +103,40 @@ class Index:
         return " + ".join([*(f"{c}*{atom}" for atom, c in self.terms.items()), str(self.offset)])
 
     @cached_property
-    def bounds(self) -> tuple[int, int]:
+    def bounds(self) -> tuple[Size, Size]:
         """The least and greatest value that it can take, or a wider range."""
         low = high = self.offset
         for atom, coefficient in self.terms.items():
-            ends = [coefficient * end for end in _atom_bounds(atom)]
-            low, high = low + min(ends), high + max(ends)
+            least, most = (coefficient * end for end in _atom_bounds(atom))
+            if coefficient >= 0:
+                low, high = low + least, high + most
+            else:
+                ends = (
+                    (most, least)
+                    if coefficient <= 0
+                    else (smallest(least, most), largest(least, most))
+                )
+                low, high = low + ends[0], high + ends[1]
         return low, high
+
+    @property
+    def magnitude(self) -> int:
+        """A bound on its absolute value."""
+        return max(map(magnitude, self.bounds))
+
+    @cached_property
+    def sizes(self) -> frozenset[Symbolic]:
+        """The run-time sizes in it, apart from those behind a datum."""
+        found = [self.offset, *self.terms.values()]
+        for atom in self.terms:
+            match atom:
+                case Axis(extent):
+                    found.append(extent)
+                case Quotient(operand, divisor) | Remainder(operand, divisor):
+                    found += [divisor, *operand.sizes]
+                case Clamp(operand, low, high):
+                    found += [low, high, *operand.sizes]
+        return frozenset(size for size in found if isinstance(size, Symbolic))
 
     @cached_property
     def axes(self) -> frozenset[Axis]:
@@ -127,52 +170,58 @@ class Index:
             if isinstance(atom, Quotient | Remainder | Clamp):
                 yield from atom.operand.atoms()
 
-    def stride(self, axis: Axis) -> int | None:
+    def stride(self, axis: Axis) -> Size | None:
         """What one step along `axis` adds, or None when that varies."""
         if any(atom is not axis and axis in atom_axes(atom) for atom in self.terms):
             return None
         return self.terms.get(axis, 0)
 
-    def __add__(self, other: Index | int) -> Index:
-        if isinstance(other, int):
+    def __add__(self, other: Index | Size) -> Index:
+        if not isinstance(other, Index):
             return Index(self.terms, self.offset + other) if other else self
         return weighted_sum([(self, 1), (other, 1)])
 
-    def __sub__(self, other: Index | int) -> Index:
+    def __sub__(self, other: Index | Size) -> Index:
         return self + other * -1
 
-    def __mul__(self, factor: int) -> Index:
+    def __mul__(self, factor: Size) -> Index:
         return self if factor == 1 else weighted_sum([(self, factor)])
 
-    def __floordiv__(self, divisor: int) -> Index:
+    def __floordiv__(self, divisor: Size) -> Index:
         whole, rest = self._split(divisor)
-        low, high = rest.bounds
-        if low // divisor == high // divisor:
-            return whole + low // divisor
+        if (known := rest._known_quotient(divisor)) is not None:
+            return whole + known
         if factored := rest._factor(divisor):
             factor, upper, _ = factored
             return whole + upper // (divisor // factor)
         match rest.as_atom:
             case Quotient(operand, inner):
                 return whole + operand // (inner * divisor)
-            case Remainder(operand, inner) if inner % divisor == 0:
+            case Remainder(operand, inner) if is_multiple(inner, divisor):
                 return whole + operand // divisor % (inner // divisor)
         return whole + _single(Quotient(rest, divisor))
 
-    def __mod__(self, divisor: int) -> Index:
+    def __mod__(self, divisor: Size) -> Index:
         _, rest = self._split(divisor)
-        low, high = rest.bounds
-        if low // divisor == high // divisor:
-            return rest - low // divisor * divisor
+        if (known := rest._known_quotient(divisor)) is not None:
+            return rest - known * divisor
         if factored := rest._factor(divisor):
             factor, upper, lower = factored
             return upper % (divisor // factor) * factor + lower
         match rest.as_atom:
-            case Remainder(operand, inner) if inner % divisor == 0:
+            case Remainder(operand, inner) if is_multiple(inner, divisor):
                 return operand % divisor
         return _single(Remainder(rest, divisor))
 
-    def clamp(self, low: int, high: int) -> Index:
+    def _known_quotient(self, divisor: Size) -> Size | None:
+        """`self // divisor`, if that is the same at every point."""
+        low, high = self.bounds
+        if not self.terms:
+            return low // divisor
+        guess = typical(low) // max(1, typical(divisor))
+        return guess if guess * divisor <= low and high < (guess + 1) * divisor else None
+
+    def clamp(self, low: Size, high: Size) -> Index:
         least, most = self.bounds
         if low <= least and most <= high:
             return self
@@ -180,21 +229,37 @@ class Index:
             return constant(low)
         if least >= high:
             return constant(high)
+        if not self.terms:
+            raised = least if low == LOWEST else largest(least, low)
+            return constant(raised if high == HIGHEST else smallest(raised, high))
+        low, high = least if low <= least <= high else low, most if low <= most <= high else high
         atom = self.as_atom
-        operand = atom.operand if isinstance(atom, Clamp) else self
-        return _single(Clamp(operand, max(low, least), min(high, most)))
+        is_tighter = isinstance(atom, Clamp) and least <= low and high <= most
+        return _single(Clamp(atom.operand if is_tighter else self, low, high))  # type: ignore[union-attr]
 
-    def _split(self, divisor: int) -> tuple[Index, Index]:
+    def at_least(self, low: Size) -> Index:
+        most = self.bounds[1]
+        return self.clamp(low, max(low, most) if is_static(low, most) else HIGHEST)
+
+    def at_most(self, high: Size) -> Index:
+        least = self.bounds[0]
+        if is_static(least, high) or least <= high:
+            return self.clamp(smallest(least, high), high)
+        return self if self.bounds[1] <= high else self.clamp(LOWEST, high)
+
+    def _split(self, divisor: Size) -> tuple[Index, Index]:
         """(whole, rest) such that self == whole * divisor + rest."""
-        whole = {atom: c // divisor for atom, c in self.terms.items() if c % divisor == 0}
-        rest = {atom: c for atom, c in self.terms.items() if c % divisor}
-        return Index(whole, self.offset // divisor), Index(rest, self.offset % divisor)
+        whole = {a: c // divisor for a, c in self.terms.items() if is_multiple(c, divisor)}
+        rest = {atom: c for atom, c in self.terms.items() if atom not in whole}
+        quotient, remainder = divided(self.offset, divisor)
+        return Index(whole, quotient), Index(rest, remainder)
 
-    def _factor(self, divisor: int) -> tuple[int, Index, Index] | None:
+    def _factor(self, divisor: Size) -> tuple[Size, Index, Index] | None:
         """(f, upper, lower) such that self == f * upper + lower, f | divisor and 0 <= lower < f."""
-        for factor in sorted({math.gcd(c, divisor) for c in self.terms.values()} - {1})[::-1]:
+        factors = dict.fromkeys(common_factor(c, divisor) for c in self.terms.values())
+        for factor in sorted(factors, key=typical, reverse=True):
             upper, lower = self._split(factor)
-            if lower.bounds[0] >= 0 and lower.bounds[1] < factor:
+            if factor != 1 and lower.bounds[0] >= 0 and lower.bounds[1] < factor:
                 return factor, upper, lower
         return None
 
@@ -234,7 +299,7 @@ class Index:
         return total
 
 
-def constant(value: int) -> Index:
+def constant(value: Size) -> Index:
     return Index({}, value)
 
 
@@ -252,7 +317,7 @@ def atom_axes(atom: Atom) -> frozenset[Axis]:
     return atom.value.axes if isinstance(atom, Datum) else atom.operand.axes
 
 
-def _atom_bounds(atom: Atom) -> tuple[int, int]:
+def _atom_bounds(atom: Atom) -> tuple[Size, Size]:
     match atom:
         case Axis(extent):
             return 0, extent - 1
@@ -265,8 +330,8 @@ def _atom_bounds(atom: Atom) -> tuple[int, int]:
     return LOWEST, HIGHEST
 
 
-def weighted_sum(parts: Iterable[tuple[Index, int]], offset: int = 0) -> Index:
-    terms: dict[Atom, int] = {}
+def weighted_sum(parts: Iterable[tuple[Index, Size]], offset: Size = 0) -> Index:
+    terms: dict[Atom, Size] = {}
     for index, weight in parts:
         offset += index.offset * weight
         for atom, coefficient in index.terms.items():
@@ -275,22 +340,28 @@ def weighted_sum(parts: Iterable[tuple[Index, int]], offset: int = 0) -> Index:
 
 
 def minimum(left: Index, right: Index) -> Index:
-    least, most = (min(ends) for ends in zip(left.bounds, right.bounds, strict=True))
     if not left.terms or not right.terms:
-        return (left if left.terms else right if right.terms else constant(most)).clamp(least, most)
+        return right.at_most(left.offset) if right.terms else left.at_most(right.offset)
+    least, most = (smallest(*ends) for ends in zip(left.bounds, right.bounds, strict=True))
     return (left - (left - right).clamp(0, HIGHEST)).clamp(least, most)
 
 
-def extent(axes: Iterable[Axis]) -> int:
+def differ_by_numbers(indices: Sequence[Index]) -> bool:
+    """Whether their offsets alone put them in order."""
+    gaps = [index - indices[0] for index in indices]
+    return not any(gap.terms or gap.sizes for gap in gaps)
+
+
+def extent(axes: Iterable[Axis]) -> Size:
     """The number of points in the space of `axes`."""
     return math.prod(axis.extent for axis in axes)
 
 
-def row_major_strides(shape: Sequence[int]) -> list[int]:
+def row_major_strides(shape: Sequence[Size]) -> list[Size]:
     return [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
 
 
-def linearize(indices: Sequence[Index], shape: Sequence[int]) -> Index:
+def linearize(indices: Sequence[Index], shape: Sequence[Size]) -> Index:
     """The row-major position of `indices`. Undoes `delinearize`, so reshapes cancel."""
     return _rejoined(weighted_sum(zip(indices, row_major_strides(shape), strict=True)))
 
@@ -306,7 +377,7 @@ def _rejoined(total: Index) -> Index:
     return total
 
 
-def delinearize(position: Index, shape: Sequence[int]) -> tuple[Index, ...]:
+def delinearize(position: Index, shape: Sequence[Size]) -> tuple[Index, ...]:
     """The indices at a row-major `position`, which lies inside `shape`."""
     indices = []
     outermost = True

@@ -8,13 +8,15 @@ from torch_mlir.dialects import linalg
 
 from mlirpipe.index_ir import attributes as attrs
 from mlirpipe.index_ir import index as ix
-from mlirpipe.index_ir import scalar, tensor_ops
+from mlirpipe.index_ir import scalar, shapes, symbols, tensor_ops
 from mlirpipe.index_ir.attributes import UnreadableError, affine_index, dtype_of
 from mlirpipe.index_ir.expr import CHECK, Accumulator, Constant, Expr, Reduce, accumulators
 from mlirpipe.index_ir.index import Axis, Index
 from mlirpipe.index_ir.tensor import Computed, Tensor
 from mlirpipe.mlir.context import body
 from mlirpipe.mlir.locations import Origin, origins
+from mlirpipe.runtime import sizes
+from mlirpipe.runtime.sizes import Size, is_static
 
 # Dropping these keeps the strict meaning of the op, which is always allowed.
 _HINTS = frozenset({"fastmath", "overflowFlags", "isExact", "nonNeg", "predicate"})
@@ -25,6 +27,11 @@ class Reader:
     """Reads each value once, on demand."""
 
     def __init__(self) -> None:
+        self.shapes: dict[ir.Value, list[Index]] = {}
+        self.equal: list[tuple[Size, Size]] = []
+        """The sizes that must be equal for the IR to be valid, and are not so already."""
+        self.natural: list[Size] = []
+        """Likewise, those that must not be negative."""
         self.tensors: dict[ir.Value, Tensor] = {}
         self.scalars: dict[ir.Value, Expr] = {}
         self._origins: dict[ir.Attribute, list[Origin]] = {}
@@ -43,12 +50,53 @@ class Reader:
     def index(self, value: ir.Value) -> Index:
         return scalar.as_index(self.scalar(value))
 
-    def shape(self, value: ir.Value) -> list[int]:
-        return attrs.static_shape(value.type)
+    def bind_sizes(self, function: ir.Operation, values: Sequence[Size] | None = None) -> None:
+        """Learn the symbols of `function`, or their `values`, and the shapes of its arguments."""
+        arguments = symbols.size_arguments(function)
+        values = list(map(sizes.symbol, range(len(arguments)))) if values is None else values
+        for argument, value in zip(arguments, values, strict=True):
+            self.scalars[argument] = scalar.position(ix.constant(value))
+        for argument, marks in symbols.data_arguments(function):
+            if attrs.SHAPE in marks:
+                shape = symbols.marked_shape(argument.type, marks)
+                if max(sizes.symbols_in(*shape), default=-1) >= len(values):
+                    raise UnreadableError(f"{shape} has a symbol that no argument is marked with")
+                self.shapes[argument] = [ix.constant(sizes.value_of(n, values)) for n in shape]
+
+    def size(self, value: ir.Value, dim: int) -> Index:
+        if value not in self.shapes:
+            self.shapes[value] = [
+                ix.constant(size) if size >= 0 else shapes.inferred_size(self, value, d)
+                for d, size in enumerate(value.type.shape)
+            ]
+        return self.shapes[value][dim]
+
+    def shape(self, value: ir.Value) -> list[Size]:
+        declared = attrs.declared_shape(value.type)
+        if min(declared, default=0) >= 0:
+            return declared
+        shape = shapes.as_sizes([self.size(value, dim) for dim in range(len(declared))])
+        self.natural += [size for size in shape if not size >= 0]
+        return shape
+
+    def agree(self, one: Size, other: Size) -> None:
+        if one != other:
+            self.equal.append((one, other))
 
     def within(self, tensor: Tensor, indices: Sequence[Index]) -> list[Index]:
-        """The indices of an access that valid IR keeps in range, made safe for invalid IR too."""
-        return tensor_ops.clamped(tensor, indices)
+        """The indices of an access that valid IR keeps in range, made safe for invalid IR too.
+
+        Where that depends on run-time sizes, it is up to the caller to pass valid ones.
+        """
+        safe = []
+        for index, extent in zip(indices, tensor.shape, strict=True):
+            margins = [index.bounds[0], extent - 1 - index.bounds[1]]
+            if index.data or is_static(*index.bounds, extent):
+                safe.append(index.clamp(0, sizes.largest(0, extent - 1)))
+            else:
+                self.natural += [margin for margin in margins if not margin >= 0]
+                safe.append(index)
+        return safe
 
     def origins(self, op: ir.Operation) -> list[Origin]:
         key = op.location.attr  # Equal locations do not hash alike, but their attributes do.
@@ -60,6 +108,8 @@ class Reader:
         """Record what the results of `op` are."""
         name = op.name
         on_tensors = len(op.results) == 1 and isinstance(op.result.type, ir.RankedTensorType)
+        if on_tensors and shapes.is_only_a_shape(op.result):
+            return
         if name in tensor_ops.READERS and on_tensors:
             self.tensors[op.result] = tensor_ops.READERS[name](self, op)
         elif name.startswith("linalg.") and len(op.regions) == 1 and len(op.results) > 0:
@@ -109,7 +159,10 @@ class Reader:
             trusted = attrs.IN_BOUNDS in op.attributes
             return source.load(indices if trusted else tensor_ops.clamped(source, list(indices)))
         if name in ("tensor.dim", "memref.dim"):
-            return scalar.position(self.size(op.operands[0], self.index(op.operands[1]).offset))
+            dim = self.index(op.operands[1])
+            if dim.terms or dim.offset not in range(op.operands[0].type.rank):
+                raise UnreadableError(f"{name} needs a constant dim that its operand has")
+            return scalar.position(self.size(op.operands[0], dim.offset))
         if name in ("affine.apply", "affine.min", "affine.max"):
             return scalar.position(self._read_affine(op))
         if not name.startswith(("arith.", "math.")) or not _HINTS.issuperset(op.attributes):
@@ -119,14 +172,11 @@ class Reader:
             return _cast_index(operands[0], dtype, signed=not name.endswith("ui"))
         if isinstance(op.result.type, ir.IndexType):
             index = scalar.index_arithmetic(name, list(map(scalar.as_index, operands)))
-            if index is not None and max(map(abs, index.bounds)) <= -ix.LOWEST:
+            if index is not None and index.magnitude <= -ix.LOWEST:
                 return scalar.position(index)
         predicate = op.attributes["predicate"].value if name.startswith("arith.cmp") else None
         own = outer if is_implied else next(iter(self.origins(op)), outer)
         return scalar.apply(name, operands, dtype, predicate, own)
-
-    def size(self, value: ir.Value, dim: int) -> Index:
-        return ix.constant(self.shape(value)[dim])
 
     def _read_affine(self, op: ir.Operation) -> Index:
         mapping = op.attributes["map"].value
@@ -148,12 +198,11 @@ class Reader:
         outputs = [_output_axes(mapping, loops) for mapping in maps[first_output:]]
         if len({frozenset(axes).intersection(loops) for axes in outputs}) > 1:
             raise UnreadableError("results that reduce different loops are not supported")
-        if any(
-            self.shape(r) != [a.extent for a in axes]
-            for r, axes in zip(operands[first_output:], outputs, strict=True)
-        ):
-            raise UnreadableError("a result that is written only in part is not supported")
-        over = tuple(axis for axis in loops if axis not in outputs[0] and axis.extent > 1)
+        for output, axes in zip(operands[first_output:], outputs, strict=True):
+            for size, axis in zip(self.shape(output), axes, strict=True):
+                if size != axis.extent and (is_static(size, axis.extent) or axis not in loops):
+                    raise UnreadableError("a result that is written only in part is not supported")
+        over = tuple(axis for axis in loops if axis not in outputs[0] and axis.extent != 1)
 
         def element(position: int) -> Expr:
             operand = operands[position]
@@ -186,13 +235,13 @@ class Reader:
         return results
 
     def _loops(self, maps: list[ir.AffineMap], operands: list[ir.Value]) -> list[Axis]:
-        extents: dict[int, int] = {}
+        extents: dict[int, Size] = {}
         for mapping, operand in zip(maps[::-1], operands[::-1], strict=True):
             if not isinstance(operand.type, ir.ShapedType):
                 continue
             for expr, extent in zip(mapping.results, self.shape(operand), strict=True):
                 if isinstance(expr, ir.AffineDimExpr):
-                    extents.setdefault(expr.position, extent)
+                    self.agree(extents.setdefault(expr.position, extent), extent)
         return [Axis(extents[dim]) for dim in range(maps[0].n_dims)]
 
 

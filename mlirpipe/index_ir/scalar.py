@@ -20,6 +20,7 @@ from mlirpipe.index_ir.expr import (
 )
 from mlirpipe.index_ir.index import Index
 from mlirpipe.mlir.locations import Origin
+from mlirpipe.runtime.sizes import Size, is_static
 
 TRUE, FALSE = Constant(1, "i1"), Constant(0, "i1")
 _NOWHERE = Origin()
@@ -33,7 +34,7 @@ def zero(dtype: str) -> Constant:
 
 
 def position(index: Index, dtype: str = "i64") -> Expr:
-    if not index.terms:
+    if not index.terms and is_static(index.offset):
         return Constant(index.offset, dtype)
     atom = index.as_atom
     if isinstance(atom, ix.Datum) and dtype == "i64":
@@ -52,7 +53,7 @@ def guard(index: Index) -> Expr:
     return TRUE if low >= 0 else FALSE if high < 0 else Guard(index)
 
 
-def inside(index: Index, extent: int) -> Expr:
+def inside(index: Index, extent: Size) -> Expr:
     return both(guard(index), guard(index * -1 + (extent - 1)))
 
 
@@ -129,8 +130,9 @@ def _fold_integer(
     if result is None or dtype == "i1":
         return None
     least, most = dtypes.signed_range(dtype)
-    wraps = result.bounds[0] < least or result.bounds[1] > most
-    return None if wraps else position(result, dtype)
+    low, high = result.bounds
+    fits = least <= low and high <= most if is_static(low, high) else result.magnitude <= most
+    return position(result, dtype) if fits else None
 
 
 def index_arithmetic(name: str, operands: list[Index]) -> Index | None:
@@ -139,7 +141,7 @@ def index_arithmetic(name: str, operands: list[Index]) -> Index | None:
     if name in ("arith.muli", "arith.maxsi", "arith.minsi") and not left.terms:
         left, right = right, left
     number = None if right.terms else right.offset
-    natural = left.bounds[0] >= 0
+    natural, divides = left.bounds[0] >= 0, number is not None and number > 0
     match name.removeprefix("arith."):
         case "extsi" | "trunci":
             return left
@@ -150,25 +152,29 @@ def index_arithmetic(name: str, operands: list[Index]) -> Index | None:
         case "muli" if number is not None:
             return left * number
         case "maxsi" if number is not None:
-            return left.clamp(number, max(number, left.bounds[1]))
+            return left.at_least(number)
         case "minsi" if number is not None:
-            return left.clamp(min(number, left.bounds[0]), number)
-        case "floordivsi" if number is not None and number > 0:
+            return left.at_most(number)
+        case "floordivsi" if divides:
             return left // number
-        case "divsi" | "divui" if natural and number is not None and number > 0:
+        case "ceildivsi" if divides:
+            return (left + number - 1) // number
+        case "ceildivui" if natural and divides:
+            return (left + number - 1) // number
+        case "divsi" | "divui" if natural and divides:
             return left // number
-        case "remsi" | "remui" if natural and number is not None and number > 0:
+        case "remsi" | "remui" if natural and divides:
             return left % number
     return None
 
 
 def _compare(predicate: int, left: Index, right: Index) -> Expr | None:
     if predicate >= ULT:
-        if min(left.bounds[0], right.bounds[0]) < 0:
+        if not (left.bounds[0] >= 0 and right.bounds[0] >= 0):
             return None
         predicate += SLT - ULT
     gap = left - right
-    if max(map(abs, gap.bounds)) >= ix.HIGHEST:
+    if gap.magnitude >= ix.HIGHEST:
         return None
     if predicate == EQ:
         return inside(gap, 1)

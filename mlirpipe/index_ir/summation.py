@@ -12,11 +12,14 @@ from torch_mlir.dialects import scf
 from mlirpipe.index_ir import dtypes
 from mlirpipe.index_ir.expr import Reduce
 from mlirpipe.mlir import builder
+from mlirpipe.runtime.sizes import Size
 
 Values = list[ir.Value]
 
 FAN_IN = 32
 """The partial sums that one total adds up. PyTorch's own `sum` uses 16 to 64."""
+_LONGEST_EXPECTED = 1 << 21
+"""The iterations that a loop of unknown length gets its levels of blocks for."""
 
 
 def is_float_sum(reduction: Reduce) -> bool:
@@ -24,9 +27,9 @@ def is_float_sum(reduction: Reduce) -> bool:
     return combiner == "arith.addf" and reduction.dtype in dtypes.FLOATS
 
 
-def block_sizes(trips: int, smallest: int) -> list[int]:
+def block_sizes(trips: Size, smallest: int) -> list[int]:
     """The iterations in a block at each level, outermost first, for a loop of `trips`."""
-    sizes = [smallest]
+    sizes, trips = [smallest], trips if isinstance(trips, int) else _LONGEST_EXPECTED
     while trips > 2 * FAN_IN * sizes[0]:
         sizes.insert(0, FAN_IN * sizes[0])
     return sizes

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from torch_mlir import ir
 
 from mlirpipe.index_ir import dtypes
 from mlirpipe.index_ir import index as ix
-from mlirpipe.index_ir.expr import Expr, Load, find
+from mlirpipe.index_ir.expr import Expr, Load, find, is_constant, sizes_in
 from mlirpipe.index_ir.index import Axis, Index
 from mlirpipe.index_ir.scalar import rewrite
 from mlirpipe.mlir.locations import Origin
+from mlirpipe.runtime.sizes import Size, is_static, value_of
 
 
 class Tensor:
@@ -22,22 +23,26 @@ class Tensor:
     is_exact = False
     """For an argument: whether it is marked `mlirpipe.exact`."""
 
-    def __init__(self, shape: Sequence[int], dtype: str, is_constant: bool = False) -> None:
+    def __init__(self, shape: Sequence[Size], dtype: str, is_constant: bool = False) -> None:
         self.shape, self.dtype = tuple(shape), dtype
         self.is_constant = is_constant
         """Whether it depends on weights alone, and so is the same in every call."""
 
     @property
-    def size(self) -> int:
+    def size(self) -> Size:
         return math.prod(self.shape)
 
     @property
-    def nbytes(self) -> int:
+    def nbytes(self) -> Size:
         return self.size * dtypes.BYTES[self.dtype]
 
     @property
     def operands(self) -> list[Tensor]:
         return []
+
+    def at_sizes(self, symbols: Sequence[Size] | Mapping[int, Size]) -> Tensor:
+        """A given tensor of its type, with these values for the symbols."""
+        return Tensor([value_of(n, symbols) for n in self.shape], self.dtype, self.is_constant)
 
     def load(self, indices: Iterable[Index]) -> Load:
         return Load(self, tuple(indices))
@@ -55,7 +60,7 @@ class Tensor:
 class Literal(Tensor):
     """An `arith.constant` whose elements differ."""
 
-    def __init__(self, shape: Sequence[int], dtype: str, elements: ir.Attribute) -> None:
+    def __init__(self, shape: Sequence[Size], dtype: str, elements: ir.Attribute) -> None:
         super().__init__(shape, dtype, is_constant=True)
         self.elements = elements
 
@@ -72,12 +77,12 @@ class Computed(Tensor):
         super().__init__([axis.extent for axis in axes], body.dtype)
         self.axes, self.body = tuple(axes), body
         self.origins = list(dict.fromkeys(origins))
-        self.is_constant = all(operand.is_constant for operand in self.operands)
+        self.is_constant = is_static(*self.shape) and is_constant(body)
 
     @classmethod
     def of(
         cls,
-        shape: Sequence[int],
+        shape: Sequence[Size],
         element: Callable[[tuple[Index, ...]], Expr],
         origins: Iterable[Origin],
     ) -> Computed:
@@ -133,24 +138,30 @@ class Call:
     callee: str
     operands: list[Tensor]
     origins: list[Origin]
+    sizes: list[Size] = field(default_factory=list)
+    """The values of the callee's symbols."""
     results: list[CallResult] = field(default_factory=list)
+    updates: bool = False
+    """Whether its result is its first operand, changed in place."""
+    after: list[Tensor] = field(default_factory=list)
+    """What must be computed first, because it reads the memory that this call changes."""
 
-    def add_result(self, shape: Sequence[int], dtype: str, is_constant: bool) -> CallResult:
+    def add_result(self, shape: Sequence[Size], dtype: str, is_constant: bool) -> CallResult:
         self.results.append(CallResult(shape, dtype, is_constant, self))
         return self.results[-1]
 
 
 class CallResult(Tensor):
-    def __init__(self, shape: Sequence[int], dtype: str, is_constant: bool, call: Call) -> None:
+    def __init__(self, shape: Sequence[Size], dtype: str, is_constant: bool, call: Call) -> None:
         super().__init__(shape, dtype, is_constant)
         self.call = call
 
     @property
     def operands(self) -> list[Tensor]:
-        return self.call.operands
+        return self.call.after + self.call.operands
 
 
-def reshaped(source: Tensor, shape: Sequence[int], origins: Iterable[Origin]) -> Computed:
+def reshaped(source: Tensor, shape: Sequence[Size], origins: Iterable[Origin]) -> Computed:
     storage = storage_of(source)
     if isinstance(source, Computed) and storage is not source:
         origins = [*origins, *source.origins]
@@ -187,6 +198,8 @@ class Graph:
     results: list[Tensor]
     is_exact: bool = False
     """Whether the function is marked `mlirpipe.exact`."""
+    updates: dict[int, Tensor] = field(default_factory=dict)
+    """By their positions, the results that share their memory with an argument."""
 
     def must_be_exact(self, constant: Tensor) -> bool:
         """Whether products with `constant` may change by no more than the order of rounding."""
@@ -195,10 +208,16 @@ class Graph:
     def computed(self) -> list[Computed]:
         return [tensor for tensor in in_order(self.results) if isinstance(tensor, Computed)]
 
+    def sizes(self) -> list[Size]:
+        """Those of its shapes and indices, in an order that does not depend on chance."""
+        computed = self.computed()
+        shapes = [size for tensor in (*self.arguments, *computed) for size in tensor.shape]
+        return shapes + sorted({n for tensor in computed for n in sizes_in(tensor.body)}, key=str)
+
     def pinned(self) -> set[Tensor]:
         """The tensors that something other than an expression needs, so they must exist."""
-        calls = [tensor for tensor in in_order(self.results) if isinstance(tensor, CallResult)]
-        return {*self.results, *(operand for call in calls for operand in call.operands)}
+        called = [tensor for tensor in in_order(self.results) if isinstance(tensor, CallResult)]
+        return {*self.results, *(operand for result in called for operand in result.operands)}
 
     def rewrite_each(self, change: Callable[[Computed], Computed | None]) -> None:
         """Offer each computed tensor to `change`, operands first.

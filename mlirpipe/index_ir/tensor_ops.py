@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
@@ -13,9 +14,11 @@ from mlirpipe.index_ir import scalar
 from mlirpipe.index_ir.attributes import UnreadableError
 from mlirpipe.index_ir.expr import Expr, reduce
 from mlirpipe.index_ir.index import Axis, Index
+from mlirpipe.index_ir.shapes import as_sizes, slice_operands
 from mlirpipe.index_ir.tensor import Computed, Literal, Tensor, reshaped
 from mlirpipe.mlir.context import body
 from mlirpipe.mlir.locations import origin_of
+from mlirpipe.runtime.sizes import Size, largest
 
 if TYPE_CHECKING:
     from mlirpipe.index_ir.reader import Reader
@@ -24,15 +27,11 @@ Indices = tuple[Index, ...]
 
 
 def clamped(tensor: Tensor, indices: Sequence[Index]) -> list[Index]:
-    return [index.clamp(0, n - 1) for index, n in zip(indices, tensor.shape, strict=True)]
-
-
-def slice_operands(reader: Reader, op: ir.Operation, which: str) -> list[Index]:
-    """The `offsets`, `sizes` or `strides` of a slice op, static and dynamic alike."""
-    dynamic = iter(getattr(op.opview, which))
+    """Even an empty tensor has memory for the indices that this gives."""
+    pairs = zip(indices, tensor.shape, strict=True)
     return [
-        reader.index(next(dynamic)) if ir.ShapedType.is_dynamic_size(n) else ix.constant(n)
-        for n in op.attributes[f"static_{which}"]
+        i if i.bounds[0] >= 0 and i.bounds[1] < n else i.clamp(0, largest(0, n - 1))
+        for i, n in pairs
     ]
 
 
@@ -50,12 +49,6 @@ def kept_dims(sizes: Sequence[Index], shape: Sequence[int]) -> list[int]:
 
 def _result(reader: Reader, op: ir.Operation, element: Callable[[Indices], Expr]) -> Computed:
     return Computed.of(reader.shape(op.result), element, reader.origins(op))
-
-
-def _numbers(indices: list[Index], op: ir.Operation) -> list[int]:
-    if any(index.terms for index in indices):
-        raise UnreadableError(f"{op.name} with sizes or strides that vary is not supported")
-    return [index.offset for index in indices]
 
 
 def _padded(source: Tensor, indices: Sequence[Index], otherwise: Expr) -> Expr:
@@ -101,7 +94,7 @@ def _from_elements(reader: Reader, op: ir.Operation) -> Tensor:
     return _result(reader, op, element)
 
 
-def _choose(position: Index, pieces: list[tuple[int, Expr]]) -> Expr:
+def _choose(position: Index, pieces: list[tuple[Size, Expr]]) -> Expr:
     """The last piece that starts at or before `position`, found by bisection."""
     if len(pieces) == 1:
         return pieces[0][1]
@@ -111,11 +104,16 @@ def _choose(position: Index, pieces: list[tuple[int, Expr]]) -> Expr:
 
 
 def _reshape(reader: Reader, op: ir.Operation) -> Tensor:
-    return reshaped(reader.tensor(op.operands[0]), reader.shape(op.result), reader.origins(op))
+    source, shape = reader.tensor(op.operands[0]), reader.shape(op.result)
+    reader.agree(source.size, math.prod(shape))
+    return reshaped(source, shape, reader.origins(op))
 
 
 def _cast(reader: Reader, op: ir.Operation) -> Tensor:
-    return reader.tensor(op.operands[0])
+    source = reader.tensor(op.operands[0])
+    for old, new in zip(source.shape, reader.shape(op.result), strict=True):
+        reader.agree(old, new)
+    return source
 
 
 def _bitcast(reader: Reader, op: ir.Operation) -> Tensor:
@@ -126,7 +124,7 @@ def _bitcast(reader: Reader, op: ir.Operation) -> Tensor:
 def _extract_slice(reader: Reader, op: ir.Operation) -> Tensor:
     source = reader.tensor(op.operands[0])
     offsets, sizes = (slice_operands(reader, op, which) for which in ("offsets", "sizes"))
-    strides = _numbers(slice_operands(reader, op, "strides"), op)
+    strides = as_sizes(slice_operands(reader, op, "strides"))
 
     def element(indices: Indices) -> Expr:
         moved = list(offsets)
@@ -140,9 +138,10 @@ def _extract_slice(reader: Reader, op: ir.Operation) -> Tensor:
 def _insert_slice(reader: Reader, op: ir.Operation) -> Tensor:
     source, destination = reader.tensor(op.operands[0]), reader.tensor(op.operands[1])
     offsets = slice_operands(reader, op, "offsets")
-    sizes, strides = (_numbers(slice_operands(reader, op, w), op) for w in ("sizes", "strides"))
-    if min(strides, default=1) < 1:
+    sizes, strides = (as_sizes(slice_operands(reader, op, w)) for w in ("sizes", "strides"))
+    if not all(stride >= 1 for stride in strides):
         raise UnreadableError("tensor.insert_slice with a stride below 1 is not supported")
+    reader.agree(source.size, math.prod(sizes))
     piece = reshaped(source, sizes, [])
 
     def element(indices: Indices) -> Expr:
@@ -158,11 +157,7 @@ def _insert_slice(reader: Reader, op: ir.Operation) -> Tensor:
 
 
 def _pad(reader: Reader, op: ir.Operation) -> Tensor:
-    source, dynamic = reader.tensor(op.operands[0]), iter(op.opview.low)
-    lows = [
-        reader.index(next(dynamic)) if ir.ShapedType.is_dynamic_size(low) else ix.constant(low)
-        for low in op.attributes["static_low"]
-    ]
+    source, lows = reader.tensor(op.operands[0]), slice_operands(reader, op, "low")
 
     def element(indices: Indices) -> Expr:
         moved = [index - low for index, low in zip(indices, lows, strict=True)]
@@ -172,7 +167,7 @@ def _pad(reader: Reader, op: ir.Operation) -> Tensor:
 
 
 def concatenated(parts: Sequence[Tensor], dim: int, indices: Indices) -> Expr:
-    pieces: list[tuple[int, Expr]] = []
+    pieces: list[tuple[Size, Expr]] = []
     start = 0
     for part in parts:
         moved = [index - start if d == dim else index for d, index in enumerate(indices)]
@@ -183,18 +178,24 @@ def concatenated(parts: Sequence[Tensor], dim: int, indices: Indices) -> Expr:
 
 def _concat(reader: Reader, op: ir.Operation) -> Tensor:
     parts = [reader.tensor(value) for value in op.operands]
-    return _result(reader, op, lambda at: concatenated(parts, op.attributes["dim"].value, at))
+    along = op.attributes["dim"].value
+    for dim, size in enumerate(reader.shape(op.result)):
+        for part in parts if dim != along else ():
+            reader.agree(part.shape[dim], size)
+    return _result(reader, op, lambda at: concatenated(parts, along, at))
 
 
 def _softmax(reader: Reader, op: ir.Operation) -> Tensor:
     source, dim = reader.tensor(op.operands[0]), op.attributes["dimension"].value
     origin = origin_of(op)
+    for given, written in zip(source.shape, reader.shape(op.result), strict=True):
+        reader.agree(given, written)
 
     def along_dim(combiner: str, terms: Tensor) -> Callable[[Indices], Expr]:
         def element(row: Indices) -> Expr:
             axis = Axis(terms.shape[dim])
             term = terms.load([*row[:dim], axis.index, *row[dim:]])
-            return reduce(combiner, [axis], term, origin) if axis.extent > 1 else term
+            return reduce(combiner, [axis], term, origin) if axis.extent != 1 else term
 
         rows = Computed.of(terms.shape[:dim] + terms.shape[dim + 1 :], element, [origin])
         return lambda indices: rows.load(indices[:dim] + indices[dim + 1 :])

@@ -7,6 +7,7 @@ from torch_mlir import ir
 from torch_mlir.dialects import func, scf
 
 from mlirpipe.mlir.context import body
+from mlirpipe.runtime.sizes import Size
 
 _FLOATS = {"f16": ir.F16Type, "bf16": ir.BF16Type, "f32": ir.F32Type, "f64": ir.F64Type}
 
@@ -23,8 +24,13 @@ def element_type(dtype: str) -> ir.Type:
     return ir.IndexType.get() if dtype == "index" else ir.IntegerType.get_signless(int(dtype[1:]))
 
 
-def tensor_type(shape: Sequence[int], dtype: str) -> ir.Type:
-    return ir.RankedTensorType.get(list(shape), element_type(dtype))
+def tensor_type(shape: Sequence[Size], dtype: str) -> ir.Type:
+    return ir.RankedTensorType.get(static_part(shape), element_type(dtype))
+
+
+def static_part(sizes: Sequence[Size]) -> list[int]:
+    """As types and ops list sizes, with a mark for each that is known only at run time."""
+    return [n if isinstance(n, int) else ir.ShapedType.get_dynamic_size() for n in sizes]
 
 
 def like(shaped: ir.Type, dtype: str) -> ir.Type:

@@ -2,19 +2,25 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch_mlir import ir
 from torch_mlir.dialects import bufferization, linalg, memref
 
 from mlirpipe.index_ir import attributes as attrs
-from mlirpipe.index_ir import functions, scalar
+from mlirpipe.index_ir import functions, scalar, updates
+from mlirpipe.index_ir.attributes import UnreadableError
 from mlirpipe.index_ir.dtypes import BYTES
 from mlirpipe.index_ir.functions import append_arguments
+from mlirpipe.index_ir.reader import Reader
+from mlirpipe.index_ir.shapes import as_sizes
 from mlirpipe.mlir import builder
 from mlirpipe.mlir.context import body, run_upstream, walk
+from mlirpipe.passes.pass_by_address import PassByAddress, as_address, view_of
+from mlirpipe.passes.scatter import expand_scatters
 from mlirpipe.pipeline.pipeline import Pipeline
 from mlirpipe.pipeline.registry import register_pass
+from mlirpipe.runtime.sizes import Size, largest
 
 
 def bufferize_passes(*on_buffers: Any) -> Pipeline:
@@ -28,6 +34,7 @@ def bufferize_passes(*on_buffers: Any) -> Pipeline:
         "one-shot-bufferize{bufferize-function-boundaries allow-return-allocs-from-loops"
         " function-boundary-type-conversion=identity-layout-map}",
         "canonicalize",
+        PassByAddress(),
         "buffer-results-to-out-params{hoist-static-allocs modify-public-functions}",
         on_buffers,
         LinalgToLoops(),
@@ -73,8 +80,9 @@ def _prepare(module: ir.OpView) -> None:
         ):
             op.erase()  # A schedule that came in the same file has been applied by now.
     for function in functions.functions(module):
+        updated = updates.updated_arguments(function).values()
         for position, argument in enumerate(body(function).arguments):
-            if isinstance(argument.type, ir.RankedTensorType):
+            if isinstance(argument.type, ir.RankedTensorType) and position not in updated:
                 read_only = {"bufferization.writable": ir.BoolAttr.get(False)}
                 functions.mark_argument(function, position, read_only)
     for end in walk(module, "func.return"):
@@ -86,6 +94,7 @@ def _prepare(module: ir.OpView) -> None:
             run_upstream(kernel, "lower-affine")
             for loop in walk(kernel, "scf.for"):
                 _carry_in_place(loop)
+    expand_scatters(module)
 
 
 def _return_each_tensor_once(end: ir.Operation) -> None:
@@ -141,19 +150,47 @@ def _clamp_accesses(kernel: ir.Operation) -> None:
                 )
 
 
+class Allocation(NamedTuple):
+    """A buffer whose shape follows from the sizes of its function."""
+
+    shape: list[Size]
+    dtype: str
+
+    @classmethod
+    def of(cls, buffer: ir.Value, reader: Reader) -> "Allocation | None":
+        try:
+            shape = as_sizes([reader.size(buffer, dim) for dim in range(buffer.type.rank)])
+        except UnreadableError:
+            return None
+        return cls(shape, attrs.dtype_of(buffer.type.element_type))
+
+    @property
+    def nbytes(self) -> Size:
+        """Even an empty buffer has the elements that clamped indices read."""
+        return math.prod(largest(1, size) for size in self.shape) * BYTES[self.dtype]
+
+
 def nbytes(buffer: ir.Type) -> int:
     return math.prod(buffer.shape) * BYTES[attrs.dtype_of(buffer.element_type)]
 
 
-def pass_in_workspace(kernel: ir.Operation) -> list[ir.Type]:
-    """Make each buffer that the kernel allocates outside loops an argument. Returns the types."""
-    ops = [op.operation for op in body(kernel).operations]
-    allocations = [op for op in ops if op.name == "memref.alloc" and len(op.operands) == 0]
-    types = [op.result.type for op in allocations]
-    for allocation, argument in zip(allocations, append_arguments(kernel, types), strict=True):
-        allocation.result.replace_all_uses_with(argument)
-        allocation.erase()
-    return types
+def size_reader(function: ir.Operation) -> Reader:
+    reader = Reader()
+    reader.bind_sizes(function)
+    return reader
+
+
+def pass_in_workspace(kernel: ir.Operation) -> list[Allocation]:
+    """Make each buffer that the kernel allocates outside loops an argument."""
+    ops, reader = [op.operation for op in body(kernel).operations], size_reader(kernel)
+    allocations = [op for op in ops if op.name == "memref.alloc"]
+    known = [(op, found) for op in allocations if (found := Allocation.of(op.result, reader))]
+    added = append_arguments(kernel, [as_address(op.result.type) for op, _ in known])
+    for (op, found), argument in zip(known, added, strict=True):
+        with ir.InsertionPoint(op), op.location:
+            op.result.replace_all_uses_with(view_of(argument, op.result.type, found.shape))
+        op.erase()
+    return [found for _, found in known]
 
 
 def report_checks(kernel: ir.Operation) -> list[str]:

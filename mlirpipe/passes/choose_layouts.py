@@ -11,6 +11,7 @@ from mlirpipe.index_ir.index import Axis
 from mlirpipe.index_ir.tensor import Computed, Graph, Tensor, storage_of
 from mlirpipe.pipeline.graph_pass import GraphPass
 from mlirpipe.pipeline.registry import register_pass
+from mlirpipe.runtime.sizes import typical
 
 
 @register_pass("mlirpipe-choose-layouts", anchor="builtin.module")
@@ -61,6 +62,10 @@ def _main_load(expr: Expr, needed: tuple[Axis, ...]) -> Load | None:
     loads = [load for load in find(expr, Load) if load.axes.issuperset(needed)]
 
     def weight(load: Load) -> tuple[bool, bool, int]:
-        return not load.tensor.is_constant, type(load.tensor) is not Tensor, load.tensor.size
+        return (
+            not load.tensor.is_constant,
+            type(load.tensor) is not Tensor,
+            typical(load.tensor.size),
+        )
 
     return max(loads, key=weight, default=None)

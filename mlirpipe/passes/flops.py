@@ -1,5 +1,6 @@
 """Counts of arithmetic and of memory traffic."""
 
+import contextlib
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -16,18 +17,20 @@ from mlirpipe.passes.symbolic_sizes import (
     Size,
     Sizes,
     ceil_div,
+    is_plain,
     maximum,
     minimum,
     simplest,
     sympy,
 )
 from mlirpipe.pipeline.registry import register_pass
+from mlirpipe.runtime.sizes import Symbolic, parse, value_of
 
 FLOPS = "mlirpipe.flops"
 DECLARED = "mlirpipe.declared"
 
 Count = Size | None
-"""An int, a sympy expression, or None when unknown."""
+"""None when unknown."""
 Root: TypeAlias = ir.Module | ir.Operation | ir.OpView
 
 _ARITHMETIC_DIALECTS = {"arith", "math", "complex"}
@@ -61,13 +64,16 @@ def count_flops(root: Root) -> Count:
     return _Counter().count(_operation(root), Sizes())
 
 
-def flops_of(op: ir.Operation) -> int | None:
-    """What `mlirpipe-count-flops` wrote on `op`, if that is a number."""
+def flops_of(op: ir.Operation) -> Count:
+    """What `mlirpipe-count-flops` wrote on `op`, if that is a size of the runtime's."""
     attribute = op.attributes.get(FLOPS)
+    if isinstance(attribute, ir.StringAttr):
+        with contextlib.suppress(InputError):
+            return parse(attribute.value)
     return attribute.value if isinstance(attribute, ir.IntegerAttr) else None
 
 
-def flops_by_origin(function: ir.Operation) -> dict[Origin, tuple[str, int | None]]:
+def flops_by_origin(function: ir.Operation) -> dict[Origin, tuple[str, Count]]:
     """For each origin of ops that compute, the name of the last of them and the flops of all."""
     totals: dict[Origin, tuple[str, Count]] = {}
     counter, sizes = _Counter(), Sizes()
@@ -75,7 +81,7 @@ def flops_by_origin(function: ir.Operation) -> dict[Origin, tuple[str, int | Non
         if (flops := counter.count(op, sizes)) != 0:
             place = origin_of(op)
             totals[place] = op.name, _total([totals.get(place, ("", 0))[1], flops])
-    return {k: (name, n if isinstance(n, int) else None) for k, (name, n) in totals.items()}
+    return {k: (name, n if is_plain(n) else None) for k, (name, n) in totals.items()}
 
 
 def count_bytes(root: Root) -> Size:
@@ -99,10 +105,11 @@ class CountFlops:
     """Set `mlirpipe.flops` on functions and on the ops that compute.
 
     A multiply-add is 2 and any other arithmetic or math op is 1. Casts, selects, index arithmetic
-    and data movement are free. A count that depends on dynamic sizes is a string such as
-    `"2*arg0_dim0"`. An external function counts the `mlirpipe.flops` that it or its call declares,
-    as does any op that also has the unit attribute `mlirpipe.declared`. An unknown count is left
-    unset, and a remark names the op that is the cause.
+    and data movement are free. A count that depends on run-time sizes is a string such as
+    `"2*s0"`, or `"2*arg0_dim0"` before they have symbols. An external function counts the
+    `mlirpipe.flops` that it or its call declares, as does any op that also has the unit attribute
+    `mlirpipe.declared`. An unknown count is left unset, and a remark names the op that is the
+    cause.
     """
 
     def run(self, root: ir.OpView) -> None:
@@ -229,6 +236,8 @@ class _Counter:
         flops, inner = self._function(callee)
         if flops is None or isinstance(flops, int):
             return flops
+        if isinstance(flops, Symbolic):
+            return value_of(flops, sizes.passed(call, callee))
         actual = {
             symbol: sizes.of(call.operands[number], dim)
             for symbol, (number, dim) in inner.arguments.items()

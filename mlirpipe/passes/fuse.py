@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch_mlir import ir
 
-from mlirpipe.index_ir import axes, scalar
+from mlirpipe.index_ir import axes, functions, scalar
 from mlirpipe.index_ir import index as ix
 from mlirpipe.index_ir.expr import (
     Constant,
@@ -21,9 +21,11 @@ from mlirpipe.index_ir.index import extent
 from mlirpipe.index_ir.tensor import Computed, Graph, Tensor
 from mlirpipe.index_ir.views import inline
 from mlirpipe.mlir.context import run_upstream, walk
+from mlirpipe.passes.name_sizes import name_sizes
 from mlirpipe.passes.tm_tensor import expand_tm_tensor_ops
 from mlirpipe.pipeline.graph_pass import GraphPass
 from mlirpipe.pipeline.registry import register_pass
+from mlirpipe.runtime.sizes import TYPICAL, Size, typical
 
 _CHEAP_OPS = ("arith.negf", "arith.addf", "arith.subf", "arith.mulf")
 _CHEAP_REPEATS = 2
@@ -49,6 +51,8 @@ class Fuse(GraphPass):
             run_upstream(module, "inline{default-pipeline=}")
         expand_tm_tensor_ops(module)
         run_upstream(module, "convert-elementwise-to-linalg")
+        for function in functions.entry_points(module):
+            name_sizes(function)
 
     def change(self, graph: Graph, function: ir.Operation) -> None:
         for tensor in graph.computed():
@@ -94,7 +98,7 @@ def _can_inline(tensor: Computed, reader: Computed) -> bool:
     times = reader.size * sum(extent(reduction.over) for reduction in around)
     # A concatenation computes each of its parts everywhere, which is still cheaper than a store.
     repeats = _CHEAP_REPEATS if _is_cheap(tensor) and not around else 1
-    if max(times, reader.size) > tensor.size * repeats:
+    if not all(_is_at_most(count, tensor.size * repeats) for count in (times, reader.size)):
         return False
     added = outer_reductions([tensor.at(load.indices)])
     if not added:
@@ -103,6 +107,11 @@ def _can_inline(tensor: Computed, reader: Computed) -> bool:
     if around or is_irregular:
         return False
     return all(_share_a_loop(old, new) for old in present for new in added)
+
+
+def _is_at_most(count: Size, limit: Size) -> bool:
+    """With run-time sizes, whether it is so for usual sizes and stays so for large ones."""
+    return count <= limit or all(typical(count, n) <= typical(limit, n) for n in (TYPICAL, 1 << 16))
 
 
 def _is_cheap(tensor: Computed) -> bool:
@@ -131,7 +140,7 @@ def _refined(tensor: Computed) -> Computed | None:
     body = tensor.body
     if outer_reductions([body]):
         body = scalar.rewrite(body, {}, split_reduction)
-    refined = Computed([axis for axis in tensor.axes if axis.extent > 1], body, tensor.origins)
+    refined = Computed([axis for axis in tensor.axes if axis.extent != 1], body, tensor.origins)
     while split := axes.split_divided(refined.axes, [refined.body]):
         refined = axes.regrouped(refined, split)
     return axes.view_as(tensor, refined)

@@ -9,6 +9,7 @@ from mlirpipe.index_ir.index import extent
 from mlirpipe.index_ir.rows import shared_rows
 from mlirpipe.index_ir.tensor import Computed, Graph, Tensor, storage_of
 from mlirpipe.passes import attention_dims
+from mlirpipe.runtime.sizes import typical
 
 Group = list[Computed]
 """Operands first. Only the last is read from outside."""
@@ -60,7 +61,7 @@ def _joins_by_row(tensor: Computed, group: Group) -> bool:
     members = [tensor, *group]
     if len(members) > _MOST_STAGES or any(map(_reuses_operands, members)):
         return False
-    if tensor.size < group[-1].size and not outer_reductions([tensor.body]):
+    if typical(tensor.size) < typical(group[-1].size) and not outer_reductions([tensor.body]):
         return False
     return _has_rows(members)
 
@@ -72,8 +73,8 @@ def _reuses_operands(tensor: Computed) -> bool:
 def _has_rows(members: Group) -> bool:
     if not structure.can_share_a_loop(members):
         return False
-    rows = extent([row[members[-1]] for row in shared_rows(members)])
-    largest = max(member.size for member in members)
+    rows = typical(extent([row[members[-1]] for row in shared_rows(members)]))
+    largest = max(typical(member.size) for member in members)
     return largest <= _SMALL_TENSOR or (rows >= _FEWEST_ROWS and largest <= rows * _LONGEST_ROW)
 
 
@@ -94,7 +95,7 @@ def _is_fusible_attention(members: Group) -> bool:
         return False
     if scoring.rhs.tensor.is_constant or weighting.rhs.tensor.is_constant:
         return False
-    if max(scoring.k, extent(weighting.columns)) > _WIDEST_HEAD:
+    if max(typical(scoring.k), typical(extent(weighting.columns))) > _WIDEST_HEAD:
         return False
     has_rows = output.axes[:-1] == tuple(row[output] for row in attention.rows)
     return has_rows and _has_rows(members) and attention_dims.has_one_dim_of_keys(attention)

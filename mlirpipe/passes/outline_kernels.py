@@ -5,15 +5,11 @@ from dataclasses import dataclass
 from torch_mlir import ir
 
 from mlirpipe.index_ir.tensor import (
-    CallResult,
-    Computed,
     Graph,
-    Tensor,
-    reshaped,
-    storage_of,
 )
 from mlirpipe.passes.grouping import group_tensors
-from mlirpipe.passes.outlining import RESULT, outline_groups
+from mlirpipe.passes.memory import copy_where_needed
+from mlirpipe.passes.outlining import outline_groups
 from mlirpipe.pipeline.graph_pass import GraphPass
 from mlirpipe.pipeline.registry import register_pass
 
@@ -29,18 +25,5 @@ class OutlineKernels(GraphPass):
     """
 
     def change(self, graph: Graph, function: ir.Operation) -> None:
-        _give_results_their_own_memory(graph)
+        copy_where_needed(graph, function)
         outline_groups(graph, group_tensors(graph), function)
-
-
-def _give_results_their_own_memory(graph: Graph) -> None:
-    seen: set[Tensor] = set()
-    for position, result in enumerate(graph.results):
-        storage = storage_of(result)
-        is_given = storage.is_constant or not isinstance(storage, Computed | CallResult)
-        if storage in seen or is_given:
-            origins = result.origins if isinstance(result, Computed) else []
-            copy = Computed.of(storage.shape, storage.load, origins)
-            copy.name = RESULT
-            graph.results[position] = reshaped(copy, result.shape, origins)
-        seen.add(storage)

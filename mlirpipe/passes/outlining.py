@@ -43,8 +43,8 @@ def _outline(graph: Graph, group: Group, symbols: ir.SymbolTable, marks: tuple[s
     origins = _heaviest_first(group)
     with fused_location(origins):
         name = "fold" if attrs.CONSTANT in marks else kind
-        function = functions.write_kernel(name, kernel, symbols, *marks)
-    call = Call(builder.name_of(function), operands, origins)
+        function, sizes = functions.write_kernel(name, kernel, symbols, *marks)
+    call = Call(builder.name_of(function), operands, origins, sizes)
     result = call.add_result(kernel.results[0].shape, root.dtype, attrs.CONSTANT in marks)
     root.name, root.body = "", result.load_flat(ix.linearize(root.indices, root.shape))
 
@@ -104,5 +104,5 @@ def _with_merged_axes(tensor: Computed) -> Computed:
     # A window stays apart from the channels, so that a schedule can still tell them.
     if structure.kind_of([tensor]) not in ("convolution", "pooling"):
         tensor.body = scalar.rewrite(tensor.body, {}, merge)
-    kept = [axis for axis in tensor.axes if axis.extent > 1]
+    kept = [axis for axis in tensor.axes if axis.extent != 1]
     return axes.regrouped(tensor, axes.merge_contiguous(kept, [tensor.body]))

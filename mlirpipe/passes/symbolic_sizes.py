@@ -1,7 +1,8 @@
-"""The value of an index or the size of a dimension: an int where known, or else a sympy expression.
+"""The value of an index or the size of a dimension, in IR at any stage.
 
-Sizes are traced back to function arguments, so that `arg0_dim1` is dimension 1 of argument 0.
-sympy is slow to import, so nothing here touches it until a size turns out to be dynamic.
+Sizes are traced back to function arguments. Where those are marked with symbols, a size is one of
+the runtime's. Otherwise it is a sympy expression, in which `arg0_dim1` is dimension 1 of argument
+0. sympy is slow to import, so nothing here touches it before then.
 """
 
 import functools
@@ -11,13 +12,22 @@ from typing import Any
 
 from torch_mlir import ir
 
+from mlirpipe.index_ir import attributes as attrs
+from mlirpipe.index_ir import symbols
+from mlirpipe.runtime.sizes import Symbolic, largest, smallest, symbol, value_of
+
 Size = Any
-"""An int or a sympy expression."""
+"""An int, a `Symbolic` or a sympy expression."""
 
 _SAME_VALUE = {"arith.index_cast", "arith.index_castui", "arith.extsi", "arith.trunci"}
 _SAME_SHAPE = {"tensor.cast", "memref.cast", "bufferization.to_tensor", "bufferization.to_buffer"}
 _ALLOCATIONS = {"tensor.empty", "tensor.generate", "memref.alloc", "memref.alloca"}
-_INSERTS = {"tensor.insert", "tensor.insert_slice", "bufferization.materialize_in_destination"}
+_INSERTS = {
+    "tensor.insert",
+    "tensor.insert_slice",
+    "tensor.scatter",
+    "bufferization.materialize_in_destination",
+}
 _LOOPS = {"scf.for", "affine.for", "scf.forall"}
 
 
@@ -27,18 +37,23 @@ def sympy() -> Any:
     return sympy
 
 
+def is_plain(*sizes: Size) -> bool:
+    """Whether none is of sympy."""
+    return all(isinstance(size, int | Symbolic) for size in sizes)
+
+
 def minimum(*sizes: Size) -> Size:
-    return min(sizes) if all(isinstance(s, int) for s in sizes) else sympy().Min(*sizes)
+    return smallest(*sizes) if is_plain(*sizes) else sympy().Min(*sizes)
 
 
 def maximum(*sizes: Size) -> Size:
-    return max(sizes) if all(isinstance(s, int) for s in sizes) else sympy().Max(*sizes)
+    return largest(*sizes) if is_plain(*sizes) else sympy().Max(*sizes)
 
 
 def ceil_div(size: Size, step: Size) -> Size:
-    if isinstance(size, int) and isinstance(step, int):
+    if is_plain(size, step):
         return -(-size // step)
-    return size if step == 1 else sympy().ceiling(size / step)
+    return size if step == 1 else sympy().ceiling(sympy().sympify(size) / step)
 
 
 def simplest(size: Size) -> Size:
@@ -116,22 +131,42 @@ class Sizes:
         inputs = [self.of(operand) for operand in operands]
         return [_evaluate(result, inputs, affine_map.n_dims) for result in affine_map.results]
 
+    def passed(self, call: ir.Operation, callee: ir.Operation) -> list[Size]:
+        """The values of the callee's symbols."""
+        first = len(call.operands) - len(symbols.size_arguments(callee))
+        return [self.of(value) for value in list(call.operands)[first:]]
+
     def _symbol(self, value: ir.Value, dim: int | None) -> Size:
         owner = value.owner.owner.operation if isinstance(value, ir.BlockArgument) else None
         argument = owner is not None and owner.name == "func.func"
+        marks = symbols.argument_attributes(owner)[value.arg_number] if argument else {}
+        if attrs.SIZE in marks:
+            return symbol(symbols.size_arguments(owner).index(value))
+        if attrs.SHAPE in marks and dim is not None:
+            return symbols.marked_shape(value.type, marks)[dim]
         name = f"arg{value.arg_number}" if argument else f"size{len(self._known)}"
         name += f"_dim{dim}" if argument and dim is not None else ""
-        symbol = sympy().Symbol(name, integer=True, nonnegative=True)
+        unknown = sympy().Symbol(name, integer=True, nonnegative=True)
         if argument:
-            self.arguments[symbol] = (value.arg_number, dim)
-        return symbol
+            self.arguments[unknown] = (value.arg_number, dim)
+        return unknown
 
     def _derive(self, value: ir.OpResult, dim: int | None) -> "Size | None":
         op = value.owner.operation
         try:
+            if op.name == "func.call" and dim is not None:
+                return self._returned(op, value, dim)
             return self._integer(op) if dim is None else self._dimension(op, dim)
         except (ZeroDivisionError, RecursionError):
             return None
+
+    def _returned(self, call: ir.Operation, value: ir.OpResult, dim: int) -> "Size | None":
+        module = symbols.enclosing_function(call).parent
+        callee = ir.SymbolTable(module)[call.attributes["callee"].value].operation
+        marks = symbols.result_attributes(callee)[value.result_number]
+        if attrs.SHAPE not in marks:
+            return None
+        return value_of(symbols.marked_shape(value.type, marks)[dim], self.passed(call, callee))
 
     def _integer(self, op: ir.Operation) -> "Size | None":
         if op.name in ("arith.constant", "index.constant"):
@@ -158,7 +193,7 @@ class Sizes:
         if op is None or op.attributes["predicate"].value >= len(_COMPARISONS):
             return None
         compare = getattr(sympy(), _COMPARISONS[op.attributes["predicate"].value])
-        answer = compare(*map(self.of, op.operands))
+        answer = compare(*(sympy().sympify(self.of(operand)) for operand in op.operands))
         return bool(answer) if answer in (True, False) else None
 
     def _dimension(self, op: ir.Operation, dim: int) -> "Size | None":

@@ -1,6 +1,9 @@
 """Runs a plan on the CPU as one native call."""
 
+import weakref
+from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 import llvmlite.binding as llvm
 import numpy as np
@@ -9,7 +12,9 @@ import torch
 from mlirpipe.errors import InputError
 from mlirpipe.runtime import cpu_team
 from mlirpipe.runtime.memory import allocate
-from mlirpipe.runtime.plan import CLAIMS_PER_THREAD, CPU_ENTRY, Plan
+from mlirpipe.runtime.plan import CLAIMS_PER_THREAD, CPU_ENTRY, Plan, Tensors
+from mlirpipe.runtime.rounding import round_up
+from mlirpipe.runtime.sizes import Size, evaluator, is_static, value_of
 
 _PAGE = 4096
 SERIAL_BYTES = 128 << 10
@@ -29,78 +34,113 @@ class CpuExecutor:
         team = cpu_team.team()
         self._kernels = {name: team.load(kernel.code) for name, kernel in plan.kernels.items()}
         self._idle: list[_Frame] = []
+        self._memories = _shared_memories()
 
-    def run(self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
-        self._run(inputs, outputs, 0)
+    def run(self, inputs: Tensors, outputs: Tensors, sizes: Sequence[int] = ()) -> None:
+        self._run(inputs, outputs, sizes, 0)
 
     def time_steps(
-        self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]
+        self, inputs: Tensors, outputs: Tensors, sizes: Sequence[int] = ()
     ) -> list[float]:
         clock = np.zeros(len(self.plan.steps) + 1)
-        self._run(inputs, outputs, clock.ctypes.data)
+        self._run(inputs, outputs, sizes, clock.ctypes.data)
         return np.diff(clock).tolist()
 
-    def _run(
-        self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor], clock: int
-    ) -> None:
-        # Memory is kept between calls, because fresh pages cost a fault each.
+    def _run(self, inputs: Tensors, outputs: Tensors, sizes: Sequence[int], clock: int) -> None:
         try:
             frame = self._idle.pop()
         except IndexError:
             frame = _Frame(self.plan, self._kernels)
         try:
-            frame.run(inputs, outputs, clock)
+            memory = self._memories.pop()
+        except IndexError:
+            memory = _Memory()
+        try:
+            frame.run(inputs, outputs, sizes, memory, clock)
         finally:
             self._idle.append(frame)
+            self._memories.append(memory)
 
 
-def _is_small(plan: Plan) -> bool:
-    """Whether waking other threads would cost about as much as they could save."""
-    flops = sum(step.flops or 0 for step in plan.steps)
-    nbytes = sum(slot.nbytes for step in plan.steps for slot in step.slots)
-    return flops <= SERIAL_FLOPS and nbytes <= SERIAL_BYTES
+class _Memory:
+    """The arena of one call at a time, then its threads' scratch memory and counters.
+
+    It is kept between calls, because fresh pages cost a fault each.
+    """
+
+    def __init__(self) -> None:
+        self.bytes, self.nbytes, self.address = allocate(0), 0, 0
+
+    def grow(self, nbytes: int) -> None:
+        """With room to spare, as sizes often rise step by step. Untouched pages cost nothing."""
+        self.nbytes = nbytes + nbytes // 4
+        self.bytes = allocate(self.nbytes + _PAGE)
+        self.address = round_up(self.bytes.data_ptr(), _PAGE)
+
+
+class _Memories(list[_Memory]):
+    """Those that are idle. All executors share them, and they go with the last one."""
+
+
+_memories: weakref.WeakValueDictionary[None, _Memories] = weakref.WeakValueDictionary()
+
+
+def _shared_memories() -> _Memories:
+    return _memories.setdefault(None, _Memories())
 
 
 class _Frame:
-    """The memory and the tables of one call at a time."""
+    """The tables of one call at a time."""
 
     def __init__(self, plan: Plan, kernels: dict[str, llvm.ResourceTracker]) -> None:
-        self.team, self.is_small = cpu_team.team(), _is_small(plan)
-        self.plan, self.arena = plan, allocate(plan.arena_bytes)
+        self.team, self.plan = cpu_team.team(), plan
         self.status = np.zeros(len(plan.steps), np.int32)
         self.has_checks = any(kernel.checks for kernel in plan.kernels.values())
-        self.pointers = np.zeros(sum(len(step.slots) + 1 for step in plan.steps), np.int64)
-        most = max((kernel.thread_scratch_bytes for kernel in plan.kernels.values()), default=0)
-        self.scratch_stride, self.threads = -(-most // _PAGE) * _PAGE, 0
+        count = sum(len(step.slots) + 1 + len(step.sizes) for step in plan.steps)
+        self.table, self.in_arena = np.zeros(count, np.int64), np.zeros(count, np.int64)
         self.given: dict[str, list[tuple[int, int]]] = {"input": [], "output": []}
         """Which pointers change with each call, and to which of the caller's tensors."""
-        job, cell = [len(plan.steps), 0, self.scratch_stride, 0, 0], 0
+        words: list[Size] = []
+        job = [len(plan.steps), 0, 0, 0, 0]
         for number, step in enumerate(plan.steps):
-            job += [kernels[step.kernel][CPU_ENTRY], self.pointers[cell:].ctypes.data]
+            job += [kernels[step.kernel][CPU_ENTRY], self.table[len(words) :].ctypes.data]
             for slot in step.slots:
-                if slot.space == "arena":
-                    self.pointers[cell] = self.arena.data_ptr() + slot.position
-                elif slot.space == "weight":
-                    self.pointers[cell] = plan.weights[slot.position].data_ptr()
-                else:
-                    self.given[slot.space].append((cell, slot.position))
-                cell += 1
-            self.pointers[cell] = self.status[number:].ctypes.data
-            cell += 1
-        words = np.array(job, np.int64)
-        self.job_address = words.ctypes.data
+                if slot.space in self.given:
+                    self.given[slot.space].append((len(words), slot.position))
+                self.in_arena[len(words)] = slot.space == "arena"
+                is_weight = slot.space == "weight"
+                words.append(plan.weights[slot.position].data_ptr() if is_weight else slot.position)
+            words += [self.status[number:].ctypes.data, *step.sizes]
+        # Layers repeat, so few of the words that depend on the sizes are distinct.
+        varying = {word: n for n, word in enumerate({w: 0 for w in words if not is_static(w)}, 1)}
+        self.fixed = np.array([word if is_static(word) else 0 for word in words], np.int64)
+        self.which = np.array([varying.get(word, 0) for word in words], np.intp)
+        self.evaluate: Any = evaluator([[0, *varying], *_needs(plan)])
+        self.sizes: Sequence[int] | None = None
+        self.claims = memoryview(bytearray())
+        self.placed: tuple[int, int] | None = None
+        """The arena's address and the number of threads that the tables are filled in for."""
+        job_words = np.array(job, np.int64)
+        self.job_address = job_words.ctypes.data
         # Memoryviews, since indexing an ndarray is much slower once kernels have flushed the cache.
-        self.job, self.cells = words.data, self.pointers.data
+        self.job, self.cells = job_words.data, self.table.data
 
     def run(
-        self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor], clock: int
+        self, inputs: Tensors, outputs: Tensors, sizes: Sequence[int], memory: _Memory, clock: int
     ) -> None:
+        if sizes != self.sizes:
+            self._resize(sizes)
+        threads = 1 if self.is_small else torch.get_num_threads()
+        if (needed := self.arena_bytes + threads * self.scratch_bytes) >= memory.nbytes:
+            memory.grow(needed + 1)
+        if self.placed != (memory.address, threads):
+            self._place(memory.address, threads)
         for space, tensors in (("input", inputs), ("output", outputs)):
             for cell, position in self.given[space]:
-                self.cells[cell] = tensors[position].data_ptr()
-        threads = 1 if self.is_small else torch.get_num_threads()
-        if threads > self.threads:
-            self._make_room_for(threads)
+                tensor = tensors[position]
+                # Kernels may read from an empty tensor what they then do not use.
+                is_empty = sizes and not tensor.numel()
+                self.cells[cell] = memory.address if is_empty else tensor.data_ptr()
         self.claims[:] = bytes(len(self.claims))
         self.job[cpu_team.CLOCK] = clock
         self.team.run(self.job_address, threads)
@@ -109,9 +149,31 @@ class _Frame:
             self.status[:] = 0
             self.plan.raise_failed_check(words)
 
-    def _make_room_for(self, threads: int) -> None:
-        self.threads, self.scratch = threads, allocate(threads * self.scratch_stride)
-        claims = allocate(2 * threads * CLAIMS_PER_THREAD * 8)
-        self.claims = claims.numpy().data
-        self.job[cpu_team.SCRATCH] = self.scratch.data_ptr()
-        self.job[cpu_team.CLAIMS] = claims.data_ptr()
+    def _resize(self, sizes: Sequence[int]) -> None:
+        self.values, arena, scratch, flops, nbytes = self.evaluate(sizes)
+        self.arena_bytes, self.scratch_bytes = (round_up(max(n), _PAGE) for n in (arena, scratch))
+        # Whether waking other threads would cost about as much as they could save.
+        self.is_small = flops <= SERIAL_FLOPS and nbytes <= SERIAL_BYTES
+        self.sizes, self.placed = sizes[:], None
+
+    def _place(self, arena: int, threads: int) -> None:
+        self.table[:] = self.fixed + np.array(self.values)[self.which] + self.in_arena * arena
+        if len(self.claims) != 2 * threads * CLAIMS_PER_THREAD * 8:
+            claims = allocate(2 * threads * CLAIMS_PER_THREAD * 8)
+            self.claims, self.job[cpu_team.CLAIMS] = claims.numpy().data, claims.data_ptr()
+        self.job[cpu_team.SCRATCH] = arena + self.arena_bytes
+        self.job[cpu_team.SCRATCH_STRIDE] = self.scratch_bytes
+        self.placed = arena, threads
+
+
+def _needs(plan: Plan) -> tuple[list[Size], list[Size], Size, Size]:
+    """The bytes that must fit in the arena and in a thread's scratch; the flops; the traffic."""
+    slots = Counter(slot.nbytes for step in plan.steps for slot in step.slots)
+    given = {s.nbytes for step in plan.steps for s in step.slots if s.space in ("input", "output")}
+    # An empty tensor is read from the arena. Its slot has a `max` for each size that can be 0.
+    may_be_empty = [nbytes for nbytes in given if "max" in str(nbytes)]
+    calls = {(step.kernel, step.sizes) for step in plan.steps}
+    scratch = {value_of(plan.kernels[name].thread_scratch_bytes, sizes) for name, sizes in calls}
+    flops = Counter(step.flops or 0 for step in plan.steps)
+    totals = (sum(size * count for size, count in each.items()) for each in (flops, slots))
+    return [plan.arena_bytes, *may_be_empty], [0, *scratch], next(totals), next(totals)

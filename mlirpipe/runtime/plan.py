@@ -1,5 +1,6 @@
 """What the compiler hands the runtime for one compiled subgraph."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, Protocol
 
@@ -7,9 +8,9 @@ from mlirpipe.errors import OutOfRangeError
 from mlirpipe.runtime.sizes import Size
 
 if TYPE_CHECKING:
-    from collections.abc import Sequence
-
     import torch
+
+Tensors = Sequence["torch.Tensor"]
 
 ALIGNMENT = 256
 """Bytes to which the arena, and every slot in it, is aligned."""
@@ -72,16 +73,16 @@ class LibraryCall:
 class KernelCode:
     """One kernel as the machine runs it.
 
-    It takes a pointer for each slot of a step, then one to an int32 status word. A failed check
-    stores its position in `checks`, counted from 1, in that word.
+    It takes a pointer for each slot of a step, one to an int32 status word, and then the values of
+    its own symbols. A failed check stores its position in `checks`, counted from 1, in that word.
     """
 
     code: bytes
     """An object file for the CPU, PTX for a GPU."""
     checks: tuple[str, ...] = ()
-    workspace_bytes: tuple[int, ...] = ()
+    workspace_bytes: tuple[Size, ...] = ()
     """Buffers for what passes between its stages. They follow its results."""
-    thread_scratch_bytes: int = 0
+    thread_scratch_bytes: Size = 0
     """CPU only: private memory that each thread needs."""
     launches: tuple[Launch, ...] = ()
     """GPU only: run in this order."""
@@ -94,9 +95,9 @@ class Slot:
     """A dense, row-major buffer. A bool takes one byte. One that is never touched may be empty."""
 
     space: Literal["input", "output", "weight", "arena"]
-    position: int
+    position: Size
     """Which input, output or weight; in the arena, the offset in bytes."""
-    nbytes: int
+    nbytes: Size
 
 
 @dataclass(frozen=True)
@@ -106,12 +107,12 @@ class Step:
     kernel: str
     reads: tuple[Slot, ...]
     writes: tuple[Slot, ...]
-    """The kernel's results, then any workspace that it needs."""
+    """The kernel's results, then its workspace. An update has none: it changes its first read."""
     scopes: tuple[str, ...] = ()
     """The scope that does the most work comes first."""
-    flops: int | None = None
+    flops: Size | None = None
     sizes: tuple[Size, ...] = ()
-    """The values of the kernel's own symbols."""
+    """The values of the kernel's symbols. Like all of a step's sizes, they are in the plan's."""
 
     @property
     def slots(self) -> tuple[Slot, ...]:
@@ -134,9 +135,9 @@ class Plan:
     steps: tuple[Step, ...]
     weights: "tuple[torch.Tensor, ...]"
     """Folded and packed, on the CPU."""
-    arena_bytes: int
+    arena_bytes: Size
 
-    def raise_failed_check(self, status_words: "Sequence[int]") -> None:
+    def raise_failed_check(self, status_words: Sequence[int]) -> None:
         """Report the first step, if any, whose status word is set."""
         for step, failed in zip(self.steps, status_words, strict=True):
             if failed:
@@ -146,10 +147,13 @@ class Plan:
 class Executor(Protocol):
     """Runs a plan. Safe to call from several threads."""
 
-    def run(self, inputs: "Sequence[torch.Tensor]", outputs: "Sequence[torch.Tensor]") -> None:
-        """Fill `outputs`. The caller has checked shapes and dtypes, and all are contiguous."""
+    def run(self, inputs: Tensors, outputs: Tensors, sizes: Sequence[int] = ()) -> None:
+        """Fill `outputs`. The caller has checked shapes and dtypes, and all are contiguous.
+
+        `sizes` has the values of the plan's symbols.
+        """
 
     def time_steps(
-        self, inputs: "Sequence[torch.Tensor]", outputs: "Sequence[torch.Tensor]"
+        self, inputs: Tensors, outputs: Tensors, sizes: Sequence[int] = ()
     ) -> list[float]:
         """As `run`, and return the seconds that each step took."""

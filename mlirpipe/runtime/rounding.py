@@ -2,7 +2,7 @@
 
 
 def ceil_div(size: int, unit: int) -> int:
-    return -(-size // unit)
+    return (size + unit - 1) // unit
 
 
 def round_up(size: int, unit: int) -> int:

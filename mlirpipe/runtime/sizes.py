@@ -24,6 +24,8 @@ Size: TypeAlias = Any
 
 TYPICAL = 128
 """What a heuristic takes a symbol to be."""
+TYPICAL_SIDE = 224
+"""Likewise, where it is known to be the side of an image."""
 
 
 @dataclass(frozen=True)
@@ -75,20 +77,37 @@ class Symbolic:
         return isinstance(other, Symbolic) and self.terms == other.terms
 
     def __repr__(self) -> str:
+        return self._text
+
+    @functools.cached_property
+    def _text(self) -> str:
         products = [
             "*".join([str(c)] * (c != 1 or not monomial) + list(map(str, monomial)))
             for monomial, c in sorted(self.terms.items(), key=_rank, reverse=True)
         ]
         return " + ".join(products).replace("+ -", "- ")
 
+    def _sympy_(self) -> Any:
+        """How sympy reads it, when the two meet in a flop count."""
+        import sympy
+
+        names = {
+            f"s{n}": sympy.Symbol(f"s{n}", integer=True, positive=True) for n in symbols_in(self)
+        }
+        return sympy.sympify(str(self), {"max": sympy.Max, **names})
+
     def __add__(self, other: Size) -> Size:
         if not isinstance(other, int | Symbolic):
             return NotImplemented
+        if other == 0:
+            return self
         return _sum([*self.terms.items(), *terms_of(other).items()])
 
     def __mul__(self, other: Size) -> Size:
         if not isinstance(other, int | Symbolic):
             return NotImplemented
+        if isinstance(other, int):
+            return Symbolic({m: c * other for m, c in self.terms.items()}) if other else 0
         pairs = ((a, b) for a in self.terms.items() for b in terms_of(other).items())
         return _sum((tuple(sorted(a + b, key=str)), c * d) for (a, c), (b, d) in pairs)
 
@@ -116,10 +135,10 @@ class Symbolic:
         return numerator - numerator // self * self
 
     def __ge__(self, other: Size) -> bool:
-        return _is_never_negative(self - other)
+        return _is_at_least(self, other)
 
     def __le__(self, other: Size) -> bool:
-        return _is_never_negative(other - self)
+        return _is_at_least(other, self)
 
     def __gt__(self, other: Size) -> bool:
         return self >= other + 1
@@ -133,11 +152,15 @@ def symbol(number: int) -> Symbolic:
 
 
 def is_static(*sizes: Size) -> bool:
-    return not any(isinstance(size, Symbolic) for size in sizes)
+    return Symbolic not in map(type, sizes)
 
 
 def terms_of(size: Size) -> dict[Monomial, int]:
     return size.terms if isinstance(size, Symbolic) else {(): size} if size else {}
+
+
+def constant_term(size: Size) -> int:
+    return size.terms.get((), 0) if isinstance(size, Symbolic) else size
 
 
 def symbols_in(*sizes: Size) -> list[int]:
@@ -146,6 +169,8 @@ def symbols_in(*sizes: Size) -> list[int]:
 
 
 def largest(*sizes: Size) -> Size:
+    if is_static(*sizes):
+        return max(sizes)
     kept: list[Size] = []
     for size in sizes:
         if not any(size <= other for other in kept):
@@ -154,18 +179,32 @@ def largest(*sizes: Size) -> Size:
 
 
 def smallest(*sizes: Size) -> Size:
-    return -largest(*(-size for size in sizes))
+    return min(sizes) if is_static(*sizes) else -largest(*(-size for size in sizes))
 
 
 def common_factor(left: Size, right: Size) -> Size:
     """A positive size that divides both: the greatest, if they are ints or monomials."""
+    if is_static(left, right):
+        return math.gcd(left, right)
     for one, other in ((left, right), (right, left)):
-        if isinstance(one, Symbolic) and one > 0 and _divided(other, one)[1] == 0:
+        if isinstance(one, Symbolic) and one > 0 and divided(other, one)[1] == 0:
             return one
     terms = [*terms_of(left).items(), *terms_of(right).items()]
     atoms = functools.reduce(operator.and_, (Counter(monomial) for monomial, _ in terms))
     factor = _sum([(tuple(atoms.elements()), math.gcd(*(c for _, c in terms)))])
     return factor if factor > 0 else math.gcd(*(c for _, c in terms))
+
+
+def is_multiple(size: Size, factor: Size) -> bool:
+    """Whether it is one for all values of the symbols."""
+    if type(size) is int and type(factor) is int:
+        return size % factor == 0
+    return divided(size, factor)[1] == 0
+
+
+def magnitude(size: Size) -> int:
+    """A bound on `abs(size)`, to tell whether it fits a type. Any symbol needs 64 bits."""
+    return sum(abs(c) << (32 if monomial else 0) for monomial, c in terms_of(size).items())
 
 
 def value_of(size: Size, symbols: Sequence[Size] | Mapping[int, Size]) -> Size:
@@ -183,14 +222,14 @@ def value_of(size: Size, symbols: Sequence[Size] | Mapping[int, Size]) -> Size:
     return sum(c * math.prod(map(of_atom, monomial)) for monomial, c in size.terms.items())
 
 
-def typical(size: Size) -> int:
+def typical(size: Size, symbols: int = TYPICAL) -> int:
     """For heuristics, which must choose one way for all sizes."""
     return (
-        size if isinstance(size, int) else value_of(size, dict.fromkeys(symbols_in(size), TYPICAL))
+        size if isinstance(size, int) else value_of(size, dict.fromkeys(symbols_in(size), symbols))
     )
 
 
-def evaluator(sizes: Sequence[Size]) -> Callable[[Sequence[int]], list[int]]:
+def evaluator(sizes: Sequence[Size]) -> Callable[[Sequence[int]], list[Any]]:
     """A quick function from the symbols' values to those of `sizes`."""
     text = re.sub(r"s(\d+)", r"s[\1]", repr(list(sizes)))
     return eval(f"lambda s: {text}", {"__builtins__": {"max": max}})
@@ -242,8 +281,11 @@ def _rank(term: tuple[Monomial, int]) -> tuple[int, list[str]]:
     return len(term[0]), list(map(str, term[0]))
 
 
-def _divided(size: Size, divisor: Size) -> tuple[Size, Size]:
-    """A quotient and a remainder, by long division of polynomials."""
+@functools.lru_cache(maxsize=1 << 14)
+def divided(size: Size, divisor: Size) -> tuple[Size, Size]:
+    """A quotient and a remainder, by long division of polynomials. For ints, it is `divmod`."""
+    if is_static(size, divisor):
+        return divmod(size, divisor)
     leading, factor = max(terms_of(divisor).items(), key=_rank)
     quotient, remainder = 0, 0
     while size != 0:
@@ -260,13 +302,13 @@ def _divided(size: Size, divisor: Size) -> tuple[Size, Size]:
 
 @functools.lru_cache(maxsize=1 << 14)
 def _floor(size: Size, divisor: Size) -> Size:
-    quotient, rest = _divided(size, divisor)
+    quotient, rest = divided(size, divisor)
     if rest == 0 or 0 <= rest < divisor:
         return quotient
     if -divisor <= rest < 0:
         return quotient - 1
     if (factor := common_factor(rest, divisor)) != 1:
-        return quotient + _divided(rest, factor)[0] // _divided(divisor, factor)[0]
+        return quotient + divided(rest, factor)[0] // divided(divisor, factor)[0]
     for monomial, c in terms_of(rest).items():
         if c == 1 and len(monomial) == 1 and isinstance(inner := monomial[0], Floor):
             others = rest - Symbolic({monomial: 1})
@@ -274,6 +316,11 @@ def _floor(size: Size, divisor: Size) -> Size:
                 inner.divisor * divisor
             )
     return quotient + Symbolic({(Floor(rest, divisor),): 1})
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _is_at_least(size: Size, other: Size) -> bool:
+    return _is_never_negative(size - other)
 
 
 @functools.lru_cache(maxsize=1 << 14)

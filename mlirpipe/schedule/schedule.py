@@ -12,6 +12,7 @@ from torch_mlir.dialects.transform import structured, tune
 from mlirpipe.errors import CompileError
 from mlirpipe.index_ir import attributes as attrs
 from mlirpipe.index_ir import functions, structure
+from mlirpipe.index_ir.symbols import size_arguments
 from mlirpipe.index_ir.tensor import Computed, Graph
 from mlirpipe.mlir import builder
 from mlirpipe.mlir.context import walk
@@ -24,6 +25,7 @@ Handle: TypeAlias = ir.Value
 Option = int | bool | str | Sequence[int] | Sequence[str]
 
 MAIN = "__transform_main"
+_RESOLVE_SIZES = "transform.apply_patterns.memref.resolve_ranked_shaped_type_result_dims"
 
 
 class Knob(int):
@@ -146,14 +148,16 @@ class Schedule:
         )
 
     def eliminate_duplicates(self) -> None:
+        if size_arguments(self.payload):
+            # Tiling asks its operands for their sizes, which would keep a fused producer alive.
+            with ir.InsertionPoint(transform.ApplyPatternsOp(self.function).patterns):
+                ir.Operation.create(_RESOLVE_SIZES)
         transform.apply_cse(self.function)
 
     def clean_up(self) -> None:
         """Canonicalise, and remove the linalg ops that vectorising left unused."""
         with ir.InsertionPoint(transform.ApplyPatternsOp(self.function, apply_cse=True).patterns):
-            ir.Operation.create(
-                "transform.apply_patterns.memref.resolve_ranked_shaped_type_result_dims"
-            )
+            ir.Operation.create(_RESOLVE_SIZES)
             transform.ApplyCanonicalizationPatternsOp()
 
     def _tagged(self, tag: str, name: str, inside: Handle | None) -> Handle:

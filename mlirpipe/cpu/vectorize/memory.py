@@ -9,20 +9,25 @@ from torch_mlir.dialects import bufferization, memref, scf, vector
 from mlirpipe.cpu.vectorize.tile import Stored
 from mlirpipe.index_ir import index as ix
 from mlirpipe.index_ir import scalar
-from mlirpipe.index_ir.emitter import Emitter, Lane, lane_of
+from mlirpipe.index_ir.dtypes import FLOATS
+from mlirpipe.index_ir.emitter import Emitter, Lane, PartialLane, lane_of
 from mlirpipe.index_ir.expr import AxisValues, Expr, Load
 from mlirpipe.index_ir.index import Index
 from mlirpipe.index_ir.tensor import Literal, Tensor
 from mlirpipe.mlir import builder
 from mlirpipe.mlir.builder import create
+from mlirpipe.runtime.sizes import constant_term
 
 
 class MemoryEmitter(Emitter):
     """An emitter whose tensors are flat buffers."""
 
+    repeats_last_lane = True
+    """Whether floats beyond the end of a `PartialLane` must repeat its last one, or may be zero."""
+
     def buffer(self, tensor: Tensor) -> ir.Value:
         if tensor not in self.known:
-            self.known[tensor] = _flat_buffer(tensor)
+            self.known[tensor] = _flat_buffer(tensor, self.dynamic_part([tensor.size]))
         return self.known[tensor]
 
     def load(self, load: Load) -> ir.Value:
@@ -35,6 +40,8 @@ class MemoryEmitter(Emitter):
         wide = ir.VectorType.get([lane.extent], element)
         # A vector of i1 is packed into bits, but a tensor of them takes a byte each.
         if tensor.dtype != "i1" and address.stride(lane) == 1:
+            if isinstance(lane, PartialLane):
+                return self._read_masked(tensor, address, lane, wide)
             return self.read_contiguous(tensor, at_lane(address, lane, 0), wide)
         if tensor.dtype != "i1" and (clamp := _only_clamp(address, lane)):
             return self._read_clamped(tensor, address, lane, clamp)
@@ -42,6 +49,24 @@ class MemoryEmitter(Emitter):
 
     def read_contiguous(self, tensor: Tensor, start: Index, wide: ir.VectorType) -> ir.Value:
         return create("vector.load", wide, [self.buffer(tensor), self.index(start)])
+
+    def mask(self, lane: PartialLane) -> ir.Value:
+        if (key := ("mask", lane)) not in self.known:
+            kind = ir.VectorType.get([lane.extent], builder.element_type("i1"))
+            self.known[key] = create("vector.create_mask", kind, [self.index(lane.last + 1)])
+        return self.known[key]
+
+    def _read_masked(
+        self, tensor: Tensor, address: Index, lane: PartialLane, wide: ir.VectorType
+    ) -> ir.Value:
+        if self.repeats_last_lane or tensor.dtype not in FLOATS:
+            beyond = self.broadcast(
+                self.read(tensor, at_lane(address, lane, lane.extent - 1)), lane
+            )
+        else:
+            beyond = builder.constant(wide, 0.0)
+        start = [self.buffer(tensor), self.index(at_lane(address, lane, 0))]
+        return create("vector.maskedload", wide, [*start, self.mask(lane), beyond])
 
     def _gather(self, tensor: Tensor, address: Index, lane: Lane) -> ir.Value:
         parts = [self.read(tensor, at_lane(address, lane, i)) for i in range(lane.extent)]
@@ -54,9 +79,13 @@ class MemoryEmitter(Emitter):
     ) -> ir.Value:
         """A read across a pad or a concatenation, which is simple unless it straddles the edge."""
         first, last = (at_lane(clamp.operand, lane, i) for i in (0, lane.extent - 1))
-        inside = scalar.both(scalar.guard(first - clamp.low), scalar.guard(last * -1 + clamp.high))
-        edges = scalar.guard(last * -1 + clamp.low), scalar.guard(first - clamp.high)
-        outside = scalar.apply("arith.ori", edges, "i1")
+        inside: Expr = scalar.TRUE
+        outside: Expr = scalar.FALSE
+        for limit, near, far, sign in ((clamp.low, first, last, 1), (clamp.high, last, first, -1)):
+            if limit not in (ix.LOWEST, ix.HIGHEST):
+                inside = scalar.both(inside, scalar.guard((near - limit) * sign))
+                beyond = scalar.guard((far - limit) * -sign)
+                outside = scalar.apply("arith.ori", (outside, beyond), "i1")
         unclamped = address - Index({clamp: 1}, 0) + clamp.operand
         wide = ir.VectorType.get([lane.extent], builder.element_type(tensor.dtype))
 
@@ -84,11 +113,14 @@ class MemoryEmitter(Emitter):
         if lane is None:
             memref.store(value, buffer, [self.index(address)])
         elif tensor.dtype != "i1" and address.stride(lane) == 1:
-            vector.store(
-                self.broadcast(value, lane), buffer, [self.index(at_lane(address, lane, 0))]
-            )
+            value, start = self.broadcast(value, lane), [self.index(at_lane(address, lane, 0))]
+            if isinstance(lane, PartialLane):
+                vector.maskedstore(buffer, start, self.mask(lane), value)
+            else:
+                vector.store(value, buffer, start)
         else:
-            for i in range(lane.extent):
+            # Lanes beyond a partial vector's end have the address of its last, which must win.
+            for i in reversed(range(lane.extent)):
                 part = vector.extract(self.broadcast(value, lane), [], [i])
                 self.write(part, tensor, at_lane(address, lane, i))
 
@@ -98,7 +130,8 @@ class MemoryEmitter(Emitter):
         for load in loads:
             lane, address = lane_of(load.axes), load.address
             if lane and load.dtype != "i1" and address.stride(lane) not in (None, 0, 1):
-                squares[load.tensor, address - address.offset][address.offset] = load
+                offset = constant_term(address.offset)
+                squares[load.tensor, address - offset][offset] = load
         for (tensor, base), by_offset in squares.items():
             lane = lane_of(base.axes)
             assert lane is not None
@@ -116,6 +149,8 @@ class MemoryEmitter(Emitter):
 
 def at_lane(index: Index, lane: Lane, position: int) -> Index:
     values: AxisValues = {lane: ix.constant(position)}
+    if isinstance(lane, PartialLane) and position:
+        values = {lane: lane.last.clamp(0, position)}
     return index.substitute(values, lambda datum: scalar.as_index(scalar.rewrite(datum, values)))
 
 
@@ -141,7 +176,7 @@ def _transposed(rows: list[ir.Value]) -> list[ir.Value]:
     return rows
 
 
-def _flat_buffer(tensor: Tensor) -> ir.Value:
+def _flat_buffer(tensor: Tensor, dynamic_size: list[ir.Value]) -> ir.Value:
     element = builder.element_type(tensor.dtype)
     if isinstance(tensor, Literal):
         value = create("arith.constant", tensor.elements.type, value=tensor.elements)
@@ -150,7 +185,8 @@ def _flat_buffer(tensor: Tensor) -> ir.Value:
         value = tensor.value
     if isinstance(value.type, ir.RankedTensorType):
         value = bufferization.to_buffer(
-            ir.MemRefType.get(list(tensor.shape), element), value, read_only=True
+            ir.MemRefType.get(value.type.shape, element), value, read_only=True
         )
-    flat = ir.MemRefType.get([tensor.size], element, memory_space=value.type.memory_space)
-    return memref.reinterpret_cast(flat, value, [], [], [], [0], [tensor.size], [1])
+    size = builder.static_part([tensor.size])
+    flat = ir.MemRefType.get(size, element, memory_space=value.type.memory_space)
+    return memref.reinterpret_cast(flat, value, [], dynamic_size, [], [0], size, [1])

@@ -1,9 +1,5 @@
 """The transform op `mlirpipe.vectorize`."""
 
-import itertools
-import math
-from collections.abc import Sequence
-
 from torch_mlir import ir
 from torch_mlir.dialects import scf
 
@@ -12,19 +8,25 @@ from mlirpipe.cpu.vectorize.prefetch import PrefetchingEmitter, fetch_epilogue
 from mlirpipe.cpu.vectorize.reductions import across_lanes, unrolled
 from mlirpipe.cpu.vectorize.registers import RegisterEmitter
 from mlirpipe.cpu.vectorize.tile import Tile
+from mlirpipe.cpu.vectorize.variants import Variants
 from mlirpipe.errors import CompileError
 from mlirpipe.index_ir import index as ix
 from mlirpipe.index_ir import scalar
 from mlirpipe.index_ir.attributes import UnreadableError
 from mlirpipe.index_ir.axes import merge_reduction_axes
 from mlirpipe.index_ir.emitter import Lane, lane_of
-from mlirpipe.index_ir.expr import AxisValues, Expr, Reduce, guarded, outer_reductions
+from mlirpipe.index_ir.expr import CHECK, Apply, Expr, Reduce, find, guarded, outer_reductions
 from mlirpipe.index_ir.functions import blaming
-from mlirpipe.index_ir.index import Axis, Index, extent
+from mlirpipe.index_ir.index import Index, extent
+from mlirpipe.runtime.sizes import is_static
 from mlirpipe.schedule.transform_ops import transform_op
 
 MOST_VECTORS = 256
 """A larger tile is almost surely an op that was not tiled, and would take minutes to compile."""
+
+_UNROLL_AT_EDGES = 2
+"""More would cost more time to compile than it saves."""
+_DIVISIONS = tuple(f"arith.{name}" for name in ("divs", "divu", "rems", "remu", "floor", "ceil"))
 
 
 @transform_op("vectorize", results=1)
@@ -38,12 +40,14 @@ def vectorize(
     prefetch: bool = False,
     prefetch_epilogue: bool = False,
     prefetch_ahead: int = 0,
+    halves: bool = False,
 ) -> list[ir.Operation]:
     """Compute a tile of a linalg op in registers. Returns the ops that take its place.
 
     On tensors, the tile is stored into a new buffer. Producers that are still linalg, reductions
     included, are computed on the spot; those that were vectorised before are loaded. Each size
-    that a ragged tile can have gets its own code.
+    that a ragged tile can have gets its own code. An edge of a run-time size is done a vector or a
+    row at a time, or with `halves`, in tiles of half the rows, then a quarter, and so on.
 
     Vectors of `lanes` elements run along the last dim, or with `along_reduction`, along the last
     loop of each reduction. That loop does `unroll` steps at a time. Reductions of at most
@@ -56,22 +60,23 @@ def vectorize(
         raise CompileError("mlirpipe.vectorize needs `lanes` and `unroll` of at least 1")
     with blaming(op):
         tile = Tile(op)
-        if math.prod(axis.extent for axis in tile.axes) > MOST_VECTORS * lanes:
+        if not extent(tile.axes) <= MOST_VECTORS * lanes or not is_static(extent(tile.axes)):
             kind = op.operands[len(op.operands) - 1].type
             raise UnreadableError(f"{kind} is too large for registers: tile it first")
         if peel is not None and not 0 <= peel < len(tile.axes):
             raise UnreadableError(f"it has no dim {peel} to peel")
     tile.allocate()
     steps = 1 if along_reduction else unroll
-    emitter = PrefetchingEmitter(steps, list(tile.loops), prefetch, prefetch_ahead)
+    emitter = PrefetchingEmitter(steps, tile.trips, prefetch, prefetch_ahead)
     tile.bind_loops(emitter)
     by_width = {width: Lane(width) for width in range(1, lanes + 1)}
 
     def merged(node: Expr) -> Expr | None:
-        is_loop = isinstance(node, Reduce) and extent(node.over) > write_out
+        is_loop = isinstance(node, Reduce) and not extent(node.over) <= write_out
         return merge_reduction_axes(node) if isinstance(node, Reduce) and is_loop else None
 
     element = scalar.rewrite(tile.element, {}, merged)
+    emitter.repeats_last_lane = _can_fail(element)
     if along_reduction:
         outermost = outer_reductions([element])
         by_lanes: dict[Expr, Expr] = {
@@ -81,13 +86,14 @@ def vectorize(
     address = tile.destination.load(tile.position).address
     start = list(op.block.operations).index(op)
     with ir.InsertionPoint(op):
-        for sizes, loops in tile.variants(emitter, peel):
-            points = _points(tile.axes, sizes, by_width, 1 if along_reduction else lanes)
-            elements = [scalar.rewrite(element, {**point, **loops}) for point in points]
+        variants = Variants(tile, emitter, 1 if along_reduction else lanes, halves)
+        for points, is_whole in variants.each(peel):
+            emitter.unroll = steps if is_whole else min(steps, _UNROLL_AT_EDGES)
+            elements = [scalar.rewrite(element, point) for point in points]
             if write_out:
                 elements = [unrolled(element, write_out) for element in elements]
-            addresses = [address.substitute({**point, **loops}) for point in points]
-            if prefetch_epilogue:
+            addresses = [address.substitute(point) for point in points]
+            if prefetch_epilogue and is_whole:
                 fetch_epilogue(emitter, tile.destination, elements, addresses)
             _store(emitter, tile, elements, addresses)
     tile.retire()
@@ -95,15 +101,9 @@ def vectorize(
     return ops[start : ops.index(op)]
 
 
-def _points(
-    axes: Sequence[Axis], sizes: Sequence[int], by_width: dict[int, Lane], lanes: int
-) -> list[AxisValues]:
-    """One value of the axes for each vector of the tile."""
-    choices = [list(map(ix.constant, range(size))) for size in sizes]
-    if sizes:
-        starts = range(0, sizes[-1], lanes)
-        choices[-1] = [by_width[min(lanes, sizes[-1] - start)].index + start for start in starts]
-    return [dict(zip(axes, point, strict=True)) for point in itertools.product(*choices)]
+def _can_fail(element: Expr) -> bool:
+    """Whether made-up operands could fail a check, or trap."""
+    return any(op.name.startswith((CHECK, *_DIVISIONS)) for op in find(element, Apply))
 
 
 def _store(
@@ -135,6 +135,6 @@ def _any_visible(guards: list[Index]) -> Expr | None:
         if stride is None:
             return None
         highest.append(at_lane(guard, lane, (lane.extent - 1) * (stride > 0)) if lane else guard)
-    if any((guard - highest[0]).terms for guard in highest):
+    if not ix.differ_by_numbers(highest):
         return None
     return scalar.guard(max(highest, key=lambda guard: guard.offset))

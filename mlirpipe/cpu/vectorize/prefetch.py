@@ -1,6 +1,6 @@
 """Fetches memory while a reduction keeps the FMA units busy."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from torch_mlir.dialects import memref
 
@@ -13,18 +13,23 @@ from mlirpipe.index_ir.emitter import lane_of
 from mlirpipe.index_ir.expr import AxisValues, Expr, Load, nodes, outer_nodes
 from mlirpipe.index_ir.index import Axis, Index, extent
 from mlirpipe.index_ir.tensor import Tensor
+from mlirpipe.mlir.builder import binary, index_constant
 from mlirpipe.runtime.rounding import ceil_div
+from mlirpipe.runtime.sizes import constant_term, is_static, typical
 
 _CACHE_LINE = 64
 _INTO_L1, _INTO_L2 = 3, 2
+_FEWEST_PASSES = 8
+"""Fetching a panel in fewer passes over the one before it would outrun the memory."""
 
 _Access = tuple[Tensor, Index]
 
 
 class PrefetchingEmitter(RegisterEmitter):
-    def __init__(self, unroll: int, tile_loops: Sequence[Axis], panels: bool, ahead: int) -> None:
+    def __init__(self, unroll: int, trips: Mapping[Axis, Index], panels: bool, ahead: int) -> None:
+        """`trips` has the loops around the tile, and how often each runs."""
         super().__init__(unroll)
-        self.tile_loops = [axis for axis in tile_loops if axis.extent > 1]
+        self.trips, self.tile_loops = trips, [axis for axis in trips if axis.extent != 1]
         self.fetches_panels, self.bytes_ahead = panels, ahead
 
     def before_steps(
@@ -34,7 +39,7 @@ class PrefetchingEmitter(RegisterEmitter):
             first = nodes(scalar.rewrite(update, points[0]) for update in updates)
             loads = [node for node in first if isinstance(node, Load) and lane_of(node.axes)]
             for load in {load.tensor: load for load in reversed(loads)}.values():
-                self._fetch_next_panel(load, [axis for axis in over if axis.extent > 1])
+                self._fetch_next_panel(load, [axis for axis in over if axis.extent != 1])
         if self.bytes_ahead:
             loads = [node for node in nodes(updates) if isinstance(node, Load)]
             self._fetch_ahead(loads, points)
@@ -44,7 +49,9 @@ class PrefetchingEmitter(RegisterEmitter):
 
         The processor's own prefetcher cannot follow that. A prefetch past the end does no harm.
         """
-        largest = max((load.tensor for load in loads), key=lambda t: t.nbytes, default=None)
+        largest = max(
+            (load.tensor for load in loads), key=lambda t: typical(t.nbytes), default=None
+        )
         streamed = [load for load in loads if load.tensor is largest and not load.children]
         reads = [(x.tensor, x.address.substitute(point)) for x in streamed for point in points]
         for tensor, start in _cache_lines(reads):
@@ -63,17 +70,41 @@ class PrefetchingEmitter(RegisterEmitter):
         inner = list(self.tile_loops)
         while any(axis in address.axes for axis in inner):
             inner.pop(0)
-        steps, panel = [*inner, *over], stride * extent(over)
-        share = ceil_div(stride, extent(inner))
-        room = load.tensor.size - share * extent(steps)
-        if room < panel:
+        panel, line = stride * extent(over), _CACHE_LINE // BYTES[load.dtype]
+        if not is_static(panel, load.tensor.size) or load.tensor.size < 2 * panel:
             return
         fixed = {axis: ix.constant(0) for axis in address.axes if axis not in self.tile_loops}
-        following = (address.substitute(fixed) + panel).clamp(0, room)
+        following = (address.substitute(fixed) + panel).clamp(0, load.tensor.size - panel)
+        if any(self.trips[axis].sizes for axis in inner):
+            return self._fetch_share(load.tensor, following, inner, over, stride)
+        steps, share = [*inner, *over], ceil_div(stride, extent(inner))
         progress = ix.linearize([axis.index for axis in steps], [axis.extent for axis in steps])
-        for offset in range(0, share, _CACHE_LINE // BYTES[load.dtype]):
+        for offset in range(0, share, line):
             at = self.index(following + progress * share + offset)
             memref.prefetch(self.buffer(load.tensor), [at], False, _INTO_L2, True)
+        return None
+
+    def _fetch_share(
+        self, tensor: Tensor, panel: Index, passes: list[Axis], over: list[Axis], stride: int
+    ) -> None:
+        """For a run-time number of passes. If they are few, the first pass fetches the rest."""
+        passed, count = index_constant(0), index_constant(1)
+        for axis in passes:
+            trips = self.index(self.trips[axis])
+            passed = binary(
+                "arith.addi", binary("arith.muli", passed, trips), self.index(axis.index)
+            )
+            count = binary("arith.muli", count, trips)
+        line = _CACHE_LINE // BYTES[tensor.dtype]
+        fetches = ceil_div(stride, line * _FEWEST_PASSES)
+        apart = binary("arith.ceildivui", index_constant(ceil_div(stride, fetches)), count)
+        apart = binary("arith.minui", apart, line)
+        step = self.index(ix.linearize([a.index for a in over], [a.extent for a in over]))
+        progress = binary("arith.addi", binary("arith.muli", passed, extent(over)), step)
+        for number in range(fetches):
+            fetched = binary("arith.addi", binary("arith.muli", progress, fetches), number)
+            at = binary("arith.addi", self.index(panel), binary("arith.muli", fetched, apart))
+            memref.prefetch(self.buffer(tensor), [at], False, _INTO_L2, True)
 
 
 def fetch_epilogue(
@@ -81,7 +112,11 @@ def fetch_epilogue(
 ) -> None:
     """One prefetch for each cache line that a tile stores to, or loads after its reductions."""
     loads = [node for node in outer_nodes(elements) if isinstance(node, Load)]
-    large = [(load.tensor, load.address) for load in loads if load.tensor.size >= destination.size]
+    large = [
+        (load.tensor, load.address)
+        for load in loads
+        if typical(load.tensor.size) >= typical(destination.size)
+    ]
     accesses = [*large, *((destination, address) for address in addresses)]
     vectors = [
         (t, address) for t, address in accesses if lane_of(address.axes) and address.is_linear
@@ -96,6 +131,6 @@ def _cache_lines(accesses: list[_Access]) -> list[_Access]:
     for tensor, address in accesses:
         lane = lane_of(address.axes)
         start = at_lane(address, lane, 0) if lane else address
-        line = start.offset * BYTES[tensor.dtype] // _CACHE_LINE
-        lines[tensor, start - start.offset, line] = tensor, start
+        offset = constant_term(start.offset)
+        lines[tensor, start - offset, offset * BYTES[tensor.dtype] // _CACHE_LINE] = tensor, start
     return list(lines.values())

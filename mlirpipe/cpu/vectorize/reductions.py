@@ -6,7 +6,7 @@ import numpy as np
 
 from mlirpipe.index_ir import index as ix
 from mlirpipe.index_ir import scalar
-from mlirpipe.index_ir.emitter import Lane, lane_of
+from mlirpipe.index_ir.emitter import Lane, PartialLane, lane_of
 from mlirpipe.index_ir.expr import (
     Accumulator,
     Apply,
@@ -19,6 +19,7 @@ from mlirpipe.index_ir.expr import (
 )
 from mlirpipe.index_ir.index import Axis, extent
 from mlirpipe.index_ir.tensor import Literal
+from mlirpipe.runtime.sizes import is_static, largest
 
 
 def with_fma(update: Expr) -> Expr:
@@ -34,11 +35,15 @@ def unrolled(element: Expr, longest: int) -> Expr:
     """`element` with its short reductions unrolled, so that neighbours can share their loads."""
 
     def unroll(node: Expr) -> Expr | None:
-        if isinstance(node, Reduce) and node.combining and extent(node.over) <= longest:
+        if isinstance(node, Reduce) and node.combining and _is_short(node, longest):
             return _unrolled_sum(node, *node.combining)
         return None
 
     return scalar.rewrite(element, {}, unroll)
+
+
+def _is_short(reduction: Reduce, longest: int) -> bool:
+    return is_static(extent(reduction.over)) and extent(reduction.over) <= longest
 
 
 def _unrolled_sum(reduction: Reduce, combiner: str, term: Expr) -> Expr:
@@ -83,31 +88,34 @@ def across_lanes(reduction: Reduce, lanes: dict[int, Lane], width: int, copies: 
     The loop takes `copies` whole vectors a step. Whole vectors that are left follow it, and then
     one narrower vector. Vectors of one width are combined pairwise, and then across their lanes.
     """
-    if reduction.combining is None or lane_of(reduction.axes) or reduction.over[-1].extent < 2:
+    if reduction.combining is None or lane_of(reduction.axes) or reduction.over[-1].extent == 1:
         return reduction
     (combiner, term), origin = reduction.combining, reduction.origin
     *outer, last = reduction.over
 
     def partial(start: ix.Index, lane: Lane, over: list[Axis]) -> Expr:
         piece = scalar.rewrite(term, {last: start + lane.index})
-        over = [axis for axis in over if axis.extent > 1]
+        over = [axis for axis in over if axis.extent != 1]
         return reduce(combiner, over, piece, origin) if over else piece
 
-    trips, rest = divmod(last.extent, width * copies)
-    step = Axis(max(trips, 1))
-    starts = range(0, width * copies if trips else 0, width)
+    # Of a run-time length, the last vector is masked, even if that leaves all its lanes.
+    length = last.extent if is_static(last.extent % width) else largest(0, last.extent - 1)
+    step, tail = Axis(length // (width * copies)), length // width * width
+    starts = range(0, width * copies if step.extent != 0 else 0, width)
     whole = [
         partial(step.index * (width * copies) + s, lanes[width], [*outer, step]) for s in starts
     ]
-    tail = last.extent - rest % width
-    whole += [
-        partial(ix.constant(s), lanes[width], outer) for s in range(last.extent - rest, tail, width)
-    ]
+    done = step.extent * width * copies
+    if is_static(tail - done):
+        left = range(0, tail - done, width)
+        whole += [partial(ix.constant(done + s), lanes[width], outer) for s in left]
+    else:
+        single = Axis((tail - done) // width)
+        whole.append(partial(single.index * width + done, lanes[width], [*outer, single]))
     groups = [(lanes[width], whole)] if whole else []
-    if rest % width:
-        groups.append(
-            (lanes[rest % width], [partial(ix.constant(tail), lanes[rest % width], outer)])
-        )
+    if (rest := last.extent - tail) != 0:
+        lane = lanes[rest] if is_static(rest) else PartialLane(width, last=ix.constant(rest - 1))
+        groups.append((lane, [partial(ix.constant(tail), lane, outer)]))
     total = reduction.inits[0]
     for lane, parts in groups:
         while len(parts) > 1:

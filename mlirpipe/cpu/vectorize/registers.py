@@ -13,7 +13,7 @@ from mlirpipe.cpu.vectorize.memory import MemoryEmitter, at_lane
 from mlirpipe.cpu.vectorize.reductions import with_fma
 from mlirpipe.index_ir import index as ix
 from mlirpipe.index_ir import scalar, summation
-from mlirpipe.index_ir.emitter import Lane, lane_of
+from mlirpipe.index_ir.emitter import Lane, PartialLane, lane_of
 from mlirpipe.index_ir.expr import (
     Accumulator,
     Apply,
@@ -29,11 +29,13 @@ from mlirpipe.index_ir.expr import (
 )
 from mlirpipe.index_ir.index import Axis, Index
 from mlirpipe.mlir import builder
+from mlirpipe.runtime.sizes import Size, constant_term, is_static, typical
 
 Values = list[ir.Value]
 _VECTOR_KINDS = {"addf": "add", "addi": "add", "mulf": "mul", "muli": "mul"} | {
     f"{name}i": name for name in ("and", "or", "xor")
 }
+_FAR = 1 << 30
 _FEW_ACCUMULATORS = 8
 """So many leave registers for the totals of their blocks, which then cost nothing."""
 _SPILLED_BLOCK, _LONGEST_SPILLED_SUM = 256, 768
@@ -50,14 +52,14 @@ class _Fold:
     lanes: list[Lane | None]
     is_sum: list[bool]
 
-    def block_sizes(self, trips: int, terms: int) -> list[int]:
+    def block_sizes(self, trips: Size, terms: Size) -> list[int]:
         """For a loop that adds `terms` to each accumulator in each of its `trips`."""
         block, longest = summation.FAN_IN, 2 * summation.FAN_IN
         if len(self.accumulators) > _FEW_ACCUMULATORS:
             block, longest = _SPILLED_BLOCK, _LONGEST_SPILLED_SUM
         if not any(self.is_sum) or trips * terms <= longest:
             return []
-        return summation.block_sizes(trips, max(1, block // terms))
+        return summation.block_sizes(trips, max(1, block // max(1, typical(terms))))
 
 
 class RegisterEmitter(MemoryEmitter):
@@ -80,16 +82,16 @@ class RegisterEmitter(MemoryEmitter):
         """`index >= 0` in each lane, in 32 bits: a vector of indices takes two registers."""
         lane, i32 = lane_of(index.axes), builder.element_type("i32")
         stride = index.stride(lane) if lane else None
-        if (
-            lane is None
-            or stride is None
-            or max(map(abs, (*index.bounds, index.offset))) >= 1 << 29
-        ):
+        if lane is None or stride is None or not is_static(stride):
             return None
         first = at_lane(index, lane, 0)
-        varying = builder.create("arith.index_cast", i32, [self.index(first - first.offset)])
+        offset, is_exact = constant_term(first.offset), self.repeats_last_lane
+        if abs(offset) + abs(stride) * lane.extent >= _FAR or (is_exact and type(lane) is not Lane):
+            return None
+        near = (first - offset).clamp(-_FAR, _FAR)
+        varying = builder.create("arith.index_cast", i32, [self.index(near)])
         wide = ir.VectorType.get([lane.extent], i32)
-        least = (-first.offset - stride * np.arange(lane.extent)).astype(np.int32)
+        least = (-offset - stride * np.arange(lane.extent)).astype(np.int32)
         limits = builder.create(
             "arith.constant", wide, value=ir.DenseElementsAttr.get(least, type=wide)
         )
@@ -132,6 +134,9 @@ class RegisterEmitter(MemoryEmitter):
             # Ordering the two zeros is slow, and eager does not do it.
             attributes["fastmath"] = ir.Attribute.parse("#arith.fastmath<nsz>")
         operands = [self.vector(term, reduction.over[0]), self.value(reduction.inits[0])]
+        if isinstance(lane := reduction.over[0], PartialLane):
+            nothing = self.vector(identity(combiner, term.dtype), lane)
+            operands[0] = builder.select(self.mask(lane), operands[0], nothing)
         with self.location(reduction.origin):
             return builder.create("vector.reduction", operands[1].type, operands, **attributes)
 
@@ -168,7 +173,7 @@ class RegisterEmitter(MemoryEmitter):
             )
         mask = _masked_range(fold, axis)
         unmasked_end, end, unmasked = mask or (whole, whole, fold)
-        factor = min(self.unroll, axis.extent)
+        factor = min(self.unroll, axis.extent) if is_static(axis.extent) else self.unroll
         counter = Axis(axis.extent // factor)
         points = [{axis: counter.index * factor + copy} for copy in range(factor)]
 
@@ -178,9 +183,9 @@ class RegisterEmitter(MemoryEmitter):
 
         values = self._loop(fold, counter, zero, unmasked_end // factor, values, steps, factor)
         done = unmasked_end // factor * factor
-        if mask:
+        if mask or (factor > 1 and not is_static(axis.extent % factor)):
             return self._loop(fold, axis, done, end, values, lambda v: self._steps(fold, [{}], v))
-        rest = [{axis: ix.constant(k)} for k in range(done.offset, axis.extent)]
+        rest = [{axis: done + k} for k in range(axis.extent % factor)]
         return self._steps(fold, rest, values)
 
     def _loop(
@@ -191,7 +196,7 @@ class RegisterEmitter(MemoryEmitter):
         end: Index,
         values: Values,
         step: Callable[[Values], Values],
-        terms: int = 0,
+        terms: Size = 0,
     ) -> Values:
         """Each `step` adds `terms` terms. With 0, the loop is known to be short."""
         one = self.index(ix.constant(1))
@@ -240,7 +245,7 @@ def _masked_range(fold: _Fold, axis: Axis) -> tuple[Index, Index, _Fold] | None:
             return None
         counts.append(parts[0].index + axis.index + 1)
         bare.append(scalar.binary(update.name, accumulator, parts[1], update.origin))
-    if any((count - counts[0]).terms for count in counts):
+    if not ix.differ_by_numbers(counts):
         return None
     counts.sort(key=lambda count: count.offset)
     start, end = (count.clamp(0, axis.extent) for count in (counts[0], counts[-1]))

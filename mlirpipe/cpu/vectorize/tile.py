@@ -1,28 +1,28 @@
 """Reads a linalg op that upstream has tiled: what it computes, how large it is, where it goes."""
 
-import functools
-import itertools
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
-import numpy as np
 from torch_mlir import ir
-from torch_mlir.dialects import bufferization, linalg, memref, scf, tensor
+from torch_mlir.dialects import bufferization, linalg, memref, tensor
 
 from mlirpipe.index_ir import index as ix
 from mlirpipe.index_ir import scalar
 from mlirpipe.index_ir.attributes import UnreadableError, dtype_of
 from mlirpipe.index_ir.dtypes import BYTES
 from mlirpipe.index_ir.emitter import Emitter
-from mlirpipe.index_ir.expr import AxisValues, Expr, Load
+from mlirpipe.index_ir.expr import Expr, Load
 from mlirpipe.index_ir.index import Axis, Index
 from mlirpipe.index_ir.reader import Reader
+from mlirpipe.index_ir.shapes import as_sizes, mixed, slice_operands
+from mlirpipe.index_ir.symbols import SizeEmitter, enclosing_function
 from mlirpipe.index_ir.tensor import Computed, Tensor, in_order
-from mlirpipe.index_ir.tensor_ops import READERS, kept_dims, slice_operands
+from mlirpipe.index_ir.tensor_ops import READERS, kept_dims
 from mlirpipe.index_ir.views import inline
+from mlirpipe.index_ir.writer import as_type
 from mlirpipe.mlir import builder
 from mlirpipe.mlir.context import body
 from mlirpipe.runtime.rounding import ceil_div
+from mlirpipe.runtime.sizes import Size, is_static
 
 _LOOPS = ("scf.for", "scf.forall")
 _VIEWS = {
@@ -39,11 +39,10 @@ _CONFLICTING_STRIDE = 512
 class Stored(Tensor):
     """A tensor that is in memory: an argument, or a stage that has been vectorised."""
 
-    def __init__(self, value: ir.Value) -> None:
-        is_buffer = isinstance(value.type, ir.MemRefType)
-        if not value.type.has_static_shape or (is_buffer and not _is_row_major(value.type)):
-            raise UnreadableError(f"{value.type} is not dense and of a static shape")
-        super().__init__(value.type.shape, dtype_of(value.type.element_type))
+    def __init__(self, value: ir.Value, shape: Sequence[Size]) -> None:
+        if isinstance(value.type, ir.MemRefType) and not _is_row_major(value.type):
+            raise UnreadableError(f"{value.type} is not dense")
+        super().__init__(shape, dtype_of(value.type.element_type))
         self.value = value
         """A tensor, or a memref with the identity layout."""
 
@@ -52,52 +51,44 @@ def _is_row_major(buffer: ir.MemRefType) -> bool:
     return buffer == ir.MemRefType.get(buffer.shape, buffer.element_type, None, buffer.memory_space)
 
 
-class Variant(NamedTuple):
-    sizes: tuple[int, ...]
-    loops: AxisValues
-    """What is known of the loops around the tile."""
-
-
 class _TileReader(Reader):
     """Tiles may have dynamic sizes. A shape here is the largest that a value can have."""
+
+    def __init__(self, function: ir.Operation) -> None:
+        super().__init__()
+        self.bind_sizes(function)
+        self.given: dict[Axis, ir.Value] = {}
+        """Indices that are computed before the tile, of which only the range is known."""
+
+    def scalar(self, value: ir.Value) -> Expr:
+        is_limited = getattr(value.owner, "name", "") == "arith.minui"
+        if value not in self.scalars and is_limited and isinstance(value.type, ir.IndexType):
+            axis = Axis(self.index(value.owner.operands[1]).bounds[1] + 1)
+            self.given[axis], self.scalars[value] = value, scalar.position(axis.index)
+        return super().scalar(value)
+
+    def stored(self, value: ir.Value) -> Stored:
+        return Stored(value, as_sizes([self.size(value, dim) for dim in range(value.type.rank)]))
 
     def tensor(self, value: ir.Value) -> Tensor:
         if value not in self.tensors:
             owner = value.owner
             if isinstance(owner, ir.Block) and owner.owner.operation.name == "func.func":
-                self.tensors[value] = Stored(value)
+                self.tensors[value] = self.stored(value)
             elif getattr(owner, "name", "") == "bufferization.to_tensor":
-                self.tensors[value] = Stored(owner.operands[0])
+                self.tensors[value] = self.stored(owner.operands[0])
             elif isinstance(value.type, ir.MemRefType):
                 view = _VIEWS.get(getattr(owner, "name", ""))
                 self.tensors[value] = (
-                    READERS[view](self, owner.operation) if view else Stored(value)
+                    READERS[view](self, owner.operation) if view else self.stored(value)
                 )
         return super().tensor(value)
 
     def within(self, tensor: Tensor, indices: Sequence[Index]) -> list[Index]:
         return list(indices)
 
-    def shape(self, value: ir.Value) -> list[int]:
+    def shape(self, value: ir.Value) -> list[Size]:
         return [self.size(value, dim).bounds[1] for dim in range(value.type.rank)]
-
-    def size(self, value: ir.Value, dim: int) -> Index:
-        if not value.type.is_dynamic_dim(dim):
-            return ix.constant(value.type.shape[dim])
-        owner = value.owner
-        if isinstance(value.type, ir.MemRefType) and getattr(owner, "name", "") != "memref.subview":
-            raise UnreadableError(f"the size of {value.type} is not known")
-        if isinstance(owner, ir.Block):
-            loop = owner.owner.operation
-            return self.size(loop.operands[value.arg_number - len(owner.arguments)], dim)
-        op = owner.operation
-        if op.name in ("tensor.extract_slice", "memref.subview"):
-            sizes = slice_operands(self, op, "sizes")
-            return sizes[kept_dims(sizes, value.type.shape)[dim]]
-        if op.name == "tensor.empty":
-            return self.index(op.operands[sum(map(value.type.is_dynamic_dim, range(dim)))])
-        # Loops, linalg ops and casts have a last operand for each result, with that result's shape.
-        return self.size(op.operands[value.result_number - len(op.results)], dim)
 
 
 class Tile:
@@ -107,9 +98,11 @@ class Tile:
         is_structured = op.name.startswith("linalg.") and len(op.regions) == 1
         if not is_structured or len(op.results) > 1:
             raise UnreadableError("it is not a linalg op with one tensor result")
-        self.op, self._reader = op, _TileReader()
+        self.op, self._reader = op, _TileReader(enclosing_function(op))
         self.loops: dict[Axis, tuple[ir.Value, int]] = {}
         """The trip counter of each loop around the tile, outermost first: its variable and step."""
+        self.trips: dict[Axis, Index] = {}
+        """How often each of those runs, which at a ragged edge is less than its extent."""
         for loop in _enclosing_loops(op):
             self._read_loop(loop)
         self.computed, *others = self._reader.structured(op)
@@ -143,17 +136,20 @@ class Tile:
         reader = self._reader
         if loop.name == "scf.for":
             ranges = [[reader.index(operand) for operand in loop.operands[:3]]]
-        elif len(loop.operands) == len(loop.results):
-            names = ("staticLowerBound", "staticUpperBound", "staticStep")
-            columns = (map(ix.constant, loop.attributes[name]) for name in names)
-            ranges = list(map(list, zip(*columns, strict=True)))
         else:
-            raise UnreadableError("an scf.forall around it has dynamic bounds")
+            view = loop.opview
+            columns = (
+                mixed(reader, view.staticLowerBound, view.dynamicLowerBound),
+                mixed(reader, view.staticUpperBound, view.dynamicUpperBound),
+                mixed(reader, view.staticStep, view.dynamicStep),
+            )
+            ranges = list(map(list, zip(*columns, strict=True)))
         for variable, (lower, upper, step) in zip(body(loop).arguments, ranges, strict=False):
-            if lower != ix.constant(0) or step.terms:
+            if lower != ix.constant(0) or step.terms or not is_static(step.offset):
                 raise UnreadableError("a loop around it does not run from 0 in fixed steps")
             axis = Axis(ceil_div(upper.bounds[1], step.offset))
             self.loops[axis] = (variable, step.offset)
+            self.trips[axis] = (upper + step.offset - 1) // step.offset
             reader.scalars[variable] = scalar.position(axis.index * step.offset)
 
     def _destination(self, indices: Sequence[Index]) -> tuple[ir.Value, list[Index]]:
@@ -172,6 +168,7 @@ class Tile:
         return value, indices
 
     def bind_loops(self, emitter: Emitter) -> None:
+        emitter.known.update(self._reader.given.items())
         for axis, (variable, step) in self.loops.items():
             emitter.known[axis], emitter.steps[axis] = variable, step
 
@@ -181,45 +178,28 @@ class Tile:
             return
         whole, top = self._whole, self._whole.owner.operation
         shape, element = self._reader.shape(whole), whole.type.element_type
-        rows_conflict = (
-            len(shape) > 1 and shape[-1] * BYTES[dtype_of(element)] % _CONFLICTING_STRIDE == 0
-        )
         # A buffer inside a loop is private, so its rows can be padded to fall on other cache sets.
-        if rows_conflict and top.parent.name != "func.func":
-            shape[-1] += _CACHE_LINE // BYTES[dtype_of(element)]
+        if len(shape) > 1 and top.parent.name != "func.func":
+            shape[-1] = _padded_row(shape[-1], BYTES[dtype_of(element)])
+        declared = builder.static_part(shape)
         with ir.InsertionPoint(top):
-            kind = ir.MemRefType.get(shape, element, memory_space=memory_space)
-            buffer = memref.alloc(kind, [], [], alignment=_CACHE_LINE)
+            kind = ir.MemRefType.get(declared, element, memory_space=memory_space)
+            buffer = memref.alloc(
+                kind, SizeEmitter().dynamic_part(shape), [], alignment=_CACHE_LINE
+            )
         with ir.InsertionPoint.after(top):
-            full = ir.RankedTensorType.get(shape, element)
+            full = ir.RankedTensorType.get(declared, element)
             result = bufferization.to_tensor(full, buffer, restrict=True, writable=True)
-            if full != whole.type:
-                like, dims = top.operands[whole.result_number - len(top.results)], range(len(shape))
-                dynamic = [
-                    tensor.dim(like, builder.index_constant(d))
-                    for d in dims
-                    if whole.type.is_dynamic_dim(d)
-                ]
-                origin, ones = [0] * len(shape), [1] * len(shape)
+            sizes = [self._reader.size(whole, dim) for dim in range(len(shape))]
+            if sizes != list(map(ix.constant, shape)):
+                emitter, origin, ones = Emitter(), [0] * len(shape), [1] * len(shape)
+                self.bind_loops(emitter)
+                dynamic = [emitter.index(n) for d, n in enumerate(sizes) if whole.type.shape[d] < 0]
                 result = tensor.extract_slice(
                     whole.type, result, [], dynamic, [], origin, whole.type.shape, ones
                 )
-        whole.replace_all_uses_with(result)
-        self.destination = Stored(buffer)
-
-    def variants(self, emitter: Emitter, peel: int | None = None) -> Iterator[Variant]:
-        """Each form that the tile can take, with the insertion point in an `scf.if` for that form.
-
-        With `peel`, the first and the last tile along that dim are forms of their own.
-        """
-        along = [
-            axis for axis in self.loops if peel is not None and axis in self.position[peel].axes
-        ]
-        for values in _peeled(emitter, along[-1]) if along else [{}]:
-            sizes = [size.substitute(values) for size in self.sizes]
-            options = _possible_values(sizes)
-            for choice in _branches(emitter, [_equal(sizes, option) for option in options]):
-                yield Variant(options[choice], values)
+            whole.replace_all_uses_with(as_type(result, whole.type))
+        self.destination = Stored(buffer, shape)
 
     def retire(self) -> None:
         """Leave the linalg op unused, now that other ops do its work."""
@@ -227,42 +207,11 @@ class Tile:
             result.replace_all_uses_with(self.op.operands[-1])
 
 
-def _possible_values(sizes: list[Index]) -> list[tuple[int, ...]]:
-    used = list({axis for size in sizes for axis in size.axes})
-    grid: dict[ix.Atom, np.ndarray] = dict(
-        zip(used, np.ix_(*(np.arange(axis.extent) for axis in used)), strict=True)
-    )
-    columns = [np.unique(size.evaluate(grid.__getitem__)) for size in sizes]
-    return list(itertools.product(*([int(n) for n in column[::-1] if n > 0] for column in columns)))
-
-
-def _equal(indices: Sequence[Index], numbers: Sequence[int]) -> Expr:
-    pairs = zip(indices, numbers, strict=True)
-    conditions: list[Expr] = [scalar.TRUE, *(scalar.inside(i - n, 1) for i, n in pairs)]
-    return functools.reduce(scalar.both, conditions)
-
-
-def _peeled(emitter: Emitter, axis: Axis) -> Iterator[AxisValues]:
-    ends, middle = sorted({0, axis.extent - 1}), Axis(max(1, axis.extent - 2))
-    cases = [_equal([axis.index], [end]) for end in ends] + [scalar.TRUE] * (axis.extent > 2)
-    for choice in _branches(emitter, cases):
-        if choice == len(ends):
-            emitter.known[middle] = emitter.index(axis.index - 1)
-        yield {axis: ix.constant(ends[choice]) if choice < len(ends) else middle.index + 1}
-
-
-def _branches(emitter: Emitter, conditions: list[Expr], first: int = 0) -> Iterator[int]:
-    """Yields each position inside the branch for that condition. The last is not tested."""
-    if first >= len(conditions) - 1:
-        yield from range(first, len(conditions))
-        return
-    branch = scf.IfOp(emitter.value(conditions[first]), has_else=True)
-    with emitter.scope(branch.then_block):
-        yield first
-        scf.yield_([])
-    with emitter.scope(branch.else_block):
-        yield from _branches(emitter, conditions, first + 1)
-        scf.yield_([])
+def _padded_row(elements: Size, element_bytes: int) -> Size:
+    line = _CACHE_LINE // element_bytes
+    if not is_static(elements):
+        return ((elements + line - 1) // (2 * line) * 2 + 1) * line  # An odd number of lines.
+    return elements + line * (elements * element_bytes % _CONFLICTING_STRIDE == 0)
 
 
 def _enclosing_loops(op: ir.Operation) -> list[ir.Operation]:

@@ -43,7 +43,7 @@ class Part:
         main = max(entries, key=lambda function: builder.name_of(function) == "main")
         with module.context:
             arguments, self._result_types = functions.signature(main)
-            marked = zip(arguments, functions.argument_attributes(main), strict=True)
+            marked = zip(arguments, functions.argument_attributes(main), strict=False)
             named = {marks[attrs.NAME].value: each for each, marks in marked if each.is_constant}
         self._input_types = [argument for argument in arguments if not argument.is_constant]
         self.has_real_weights = weights is not None

@@ -1,0 +1,138 @@
+"""The forms that a tile takes at the edges of its tensor, each with code of its own."""
+
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from torch_mlir.dialects import scf
+
+from mlirpipe.cpu.vectorize.tile import Tile
+from mlirpipe.index_ir import index as ix
+from mlirpipe.index_ir import scalar
+from mlirpipe.index_ir.emitter import Emitter, Lane, PartialLane
+from mlirpipe.index_ir.expr import AxisValues, Expr
+from mlirpipe.index_ir.index import Axis, Index
+from mlirpipe.runtime.rounding import ceil_div
+from mlirpipe.runtime.sizes import is_static
+
+
+class Variant(NamedTuple):
+    points: list[AxisValues]
+    """For each of its vectors, the tile's axes, and what is known of the loops around it."""
+    is_whole: bool
+    """False for the pieces of an edge whose size is known only at run time."""
+
+
+class Variants:
+    """Iterating yields each form with the insertion point in a branch or a loop for that form.
+
+    A static edge is one form. One of a run-time size is done in pieces: along the lanes a masked
+    vector at a time, and otherwise an element at a time, or with `halves`, in ever smaller tiles.
+    """
+
+    def __init__(self, tile: Tile, emitter: Emitter, lanes: int, halves: bool) -> None:
+        self._tile, self._emitter, self._lanes, self._halves = tile, emitter, lanes, halves
+        self._by_width = functools.cache(Lane)
+
+    def each(self, peel: int | None) -> Iterator[Variant]:
+        """With `peel`, the tiles at the two ends of that dim are forms of their own."""
+        tile = self._tile
+        along = [a for a in tile.loops if peel is not None and a in tile.position[peel].axes]
+        for loops in self._peeled(along[-1]) if along else [{}]:
+            sizes = [size.substitute(loops) for size in tile.sizes]
+            for choices, is_whole in self._dims(sizes, 0):
+                points = (zip(tile.axes, each, strict=True) for each in itertools.product(*choices))
+                yield Variant([{**dict(point), **loops} for point in points], is_whole)
+
+    def _dims(self, sizes: list[Index], dim: int) -> Iterator[tuple[list[list[Index]], bool]]:
+        if dim == len(sizes):
+            yield [], True
+            return
+        lanes = self._lanes if dim == len(sizes) - 1 else 1
+        for positions, is_whole in self._dim(sizes[dim], self._tile.axes[dim].extent, lanes):
+            for others, are_whole in self._dims(sizes, dim + 1):
+                yield [positions, *others], is_whole and are_whole
+
+    def _dim(self, size: Index, most: int, lanes: int) -> Iterator[tuple[list[Index], bool]]:
+        if not size.sizes:
+            options = _possible_values(size)
+            for choice in self._branches([_equal(size, option) for option in options]):
+                yield self._positions(ix.constant(0), options[choice], lanes), True
+            return
+        is_whole = scalar.guard(size - most)
+        for choice in self._branches([is_whole, scalar.TRUE][most <= lanes :]):
+            if choice == 0 and most > lanes:
+                yield self._positions(ix.constant(0), most, lanes), True
+            else:
+                yield from ((piece, False) for piece in self._pieces(size, most, lanes))
+
+    def _positions(self, start: Index, count: int, lanes: int) -> list[Index]:
+        offsets = range(0, count, lanes)
+        return [self._by_width(min(lanes, count - at)).index + start + at for at in offsets]
+
+    def _pieces(self, size: Index, most: int, lanes: int) -> Iterator[list[Index]]:
+        zero = ix.constant(0)
+        if lanes > 1:
+            for step in self._loop(ceil_div(most, lanes), zero, (size + lanes - 1) // lanes):
+                lane = PartialLane(lanes, last=size - step * lanes - 1)
+                yield [step * lanes + lane.index]
+            return
+        height, left = ceil_div(most, 2) if self._halves else 1, size
+        while True:
+            done, left = size - left, left % height
+            for start in self._loop(most - height + 1, done, size - left, height):
+                yield self._positions(start, height, 1)
+            if height == 1:
+                return
+            height = ceil_div(height, 2)
+
+    def _loop(self, extent: int, start: Index, end: Index, step: int = 1) -> Iterator[Index]:
+        """Yields its variable, which is below `extent`."""
+        emitter, axis = self._emitter, Axis(extent)
+        loop = scf.ForOp(*map(emitter.index, (start, end, ix.constant(step))))
+        with emitter.scope(loop.body):
+            emitter.known[axis] = loop.induction_variable
+            yield axis.index
+            scf.yield_([])
+
+    def _peeled(self, axis: Axis) -> Iterator[AxisValues]:
+        if is_static(axis.extent):
+            ends = sorted({0, axis.extent - 1})
+            cases = [_equal(axis.index, end) for end in ends] + [scalar.TRUE] * (axis.extent > 2)
+            known: list[AxisValues] = [{axis: ix.constant(end)} for end in ends]
+            middle = Axis(max(1, axis.extent - 2))
+        else:
+            inner = scalar.inside(axis.index - 1, axis.extent - 2)
+            cases = [scalar.apply("arith.xori", (inner, scalar.TRUE), "i1"), scalar.TRUE]
+            known, middle = [{}], Axis(axis.extent - 2)
+        for choice in self._branches(cases):
+            if choice == len(known):
+                self._emitter.known[middle] = self._emitter.index(axis.index - 1)
+            yield known[choice] if choice < len(known) else {axis: middle.index + 1}
+
+    def _branches(self, conditions: Sequence[Expr], first: int = 0) -> Iterator[int]:
+        """Yields each position inside the branch for that condition. The last is not tested."""
+        if first >= len(conditions) - 1:
+            yield from range(first, len(conditions))
+            return
+        branch = scf.IfOp(self._emitter.value(conditions[first]), has_else=True)
+        with self._emitter.scope(branch.then_block):
+            yield first
+            scf.yield_([])
+        with self._emitter.scope(branch.else_block):
+            yield from self._branches(conditions, first + 1)
+            scf.yield_([])
+
+
+def _possible_values(size: Index) -> list[int]:
+    used = list(size.axes)
+    grid: dict[ix.Atom, np.ndarray] = dict(
+        zip(used, np.ix_(*(np.arange(axis.extent) for axis in used)), strict=True)
+    )
+    return [int(n) for n in np.unique(size.evaluate(grid.__getitem__))[::-1] if n > 0]
+
+
+def _equal(index: Index, number: int) -> Expr:
+    return scalar.inside(index - number, 1)
