@@ -1,6 +1,7 @@
 """Times each kernel and each fallback op of a program."""
 
 import dataclasses
+import functools
 import statistics
 import time
 from collections import Counter, defaultdict
@@ -13,9 +14,11 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from mlirpipe.errors import OutOfRangeError
+from mlirpipe.runtime.binding import Binder
 from mlirpipe.runtime.plan import Executor, Plan, Step
 from mlirpipe.runtime.program import CallOp, Program, Register, RunPlan
-from mlirpipe.runtime.runner import Runner
+from mlirpipe.runtime.runner import SIZES, Runner
+from mlirpipe.runtime.sizes import value_of
 
 _SECONDS, _FEWEST_RUNS, _MOST_RUNS = 1.0, 5, 200
 _SAMPLED_ABOVE_FLOPS, _SAMPLED_BLOCKS = 1e9, 4
@@ -68,7 +71,8 @@ def measure(
 
 def estimate(program: Program, inputs: Tensors) -> list[Event]:
     """The events of one call in the emulator. A large program runs only a sample of its blocks."""
-    flops = sum(step.flops or 0 for plan in program.plans for step in plan.steps)
+    summary = program.summary.at(Binder(program).sizes(inputs) or program.example_sizes)
+    flops = sum(record.flops or 0 for record in summary.records)
     # Sampling leaves values unwritten, and neither PyTorch's ops nor checks may depend on those.
     may_sample = flops > _SAMPLED_ABOVE_FLOPS and not program.summary.fallbacks
 
@@ -84,45 +88,50 @@ def estimate(program: Program, inputs: Tensors) -> list[Event]:
         return run(None)
 
 
-_Observer = Callable[[Tensors, Tensors], list[Event]]
+_Observer = Callable[[Tensors, Tensors, Sequence[int]], list[Event]]
 """Runs a plan, and returns an event for each step."""
 
 
 def _timer(plan: Plan, executor: Executor) -> _Observer:
-    untimed = [_kernel_event(plan, step) for step in plan.steps]
+    untimed = functools.cache(lambda *sizes: [_kernel_event(plan, s, sizes) for s in plan.steps])
 
-    def run(inputs: Tensors, outputs: Tensors) -> list[Event]:
-        times = zip(untimed, executor.time_steps(inputs, outputs), strict=True)
+    def run(inputs: Tensors, outputs: Tensors, sizes: Sequence[int]) -> list[Event]:
+        times = zip(untimed(*sizes), executor.time_steps(inputs, outputs, sizes), strict=True)
         return [dataclasses.replace(event, seconds=seconds) for event, seconds in times]
 
     return run
 
 
 def _estimator(plan: Plan, sampled_blocks: int | None) -> _Observer:
-    def event(report: Any) -> Event:
+    def event(report: Any, sizes: Sequence[int]) -> Event:
         resources = {"registers": report.registers, "spill_bytes": report.spill_bytes}
         return dataclasses.replace(
-            _kernel_event(plan, report.step),
+            _kernel_event(plan, report.step, sizes),
             seconds=report.estimated_seconds,
             counts=dataclasses.asdict(report.counts) | resources,
         )
 
     from mlirpipe.runtime.gpu.executors import emulate_steps
 
-    return lambda inputs, outputs: [
-        event(report) for report in emulate_steps(plan, inputs, outputs, sampled_blocks)
+    return lambda inputs, outputs, sizes: [
+        event(report, sizes)
+        for report in emulate_steps(plan, inputs, outputs, sampled_blocks, sizes)
     ]
 
 
-def _kernel_event(plan: Plan, step: Step) -> Event:
+def _kernel_event(plan: Plan, step: Step, sizes: Sequence[int]) -> Event:
     code = plan.kernels[step.kernel]
     results = step.writes[: len(step.writes) - len(code.workspace_bytes)]
-    written = sum(slot.nbytes for slot in results)
+    written = sum(value_of(slot.nbytes, sizes) for slot in results)
+    read = [(slot.space, value_of(slot.nbytes, sizes)) for slot in step.reads]
+    if not results:  # An update writes as much as it reads, into its first operand.
+        read = read[1:]
+        written = sum(nbytes for _, nbytes in read)
     # A kernel that checks indices looks rows up, and reads no more of a table than it writes.
-    read = [(s.space, min(s.nbytes, written) if code.checks else s.nbytes) for s in step.reads]
+    read = [(space, min(nbytes, written) if code.checks else nbytes) for space, nbytes in read]
     weights = sum(nbytes for space, nbytes in read if space == "weight")
     moved = written + sum(nbytes for _, nbytes in read)
-    return Event(step.kernel, step.scopes, 0.0, step.flops, moved, plan, weights)
+    return Event(step.kernel, step.scopes, 0.0, value_of(step.flops, sizes), moved, plan, weights)
 
 
 class _Recorder(Runner):
@@ -155,9 +164,9 @@ class _Recorder(Runner):
     def _observed(self, plan: Plan) -> Any:
         observe = self._observer_for(plan)
 
-        def run(inputs: Tensors, outputs: Tensors) -> None:
+        def run(inputs: Tensors, outputs: Tensors, sizes: Sequence[int] = ()) -> None:
             start = self._clock()
-            for position, event in enumerate(observe(inputs, outputs)):
+            for position, event in enumerate(observe(inputs, outputs, sizes)):
                 self._add((id(plan), position), event)
             self._seconds_in_plans += self._clock() - start
 
@@ -175,7 +184,14 @@ class _Recorder(Runner):
             seconds = self._clock() - start
             moved = _bytes_moved(instruction, registers)
             self._add(
-                id(instruction), Event(instruction.operator.name, scopes, seconds, flops, moved)
+                id(instruction),
+                Event(
+                    instruction.operator.name,
+                    scopes,
+                    seconds,
+                    value_of(flops, registers[SIZES]),
+                    moved,
+                ),
             )
 
         return timed

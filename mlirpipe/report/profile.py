@@ -13,6 +13,7 @@ from mlirpipe.report import text
 from mlirpipe.report.events import Event
 from mlirpipe.report.roofline import Roofline, roofline_of
 from mlirpipe.report.trace import chrome_trace
+from mlirpipe.runtime.binding import Binder
 from mlirpipe.runtime.files import replacing
 from mlirpipe.runtime.plan import Executor, Plan
 from mlirpipe.runtime.program import Program
@@ -244,6 +245,5 @@ def profile_program(
     kernels = {(id(m.plan), kernel.name): kernel for m in modules for kernel in m.kernels}
     measured = executor_for is not None
     roofline = roofline_of(program, target, emulate=not measured)
-    return Profile(
-        name, target, measured, program.summary, events, roofline, program.plans, kernels
-    )
+    summary = program.summary.at(Binder(program).sizes(arguments.tensors) or program.example_sizes)
+    return Profile(name, target, measured, summary, events, roofline, program.plans, kernels)
