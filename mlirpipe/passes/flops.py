@@ -61,7 +61,8 @@ def count_flops(root: Root) -> Count:
     A multiply-add is 2 and any other arithmetic or math op is 1. Casts, selects, index arithmetic
     and data movement are free. A module counts the functions that nothing in it calls.
     """
-    return _Counter().count(_operation(root), Sizes())
+    count = _Counter().count(_operation(root), Sizes())
+    return count._sympy_() if isinstance(count, Symbolic) else count
 
 
 def flops_of(op: ir.Operation) -> Count:
