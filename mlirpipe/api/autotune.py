@@ -122,7 +122,9 @@ def _of_graph(
         parts[id(part.plan)] = part
         return part.plan
 
-    program = ProgramCompiler(compile_subgraph, compiler.device).compile(graph)
+    program = ProgramCompiler(
+        compile_subgraph, compiler.device, is_for_cpu=target.name == "cpu", exact=options.exact
+    ).compile(graph)
     used = [parts[id(plan)] for plan in program.plans]
     if used and not target.is_estimated and compiler.device.type == target.device:
         _hand_out_inputs(program, parts, inputs, target)

@@ -14,15 +14,15 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from mlirpipe.errors import CompileError, InputError, OutOfRangeError
 from mlirpipe.import_.aliasing import Views
-from mlirpipe.import_.constants import Constants, Snapshot
-from mlirpipe.import_.delegation import Delegation
+from mlirpipe.import_.constants import Snapshot
 from mlirpipe.import_.failures import cause_of, reraise_interrupt
-from mlirpipe.import_.graph import Body, Graph, is_item, origin, sources, spec, weight
+from mlirpipe.import_.graph import Body, Graph, is_added, is_item, origin, sources, spec, weight
 from mlirpipe.import_.layouts import dense_in, memory_order
 from mlirpipe.import_.partition import Partition, Segment, is_empty
+from mlirpipe.import_.preparing import prepare
 from mlirpipe.import_.reshapes import absorb_reshapes
 from mlirpipe.import_.scopes import op_name
-from mlirpipe.import_.strides import reads_layout, use_eager_strides
+from mlirpipe.import_.strides import reads_layout
 from mlirpipe.import_.subgraph import Subgraph, lower_subgraph
 from mlirpipe.import_.sym_numbers import Formula
 from mlirpipe.import_.updates import targets_by_result
@@ -59,6 +59,9 @@ class ProgramCompiler:
     fallback: bool = True
     survives_faults: bool = True
     """Whether the ops of a kernel that fails to compile fall back."""
+    is_for_cpu: bool = False
+    """Then Python can read a mask during a call, and a serial kernel is no disaster."""
+    exact: bool = False
 
     def compile(self, graph: Graph) -> Program:
         with torch.no_grad(), torch._C._DisableAutocast(), _disable_current_modes():
@@ -75,14 +78,21 @@ class _Compiled(NamedTuple):
 
 
 class _Builder:
-    def __init__(self, compiler: ProgramCompiler, graph: Graph, refusal: str | None = None) -> None:
+    def __init__(self, compiler: ProgramCompiler, graph: Graph, owner: str | None = None) -> None:
+        """`owner` is the op whose body the graph is."""
         self._compiler, self._graph = compiler, graph
         graph.symbols.may_fix = not compiler.fallback
-        use_eager_strides(graph)
         self._views = Views()
-        self._constants = Constants(graph, compiler.snapshot)
-        self._delegation = Delegation(graph, self._constants, compiler.device)
-        if refusal is not None:
+        self._constants, self._delegation = prepare(
+            graph,
+            compiler.snapshot,
+            compiler.device,
+            is_for_cpu=compiler.is_for_cpu,
+            exact=compiler.exact,
+            is_body=bool(owner),
+        )
+        if owner and owner not in _PLAIN_CONTROL_FLOW:
+            refusal = f"it is inside {owner}"
             self._delegation.reasons |= dict.fromkeys(self._delegation.expansions, refusal)
         self._registers = {node: number for number, node in enumerate(graph.inputs)}
         self._numbers = itertools.count(len(graph.inputs))
@@ -222,8 +232,7 @@ class _Builder:
         return self._append(number.function, [*map(self._computed, number.operands)])
 
     def _body(self, graph: Graph, owner: str) -> Program:
-        refusal = None if owner in _PLAIN_CONTROL_FLOW else f"it is inside {owner}"
-        program = _Builder(self._compiler, graph, refusal).build()
+        program = _Builder(self._compiler, graph, owner).build()
         self._bodies.append(program.summary)
         return program
 
@@ -296,7 +305,8 @@ class _Builder:
         """A view that only PyTorch makes costs nothing, and is counted on neither side."""
         used = [segment for segment in partition.segments if segment.outputs]
         uncounted = partition.views.difference(*(segment.compiled for segment in used))
-        nodes = [node for node in self._graph.calls if not is_item(node) and node not in uncounted]
+        uncounted |= {node for node in self._graph.calls if is_item(node) or is_added(node)}
+        nodes = [node for node in self._graph.calls if node not in uncounted]
         flops: dict[Origin, Size | None] = {}
         for segment in used:
             for place, count in self._flops[self._key(segment)].items():

@@ -104,7 +104,11 @@ class _Entry:
             return None
         copied, result = _Reader(io.BytesIO(stored), self._resolve).load()
         program, examples = result[0], tuple(self._graph.symbols.examples)
+        examples += program.example_sizes[len(examples) :]  # The import may add symbols.
         if any(value_of(guard.margin, examples) < 0 for guard in program.guards):
+            return None
+        specs: Any = zip(program.inputs, self._graph.interface().inputs, strict=True)
+        if any(own and own.at(examples).shape != given.at(examples).shape for own, given in specs):
             return None
         summary = replace(program.summary, example_sizes=examples)
         result = replace(program, example_sizes=examples, summary=summary), result[1]

@@ -152,7 +152,13 @@ class ModelCompiler:
         # A fault in the user's own pipeline is an error, not a fallback.
         fallback, is_default = self.options.fallback, self.options.pipeline is None
         compiler = ProgramCompiler(
-            compile_subgraph, self.device, self.snapshot, fallback, survives_faults=is_default
+            compile_subgraph,
+            self.device,
+            self.snapshot,
+            fallback,
+            survives_faults=is_default,
+            is_for_cpu=self.target.name == "cpu",
+            exact=self.options.exact,
         )
 
         def build() -> tuple[Program, list[CompiledModule]]:
@@ -166,7 +172,7 @@ class ModelCompiler:
 
 
 class VariantCache:
-    """Keeps the variants that were used last. A hit never waits for another thread's compile."""
+    """Keeps the first variant and those used last. A hit never waits for another's compile."""
 
     def __init__(self, checks_strides: bool = True) -> None:
         self._checks_strides = checks_strides
@@ -191,8 +197,8 @@ class VariantCache:
         """Call it under `compiling`. Readers take no lock, so nothing is changed in place."""
         variant.last_use = next(self._clock)
         pairs = [(k, v) for k, kept in self._variants.items() for v in kept] + [(key, variant)]
-        if len(pairs) > CACHED_VARIANTS:
-            pairs.pop(min(range(len(pairs)), key=lambda n: pairs[n][1].last_use))
+        if len(pairs) > 1 + CACHED_VARIANTS:
+            pairs.pop(min(range(1, len(pairs)), key=lambda n: pairs[n][1].last_use))
         self._variants = {k: tuple(v for other, v in pairs if other == k) for k in dict(pairs)}
 
     def clear(self) -> None:

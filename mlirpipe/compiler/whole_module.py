@@ -9,11 +9,11 @@ from torch_mlir import ir
 from mlirpipe.compiler.exactness import MarkExactWeights
 from mlirpipe.errors import CompileError
 from mlirpipe.import_.capture import Model, captures, example_arguments
-from mlirpipe.import_.constants import Constants, Snapshot
-from mlirpipe.import_.delegation import Delegation
+from mlirpipe.import_.constants import Snapshot
 from mlirpipe.import_.dynamic_shapes import declared, shapes_of
 from mlirpipe.import_.element_types import DTYPES, dtype_name
 from mlirpipe.import_.graph import Graph, spec, weight
+from mlirpipe.import_.preparing import prepare
 from mlirpipe.import_.subgraph import Subgraph, lower_subgraph
 from mlirpipe.index_ir import functions
 
@@ -48,8 +48,7 @@ def import_model(
 def lower_whole(graph: Graph) -> Subgraph:
     with torch.no_grad(), torch._C._DisableAutocast():
         graph.symbols.may_fix = True
-        constants = Constants(graph, Snapshot())
-        delegation = Delegation(graph, constants, None)
+        constants, delegation = prepare(graph, Snapshot(), None)
         if delegation.reasons:
             listed = "".join(f"\n  {delegation.record(node)}" for node in delegation.reasons)
             raise CompileError(f"these ops have no linalg form:{listed}")

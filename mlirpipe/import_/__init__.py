@@ -5,16 +5,20 @@ Read in this order:
 | Module | Job |
 |---|---|
 | `graph`, `scopes` | the FX graph that the rest reads, and where each of its ops came from |
-| `capture`, `dynamo` | that graph from `torch.export`, and what Dynamo knows about its own |
+| `symbols`, `sym_numbers` | sizes that vary, their guards, and how decompositions compute on them |
+| `capture`, `dynamo` | a trace from `torch.export`, and what Dynamo knows about its own |
+| `dynamic_shapes` | which sizes the user lets vary |
+| `copying`, `traced_sizes` | turn a trace and its sympy sizes into our graph |
 | `double_backward` | makes second derivatives through `torch.compile` an error |
 | `isolation` | keeps a trace from changing the model or disturbing other threads |
 | `state`, `watcher` | follow the buffers that a model assigns, from call to call |
-| `aliasing`, `strides` | views, in-place ops, and results that depend on memory layout |
+| `aliasing`, `strides`, `layouts` | views, in-place ops, and results that depend on memory layout |
 | `identity`, `constants` | which weights are the same, their snapshot, and the ops that fold |
+| `preparing`, `equalities`, `attention_operands` | rewrite the graph before its ops are expanded |
 | `primitives`, `tracer`, `decompositions` | expand an ATen op into the few ops that reach MLIR |
 | `delegation`, `estimates` | which ops are compiled, and the work of those that are not |
-| `partition`, `reshapes` | split the graph around its fallback ops |
+| `partition`, `reshapes`, `updates` | split the graph around fallbacks, and place its results |
 | `subgraph`, `module_builder`, `linalg_ops`, `element_types` | write a subgraph as linalg |
-| `dynamic` | `import_model` with symbolic sizes |
+| `size_arguments` | a subgraph's symbols as arguments of its function |
 | `failures` | what to say of an exception, and which must never be survived |
 """

@@ -7,7 +7,7 @@ import traceback
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -232,11 +232,20 @@ def decompose(program: ExportedProgram, table: dict[Any, Any]) -> ExportedProgra
     stored = {n: t for n, t in _stored(program).items() if torch.is_tensor(t) and is_plain(t)}
     users = Counter(map(storage_of, stored.values()))
     apart = {n: _stand_in(t) for n, t in stored.items() if users[storage_of(t)] > 1}
-    with _tracing("PyTorch could not make the model functional"):
+    with _tracing("PyTorch could not make the model functional"), _adding_no_guards(program):
         result = with_tensors(program, apart).run_decompositions(table)
     originals = {storage_of(tensor): stored[name] for name, tensor in apart.items()}
     tensors = {n: t for n, t in _stored(result).items() if torch.is_tensor(t) and is_plain(t)}
     return with_tensors(result, {n: originals.get(storage_of(t), t) for n, t in tensors.items()})
+
+
+def _adding_no_guards(program: ExportedProgram) -> AbstractContextManager[Any]:
+    """The first trace has the guards that values depend on. A second adds some for strides."""
+    values = [node.meta.get("val") for node in program.graph.nodes]
+    mode = torch._guards.detect_fake_mode(values)
+    if mode is None or mode.shape_env is None or mode.shape_env.unbacked_symint_counter:
+        return nullcontext()  # Checks on sizes from data would be lost too.
+    return mode.shape_env.suppress_guards()
 
 
 def _stored(program: ExportedProgram) -> dict[str, Any]:

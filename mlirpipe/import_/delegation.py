@@ -12,6 +12,7 @@ from torch.fx.node import map_arg
 from mlirpipe.import_.constants import Constants
 from mlirpipe.import_.decompositions.attention import CUDA_ATTENTION
 from mlirpipe.import_.decompositions.contractions import product_with_shared_matrix
+from mlirpipe.import_.decompositions.indexing import FEW_UPDATES
 from mlirpipe.import_.decompositions.table import DECOMPOSITIONS
 from mlirpipe.import_.decompositions.updates import SCATTERS
 from mlirpipe.import_.estimates import Estimates, counted_flops
@@ -20,6 +21,7 @@ from mlirpipe.import_.graph import (
     Graph,
     argument,
     call_key,
+    is_added,
     is_item,
     operands,
     origin,
@@ -52,17 +54,21 @@ class Delegation:
     Layers repeat, so each distinct call is expanded once.
     """
 
-    def __init__(self, graph: Graph, constants: Constants, device: torch.device | None) -> None:
+    def __init__(
+        self, graph: Graph, constants: Constants, device: torch.device | None, is_for_cpu: bool
+    ) -> None:
         self.reasons: dict[fx.Node, str] = {}
         self.expansions: dict[fx.Node, Expansion] = {}
         self.symbols = graph.symbols
         self.partial_writes = _partial_writes(graph)
-        self._constants, self._device = constants, device
+        self._constants, self._device, self._is_for_cpu = constants, device, is_for_cpu
         self._known: dict[Hashable, Expansion | str] = {}
         self._masks: dict[Hashable, str] = {}
         self._estimates = Estimates(graph)
         for node in graph.calls:
             if is_item(node) or (node in constants and node not in constants.learnt):
+                continue
+            if is_added(node) and sources(node):  # It reads a size, and is no op of the model.
                 continue
             outcome = self._refusal(node) or self._expand(node)
             if isinstance(outcome, Expansion):
@@ -122,8 +128,9 @@ class Delegation:
             function = DECOMPOSITIONS[node.target]
         if node.target is aten.bmm.default and _repeats_one_matrix(spec(node.args[1])):
             function = product_with_shared_matrix
-        if node in self.partial_writes and spec(node).shape:
-            function = SCATTERS.get(node.target, function)
+        if node.target in SCATTERS and spec(node).shape:
+            is_direct = node in self.partial_writes or (self._is_for_cpu and _has_many_places(node))
+            function = SCATTERS[node.target] if is_direct else function
         key = (call_key(node), function, bool(hints), tuple(used_results(node)))
         if key not in self._known:
             self._known[key] = _expansion(function, node, hints)
@@ -168,6 +175,11 @@ def _partial_writes(graph: Graph) -> set[fx.Node]:
             found.update([node] if node.target in SCATTERS or node.target in _INSERTS else [])
             derived.update([node] if node in found or node.target in _PARTS else [])
     return found
+
+
+def _has_many_places(scatter: fx.Node) -> bool:
+    indices = argument(scatter, "indices") or [argument(scatter, "index")]
+    return not all(math.prod(spec(index).shape) <= FEW_UPDATES for index in indices if index)
 
 
 def _repeats_one_matrix(batch: TensorSpec) -> bool:

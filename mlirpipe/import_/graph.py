@@ -157,6 +157,11 @@ def is_item(node: fx.Node) -> bool:
     return node.target is operator.getitem
 
 
+def is_added(node: fx.Node) -> bool:
+    """Whether the import has added the node, which is then left out of the summary."""
+    return node.meta.get("is_added", False)
+
+
 def result_specs(node: fx.Node) -> list[Any]:
     """One spec for each result."""
     found = spec(node)

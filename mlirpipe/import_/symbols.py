@@ -1,6 +1,6 @@
 """The symbols in one graph's sizes, and what the import has assumed of them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from mlirpipe.runtime.program import Guard
@@ -32,6 +32,8 @@ class Symbols:
         self.from_data: set[int] = set()
         """The symbols that no guard can check, as they are known only in the middle of a call."""
         self.guards: list[Guard] = []
+        self.equalities: list[Size] = []
+        """What the guards make zero, until `equalities.substitute_equalities` has used it."""
         self.may_fix = False
         """Whether an op that cannot serve every size gets a guard, rather than falling back."""
         self._facts: list[Size] = []
@@ -70,6 +72,8 @@ class Symbols:
         guard = Guard(margin, text) if answer else Guard(-margin - 1, f"not ({text})")
         self.guards.append(guard)
         self.assume(guard.margin)
+        parts = _conjuncts(guard.margin)
+        self.equalities += [part for part in parts if self.example(part) == 0 and self.knows(-part)]
         return answer
 
     def are_equal(self, left: Size, right: Size) -> bool:
@@ -93,6 +97,20 @@ class Symbols:
         self._facts += _conjuncts(margin)
         self._known.clear()
 
+    def substitute(self, values: Sequence[Size]) -> None:
+        """Replace each symbol by its value, which is the same size wherever the guards hold."""
+        bounds = [Guard(value - 1, f"{value} >= 1") for value in values]
+        guards = [Guard(value_of(g.margin, values), g.text) for g in self.guards] + bounds
+        self.guards = [
+            guard for guard in guards if not all(p >= 0 for p in _conjuncts(guard.margin))
+        ]
+        # An int input may still give a symbol that has left the shapes.
+        replaced = ((symbol(n), value) for n, value in enumerate(values) if value != symbol(n))
+        self.guards += [Guard(equality(old, new), f"{old} == {new}") for old, new in replaced]
+        facts = [value_of(fact, values) for fact in self._facts] + [g.margin for g in bounds]
+        self._facts = [fact for fact in dict.fromkeys(facts) if not fact >= 0]
+        self._known.clear()
+
     def larger(self, left: Size, right: Size) -> Size:
         if self.knows(left - right):
             return left
@@ -101,11 +119,11 @@ class Symbols:
     @contextmanager
     def trial(self) -> Iterator[None]:
         """An op that turns out not to compile leaves no guards behind."""
-        guards, facts = len(self.guards), len(self._facts)
+        guards, facts, equalities = map(len, (self.guards, self._facts, self.equalities))
         try:
             yield
         except Exception:
-            del self.guards[guards:], self._facts[facts:]
+            del self.guards[guards:], self._facts[facts:], self.equalities[equalities:]
             self._known.clear()
             raise
 

@@ -1,5 +1,6 @@
 """Notes what a traced model does to tensors that leaves no trace in the exported graph."""
 
+from types import EllipsisType, NoneType
 from typing import Any
 
 import torch
@@ -22,6 +23,14 @@ def _guard_squeezed(tensor: Tensor, *dims: Any) -> None:
         )
         if isinstance(size, torch.SymInt) and size.node.has_hint():
             bool(size == 1)
+
+
+def _assigns_varying_rows(tensor: Tensor, index: Any, value: Any) -> bool:
+    parts = index if isinstance(index, tuple) else (index,)
+    if not torch.is_tensor(value) or not any(isinstance(n, torch.SymInt) for n in value.shape):
+        return False
+    is_view = all(type(part) in (int, slice, NoneType, EllipsisType) for part in parts)
+    return is_view and value.dim() <= tensor[index].dim()
 
 
 class Watcher(TorchFunctionMode):
@@ -54,6 +63,9 @@ class Watcher(TorchFunctionMode):
         if self.new_data:
             args, kwargs = pytree.tree_map(self.current, (args, kwargs))
         name = getattr(function, "__name__", "")
+        if name == "__setitem__" and _assigns_varying_rows(*args):
+            # PyTorch drops the value's leading sizes of 1, which would make 1 a case of its own.
+            function, name, args = Tensor.copy_, "copy_", (args[0][args[1]], args[2])
         if name == "copy_" and len(args) > 1 and torch.is_tensor(args[1]):
             # Export drops the copy, and then fails if two buffers end with one value.
             args = args[0], args[1].clone(), *args[2:]

@@ -12,6 +12,7 @@ from mlirpipe.import_.decompositions.contractions import batch_product, linear
 from mlirpipe.import_.decompositions.reductions import reduce
 from mlirpipe.import_.decompositions.table import decomposes, widen
 from mlirpipe.import_.primitives import aten
+from mlirpipe.import_.sym_numbers import surely
 from mlirpipe.import_.symbols import Unsupported
 
 _PADDING_MASK = 1
@@ -19,6 +20,13 @@ _PADDING_MASK = 1
 
 def _for_each_head(shared: Tensor, query: Tensor) -> Tensor:
     return shared.repeat_interleave(query.shape[-3] // shared.shape[-3], -3)
+
+
+def _is_one_query_of_a_group(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    is_grouped = surely(query.shape[-3] > key.shape[-3]) and surely(
+        key.shape[-3] == value.shape[-3]
+    )
+    return is_grouped and surely(query.shape[-2] == 1)
 
 
 def _factor(query: Tensor, scale: float | None) -> float:
@@ -58,6 +66,15 @@ def attend(
     if dropout_p:
         raise Unsupported("its dropout draws from PyTorch's random number generator")
     p.require(key.shape[-2] > 0 and not p.is_empty(key), "it reads a tensor with no elements")
+    if enable_gqa and not is_causal and _is_one_query_of_a_group(query, key, value):
+        # The heads of a group are then the rows of one product, which reads each key once.
+        def as_rows(tensor: Tensor) -> Tensor:
+            is_shared = tensor.dim() < 3 or surely(tensor.shape[-3] == 1)
+            return tensor if is_shared else tensor.squeeze(-2).unflatten(-2, (key.shape[-3], -1))
+
+        rows = as_rows(query), key, value, None if attn_mask is None else as_rows(attn_mask)
+        result, log_totals = attend(*rows, scale=scale, may_hide_rows=may_hide_rows)
+        return result.flatten(-3, -2).unsqueeze(-2), log_totals.flatten(-2).unsqueeze(-1)
     if enable_gqa:
         key, value = _for_each_head(key, query), _for_each_head(value, query)
     scores = _scores(query, key, attn_mask, is_causal, scale)

@@ -18,7 +18,7 @@ from mlirpipe.import_.symbols import Unsupported
 Indices = Sequence[Tensor | None]
 
 _SCATTER_WORK = 1 << 24
-_SCATTER_UPDATES = 32
+FEW_UPDATES = 32
 """A scatter compares every place with every update. One of these limits must hold for it."""
 _REDUCTIONS = {"add": "sum", "multiply": "prod", "amax": "max", "amin": "min", "mean": "sum"}
 
@@ -118,8 +118,8 @@ def _scatter(
     if p.is_empty(updates):
         return p.same(tensor)
     work = size * (updates if how else places).numel()
-    limit = torch.sym_max(_SCATTER_WORK, _SCATTER_UPDATES * tensor.numel())
-    if not (affordable(count <= _SCATTER_UPDATES) or affordable(work <= limit)):
+    limit = torch.sym_max(_SCATTER_WORK, FEW_UPDATES * tensor.numel())
+    if not (affordable(count <= FEW_UPDATES) or affordable(work <= limit)):
         raise Unsupported(f"PyTorch is faster at scattering {count} updates over {size} places")
     hits = in_range(_long(places), size).unsqueeze(dim) == p.positions(size, dim, rank)
 
@@ -286,7 +286,7 @@ def bucketize(values: Tensor | Number, bounds: Tensor, **options: Any) -> Tensor
 def isin(
     items: Tensor, among: Tensor, *, assume_unique: bool = False, invert: bool = False
 ) -> Tensor:
-    is_small = affordable(among.numel() <= _SCATTER_UPDATES)
+    is_small = affordable(among.numel() <= FEW_UPDATES)
     if not (is_small or affordable(items.numel() * among.numel() <= _SCATTER_WORK)):
         raise Unsupported("PyTorch is faster at searching sets this large")
     found = (items.unsqueeze(-1) == among.flatten()).any(-1)

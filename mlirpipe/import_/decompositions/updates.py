@@ -1,4 +1,4 @@
-"""Scatters into a tensor that is updated in place, in a form that costs only what it touches."""
+"""Scatters that write one piece after another. In place, they cost only what they touch."""
 
 import math
 from collections.abc import Callable, Sequence

@@ -1,0 +1,78 @@
+"""Replaces each symbol that the guards tie to others, so that equal sizes are spelt alike."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+from torch.fx.node import map_aggregate
+
+from mlirpipe.import_.graph import Body, Graph, spec
+from mlirpipe.import_.sym_numbers import Formula
+from mlirpipe.runtime.program import TensorSpec
+from mlirpipe.runtime.sizes import Size, Symbol, Symbolic, is_static, symbol, symbols_in, value_of
+
+_MANY_INPUTS = 4
+"""So many inputs of one shape are no accident. They are the layers of a cache, or the like."""
+
+
+def tie_like_inputs(graph: Graph) -> None:
+    """Dynamo gives each input its own symbols, and then no two layers would be alike."""
+    groups: dict[Any, list[tuple[Size, ...]]] = defaultdict(list)
+    in_shapes = {source.symbol for source in graph.interface().sources if source.dim is not None}
+    for size in dict.fromkeys(graph.int_inputs.values()):
+        if not is_static(size) and in_shapes.isdisjoint(symbols_in(size)):
+            groups[graph.symbols.example(size)].append((size,))
+    for item in map(spec, graph.inputs):
+        if isinstance(item, TensorSpec) and not item.is_static:
+            fixed = tuple(isinstance(size, int) for size in item.shape)
+            groups[item.at(graph.symbols.examples).shape, fixed].append(item.shape)
+    for first, *others in groups.values():
+        for other in others if len(others) + 1 >= _MANY_INPUTS else ():
+            for sizes in zip(first, other, strict=True):
+                graph.symbols.are_equal(*sizes)
+
+
+def substitute_equalities(graph: Graph) -> bool:
+    """Returns whether there were any."""
+    symbols = graph.symbols
+    if not symbols.equalities:
+        return False
+    free = {source.symbol for source in graph.interface().sources}
+    values: list[Size] = [*map(symbol, range(len(symbols.examples)))]
+    for difference in symbols.equalities:
+        if solved := _solve(value_of(difference, values), free):
+            step = [solved[1] if n == solved[0] else symbol(n) for n in range(len(values))]
+            values = [value_of(value, step) for value in values]
+            free.remove(solved[0])
+    symbols.equalities.clear()
+    if all(value == symbol(number) for number, value in enumerate(values)):
+        return False
+    symbols.substitute(values)
+    _substitute(graph, functools.cache(lambda size: value_of(size, values)))
+    return True
+
+
+def _solve(difference: Size, free: set[int]) -> tuple[int, Size] | None:
+    """The last of the `free` symbols that `difference == 0` gives, and its value."""
+    for number in sorted(free.intersection(symbols_in(difference)), reverse=True):
+        sign = difference.terms.get((Symbol(number),))
+        if sign in (1, -1):
+            value = symbol(number) - sign * difference
+            if number not in symbols_in(value):
+                return number, value
+    return None
+
+
+def _substitute(graph: Graph, of_size: Callable[[Size], Size]) -> None:
+    def new(item: Any) -> Any:
+        if isinstance(item, Body):
+            _substitute(item.graph, of_size)
+        if isinstance(item, Formula):
+            return Formula(item.function, tuple(map(new, item.operands)))
+        return of_size(item) if isinstance(item, Symbolic) else item
+
+    for node in graph.nodes.nodes:
+        node.args, node.kwargs = map_aggregate((node.args, node.kwargs), new)
+        node.meta["spec"] = map_aggregate(spec(node), new)
+    graph.outputs = [*map(new, graph.outputs)]

@@ -1,0 +1,33 @@
+"""Runs the rewrites of a captured graph, in their order, and expands its ops."""
+
+import torch
+
+from mlirpipe.import_.attention_operands import simplify_attention, tie_keys_to_values
+from mlirpipe.import_.constants import Constants, Snapshot
+from mlirpipe.import_.delegation import Delegation
+from mlirpipe.import_.equalities import substitute_equalities, tie_like_inputs
+from mlirpipe.import_.graph import Graph
+from mlirpipe.import_.strides import use_eager_strides
+
+
+def prepare(
+    graph: Graph,
+    snapshot: Snapshot,
+    device: torch.device | None,
+    *,
+    is_for_cpu: bool = False,
+    exact: bool = False,
+    is_body: bool = False,
+) -> tuple[Constants, Delegation]:
+    """A body's symbols are also its owner's, which is partly compiled, so they stay as they are."""
+    if not is_body:
+        tie_like_inputs(graph)
+        tie_keys_to_values(graph)
+        substitute_equalities(graph)
+    use_eager_strides(graph)
+    simplify_attention(graph, reads_masks=is_for_cpu and not (exact or is_body))
+    while True:
+        constants = Constants(graph, snapshot)
+        delegation = Delegation(graph, constants, device, is_for_cpu)
+        if is_body or not substitute_equalities(graph):
+            return constants, delegation
