@@ -1,7 +1,11 @@
 """Compares compiled programs with eager PyTorch."""
 
 import copy
+import ctypes
+import math
+import mmap
 from contextlib import contextmanager
+from unittest import mock
 
 import torch
 
@@ -17,6 +21,30 @@ def poisoned():
         yield
     finally:
         torch.use_deterministic_algorithms(False)
+
+
+def fenced(tensor):
+    """A copy that ends at a page which cannot be touched, so that reading past it is a crash."""
+    if not tensor.numel():
+        return tensor
+    usable = -(-tensor.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = torch.frombuffer(mmap.mmap(-1, usable + mmap.PAGESIZE), dtype=torch.uint8)
+    fence = ctypes.c_void_p(memory.data_ptr() + usable)
+    assert ctypes.CDLL(None).mprotect(fence, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    last = memory[usable - tensor.nbytes : usable]
+    return last.view(tensor.dtype).view(tensor.shape).copy_(tensor)
+
+
+@contextmanager
+def fenced_results():
+    """Kernels then write their results to poisoned memory that ends at a fence."""
+
+    def empty_strided(shape, strides, **options):
+        memory = fenced(torch.empty(math.prod(shape), **options))
+        return memory.as_strided(shape, strides)
+
+    with poisoned(), mock.patch.object(torch, "empty_strided", empty_strided):
+        yield
 
 
 def tensors_in(value):

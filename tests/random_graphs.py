@@ -153,6 +153,26 @@ def random_graph(seed, length=8):
     rng = random.Random(seed)
     shape = [rng.choice(SIZES[:6]) for _ in range(rng.randint(1, 3))] + [rng.choice(SIZES)]
     inputs = [_whole(rng, *shape), _whole(rng, *(rng.choice([1, size]) for size in shape))]
+    return _graph_for(rng, [inputs], length)
+
+
+def random_dynamic_graph(seed, length=6):
+    """Also returns inputs of other sizes, which the graph may not take if one is 0 or 1."""
+    rng = random.Random(seed)
+    shape = [rng.choice([2, 4, 8, "n", "m"]) for _ in range(rng.randint(2, 4))]
+    shape[rng.randrange(len(shape))] = "n"
+    shapes = shape, [rng.choice([1, size, size]) for size in shape]
+    sizes = [(7, 5), (3, 11), (rng.choice([13, 17, 19]), 6), (2, 2), (1, 3), (5, 1), (0, 3), (1, 1)]
+    calls = [
+        [_whole(rng, *({"n": n, "m": m}.get(size, size) for size in each)) for each in shapes]
+        for n, m in sizes
+    ]
+    return _graph_for(rng, calls[:3], length, 20 * LARGEST), calls[1:]
+
+
+def _graph_for(rng, calls, length, largest=LARGEST):
+    """A graph that takes each of `calls`. The first is its example."""
+    inputs, others = calls[0], [list(call) for call in calls[1:]]
     values, exact, steps = list(inputs), [True, True], []
     while len(steps) < length:
         first = max(rng.choices(range(len(values)), k=3))
@@ -162,12 +182,13 @@ def random_graph(seed, length=8):
             continue
         try:
             function = draw(rng, values[first])
-            value = function(values[first], values[second])
+            results = [function(each[first], each[second]) for each in (values, *others)]
         except (RuntimeError, IndexError, ValueError):
             continue
-        if 0 < value.numel() <= LARGEST and value.abs().max() < 1000:
+        if all(0 < value.numel() <= largest and value.abs().max() < 1000 for value in results):
             steps.append((function, first, second))
-            values.append(value)
+            for each, value in zip((values, *others), results, strict=True):
+                each.append(value)
             exact.append(operands_exact and draw is not smooth)
     read = {first for _, first, _ in steps}
     unread = [position for position in range(2, len(values)) if position not in read]

@@ -1,7 +1,6 @@
-"""The model behind `fixtures/`. Run this to write the fixtures of a new format version."""
+"""The models behind `fixtures/`. Run this to write the fixture of a new format version."""
 
 from pathlib import Path
-from unittest import mock
 
 import torch
 from torch import nn
@@ -29,13 +28,28 @@ def inputs():
     return (torch.tensor([3, 0, 6]),), {"scale": 0.5}
 
 
+class DynamicFixture(Fixture):
+    """It adds a size from the inputs, a guard, a size from data and an update in place."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("seen", torch.zeros(6, 4))
+
+    def forward(self, ids, *, scale):
+        result = super().forward(ids, scale=scale)
+        self.seen.index_copy_(0, torch.arange(ids.shape[0]), result["hidden"])
+        later = self.seen[(ids > 0).nonzero()[:, 0] + 1]
+        return result, later.sum(0) + self.seen[: ids.shape[0]] * result["hidden"]
+
+
 if __name__ == "__main__":
     import mlirpipe
-    from mlirpipe.cpu.target import CpuTarget
     from mlirpipe.runtime.archive import VERSION
 
     # Source lines are stored, and should not hold the path of whoever ran this.
-    Fixture.forward.__code__ = Fixture.forward.__code__.replace(co_filename="saved_fixture.py")
-    with mock.patch("mlirpipe.compiler.targets.resolve", return_value=CpuTarget("x86-64-v2")):
-        mlirpipe.compile(Fixture(), *inputs()).save(FOLDER / f"v{VERSION}-cpu.mlp")
-    mlirpipe.compile(Fixture(), *inputs(), target="sm_80").save(FOLDER / f"v{VERSION}-sm_80.mlp")
+    for forward in (Fixture.forward, DynamicFixture.forward):
+        forward.__code__ = forward.__code__.replace(co_filename="saved_fixture.py")
+    compiled = mlirpipe.compile(
+        DynamicFixture(), *inputs(), target="x86-64-v2", dynamic_shapes=True
+    )
+    compiled.save(FOLDER / f"v{VERSION}-cpu.mlp")

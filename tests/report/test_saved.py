@@ -12,7 +12,7 @@ import sys
 import pytest
 import torch
 from eager import assert_same
-from saved_fixture import FOLDER, Fixture, inputs
+from saved_fixture import FOLDER, DynamicFixture, Fixture, inputs
 from torch import nn
 
 import mlirpipe
@@ -71,6 +71,14 @@ def test_a_loaded_program_does_what_the_model_does(source, path):
     assert "aten.fft_rfft.default" in [record.op for record in loaded.summary.fallbacks]
     with pytest.raises(IndexError, match="table"):
         loaded(torch.tensor([0, 7, 0]), **kwargs)
+
+
+def test_the_fixture_with_run_time_sizes():
+    loaded, model = mlirpipe.load(FOLDER / "v2-cpu.mlp"), DynamicFixture().requires_grad_(False)
+    for ids in map(torch.tensor, ([3, 0, 6], [1], [0, 0], [2, 1, 0, 5, 4])):
+        assert_same(loaded(ids, scale=0.5), model(ids, scale=0.5))
+    with pytest.raises(mlirpipe.Error, match="s0 = 7"):
+        loaded(torch.zeros(7, dtype=int), scale=0.5)
 
 
 def test_loading_and_running_need_no_mlir():
