@@ -43,10 +43,11 @@ class _Reporting:
     plan: Plan
     steps: list[StepReport]
 
-    def run(self, inputs: Tensors, outputs: Tensors) -> None:
+    def run(self, inputs: Tensors, outputs: Tensors, sizes=()) -> None:
         for output in outputs:
-            output.view(-1).view(torch.uint8).fill_(0xFF)
-        self.steps += emulate_steps(self.plan, inputs, outputs)
+            if not any(output is updated for updated in inputs):
+                output.view(-1).view(torch.uint8).fill_(0xFF)
+        self.steps += emulate_steps(self.plan, inputs, outputs, sizes=sizes)
 
 
 def run_with_reports(compiled, args) -> tuple[object, list[StepReport]]:

@@ -27,7 +27,7 @@ from mlirpipe.pipeline.registry import info_of
 from mlirpipe.pipeline.stages import Nested, Stage, name_of
 from mlirpipe.pipeline.upstream import Upstream
 from mlirpipe.records.decisions import Choices, Decision
-from mlirpipe.runtime.plan import KernelCode, Launch, LibraryCall
+from mlirpipe.runtime.plan import KernelCode, Launch, LibraryCall, Scalar, TensorMap
 from mlirpipe.runtime.sizes import Size, Symbolic, parse
 from mlirpipe.schedule.apply_schedule import ApplySchedule
 from mlirpipe.schedule.choices import Chooser, InfeasibleError, Record, recording
@@ -98,7 +98,7 @@ class BuiltKernel:
         fields = json.loads(text, object_hook=_from_json)
         code = fields["code"]
         code["code"] = base64.b64decode(code["code"])
-        code["launches"] = tuple(Launch(**launch) for launch in code["launches"])
+        code["launches"] = tuple(map(_launch, code["launches"]))
         code["library"] = code["library"] and LibraryCall(**code["library"])
         return cls(
             KernelCode(**code),
@@ -112,6 +112,14 @@ class BuiltKernel:
 
 Pending = Callable[[], BuiltKernel]
 """What is left of a build after MLIR's part. Any thread may do it."""
+
+
+def _launch(fields: dict[str, Any]) -> Launch:
+    arguments = (
+        each if isinstance(each, int) else (Scalar if "value" in each else TensorMap)(**each)
+        for each in fields["arguments"]
+    )
+    return dataclasses.replace(Launch(**fields), arguments=tuple(arguments))
 
 
 def _as_json(value: bytes | Symbolic) -> object:

@@ -53,6 +53,7 @@ def to_ptx(llvm_ir: str, arch: str) -> str:
 def _machine(arch: str) -> llvm.TargetMachine:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    llvm.set_option("", "-nvptx-short-ptr")  # Addresses in shared memory take 32 bits.
     # LLVM may widen three loads to one of four, and only from PTX 8.3 says which bytes it wants.
     # With no version named, it picks the oldest that has the architecture.
     features = "+ptx83" if spec_of(arch).capability < 100 else ""

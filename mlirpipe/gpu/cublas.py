@@ -18,6 +18,7 @@ from mlirpipe.index_ir.index import Axis, extent
 from mlirpipe.index_ir.tensor import Computed, Tensor
 from mlirpipe.mlir import builder
 from mlirpipe.passes.flops import DECLARED, FLOPS
+from mlirpipe.runtime.sizes import Size, is_static, parse
 from mlirpipe.schedule.transform_ops import transform_op
 
 SHAPE, STRIDES = "mlirpipe.shape", "mlirpipe.strides"
@@ -42,7 +43,7 @@ def _as_matrices(element: Expr, *groups: tuple[Axis, ...]) -> _Matrices | None:
         return None
     strides = [element.address.terms.get(axis, 0) for axis in merged]
     shape = [axis.extent for axis in merged]
-    return _Matrices(element.tensor, shape, strides) if min(strides) >= 0 else None
+    return _Matrices(element.tensor, shape, strides) if all(n >= 0 for n in strides) else None
 
 
 def operands_of(work: MatrixWork) -> list[_Matrices]:
@@ -98,13 +99,25 @@ def _call(
     name = f"{builder.name_of(kernel)}_cublas"
     callee = func.FuncOp(name, signature, visibility="private", ip=ir.InsertionPoint(kernel))
     flops = 2 * math.prod(views[0].shape) * views[1].shape[-1]
-    callee.attributes[FLOPS] = builder.integer_attribute(flops)
+    callee.attributes[FLOPS] = (
+        builder.integer_attribute(flops) if is_static(flops) else ir.StringAttr.get(str(flops))
+    )
     callee.attributes[DECLARED] = ir.UnitAttr.get()
     if tf32 and views[0].tensor.dtype == "f32":
         callee.attributes[TF32] = ir.UnitAttr.get()
-    layouts = (
-        {SHAPE: ir.DenseI64ArrayAttr.get(v.shape), STRIDES: ir.DenseI64ArrayAttr.get(v.strides)}
-        for v in views
-    )
+    layouts = ({SHAPE: _attribute(v.shape), STRIDES: _attribute(v.strides)} for v in views)
     callee.attributes["arg_attrs"] = ir.ArrayAttr.get(list(map(ir.DictAttr.get, layouts)))
     func.CallOp([], name, operands)
+
+
+def _attribute(sizes: list[Size]) -> ir.Attribute:
+    return ir.DenseI64ArrayAttr.get(sizes) if is_static(*sizes) else ir.StringAttr.get(str(sizes))
+
+
+def layout_of(marks: ir.DictAttr) -> tuple[tuple[Size, ...], tuple[Size, ...]]:
+    """The shape and the strides of an argument of the external function."""
+    shape, strides = (
+        tuple(parse(each.value) if isinstance(each, ir.StringAttr) else each)
+        for each in (marks[SHAPE], marks[STRIDES])
+    )
+    return shape, strides

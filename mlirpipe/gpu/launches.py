@@ -4,26 +4,35 @@ Each maps the kernel's result in its own way. A reduction that cannot be part of
 one of its own before it, and a buffer.
 """
 
-from collections.abc import Callable, Sequence
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import TypeVar
 
 from torch_mlir import ir
-from torch_mlir.dialects import gpu, memref
+from torch_mlir.dialects import gpu
 
 from mlirpipe.errors import CompileError
 from mlirpipe.gpu import tilings
+from mlirpipe.gpu.block_work import place_buffers
 from mlirpipe.gpu.mapping.contraction import MatrixWork, Tiled
 from mlirpipe.gpu.mapping.elements import Task, map_elements
 from mlirpipe.gpu.mapping.rows import RowWork
 from mlirpipe.gpu.mapping.thread import Mapping, Thread, stored_type
 from mlirpipe.gpu.work import classify, split_around_attention, split_into_launches
 from mlirpipe.index_ir import attributes as attrs
-from mlirpipe.index_ir import functions
+from mlirpipe.index_ir import functions, scalar
+from mlirpipe.index_ir.expr import Expr, Load, find
+from mlirpipe.index_ir.symbols import SizeEmitter
 from mlirpipe.index_ir.tensor import Graph, Tensor
+from mlirpipe.index_ir.writer import as_type
 from mlirpipe.mlir import builder, rewriting
 from mlirpipe.mlir.builder import create
 from mlirpipe.mlir.context import body
+from mlirpipe.passes import pass_by_address
 from mlirpipe.runtime.gpu.specs import GpuSpec, spec_of
+from mlirpipe.runtime.sizes import Size, is_static
 from mlirpipe.schedule.transform_ops import transform_op
 
 DEFAULT_THREADS = 128
@@ -45,7 +54,7 @@ def map_elements_op(kernel: ir.Operation, threads: int = DEFAULT_THREADS, width:
 def map_rows(kernel: ir.Operation, threads: int, lanes: int, width: int = 1) -> None:
     """Share each row of a reduction, softmax or norm among `lanes` GPU threads."""
     host = Host(kernel)
-    work = _expected(RowWork.of(host.last), "reductions along rows")
+    work = expected(RowWork.of(host.last), "reductions along rows")
     host.finish([tilings.shared_rows(work, threads, lanes, width)])
 
 
@@ -66,7 +75,7 @@ def map_matrix(
     Tensor cores do f16 and bf16, and f32 if `tf32` is set.
     """
     host = Host(kernel)
-    work = _expected(MatrixWork.of(host.last), "a contraction")
+    work = expected(MatrixWork.of(host.last), "a contraction")
     choice = tilings.MatrixChoice(rows, columns, depth, threads, stages, splits)
     host.finish(host.with_combining(tilings.tiled(work, choice, tf32)))
 
@@ -77,12 +86,12 @@ def map_attention(
 ) -> None:
     """Give each GPU block `rows` queries, which meet `keys` keys at a time in an online softmax."""
     host = Host(kernel)
-    earlier, work = _expected(split_around_attention(host.graph), "attention")
+    earlier, work = expected(split_around_attention(host.graph), "attention")
     host.earlier, host.last = earlier, work.task
     host.finish([tilings.attention(work, tilings.AttentionChoice(rows, keys, threads, stages))])
 
 
-def _expected(work: _Work | None, what: str) -> _Work:
+def expected(work: _Work | None, what: str) -> _Work:
     if work is None:
         raise CompileError(f"this transform needs a kernel that is {what}")
     return work
@@ -97,6 +106,9 @@ class Host:
         self.kernel = kernel
         self.graph: Graph = functions.read_function(kernel)
         *self.earlier, self.last = split_into_launches(self.graph)
+        (result,) = self.graph.results
+        self.shape = result.shape
+        self.origins = [origin for tensor in self.graph.computed() for origin in tensor.origins]
         self.workspace: list[Tensor] = []
         self.buffers: dict[Tensor, ir.Value] = {}
 
@@ -108,26 +120,56 @@ class Host:
 
     def finish(self, mappings: Sequence[Mapping], first: Callable[[], None] = lambda: None) -> None:
         """Launch the earlier tasks, then `mappings`. `first` emits a call before them all."""
+        with self._rewriting():
+            result = self._allocate(self.last.output, self.shape)
+            self._launch_earlier(first)
+            for mapping in mappings:
+                launch(mapping, self.buffers)
+            self.returns(as_tensor(result))
+        self.kernel.attributes[attrs.SCHEDULED] = ir.UnitAttr.get()
+
+    @contextmanager
+    def leaving_the_last(self) -> Iterator[tuple[Task, dict[Tensor, ir.Value]]]:
+        """Launch the earlier tasks. The caller writes the last as linalg, from these tensors."""
+        with self._rewriting():
+            buffers = self._launch_earlier()
+            stored = {t: Tensor(t.shape, t.dtype) for t in (task.output for task in self.earlier)}
+            values = dict(zip(self.graph.arguments, body(self.kernel).arguments, strict=False))
+            values |= {new: as_tensor(buffers[old]) for old, new in stored.items()}
+            loads = [load for load in find(self.last.body, Load) if load.tensor in stored]
+            changes: dict[Expr, Expr] = {x: stored[x.tensor].load(x.indices) for x in loads}
+            yield replace(self.last, body=scalar.replace(self.last.body, changes)), values
+
+    def returns(self, value: ir.Value) -> None:
+        self._terminator.operands[0] = as_type(value, self._terminator.operands[0].type)
+
+    @contextmanager
+    def _rewriting(self) -> Iterator[None]:
+        *old, self._terminator = (op.operation for op in body(self.kernel).operations)
+        with ir.InsertionPoint(self._terminator):
+            yield
+        rewriting.erase(*old)
+
+    def _allocate(self, tensor: Tensor, shape: Sequence[Size]) -> ir.Value:
+        buffer = allocate(Tensor(shape, tensor.dtype))
+        self.buffers[tensor] = flattened(buffer, tensor)
+        return buffer
+
+    def _launch_earlier(self, first: Callable[[], None] | None = None) -> dict[Tensor, ir.Value]:
+        """Returns the buffers of the workspace."""
         self.workspace[:0] = [task.output for task in self.earlier]
         before = [m for task in self.earlier for m in self._by_default(task, _SMALLEST_GPU)]
-        block = body(self.kernel)
-        *old, terminator = (op.operation for op in block.operations)
-        with ir.InsertionPoint(terminator):
-            for tensor, argument in zip(self.graph.arguments, block.arguments, strict=True):
-                if next(iter(argument.uses), None) is not None:
-                    self.buffers[tensor] = _flattened(_buffer_of(argument), tensor)
-            kind = terminator.operands[0].type
-            result = memref.alloc(ir.MemRefType.get(kind.shape, kind.element_type), [], [])
-            self.buffers[self.last.output] = _flattened(result, self.last.output)
-            for tensor in self.workspace:
-                self.buffers[tensor] = memref.alloc(flat_type(tensor), [], [])
+        for tensor, argument in zip(
+            self.graph.arguments, body(self.kernel).arguments, strict=False
+        ):
+            if (before or first) and next(iter(argument.uses), None) is not None:
+                self.buffers[tensor] = flattened(buffer_of(argument), tensor)
+        buffers = {t: self._allocate(t, t.shape) for t in self.workspace}
+        if first:
             first()
-            for mapping in (*before, *mappings):
-                _launch(mapping, self.buffers)
-            flags = dict.fromkeys(("restrict", "writable"), ir.UnitAttr.get())
-            terminator.operands[0] = create("bufferization.to_tensor", kind, [result], **flags)
-        rewriting.erase(*old)
-        self.kernel.attributes[attrs.SCHEDULED] = ir.UnitAttr.get()
+        for mapping in before:
+            launch(mapping, self.buffers)
+        return buffers
 
     def _by_default(self, task: Task, spec: GpuSpec) -> list[Mapping]:
         match classify(task):
@@ -143,32 +185,46 @@ def plain(task: Task) -> Mapping:
     return map_elements(task, DEFAULT_THREADS, task.full_width)
 
 
-def flat_type(tensor: Tensor) -> ir.Type:
-    return ir.MemRefType.get([tensor.size], stored_type(tensor.dtype))
+def allocate(tensor: Tensor) -> ir.Value:
+    kind = ir.MemRefType.get(builder.static_part(tensor.shape), builder.element_type(tensor.dtype))
+    return pass_by_address.allocate(kind, tensor.shape)
 
 
-def _buffer_of(value: ir.Value) -> ir.Value:
+def as_tensor(buffer: ir.Value) -> ir.Value:
+    kind = ir.RankedTensorType.get(buffer.type.shape, buffer.type.element_type)
+    flags = dict.fromkeys(("restrict", "writable"), ir.UnitAttr.get())
+    return create("bufferization.to_tensor", kind, [buffer], **flags)
+
+
+def buffer_of(value: ir.Value) -> ir.Value:
+    if getattr(value.owner, "name", "") == "bufferization.to_tensor":
+        return value.owner.operands[0]
     kind = ir.MemRefType.get(value.type.shape, value.type.element_type)
     return create("bufferization.to_buffer", kind, [value], read_only=ir.UnitAttr.get())
 
 
-def _flattened(buffer: ir.Value, tensor: Tensor) -> ir.Value:
-    kind = ir.MemRefType.get([tensor.size], buffer.type.element_type)
-    if buffer.type != kind:
-        buffer = memref.reinterpret_cast(kind, buffer, [], [], [], [0], [tensor.size], [1])
-    if kind == flat_type(tensor):
+def flattened(buffer: ir.Value, tensor: Tensor) -> ir.Value:
+    shape, space = builder.static_part([tensor.size]), buffer.type.memory_space
+    kind = ir.MemRefType.get(shape, buffer.type.element_type, None, space)
+    buffer = pass_by_address.view_of(buffer, kind, [tensor.size])
+    if tensor.dtype != "i1":
         return buffer
     # An i1 takes a byte in memory but a bit in a vector, so wide accesses need it as i8.
-    return create("builtin.unrealized_conversion_cast", flat_type(tensor), [buffer])
+    kind = ir.MemRefType.get(shape, stored_type("i1"), None, space)
+    return create("builtin.unrealized_conversion_cast", kind, [buffer])
 
 
-def _launch(mapping: Mapping, buffers: dict[Tensor, ir.Value]) -> None:
-    word = builder.element_type("i32")
-    placeholder = builder.constant(word, 0)
-    launch = gpu.LaunchOp((mapping.blocks, 1, 1), (mapping.threads, 1, 1), None, placeholder)
-    launch.attributes[attrs.SCHEDULED] = ir.UnitAttr.get()
-    with ir.InsertionPoint(body(launch)):
-        thread = Thread(mapping, buffers)
+def block_number(blocks: Size) -> ir.Value:
+    return gpu.block_id("x", upper_bound=blocks if is_static(blocks) else None)
+
+
+def launch(mapping: Mapping, buffers: dict[Tensor, ir.Value]) -> ir.Operation:
+    op = gpu.LaunchOp((SizeEmitter().size(mapping.blocks), 1, 1), (mapping.threads, 1, 1))
+    op.attributes[attrs.SCHEDULED] = ir.UnitAttr.get()
+    with ir.InsertionPoint(body(op)):
+        number = block_number(mapping.blocks)
+        thread = Thread(mapping.threads, copy.copy(buffers))
+        thread.block = thread.bind(number, mapping.blocks)
         mapping.emit(thread)
         gpu.terminator()
-    placeholder.owner.attributes["value"] = ir.IntegerAttr.get(word, thread.shared_bytes)
+    return place_buffers(op.operation)

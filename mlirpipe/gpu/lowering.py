@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 from torch_mlir import ir
 
 from mlirpipe.gpu.architecture import ARCH_HELP, architecture_of, check_architecture
-from mlirpipe.gpu.host_work import launch_everything
+from mlirpipe.gpu.host_work import launch_everything, pass_addresses
 from mlirpipe.gpu.launches import map_elements_op
+from mlirpipe.gpu.miscompiles import refuse_miscompiles
+from mlirpipe.gpu.updates import map_update, update_in
 from mlirpipe.index_ir import attributes as attrs
 from mlirpipe.index_ir import functions
 from mlirpipe.mlir import builder
@@ -39,16 +41,22 @@ class LowerForGpu:
 class MapTensors:
     """Give each kernel that is still linalg on tensors a thread for each element of its result.
 
-    A kernel that is tiled, but still on tensors, is tidied so that its tiles are written in place.
+    An update gets a thread for each few elements that it writes. A kernel that is tiled, but still
+    on tensors, is tidied so that its tiles are written in place. What upstream's transforms are
+    known to get wrong is an error.
     """
 
     def run(self, module: ir.OpView) -> None:
         for kernel in _device_kernels(module):
+            refuse_miscompiles(kernel)
             is_open = not any(mark in kernel.attributes for mark in (attrs.OPAQUE, attrs.SCHEDULED))
-            if is_open and functions.try_read(kernel):
+            if update := update_in(kernel):
+                with update.location:
+                    map_update(kernel, update)
+            elif is_open and functions.try_read(kernel):
                 with kernel.location:
                     map_elements_op(kernel)
-            elif any(op.name == "scf.forall" for op in body(kernel).operations):
+            elif any(op.name == "scf.forall" and op.results for op in body(kernel).operations):
                 run_upstream(kernel, "canonicalize", "cse")
 
 
@@ -58,7 +66,7 @@ class MapLoops:
     """Launch the loops and linalg ops on buffers that a schedule has left outside any launch.
 
     An outermost parallel loop goes to blocks, and those inside it to threads. A kernel with no
-    index expression, such as a scatter, runs on a single thread.
+    index expression, such as a sort, runs on a single thread.
     """
 
     def run(self, module: ir.OpView) -> None:
@@ -80,6 +88,7 @@ class OutlineLaunches:
         arch = architecture_of(module, self.arch)
         hosts = [f for f in functions.functions(module) if walk(f, "gpu.launch")]
         for function in hosts:
+            pass_addresses(function)
             name = re.sub(r"\W", "_", builder.name_of(function), flags=re.ASCII)
             for number, launch in enumerate(walk(function, "gpu.launch")):
                 launch.attributes["function"] = ir.FlatSymbolRefAttr.get(f"{name}_launch{number}")

@@ -88,8 +88,12 @@ class MarkPointers:
                 "llvm.align": builder.integer_attribute(VECTOR_BYTES),
                 "llvm.noalias": ir.UnitAttr.get(),
             }
-            count = len(body(function).arguments)
-            function.attributes["arg_attrs"] = ir.ArrayAttr.get([ir.DictAttr.get(promises)] * count)
+            function.attributes["arg_attrs"] = ir.ArrayAttr.get(
+                [
+                    ir.DictAttr.get(promises if str(argument.type) == "!llvm.ptr" else {})
+                    for argument in body(function).arguments
+                ]
+            )
         for variable in walk(module, "llvm.mlir.global"):
             if builder.name_of(variable).startswith("__dynamic_shmem"):
                 # Upstream makes it internal, which LLVM turns into a static array of one byte.

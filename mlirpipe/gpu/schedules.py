@@ -13,17 +13,19 @@ from mlirpipe.gpu.launches import DEFAULT_THREADS
 from mlirpipe.gpu.mapping import runs
 from mlirpipe.gpu.mapping.attention import AttentionWork
 from mlirpipe.gpu.mapping.contraction import MatrixWork
-from mlirpipe.gpu.mapping.elements import Task
+from mlirpipe.gpu.mapping.elements import Task, Transposing, map_elements
+from mlirpipe.gpu.mapping.products import fma_runs
 from mlirpipe.gpu.mapping.rows import RowWork
+from mlirpipe.gpu.steps.normalize import PRODUCT, RESULT
 from mlirpipe.gpu.work import classify, split_around_attention, split_into_launches
 from mlirpipe.index_ir.contraction import contractions_along_last_axis
 from mlirpipe.index_ir.index import extent
 from mlirpipe.pipeline.registry import register_pass
 from mlirpipe.runtime.gpu.specs import GpuSpec, spec_of
-from mlirpipe.runtime.sizes import typical
+from mlirpipe.runtime.sizes import is_multiple
 from mlirpipe.schedule import operands as _defines_pack_and_hoist  # noqa: F401
 from mlirpipe.schedule.choices import current_record, decide
-from mlirpipe.schedule.schedule import Schedule, schedule_kernels
+from mlirpipe.schedule.schedule import Handle, Schedule, schedule_kernels
 
 Cublas = Literal["never", "recorded", "tuned", "large", "always"]
 CUBLAS_HELP = "when a plain matmul is left to cuBLAS"
@@ -70,9 +72,7 @@ class GpuSchedule:
             case RowWork() as work:
                 _rows(schedule, work, spec)
             case Task() as task:
-                threads = schedule.knob("threads", tilings.THREADS[1:], DEFAULT_THREADS)
-                width = schedule.knob("width", runs.widths(task.full_width))
-                schedule.apply("map_elements", schedule.function, threads=threads, width=width)
+                _elements(schedule, task)
 
 
 def _pack_weights(schedule: Schedule) -> None:
@@ -85,7 +85,7 @@ def _pack_weights(schedule: Schedule) -> None:
     widest = runs.full_width(weights[0].dtype)
     if work is None or all(right.width == widest for right in work.rights):
         return
-    if result.shape[-1] % (2 * work.rights[0].width) == 0:
+    if is_multiple(result.shape[-1], 2 * work.rights[0].width):
         schedule.apply("pack", schedule.function, stage=result.name, width=0)
         schedule.apply("hoist_constants", schedule.function)
 
@@ -96,7 +96,7 @@ def _prefers_cublas(work: MatrixWork, cublas: Cublas) -> bool:
         return False
     if cublas == "never" or not operands_of(work):
         return False
-    is_large = typical(2 * math.prod(work.sizes) * extent(work.batch)) >= _LARGE_FLOPS
+    is_large = tilings.usual(2 * math.prod(work.sizes) * extent(work.batch)) >= _LARGE_FLOPS
     return cublas == "always" or bool(decide("cublas", (0, 1), int(cublas == "large" and is_large)))
 
 
@@ -111,10 +111,60 @@ def _matrix(schedule: Schedule, work: MatrixWork, spec: GpuSpec, tf32: bool) -> 
         schedule.knob("depth", k_sizes, default.depth),
         schedule.knob("threads", tilings.THREADS, default.threads),
         schedule.knob("stages", tilings.MATRIX_STAGES, default.stages),
-        schedule.knob("splits", [n for n in tilings.SPLITS if n * k_sizes[1] <= k], default.splits),
+        schedule.knob(
+            "splits",
+            [n for n in tilings.SPLITS if n * k_sizes[1] <= tilings.usual(k)],
+            default.splits,
+        ),
     )
-    _require_shared(schedule, tilings.tiled(work, choice, tf32).shared_bytes, spec)
-    schedule.apply("map_matrix", schedule.function, **choice._asdict(), tf32=tf32)
+    mapping = tilings.tiled(work, choice, tf32)
+    _require_shared(schedule, mapping.shared_bytes, spec)
+    tiling, splits = mapping.tiling, mapping.splits
+    split = {"splits": splits, "depth": choice.depth} if splits > 1 else {}
+    schedule.apply("normalize", schedule.function, form="matmul", **split)
+    leading = [1] * ((splits > 1) + (extent(work.batch) != 1))
+    tile, blocks = _to_blocks(schedule, PRODUCT, [*leading, choice.rows, choice.columns])
+    step = schedule.tile(tile, [0] * (len(leading) + 2) + [choice.depth])
+    shape = tiling.rows, tiling.columns
+    schedule.apply(
+        "stage_operands",
+        step,
+        threads=choice.threads,
+        k_major=[operand.is_k_major for operand in (work.left, *work.rights)],
+        spacing=(1, 1) if tiling.tensor_cores else fma_runs(work.dtype, shape, tiling.grid),
+    )
+    loop = schedule.apply("multiply_tiles", step, tf32=tf32)
+    loop = schedule.apply("pipeline", loop, stages=choice.stages)
+    blocking = tiling.blocking(work.task, work.dtype, tiling.k)
+    if blocking and blocking.cuts(mapping.steps):
+        schedule.apply("sum_in_blocks", loop, steps=blocking.block, fan_in=blocking.fan_in)
+    schedule.apply("store_tile", blocks, threads=choice.threads)
+    if splits > 1:
+        _store_flat(schedule, DEFAULT_THREADS, mapping.combining.full_width)
+
+
+def _elements(schedule: Schedule, task: Task) -> None:
+    threads = schedule.knob("threads", tilings.THREADS[1:], DEFAULT_THREADS)
+    width = schedule.knob("width", runs.widths(task.full_width))
+    if isinstance(mapping := map_elements(task, threads, width), Transposing):
+        schedule.apply("normalize", schedule.function, form="whole")
+        _, blocks = _to_blocks(schedule, RESULT, mapping.tile)
+        schedule.apply("transpose_tile", blocks, threads=threads, width=width)
+    else:
+        schedule.apply("normalize", schedule.function, form="flat")
+        _store_flat(schedule, threads, width)
+
+
+def _store_flat(schedule: Schedule, threads: int, width: int) -> None:
+    _, blocks = _to_blocks(schedule, RESULT, [threads * width])
+    schedule.apply("store_tile", blocks, threads=threads, width=width)
+
+
+def _to_blocks(schedule: Schedule, stage: str, sizes: list[int]) -> tuple[Handle, Handle]:
+    """The tile and the loop."""
+    names = "xyz" if len(sizes) <= 3 else [f"linear_dim_{n}" for n in range(len(sizes))]
+    mapping = [f"#gpu.block<{name}>" for name in names[len(sizes) - 1 :: -1]]
+    return schedule.tile_parallel(schedule.stage(stage), sizes, mapping)
 
 
 def _attention(
@@ -137,7 +187,9 @@ def _rows(schedule: Schedule, work: RowWork, spec: GpuSpec) -> None:
     lanes = schedule.knob("lanes", useful, default.lanes)
     width = schedule.knob("width", runs.widths(work.full_width), default.width)
     tilings.shared_rows(work, threads, lanes, width)
-    schedule.apply("map_rows", schedule.function, threads=threads, lanes=lanes, width=width)
+    schedule.apply("normalize", schedule.function, form="rows")
+    _, blocks = _to_blocks(schedule, RESULT, [threads // lanes])
+    schedule.apply("reduce_rows", blocks, threads=threads, lanes=lanes, width=width)
 
 
 def _require_shared(schedule: Schedule, nbytes: int, spec: GpuSpec) -> None:

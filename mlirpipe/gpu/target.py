@@ -13,16 +13,21 @@ from mlirpipe.gpu import codegen, cublas, lowering, nvvm
 from mlirpipe.gpu.architecture import ARCH_HELP, check_architecture
 from mlirpipe.gpu.schedules import CUBLAS_HELP, Cublas, GpuSchedule
 from mlirpipe.index_ir import functions
-from mlirpipe.mlir.context import body, walk
+from mlirpipe.index_ir.attributes import UnreadableError
+from mlirpipe.index_ir.reader import Reader
+from mlirpipe.index_ir.shapes import as_sizes
+from mlirpipe.index_ir.symbols import data_arguments
+from mlirpipe.mlir.context import walk
 from mlirpipe.mlir.locations import LocatedError, origin_of
 from mlirpipe.passes import bufferize
 from mlirpipe.pipeline.pipeline import Pipeline
 from mlirpipe.pipeline.registry import register_pass
 from mlirpipe.runtime.gpu.specs import CACHE_BYTES_PER_CLOCK, nearest_known, spec_of
-from mlirpipe.runtime.plan import Executor, KernelCode, Launch, LibraryCall, Plan
+from mlirpipe.runtime.plan import Executor, KernelCode, Launch, LibraryCall, Plan, Scalar
+from mlirpipe.runtime.sizes import Size
 from mlirpipe.schedule.target import Peaks, kernel_forming_passes
 
-_VIEWS = ("memref.reinterpret_cast", "builtin.unrealized_conversion_cast")
+_VIEWS = ("memref.reinterpret_cast", "memref.cast", "builtin.unrealized_conversion_cast")
 
 
 @dataclass(frozen=True)
@@ -110,11 +115,13 @@ class GpuTarget:
 
         return executor_for(plan, self.emulate, self.waits)
 
-    def estimate(self, plan: Plan, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[float]:
+    def estimate(
+        self, plan: Plan, inputs: Sequence[Any], outputs: Sequence[Any], sizes: Sequence[int] = ()
+    ) -> list[float]:
         """The seconds of each step, from two blocks of each launch. `outputs` stay incomplete."""
         from mlirpipe.runtime.gpu.executors import emulate_steps
 
-        return [step.estimated_seconds for step in emulate_steps(plan, inputs, outputs, 2)]
+        return [step.estimated_seconds for step in emulate_steps(plan, inputs, outputs, 2, sizes)]
 
     def _arch_of(self, module: ir.Operation) -> str:
         """The architecture that `mlirpipe-gpu-lower` attached to a `gpu.module`."""
@@ -126,30 +133,37 @@ def _launch(op: ir.Operation, kernel: ir.Operation) -> Launch:
     launch = op.opview
     home, entry = launch.kernel.value
     symbols = ir.SymbolTable(ir.SymbolTable(kernel.parent)[home].operation)
-    arguments = [_argument_number(value) for value in launch.kernelOperands]
+    sizes = bufferize.size_reader(kernel)
+    arguments: list[int | Scalar] = [
+        Scalar(_size(value, sizes))
+        if isinstance(value.type, ir.IndexType)
+        else _argument_number(value)
+        for value in launch.kernelOperands
+    ]
     if walk(symbols[entry], "cf.assert"):
-        arguments.append(len(body(kernel).arguments))  # The status word comes last.
-    grid = _number(launch.gridSizeX), _number(launch.gridSizeY), _number(launch.gridSizeZ)
-    block = _number(launch.blockSizeX), _number(launch.blockSizeY), _number(launch.blockSizeZ)
+        arguments.append(len(data_arguments(kernel)))  # The status word follows the buffers.
+    x, y, z = (_size(n, sizes) for n in (launch.gridSizeX, launch.gridSizeY, launch.gridSizeZ))
+    block = _size(launch.blockSizeX), _size(launch.blockSizeY), _size(launch.blockSizeZ)
     shared = launch.dynamicSharedMemorySize
-    return Launch(entry, grid, block, 0 if shared is None else _number(shared), tuple(arguments))
+    return Launch(entry, (x, y, z), block, 0 if shared is None else _size(shared), tuple(arguments))
 
 
 def _library_call(call: ir.Operation) -> LibraryCall:
     callee = ir.SymbolTable(call.parent.parent)[call.attributes["callee"].value]
     operands = tuple(
-        (_argument_number(value), tuple(marks[cublas.SHAPE]), tuple(marks[cublas.STRIDES]))
+        (_argument_number(value), *cublas.layout_of(marks))
         for value, marks in zip(call.operands, callee.attributes["arg_attrs"], strict=True)
     )
     is_rounded = cublas.TF32 in callee.attributes
     return LibraryCall("tf32" if is_rounded else str(call.operands[0].type.element_type), operands)
 
 
-def _number(value: ir.Value) -> int:
-    if getattr(value.owner, "name", "") != "arith.constant":
-        origin = origin_of(next(iter(value.uses)).owner)
-        raise LocatedError("the sizes of a gpu.launch must be constants", origin)
-    return value.owner.attributes["value"].value
+def _size(value: ir.Value, sizes: Reader | None = None) -> Size:
+    try:
+        return as_sizes([(sizes or Reader()).index(value)])[0]
+    except UnreadableError:
+        message = "the sizes of a gpu.launch must be constants, or for its grid run-time sizes"
+        raise LocatedError(message, origin_of(next(iter(value.uses)).owner)) from None
 
 
 def _argument_number(value: ir.Value) -> int:

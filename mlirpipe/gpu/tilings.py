@@ -13,6 +13,7 @@ from mlirpipe.index_ir import dtypes
 from mlirpipe.index_ir.index import extent
 from mlirpipe.runtime.gpu.specs import WARP_SIZE, GpuSpec
 from mlirpipe.runtime.rounding import ceil_div
+from mlirpipe.runtime.sizes import Size, is_static, typical
 from mlirpipe.schedule.choices import InfeasibleError
 
 TILE_SIDES = (16, 32, 64, 128, 256)
@@ -32,6 +33,8 @@ _THREADS_WITH_ALL_REGISTERS = 256
 
 # The default tiles. None of these has been calibrated on hardware.
 _LARGEST_DEFAULT_SIDE = 128
+_USUAL_SYMBOL = 512
+"""Tiles for a run-time size are chosen as for this one, such as the tokens of a batch."""
 _RESULTS_PER_THREAD = 16
 """A small tile gets fewer threads, so that each still reuses what it reads."""
 _LARGE_TILE = 128 * 64
@@ -70,60 +73,74 @@ class AttentionChoice(NamedTuple):
     stages: int
 
 
-def _require(condition: bool, what: str) -> None:
+def require(condition: bool, what: str) -> None:
     if not condition:
         raise InfeasibleError(f"the schedule needs {what}")
 
 
-def _require_powers_of_two(*sizes: int) -> None:
-    _require(
-        all(size > 0 and size.bit_count() == 1 for size in sizes), "sizes that are powers of 2"
-    )
+def require_powers_of_two(*sizes: int) -> None:
+    require(all(size > 0 and size.bit_count() == 1 for size in sizes), "sizes that are powers of 2")
 
 
 def _require_registers(needed: int, most: int, threads: int, tensor_cores: bool) -> None:
     share = (1 if tensor_cores else 2) * ceil_div(threads, _THREADS_WITH_ALL_REGISTERS)
-    _require(needed <= most // share, "accumulators that fit in registers")
+    require(needed <= most // share, "accumulators that fit in registers")
 
 
 def require_block(threads: int) -> None:
-    _require(threads in (*THREADS, 1024), "a block of 32, 64, ... or 1024 threads")
+    require(threads in (*THREADS, 1024), "a block of 32, 64, ... or 1024 threads")
 
 
 def require_width(width: int) -> None:
-    _require(width in (1, 2, 4, 8), "a width of 1, 2, 4 or 8")
+    require(width in (1, 2, 4, 8), "a width of 1, 2, 4 or 8")
 
 
 def k_sizes(dtype: str) -> list[int]:
     return [nbytes // dtypes.BYTES[dtype] for nbytes in _K_BYTES]
 
 
-def sides_for(size: int) -> list[int]:
+def padded(size: int, least: int) -> int:
+    """The next power of two."""
+    require(is_static(size), "a tile whose sides are constants")
+    return max(1 << (size - 1).bit_length(), least)
+
+
+def usual(size: Size) -> int:
+    return max(typical(size, _USUAL_SYMBOL), 1)
+
+
+def sides_for(size: Size) -> list[int]:
     """Tile sides that are not mostly padding."""
-    return [side for side in TILE_SIDES if side < 2 * size or side == TILE_SIDES[0]]
+    return [side for side in TILE_SIDES if side < 2 * usual(size) or side == TILE_SIDES[0]]
 
 
 def tiled(work: MatrixWork, choice: MatrixChoice, tf32: bool) -> Tiled:
     rows, columns, k, threads, stages, splits = choice
     require_block(threads)
-    _require_powers_of_two(rows, columns, k)
-    _require(min(rows, columns) >= TILE_SIDES[0] and k >= k_sizes(work.dtype)[0], "a larger tile")
-    _require(stages >= 2 and splits >= 1, "two stages and one split at least")
-    tensor_cores = work.dtype in HALVES or (tf32 and work.dtype == "f32")
+    require_powers_of_two(rows, columns, k)
+    require(min(rows, columns) >= TILE_SIDES[0] and k >= k_sizes(work.dtype)[0], "a larger tile")
+    require(stages >= 2 and splits >= 1, "two stages and one split at least")
+    grid, tensor_cores = grid_for(work.dtype, rows, columns, threads, len(work.rights), tf32)
+    return Tiled(work, Tiling(rows, columns, k, grid, stages, splits, tensor_cores))
+
+
+def grid_for(
+    dtype: str, rows: int, columns: int, threads: int, products: int, tf32: bool
+) -> tuple[tuple[int, int], bool]:
+    """How a block shares a tile of results, and whether it uses tensor cores."""
+    tensor_cores = dtype in HALVES or (tf32 and dtype == "f32")
     workers, smallest = (threads // WARP_SIZE, MMA_ROWS) if tensor_cores else (threads, 1)
     grids = [(down, workers // down) for down in (2**n for n in range(workers.bit_length()))]
     grids = [g for g in grids if rows >= g[0] * smallest and columns >= g[1] * smallest]
-    _require(bool(grids), "some of the tile for every thread")
-    grid = min(grids, key=lambda grid: rows // grid[0] + columns // grid[1])
-    words = max(dtypes.BYTES[work.dtype] // 4, 1)
-    registers = rows * columns // threads * len(work.rights) * words
+    require(bool(grids), "some of the tile for every thread")
+    registers = rows * columns // threads * products * max(dtypes.BYTES[dtype] // 4, 1)
     _require_registers(registers, _ACCUMULATOR_REGISTERS, threads, tensor_cores)
-    return Tiled(work, Tiling(rows, columns, k, grid, stages, splits, tensor_cores))
+    return min(grids, key=lambda grid: rows // grid[0] + columns // grid[1]), tensor_cores
 
 
 def default_matrix_choice(work: MatrixWork, spec: GpuSpec, tf32: bool) -> MatrixChoice:
     def feasible() -> Iterator[tuple[Tiled, MatrixChoice]]:
-        sides = (sides_for(min(size, _LARGEST_DEFAULT_SIDE)) for size in work.sizes[:2])
+        sides = (sides_for(min(usual(size), _LARGEST_DEFAULT_SIDE)) for size in work.sizes[:2])
         k = k_sizes(work.dtype)[1]
         for rows, columns, splits in itertools.product(*sides, SPLITS):
             most = 128 if rows * columns < _LARGE_TILE else 256
@@ -133,7 +150,9 @@ def default_matrix_choice(work: MatrixWork, spec: GpuSpec, tf32: bool) -> Matrix
                 mapping = tiled(work, choice, tf32)
             except InfeasibleError:
                 continue
-            fills_gpu_unsplit = splits > 1 and mapping.blocks >= splits * spec.multiprocessors
+            fills_gpu_unsplit = (
+                splits > 1 and usual(mapping.blocks) >= splits * spec.multiprocessors
+            )
             is_wasteful = fills_gpu_unsplit or mapping.splits < splits
             if mapping.shared_bytes <= spec.block_shared_bytes and not is_wasteful:
                 yield mapping, choice
@@ -149,22 +168,22 @@ def _rough_clocks(mapping: Tiled, spec: GpuSpec) -> float:
     computing = tiling.rows * tiling.columns * count * tiling.k / rate
     loading = (tiling.rows + tiling.columns * count) * tiling.k * size / _LOADED_BYTES_PER_CLOCK
     step = computing + loading
-    waves = ceil_div(mapping.blocks, spec.multiprocessors)
-    clocks = mapping.steps * max(waves * step, _STEP_LATENCY_CLOCKS)
+    waves = ceil_div(usual(mapping.blocks), spec.multiprocessors)
+    clocks = usual(mapping.steps) * max(waves * step, _STEP_LATENCY_CLOCKS)
     if mapping.splits == 1:
         return clocks
-    moved = 2 * sum(partial.nbytes for partial in mapping.partial_sums)
+    moved = 2 * sum(usual(partial.nbytes) for partial in mapping.partial_sums)
     return clocks + _LAUNCH_CLOCKS + moved / (_LOADED_BYTES_PER_CLOCK * spec.multiprocessors)
 
 
 def attention(work: AttentionWork, choice: AttentionChoice) -> FusedAttention:
     rows, keys, threads, stages = choice
     require_block(threads)
-    _require_powers_of_two(rows, keys)
-    _require(keys >= SIZE_STEP and stages >= 2, "16 keys and two stages at least")
+    require_powers_of_two(rows, keys)
+    require(keys >= SIZE_STEP and stages >= 2, "16 keys and two stages at least")
     tensor_cores = work.key.dtype in HALVES
     grid = (threads // WARP_SIZE, 1) if tensor_cores else (threads // SIZE_STEP, SIZE_STEP)
-    _require(rows >= grid[0] * (MMA_ROWS if tensor_cores else 1), "rows for every thread")
+    require(rows >= grid[0] * (MMA_ROWS if tensor_cores else 1), "rows for every thread")
     mapping = FusedAttention(work, Tiling(rows, keys, 0, grid, stages, 1, tensor_cores))
     registers = rows * (keys + mapping.head_sizes[1]) // threads
     _require_registers(registers, _ACCUMULATOR_REGISTERS + _SCORE_REGISTERS, threads, tensor_cores)
@@ -173,7 +192,7 @@ def attention(work: AttentionWork, choice: AttentionChoice) -> FusedAttention:
 
 def default_attention_choice(work: AttentionWork, spec: GpuSpec) -> AttentionChoice | None:
     """The largest tile that fits, though a smaller one if the GPU would be mostly idle."""
-    queries, batch = extent(work.query.outer), extent(work.batch)
+    queries, batch = usual(extent(work.query.outer)), usual(extent(work.batch))
     heights = [rows for rows in _DEFAULT_ATTENTION_SIDES if rows in sides_for(queries)]
     busy = [rows for rows in heights if batch * ceil_div(queries, rows) >= spec.multiprocessors]
     heights = [rows for rows in heights if rows <= max(busy, default=_IDLE_GPU_QUERIES)]
@@ -195,8 +214,8 @@ def default_attention_choice(work: AttentionWork, spec: GpuSpec) -> AttentionCho
 def shared_rows(work: RowWork, threads: int, lanes: int, width: int) -> Rows:
     require_block(threads)
     require_width(width)
-    _require_powers_of_two(lanes)
-    _require(lanes <= threads, "no more threads for a row than a block has")
+    require_powers_of_two(lanes)
+    require(lanes <= threads, "no more threads for a row than a block has")
     return Rows(work, threads, lanes, width)
 
 
@@ -207,7 +226,7 @@ def default_rows(work: RowWork, spec: GpuSpec) -> Rows:
     width, runs = work.full_width, ceil_div(work.length, work.full_width)
     if not work.is_contiguous:
         # A quarter of the threads that fit on the GPU keep its memory busy.
-        plenty = extent(work.rows) >= spec.multiprocessors * spec.resident_threads // 4
+        plenty = usual(extent(work.rows)) >= spec.multiprocessors * spec.resident_threads // 4
         lanes = 1 if plenty else min(next_power_of_two(runs), _STRIDED_ROW_LANES)
         return Rows(work, _STRIDED_ROW_THREADS, lanes, width)
     # Before a row that starts inside a sector some lanes idle, so that warps start on sectors.

@@ -1,6 +1,5 @@
 """Cuts a kernel into launches, and recognises the kind of work that each is."""
 
-import math
 from dataclasses import replace
 
 from mlirpipe.gpu.mapping import runs
@@ -15,6 +14,7 @@ from mlirpipe.index_ir.expr import Expr, Load, Reduce, identity, outer_reduction
 from mlirpipe.index_ir.index import Axis, extent
 from mlirpipe.index_ir.tensor import Computed, Graph, Tensor, storage_of
 from mlirpipe.runtime.rounding import ceil_div
+from mlirpipe.runtime.sizes import common_factor, typical
 
 Work = MatrixWork | RowWork | Task
 
@@ -69,15 +69,15 @@ def _with_long_rows_split(task: Task) -> list[Task]:
     (whole,) = work.reductions
     length = extent(whole.over)
     if (
-        length < _LONG_ROW
-        or extent(work.rows) >= _ENOUGH_ROWS
+        typical(length) < _LONG_ROW
+        or typical(extent(work.rows)) >= _ENOUGH_ROWS
         or isinstance(classify(task), MatrixWork)
     ):
         return [task]
     assert whole.combining is not None
     combiner, term = whole.combining
     piece, step = Axis(ceil_div(length, _PIECE)), Axis(_PIECE)
-    position, run = piece.index * _PIECE + step.index, math.gcd(length, runs.MAX_WIDTH)
+    position, run = piece.index * _PIECE + step.index, common_factor(length, runs.MAX_WIDTH)
     clamped = (position // run).clamp(0, length // run - 1) * run + position % run
     term = at_position(term, whole.over, clamped)
     term = scalar.select(scalar.inside(position, length), term, identity(combiner, whole.dtype))
@@ -99,7 +99,7 @@ def _inlined(tensor: Computed, stored: list[Computed]) -> Task:
     def is_inlined(source: Tensor) -> bool:
         return isinstance(source, Computed) and source not in stored
 
-    axes = tuple(axis for axis in tensor.axes if axis.extent > 1)
+    axes = tuple(axis for axis in tensor.axes if axis.extent != 1)
     return Task(tensor, axes, scalar.rewrite(tensor.body, {}, expand))
 
 
@@ -113,17 +113,17 @@ def classify(task: Task) -> Work:
 
 
 def _is_worth_tiling(work: MatrixWork) -> bool:
-    *sides, k = work.sizes
+    *sides, k = map(typical, work.sizes)
     sizes = zip((*sorted(sides), k), _SMALLEST_MATRIX, strict=True)
     return all(size >= least for size, least in sizes)
 
 
 def _is_worth_sharing(work: RowWork) -> bool:
     """Whether several threads should work on each row."""
-    if extent(work.columns) > 1:
+    if work.columns:
         return True
     if not any(reduction.combining for reduction in work.reductions):
         return False
     is_packed = runs.stride_along(work.load, work.reductions[0].over[-1]) == 1
-    is_idle = extent(work.rows) < _ENOUGH_OUTPUTS
+    is_idle = typical(extent(work.rows)) < _ENOUGH_OUTPUTS
     return work.length >= _SHORTEST_SHARED_ROW and (is_packed or is_idle)

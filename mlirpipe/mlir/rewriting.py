@@ -8,19 +8,27 @@ from typing import Any
 from torch_mlir import ir
 
 _rewriter: ContextVar[Any] = ContextVar("rewriter", default=None)
+_erased: ContextVar[list[ir.Operation]] = ContextVar("erased")
 
 
 @contextmanager
 def through(rewriter: Any) -> Iterator[None]:
-    token = _rewriter.set(rewriter)
+    tokens = _rewriter.set(rewriter), _erased.set([])
     try:
         yield
     finally:
-        _rewriter.reset(token)
+        _rewriter.reset(tokens[0])
+        _erased.reset(tokens[1])
+
+
+def erased() -> list[ir.Operation]:
+    """What the running transform op has erased. These may be compared, but not hashed."""
+    return _erased.get([])
 
 
 def erase(*ops: ir.Operation) -> None:
     """Erase `ops`, which come in the order of their block and are used only by each other."""
     rewriter = _rewriter.get()
+    erased().extend(ops)
     for op in reversed(ops):
         rewriter.erase_op(op) if rewriter else op.erase()

@@ -182,7 +182,7 @@ def _apply(op: ir.Operation, results: Any, state: Any) -> None:
         parts = made if definition.results > 1 else [made if definition.results else target]
         for ops, part in zip(returned, parts, strict=False):
             ops.extend(part if isinstance(part, list | tuple) else [part])
-        if definition.consumes:
+        if definition.consumes and target not in rewriting.erased():
             rewriting.erase(target)
     for result, ops in zip(op.results, returned, strict=True):
         results.set_ops(result, ops)

@@ -26,12 +26,14 @@ KERNELS = {
 }
 
 
-def run_with(bug, kernel):
+def run_with(bug, kernel, is_lowered=True):
     def plant(module):
         bug(module)
 
     build, x = KERNELS[kernel]
-    pipeline = mlirpipe.Pipeline.default("sm_80").insert_before("mlirpipe-gpu-lower", plant)
+    default = mlirpipe.Pipeline.default("sm_80")
+    insert = default.insert_after if is_lowered else default.insert_before
+    pipeline = insert("mlirpipe-gpu-lower", plant)
     options = {"target": "sm_80", "emulate": True, "fallback": False, "pipeline": pipeline}
     mlirpipe.compile(nn.Sequential(build()), (x,), **options)(x)
 
@@ -70,4 +72,4 @@ def test_a_bound_that_is_off_by_one_is_caught(kernel):
             bound.attributes["value"] = ir.IntegerAttr.get(bound.result.type, -1)
 
     with pytest.raises(Fault, match=r"kernel \w+ in 0: .*out of bounds"):
-        run_with(loosen, kernel)
+        run_with(loosen, kernel, is_lowered=False)

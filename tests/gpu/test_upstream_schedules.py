@@ -9,6 +9,7 @@ from random_kernels import randn
 
 import mlirpipe
 from mlirpipe.errors import CompileError
+from mlirpipe.records.database import Database
 
 ONE = ": (!transform.any_op) -> !transform.any_op"
 TWO = ": (!transform.any_op) -> (!transform.any_op, !transform.any_op)"
@@ -111,3 +112,106 @@ def test_a_heap_buffer_in_a_mapped_launch_is_a_located_error():
     with pytest.raises(CompileError, match="must be in workgroup memory") as raised:
         check(with_epilogue, randn(32, 24), randn(24, 48), pipeline=scheduled(*steps))
     assert re.search(r"test_upstream_schedules\.py:\d+", str(raised.value))
+
+
+COPY_BY_FOURS = f"""
+  %copies = transform.structured.match ops{{["linalg.copy"]}} in %root {ONE}
+  %run, %copying = {TILE} %copies tile_sizes [1, 4]
+    (mapping = [#gpu.thread<linear_dim_1>, #gpu.thread<linear_dim_0>]) {TWO}
+  transform.structured.vectorize %run : !transform.any_op"""
+CANONICALIZE = """transform.apply_patterns to %kernel { transform.apply_patterns.canonicalization }
+  : !transform.any_op
+  transform.apply_cse to %kernel : !transform.any_op"""
+HOST = f'%host = transform.get_parent_op %mapped {{op_name = "func.func"}} {ONE}'
+ASYNC = f"""{HOST}
+  transform.apply_patterns to %host {{
+    transform.apply_patterns.vector.cast_away_vector_leading_one_dim
+    transform.apply_patterns.memref.fold_memref_alias_ops
+  }} : !transform.any_op
+  %async = transform.nvgpu.create_async_groups %host {{bypass_l1}} {ONE}"""
+THROUGH_SHARED = (
+    *(MATMUL_TO_BLOCKS, TILE_K, BUFFERIZE, promote(WORKGROUP + ", use_alloca"), CANONICALIZE),
+    *(COPY_BY_FOURS, TO_THREADS, CANONICALIZE, LAUNCH, MAP_THREADS, ASYNC),
+)
+
+
+def test_promoted_tiles_are_copied_asynchronously():
+    _, (step,) = check(torch.mm, randn(32, 24), randn(24, 48), pipeline=scheduled(*THROUGH_SHARED))
+    assert step.counts.async_requests
+
+
+def test_an_asynchronous_copy_of_misaligned_rows_is_an_error():
+    with pytest.raises(CompileError, match=r"needs aligned runs of 4 elements, but here .* 50"):
+        check(
+            lambda a, b: a @ b[:, :48],
+            *(randn(32, 24), randn(24, 50)),
+            pipeline=scheduled(*THROUGH_SHARED),
+        )
+
+
+def test_masked_vectors_must_hold_a_whole_ragged_tile():
+    def run(sizes):
+        masked = f"transform.structured.vectorize %own vector_sizes {sizes} : !transform.any_op"
+        pipeline = scheduled(MATMUL_TO_BLOCKS, TILE_K, TO_THREADS, masked)
+        check(torch.mm, randn(19, 16), randn(16, 21), pipeline=pipeline)
+
+    run([2, 4, 8])
+    with pytest.raises(CompileError, match="vector of 2 would drop elements of a tile of up to 4"):
+        run([2, 2, 8])
+
+
+def by_warps(k):
+    return f"""
+      %step, %loop = transform.structured.tile_using_for %tile tile_sizes [0, 0, {k}] {TWO}
+      %own, %warps = {TILE} %step tile_sizes [16, 8]
+        (mapping = [#gpu.warp<x>, #gpu.warp<y>]) {TWO}"""
+
+
+MMA_SYNC = f"""
+  %pieces = transform.structured.match ops{{["linalg.matmul"]}} in %root {ONE}
+  transform.nvgpu.rewrite_matmul_as_mma_sync %pieces : (!transform.any_op) -> ()"""
+
+
+def test_a_warp_shares_its_tile_among_its_lanes():
+    pipeline = scheduled(MATMUL_TO_BLOCKS, FUSE_FILL, by_warps(8))
+    check(with_epilogue, randn(37, 24) / 4, randn(24, 41) / 4, pipeline=pipeline)
+
+
+@pytest.mark.parametrize(("dtype", "name", "k"), [(torch.float, "f32", 4), (torch.half, "f16", 16)])
+def test_upstreams_rewrite_to_tensor_cores(dtype, name, k, tmp_path):
+    kind, path = f"tensor<32x32x{name}>", tmp_path / "matmul.mlir"
+    path.write_text(f"""func.func @main(%a: {kind}, %b: {kind}) -> {kind} {{
+      %zero = arith.constant dense<0.0> : {kind}
+      %c = linalg.matmul ins(%a, %b : {kind}, {kind}) outs(%zero : {kind}) -> {kind}
+      return %c : {kind}
+    }}""")
+    args = tuple((randn(2, 32, 32) * 2).round().to(dtype))
+
+    def run(*mapping):
+        steps = MATMUL_TO_BLOCKS, FUSE_FILL, by_warps(k), BUFFERIZE, MMA_SYNC, *mapping
+        compiled = mlirpipe.compile(path, target="sm_80", emulate=True, pipeline=scheduled(*steps))
+        assert "mma.sync" in compiled.kernels[0].ir("ptx")
+        assert torch.equal(compiled(*args), args[0] @ args[1])
+
+    run()
+    run(LAUNCH, MAP_THREADS.replace("4, 8, 1", "32, 2, 1"))
+    with pytest.raises(CompileError, match="exactly 32 threads along x"):
+        run(LAUNCH, MAP_THREADS.replace("4, 8, 1", "64, 2, 1"))
+
+
+@mlirpipe.register_schedule("test-blocks-and-threads")
+def blocks_and_threads(s):
+    threads, width = s.knob("threads", [32, 64, 128]), s.knob("width", [1, 2, 4])
+    tile, _ = s.tile_parallel(s.stage(), [threads * width], ["#gpu.block<x>"])
+    s.tile_parallel(tile, [width], ["#gpu.thread<x>"])
+
+
+def test_a_python_schedule_with_mappings_is_tuned(tmp_path):
+    pipeline = mlirpipe.Pipeline.default("sm_80").insert_before(
+        "mlirpipe-gpu-schedule", blocks_and_threads
+    )
+    options = {"pipeline": pipeline, "database": tmp_path / "records.db"}
+    report = mlirpipe.tune(torch.tanh, (randn(5000),), target="sm_80", trials=3, **options)
+    assert len(Database(options["database"]).trials()) >= 3, report
+    assert {trial.outcome for trial in Database(options["database"]).trials()} == {"ok"}
+    check(torch.tanh, randn(5000), **options)

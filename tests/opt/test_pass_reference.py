@@ -16,5 +16,9 @@ def test_every_pass_and_transform_op_has_a_lit_file():
     passes = [
         f"passes/{each.name.removeprefix('mlirpipe-')}" for each in all_passes() if each.is_builtin
     ]
-    ops = [f"transform-ops/{name.removeprefix('mlirpipe.')}" for name in transform_ops()]
+    ops = [
+        f"transform-ops/{name.removeprefix('mlirpipe.')}"
+        for name, op in transform_ops().items()
+        if op.function.__module__.startswith("mlirpipe.")
+    ]
     assert [name for name in passes + ops if not (ROOT / f"test/lit/{name}.mlir").exists()] == []

@@ -22,7 +22,7 @@ from mlirpipe.gpu.mapping.elements import Task
 from mlirpipe.gpu.mapping.products import Grid, Product, zeros
 from mlirpipe.gpu.mapping.results import PADDING, ResultTile
 from mlirpipe.gpu.mapping.thread import Thread, Values, add_each, axis_values
-from mlirpipe.gpu.mapping.tiles import Operand, Tile, pipeline
+from mlirpipe.gpu.mapping.tiles import Operand, Tile, pipeline, slots_for
 from mlirpipe.index_ir import dtypes, scalar
 from mlirpipe.index_ir import index as ix
 from mlirpipe.index_ir.attention import HIDDEN, ORDERED_EQUAL, Attention, OnlineForm, online_form
@@ -32,6 +32,7 @@ from mlirpipe.index_ir.scalar import zero
 from mlirpipe.mlir import builder
 from mlirpipe.mlir.builder import create
 from mlirpipe.runtime.rounding import ceil_div, round_up
+from mlirpipe.runtime.sizes import Size, is_static
 
 SIZE_STEP = 16
 """Head sizes are padded to a multiple of this."""
@@ -61,6 +62,8 @@ class AttentionWork:
             return None
         rows = [a for a in task.axes if a in query.axes and a not in key.axes | value.axes]
         columns = tuple(axis for axis in task.axes if axis in value.axes - form.score.axes)
+        if not is_static(extent(columns), extent(form.dots.over)):
+            return None
         operands = (
             Operand(query, tuple(rows[-1:]), form.dots.over),
             Operand(key, keys, form.dots.over),
@@ -108,16 +111,16 @@ class FusedAttention:
         return [extent(self.work.batch), ceil_div(extent(self.work.query.outer), self.tiling.rows)]
 
     @property
-    def blocks(self) -> int:
+    def blocks(self) -> Size:
         return math.prod(self.block_grid)
 
     @property
-    def steps(self) -> int:
+    def steps(self) -> Size:
         return ceil_div(extent(self.work.key.outer), self.tiling.columns)
 
     @property
     def slots(self) -> int:
-        return min(self.tiling.slots, self.steps)
+        return slots_for(self.tiling.slots, self.steps)
 
     @cached_property
     def head_sizes(self) -> list[int]:

@@ -4,13 +4,12 @@ Such a load has its index clamped, so neighbouring lanes are not neighbours in m
 the clamp acts, a guard discards the value, so it may as well clamp whole runs.
 """
 
-import math
-
 from mlirpipe.gpu.mapping.runs import MAX_WIDTH
 from mlirpipe.index_ir import index as ix
 from mlirpipe.index_ir import scalar
 from mlirpipe.index_ir.expr import CHECK, Apply, Expr, Guard, Load
 from mlirpipe.index_ir.index import Atom, Index
+from mlirpipe.runtime.sizes import common_factor
 
 Facts = frozenset[Index]
 """Indices that are known not to be negative."""
@@ -51,7 +50,7 @@ def _with_run_clamps(index: Index, facts: Facts) -> Index:
         if not isinstance(atom, ix.Clamp) or not _never_acts(atom, facts):
             return Index({atom: 1}, 0)
         size, position = atom.high - atom.low + 1, atom.operand - atom.low
-        run = math.gcd(size, MAX_WIDTH)
+        run = common_factor(size, MAX_WIDTH)
         return (position // run).clamp(0, size // run - 1) * run + position % run + atom.low
 
     return ix.weighted_sum([(changed(atom), c) for atom, c in index.terms.items()], index.offset)

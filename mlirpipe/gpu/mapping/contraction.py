@@ -12,7 +12,7 @@ from mlirpipe.gpu.mapping.elements import Task
 from mlirpipe.gpu.mapping.products import HALVES, FmaProduct, MmaProduct, Product, zeros
 from mlirpipe.gpu.mapping.results import PADDING, ResultTile
 from mlirpipe.gpu.mapping.thread import Blocking, Thread, Values, axis_values
-from mlirpipe.gpu.mapping.tiles import Operand, Tile, pipeline
+from mlirpipe.gpu.mapping.tiles import Operand, Tile, pipeline, slots_for
 from mlirpipe.index_ir import dtypes, scalar
 from mlirpipe.index_ir import index as ix
 from mlirpipe.index_ir.contraction import Contraction, Factor, has_window
@@ -31,11 +31,12 @@ from mlirpipe.index_ir.scalar import zero
 from mlirpipe.index_ir.tensor import Tensor
 from mlirpipe.runtime.gpu.specs import WARP_SIZE
 from mlirpipe.runtime.rounding import ceil_div
+from mlirpipe.runtime.sizes import Size, is_static
 
 _PRODUCT_SUMS = Blocking(longest=1024, block=256, fan_in=128)
 """Each level doubles the accumulators. PyTorch's CPU matmul adds up about 256 terms at a time, and
 one running total of 1,024 has 3.6 times its error."""
-_COARSE_PRODUCT_SUMS = Blocking(longest=1 << 16, block=1 << 13, fan_in=1 << 10)
+_COARSE_PRODUCT_SUMS = Blocking(longest=1 << 16, block=1 << 13, fan_in=1 << 10, levels=0)
 """For tf32, or a sum that is rounded to 16 bits: either hides the sum's own error for longer."""
 
 
@@ -72,6 +73,22 @@ def _narrowed(value: Expr, half: str) -> Expr | None:
 
 def accumulator_dtype(dtype: str) -> str:
     return "f32" if dtype in HALVES else dtype
+
+
+def adder(dtype: str) -> str:
+    return "arith.addf" if dtype in dtypes.FLOATS else "arith.addi"
+
+
+def split_k(k: Size, depth: int, splits: int) -> tuple[Size, int]:
+    """The steps of each split, and the splits that then have any work."""
+    steps = ceil_div(ceil_div(k, depth), splits)
+    return steps, ceil_div(k, steps * depth) if is_static(k) else splits
+
+
+def product_for(
+    thread: Thread, dtype: str, shape: tuple[int, int], grid: tuple[int, int], tensor_cores: bool
+) -> Product:
+    return (MmaProduct if tensor_cores else FmaProduct)(thread, dtype, shape, grid)
 
 
 def finished(reduction: Reduce, total: Expr) -> Expr:
@@ -128,7 +145,7 @@ class MatrixWork:
         return self.rights[0].outer
 
     @property
-    def sizes(self) -> tuple[int, int, int]:
+    def sizes(self) -> tuple[Size, Size, Size]:
         """M, N and K."""
         return extent(self.rows), extent(self.columns), extent(self.left.k_axes)
 
@@ -176,8 +193,7 @@ class Tiling:
         return (_COARSE_PRODUCT_SUMS if is_coarse else _PRODUCT_SUMS).for_steps_of(terms)
 
     def product(self, thread: Thread, dtype: str, columns: int) -> Product:
-        kind = MmaProduct if self.tensor_cores else FmaProduct
-        return kind(thread, dtype, (self.rows, columns), self.grid)
+        return product_for(thread, dtype, (self.rows, columns), self.grid, self.tensor_cores)
 
 
 @dataclass(frozen=True)
@@ -191,16 +207,16 @@ class Tiled:
     tiling: Tiling
 
     @cached_property
-    def steps(self) -> int:
-        return ceil_div(ceil_div(self.work.sizes[2], self.tiling.k), self.tiling.splits)
+    def steps(self) -> Size:
+        return split_k(self.work.sizes[2], self.tiling.k, self.tiling.splits)[0]
 
     @cached_property
     def splits(self) -> int:
-        return ceil_div(self.work.sizes[2], self.steps * self.tiling.k)
+        return split_k(self.work.sizes[2], self.tiling.k, self.tiling.splits)[1]
 
     @property
     def slots(self) -> int:
-        return min(self.tiling.slots, self.steps)
+        return slots_for(self.tiling.slots, self.steps)
 
     @property
     def threads(self) -> int:
@@ -213,7 +229,7 @@ class Tiled:
         return [self.splits, extent(self.work.batch), *tiles]
 
     @property
-    def blocks(self) -> int:
+    def blocks(self) -> Size:
         return math.prod(self._block_grid)
 
     @property
@@ -236,10 +252,9 @@ class Tiled:
     def combining(self) -> Task:
         split, work = Axis(self.splits), self.work
         at = [split.index, *(axis.index for axis in work.task.axes)]
-        combiner = "arith.addf" if work.dtype in dtypes.FLOATS else "arith.addi"
         origin = work.reductions[0].origin
         return work.epilogue(
-            [reduce(combiner, [split], t.load(at), origin) for t in self.partial_sums]
+            [reduce(adder(work.dtype), [split], t.load(at), origin) for t in self.partial_sums]
         )
 
     def emit(self, thread: Thread) -> None:

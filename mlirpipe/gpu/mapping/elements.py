@@ -16,6 +16,12 @@ from mlirpipe.index_ir.expr import Expr, Load, find, outer_nodes
 from mlirpipe.index_ir.index import Axis, Index
 from mlirpipe.index_ir.tensor import Tensor
 from mlirpipe.runtime.rounding import ceil_div
+from mlirpipe.runtime.sizes import (
+    Size,
+    common_factor,
+    largest,
+    smallest,
+)
 
 _SIDE = 32
 """The side of the tiles that a transpose goes through."""
@@ -63,11 +69,12 @@ class Elements:
     width: int
 
     @property
-    def blocks(self) -> int:
-        return max(ceil_div(self.task.output.size // self.width, self.threads), 1)
+    def blocks(self) -> Size:
+        size = self.task.output.size
+        return largest(ceil_div(size // self.width, self.threads), smallest(size, 1))
 
     def emit(self, thread: Thread) -> None:
-        whole, left_over = divmod(self.task.output.size, self.width)
+        whole, left_over = self.task.output.size // self.width, self.task.output.size % self.width
         number = thread.block * self.threads + thread.id
         if whole:
             with thread.within([number], [whole]) as (run,):
@@ -105,18 +112,24 @@ class Transposing:
         axes = self.across, self.task.axes[-1]
         return {axis: axis.extent if axis.extent <= 2 * _SIDE else _SIDE for axis in axes}
 
+    @property
+    def tile(self) -> list[int]:
+        return [self._sides.get(axis, 1) for axis in self.task.axes]
+
     @cached_property
     def _tiles(self) -> list[int]:
         return [ceil_div(axis.extent, self._sides.get(axis, 1)) for axis in self.task.axes]
 
     @property
-    def blocks(self) -> int:
+    def blocks(self) -> Size:
         return math.prod(self._tiles)
 
     def emit(self, thread: Thread) -> None:
+        numbers = zip(self.task.axes, ix.delinearize(thread.block, self._tiles), strict=True)
+        self.emit_at(thread, {axis: number * self._sides.get(axis, 1) for axis, number in numbers})
+
+    def emit_at(self, thread: Thread, corner: dict[Axis, Index]) -> None:
         task, across, last = self.task, self.across, self.task.axes[-1]
-        tile_numbers = zip(task.axes, ix.delinearize(thread.block, self._tiles), strict=True)
-        corner = {axis: number * self._sides.get(axis, 1) for axis, number in tile_numbers}
         # An odd length spreads a column over the banks.
         tile = thread.allocate_shared([self._sides[across], self._sides[last] | 1], self.load.dtype)
         local = {axis: Axis(side) for axis, side in self._sides.items()}
@@ -140,7 +153,7 @@ class Transposing:
         visit: Callable[[list[dict[Axis, Index]]], None],
     ) -> None:
         slow, fast = order
-        width = math.gcd(fast.extent, self.width)
+        width = common_factor(fast.extent, self.width)
         lines, line_runs = self._sides[slow], self._sides[fast] // width
 
         def step(round_: Index, _: Values) -> Values:

@@ -9,13 +9,20 @@ from mlirpipe.index_ir.expr import Expr, Guard, Position
 from mlirpipe.index_ir.index import Atom, Axis, Index
 from mlirpipe.mlir import builder
 from mlirpipe.mlir.builder import create
+from mlirpipe.runtime.sizes import Size, is_static, terms_of
 
 
 def dtype_for(index: Index) -> str:
     """A type that holds `index` and every partial sum of it."""
+    if index.sizes:
+        return "i64"
     parts = (Index({atom: c}, 0).bounds for atom, c in index.terms.items())
     largest = abs(index.offset) + sum(max(-low, high) for low, high in parts)
     return "i32" if largest < 2**31 else "i64"
+
+
+def constant_part(index: Index) -> int:
+    return terms_of(index.offset).get((), 0)
 
 
 def resized(value: ir.Value, dtype: str) -> ir.Value:
@@ -32,10 +39,10 @@ def resized(value: ir.Value, dtype: str) -> ir.Value:
 class IntegerEmitter(Emitter):
     """An emitter whose axes are bound to, and whose indices are, i32 or i64 values."""
 
-    def bind(self, value: ir.Value, extent: int) -> Index:
+    def bind(self, value: ir.Value, extent: Size) -> Index:
         """An index for a run-time value that lies below `extent`."""
         axis = Axis(extent)
-        if extent > 1:
+        if extent != 1:
             self.known[axis] = resized(value, dtype_for(axis.index))
         return axis.index
 
@@ -49,21 +56,31 @@ class IntegerEmitter(Emitter):
 
     def address(self, index: Index) -> ir.Value:
         """An `index`. Its constant part is added last, so that it can join the instruction."""
-        if not index.terms:
-            return builder.index_constant(index.offset)
-        key = ("address", index - index.offset)
+        offset = constant_part(index)
+        if index == ix.constant(offset):
+            return builder.index_constant(offset)
+        key = ("address", index - offset)
         if key not in self.known:
             self.known[key] = resized(self.index(key[1]), "index")
         base = self.known[key]
-        return builder.binary("arith.addi", base, index.offset) if index.offset else base
+        return builder.binary("arith.addi", base, offset) if offset else base
+
+    def _operand(self, size: Size, dtype: str) -> ir.Value:
+        if is_static(size):
+            return builder.constant(builder.element_type(dtype), size)
+        return resized(self.size(size), dtype)
+
+    def _with_size(self, name: str, value: ir.Value, size: Size) -> ir.Value:
+        dtype = str(value.type) if is_static(size) else "i64"
+        return builder.binary(name, resized(value, dtype), self._operand(size, dtype))
 
     def _sum(self, index: Index) -> ir.Value:
         dtype = dtype_for(index)
         if not index.terms:
-            return builder.constant(builder.element_type(dtype), index.offset)
+            return self._operand(index.offset, dtype)
         if index.offset:
             rest = resized(self.index(index - index.offset), dtype)
-            return _without_wrapping("arith.addi", rest, index.offset)
+            return _without_wrapping("arith.addi", rest, self._operand(index.offset, dtype))
         # The newest axis is that of the innermost loop: the rest of the sum can leave that loop.
         last = max(
             index.terms, key=lambda atom: max((a.serial for a in ix.atom_axes(atom)), default=0)
@@ -76,7 +93,7 @@ class IntegerEmitter(Emitter):
         if coefficient == 1:
             return resized(self._integer_atom(last), dtype)
         single = resized(self.index(Index({last: 1}, 0)), dtype)
-        return _without_wrapping("arith.muli", single, coefficient)
+        return _without_wrapping("arith.muli", single, self._operand(coefficient, dtype))
 
     def _integer_atom(self, atom: Atom) -> ir.Value:
         if isinstance(atom, Axis):
@@ -84,7 +101,6 @@ class IntegerEmitter(Emitter):
         return self.value(atom.value) if isinstance(atom, ix.Datum) else self._atom(atom)
 
 
-def _without_wrapping(name: str, left: ir.Value, right: ir.Value | int) -> ir.Value:
-    right = right if isinstance(right, ir.Value) else builder.constant(left.type, right)
+def _without_wrapping(name: str, left: ir.Value, right: ir.Value) -> ir.Value:
     flags = ir.Attribute.parse("#arith.overflow<nsw>")
     return create(name, left.type, [left, right], overflowFlags=flags)

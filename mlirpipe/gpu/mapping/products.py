@@ -58,6 +58,12 @@ def zeros(thread: Thread, product: Product, dtype: str) -> Values:
     return product.pack([[nothing] * len(product.own_columns) for _ in product.own_rows])
 
 
+def fma_runs(dtype: str, shape: tuple[int, int], grid: tuple[int, int]) -> tuple[int, int]:
+    """How many consecutive rows, and columns, a thread takes."""
+    widest = runs.full_width(dtype)
+    return math.gcd(shape[0] // grid[0], widest), math.gcd(shape[1] // grid[1], widest)
+
+
 class FmaProduct:
     """Threads form a grid. Each takes runs of up to four rows and columns, a grid's width apart."""
 
@@ -65,11 +71,8 @@ class FmaProduct:
         self, thread: Thread, dtype: str, shape: tuple[int, int], grid: tuple[int, int]
     ) -> None:
         self.thread, self.dtype, self.shape, self.row_lanes = thread, dtype, shape, grid[1]
-        row_run, column_run = (
-            math.gcd(size // threads, runs.full_width(dtype))
-            for size, threads in zip(shape, grid, strict=True)
-        )
-        self.spacing, self.column_run = (row_run, column_run), column_run
+        self.spacing = fma_runs(dtype, shape, grid)
+        self.column_run = self.spacing[1]
         places = zip(shape, grid, self.spacing, ix.delinearize(thread.id, grid), strict=True)
         self.own_rows, self.own_columns = (
             [own * run + start + i for start in range(0, size, threads * run) for i in range(run)]

@@ -3,6 +3,8 @@
 It goes through shared memory, so that the epilogue reads and writes whole lines, 16 bytes a thread.
 """
 
+import math
+
 from torch_mlir import ir
 
 from mlirpipe.gpu.mapping import runs
@@ -12,10 +14,19 @@ from mlirpipe.gpu.mapping.thread import Thread, Values, axis_values
 from mlirpipe.index_ir import scalar
 from mlirpipe.index_ir.expr import Load
 from mlirpipe.index_ir.index import Axis, Index, extent
+from mlirpipe.index_ir.tensor import Tensor
 from mlirpipe.runtime.rounding import ceil_div
 
 PADDING = 8
 """Elements after each row in shared memory, which move the next row to other banks."""
+
+
+def share(thread: Thread, product: Product, totals: Values, shape: tuple[int, int]) -> Tensor:
+    grid, length = product.unpack(totals), shape[1] + PADDING
+    shared = thread.allocate_shared([shape[0], length], str(grid[0][0].type))
+    for row, values in zip(product.own_rows, grid, strict=True):
+        thread.store(shared, [row * length + column for column in product.own_columns], values)
+    return shared
 
 
 class ResultTile:
@@ -29,47 +40,45 @@ class ResultTile:
         shape: tuple[int, int],
     ) -> None:
         self._thread, self._axes, self._corner = thread, axes, corner
-        self._row, self._column = map(Axis, shape)
+        self.row, self.column = map(Axis, shape)
 
     def share(self, product: Product, totals: Values) -> Load:
         """Write a product's results. What this returns reads them, once a barrier has passed."""
-        grid, length = product.unpack(totals), self._column.extent + PADDING
-        shared = self._thread.allocate_shared([self._row.extent, length], str(grid[0][0].type))
-        for row, values in zip(product.own_rows, grid, strict=True):
-            addresses = [row * length + column for column in product.own_columns]
-            self._thread.store(shared, addresses, values)
-        return shared.load([self._row.index, self._column.index])
+        shared = share(self._thread, product, totals, (self.row.extent, self.column.extent))
+        return shared.load([self.row.index, self.column.index])
 
     def share_by_row(self, product: Product, values: list[ir.Value]) -> Load:
         """The same for one value in each row, which all the threads of that row hold."""
         thread = self._thread
-        shared = thread.allocate_shared([self._row.extent], str(values[0].type))
+        shared = thread.allocate_shared([self.row.extent], str(values[0].type))
         with thread.when(scalar.inside(thread.id % product.row_lanes, 1)):
             thread.store(shared, product.own_rows, values)
-        return shared.load([self._row.index])
+        return shared.load([self.row.index])
 
     def store(self, task: Task, point: dict[Axis, Index]) -> None:
         """Compute `task` over the tile. `point` gives its other axes."""
         thread, (rows, columns), corner = self._thread, self._axes, self._corner
         width = runs.run_width(
-            lambda at: task.address_at(axis_values(columns, at)), extent(columns), task.full_width
+            lambda at: task.address_at(axis_values(columns, at)),
+            extent(columns),
+            math.gcd(task.full_width, self.column.extent),
         )
-        line_runs = self._column.extent // width
-        limits = [self._row.extent, extent(rows), extent(columns) // width]
+        line_runs = self.column.extent // width
+        limits = [self.row.extent, extent(rows), extent(columns) // width]
 
         def store_run(round_: Index, _: Values) -> Values:
             run = round_ * thread.threads + thread.id
             row, column = run // line_runs, run % line_runs
             wanted = [row, corner[0] + row, corner[1] // width + column]
             with thread.within(wanted, limits) as (row, line, start):
-                in_line = point | axis_values(rows, line) | {self._row: row}
+                in_line = point | axis_values(rows, line) | {self.row: row}
                 points = [
                     in_line
                     | axis_values(columns, start * width + lane)
-                    | {self._column: column * width + lane}
+                    | {self.column: column * width + lane}
                     for lane in range(width)
                 ]
                 task.store(thread, points)
             return []
 
-        thread.loop(ceil_div(self._row.extent * line_runs, thread.threads), [], store_run)
+        thread.loop(ceil_div(self.row.extent * line_runs, thread.threads), [], store_run)

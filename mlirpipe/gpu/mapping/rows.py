@@ -3,7 +3,6 @@
 A short row stays in registers, so it is read once however many passes go over it.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -29,6 +28,7 @@ from mlirpipe.index_ir.summation import is_float_sum
 from mlirpipe.mlir import builder
 from mlirpipe.runtime.gpu.specs import SECTOR_BYTES, WARP_SIZE
 from mlirpipe.runtime.rounding import ceil_div
+from mlirpipe.runtime.sizes import Size, common_factor, is_static, typical
 
 ELEMENTS_IN_REGISTERS = 32
 """How much of a row one thread holds. Longer rows are read again in each pass."""
@@ -59,11 +59,12 @@ class RowWork:
 
     @cached_property
     def _longest(self) -> Reduce:
-        return max(self.reductions, key=lambda reduction: extent(reduction.over))
+        return max(self.reductions, key=lambda reduction: typical(extent(reduction.over)))
 
     @property
     def length(self) -> int:
-        return max(extent(self._longest.over), extent(self.columns))
+        """For heuristics."""
+        return max(typical(extent(self._longest.over)), typical(extent(self.columns)), 1)
 
     @cached_property
     def load(self) -> Load | None:
@@ -101,7 +102,7 @@ class Rows:
     width: int
 
     @property
-    def blocks(self) -> int:
+    def blocks(self) -> Size:
         return ceil_div(extent(self.work.rows), self.threads // self.lanes)
 
     def emit(self, thread: Thread) -> None:
@@ -180,13 +181,13 @@ class _RowThread:
 
     def _sweep(
         self,
-        length: int,
+        length: Size,
         state: Values,
         visit: Callable[[Sequence[Run], Values], Values],
         blocking: Blocking | None = None,
     ) -> Values:
         """Shows `visit` this thread's share of `length` positions."""
-        width = math.gcd(self.mapping.width, length)
+        width = common_factor(self.mapping.width, length)
         count, lead = length // width, self._lead(length, width)
         steps = ceil_div(count + lead.bounds[1], self.lanes)
 
@@ -195,16 +196,17 @@ class _RowThread:
             start = run.clamp(0, count - 1) * width
             return scalar.inside(run, count), [start + lane for lane in range(width)]
 
-        if steps * width <= ELEMENTS_IN_REGISTERS:
+        if is_static(steps) and steps * width <= ELEMENTS_IN_REGISTERS:
             return visit([run_at(ix.constant(step)) for step in range(steps)], state)
         return self.thread.loop_in_blocks(
             steps, state, lambda step, state: visit([run_at(step)], state), blocking
         )
 
-    def _lead(self, length: int, width: int) -> Index:
+    def _lead(self, length: Size, width: int) -> Index:
         """Idle lanes before a row that starts inside a sector, so that warps start on sectors."""
         load = self.work.load
-        if load is None or not self.work.is_contiguous or min(self.lanes, length) < WARP_SIZE:
+        is_long = is_static(length) and min(self.lanes, length) >= WARP_SIZE
+        if load is None or not self.work.is_contiguous or not is_long:
             return ix.constant(0)
         sector_runs = max(SECTOR_BYTES // (width * dtypes.BYTES[load.dtype]), 1)
         return self.row * (length // width % sector_runs) % sector_runs

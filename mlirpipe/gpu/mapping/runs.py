@@ -1,11 +1,12 @@
 """Finds neighbouring accesses that one wide instruction can do."""
 
-import math
 from collections.abc import Callable, Iterable, Sequence
 
+from mlirpipe.gpu.mapping.integers import constant_part
 from mlirpipe.index_ir import dtypes
 from mlirpipe.index_ir.expr import Expr, Load, find
 from mlirpipe.index_ir.index import Axis, Index
+from mlirpipe.runtime.sizes import Size, is_multiple, typical
 
 VECTOR_BYTES = 16
 MAX_WIDTH = 8
@@ -21,7 +22,7 @@ def widths(widest: int) -> list[int]:
 
 
 def is_aligned(address: Index, width: int) -> bool:
-    return math.gcd(address.offset, *address.terms.values()) % width == 0
+    return all(is_multiple(part, width) for part in (address.offset, *address.terms.values()))
 
 
 def is_run(addresses: Sequence[Index]) -> bool:
@@ -37,7 +38,7 @@ def group_into_runs(addresses: Iterable[Index], widest: int) -> dict[Index, tupl
 
     def run_of(address: Index) -> tuple[Index, int]:
         for width in widths(widest)[:-1]:
-            start = address - address.offset % width
+            start = address - constant_part(address) % width
             if is_aligned(start, width) and all(start + lane in present for lane in range(width)):
                 return start, width
         return address, 1
@@ -48,14 +49,16 @@ def group_into_runs(addresses: Iterable[Index], widest: int) -> dict[Index, tupl
 def main_load(expr: Expr) -> Load | None:
     """The load that moves the most data."""
     return max(
-        find(expr, Load), key=lambda load: (len(load.axes), load.tensor.nbytes), default=None
+        find(expr, Load),
+        key=lambda load: (len(load.axes), typical(load.tensor.nbytes)),
+        default=None,
     )
 
 
-def run_width(address_at: Callable[[Index], Index | None], extent: int, widest: int) -> int:
+def run_width(address_at: Callable[[Index], Index | None], extent: Size, widest: int) -> int:
     """How many consecutive positions, of `extent`, always have their addresses in one run."""
     for width in widths(widest)[:-1]:
-        if extent % width:
+        if not is_multiple(extent, width):
             continue
         start = Axis(extent // width).index * width
         found = [address for lane in range(width) if (address := address_at(start + lane))]
@@ -70,8 +73,8 @@ def stride_along(load: Load | None, axis: Axis) -> int:
         return 1 if load is not None and load.address.stride(axis) == 1 else 0
     middle = {other: other.extent // 2 for other in load.axes}
 
-    def address(step: int) -> int:
+    def address(step: int) -> Size:
         point = {a: Index({}, at - step * (a is axis)) for a, at in middle.items()}
         return load.address.substitute(point).offset
 
-    return abs(address(0) - address(1))
+    return abs(typical(address(0) - address(1)))

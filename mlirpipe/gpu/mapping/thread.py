@@ -1,7 +1,6 @@
 """What one GPU thread does, emitted from expressions."""
 
 import itertools
-import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,14 +14,15 @@ from mlirpipe.gpu.mapping import runs
 from mlirpipe.gpu.mapping.integers import IntegerEmitter, resized
 from mlirpipe.index_ir import dtypes, scalar
 from mlirpipe.index_ir import index as ix
-from mlirpipe.index_ir.expr import Accumulator, Apply, Expr, Load, Reduce, nodes
+from mlirpipe.index_ir.expr import CHECK, Accumulator, Apply, Expr, Load, Reduce, nodes
 from mlirpipe.index_ir.index import Axis, Index, extent
 from mlirpipe.index_ir.summation import is_float_sum
 from mlirpipe.index_ir.tensor import Tensor
 from mlirpipe.mlir import builder
 from mlirpipe.mlir.builder import create
 from mlirpipe.runtime.gpu.specs import WARP_SIZE
-from mlirpipe.runtime.rounding import ceil_div, round_up
+from mlirpipe.runtime.rounding import ceil_div
+from mlirpipe.runtime.sizes import Size, common_factor, is_static, typical
 
 Values = list[ir.Value]
 _UNROLLED_STEPS = 9
@@ -43,13 +43,20 @@ class Blocking(NamedTuple):
     """The steps in a block."""
     fan_in: int
     """The blocks in a block of blocks, at each further level."""
+    levels: int = 1
+    """Of blocks, where the number of steps is known only at run time."""
+
+    def cuts(self, steps: Size) -> bool:
+        return steps > self.longest if is_static(steps) else self.levels > 0
 
     def for_steps_of(self, terms: int) -> "Blocking":
         """The same, counted in steps that each add `terms` terms."""
-        return Blocking(max(self.longest // terms, 1), max(self.block // terms, 1), self.fan_in)
+        return self._replace(
+            longest=max(self.longest // terms, 1), block=max(self.block // terms, 1)
+        )
 
 
-SCALAR_SUMS = Blocking(longest=32, block=16, fan_in=16)
+SCALAR_SUMS = Blocking(longest=32, block=16, fan_in=16, levels=4)
 """A level costs one register, so these are as finely blocked as PyTorch's `sum`."""
 
 
@@ -61,7 +68,7 @@ class Mapping(Protocol):
     """One launch."""
 
     @property
-    def blocks(self) -> int: ...
+    def blocks(self) -> Size: ...
 
     @property
     def threads(self) -> int: ...
@@ -85,6 +92,12 @@ def shared_space() -> ir.Attribute:
     return ir.Attribute.parse("#gpu.address_space<workgroup>")
 
 
+def shared_buffer(size: int, dtype: str, alignment: int = SHARED_ALIGNMENT) -> ir.Value:
+    """The lowering gives it a place in the block's dynamic shared memory."""
+    kind = ir.MemRefType.get([size], stored_type(dtype), None, shared_space())
+    return memref.alloc(kind, [], [], alignment=alignment)
+
+
 def shared_view(shape: Sequence[int], element: ir.Type, first_byte: int) -> ir.Value:
     """A buffer in the block's dynamic shared memory."""
     space, dynamic = shared_space(), ir.ShapedType.get_dynamic_size()
@@ -94,30 +107,30 @@ def shared_view(shape: Sequence[int], element: ir.Type, first_byte: int) -> ir.V
 
 
 class Thread(IntegerEmitter):
-    """Emits the body of a `gpu.launch`. `buffers` has a flat memref for each stored tensor."""
+    """Emits code for a block of `threads`. `buffers` has a flat memref for each stored tensor."""
 
-    def __init__(self, mapping: Mapping, buffers: dict[Tensor, ir.Value]) -> None:
+    def __init__(self, threads: int, buffers: dict[Tensor, ir.Value]) -> None:
         super().__init__()
-        self.buffers, self.threads = dict(buffers), mapping.threads
-        self.block = self.bind(gpu.block_id("x", upper_bound=mapping.blocks), mapping.blocks)
-        self.id = self.bind(gpu.thread_id("x", upper_bound=mapping.threads), mapping.threads)
-        self.shared_bytes = 0
-        self._shared_in_use = 0
+        self.buffers, self.threads = buffers, threads
+        self.id = self.bind(gpu.thread_id("x", upper_bound=threads), threads)
+        self.block = ix.constant(0)
+        """Which of a mapping's blocks it is in. Whoever emits the mapping sets this."""
+        self._shared: Values = []
         self._runs: dict[Load, tuple[Index, int]] = {}
 
     # Memory
 
     def allocate_shared(self, shape: Sequence[int], dtype: str) -> Tensor:
         tensor = Tensor(shape, dtype)
-        self.buffers[tensor] = shared_view([tensor.size], stored_type(dtype), self._shared_in_use)
-        self._shared_in_use += round_up(tensor.nbytes, SHARED_ALIGNMENT)
-        self.shared_bytes = max(self.shared_bytes, self._shared_in_use)
+        self.buffers[tensor] = shared_buffer(tensor.size, dtype)
+        self._shared.append(self.buffers[tensor])
         return tensor
 
     def release_shared(self) -> None:
         """Let later tensors take the place of those so far."""
         gpu.barrier()
-        self._shared_in_use = 0
+        while self._shared:
+            memref.dealloc(self._shared.pop())
 
     def read(self, tensor: Tensor, position: ir.Value, width: int) -> Values:
         buffer, dtype = self.buffers[tensor], tensor.dtype
@@ -163,12 +176,18 @@ class Thread(IntegerEmitter):
         self.known[held] = value
         return held
 
+    def _check(self, condition: ir.Value, message: str) -> None:
+        """Once, though many elements share it."""
+        if (CHECK, condition, message) not in self.known:
+            self.known[CHECK, condition, message] = condition
+            super()._check(condition, message)
+
     def values(self, exprs: Sequence[Expr]) -> Values:
         """Evaluated together, they share wide loads and the loops of their reductions."""
         loops: dict[tuple[tuple[Axis, ...], bool], list[Reduce]] = defaultdict(list)
         for node in self._plan_loads(exprs):
             if isinstance(node, Reduce):
-                is_long_sum = is_float_sum(node) and extent(node.over) > _LONGEST_WINDOW
+                is_long_sum = is_float_sum(node) and not extent(node.over) <= _LONGEST_WINDOW
                 loops[node.over, is_long_sum].append(node)
         for (over, is_long_sum), reductions in loops.items():
             self._reduce_serially(over, reductions, is_long_sum)
@@ -208,9 +227,9 @@ class Thread(IntegerEmitter):
         def at(point: dict[Axis, Index]) -> list[tuple[Expr, ...]]:
             return [tuple(scalar.rewrite(update, point) for update in group) for group in updates]
 
-        if extent(over) > _UNROLLED_STEPS:
+        if not extent(over) <= _UNROLLED_STEPS:
             outer, *inner = over
-            piece = Axis(1 if inner else math.gcd(outer.extent, 4))
+            piece = Axis(1 if inner else common_factor(outer.extent, 4))
 
             def step(index: Index, totals: Values) -> Values:
                 point = {outer: index * piece.extent + piece.index}
@@ -220,7 +239,7 @@ class Thread(IntegerEmitter):
             if not in_blocks:
                 return self.loop(steps, totals, step)
             zeros = [self.value(scalar.zero(str(total.type))) for total in totals]
-            blocking = SCALAR_SUMS.for_steps_of(extent(over) // steps)
+            blocking = SCALAR_SUMS.for_steps_of(max(typical(extent([*inner, piece])), 1))
             return add_each(totals, self.loop_in_blocks(steps, zeros, step, blocking))
         positions = itertools.product(*(map(ix.constant, range(axis.extent)) for axis in over))
         points = [at(dict(zip(over, position, strict=True))) for position in positions]
@@ -236,7 +255,7 @@ class Thread(IntegerEmitter):
 
     def loop(
         self,
-        steps: int,
+        steps: Size,
         state: Values,
         step: Callable[[Index, Values], Values],
         end: Index | None = None,
@@ -254,7 +273,7 @@ class Thread(IntegerEmitter):
 
     def loop_in_blocks(
         self,
-        steps: int,
+        steps: Size,
         empty: Values,
         step: Callable[[Index, Values], Values],
         blocking: Blocking | None,
@@ -262,7 +281,7 @@ class Thread(IntegerEmitter):
         merge: Callable[[Values, Values], Values] = add_each,
     ) -> Values:
         """As `loop`, for a sum. Each block starts from `empty`, and `merge` adds it to the rest."""
-        if blocking is None or steps <= blocking.longest:
+        if blocking is None or not blocking.cuts(steps):
             return self.loop(steps, empty, step, end)
         size, last = blocking.block, ix.constant(steps) if end is None else end
 
@@ -274,7 +293,7 @@ class Thread(IntegerEmitter):
             return merge(state, self.loop(size, empty, step_in_block, length))
 
         fan_in, blocks = blocking.fan_in, (last + (size - 1)) // size
-        above = Blocking(2 * fan_in, fan_in, fan_in)
+        above = Blocking(2 * fan_in, fan_in, fan_in, blocking.levels - 1)
         return self.loop_in_blocks(ceil_div(steps, size), empty, add_block, above, blocks, merge)
 
     @contextmanager
@@ -287,7 +306,7 @@ class Thread(IntegerEmitter):
             scf.yield_([])
 
     @contextmanager
-    def within(self, indices: Sequence[Index], extents: Sequence[int]) -> Iterator[list[Index]]:
+    def within(self, indices: Sequence[Index], extents: Sequence[Size]) -> Iterator[list[Index]]:
         """Runs only where each index is below its extent, and gives indices known to be so."""
         pairs = list(zip(indices, extents, strict=True))
         condition: Expr = scalar.TRUE

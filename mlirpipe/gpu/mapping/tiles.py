@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from torch_mlir import ir
@@ -16,8 +16,10 @@ from mlirpipe.index_ir import index as ix
 from mlirpipe.index_ir.expr import Apply, Constant, Expr, Load
 from mlirpipe.index_ir.index import Axis, Index, extent
 from mlirpipe.index_ir.scalar import zero
+from mlirpipe.index_ir.tensor import Tensor
 from mlirpipe.mlir import builder
 from mlirpipe.runtime.rounding import ceil_div
+from mlirpipe.runtime.sizes import Size, is_static
 
 _BANK_CHUNKS = 8
 """The 16-byte chunks that one pass through the banks can serve."""
@@ -36,6 +38,11 @@ class Operand:
     element: Expr
     outer: tuple[Axis, ...]
     k_axes: tuple[Axis, ...]
+    k_major: bool | None = None
+    """Overrides what `is_k_major` would find."""
+
+    def laid_out(self, k_major: bool) -> "Operand":
+        return replace(self, k_major=k_major)
 
     @property
     def dtype(self) -> str:
@@ -44,6 +51,8 @@ class Operand:
     @cached_property
     def is_k_major(self) -> bool:
         """Whether the operand is contiguous along K, or more nearly so than the other way."""
+        if self.k_major is not None:
+            return self.k_major
         load = runs.main_load(self.element)
         along, across = (
             runs.stride_along(load, axes[-1]) if axes else 0 for axes in (self.k_axes, self.outer)
@@ -60,6 +69,14 @@ class Operand:
             return None if load is None else load.address
 
         return runs.run_width(address_at, extent(axes), runs.full_width(self.dtype))
+
+    def at_k(self, position: Index, point: dict[Axis, Index]) -> Expr:
+        """One element, which is zero past the end of K. A run there stays a run."""
+        width = self.width if self.is_k_major else 1
+        run, count = position // width, extent(self.k_axes) // width
+        inside = run.clamp(0, count - 1) * width + position % width
+        element = scalar.rewrite(self.element, point | axis_values(self.k_axes, inside))
+        return scalar.select(scalar.inside(run, count), element, zero(self.dtype))
 
     def run_at(self, outer: Index, k_index: Index, batch: dict[Axis, Index]) -> list[Expr]:
         """`width` elements. Past the end of K they are zero; past the other edge, never used."""
@@ -97,12 +114,16 @@ class Tile:
         is_k_major: bool,
         slots: int = 1,
         spacing: int = 1,
+        buffer: ir.Value | None = None,
     ) -> None:
         self.thread, self.dtype, self.is_k_major = thread, dtype, is_k_major
         self.outer, self.k_size = shape
         self.lines, self.line_length = shape if is_k_major else shape[::-1]
         self.chunk = runs.full_width(dtype)
-        self.tensor = thread.allocate_shared([slots, self.lines, self.line_length], dtype)
+        whole = [slots, self.lines, self.line_length]
+        self.tensor = Tensor(whole, dtype) if buffer else thread.allocate_shared(whole, dtype)
+        if buffer:
+            thread.buffers[self.tensor] = buffer
         lines_in_a_pass = _BANK_CHUNKS // math.gcd(self.line_length // self.chunk, _BANK_CHUNKS)
         self._period = max(spacing, lines_in_a_pass)
 
@@ -186,9 +207,13 @@ def _as_plain_copy(elements: Sequence[Expr]) -> tuple[Expr, Load] | None:
     return (conditions.pop(), loads[0]) if is_one_run and len(conditions) == 1 else None
 
 
+def slots_for(stages: int, steps: Size) -> int:
+    return min(stages, steps) if is_static(steps) else stages
+
+
 def pipeline(
     thread: Thread,
-    steps: int,
+    steps: Size,
     slots: int,
     fetch: Callable[[Index, Index], None],
     compute: Callable[[Index, Index, Values], Values],
@@ -205,13 +230,14 @@ def pipeline(
     """
     ahead = max(slots - 1, 1)
     for first in map(ix.constant, range(ahead)):
-        fetch(first, first)
+        with thread.when(scalar.inside(first, steps)):
+            fetch(first, first)
         nvvm.cp_async_commit_group()
 
     def step(current: Index, state: Values) -> Values:
         nvvm.cp_async_wait_group(ahead - 1)
         gpu.barrier()
-        if steps > ahead:
+        if not steps <= ahead:
             needed = scalar.TRUE if end is None else scalar.guard(end - current - ahead - 1)
             with thread.when(needed), thread.within([current + ahead], [steps]) as (later,):
                 fetch(later, later % slots)

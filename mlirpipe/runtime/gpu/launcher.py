@@ -70,13 +70,21 @@ class CudaExecutor:
             self._weights = list(map(self._upload, plan.weights))
         self._loaded = LoadedPlan(plan, driver, functions, [w.on_device for w in self._weights])
         self._has_checks = any(code.checks for code in plan.kernels.values())
+        changed = (step.reads[0] for step in plan.steps if step.reads and not step.writes)
+        self._updated = {slot.position for slot in changed if slot.space == "input"}
         self._replays: OrderedDict[Hashable, Replay] = OrderedDict()
         self._streams: set[int] = set()
 
     def run(self, inputs: Tensors, outputs: Tensors, sizes: Sequence[int] = ()) -> None:
+        checked = self._checked(inputs, outputs)
+        self._run(checked, outputs, sizes)
+        for position in self._updated:
+            if checked[position] is not inputs[position]:
+                inputs[position].copy_(checked[position])
+
+    def _run(self, inputs: Tensors, outputs: Tensors, sizes: Sequence[int]) -> None:
         driver = self.driver
         with driver.current():
-            inputs = self._checked(inputs, outputs)
             if driver.is_capturing():
                 _captured.add(self)
                 replay = self._replay_of_its_own(inputs, outputs, sizes)
@@ -160,6 +168,8 @@ class CudaExecutor:
             if tensor.device != self.driver.device:
                 raise InputError(f"expected tensors on {self.driver.device}, not {tensor.device}")
         for position, output in enumerate(outputs):
+            if any(output is inputs[updated] for updated in self._updated):
+                continue
             if output.data_ptr() % POINTER_ALIGNMENT:
                 raise InputError(f"outputs must be aligned to {POINTER_ALIGNMENT} bytes")
             if any(_overlap(output, other) for other in (*inputs, *outputs[:position])):

@@ -124,10 +124,14 @@ class Replay:
         """What the graphs hold for each tensor that may move between calls."""
 
     def point_at(self, inputs: Tensors, outputs: Tensors, arena: torch.Tensor) -> None:
-        self._tensors |= {"input": inputs, "output": outputs, "arena": [arena]}
+        given = {"input": list(inputs), "output": list(outputs)}
         for (space, position), nbytes in self._needed.items():
-            if (given := self._tensors[space][position].nbytes) < nbytes:
-                raise InputError(f"{space} {position} has {given} bytes, not {nbytes}")
+            tensor = given[space][position]
+            if not tensor.numel():  # A clamped index may still read it.
+                given[space][position] = tensor.new_zeros(nbytes, dtype=torch.uint8)
+            elif tensor.nbytes < nbytes:
+                raise InputError(f"{space} {position} has {tensor.nbytes} bytes, not {nbytes}")
+        self._tensors |= {**given, "arena": [arena]}
 
     def release(self) -> None:
         self._tensors = {"weight": self._tensors["weight"]}
@@ -239,7 +243,8 @@ class Replay:
             return Buffer(self.status.data_ptr() + POINTER_ALIGNMENT * number, _STATUS_BYTES, True)
         tensor, offset = self._locate(slots[position])
         nbytes = self._values[slots[position].nbytes]
-        return Buffer(tensor.data_ptr() + offset, nbytes, position >= len(step.reads))
+        is_written = position >= len(step.reads) or not (position or step.writes)  # Or updated.
+        return Buffer(tensor.data_ptr() + offset, nbytes, is_written)
 
     def _locate(self, slot: Slot) -> tuple[torch.Tensor, int]:
         if slot.space == "arena":

@@ -46,3 +46,26 @@ func.func @kernel(%x: memref<8xf32>) attributes {mlirpipe.kernel} {
   }
   return
 }
+
+// -----
+
+// This is what hoisting leaves: the barrier that followed the write has stayed in the loop.
+// CHECK-LABEL: func @hoisted
+// CHECK: vector.transfer_write
+// CHECK-NEXT: gpu.barrier
+func.func @hoisted(%x: memref<8xf32>, %zeros: vector<1xf32>) attributes {mlirpipe.kernel} {
+  %0 = arith.constant 0 : index
+  %1 = arith.constant 1 : index
+  %8 = arith.constant 8 : index
+  gpu.launch blocks(%bx, %by, %bz) in (%gx = %1, %gy = %1, %gz = %1)
+      threads(%tx, %ty, %tz) in (%sx = %8, %sy = %1, %sz = %1) {
+    %sum = scf.for %i = %0 to %8 step %1 iter_args(%total = %zeros) -> vector<1xf32> {
+      %next = arith.addf %total, %total : vector<1xf32>
+      gpu.barrier
+      scf.yield %next : vector<1xf32>
+    }
+    vector.transfer_write %sum, %x[%tx] : vector<1xf32>, memref<8xf32>
+    gpu.terminator
+  }
+  return
+}

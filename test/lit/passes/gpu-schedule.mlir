@@ -35,9 +35,9 @@ func.func @main(%x: tensor<1x6x6x8xf32>, %w: tensor<3x3x8x16xf32>) -> tensor<1x4
 // SM86: mlirpipe.target = "sm_86"
 // OTHER: mlirpipe.target = "sm_90"
 // CHECK: func @reduction(
-// SM86: arith.constant 127 : index
-// OTHER: arith.constant 1016 : index
-// CHECK: gpu.launch
+// SM86: scf.forall (%{{.*}}) in (127)
+// OTHER: scf.forall (%{{.*}}) in (1016)
+// CHECK: mapping = [#gpu.block<x>]
 module attributes {mlirpipe.target = "sm_90"} {
   func.func @main(%x: tensor<64x32512xf32>) -> tensor<32512xf32> {
     %zero = arith.constant dense<0.0> : tensor<32512xf32>

@@ -33,7 +33,7 @@ module attributes {transform.with_named_sequence} {
 // -----
 
 // Two blocks share the K of each of 3 x 1 tiles, and a second launch adds up their parts.
-// CHECK: memref.alloc() : memref<12288xf32>
+// CHECK: memref.alloc() : memref<2x96x64xf32>
 // CHECK: %[[BLOCKS:[a-z0-9_]+]] = arith.constant 6 : index
 // CHECK: %[[THREADS:[a-z0-9_]+]] = arith.constant 128 : index
 // CHECK: gpu.launch blocks({{.*}} = %[[BLOCKS]], {{.*}} threads({{.*}} = %[[THREADS]],

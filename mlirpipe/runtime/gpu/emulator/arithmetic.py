@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from mlirpipe.runtime.gpu.emulator import floats
+from mlirpipe.runtime.gpu.emulator.memory import LOCAL_BASE
 from mlirpipe.runtime.gpu.emulator.ptx import TYPE_BYTES, Fault, Instruction, Register, leaves
 from mlirpipe.runtime.gpu.emulator.threads import Threads, dtype_of, executes
 
@@ -177,10 +178,12 @@ def select(threads: Threads, instruction: Instruction) -> None:
 
 @executes("mov", "cvta")
 def move(threads: Threads, instruction: Instruction) -> None:
-    """All spaces share one range of addresses here, so `cvta` has nothing to convert."""
+    """All spaces share one range of addresses here, so `cvta` only widens a local one."""
     target, source = instruction.operands
     bits = 8 * TYPE_BYTES[instruction.type]
-    if isinstance(source, list):
+    if instruction.modifiers[0] == "local":
+        threads.write(target, threads.read(source, "u64") | np.uint64(LOCAL_BASE))
+    elif isinstance(source, list):
         width, dtype = bits // len(source), dtype_of(instruction.type)
         parts = [threads.read(part, f"b{width}").astype(dtype) for part in source]
         threads.write(target, sum((p << i * width for i, p in enumerate(parts[1:], 1)), parts[0]))

@@ -119,11 +119,13 @@ class GlobalMemory:
         assert result is not None
         return result
 
-    def store(self, address: np.ndarray, value: np.ndarray) -> None:
+    def store(self, address: np.ndarray, value: np.ndarray, is_volatile: bool = False) -> None:
         threads, mask = self._threads, self._threads.mask
         for buffer, offset, users in self._resolve(address):
             threads.activate(users)
-            self._check(buffer, offset, value.shape[-1], "write")
+            self._check(
+                buffer, offset, value.shape[-1], "update_atomically" if is_volatile else "write"
+            )
             scatter(threads, buffer.data, offset, value)
         threads.activate(mask)
 
@@ -228,8 +230,9 @@ class LocalMemory:
         scatter(self._threads, self._data, self._place(address, value.shape[-1]), value)
 
     def _place(self, address: np.ndarray, size: int) -> np.ndarray:
-        check_range(self._threads, address - LOCAL_BASE, size, self._nbytes, "local memory")
-        return address - LOCAL_BASE + self._starts
+        offset = np.where(address >> BUFFER_SHIFT - 1, address - LOCAL_BASE, address)  # Or 32 bits.
+        check_range(self._threads, offset, size, self._nbytes, "local memory")
+        return offset + self._starts
 
 
 @dataclass

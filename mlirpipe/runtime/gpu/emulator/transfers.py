@@ -91,7 +91,10 @@ def store(threads: Threads, instruction: Instruction) -> None:
         return
     address = threads.address(target)
     data = np.stack(np.broadcast_arrays(*values), axis=-1).view(np.uint8)
-    threads.memory.space(name, threads, address).store(address, data)
+    if name == "global" and "volatile" in instruction.modifiers:
+        threads.memory.global_.store(address, data, is_volatile=True)
+    else:
+        threads.memory.space(name, threads, address).store(address, data)
 
 
 @executes("cp")

@@ -12,7 +12,7 @@ from mlirpipe.runtime.gpu.emulator.ptx import Fault, Instruction, Operand, leave
 from mlirpipe.runtime.gpu.emulator.threads import Threads, executes
 from mlirpipe.runtime.gpu.specs import WARP_SIZE
 
-_MMA_FORMS = {("m16n8k16", "f16"), ("m16n8k16", "bf16"), ("m16n8k8", "tf32")}
+_MMA_FORMS = {("m16n8k16", "f16"), ("m16n8k16", "bf16"), ("m16n8k8", "tf32"), ("m16n8k4", "tf32")}
 
 
 @executes("elect")
@@ -84,7 +84,7 @@ def store_matrices(threads: Threads, instruction: Instruction) -> None:
 def multiply_matrices(threads: Threads, instruction: Instruction) -> None:
     """D = A B + C, summed in f32. Real tensor cores round that sum in their own way."""
     result_type, element, _, _ = instruction.types
-    if (instruction.modifiers[2], element) not in _MMA_FORMS or result_type != "f32":
+    if (instruction.modifiers[2], element) not in _MMA_FORMS or result_type not in ("f32", "f16"):
         raise Fault("the emulator does not know this form of mma")
     threads.require_whole(WARP_SIZE, "warp")
     targets, left, right, addends = (leaves(operand) for operand in instruction.operands)
@@ -93,21 +93,26 @@ def multiply_matrices(threads: Threads, instruction: Instruction) -> None:
     product = left_operand(threads, left, element) @ columns.swapaxes(-1, -2)
     # Element i of a lane is in row `group + 8 * (i // 2)` and column `2 * member + i % 2`.
     by_element = product.reshape(len(product), -1, 2, WARP_SIZE, 2)
-    totals = [
-        threads.by_thread(by_element[:, :, i // 2, :, i % 2]) + threads.read(addend, "f32")
-        for i, addend in enumerate(addends)
-    ]
+    totals = [threads.by_thread(by_element[:, :, i // 2, :, i % 2]) for i in range(4)]
+    if result_type == "f16":  # Two to a register.
+        totals = [_add_pair(threads, addends[i], totals[2 * i : 2 * i + 2]) for i in range(2)]
+    else:
+        totals = [x + threads.read(each, "f32") for x, each in zip(totals, addends, strict=True)]
     for target, total in zip(targets, totals, strict=True):
         threads.write(target, total)
     threads.counts.mma_instructions += threads.active_warps
     threads.counts.mma_flops += threads.active_warps * 2 * 16 * 8 * columns.shape[-1]
 
 
+def _add_pair(threads: Threads, addend: Operand, pair: list[np.ndarray]) -> np.ndarray:
+    earlier = np.ascontiguousarray(threads.read(addend, "b32"))[..., None].view(np.float16)
+    return (np.stack(pair, axis=-1) + earlier).astype(np.float16).view(np.uint32)[..., 0]
+
+
 def left_operand(threads: Threads, registers: list[Operand], element: str) -> np.ndarray:
-    """The 16 rows of 32 bytes that four registers hold, indexed by `[block, warp, row, k]`."""
-    top_left, bottom_left, top_right, bottom_right = (_tile(threads, r, element) for r in registers)
-    top = _concatenate([top_left, top_right], axis=-1)
-    return _concatenate([top, _concatenate([bottom_left, bottom_right], axis=-1)], axis=-2)
+    """The 16 rows that the registers hold, upper and lower in turn, as `[block, warp, row, k]`."""
+    tiles = [_tile(threads, register, element) for register in registers]
+    return _concatenate([_concatenate(tiles[half::2], axis=-1) for half in (0, 1)], axis=-2)
 
 
 def _tile(threads: Threads, register: Operand, element: str) -> np.ndarray:
@@ -117,5 +122,5 @@ def _tile(threads: Threads, register: Operand, element: str) -> np.ndarray:
 
 
 def _concatenate(tiles: list[np.ndarray], axis: int) -> np.ndarray:
-    same = tiles[0].shape == tiles[1].shape
+    same = tiles[0].shape == tiles[-1].shape
     return np.concatenate(tiles if same else np.broadcast_arrays(*tiles), axis=axis)

@@ -1,0 +1,62 @@
+// RUN: mlirpipe-opt %s --mlirpipe-fuse --mlirpipe-outline-kernels --transform-interpreter \
+// RUN:   --split-input-file --verify-diagnostics | FileCheck %s
+
+// Each tile has four places, and three are filled before the loop.
+// CHECK: memref.alloc() {{.*}} : memref<4096xi8, #gpu.address_space<workgroup>>
+// CHECK-COUNT-3: nvvm.cp.async.commit.group
+// CHECK: scf.for
+// CHECK: nvvm.cp.async.wait.group 2
+// CHECK-NEXT: gpu.barrier
+// CHECK-NOT: gpu.barrier
+// CHECK: llvm.intr.fma
+func.func @main(%x: tensor<96x128xf32>, %w: tensor<128x64xf32>) -> tensor<96x64xf32> {
+  %zero = arith.constant dense<0.0> : tensor<96x64xf32>
+  %0 = linalg.matmul ins(%x, %w : tensor<96x128xf32>, tensor<128x64xf32>)
+    outs(%zero : tensor<96x64xf32>) -> tensor<96x64xf32>
+  return %0 : tensor<96x64xf32>
+}
+
+module attributes {transform.with_named_sequence} {
+  transform.named_sequence @__transform_main(%root: !transform.any_op {transform.readonly}) {
+    %kernel = transform.structured.match attributes {mlirpipe.kernel} in %root
+      : (!transform.any_op) -> !transform.any_op
+    "mlirpipe.normalize"(%kernel) {form = "matmul"} : (!transform.any_op) -> ()
+    %op = transform.structured.match attributes {mlirpipe.stage = "product"} in %kernel
+      : (!transform.any_op) -> !transform.any_op
+    %tile, %blocks = transform.structured.tile_using_forall %op tile_sizes [32, 16]
+      : (!transform.any_op) -> (!transform.any_op, !transform.any_op)
+    %step, %k = transform.structured.tile_using_for %tile tile_sizes [0, 0, 8]
+      : (!transform.any_op) -> (!transform.any_op, !transform.any_op)
+    "mlirpipe.stage_operands"(%step) {threads = 64} : (!transform.any_op) -> ()
+    %loop = "mlirpipe.multiply_tiles"(%step) : (!transform.any_op) -> !transform.any_op
+    "mlirpipe.pipeline"(%loop) {stages = 4} : (!transform.any_op) -> ()
+    transform.yield
+  }
+}
+
+// -----
+
+func.func @main(%x: tensor<96x128xf32>, %w: tensor<128x64xf32>) -> tensor<96x64xf32> {
+  %zero = arith.constant dense<0.0> : tensor<96x64xf32>
+  %0 = linalg.matmul ins(%x, %w : tensor<96x128xf32>, tensor<128x64xf32>)
+    outs(%zero : tensor<96x64xf32>) -> tensor<96x64xf32>
+  return %0 : tensor<96x64xf32>
+}
+
+module attributes {transform.with_named_sequence} {
+  transform.named_sequence @__transform_main(%root: !transform.any_op {transform.readonly}) {
+    %kernel = transform.structured.match attributes {mlirpipe.kernel} in %root
+      : (!transform.any_op) -> !transform.any_op
+    "mlirpipe.normalize"(%kernel) {form = "matmul"} : (!transform.any_op) -> ()
+    %op = transform.structured.match attributes {mlirpipe.stage = "product"} in %kernel
+      : (!transform.any_op) -> !transform.any_op
+    %tile, %blocks = transform.structured.tile_using_forall %op tile_sizes [32, 16]
+      : (!transform.any_op) -> (!transform.any_op, !transform.any_op)
+    %step, %k = transform.structured.tile_using_for %tile tile_sizes [0, 0, 8]
+      : (!transform.any_op) -> (!transform.any_op, !transform.any_op)
+    "mlirpipe.stage_operands"(%step) {threads = 64} : (!transform.any_op) -> ()
+    // expected-error@+1 {{needs a loop from mlirpipe.multiply_tiles}}
+    "mlirpipe.pipeline"(%k) {stages = 2} : (!transform.any_op) -> ()
+    transform.yield
+  }
+}
