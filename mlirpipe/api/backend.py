@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch._aot_autograd.descriptors import SubclassGetAttrAOTInput
 from torch._functorch.aot_autograd import make_boxed_func
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -117,8 +118,15 @@ def _written_inputs() -> list[int]:
 def _by_position(graph: fx.GraphModule, names: dict[int, str]) -> dict[int, str]:
     """`names` of Dynamo's inputs, by their positions among those of the ATen graph."""
     nodes = graph.graph.find_nodes(op="placeholder")
-    sources = enumerate(getattr(node.meta.get("desc"), "idx", None) for node in nodes)
+    sources = enumerate(_position_in_dynamo(node.meta.get("desc")) for node in nodes)
     return {n: f"{names[source]}#{n}" for n, source in sources if source in names}
+
+
+def _position_in_dynamo(description: Any) -> int | None:
+    """A tensor subclass is one input to Dynamo, and one for each tensor inside it after that."""
+    while isinstance(description, SubclassGetAttrAOTInput):
+        description = description.base
+    return getattr(description, "idx", None)
 
 
 class _Instance(NamedTuple):

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch_mlir import ir
 
+from mlirpipe.compiler.bounds import MarkBounds
 from mlirpipe.compiler.building import BuiltKernel, KernelBuilder, KernelSource, is_schedule
 from mlirpipe.compiler.exactness import MarkExactWeights
 from mlirpipe.compiler.kernel import Kernel, KernelUse
@@ -57,7 +58,9 @@ class OutlinedModule:
         saved = io.BytesIO()
         module.operation.write_bytecode(saved)
         try:
-            Pipeline(MarkExactWeights(weights or {}), forming).run(module)
+            Pipeline(MarkExactWeights(weights or {}), MarkBounds(weights or {}), forming).run(
+                module
+            )
         except PassError as error:
             leave_reproducer(
                 error, forming.stages, ir.Module.parse(saved.getvalue(), module.context)

@@ -7,6 +7,7 @@ Read in this order:
 | `graph`, `scopes` | the FX graph that the rest reads, and where each of its ops came from |
 | `symbols`, `sym_numbers` | sizes that vary, their guards, and how decompositions compute on them |
 | `capture`, `dynamo` | a trace from `torch.export`, and what Dynamo knows about its own |
+| `wrappers`, `packed_layers` | the plain tensors inside quantised weights |
 | `dynamic_shapes` | which sizes the user lets vary |
 | `copying`, `traced_sizes` | turn a trace and its sympy sizes into our graph |
 | `double_backward` | makes second derivatives through `torch.compile` an error |

@@ -38,6 +38,7 @@ from mlirpipe.import_.state import (
     refuse_overlapping_writes,
 )
 from mlirpipe.import_.watcher import Watcher, is_view_or_copy
+from mlirpipe.import_.wrappers import open_wrappers, with_wrappers_traced
 from mlirpipe.runtime.binding import Binder
 from mlirpipe.runtime.program import Signature, TensorSpec
 from mlirpipe.runtime.runner import Arguments
@@ -181,6 +182,7 @@ def export(
     modules = {id(m): m for m in (*modules_of(root).values(), *state.modules.values())}
     with _tracing(failure), private_attributes(modules.values()) as read:
         state.install()
+        state.packed_layers.install()
         flat = _FlatModel(root, run)
         trace = Trace(
             torch.export.export(flat, inputs, dynamic_shapes=shapes, strict=False), *calls[-1]
@@ -404,7 +406,7 @@ def _graph_of(
             next(supply) if item.kind == InputKind.USER_INPUT else stored.get(item.target)
             for item in signature.input_specs
         ]
-    graph = copy_graph(program.graph_module, name_scope, examples, **sizes)
+    graph = copy_graph(with_wrappers_traced(program), name_scope, examples, **sizes)
     placeholders = list(zip(graph.inputs, signature.input_specs, strict=True))
     results = list(zip(graph.outputs, signature.output_specs, strict=True))
 
@@ -427,6 +429,7 @@ def _graph_of(
         node.meta["weight"] = Weight(
             "" if "lifted_tensor" in name else name, tensor, node in graph.writes
         )
+    open_wrappers(graph)
     return graph
 
 

@@ -87,9 +87,8 @@ def _view_like(tensor: torch.Tensor, storage: Any) -> torch.Tensor:
 def is_layer_weight(item: Weight) -> bool:
     """Whether a weight is a learnt one, as opposed to a table such as position ids."""
     tensor = item.tensor
-    return isinstance(tensor, torch.nn.Parameter) or (
-        tensor.is_floating_point() and tensor.dim() > 1
-    )
+    is_number = tensor.is_floating_point() or tensor.dtype in (torch.int8, torch.uint8)
+    return isinstance(tensor, torch.nn.Parameter) or (is_number and tensor.dim() > 1)
 
 
 def content_name(tensor: torch.Tensor) -> str:

@@ -22,6 +22,7 @@ from mlirpipe.errors import CompileError, InputError
 from mlirpipe.import_.graph import Graph, Weight, add_weight, weight
 from mlirpipe.import_.identity import identity, overlap, storage_of
 from mlirpipe.import_.isolation import MODULE_INTERNALS, copy_attributes
+from mlirpipe.import_.packed_layers import PackedLayers
 from mlirpipe.import_.watcher import Watcher
 from mlirpipe.runtime.structure import contents
 
@@ -56,6 +57,7 @@ class ModelState:
         attributes = _entries(root, "__dict__").items()
         self.attributes = {p: v for p, v in attributes if isinstance(v, (Tensor, *_SCALARS))}
         self.parameters: dict[str, Tensor | None] = _entries(root, "_parameters")
+        self.packed_layers = PackedLayers(self.modules)
         self._assigned: set[str] = set()
         self._sharing: set[str] = set()
         self._written: set[str] = set()

@@ -15,6 +15,7 @@ from mlirpipe.index_ir.expr import (
     without_casts,
 )
 from mlirpipe.index_ir.index import Axis, Index, extent
+from mlirpipe.index_ir.quantized import unsigned_byte
 from mlirpipe.index_ir.tensor import Computed, Tensor
 from mlirpipe.runtime.sizes import Size
 
@@ -106,7 +107,8 @@ class Contraction:
         """
         if self.lhs.axes == self.rhs.axes:
             return False
-        is_plain = all(side.is_load or side.is_constant for side in (self.lhs, self.rhs))
+        sides = (self.lhs, self.rhs)
+        is_plain = all(s.is_load or s.is_constant or unsigned_byte(s.element) for s in sides)
         return is_plain or bool(self.rows and self.columns)
 
     def transposed(self) -> "Contraction":

@@ -181,6 +181,8 @@ def _read_arguments(
     for value, marks in data_arguments(function):
         arguments.append(argument := Tensor(*_described(reader, value), attrs.CONSTANT in marks))
         argument.is_exact = attrs.EXACT in marks
+        if attrs.BOUNDS in marks:
+            argument.bounds = marks[attrs.BOUNDS][0], marks[attrs.BOUNDS][1]
         _bind(reader, value, argument)
     return arguments
 

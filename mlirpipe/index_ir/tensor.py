@@ -22,6 +22,8 @@ class Tensor:
 
     is_exact = False
     """For an argument: whether it is marked `mlirpipe.exact`."""
+    bounds: tuple[int, int] | None = None
+    """For an argument: its `mlirpipe.bounds`."""
 
     def __init__(self, shape: Sequence[Size], dtype: str, is_constant: bool = False) -> None:
         self.shape, self.dtype = tuple(shape), dtype

@@ -8,6 +8,7 @@ from mlirpipe.index_ir import scalar
 from mlirpipe.index_ir.contraction import contraction_of
 from mlirpipe.index_ir.expr import Apply, Constant, Expr, Load, find, outer_nodes
 from mlirpipe.index_ir.index import Axis
+from mlirpipe.index_ir.quantized import widens
 from mlirpipe.index_ir.tensor import Computed, Graph
 from mlirpipe.mlir.locations import Origin
 from mlirpipe.pipeline.graph_pass import GraphPass
@@ -37,6 +38,8 @@ def _fold(tensor: Computed, graph: Graph) -> None:
         return
     reduction, weight = contraction.reduction, contraction.rhs.narrow
     if weight.dtype not in ("f32", "f64") or reduction.inits[0] is not scalar.zero(weight.dtype):
+        return
+    if widens(weight):
         return
     channels = [axis for axis in tensor.axes if axis in weight.axes]
     chain = _affine_chain(tensor.body, reduction, frozenset(channels))

@@ -22,6 +22,7 @@ from mlirpipe.index_ir.tensor import Computed, Graph, Tensor
 from mlirpipe.index_ir.views import inline
 from mlirpipe.mlir.context import run_upstream, walk
 from mlirpipe.passes.name_sizes import name_sizes
+from mlirpipe.passes.narrow import keep_narrow
 from mlirpipe.passes.tm_tensor import expand_tm_tensor_ops
 from mlirpipe.pipeline.graph_pass import GraphPass
 from mlirpipe.pipeline.registry import register_pass
@@ -44,6 +45,9 @@ class Fuse(GraphPass):
     Reshapes, transposes, slices and broadcasts always disappear. Elementwise ops become the
     epilogue of the contraction or reduction before them. Dims of size 1 are dropped, and a dim
     that a reader divides is split.
+
+    A constant that is wider than the bytes or 16-bit floats behind it is computed by each reader,
+    and never stored. Scales and zero points move out of sums, which then multiply integers.
     """
 
     def prepare(self, module: ir.OpView) -> None:
@@ -58,6 +62,7 @@ class Fuse(GraphPass):
         for tensor in graph.computed():
             if isinstance(tensor.body, Reduce):
                 tensor.body = _started_from_identity(tensor.body)
+        keep_narrow(graph)
         _inline_single_uses(graph)
         graph.rewrite_each(_refined)
 

@@ -10,6 +10,7 @@ from mlirpipe.import_.decompositions import (  # noqa: F401 - importing fills th
     norms,
     pointwise,
     pooling,
+    quantizing,
     reductions,
     resizing,
     sorting,
