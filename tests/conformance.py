@@ -119,16 +119,44 @@ def check(actual, expected, exact):
         torch.testing.assert_close(actual.double(), truth.double(), equal_nan=True, **bounds)
 
 
+def resized(tensors, old, new):
+    """With every dimension of size `old` cut, or repeated, to the size `new`."""
+
+    def resize(tensor):
+        for dim in (dim for dim, size in enumerate(tensor.shape) if size == old):
+            tensor = tensor.index_select(dim, torch.arange(new) % old)
+        return tensor
+
+    return [resize(tensor) if tensor.layout == torch.strided else tensor for tensor in tensors]
+
+
 def run_sample(op, sample, options):
     function, tensors = as_function(op, sample)
     try:
-        expected = call(function, copies(tensors))
+        call(function, copies(tensors))
     except Exception:
         return None
     try:
         compiled = mlirpipe.compile(function, copies(tensors), **options)
     except mlirpipe.Error as error:
         return "not captured", str(error)
+    outcome = compare(op, function, compiled, tensors)
+    sizes = sorted({size for tensor in tensors for size in tensor.shape if size > 1})
+    for old, new in zip(sizes * 2, (19, 1), strict=False) if options.get("dynamic_shapes") else ():
+        other = resized(tensors, old, new)
+        # Only the one program is on trial, not another compile for these sizes.
+        if outcome[0] not in FAILURES and compiled._first.binder.sizes(other) is not None:
+            found = compare(op, function, compiled, other)
+            if found and found[0] in FAILURES:
+                return found[0], f"with size {old} made {new}: {found[1]}"
+    return outcome
+
+
+def compare(op, function, compiled, tensors):
+    try:
+        expected = call(function, copies(tensors))
+    except Exception:
+        return None
     with poisoned():
         actual = call(compiled, copies(tensors))
     summary = compiled.summary
@@ -250,10 +278,12 @@ def main():
         "--again", nargs="+", default=(), choices=OUTCOMES, help="outcomes to rerun"
     )
     parser.add_argument("--target", default="cpu", help="a GPU target runs in the emulator")
+    parser.add_argument("--dynamic", action="store_true", help="also run at other sizes")
     parser.add_argument("--page", type=Path, help="write the page of supported ops here")
     flags = parser.parse_args()
 
     options = {"target": flags.target, "emulate": flags.target != "cpu"}
+    options["dynamic_shapes"] = flags.dynamic or None
     results = json.loads(flags.results.read_text()) if flags.results.exists() else {}
     warm_up(**options)
     for name in flags.ops or OPS:

@@ -172,7 +172,7 @@ def test_repeated_recompiles_give_one_warning_that_says_what_changed(through_dyn
         warnings.simplefilter("always")
         compiles_for(compiled, function, [(*rows(2), "a" * length) for length in range(8)])
     (text,) = (str(item.message) for item in caught if "mlirpipe" in str(item.message))
-    assert "function for the 6th time" in text and "'aaaa'" in text
+    assert "function for the 7th time" in text and "'aaaaa'" in text
 
 
 def test_torch_compile_compiles_a_dynamic_graph_once():

@@ -35,8 +35,8 @@ from mlirpipe.schedule.interpreter import idle_schedule_message
 from mlirpipe.schedule.target import Target
 
 CACHED_VARIANTS = 32
-MANY_COMPILES = 6
-"""`generate()` takes four: for the prompt and for a step, each static and then dynamic."""
+MANY_COMPILES = 7
+"""`generate()` takes four for a decoder and six with an encoder. Dynamo gives up after eight."""
 
 _summaries: deque[Summary] = deque(maxlen=1000)
 

@@ -67,13 +67,15 @@ def has_graph_breaks(module: fx.GraphModule) -> Callable[[], bool]:
 
 
 def recompiles() -> tuple[str, int, str]:
-    """The function that is being compiled, how often it has been, and why it is again."""
+    """The model or function that is being compiled, how often it has been, and why it is again."""
     code = InstructionTranslator.current_tx().f_code
     count = torch._guards.CompileContext.current_compile_id().frame_compile_id + 1
     # There is one for each earlier compile, the latest compile's first.
     failures = guard_failures.get(code, [])[1 - count :] if count > 1 else []
     reason = re.split("[#\n]", failures[0].partition(": ")[2])[0].strip() if failures else ""
-    return code.co_qualname, count, reason or "TORCH_LOGS=recompiles shows what changed"
+    model = _compiled_model()
+    name = code.co_qualname if model is None else type(model).__name__
+    return name, count, reason or "TORCH_LOGS=recompiles shows what changed"
 
 
 def reads_strides() -> bool:
