@@ -11,7 +11,6 @@ from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch._aot_autograd.descriptors import SubclassGetAttrAOTInput
 from torch._functorch.aot_autograd import make_boxed_func
-from torch.utils.weak import WeakIdKeyDictionary
 
 from mlirpipe.compiler.variants import (
     ModelCompiler,
@@ -138,8 +137,8 @@ class _Instance(NamedTuple):
     """Of the frozen buffers, as they were folded."""
 
 
-_folded_by = WeakIdKeyDictionary()
-"""By a frozen weight's storage: a weak reference to each graph that folds it, and its position."""
+_folded_by: dict[int, set[tuple["weakref.ref[_CompiledGraph]", int]]] = {}
+"""By the id of a frozen weight's storage: each graph that folds it, and its position there."""
 
 
 class _CompiledGraph:
@@ -159,10 +158,11 @@ class _CompiledGraph:
         self._buffers = set(buffers)
 
     def run(self, *inputs: Any) -> list[Any]:
-        if _folded_by:
-            for position in self._written:
-                _thaw_everywhere(inputs[position])
-        identity = tuple([id(inputs[position]) for position in self._frozen])
+        if self._written and _folded_by:
+            written = map(id, map(storage_of, map(inputs.__getitem__, self._written)))
+            for storage in _folded_by.keys() & written:
+                _thaw_everywhere(storage)
+        identity = tuple(map(id, map(inputs.__getitem__, self._frozen)))
         if (instance := self._instances.get(identity)) is None:
             self._add_instance(inputs)
             return self.run(*inputs)
@@ -202,8 +202,9 @@ class _CompiledGraph:
                 return
             for position in self._frozen:
                 weakref.finalize(inputs[position], _forget, weakref.ref(self), id(inputs[position]))
-                readers = _folded_by.setdefault(storage_of(inputs[position]), set())
-                readers.add((weakref.ref(self), position))
+                if id(storage := storage_of(inputs[position])) not in _folded_by:
+                    weakref.finalize(storage, _folded_by.pop, id(storage), None)
+                _folded_by.setdefault(id(storage), set()).add((weakref.ref(self), position))
             versions = {n: _version(inputs[n]) for n in self._buffers & self._frozen.keys()}
             compiler = ModelCompiler(self._settings.options, inputs)
             self._instances[identity] = _Instance(
@@ -242,8 +243,8 @@ class _CompiledGraph:
         return graph
 
 
-def _thaw_everywhere(written: torch.Tensor) -> None:
-    for reference, position in _folded_by.pop(storage_of(written), ()):
+def _thaw_everywhere(storage: int) -> None:
+    for reference, position in _folded_by.pop(storage, ()):
         if (graph := reference()) is not None:
             graph.thaw({position})
 

@@ -1,10 +1,13 @@
 """Reads a program's symbols from a call's inputs, and checks that the program serves them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from operator import attrgetter, eq
 from typing import Any
 
 from mlirpipe.runtime.program import Program, Source
 from mlirpipe.runtime.sizes import evaluator, symbols_in, value_of
+
+_shape = attrgetter("shape")
 
 
 def symbol_from(source: Source, item: Any) -> int:
@@ -17,10 +20,18 @@ class Binder:
 
     def __init__(self, program: Program) -> None:
         self._program = program
-        specs = [(position, spec) for position, spec in enumerate(program.inputs) if spec]
-        numbers = {shape: n for n, shape in enumerate(dict.fromkeys(s.shape for _, s in specs))}
-        self._shapes = [(position, numbers[spec.shape]) for position, spec in specs]
-        self._evaluate: Any = evaluator([[guard.margin for guard in program.guards], *numbers])
+        specs = {position: spec for position, spec in enumerate(program.inputs) if spec}
+        numbers = {s: n for n, s in enumerate(dict.fromkeys(s.shape for s in specs.values()))}
+        self._tensors, self._shapes = list(specs), [numbers[s.shape] for s in specs.values()]
+        margins = dict.fromkeys(guard.margin for guard in program.guards)
+        self._evaluate: Any = evaluator([list(margins), *numbers])
+        reads = [str(int(size)) for size in program.example_sizes]
+        for source in program.sources:
+            dim = "" if source.dim is None else f".shape[{source.dim:d}]"
+            reads[source.symbol] = (
+                f"(inputs[{source.register:d}]{dim} - {source.offset:d}) // {source.scale:d}"
+            )
+        self._read: Callable[[Any], list[int]] = eval(f"lambda inputs: [{', '.join(reads)}]", {})
 
     def sizes(self, inputs: Sequence[Any]) -> list[int] | None:
         """The value of each symbol, or None if the program is not for these shapes."""
@@ -29,12 +40,10 @@ class Binder:
             margins, *shapes = self._evaluate(sizes)
         except (IndexError, ZeroDivisionError):
             return None
-        if min(sizes, default=1) < 1 or min(margins, default=0) < 0:
+        if (sizes and min(sizes) < 1) or (margins and min(margins) < 0):
             return None
-        for position, number in self._shapes:
-            if inputs[position].shape != shapes[number]:
-                return None
-        return sizes
+        given = map(_shape, map(inputs.__getitem__, self._tensors))
+        return sizes if all(map(eq, given, map(shapes.__getitem__, self._shapes))) else None
 
     def has_strides(self, inputs: Sequence[Any], sizes: Sequence[int]) -> bool:
         """Whether the inputs are laid out as the program expects, where that matters."""
@@ -67,12 +76,6 @@ class Binder:
                 return _mismatch(position, spec.shape, inputs[position], sizes)
         broken = next(g for g in self._program.guards if value_of(g.margin, sizes) < 0)
         return f"it needs {broken.text}{_where(broken.margin, sizes)}"
-
-    def _read(self, inputs: Sequence[Any]) -> list[int]:
-        sizes = list(self._program.example_sizes)
-        for source in self._program.sources:
-            sizes[source.symbol] = symbol_from(source, inputs[source.register])
-        return sizes
 
 
 def _mismatch(position: int, shape: Sequence[Any], tensor: Any, sizes: Sequence[int]) -> str:

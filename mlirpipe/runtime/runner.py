@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,18 +12,17 @@ from torch.fx.node import map_aggregate
 from mlirpipe.errors import InputError
 from mlirpipe.runtime.binding import Binder, symbol_from
 from mlirpipe.runtime.plan import Executor, Plan
+from mlirpipe.runtime.plan_call import PlanCall
 from mlirpipe.runtime.program import (
-    Buffer,
     CallOp,
     Operator,
     Program,
     Register,
     RunPlan,
-    TensorSpec,
     byte_range,
     registers_in,
 )
-from mlirpipe.runtime.sizes import Symbolic, evaluator, value_of
+from mlirpipe.runtime.sizes import Symbolic, value_of
 from mlirpipe.runtime.stepping import visible_to_profiler
 from mlirpipe.runtime.structure import Structure, flatten, refill, unflatten
 
@@ -74,7 +74,7 @@ class Runner:
     def __init__(self, program: Program, executor_for: Callable[[Plan], Executor]) -> None:
         self.program = program
         self.binder = Binder(program)
-        self._executor_for = executor_for
+        self._executor_for, self._written = executor_for, set(program.written_inputs)
         self._calls_pytorch = any(isinstance(item, CallOp) for item in program.instructions)
         steps = [
             self._plan_step(item) if isinstance(item, RunPlan) else self._op_step(item)
@@ -116,50 +116,25 @@ class Runner:
         return [_read(item, registers) for item in self.program.outputs]
 
     def _refuse_overlap(self, tensors: Sequence[torch.Tensor]) -> None:
-        spans = list(map(_span, tensors)) if self.program.written_inputs else []
-        for written in self.program.written_inputs:
-            start, end = spans[written]
-            for position, (first, last) in enumerate(spans):
-                if first < end and start < last and position != written and first < last:
-                    raise InputError(
-                        f"the model writes to input {written}, which shares memory with input "
-                        f"{position}; pass a copy, or use torch.compile"
-                    )
+        if not (written := self._written):
+            return
+        # In the order of addresses: how far the tensors so far reach, and the written ones.
+        reach, written_reach = (0, 0), (0, 0)
+        for (start, end), position in sorted(zip(map(_span, tensors), itertools.count())):
+            limit, other = reach if position in written else written_reach
+            if start < min(limit, end):
+                changed, shared = (position, other) if position in written else (other, position)
+                raise InputError(
+                    f"the model writes to input {changed}, which shares memory with input "
+                    f"{shared}; pass a copy, or use torch.compile"
+                )
+            reach = max(reach, (end, position))
+            if position in written:
+                written_reach = max(written_reach, (end, position))
 
     def _plan_step(self, instruction: RunPlan) -> _Step:
-        run = visible_to_profiler(instruction.plan, self._executor_for)
-        # Layers repeat, so each distinct shape is computed once in a call.
-        specs = dict.fromkeys(b.spec for b in instruction.inputs + instruction.outputs)
-        numbers = {spec: number for number, spec in enumerate(specs)}
-        evaluate = evaluator([instruction.sizes, *((spec.shape, spec.strides) for spec in specs)])
-        reads = [(buffer, numbers[buffer.spec]) for buffer in instruction.inputs]
-        writes = [(buffer, numbers[buffer.spec]) for buffer in instruction.outputs]
-        updated = [
-            (buffer.register, buffer.updates, instruction.inputs[buffer.updates])
-            for buffer in instruction.outputs
-            if buffer.updates is not None
-        ]
-
-        def step(registers: dict[int, Any]) -> None:
-            sizes: Any
-            layouts: Any
-            sizes, *layouts = evaluate(registers[SIZES])
-            inputs = [_dense(registers[b.register], b, layouts[n][0]) for b, n in reads]
-            outputs = []
-            for buffer, number in writes:
-                if buffer.updates is not None:
-                    outputs.append(inputs[buffer.updates])
-                    continue
-                _, dtype, _, device = buffer.spec
-                tensor = torch.empty_strided(*layouts[number], dtype=dtype, device=device)
-                registers[buffer.register] = tensor
-                outputs.append(tensor if buffer.order is None else tensor.permute(buffer.order))
-            run(inputs, outputs, sizes)
-            for register, position, old in updated:
-                registers[register] = registers[old.register]
-                _finish_update(registers[register], inputs[position], old.order)
-
-        return step
+        call = PlanCall(instruction, visible_to_profiler(instruction.plan, self._executor_for))
+        return lambda registers: call(registers, registers[SIZES])
 
     def _op_step(self, instruction: CallOp) -> _Step:
         function = find_operator(instruction.operator)
@@ -201,29 +176,6 @@ def _read(item: Any, registers: dict[int, Any]) -> Any:
     if isinstance(item, Register):
         return registers[item.number]
     return value_of(item, registers[SIZES]) if isinstance(item, Symbolic) else item
-
-
-def _dense(tensor: torch.Tensor, buffer: Buffer, shape: tuple[int, ...]) -> torch.Tensor:
-    """`tensor` as a kernel may read it. A fallback op need not return what it promised."""
-    _, dtype, _, device = buffer.spec
-    if tensor.shape != shape or tensor.dtype != dtype or tensor.device != device:
-        expected = buffer.spec._replace(shape=shape)
-        raise InputError(f"a kernel takes {expected}, but got {TensorSpec.of(tensor)}")
-    if buffer.order is not None:
-        tensor = tensor.permute(buffer.order)
-    if tensor.is_neg() or not tensor.is_contiguous():
-        tensor = tensor.detach().clone(memory_format=torch.contiguous_format)
-    if not tensor.data_ptr() and tensor.numel():
-        raise InputError(f"a kernel cannot read a {type(tensor).__name__} that holds no data")
-    return tensor
-
-
-def _finish_update(target: torch.Tensor, written: torch.Tensor, order: Any) -> None:
-    """A plan has updated `written`, which is `target` as `_dense` gave it."""
-    if written is target or written.data_ptr() == target.data_ptr():
-        torch._C._increment_version((target,))
-    else:
-        (target if order is None else target.permute(order)).detach().copy_(written)
 
 
 def _span(tensor: torch.Tensor) -> tuple[int, int]:
