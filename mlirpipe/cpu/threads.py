@@ -27,6 +27,7 @@ _CHUNKS = "mlirpipe.chunks"
 _NEIGHBOURS = 3
 """The threads whose leftover work a thread takes. More would only contend for the counters."""
 _READS = (
+    "llvm.load",
     "memref.load",
     "vector.load",
     "vector.transfer_read",

@@ -1,9 +1,11 @@
 """Picks the register tile of a tensor from its accesses and the machine's registers."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from mlirpipe.cpu.machine import Machine
+from mlirpipe.cpu.vectorize.segments import edges_of
 from mlirpipe.index_ir import structure
 from mlirpipe.index_ir.axes import merge_reduction_axes, rough_stride
 from mlirpipe.index_ir.dtypes import BYTES, FLOATS
@@ -159,11 +161,15 @@ def _along_last_axis(s: Schedule, tile: RegisterTile, extents: Extents) -> None:
     across = _transposed_axis(tensor)
     is_light = len(nodes([tensor.body])) <= _LIGHT_BODY and not across
     default = 4 if is_light or outer_reductions([tensor.body]) else 1
+    edges = Counter(axis for edge in edges_of(tensor.body) for axis in edge.axes)
     clamps = [a for load in tensor.loads for a in load.address.atoms() if isinstance(a, Clamp)]
-    if any(last in clamp.operand.terms for clamp in clamps):
+    cut = [axis for axis in tensor.axes if any(axis in clamp.operand.terms for clamp in clamps)]
+    if last in cut:
         # In one tile, the edges of a pad or a concatenation are at known lanes.
         default = 8 if planned(last.extent) <= 8 * tile.lanes else default
-        tile.options["peel"] = len(tensor.axes) - 1
+    if cut:
+        axis = max(cut, key=lambda axis: (edges[axis], axis is last or axis is across))
+        tile.options["peel"] = tensor.axes.index(axis)
     vectors = s.knob(f"{tensor.name}.vectors", [1, 2, 4, 8], default)
     tile.sizes[last] = at_most(tile.lanes * vectors, extents.get(last, last.extent))
     if across:
@@ -173,6 +179,6 @@ def _along_last_axis(s: Schedule, tile: RegisterTile, extents: Extents) -> None:
 def _transposed_axis(tensor: Computed) -> Axis | None:
     """The axis along which a load is contiguous, if that is not the last."""
     for load in tensor.loads:
-        if load.address.stride(tensor.axes[-1]) not in (None, 0, 1):
-            return next((axis for axis in tensor.axes if load.address.stride(axis) == 1), None)
+        if rough_stride(load.address, tensor.axes[-1]) > 1:
+            return next((a for a in tensor.axes if rough_stride(load.address, a) == 1), None)
     return None

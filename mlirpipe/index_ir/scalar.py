@@ -209,6 +209,10 @@ class _Rewriter:
 
     def _rebuild(self, node: Expr) -> Expr:
         match node:
+            case Apply("arith.select", (Guard() as test, then, otherwise)) if (
+                self.change is None and isinstance(known := self.visit(test), Constant)
+            ):
+                return self.visit(then if known is TRUE else otherwise)
             case Apply(name, operands, dtype, detail, origin):
                 changed = tuple(map(self.visit, operands))
                 return node if changed == operands else apply(name, changed, dtype, detail, origin)

@@ -75,6 +75,13 @@ def select(condition: ir.Value, then: ir.Value, otherwise: ir.Value) -> ir.Value
     return create("arith.select", then.type, [condition, then, otherwise])
 
 
+def any_lane(condition: ir.Value) -> ir.Value:
+    if not isinstance(condition.type, ir.VectorType):
+        return condition
+    kind = ir.Attribute.parse("#vector.kind<or>")
+    return create("vector.reduction", condition.type.element_type, [condition], kind=kind)
+
+
 @contextmanager
 def only_if(condition: ir.Value) -> Iterator[None]:
     """Ops created inside run when `condition` holds."""

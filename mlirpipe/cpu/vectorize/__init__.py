@@ -3,6 +3,7 @@
 op             the transform op
 tile           reads the tiled op as index IR, and finds where its result goes
 variants       its forms at ragged edges
+segments       and at the edges of pads and concatenations
 memory         vector loads and stores
 registers      the loops of reductions, with their accumulators
 reductions     rewrites that come before those loops: unrolling, and sums across lanes

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 
 from torch_mlir import ir
-from torch_mlir.dialects import bufferization, memref, scf, vector
+from torch_mlir.dialects import bufferization, llvm, memref, scf, vector
 
 from mlirpipe.cpu.vectorize.tile import Stored
 from mlirpipe.index_ir import index as ix
@@ -15,7 +15,7 @@ from mlirpipe.index_ir.expr import AxisValues, Expr, Load
 from mlirpipe.index_ir.index import Index
 from mlirpipe.index_ir.tensor import Literal, Tensor
 from mlirpipe.mlir import builder
-from mlirpipe.mlir.builder import create
+from mlirpipe.mlir.builder import create, like
 from mlirpipe.runtime.sizes import constant_term
 
 
@@ -38,17 +38,25 @@ class MemoryEmitter(Emitter):
         if lane is None:
             return create("memref.load", element, [self.buffer(tensor), self.index(address)])
         wide = ir.VectorType.get([lane.extent], element)
-        # A vector of i1 is packed into bits, but a tensor of them takes a byte each.
-        if tensor.dtype != "i1" and address.stride(lane) == 1:
+        if address.stride(lane) == 1:
             if isinstance(lane, PartialLane):
                 return self._read_masked(tensor, address, lane, wide)
             return self.read_contiguous(tensor, at_lane(address, lane, 0), wide)
-        if tensor.dtype != "i1" and (clamp := _only_clamp(address, lane)):
+        if clamp := _only_clamp(address, lane):
             return self._read_clamped(tensor, address, lane, clamp)
         return self._gather(tensor, address, lane)
 
     def read_contiguous(self, tensor: Tensor, start: Index, wide: ir.VectorType) -> ir.Value:
+        if tensor.dtype == "i1":
+            return _as_bools(llvm.load(like(wide, "i8"), self._pointer(tensor, start), alignment=1))
         return create("vector.load", wide, [self.buffer(tensor), self.index(start)])
+
+    def _pointer(self, tensor: Tensor, start: Index) -> ir.Value:
+        """A vector of i1 is packed into bits, but a tensor of them takes a byte each."""
+        base = memref.extract_aligned_pointer_as_index(self.buffer(tensor))
+        address = builder.binary("arith.addi", base, self.index(start))
+        address = create("arith.index_cast", builder.element_type("i64"), [address])
+        return llvm.inttoptr(llvm.PointerType.get(), address)
 
     def mask(self, lane: PartialLane) -> ir.Value:
         if (key := ("mask", lane)) not in self.known:
@@ -59,6 +67,13 @@ class MemoryEmitter(Emitter):
     def _read_masked(
         self, tensor: Tensor, address: Index, lane: PartialLane, wide: ir.VectorType
     ) -> ir.Value:
+        if tensor.dtype == "i1":
+            return self._either(
+                scalar.guard(lane.last - (lane.extent - 1)),
+                wide,
+                lambda: self.read_contiguous(tensor, at_lane(address, lane, 0), wide),
+                lambda: self._gather(tensor, address, lane),
+            )
         if self.repeats_last_lane or tensor.dtype not in FLOATS:
             beyond = self.broadcast(
                 self.read(tensor, at_lane(address, lane, lane.extent - 1)), lane
@@ -112,6 +127,10 @@ class MemoryEmitter(Emitter):
         lane, buffer = lane_of(address.axes), self.buffer(tensor)
         if lane is None:
             memref.store(value, buffer, [self.index(address)])
+        elif tensor.dtype == "i1" and address.stride(lane) == 1 and type(lane) is Lane:
+            value = self.broadcast(value, lane)
+            pointer = self._pointer(tensor, at_lane(address, lane, 0))
+            llvm.store(create("arith.extui", like(value.type, "i8"), [value]), pointer, alignment=1)
         elif tensor.dtype != "i1" and address.stride(lane) == 1:
             value, start = self.broadcast(value, lane), [self.index(at_lane(address, lane, 0))]
             if isinstance(lane, PartialLane):
@@ -129,7 +148,7 @@ class MemoryEmitter(Emitter):
         squares: dict[tuple[Tensor, Index], dict[int, Load]] = defaultdict(dict)
         for load in loads:
             lane, address = lane_of(load.axes), load.address
-            if lane and load.dtype != "i1" and address.stride(lane) not in (None, 0, 1):
+            if lane and address.stride(lane) not in (None, 0, 1):
                 offset = constant_term(address.offset)
                 squares[load.tensor, address - offset][offset] = load
         for (tensor, base), by_offset in squares.items():
@@ -143,8 +162,12 @@ class MemoryEmitter(Emitter):
                 if all(first + i in by_offset for i in range(size)):
                     starts = [at_lane(base + first, lane, i) for i in range(size)]
                     rows = [self.read_contiguous(tensor, start, wide) for start in starts]
+                    if is_bool := tensor.dtype == "i1":
+                        rows = [create("arith.extui", like(wide, "i8"), [row]) for row in rows]
                     for i, column in enumerate(_transposed(rows)):
-                        self.known[by_offset.pop(first + i)] = column
+                        self.known[by_offset.pop(first + i)] = (
+                            _as_bools(column) if is_bool else column
+                        )
 
 
 def at_lane(index: Index, lane: Lane, position: int) -> Index:
@@ -152,6 +175,10 @@ def at_lane(index: Index, lane: Lane, position: int) -> Index:
     if isinstance(lane, PartialLane) and position:
         values = {lane: lane.last.clamp(0, position)}
     return index.substitute(values, lambda datum: scalar.as_index(scalar.rewrite(datum, values)))
+
+
+def _as_bools(flags: ir.Value) -> ir.Value:
+    return builder.compare("arith.cmpi", scalar.NE, flags, 0)
 
 
 def _only_clamp(address: Index, lane: Lane) -> ix.Clamp | None:

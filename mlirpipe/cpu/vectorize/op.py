@@ -51,10 +51,11 @@ def vectorize(
 
     Vectors of `lanes` elements run along the last dim, or with `along_reduction`, along the last
     loop of each reduction. That loop does `unroll` steps at a time. Reductions of at most
-    `write_out` terms get no loop. The first and last tile along dim `peel` get their own code,
-    which settles at compile time what padding they meet. While a reduction runs, `prefetch`
-    fetches the next panel of packed weights, `prefetch_epilogue` what the tile reads and writes
-    after it, and `prefetch_ahead` what lies that many bytes further on in its largest operand.
+    `write_out` terms get no loop. Along dim `peel`, the tiles between two edges of a pad or a
+    concatenation get their own code, which has no need to test for them. While a reduction runs,
+    `prefetch` fetches the next panel of packed weights, `prefetch_epilogue` what the tile reads and
+    writes after it, and `prefetch_ahead` what lies that many bytes further on in its largest
+    operand.
     """
     if lanes < 1 or unroll < 1:
         raise CompileError("mlirpipe.vectorize needs `lanes` and `unroll` of at least 1")

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from torch_mlir.dialects import scf
 
+from mlirpipe.cpu.vectorize.segments import Segment, segments
 from mlirpipe.cpu.vectorize.tile import Tile
 from mlirpipe.index_ir import index as ix
 from mlirpipe.index_ir import scalar
@@ -15,7 +16,6 @@ from mlirpipe.index_ir.emitter import Emitter, Lane, PartialLane
 from mlirpipe.index_ir.expr import AxisValues, Expr
 from mlirpipe.index_ir.index import Axis, Index
 from mlirpipe.runtime.rounding import ceil_div
-from mlirpipe.runtime.sizes import is_static
 
 
 class Variant(NamedTuple):
@@ -37,7 +37,7 @@ class Variants:
         self._by_width = functools.cache(Lane)
 
     def each(self, peel: int | None) -> Iterator[Variant]:
-        """With `peel`, the tiles at the two ends of that dim are forms of their own."""
+        """With `peel`, so is each run of tiles along that dim that meets the same edges."""
         tile = self._tile
         along = [a for a in tile.loops if peel is not None and a in tile.position[peel].axes]
         for loops in self._peeled(along[-1]) if along else [{}]:
@@ -98,19 +98,32 @@ class Variants:
             scf.yield_([])
 
     def _peeled(self, axis: Axis) -> Iterator[AxisValues]:
-        if is_static(axis.extent):
-            ends = sorted({0, axis.extent - 1})
-            cases = [_equal(axis.index, end) for end in ends] + [scalar.TRUE] * (axis.extent > 2)
-            known: list[AxisValues] = [{axis: ix.constant(end)} for end in ends]
-            middle = Axis(max(1, axis.extent - 2))
-        else:
-            inner = scalar.inside(axis.index - 1, axis.extent - 2)
-            cases = [scalar.apply("arith.xori", (inner, scalar.TRUE), "i1"), scalar.TRUE]
-            known, middle = [{}], Axis(axis.extent - 2)
-        for choice in self._branches(cases):
-            if choice == len(known):
-                self._emitter.known[middle] = self._emitter.index(axis.index - 1)
-            yield known[choice] if choice < len(known) else {axis: middle.index + 1}
+        found, is_whole = segments(self._tile.element, axis)
+        tests = [scalar.inside(axis.index - start, end - start) for start, end in found]
+        choices = (
+            self._bisected(axis, found, 0) if is_whole else self._branches([*tests, scalar.TRUE])
+        )
+        for choice in choices:
+            if choice == len(found):
+                yield {}
+                continue
+            start, end = found[choice]
+            inner = Axis(end - start)
+            self._emitter.known[inner] = self._emitter.index(axis.index - start)
+            yield {axis: inner.index + start}
+
+    def _bisected(self, axis: Axis, among: Sequence[Segment], first: int) -> Iterator[int]:
+        if len(among) == 1:
+            yield first
+            return
+        half = len(among) // 2
+        for is_earlier in self._branches(
+            [scalar.guard(axis.index - among[half].start), scalar.TRUE]
+        ):
+            if is_earlier:
+                yield from self._bisected(axis, among[:half], first)
+            else:
+                yield from self._bisected(axis, among[half:], first + half)
 
     def _branches(self, conditions: Sequence[Expr], first: int = 0) -> Iterator[int]:
         """Yields each position inside the branch for that condition. The last is not tested."""
