@@ -23,6 +23,13 @@ class Place:
     """An offset or a `_Bin`."""
     nbytes: Size
 
+    def meets(self, other: object) -> bool:
+        if not isinstance(other, Place):
+            return False
+        if not is_static(self.nbytes, other.nbytes):
+            return self.start is other.start
+        return self.start < other.start + other.nbytes and other.start < self.start + self.nbytes
+
     @property
     def slot(self) -> Slot:
         return Slot("arena", getattr(self.start, "offset", self.start), self.nbytes)

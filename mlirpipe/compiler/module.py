@@ -15,6 +15,7 @@ from mlirpipe.compiler.bounds import MarkBounds
 from mlirpipe.compiler.building import BuiltKernel, KernelBuilder, KernelSource, is_schedule
 from mlirpipe.compiler.exactness import MarkExactWeights
 from mlirpipe.compiler.kernel import Kernel, KernelUse
+from mlirpipe.compiler.ordering import siblings_together
 from mlirpipe.compiler.planner import Planner
 from mlirpipe.compiler.records import recorded_kernels
 from mlirpipe.compiler.weights import Recipe, WeightStore
@@ -79,7 +80,7 @@ class OutlinedModule:
         if any(isinstance(tensor, Computed) and not tensor.reshaped_from for tensor in tensors):
             raise CompileError(f"after '{_OUTLINING}', a pipeline may add ops only inside kernels")
         varying = [t.call for t in tensors if isinstance(t, CallResult) and not t.is_constant]
-        self._calls = list(dict.fromkeys(varying))
+        self._calls = siblings_together(list(dict.fromkeys(varying)))
         sites: dict[str, list[Call]] = defaultdict(list)
         for call in self._calls:
             sites[call.callee].append(call)

@@ -7,6 +7,7 @@ import torch
 
 from mlirpipe.compiler.arena import Arena, Place
 from mlirpipe.compiler.building import BuiltKernel, KernelSource
+from mlirpipe.compiler.ordering import overlaps
 from mlirpipe.compiler.weights import ConstantKernel, Derived, Recipe, WeightStore
 from mlirpipe.index_ir.dtypes import BYTES
 from mlirpipe.index_ir.evaluate import literal_value
@@ -70,6 +71,10 @@ class Planner:
             for place in [*workspace, *map(self._slots.get, finished)]:
                 self._arena.release(place)
         self.arena_bytes = self._arena.finish()
+        changed = [
+            (reads, reads[:1] + writes if call.updates else writes)
+            for call, (reads, writes) in zip(calls, planned, strict=True)
+        ]
         return [
             Step(
                 call.callee,
@@ -78,8 +83,9 @@ class Planner:
                 scopes_of(call),
                 value_of(flops[call.callee], call.sizes),
                 tuple(call.sizes),
+                count,
             )
-            for call, (reads, writes) in zip(calls, planned, strict=True)
+            for call, (reads, writes), count in zip(calls, planned, overlaps(changed), strict=True)
         ]
 
     def _read(self, tensor: Tensor) -> Slot | Place:

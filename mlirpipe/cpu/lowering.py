@@ -1,6 +1,8 @@
 """From scheduled kernels to the LLVM dialect."""
 
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 from torch_mlir import ir
@@ -13,6 +15,7 @@ from mlirpipe.cpu.vector_math import approximate_math
 from mlirpipe.cpu.vectorize_rest import VectorizeRest
 from mlirpipe.index_ir import attributes as attrs
 from mlirpipe.index_ir import functions, scalar
+from mlirpipe.index_ir.index import HIGHEST
 from mlirpipe.index_ir.shapes import as_sizes
 from mlirpipe.index_ir.symbols import enclosing_function, size_arguments
 from mlirpipe.mlir import builder
@@ -26,9 +29,12 @@ from mlirpipe.runtime.sizes import Size, value_of
 from mlirpipe.schedule.target import target_of
 
 WORKSPACE, SCRATCH, CHECKS = "mlirpipe.workspace", "mlirpipe.scratch", "mlirpipe.checks"
+PHASES = "mlirpipe.phases"
 _SIZES = "mlirpipe.sizes"
 """On a lowered kernel: how many of its last arguments are sizes."""
 
+_FLUSH_TO_ZERO = 1 << 15
+"""The bit of x86's MXCSR register."""
 _FLOAT_ARITHMETIC = (
     *("arith.addf", "arith.subf", "arith.mulf", "arith.divf", "arith.remf", "arith.negf"),
     *("arith.maximumf", "arith.minimumf", "arith.maxnumf", "arith.minnumf"),
@@ -58,8 +64,8 @@ class LowerForCpu:
     """Bufferise, share loops among threads, expand math functions, and go to the LLVM dialect.
 
     A kernel then takes a pointer for each operand, result and workspace buffer, a status word,
-    its thread's scratch memory, the thread's number, the number of threads, the counters by which
-    they share out work, and its run-time sizes. Any other function takes a pointer for each tensor
+    its thread's scratch memory, the number of a phase, the start and end of the iterations to do,
+    and its run-time sizes. Any other function takes a pointer for each tensor
     operand and result and then its sizes, and runs its kernels on the calling thread.
     """
 
@@ -90,8 +96,9 @@ class ExpandMath:
 @register_pass("mlirpipe-cpu-share-work", anchor="builtin.module")
 @dataclass(frozen=True)
 class ShareWork:
-    """Give kernels their workspace, status word and thread as arguments, and share out their loops.
+    """Give kernels their workspace and status word as arguments, and cut them into phases.
 
+    A phase is an outermost loop. A call does some of its iterations and returns how many it has.
     Buffers that are still allocated afterwards are freed after their last use.
     """
 
@@ -102,9 +109,6 @@ class ShareWork:
         for function in functions.entry_points(module):
             if "arg_attrs" in function.attributes:
                 del function.attributes["arg_attrs"]  # LLVM would warn of each weight's marks.
-        if threads.BARRIER in _calls_by_callee(module):
-            place = ir.InsertionPoint(body(module))
-            func.FuncOp(threads.BARRIER, ([], []), visibility="private", ip=place)
         if walk(module, "memref.alloc"):
             Pipeline("buffer-deallocation-pipeline,convert-bufferization-to-memref").run(module)
 
@@ -175,9 +179,11 @@ def _compute_bf16_in_f32(module: ir.OpView) -> None:
 def _lower_kernel(kernel: ir.Operation, calls: list[ir.Operation]) -> None:
     workspace = bufferize.pass_in_workspace(kernel)
     checks = bufferize.report_checks(kernel)
-    scratch, *team = functions.append_arguments(kernel, [_bytes_type(1), *threads.Team.types()])
+    added = [_bytes_type(1), *[ir.IndexType.get()] * len(threads.Share._fields)]
+    scratch, *share = functions.append_arguments(kernel, added)
     scratch_bytes = threads.place_in_scratch(kernel, scratch)
-    threads.share_work(kernel, threads.Team(*team))
+    phases = threads.share_work(kernel, threads.Share(*share))
+    kernel.attributes[PHASES] = ir.DenseI64ArrayAttr.get(phases)
     sizes = len(size_arguments(kernel))
     kernel.attributes[WORKSPACE] = ir.StringAttr.get(str([each.nbytes for each in workspace]))
     kernel.attributes[SCRATCH] = ir.StringAttr.get(str(scratch_bytes))
@@ -188,7 +194,7 @@ def _lower_kernel(kernel: ir.Operation, calls: list[ir.Operation]) -> None:
             _call_on_one_thread(call, kernel, workspace, scratch_bytes, checks)
     # What a kernel writes is memory of its own.
     apart, plain = ir.DictAttr.get({"llvm.noalias": ir.UnitAttr.get()}), ir.DictAttr.get({})
-    others = len(team) + sizes
+    others = len(share) + sizes
     kernel.attributes["arg_attrs"] = ir.ArrayAttr.get(
         [apart] * (len(body(kernel).arguments) - others) + [plain] * others
     )
@@ -216,8 +222,9 @@ def _call_on_one_thread(
     buffers, status = [allocated(*each) for each in workspace], allocated([], "i32")
     memref.store(builder.constant(i32, 0), status, [])
     scratch = view_of(allocated([scratch_bytes + 1], "i8"), _bytes_type(1), [1])
-    added = [*buffers, status, scratch, *threads.Team.of_one()]
-    func.CallOp([], builder.name_of(kernel), [*operands, *added, *sizes])
+    for phase in range(len(kernel.attributes[PHASES])):
+        added = [*buffers, status, scratch, *map(builder.index_constant, (phase, 0, HIGHEST))]
+        func.CallOp([ir.IndexType.get()], builder.name_of(kernel), [*operands, *added, *sizes])
     for code, message in enumerate(checks, start=1):
         cf.assert_(builder.compare("arith.cmpi", scalar.NE, memref.load(status, []), code), message)
     call.erase()
@@ -231,15 +238,36 @@ def the_kernel(lowered: ir.Module) -> ir.Operation:
 def add_entry(kernel: ir.Operation, name: str) -> None:
     """Add the runtime's entry point, which finds the kernel's pointers and sizes in a table."""
     pointer, i64 = llvm.PointerType.get(), builder.element_type("i64")
-    signature = ir.TypeAttr.get(ir.Type.parse("!llvm.func<void (ptr, ptr, i64, i64, ptr)>"))
+    signature = ir.TypeAttr.get(ir.Type.parse("!llvm.func<i64 (ptr, ptr, i64, i64, i64)>"))
     entry = llvm.LLVMFuncOp(name, signature, ip=ir.InsertionPoint(body(kernel.parent)))
-    block = entry.regions[0].blocks.append(pointer, pointer, i64, i64, pointer)
+    block = entry.regions[0].blocks.append(pointer, pointer, i64, i64, i64)
     table, *others = block.arguments
     with ir.InsertionPoint(block):
         count, sizes = len(body(kernel).arguments) - len(others), kernel.attributes[_SIZES].value
         cells = [llvm.getelementptr(pointer, table, [], [n], pointer, None) for n in range(count)]
         operands = [llvm.load(pointer, cell) for cell in cells[: count - sizes]] + others
         operands += [llvm.load(i64, cell) for cell in cells[count - sizes :]]
-        llvm.call(None, operands, [], [], callee=builder.name_of(kernel))
-        llvm.return_()
+        with _flushing_denormals() if attrs.FLUSHES in kernel.attributes else nullcontext():
+            count = llvm.call(i64, operands, [], [], callee=builder.name_of(kernel))
+        llvm.return_(arg=count)
+    if attrs.FLUSHES in kernel.attributes:
+        # Inlined, its arithmetic could move past the changes of mode.
+        kernel.attributes["no_inline"] = ir.UnitAttr.get()
     kernel.attributes["linkage"] = ir.Attribute.parse("#llvm.linkage<internal>")
+
+
+@contextmanager
+def _flushing_denormals() -> Iterator[None]:
+    """Ops created inside round denormal results to zero. The thread's mode is then put back."""
+    i32 = builder.element_type("i32")
+    cell = llvm.alloca(llvm.PointerType.get(), llvm.mlir_constant(ir.IntegerAttr.get(i32, 1)), i32)
+    llvm.call_intrinsic(None, "llvm.x86.sse.stmxcsr", [cell], [], [])
+    old = llvm.load(i32, cell)
+
+    def set_mode(mode: ir.Value) -> None:
+        llvm.store(mode, cell)
+        llvm.call_intrinsic(None, "llvm.x86.sse.ldmxcsr", [cell], [], [])
+
+    set_mode(llvm.or_(old, llvm.mlir_constant(ir.IntegerAttr.get(i32, _FLUSH_TO_ZERO))))
+    yield
+    set_mode(old)

@@ -54,6 +54,8 @@ def cpu_schedule(s: Schedule, machine: Machine) -> None:
         _winograd(s, machine, size)
     else:
         _directly(s, machine)
+    if s.kind == "attention" and not s.graph.is_exact:
+        s.apply("flush_denormals", s.function)
     chunks = s.knob("chunks", [4, 10, 64], threads.USUAL_CHUNKS)
     s.apply("split_work", s.function, chunks=chunks)
     s.clean_up()

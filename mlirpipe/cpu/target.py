@@ -48,6 +48,7 @@ class CpuTarget:
             b"",
             checks=tuple(message.value for message in kernel.attributes[lowering.CHECKS]),
             workspace_bytes=tuple(parse(kernel.attributes[lowering.WORKSPACE].value)),
+            phases=tuple(kernel.attributes[lowering.PHASES]),
             thread_scratch_bytes=parse(kernel.attributes[lowering.SCRATCH].value),
         )
         return lambda: replace(code, code=codegen.object_code(text, machine))

@@ -1,12 +1,12 @@
-"""Turns a kernel into the code that each thread of a team runs."""
+"""Cuts a kernel into phases, whose iterations the runtime shares among its threads."""
 
 import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch_mlir import ir
-from torch_mlir.dialects import arith, func, memref, scf
+from torch_mlir.dialects import memref, scf
 
 from mlirpipe.errors import CompileError
 from mlirpipe.index_ir import scalar
@@ -15,17 +15,13 @@ from mlirpipe.mlir import builder
 from mlirpipe.mlir.builder import binary, index_constant
 from mlirpipe.mlir.context import body, walk
 from mlirpipe.passes.bufferize import Allocation, size_reader
-from mlirpipe.runtime.plan import CLAIMS_PER_THREAD
 from mlirpipe.runtime.rounding import round_up
 from mlirpipe.runtime.sizes import Size
 from mlirpipe.schedule.transform_ops import transform_op
 
-BARRIER = "GOMP_barrier"
 _CACHE_LINE = 64
 USUAL_CHUNKS = 24
 _CHUNKS = "mlirpipe.chunks"
-_NEIGHBOURS = 3
-"""The threads whose leftover work a thread takes. More would only contend for the counters."""
 _READS = (
     "llvm.load",
     "memref.load",
@@ -51,41 +47,13 @@ def place_in_scratch(kernel: ir.Operation, scratch: ir.Value) -> Size:
     return used
 
 
-@dataclass(frozen=True)
-class Team:
-    """The arguments that tell a kernel which thread runs it."""
+class Share(NamedTuple):
+    """The arguments that tell a kernel what to do: these iterations of this phase."""
 
-    thread: ir.Value
-    threads: ir.Value
-    claims: ir.Value
-    """`CLAIMS_PER_THREAD` counters for each thread, all zero when the kernel starts."""
-
-    @staticmethod
-    def types() -> list[ir.Type]:
-        # Only the address of the counters is passed, so their number need not be known.
-        claims = ir.MemRefType.get([CLAIMS_PER_THREAD], builder.element_type("i64"))
-        return [ir.IndexType.get(), ir.IndexType.get(), claims]
-
-    @staticmethod
-    def of_one() -> list[ir.Value]:
-        """The arguments with which the calling thread runs a kernel alone."""
-        claims = memref.alloc(Team.types()[-1], [], [])
-        zero = builder.constant(claims.type.element_type, 0)
-        for position in range(CLAIMS_PER_THREAD):
-            memref.store(zero, claims, [index_constant(position)])
-        return [index_constant(0), index_constant(1), claims]
-
-    def counter(self, owner: ir.Value, loop: int) -> list[ir.Value]:
-        """The memref and index that count how many of a thread's chunks of a loop are taken."""
-        everyone = ir.MemRefType.get(
-            [ir.ShapedType.get_dynamic_size()], self.claims.type.element_type
-        )
-        size = binary("arith.muli", self.threads, CLAIMS_PER_THREAD)
-        counters = memref.reinterpret_cast(
-            everyone, self.claims, [], [size], [], [0], everyone.shape, [1]
-        )
-        line = binary("arith.muli", owner, CLAIMS_PER_THREAD)
-        return [counters, binary("arith.addi", line, loop % CLAIMS_PER_THREAD)]
+    phase: ir.Value
+    first: ir.Value
+    end: ir.Value
+    """It may lie beyond the last."""
 
 
 @transform_op("split_work", consumes=False, keeps_handles=True)
@@ -99,31 +67,34 @@ def split_work(kernel: ir.Operation, chunks: int = USUAL_CHUNKS) -> None:
     kernel.attributes[_CHUNKS] = builder.integer_attribute(chunks)
 
 
-def share_work(kernel: ir.Operation, team: Team) -> None:
-    """Split each outermost `scf.forall` among the threads, and leave other work to the first."""
+def share_work(kernel: ir.Operation, share: Share) -> list[int]:
+    """Make each outermost `scf.forall` a phase, and other work one of a single iteration.
+
+    The kernel then returns how many iterations the phase has. Returns the chunks of each phase.
+    """
     *ops, terminator = (op.operation for op in body(kernel).operations)
+    phases = [[op] for op in ops if not op.results]
     if any(op.results and (op.regions or op.name in _READS) for op in ops):
-        # A value read from memory would differ between threads.
-        return _only_on_first_thread(ops, team.thread, terminator)
+        phases = [ops]  # A value that is read from memory cannot pass between phases.
+    with ir.InsertionPoint(terminator), terminator.location:
+        result = index_constant(0)
+        for number, phase in enumerate(phases):
+            is_loop = len(phase) == 1 and phase[0].name == "scf.forall" and _is_normalized(phase[0])
+            extents = _extents(phase[0]) if is_loop else [index_constant(1)]
+            total = functools.reduce(functools.partial(binary, "arith.muli"), extents)
+            is_asked = builder.compare("arith.cmpi", scalar.EQ, share.phase, number)
+            result = builder.select(is_asked, total, result)
+            end = builder.select(is_asked, binary("arith.minsi", share.end, total), share.first)
+            with builder.only_if(builder.compare("arith.cmpi", scalar.SLT, share.first, end)):
+                if is_loop:
+                    _run_iterations(phase[0], extents, share.first, end)
+                    phase.pop().erase()
+                for op in phase:
+                    ir.InsertionPoint.current.insert(op.detach_from_parent())
+    terminator.erase()
+    builder.finish_function(kernel, [result])
     chunks = kernel.attributes[_CHUNKS].value if _CHUNKS in kernel.attributes else USUAL_CHUNKS
-    for position, op in enumerate(op for op in ops if not op.results):
-        if position > 0:
-            with ir.InsertionPoint(op), op.location:
-                func.CallOp([], BARRIER, [])
-                counters, used = team.counter(team.thread, position - 1)
-                memref.store(builder.constant(counters.type.element_type, 0), counters, [used])
-        if op.name == "scf.forall" and _is_normalized(op):
-            _share_loop(op, team, position, chunks)
-        else:
-            _only_on_first_thread([op], team.thread, op)
-
-
-def _only_on_first_thread(ops: list[ir.Operation], thread: ir.Value, place: ir.Operation) -> None:
-    with ir.InsertionPoint(place), place.location:
-        branch = scf.IfOp(builder.compare("arith.cmpi", scalar.EQ, thread, 0))
-        end = scf.YieldOp([], ip=ir.InsertionPoint(branch.then_block))
-    for op in ops:
-        op.move_before(end)
+    return [chunks] * max(1, len(phases))
 
 
 def _is_normalized(loop: ir.Operation) -> bool:
@@ -131,43 +102,12 @@ def _is_normalized(loop: ir.Operation) -> bool:
     return lower == {0} and step == {1}
 
 
-def _share_loop(loop: ir.Operation, team: Team, number: int, most_chunks: int) -> None:
-    """Each thread owns an equal run of the iterations, and takes it a chunk at a time.
-
-    When it is done it takes what its neighbours have left, since cores seldom run equally fast.
-    """
-    index, i64, dynamic = ir.IndexType.get(), builder.element_type("i64"), iter(loop.operands)
-    with ir.InsertionPoint(loop), loop.location:
-        extents = [
-            binary("arith.maxsi", next(dynamic), 0) if bound < 0 else index_constant(bound)
-            for bound in loop.attributes["staticUpperBound"]
-        ]
-        total = functools.reduce(functools.partial(binary, "arith.muli"), extents)
-        each = binary("arith.ceildivui", total, team.threads)
-        chunks = binary("arith.minui", each, most_chunks)
-        all_chunks = binary("arith.muli", chunks, team.threads)
-        with _loop(0, binary("arith.minui", team.threads, 1 + _NEIGHBOURS)) as distance:
-            owner = binary("arith.remui", binary("arith.addi", team.thread, distance), team.threads)
-            counters, position = team.counter(owner, number)
-            claiming = scf.WhileOp([index], [])
-            with ir.InsertionPoint(claiming.before.blocks.append()):
-                claim = memref.atomic_rmw(
-                    arith.AtomicRMWKind.addi, builder.constant(i64, 1), counters, [position]
-                )
-                claim = builder.create("arith.index_cast", index, [claim])
-                scf.condition(builder.compare("arith.cmpi", scalar.ULT, claim, chunks), [claim])
-            claimed = claiming.after.blocks.append(index)
-            with ir.InsertionPoint(claimed):
-                chunk = binary(
-                    "arith.addi", binary("arith.muli", owner, chunks), claimed.arguments[0]
-                )
-                first, last = (
-                    binary("arith.divui", binary("arith.muli", edge, total), all_chunks)
-                    for edge in (chunk, binary("arith.addi", chunk, 1))
-                )
-                _run_iterations(loop, extents, first, last)
-                scf.yield_([])
-    loop.erase()
+def _extents(loop: ir.Operation) -> list[ir.Value]:
+    dynamic = iter(loop.operands)
+    return [
+        binary("arith.maxsi", next(dynamic), 0) if bound < 0 else index_constant(bound)
+        for bound in loop.attributes["staticUpperBound"]
+    ]
 
 
 def _run_iterations(

@@ -10,8 +10,11 @@ from torch_mlir import ir
 
 from mlirpipe.cpu import wide_math
 from mlirpipe.cpu.float_ops import OEQ, OGT, OLT, ULT, bitcast, clamped, fma, polynomial, where
+from mlirpipe.errors import CompileError
+from mlirpipe.index_ir import attributes as attrs
 from mlirpipe.mlir.builder import binary, compare, constant, create, like, select
 from mlirpipe.mlir.context import walk
+from mlirpipe.schedule.transform_ops import transform_op
 
 _LN2_HIGH, _LN2_LOW = (
     0.693359375,
@@ -106,3 +109,14 @@ def approximate_math(root: ir.OpView | ir.Operation) -> None:
             with ir.InsertionPoint(op), op.location:
                 op.result.replace_all_uses_with(_APPROXIMATIONS[op.name](*op.operands))
             op.erase()
+
+
+@transform_op("flush_denormals", consumes=False, keeps_handles=True)
+def flush_denormals(kernel: ir.Operation) -> None:
+    """Let a CPU kernel round denormal results to zero. The caller's mode does not change.
+
+    A peaked softmax makes many, and some processors take a hundred cycles for each.
+    """
+    if kernel.name != "func.func":
+        raise CompileError(f"mlirpipe.flush_denormals needs a func.func, not {kernel.name}")
+    kernel.attributes[attrs.FLUSHES] = ir.UnitAttr.get()

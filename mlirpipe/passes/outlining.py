@@ -38,7 +38,10 @@ def _outline(graph: Graph, group: Group, symbols: ir.SymbolTable, marks: tuple[s
     if kind == "attention" and not graph.is_exact:
         propagate_mask(group)
     kernel, operands = detached(group)
-    if kind == "convolution" and any(t.is_constant and graph.must_be_exact(t) for t in operands):
+    is_filter = kind == "convolution" and any(
+        t.is_constant and graph.must_be_exact(t) for t in operands
+    )
+    if is_filter or (kind == "attention" and graph.is_exact):
         marks = (*marks, attrs.EXACT)
     origins = _heaviest_first(group)
     with fused_location(origins):

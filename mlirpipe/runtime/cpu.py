@@ -1,5 +1,6 @@
 """Runs a plan on the CPU as one native call."""
 
+import itertools
 import weakref
 from collections import Counter
 from collections.abc import Sequence
@@ -11,8 +12,9 @@ import torch
 
 from mlirpipe.errors import InputError
 from mlirpipe.runtime import cpu_team
+from mlirpipe.runtime import cpu_workers as workers
 from mlirpipe.runtime.memory import allocate
-from mlirpipe.runtime.plan import CLAIMS_PER_THREAD, CPU_ENTRY, Plan, Tensors
+from mlirpipe.runtime.plan import CPU_ENTRY, Plan, Tensors
 from mlirpipe.runtime.rounding import round_up
 from mlirpipe.runtime.sizes import Size, evaluator, is_static, value_of
 
@@ -42,9 +44,10 @@ class CpuExecutor:
     def time_steps(
         self, inputs: Tensors, outputs: Tensors, sizes: Sequence[int] = ()
     ) -> list[float]:
-        clock = np.zeros(len(self.plan.steps) + 1)
+        starts = _first_rows(self.plan)
+        clock = np.zeros(starts[-1] + 1)
         self._run(inputs, outputs, sizes, clock.ctypes.data)
-        return np.diff(clock).tolist()
+        return np.diff(clock[starts]).tolist()
 
     def _run(self, inputs: Tensors, outputs: Tensors, sizes: Sequence[int], clock: int) -> None:
         try:
@@ -101,9 +104,15 @@ class _Frame:
         self.given: dict[str, list[tuple[int, int]]] = {"input": [], "output": []}
         """Which pointers change with each call, and to which of the caller's tensors."""
         words: list[Size] = []
-        job = [len(plan.steps), 0, 0, 0, 0]
+        starts, numbers = _first_rows(plan), itertools.count()
+        job = [starts[-1], *[0] * (workers.FIRST_ROW - 1)]
         for number, step in enumerate(plan.steps):
-            job += [kernels[step.kernel][CPU_ENTRY], self.table[len(words) :].ctypes.data]
+            code, table = kernels[step.kernel][CPU_ENTRY], self.table[len(words) :].ctypes.data
+            phases, earlier = plan.kernels[step.kernel].phases, max(0, number - step.overlaps)
+            for phase, chunks in enumerate(phases):
+                follows = starts[number] + phase if phase else starts[earlier]
+                job += [code, table, phase, chunks, follows]
+            job += [] if phases else [code, table, next(numbers), 0, starts[number]]
             for slot in step.slots:
                 if slot.space in self.given:
                     self.given[slot.space].append((len(words), slot.position))
@@ -111,13 +120,13 @@ class _Frame:
                 is_weight = slot.space == "weight"
                 words.append(plan.weights[slot.position].data_ptr() if is_weight else slot.position)
             words += [self.status[number:].ctypes.data, *step.sizes]
+        self.counter_bytes = workers.counter_bytes(starts[-1], next(numbers))
         # Layers repeat, so few of the words that depend on the sizes are distinct.
         varying = {word: n for n, word in enumerate({w: 0 for w in words if not is_static(w)}, 1)}
         self.fixed = np.array([word if is_static(word) else 0 for word in words], np.int64)
         self.which = np.array([varying.get(word, 0) for word in words], np.intp)
         self.evaluate: Any = evaluator([[0, *varying], *_needs(plan)])
         self.sizes: Sequence[int] | None = None
-        self.claims = memoryview(bytearray())
         self.placed: tuple[int, int] | None = None
         """The arena's address and the number of threads that the tables are filled in for."""
         job_words = np.array(job, np.int64)
@@ -131,8 +140,9 @@ class _Frame:
         if sizes != self.sizes:
             self._resize(sizes)
         threads = 1 if self.is_small else torch.get_num_threads()
-        if (needed := self.arena_bytes + threads * self.scratch_bytes) >= memory.nbytes:
-            memory.grow(needed + 1)
+        needed = self.arena_bytes + (threads + 1) * (self.scratch_bytes + self.counter_bytes)
+        if needed > memory.nbytes:
+            memory.grow(needed)
         if self.placed != (memory.address, threads):
             self._place(memory.address, threads)
         for space, tensors in (("input", inputs), ("output", outputs)):
@@ -141,8 +151,7 @@ class _Frame:
                 # Kernels may read from an empty tensor what they then do not use.
                 is_empty = sizes and not tensor.numel()
                 self.cells[cell] = memory.address if is_empty else tensor.data_ptr()
-        self.claims[:] = bytes(len(self.claims))
-        self.job[cpu_team.CLOCK] = clock
+        self.job[workers.CLOCK] = clock
         self.team.run(self.job_address, threads)
         if self.has_checks and self.status.any():
             words = self.status.tolist()
@@ -158,12 +167,17 @@ class _Frame:
 
     def _place(self, arena: int, threads: int) -> None:
         self.table[:] = self.fixed + np.array(self.values)[self.which] + self.in_arena * arena
-        if len(self.claims) != 2 * threads * CLAIMS_PER_THREAD * 8:
-            claims = allocate(2 * threads * CLAIMS_PER_THREAD * 8)
-            self.claims, self.job[cpu_team.CLAIMS] = claims.numpy().data, claims.data_ptr()
-        self.job[cpu_team.SCRATCH] = arena + self.arena_bytes
-        self.job[cpu_team.SCRATCH_STRIDE] = self.scratch_bytes
+        self.job[workers.COUNTERS] = arena + self.arena_bytes + threads * self.scratch_bytes
+        self.job[workers.COUNTER_BYTES] = (threads + 1) * self.counter_bytes
+        self.job[workers.SCRATCH] = arena + self.arena_bytes
+        self.job[workers.SCRATCH_STRIDE] = self.scratch_bytes
         self.placed = arena, threads
+
+
+def _first_rows(plan: Plan) -> list[int]:
+    """Of each step in the job, and then the number of rows."""
+    counts = (len(plan.kernels[step.kernel].phases) or 1 for step in plan.steps)
+    return list(itertools.accumulate(counts, initial=0))
 
 
 def _needs(plan: Plan) -> tuple[list[Size], list[Size], Size, Size]:

@@ -16,10 +16,13 @@ ALIGNMENT = 256
 """Bytes to which the arena, and every slot in it, is aligned."""
 
 CPU_ENTRY = "entry"
-"""The function of a CPU kernel: `entry(pointers, thread_scratch, thread, threads, claims)`."""
+"""The function of a CPU kernel: `entry(pointers, thread_scratch, phase, first, end)`.
 
+It does those iterations of that phase, and returns how many the phase has. A kernel with no
+`phases` shares out its own work: `entry(pointers, thread_scratch, thread, threads, claims)`.
+"""
 CLAIMS_PER_THREAD = 8
-"""The 64-bit counters, one cache line of them, by which a thread's work is taken."""
+"""For the latter: the 64-bit counters, one cache line of them, by which work is taken."""
 
 
 @dataclass(frozen=True)
@@ -88,6 +91,8 @@ class KernelCode:
     """GPU only: run in this order."""
     library: LibraryCall | None = None
     """GPU only: runs before the launches."""
+    phases: tuple[int, ...] = ()
+    """CPU only: for each of its loops, into how many chunks a thread's share is cut."""
 
 
 @dataclass(frozen=True)
@@ -113,6 +118,8 @@ class Step:
     flops: Size | None = None
     sizes: tuple[Size, ...] = ()
     """The values of the kernel's symbols. Like all of a step's sizes, they are in the plan's."""
+    overlaps: int = 0
+    """How many of the steps just before it may still be running."""
 
     @property
     def slots(self) -> tuple[Slot, ...]:
