@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from torch_mlir import ir
 
 from mlirpipe.cpu import matmul, threads, tiles, winograd
+from mlirpipe.cpu.attention.op import has_few_queries
+from mlirpipe.cpu.attention.work import Work
 from mlirpipe.cpu.machine import NATIVE, Machine, machine_named
 from mlirpipe.cpu.matmul import Matmul, MatmulSchedule
 from mlirpipe.cpu.rows import by_rows
@@ -13,8 +15,10 @@ from mlirpipe.cpu.tiles import RegisterTile
 from mlirpipe.index_ir import structure
 from mlirpipe.index_ir.tensor import Computed
 from mlirpipe.pipeline.registry import register_pass
+from mlirpipe.runtime.rounding import ceil_div, round_up
+from mlirpipe.runtime.sizes import is_static
 from mlirpipe.schedule import operands
-from mlirpipe.schedule.schedule import Schedule, schedule_kernels
+from mlirpipe.schedule.schedule import Option, Schedule, schedule_kernels
 from mlirpipe.schedule.target import set_target, target_of
 
 _ROWS_TO_HIDE_MEMORY = 20
@@ -48,7 +52,9 @@ def cpu_schedule(s: Schedule, machine: Machine) -> None:
     tensors = s.stages
     s.only_if(tensors)
     has_window = s.kind in ("convolution", "pooling")
-    if len(tensors) > 1 and not has_window and structure.can_share_a_loop(tensors):
+    if s.kind == "attention" and (work := Work.of(s.graph)) and s.knob("block_keys", [0, 1], 1):
+        _block_attention(s, work, machine)
+    elif len(tensors) > 1 and not has_window and structure.can_share_a_loop(tensors):
         by_rows(s, machine)
     elif size := _choose_winograd(s):
         _winograd(s, machine, size)
@@ -59,6 +65,24 @@ def cpu_schedule(s: Schedule, machine: Machine) -> None:
     chunks = s.knob("chunks", [4, 10, 64], threads.USUAL_CHUNKS)
     s.apply("split_work", s.function, chunks=chunks)
     s.clean_up()
+
+
+def _block_attention(s: Schedule, work: Work, machine: Machine) -> None:
+    lanes, accumulators = machine.vector_bytes // 4, machine.registers * 3 // 4
+    options: dict[str, Option] = {"lanes": lanes, "accumulators": accumulators}
+    if has_few_queries(work):
+        options["chunk"] = s.knob("chunk", [64, 128, 256, 512], 128)
+    else:
+        count = work.rows[-1].extent
+        # Three vectors of queries use registers best, but with many lanes leave too many idle.
+        widths = (3, 2) if is_static(count) or lanes < 16 else (2,)
+        default = min(widths, key=lambda n: round_up(tiles.planned(count), n * lanes))
+        options["vectors"] = vectors = s.knob("vectors", [1, 2, 3], default)
+        needed = ceil_div(tiles.planned(count), vectors * lanes)
+        most = s.knob("queries_at_a_time", [48, 96, 192, 384], 192) // (vectors * lanes)
+        options["tiles"] = ceil_div(needed, ceil_div(needed, most))
+        options["keys"] = s.knob("keys_at_a_time", [48, 96, 192], 96)
+    s.apply("block_attention", s.function, **options)
 
 
 def _directly(s: Schedule, machine: Machine) -> None:

@@ -34,6 +34,7 @@ HIDDEN = Constant(-math.inf, "f32")
 """The score of a key that a mask hides."""
 ORDERED_EQUAL = 1
 """The predicate of `arith.cmpf`."""
+_UNORDERED_OR_NOT_EQUAL = 13
 
 
 @dataclass(frozen=True)
@@ -133,6 +134,27 @@ def masked(expr: Expr, tensors: Sequence[Computed] = ()) -> Masked | None:
     is_scaled = isinstance(operands[-1], Constant) and 0 < operands[-1].value < math.inf
     keeps = expr.name == "arith.subf" or (expr.name in ("arith.mulf", "arith.divf") and is_scaled)
     return found if keeps else None
+
+
+def visibility(score: Expr) -> Expr:
+    """A condition that needs no product, and where it is false, `score` is minus infinity."""
+    match score:
+        case Apply("arith.select", (test, then, otherwise)) if not find(test, Reduce):
+            if isinstance(otherwise, Constant) and otherwise.value == -math.inf:
+                return scalar.both(test, visibility(then))
+            if isinstance(then, Constant) and then.value == -math.inf:
+                failed = scalar.apply("arith.xori", (test, scalar.TRUE), "i1")
+                return scalar.both(failed, visibility(otherwise))
+        case Apply("arith.addf", (left, right)):
+            return scalar.both(visibility(left), visibility(right))
+        case Apply("arith.extf" | "arith.truncf", (operand,)):
+            return visibility(operand)
+        case Apply("arith.mulf" | "arith.divf", (operand, Constant(scale))) if scale > 0:
+            return visibility(operand)
+        case Load():
+            hidden = Constant(-math.inf, score.dtype)
+            return scalar.apply("arith.cmpf", (score, hidden), "i1", _UNORDERED_OR_NOT_EQUAL)
+    return scalar.TRUE
 
 
 @dataclass(frozen=True)

@@ -11,12 +11,14 @@ from mlirpipe.index_ir import index as ix
 from mlirpipe.index_ir import scalar
 from mlirpipe.index_ir.dtypes import FLOATS
 from mlirpipe.index_ir.emitter import Emitter, Lane, PartialLane, lane_of
-from mlirpipe.index_ir.expr import AxisValues, Expr, Load
+from mlirpipe.index_ir.expr import CHECK, Apply, AxisValues, Expr, Load, find
 from mlirpipe.index_ir.index import Index
 from mlirpipe.index_ir.tensor import Literal, Tensor
 from mlirpipe.mlir import builder
 from mlirpipe.mlir.builder import create, like
 from mlirpipe.runtime.sizes import constant_term
+
+_DIVISIONS = tuple(f"arith.{name}" for name in ("divs", "divu", "rems", "remu", "floor", "ceil"))
 
 
 class MemoryEmitter(Emitter):
@@ -27,7 +29,7 @@ class MemoryEmitter(Emitter):
 
     def buffer(self, tensor: Tensor) -> ir.Value:
         if tensor not in self.known:
-            self.known[tensor] = _flat_buffer(tensor, self.dynamic_part([tensor.size]))
+            self.known[tensor] = flat_buffer(tensor, self)
         return self.known[tensor]
 
     def load(self, load: Load) -> ir.Value:
@@ -170,6 +172,11 @@ class MemoryEmitter(Emitter):
                         )
 
 
+def can_fail(element: Expr) -> bool:
+    """Whether made-up operands could fail a check, or trap."""
+    return any(op.name.startswith((CHECK, *_DIVISIONS)) for op in find(element, Apply))
+
+
 def at_lane(index: Index, lane: Lane, position: int) -> Index:
     values: AxisValues = {lane: ix.constant(position)}
     if isinstance(lane, PartialLane) and position:
@@ -203,7 +210,7 @@ def _transposed(rows: list[ir.Value]) -> list[ir.Value]:
     return rows
 
 
-def _flat_buffer(tensor: Tensor, dynamic_size: list[ir.Value]) -> ir.Value:
+def flat_buffer(tensor: Tensor, emitter: Emitter) -> ir.Value:
     element = builder.element_type(tensor.dtype)
     if isinstance(tensor, Literal):
         value = create("arith.constant", tensor.elements.type, value=tensor.elements)
@@ -214,6 +221,6 @@ def _flat_buffer(tensor: Tensor, dynamic_size: list[ir.Value]) -> ir.Value:
         value = bufferization.to_buffer(
             ir.MemRefType.get(value.type.shape, element), value, read_only=True
         )
-    size = builder.static_part([tensor.size])
+    size, dynamic_size = builder.static_part([tensor.size]), emitter.dynamic_part([tensor.size])
     flat = ir.MemRefType.get(size, element, memory_space=value.type.memory_space)
     return memref.reinterpret_cast(flat, value, [], dynamic_size, [], [0], size, [1])

@@ -3,7 +3,7 @@
 from torch_mlir import ir
 from torch_mlir.dialects import scf
 
-from mlirpipe.cpu.vectorize.memory import at_lane
+from mlirpipe.cpu.vectorize.memory import at_lane, can_fail
 from mlirpipe.cpu.vectorize.prefetch import PrefetchingEmitter, fetch_epilogue
 from mlirpipe.cpu.vectorize.reductions import across_lanes, unrolled
 from mlirpipe.cpu.vectorize.registers import RegisterEmitter
@@ -15,7 +15,7 @@ from mlirpipe.index_ir import scalar
 from mlirpipe.index_ir.attributes import UnreadableError
 from mlirpipe.index_ir.axes import merge_reduction_axes
 from mlirpipe.index_ir.emitter import Lane, lane_of
-from mlirpipe.index_ir.expr import CHECK, Apply, Expr, Reduce, find, guarded, outer_reductions
+from mlirpipe.index_ir.expr import Expr, Reduce, guarded, outer_reductions
 from mlirpipe.index_ir.functions import blaming
 from mlirpipe.index_ir.index import Index, extent
 from mlirpipe.runtime.sizes import is_static
@@ -26,7 +26,6 @@ MOST_VECTORS = 256
 
 _UNROLL_AT_EDGES = 2
 """More would cost more time to compile than it saves."""
-_DIVISIONS = tuple(f"arith.{name}" for name in ("divs", "divu", "rems", "remu", "floor", "ceil"))
 
 
 @transform_op("vectorize", results=1)
@@ -77,7 +76,7 @@ def vectorize(
         return merge_reduction_axes(node) if isinstance(node, Reduce) and is_loop else None
 
     element = scalar.rewrite(tile.element, {}, merged)
-    emitter.repeats_last_lane = _can_fail(element)
+    emitter.repeats_last_lane = can_fail(element)
     if along_reduction:
         outermost = outer_reductions([element])
         by_lanes: dict[Expr, Expr] = {
@@ -100,11 +99,6 @@ def vectorize(
     tile.retire()
     ops = list(op.block.operations)
     return ops[start : ops.index(op)]
-
-
-def _can_fail(element: Expr) -> bool:
-    """Whether made-up operands could fail a check, or trap."""
-    return any(op.name.startswith((CHECK, *_DIVISIONS)) for op in find(element, Apply))
 
 
 def _store(

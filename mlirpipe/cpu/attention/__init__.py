@@ -1,0 +1,8 @@
+"""`mlirpipe.block_attention`, which computes attention a block of keys at a time. Read in order:
+
+op             the transform op
+work           attention's parts, as the two forms need them
+loops          the emitter that both write with
+many_queries   queries across the lanes, and an online softmax
+few_queries    keys split among threads, as decoding needs
+"""
