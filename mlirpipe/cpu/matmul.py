@@ -1,4 +1,4 @@
-"""Schedules a sum of products in which one factor is broadcast and the other runs along lanes.
+"""The register tile of a sum of products, of which one factor is broadcast and one is vectors.
 
 That is every matmul, and every convolution but a depthwise one.
 """
@@ -14,15 +14,13 @@ from mlirpipe.index_ir.dtypes import BYTES
 from mlirpipe.index_ir.expr import outer_reductions
 from mlirpipe.index_ir.index import Axis, extent
 from mlirpipe.index_ir.tensor import Computed
-from mlirpipe.runtime.rounding import ceil_div, round_up
-from mlirpipe.runtime.sizes import TYPICAL_SIDE, is_static, typical
+from mlirpipe.runtime.rounding import ceil_div
+from mlirpipe.runtime.sizes import typical
 from mlirpipe.schedule import operands
-from mlirpipe.schedule.schedule import Handle, Schedule
+from mlirpipe.schedule.schedule import Schedule
 
 _ROWS_WORTH_TRANSPOSING, _ROWS_WORTH_COPYING = 8, 32
 """From this many uses of each weight, packing pays even if it is done in every call."""
-_ROWS_IN_A_BLOCK, _FEWEST_ROWS_IN_A_BLOCK = 256, 96
-"""Up to the first, all rows stay in cache. With fewer than the second, weights stream too often."""
 _REGISTERS_PER_VECTOR = 8
 """Each vector across the tile takes a register for the weights and accumulators for six rows."""
 _WHOLE_K, _LONG_K = 9, 128
@@ -74,6 +72,11 @@ class Matmul:
             return None
         if any(tensor.axes[-1] not in each.columns for each in found):
             return None
+        return cls.along_lanes(tensor, machine)
+
+    @classmethod
+    def along_lanes(cls, tensor: Computed, machine: Machine) -> "Matmul":
+        found = contractions_along_last_axis(tensor)
         return cls(tensor, machine, found[0].lhs, [each.rhs for each in found])
 
     @property
@@ -87,6 +90,10 @@ class Matmul:
     @property
     def columns(self) -> list[Axis]:
         return [axis for axis in self.tensor.axes if axis not in self.rows + self.batch]
+
+    @property
+    def k_loops(self) -> tuple[Axis, ...]:
+        return merge_reduction_axes(outer_reductions([self.tensor.body])[0]).over
 
     @property
     def weight_bytes(self) -> int:
@@ -141,7 +148,7 @@ class Matmul:
             enough = max(1, BUSY_ACCUMULATORS // (height * per_row))
             panels = s.knob(f"{tensor.name}.panels", [n for n in (1, 2, 3) if n < enough], enough)
         tile.sizes[tensor.axes[-1]] = vectors * tile.lanes * panels
-        k = typical(merge_reduction_axes(outer_reductions([tensor.body])[0]).over[-1].extent)
+        k = typical(self.k_loops[-1].extent)
         unroll = k if k <= _WHOLE_K else 8 if k >= _LONG_K else 4
         if rows and (apart := abs(typical(self.inputs.address.stride(rows[-1]) or k))) < k:
             # Steps that read the same input for different rows would hold it in a register.
@@ -157,93 +164,3 @@ def _cycles(count: int, height: int, per_row: int) -> float:
         return max(rows * per_row, BUSY_ACCUMULATORS + 1) / _FMA_UNITS + _LOOP_CYCLES if rows else 0
 
     return count // height * of_tile(height) + of_tile(count % height)
-
-
-class MatmulSchedule:
-    """Schedules a matmul over all threads.
-
-    Packing rewrites the kernel, so it is done first, here. Call `finish` when the tensors that the
-    matmul reads have been scheduled.
-    """
-
-    def __init__(self, s: Schedule, matmul: Matmul) -> None:
-        self.s, self.matmul, tensor = s, matmul, matmul.tensor
-        self.tile = matmul.choose_tile(s, vectors := matmul.choose_vectors(s), {})
-        packs = matmul.choose_packing(s)
-        self.packs_by_panel = False
-        """Whether each thread copies a panel of weights just before it uses it."""
-        if packs and not matmul.has_constant_weights:
-            name = f"{tensor.name}.fuse_packing"
-            self.packs_by_panel = bool(s.knob(name, [0, 1], matmul.has_large_weights))
-        width = 0 if self.packs_by_panel else vectors * self.tile.lanes
-        self.copies = pack(s, tensor, width) if packs else []
-        if not is_static(extent(matmul.rows)):
-            self.tile.options["halves"] = True
-        if matmul.rows:
-            overflows = typical(tensor.nbytes) > matmul.machine.l2_bytes
-            self._offer("prefetch_epilogue", overflows)
-        if matmul.rows and not matmul.has_large_weights:
-            self.tile.offer_to_fetch_ahead(s, matmul.inputs.tensor, matmul.machine)
-        if matmul.rows and packs and matmul.has_constant_weights:
-            self._offer("prefetch", matmul.has_large_weights)
-
-    def _offer(self, option: str, default: bool) -> None:
-        self.tile.options[option] = self.s.knob(
-            f"{self.tile.tensor.name}.{option}", [0, 1], default
-        )
-
-    def finish(self) -> None:
-        s, matmul, tile, tensor = self.s, self.matmul, self.tile, self.matmul.tensor
-        for copy in () if self.packs_by_panel else self.copies:
-            tiles.plain_tile(s, copy, matmul.machine, {}).share_among_threads(s)
-        block = self._choose_block()
-        order = matmul.batch + (
-            matmul.rows + matmul.columns if block else matmul.columns + matmul.rows
-        )
-        op = s.interchange(s.stage(tensor.name), [tensor.axes.index(axis) for axis in order])
-        sizes = dict(zip(order, tile.along(order), strict=True))
-        op, loop = s.tile_parallel(op, list((sizes | block).values()))
-        if self.packs_by_panel:
-            self._pack_panel(loop)
-        op = s.tile(
-            op, [size if block.get(axis, size) > size else 0 for axis, size in sizes.items()]
-        )
-        s.vectorize(op, tile.lanes, **tile.options)
-
-    def _choose_block(self) -> dict[Axis, int]:
-        """The rows that stay in cache while all the panels pass; none, if a panel sees all rows."""
-        matmul, count = self.matmul, planned(extent(self.matmul.rows))
-        if not matmul.rows:
-            return {}
-        if not matmul.has_large_weights:
-            default = 1
-        elif count <= _ROWS_IN_A_BLOCK:
-            default = 0
-        else:
-            k = typical(extent(outer_reductions([matmul.tensor.body])[0].over))
-            fewest = _FEWEST_ROWS_IN_A_BLOCK if is_static(extent(matmul.rows)) else _ROWS_IN_A_BLOCK
-            default = max(fewest, matmul.machine.l2_bytes // 2 // (k * BYTES[matmul.inputs.dtype]))
-        options = [n for n in (0, 1, 24, 48, 96, 192, 384) if n < count]
-        rows: int = self.s.knob(f"{matmul.tensor.name}.row_block", options, default)
-        if self.packs_by_panel:
-            rows = max(rows, _ROWS_IN_A_BLOCK) if rows else count
-        block: dict[Axis, int] = {}
-        for axis in reversed(matmul.rows) if rows else ():
-            step = self.tile.sizes.get(axis, 1)
-            if is_static(axis.extent):
-                pieces = ceil_div(axis.extent, max(rows, step))
-                block[axis] = min(axis.extent, ceil_div(axis.extent, pieces * step) * step)
-            else:
-                block[axis] = round_up(rows, step)
-            rows = max(1, rows // max(1, typical(axis.extent, TYPICAL_SIDE)))
-        return block
-
-    def _pack_panel(self, loop: Handle) -> None:
-        s, tensor = self.s, self.matmul.tensor
-        loop = s.fuse(s.parts(tensor.name), loop)
-        for copy in self.copies:
-            loop = s.fuse(s.stage(copy.name), loop)
-            width = self.tile.sizes[tensor.axes[-1]]
-            tile = tiles.plain_tile(s, copy, self.matmul.machine, {})
-            tile.sizes[copy.axes[-1]] = width
-            tile.loop_on_one_thread(s, loop)

@@ -9,7 +9,8 @@ from mlirpipe.cpu import matmul, threads, tiles, winograd
 from mlirpipe.cpu.attention.op import has_few_queries
 from mlirpipe.cpu.attention.work import Work
 from mlirpipe.cpu.machine import NATIVE, Machine, machine_named
-from mlirpipe.cpu.matmul import Matmul, MatmulSchedule
+from mlirpipe.cpu.matmul import Matmul
+from mlirpipe.cpu.matmul_schedule import MatmulSchedule
 from mlirpipe.cpu.rows import by_rows
 from mlirpipe.cpu.tiles import RegisterTile
 from mlirpipe.index_ir import structure

@@ -1,12 +1,14 @@
-"""Transform ops that copy the operands of a kernel into the order in which it reads them."""
+"""Transform ops that rearrange a contraction: they copy its operands, or cut its K in chunks."""
 
 from mlirpipe.errors import CompileError
 from mlirpipe.index_ir import scalar, structure
+from mlirpipe.index_ir.axes import merge_reduction_axes
 from mlirpipe.index_ir.contraction import Contraction, contractions_along_last_axis
-from mlirpipe.index_ir.expr import Expr, Load
-from mlirpipe.index_ir.index import Axis, Index
+from mlirpipe.index_ir.expr import Expr, Load, Reduce, identity, reduce
+from mlirpipe.index_ir.index import Axis, Index, constant
 from mlirpipe.index_ir.tensor import Computed, Graph, Prepared
 from mlirpipe.runtime.rounding import ceil_div
+from mlirpipe.runtime.sizes import Size
 from mlirpipe.schedule.transform_ops import graph_rewrite
 
 
@@ -50,6 +52,60 @@ def _packed(contraction: Contraction, width: int) -> tuple[Computed, list[Index]
     before, after = ([axis.index for axis in axes] for axes in (outer, k))
     packed = Computed.over([*outer, panel, *k, column], element, origins)
     return packed, [*before, last.index // width, *after, last.index % width]
+
+
+@graph_rewrite("pack_inputs")
+def pack_inputs(graph: Graph, stage: str = "result") -> None:
+    """Copy the other operand of a stage's contractions into `<stage>.inputs`: [batch, M, K]."""
+    reader = tensor_named(graph, stage)
+    for number, contraction in enumerate(contractions_along_last_axis(reader)):
+        element, origins = contraction.lhs.narrow, [contraction.reduction.origin]
+        order = [a for a in (*contraction.axes, *contraction.reduction.over) if a in element.axes]
+        copy = Computed.over(order, element, origins)
+        copy.name = f"{stage}.inputs{number or ''}"
+        packed = scalar.replace(contraction.reduction, {element: copy.load(a.index for a in order)})
+        reader.body = scalar.replace(reader.body, {contraction.reduction: packed})
+
+
+@graph_rewrite("split_k")
+def split_k(graph: Graph, size: int, stage: str = "result") -> None:
+    """Sum the outermost loop of a stage's contractions in chunks of `size` steps.
+
+    New stages, `<stage>.chunks0` and so on, hold the whole chunks' sums, along their first
+    dim. The stage adds those up, and does the steps that are left.
+    """
+    reader = tensor_named(graph, stage)
+    contractions = contractions_along_last_axis(reader)
+    if size < 1 or not contractions:
+        raise CompileError("mlirpipe.split_k needs a contraction, and a size of 1 or more")
+    for number, contraction in enumerate(contractions):
+        reduction = merge_reduction_axes(contraction.reduction)
+        if not reduction.over[0].extent < size:
+            total = _in_chunks(reader, reduction, size, f"{stage}.chunks{number}")
+            reader.body = scalar.replace(reader.body, {contraction.reduction: total})
+
+
+def _in_chunks(reader: Computed, reduction: Reduce, size: int, name: str) -> Expr:
+    assert reduction.combining is not None
+    (combiner, term), (k, *inner), origin = reduction.combining, reduction.over, reduction.origin
+
+    def part(start: Index, steps: Size) -> Expr:
+        step = Axis(steps)
+        over = [axis for axis in (step, *inner) if axis.extent != 1]
+        piece = scalar.rewrite(term, {k: start + step.index})
+        return reduce(combiner, over, piece, origin) if over else piece
+
+    chunk, left = Axis(k.extent // size), k.extent % size
+    chunks = Computed.over([chunk, *reader.axes], part(chunk.index * size, size), [origin])
+    chunks.name = name
+    total: Expr = chunks.load([chunk.index, *reader.indices])
+    total = reduce(combiner, [chunk], total, origin) if chunk.extent != 1 else total
+    others = [part(constant(k.extent - left), left)] if left != 0 else []
+    if reduction.inits[0] is not identity(combiner, reduction.dtype):
+        others.append(reduction.inits[0])
+    for other in others:
+        total = scalar.binary(combiner, total, other, origin)
+    return total
 
 
 def hoistable(graph: Graph) -> list[Computed]:

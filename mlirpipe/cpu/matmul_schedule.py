@@ -1,0 +1,238 @@
+"""Schedules a matmul or a convolution for the caches and the threads."""
+
+import math
+from dataclasses import replace
+
+from mlirpipe.cpu import tiles
+from mlirpipe.cpu.matmul import Matmul, pack
+from mlirpipe.cpu.tiles import RegisterTile, planned
+from mlirpipe.index_ir.axes import rough_stride
+from mlirpipe.index_ir.contraction import contractions_along_last_axis, has_window
+from mlirpipe.index_ir.dtypes import BYTES
+from mlirpipe.index_ir.expr import outer_reductions
+from mlirpipe.index_ir.index import Axis, extent
+from mlirpipe.index_ir.tensor import Computed
+from mlirpipe.runtime.rounding import ceil_div, round_up
+from mlirpipe.runtime.sizes import TYPICAL_SIDE, is_static, typical
+from mlirpipe.schedule.schedule import Handle, Schedule
+
+_ROWS_IN_A_BLOCK, _FEWEST_ROWS_IN_A_BLOCK = 256, 96
+"""Up to the first, all rows stay in cache. With fewer than the second, weights stream too often."""
+_ROWS_WORTH_PACKING_AHEAD = 512
+"""With more, packing all of a live operand once costs less than packing it for each block."""
+_ROWS_WORTH_BLOCKING = 24
+"""With fewer, a panel is read so seldom that it need not stay in cache."""
+_PANELS_IN_L2 = 4
+"""The one in use and the next, which is being fetched, leave half of L2 to the inputs."""
+_STRIDED_K, _COLUMNS_WORTH_PACKING = 256, 128
+"""From these on, inputs whose K is not contiguous are transposed first."""
+_FEW_TILES, _ENOUGH_TILES = 32, 64
+"""With fewer register tiles than the first, K is split so that threads have about the second."""
+_SHORTEST_CHUNK = 128
+"""Steps of K. Adding up shorter chunks would cost a share of their time that shows."""
+_WORTH_SPLITTING = 1 << 20
+"""Bytes of weights. Less takes no longer than some tens of waits for other threads."""
+
+
+class MatmulSchedule:
+    """Schedules a matmul over all threads.
+
+    Packing and splitting rewrite the kernel, so they are done first, here. Call `finish` when the
+    tensors that the matmul reads have been scheduled.
+    """
+
+    def __init__(self, s: Schedule, matmul: Matmul, packed_vectors: int = 0) -> None:
+        """With `packed_vectors`, the weights have been packed in panels of so many."""
+        self.s, self.matmul, self.name = s, matmul, matmul.tensor.name
+        self.vectors = packed_vectors or matmul.choose_vectors(s)
+        self.tile = matmul.choose_tile(s, self.vectors, {})
+        self.copies: list[Computed] = []
+        self.packs_by_panel = False
+        """Whether each thread copies a panel of weights just before it uses it."""
+        self.parts: list[MatmulSchedule] = []
+        """The chunks of K, if threads share them."""
+        self.blocks: list[RegisterTile] = []
+        """The chunks of K, if each thread does them in turn."""
+        is_chunk = ".chunks" in self.name
+        self.inputs = [] if is_chunk else self._pack_inputs()
+        shared = 0 if is_chunk else self._choose_shared_chunk()
+        is_packed = bool(packed_vectors)
+        # Constant weights are packed whole, so that the same copy serves any number of rows.
+        if not is_packed and (matmul.has_constant_weights or not shared):
+            is_packed = self._pack_weights()
+        if shared:
+            given = self.vectors if is_packed else 0
+            self.parts = [MatmulSchedule(s, each, given) for each in self._split(shared)]
+        elif is_packed and not is_chunk and not self.packs_by_panel:
+            chunks = self._split(self._choose_block_of_k())
+            self.blocks = [each.choose_tile(s, self.vectors, {}) for each in chunks]
+        for tile in () if self.parts else self.blocks or [self.tile]:
+            self._offer_prefetching(tile, is_packed and not self.packs_by_panel)
+
+    def _knob(self, name: str, options: list[int], default: int) -> int:
+        return self.s.knob(f"{self.name}.{name}", options, default)
+
+    def _new_stages(self, transform: str, **options: int) -> list[Computed]:
+        before = self.s.stages
+        self.s.apply(transform, self.s.function, stage=self.name, **options)
+        return [stage for stage in self.s.stages if stage not in before]
+
+    def _pack_inputs(self) -> list[Computed]:
+        matmul, load = self.matmul, self.matmul.inputs.load
+        reduction = outer_reductions([matmul.tensor.body])[0]
+        is_strided = rough_stride(load.address, reduction.over[-1]) > 1
+        is_long = planned(reduction.over[-1].extent) >= _STRIDED_K
+        is_reused = planned(extent(matmul.columns)) >= _COLUMNS_WORTH_PACKING and matmul.rows
+        may_pack = is_strided and is_long and is_reused and not has_window(load, reduction)
+        if may_pack and not matmul.inputs.is_constant and self._knob("pack_inputs", [0, 1], 1):
+            return self._new_stages("pack_inputs")
+        return []
+
+    def _pack_weights(self) -> bool:
+        matmul = self.matmul
+        if not matmul.choose_packing(self.s):
+            return False
+        if not matmul.has_constant_weights:
+            has_few_rows = typical(extent(matmul.rows)) <= _ROWS_WORTH_PACKING_AHEAD
+            default = matmul.has_large_weights and has_few_rows
+            self.packs_by_panel = bool(self._knob("fuse_packing", [0, 1], default))
+        width = 0 if self.packs_by_panel else self.vectors * self.tile.lanes
+        self.copies = pack(self.s, matmul.tensor, width)
+        return True
+
+    def _steps_in_cache(self) -> int:
+        """Of K, in a panel that stays in L2."""
+        width = sum(BYTES[weight.dtype] for weight in self.matmul.weights) * self.vectors
+        return self.matmul.machine.l2_bytes // _PANELS_IN_L2 // (width * self.tile.lanes)
+
+    def _choose_shared_chunk(self) -> int:
+        """For few results and a long K: steps of its outermost loop, or 0."""
+        matmul, axes = self.matmul, self.matmul.tensor.axes
+        count = math.prod(map(ceil_div, map(planned, matmul.tensor.shape), self.tile.along(axes)))
+        k, most = extent(matmul.k_loops), self._steps_in_cache()
+        is_narrow = min(planned(extent(a)) for a in (matmul.rows, matmul.columns)) <= most // 2
+        if not is_static(k):
+            return self._chunk("split_k", most) if count < _FEW_TILES else 0
+        if count < _FEW_TILES and matmul.weight_bytes >= _WORTH_SPLITTING:
+            steps = max(_SHORTEST_CHUNK, k // ceil_div(_ENOUGH_TILES, count))
+            return self._chunk("split_k", min(steps, most))
+        is_packed_by_panel = not matmul.has_constant_weights and is_narrow
+        return self._chunk("split_k", most) if is_packed_by_panel and k > 2 * most else 0
+
+    def _choose_block_of_k(self) -> int:
+        most, k = self._steps_in_cache(), extent(self.matmul.k_loops)
+        is_reused = planned(extent(self.matmul.rows)) >= _ROWS_WORTH_BLOCKING
+        is_long = is_static(k) and k > most * 3 // 2
+        return self._chunk("k_block", most) if is_reused and is_long else 0
+
+    def _chunk(self, knob: str, steps: int) -> int:
+        """A size for `split_k` of about so many steps of K. One that leaves none over is best."""
+        outer, *inner = self.matmul.k_loops
+        wanted = max(1, steps // max(1, typical(extent(inner))))
+
+        def near(size: int) -> int:
+            fitting = (n for n in range(size, size // 2, -1) if outer.extent % n == 0)
+            found = next(fitting, size) if is_static(outer.extent) else size
+            return found if 2 * found <= planned(outer.extent) else 0
+
+        options = [0, *map(near, (max(1, wanted // 2), wanted, 2 * wanted))]
+        return self._knob(knob, options, near(wanted)) if any(options) else 0
+
+    def _split(self, size: int) -> list[Matmul]:
+        stages = self._new_stages("split_k", size=int(size)) if size else []
+        return [Matmul.along_lanes(stage, self.matmul.machine) for stage in stages]
+
+    def _offer_prefetching(self, tile: RegisterTile, has_panels: bool) -> None:
+        matmul, options = self.matmul, tile.options
+        if not is_static(extent(matmul.rows)):
+            options["halves"] = True
+        if not matmul.rows:
+            return
+        if tile is self.tile:
+            overflows = typical(matmul.tensor.nbytes) > matmul.machine.l2_bytes
+            options["prefetch_epilogue"] = self._knob("prefetch_epilogue", [0, 1], overflows)
+        if not matmul.has_large_weights:
+            tile.offer_to_fetch_ahead(self.s, matmul.inputs.tensor, matmul.machine)
+        if has_panels:
+            name = f"{tile.tensor.name}.prefetch"
+            options["prefetch"] = self.s.knob(name, [0, 1], matmul.has_large_weights)
+
+    def finish(self) -> None:
+        s, matmul, tile, tensor = self.s, self.matmul, self.tile, self.matmul.tensor
+        for copy in self.inputs + ([] if self.packs_by_panel else self.copies):
+            tiles.plain_tile(s, copy, matmul.machine, {}).share_among_threads(s)
+        if self.parts:
+            for part in self.parts:
+                part.finish()
+            return self._sum_of_chunks().share_among_threads(s)
+        block = self._choose_block()
+        order = matmul.batch + (
+            matmul.rows + matmul.columns if block else matmul.columns + matmul.rows
+        )
+        op = s.interchange(s.stage(tensor.name), [tensor.axes.index(axis) for axis in order])
+        sizes = dict(zip(order, tile.along(order), strict=True))
+        op, loop = s.tile_parallel(op, list((sizes | block).values()))
+        if self.packs_by_panel:
+            self._pack_panel(loop)
+        if self.blocks:
+            self._do_blocks_of_k(loop)
+            tile = self._sum_of_chunks()
+            sizes = dict(zip(order, tile.along(order), strict=True))
+        op = s.tile(op, [size if block.get(axis, 0) > size else 0 for axis, size in sizes.items()])
+        s.vectorize(op, tile.lanes, **tile.options)
+        return None
+
+    def _sum_of_chunks(self) -> RegisterTile:
+        """Unless steps of K are left over for it, this needs no large tile."""
+        tile = replace(self.tile, options={})
+        if not contractions_along_last_axis(tile.tensor):
+            tile.sizes = {tile.tensor.axes[-1]: tile.sizes[tile.tensor.axes[-1]]}
+        return tile
+
+    def _do_blocks_of_k(self, loop: Handle) -> None:
+        s = self.s
+        loop = s.fuse(s.parts(self.name), loop)
+        for tile in self.blocks:
+            loop = s.fuse(s.stage(tile.tensor.name), loop)
+            loop = s.fuse(s.parts(tile.tensor.name), loop)
+        for tile in self.blocks:
+            tile.loop_on_one_thread(s, loop)
+
+    def _choose_block(self) -> dict[Axis, int]:
+        """The rows that stay in cache while all the panels pass; none, if a panel sees all rows."""
+        matmul, count = self.matmul, planned(extent(self.matmul.rows))
+        if not matmul.rows:
+            return {}
+        if not matmul.has_large_weights and not self.blocks:
+            default = 1
+        elif count <= _ROWS_IN_A_BLOCK:
+            default = 0
+        else:
+            k, is_known = max(1, typical(extent(matmul.k_loops))), is_static(extent(matmul.rows))
+            fewest = _FEWEST_ROWS_IN_A_BLOCK if is_known and not self.blocks else _ROWS_IN_A_BLOCK
+            default = max(fewest, matmul.machine.l2_bytes // 2 // (k * BYTES[matmul.inputs.dtype]))
+        options = [n for n in (0, 1, 24, 48, 96, 192, 384) if n < count]
+        rows: int = self.s.knob(f"{matmul.tensor.name}.row_block", options, default)
+        if self.packs_by_panel or self.blocks:
+            least = _ROWS_IN_A_BLOCK if self.packs_by_panel else _ROWS_WORTH_BLOCKING
+            rows = max(rows, least) if rows else count
+        block: dict[Axis, int] = {}
+        for axis in reversed(matmul.rows) if rows else ():
+            step = self.tile.sizes.get(axis, 1)
+            if is_static(axis.extent):
+                pieces = ceil_div(axis.extent, max(rows, step))
+                block[axis] = min(axis.extent, ceil_div(axis.extent, pieces * step) * step)
+            else:
+                block[axis] = round_up(rows, step)
+            rows = max(1, rows // max(1, typical(axis.extent, TYPICAL_SIDE)))
+        return block
+
+    def _pack_panel(self, loop: Handle) -> None:
+        s, tensor = self.s, self.matmul.tensor
+        loop = s.fuse(s.parts(tensor.name), loop)
+        for copy in self.copies:
+            loop = s.fuse(s.stage(copy.name), loop)
+            width = self.tile.sizes[tensor.axes[-1]]
+            tile = tiles.plain_tile(s, copy, self.matmul.machine, {})
+            tile.sizes[copy.axes[-1]] = width
+            tile.loop_on_one_thread(s, loop)
