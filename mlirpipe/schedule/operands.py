@@ -28,7 +28,9 @@ def pack(graph: Graph, stage: str = "result", width: int = 0) -> None:
         raise CompileError(f"mlirpipe.pack needs a width of 0 or more, not {width}")
     reader = tensor_named(graph, stage)
     replacements: dict[Expr, Expr] = {}
-    for number, contraction in enumerate(contractions_along_last_axis(reader)):
+    # An earlier schedule may have packed them already, and a name must find one stage.
+    first = sum(tensor.name.startswith(f"{stage}.operand") for tensor in structure.stages(graph))
+    for number, contraction in enumerate(contractions_along_last_axis(reader), first):
         packed, indices = _packed(contraction, width)
         packed.name = f"{stage}.operand{number}"
         replacements[contraction.rhs.narrow] = packed.load(indices)
