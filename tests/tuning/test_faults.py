@@ -110,7 +110,7 @@ UNGUARDED_SCRIPT = """
 import sys
 import mlirpipe
 from tuning.schedules import before_the_default, elementwise, operands
-from mlirpipe.tuning import task
+from mlirpipe.tuning.search import task
 task._NEAR = float("inf")
 pipeline = before_the_default("many-knobs")
 mlirpipe.tune(elementwise, operands(), budget=900, database=sys.argv[1], pipeline=pipeline)
