@@ -115,9 +115,13 @@ class Compiled:
         variant = self._variant(arguments)
         executor_for = None if self._compiler.options.emulate else variant.target.executor
         target, modules = variant.target.name, variant.modules
-        return profile_program(
+        profile = profile_program(
             self._name, variant.program, arguments, target, executor_for, modules
         )
+        # Eager would write to the user's own state, which a closure may reach past any copy.
+        has_state = self._compiler.snapshot.has_state or bool(variant.moves)
+        with self._autocasting():
+            return profile._beside(self._model, None if has_state else arguments)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write one file for `mlirpipe.load`, with each shape that has been compiled so far.
@@ -206,10 +210,14 @@ class Compiled:
         return variant
 
     def _capture(self, arguments: Arguments) -> Graph:
-        with ExitStack() as modes:
-            for device, (dtype, enabled) in self._autocast.items():
-                modes.enter_context(torch.autocast(device, dtype, enabled))
+        with self._autocasting():
             return capture(self._model, arguments, self._state)
+
+    def _autocasting(self) -> ExitStack:
+        modes = ExitStack()
+        for device, (dtype, enabled) in self._autocast.items():
+            modes.enter_context(torch.autocast(device, dtype, enabled))
+        return modes
 
     def _compile(self, graph: Graph) -> Variant:
         generation = self._compiler.snapshot.generation

@@ -29,6 +29,5 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.trace:
         profile.to_trace(arguments.trace)
     if arguments.html:
-        with progress(f"Writing {arguments.html}"):
-            profile.to_html(arguments.html)
+        profile.to_html(arguments.html, progress=True)
     return 0

@@ -5,7 +5,8 @@ import dataclasses
 import hashlib
 import json
 import threading
-from collections.abc import Callable, Iterator
+import zlib
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -213,15 +214,41 @@ class KernelBuilder:
         return finish_and_store
 
     def print_stage(self, source: KernelSource, choices: Choices, stage: str) -> str:
-        if stage == "linalg":
+        return self._print(source, choices, [stage])[stage]
+
+    def print_stages(
+        self, source: KernelSource, choices: Choices, stages: Sequence[str]
+    ) -> dict[str, str]:
+        """The IR at each of `stages`, from the cache or else from one build."""
+        pipeline = self.scheduling + self.lowering
+        if not all(map(_is_ours, pipeline)):
+            return self._print(source, choices, stages)
+        # Unlike code, IR holds names and locations, so the whole text is in the key.
+        key = repr([source.text, self.target.identity, str(pipeline), dict(choices), stages])
+        if stored := cache.read(key):
+            return json.loads(zlib.decompress(stored))
+        texts = self._print(source, choices, stages)
+        cache.write(key, zlib.compress(json.dumps(texts).encode()))
+        return texts
+
+    def _print(
+        self, source: KernelSource, choices: Choices, stages: Sequence[str]
+    ) -> dict[str, str]:
+        """`stages` are in the order of the pipeline."""
+        texts = {}
+        if "linalg" in stages:
             with parsed(source.text) as module:
-                return module.operation.get_asm(enable_debug_info=True)
+                texts["linalg"] = module.operation.get_asm(enable_debug_info=True)
+        if len(texts) == len(stages):
+            return texts
         with self._scheduled(source, choices) as (module, _):
-            if stage == "scheduled":
-                return module.operation.get_asm(enable_debug_info=True)
-            _take_out_preparers(module)
-            self._lower(module, source, choices)
-            return self.target.emit(module, stage)
+            if "scheduled" in stages:
+                texts["scheduled"] = module.operation.get_asm(enable_debug_info=True)
+            if lowered := [stage for stage in stages if stage not in texts]:
+                _take_out_preparers(module)
+                self._lower(module, source, choices)
+                texts |= {stage: self.target.emit(module, stage) for stage in lowered}
+        return texts
 
     @contextmanager
     def _scheduled(

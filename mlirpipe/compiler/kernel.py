@@ -1,5 +1,6 @@
 """A compiled kernel, as `compiled.kernels` shows it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from torch_mlir import ir
@@ -9,6 +10,7 @@ from mlirpipe.compiler.building import BuiltKernel, KernelBuilder, KernelSource,
 from mlirpipe.errors import InputError
 from mlirpipe.mlir.context import body, walk
 from mlirpipe.mlir.locations import Origin
+from mlirpipe.records.decisions import Choices
 
 _STAGES = ("linalg", "scheduled", "llvm", "asm")
 _GPU_STAGES = ("gpu", "ptx")
@@ -64,8 +66,14 @@ class Kernel:
         stages = _STAGES + (() if self._builder.target.name == "cpu" else _GPU_STAGES)
         if stage not in stages:
             raise InputError(f"a kernel has no stage {stage!r}: use one of {', '.join(stages)}")
-        choices = {decision.name: decision.selected for decision in self._built.decisions}
-        return self._builder.print_stage(self._use.source, choices, stage)
+        return self._builder.print_stage(self._use.source, self._choices, stage)
+
+    def _ir_at(self, stages: Sequence[str]) -> dict[str, str]:
+        return self._builder.print_stages(self._use.source, self._choices, stages)
+
+    @property
+    def _choices(self) -> Choices:
+        return {decision.name: decision.selected for decision in self._built.decisions}
 
 
 def _in_sequence(scripts: tuple[str, ...]) -> str:

@@ -66,6 +66,10 @@ class Snapshot:
     def is_written(self, tensor: torch.Tensor) -> bool:
         return self._is_written.get(storage_of(tensor), False)
 
+    @property
+    def has_state(self) -> bool:
+        return any(self._is_written.values())
+
     def copy(self, item: Weight) -> torch.Tensor:
         with torch.inference_mode(False):
             if self.keeps(item.tensor):

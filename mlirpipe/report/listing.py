@@ -27,8 +27,7 @@ class Passage:
 
 def listings(kernel: Any, target: str) -> dict[str, list[Passage]]:
     found = {"schedule": [Passage(kernel.schedule)]}
-    for stage in _CPU_STAGES if target == "cpu" else _GPU_STAGES:
-        text = kernel.ir(stage)
+    for stage, text in kernel._ir_at(_CPU_STAGES if target == "cpu" else _GPU_STAGES).items():
         found[stage] = _passages(text) if stage in _MLIR_STAGES else [Passage(text)]
     return found
 

@@ -1,23 +1,30 @@
 """A profile as one HTML page. Jinja escapes every value, so names stay text."""
 
 import linecache
+import os
+import re
+import sys
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePath
-from typing import Any
 
 import jinja2
+import torch
+from rich.console import Console
+from rich.progress import track
 
 from mlirpipe import __version__
 from mlirpipe.mlir.locations import Origin
 from mlirpipe.report import text
 from mlirpipe.report.listing import Passage, listings
 from mlirpipe.report.plot import RooflinePlot
-from mlirpipe.report.profile import Profile, Row, count_cells
+from mlirpipe.report.profile import Profile, origin_of
+from mlirpipe.report.row import Row, count_cells
 from mlirpipe.runtime.summary import OpRecord
 
 _CONTEXT_LINES = 3
+_TORCH = os.path.dirname(torch.__file__) + os.sep
 
 
 @dataclass
@@ -28,10 +35,15 @@ class Module:
     scope: str
     row: Row | None = None
     """None if all its work is in kernels that count under another module."""
+    eager_seconds: float | None = None
+    layer: tuple[str, str] = ("", "")
+    """Its class and its settings."""
     fallbacks: int = 0
     kernels: dict[str, None] = field(default_factory=dict)
     """The kernels that hold its own ops."""
     children: dict[str, "Module"] = field(default_factory=dict)
+    own: "Module | None" = None
+    """If it has children, the part of it that is in none of them."""
 
     def path_to(self, scope: str) -> list["Module"]:
         path = [self]
@@ -41,14 +53,20 @@ class Module:
             path.append(path[-1].children.setdefault(part, child))
         return path
 
+    def levels(self) -> Iterator[list["Module"]]:
+        level = [self]
+        while level:
+            yield level
+            level = [child for module in level for child in module.children.values()]
+
 
 @dataclass(frozen=True)
 class KernelEntry:
     name: str
     row: Row
     is_fallback: bool
-    origins: list[Origin]
-    """One for each op and source line."""
+    ops: list[tuple[Origin, list[str]]]
+    """Each op and source line, with the scopes that it runs in."""
     listings: dict[str, list[Passage]]
 
 
@@ -59,7 +77,9 @@ class Sources:
         self._users: dict[str, dict[int, dict[str, None]]] = defaultdict(dict)
 
     def note(self, file: str, line: int, kernel: str) -> None:
-        self._users[file].setdefault(line, {})[kernel] = None
+        # A layer that no code of the user's calls, as in a bare Sequential, has torch's own line.
+        if not file.startswith(_TORCH):
+            self._users[file].setdefault(line, {})[kernel] = None
 
     def anchor(self, file: str | None, line: int) -> str | None:
         if file not in self._users or line not in self._users[file]:
@@ -75,14 +95,20 @@ class Sources:
             yield file, [(n, code.rstrip(), names) for n, code, names in lines if code or names]
 
 
-def render(profile: Profile) -> str:
+def render(profile: Profile, shows_progress: bool) -> str:
     rows = profile.by_kernel()
-    kernels = [_entry(profile, name, row) for name, row in rows.items()]
-    sources = Sources()
+    built = [name for name, row in rows.items() if profile._kernel(row)]
+    printed = {
+        name: listings(profile._kernel(rows[name]), profile.target)
+        for name in (_counted(built) if shows_progress and built else built)
+    }
+    kernels = [_entry(profile, name, row, printed.get(name, {})) for name, row in rows.items()]
+    sources, tree = Sources(), _module_tree(profile)
     for kernel in kernels:
-        for origin in kernel.origins:
+        for origin, _ in kernel.ops:
             if origin.file:
                 sources.note(origin.file, origin.line, kernel.name)
+    scopes = [module.scope for level in tree.levels() for module in level]
     return (
         _environment()
         .get_template("report.html")
@@ -90,15 +116,26 @@ def render(profile: Profile) -> str:
             profile=profile,
             total=profile.total,
             roofline=profile._roofline,
-            tree=_module_tree(profile),
+            tree=tree,
             plot=RooflinePlot(rows, profile._roofline.peaks),
             kernels=kernels,
-            kernel_ids={name: f"kernel-{number}" for number, name in enumerate(rows)},
+            ranks={name: number for number, name in enumerate(rows, 1)},
+            module_numbers={scope: number for number, scope in enumerate(scopes)},
             fallbacks=_fallbacks(profile.summary.fallbacks),
             sources=sources,
             version=__version__,
         )
     )
+
+
+def _counted(names: Sequence[str]) -> Iterator[str]:
+    console = Console(stderr=True)
+    if console.is_terminal or console.is_jupyter:
+        yield from track(names, "Printing the kernels' IR", console=console, transient=True)
+        return
+    for number, name in enumerate(names, 1):
+        print(f"Printing the IR of {name}, {number} of {len(names)}", file=sys.stderr, flush=True)
+        yield name
 
 
 def _environment() -> jinja2.Environment:
@@ -116,25 +153,11 @@ def _environment() -> jinja2.Environment:
     return environment
 
 
-def _entry(profile: Profile, name: str, row: Row) -> KernelEntry:
-    event = row.events[0]
-    kernel: Any = profile._kernels.get((id(event.plan), event.name))
-    origins = list(kernel._use.origins) if kernel else []
-    if event.plan is None:
-        origins = [_origin(op) for op in profile.summary.fallbacks if op.op == event.name]
-    distinct = {(origin.op, origin.file, origin.line): origin for origin in reversed(origins)}
-    return KernelEntry(
-        name,
-        row,
-        event.plan is None,
-        [origin for origin in origins if origin in distinct.values()],
-        listings(kernel, profile.target) if kernel else {},
-    )
-
-
-def _origin(record: OpRecord) -> Origin:
-    file, _, line = (record.source or ":0").rpartition(":")
-    return Origin(record.scope, record.op, file or None, int(line))
+def _entry(profile: Profile, name: str, row: Row, printed: dict[str, list[Passage]]) -> KernelEntry:
+    scopes = defaultdict(list)
+    for origin in profile._origins(row):
+        scopes[Origin(None, origin.op, origin.file, origin.line)].append(origin.scope or "")
+    return KernelEntry(name, row, row.events[0].plan is None, list(scopes.items()), printed)
 
 
 def _fallbacks(records: list[OpRecord]) -> list[tuple[Origin, str | None, list[str]]]:
@@ -143,7 +166,7 @@ def _fallbacks(records: list[OpRecord]) -> list[tuple[Origin, str | None, list[s
     for record in records:
         groups[record.op, record.source, record.reason].append(record)
     return [
-        (_origin(group[0]), group[0].reason, [record.scope for record in group])
+        (origin_of(group[0]), group[0].reason, [record.scope for record in group])
         for group in groups.values()
     ]
 
@@ -156,11 +179,14 @@ def _module_tree(profile: Profile) -> Module:
     for name, row in profile.by_kernel().items():
         for scope in dict.fromkeys(scope for event in row.events for scope in event.scopes):
             root.path_to(scope)[-1].kernels[name] = None
-    level, depth = [root], 0
-    while level:
-        rows = profile.by_scope(depth)
+    own_rows, own_eager = profile.by_scope(), profile._eager_by_scope(None)
+    for depth, level in enumerate(root.levels()):
+        rows, eager = profile.by_scope(depth), profile._eager_by_scope(depth)
         for module in level:
-            module.row = rows.get(module.scope)
-        level = [child for module in level for child in module.children.values()]
-        depth += 1
+            scope = module.scope
+            module.row, module.eager_seconds = rows.get(scope), eager.get(scope)
+            module.layer = profile._layers.get(re.sub(r"@\d+$", "", scope), module.layer)
+            if module.children and module.kernels:
+                module.own = Module("(own ops)", scope, own_rows.get(scope), own_eager.get(scope))
+                module.own.kernels, module.kernels = module.kernels, {}
     return root

@@ -1,16 +1,18 @@
 """The geometry of the roofline plot."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from mlirpipe.report import text
-from mlirpipe.report.profile import Row
+from mlirpipe.report.row import Row
 from mlirpipe.schedule.target import Peaks
 
-_MOST_LABELS = 8
-_LABEL_HEIGHT, _CHARACTER_WIDTH = 13, 6.5
+_SMALLEST_RADIUS, _LARGEST_RADIUS = 8, 15
+"""The smallest dot still holds its number."""
+_GAP, _STEP = 1.5, 4
+
+Point = tuple[float, float]
 
 
 @dataclass(frozen=True)
@@ -31,22 +33,24 @@ class Scale:
         return [(self(value), f"{value:,.0f}" if value >= 1 else f"{value:g}") for value in values]
 
 
-@dataclass
+@dataclass(frozen=True)
 class Dot:
     name: str
     row: Row
-    x: float
-    y: float
+    point: Point
+    """Where its numbers put it."""
+    centre: Point
+    """Where it is drawn: there, or as near as the slower kernels' dots leave room."""
     radius: float
-    label: tuple[float, float] | None = None
-    """The centre of its name, if that is shown."""
+    roof: float
+    """The height that it would have at 100% of its roofline."""
 
 
 @dataclass(frozen=True)
 class Roof:
     label: str
-    start: tuple[float, float]
-    end: tuple[float, float]
+    start: Point
+    end: Point
 
     @property
     def degrees(self) -> float:
@@ -56,13 +60,13 @@ class Roof:
 class RooflinePlot:
     """Flops per byte across, and GFLOP/s up. Rows with no flops have no place on it."""
 
-    width, height = 960, 430
+    width, height = 620, 440
 
     def __init__(self, rows: Mapping[str, Row], peaks: Peaks) -> None:
         points = {
-            name: (row.flops / row.bytes, row.gflops_per_second)
+            name: (row.flops_per_byte, row.gflops_per_second)
             for name, row in rows.items()
-            if row.flops and row.bytes and row.gflops_per_second
+            if row.flops_per_byte and row.gflops_per_second
         }
         self.left_out = len(rows) - len(points)
         plain, top = peaks.flops_per_second / 1e9, peaks.half_flops_per_second / 1e9
@@ -71,7 +75,7 @@ class RooflinePlot:
             "cache": peaks.cache_bytes_per_second / 1e9,
         }
         across = [0.2, top / slopes["memory"] * 8, *(x for x, _ in points.values())]
-        self.x = Scale(*_powers(across), 64, self.width - 24)
+        self.x = Scale(*_powers(across), 62, self.width - 22)
         up = [top * 1.5, plain / 30, *(y for _, y in points.values())]
         self.y = Scale(*_powers(up), self.height - 46, 14)
 
@@ -79,11 +83,13 @@ class RooflinePlot:
         levels = {top: " on tensor cores", plain: ""}
         self.roofs += [self._level(level, note, slopes["cache"]) for level, note in levels.items()]
         most = max((rows[name].seconds for name in points), default=1.0)
-        self.dots = [
-            Dot(name, rows[name], self.x(x), self.y(y), 4 + 8 * (rows[name].seconds / most) ** 0.5)
-            for name, (x, y) in points.items()
-        ]
-        self._choose_labels()
+        self.dots: list[Dot] = []
+        for name, (x, y) in points.items():
+            row, point = rows[name], self._at(x, y)
+            size = (_LARGEST_RADIUS - _SMALLEST_RADIUS) * (row.seconds / most) ** 0.5
+            radius = round(_SMALLEST_RADIUS + size, 1)
+            roof = self.y(y / (row.roofline_share or 1))
+            self.dots.append(Dot(name, row, point, self._free_place(point, radius), radius, roof))
 
     def _slope(self, name: str, slope: float, top: float) -> Roof:
         first = max(10.0**self.x.low, 10.0**self.y.low / slope)
@@ -95,31 +101,33 @@ class RooflinePlot:
         label = text.amount(level * 1e9, "FLOP/s") + note
         return Roof(label, self._at(first, level), self._at(10.0**self.x.high, level))
 
-    def _at(self, x: float, y: float) -> tuple[float, float]:
+    def _at(self, x: float, y: float) -> Point:
         return self.x(x), self.y(y)
 
-    def _choose_labels(self) -> None:
-        """The slowest kernels get a label, on a side of their dot where it covers nothing."""
-        taken = [_Box(dot.x, dot.y, dot.radius, dot.radius) for dot in self.dots]
-        for dot in self.dots[:_MOST_LABELS]:
-            across, up = len(dot.name) * _CHARACTER_WIDTH / 2, _LABEL_HEIGHT / 2
-            aside, below = dot.radius + across + 2, dot.radius + up + 2
-            sides = ((0, below), (aside, 0), (-aside, 0), (0, -below))
-            boxes = (_Box(dot.x + x, dot.y + y, across, up) for x, y in sides)
-            if free := next((box for box in boxes if not any(map(box.meets, taken))), None):
-                dot.label = round(free.x, 1), round(free.y, 1)
-                taken.append(free)
+    def _free_place(self, point: Point, radius: float) -> Point:
+        """The nearest that is inside the plot and on no dot; `point` itself if the plot is full."""
+
+        def is_free(place: Point) -> bool:
+            x, y = place
+            is_inside = self.x.start <= x <= self.x.end and self.y.end <= y <= self.y.start
+            return is_inside and all(
+                math.dist(place, dot.centre) >= radius + dot.radius + _GAP for dot in self.dots
+            )
+
+        return next(filter(is_free, _rings(point, self.width)), point)
 
 
-class _Box(NamedTuple):
-    x: float
-    y: float
-    half_width: float
-    half_height: float
-
-    def meets(self, other: "_Box") -> bool:
-        beside = abs(self.x - other.x) > self.half_width + other.half_width
-        return not beside and abs(self.y - other.y) <= self.half_height + other.half_height
+def _rings(centre: Point, reach: int) -> Iterator[Point]:
+    """Places ever further to the sides and below. One above could seem to pass the roof."""
+    yield centre
+    for distance in range(_STEP, reach, _STEP):
+        count = max(4, distance // 4)
+        for angle in (math.pi * turn / count for turn in range(count + 1)):
+            x, y = (
+                centre[0] + distance * math.cos(angle),
+                centre[1] + distance * math.sin(angle) / 2,
+            )
+            yield round(x, 1), round(y, 1)
 
 
 def _powers(values: list[float]) -> tuple[int, int]:

@@ -1,63 +1,31 @@
 """Where the time of one call goes, by scope and by kernel."""
 
 import json
+import textwrap
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from os import PathLike
 from typing import Any
 
 from mlirpipe.errors import InputError
+from mlirpipe.mlir.locations import Origin
 from mlirpipe.report import events as timing
 from mlirpipe.report import text
 from mlirpipe.report.events import Event
+from mlirpipe.report.layers import describe_layers, time_eager
+from mlirpipe.report.losses import Loss, largest_losses
 from mlirpipe.report.roofline import Roofline, roofline_of
+from mlirpipe.report.row import Row, count_cells
 from mlirpipe.report.trace import chrome_trace
 from mlirpipe.runtime.files import replacing
 from mlirpipe.runtime.plan import Executor, Plan
 from mlirpipe.runtime.program import Program
 from mlirpipe.runtime.runner import Arguments
-from mlirpipe.runtime.summary import Summary
+from mlirpipe.runtime.summary import OpRecord, Summary
 
 _MOST_SCOPES_PRINTED = 40
-_PER_THREAD_COUNTS = ("registers", "spill_bytes")
-
-
-@dataclass(frozen=True)
-class Row:
-    """The totals of some events, such as those of one scope."""
-
-    seconds: float
-    flops: int | None
-    """None when the flops of any event are unknown."""
-    bytes: int
-    """The bytes that the events must read and write."""
-    calls: int
-    roofline_share: float | None
-    """The time that the roofline allows for these flops and bytes, over the time taken."""
-    events: tuple[Event, ...] = field(repr=False)
-
-    @property
-    def gflops_per_second(self) -> float | None:
-        return self.flops / self.seconds / 1e9 if self.flops and self.seconds else None
-
-    @property
-    def fallback_seconds(self) -> float:
-        return sum(event.seconds for event in self.events if event.plan is None)
-
-    @property
-    def counts(self) -> dict[str, int]:
-        """The emulator's counts added up, and the most registers and spills of any kernel."""
-        values = defaultdict(list)
-        for event in self.events:
-            for name, count in event.counts.items():
-                values[name].append(count)
-        return {name: (max if name in _PER_THREAD_COUNTS else sum)(v) for name, v in values.items()}
-
-    def to_dict(self) -> dict[str, Any]:
-        names = ("seconds", "flops", "bytes", "calls", "gflops_per_second", "roofline_share")
-        counts = {"counts": self.counts} if self.counts else {}
-        return {name: getattr(self, name) for name in (*names, "fallback_seconds")} | counts
+_LINE_WIDTH = 100
 
 
 @dataclass(frozen=True, repr=False)
@@ -74,10 +42,19 @@ class Profile:
     _plans: Sequence[Plan]
     _kernels: Mapping[tuple[int, str], Any]
     """By the id of the plan and the name. A saved program has none."""
+    _layers: Mapping[str, tuple[str, str]] = field(default_factory=dict)
+    """By scope, a module's class and settings."""
+    _eager: Mapping[str, float] = field(default_factory=dict)
+    """By scope, eager's seconds outside the modules in it."""
 
     @property
     def total(self) -> Row:
-        return self._row(self._events)
+        return replace(self._row(self._events), eager_seconds=self._eager_by_scope(0).get(""))
+
+    @property
+    def losses(self) -> list[Loss]:
+        """The three places that lose the most time, each with what to try."""
+        return largest_losses(self.by_kernel(), self.summary.fallbacks, self._origins)
 
     def by_scope(self, depth: int | None = None) -> dict[str, Row]:
         """In the order of running. With `depth`, only that many parts of each scope are kept.
@@ -86,7 +63,8 @@ class Profile:
         """
         if depth is not None and depth < 0:
             raise InputError(f"depth must not be negative, but is {depth}")
-        return self._rows(lambda event: ".".join(event.scope.split(".")[:depth]))
+        rows, eager = self._rows(lambda e: _cut(e.scope, depth)), self._eager_by_scope(depth)
+        return {scope: replace(row, eager_seconds=eager.get(scope)) for scope, row in rows.items()}
 
     def by_kernel(self) -> dict[str, Row]:
         """Each distinct kernel and each operator that falls back, the slowest first."""
@@ -104,15 +82,19 @@ class Profile:
             "measured": self.measured,
             "roofline": self._roofline.to_dict(),
             "total": self.total.to_dict(),
+            "losses": [asdict(loss) for loss in self.losses],
             "by_scope": {scope: row.to_dict() for scope, row in self.by_scope(depth).items()},
             "by_kernel": {name: kernel(row) for name, row in self.by_kernel().items()},
         }
 
-    def to_html(self, path: str | PathLike[str]) -> None:
-        """Write one page that needs no other file and no network."""
+    def to_html(self, path: str | PathLike[str], progress: bool = False) -> None:
+        """Write one page that needs no other file and no network.
+
+        The first page of a model builds each kernel once more for its IR, which `progress` shows.
+        """
         from mlirpipe.report.page import render
 
-        page = render(self)
+        page = render(self, progress)
         with replacing(path) as file:
             file.write(page.encode(errors="backslashreplace"))
 
@@ -133,8 +115,11 @@ class Profile:
         ]
         if not self._events:
             return lines[0]
+        if total.eager_seconds:
+            ratio = total.eager_seconds / total.seconds
+            lines.append(f"Eager takes {text.duration(total.eager_seconds)}, {ratio:.2f}x as long")
         scopes = self.by_scope(self._depth_that_fits() if depth is None else depth)
-        tables = [self._scope_table(scopes), self._kernel_table()]
+        tables = [*self._loss_list(), self._scope_table(scopes), self._kernel_table()]
         if total.counts:
             tables.append(self._count_table())
         return "\n\n".join(["\n".join(lines), *tables])
@@ -144,6 +129,36 @@ class Profile:
 
     def __repr__(self) -> str:
         return f"<mlirpipe.Profile of {self.name}: {text.duration(self.total.seconds)}>"
+
+    def _beside(self, model: Any, arguments: Arguments | None) -> "Profile":
+        """With the model's classes, and given `arguments`, with eager's times for those."""
+        eager = time_eager(model, arguments) if arguments and self.measured else {}
+        return replace(self, _layers=describe_layers(model), _eager=eager)
+
+    def _eager_by_scope(self, depth: int | None) -> dict[str, float]:
+        seconds = defaultdict[str, float](float)
+        for scope, own in self._eager.items():
+            seconds[_cut(scope, depth)] += own
+        # Where no module was timed, all of the time is the model's, and none is its own.
+        return seconds if depth == 0 or len(self._eager) > 1 else {}
+
+    def _kernel(self, row: Row) -> Any:
+        return self._kernels.get((id(row.events[0].plan), row.events[0].name))
+
+    def _origins(self, row: Row) -> list[Origin]:
+        """The model's ops behind a row of `by_kernel`."""
+        if row.events[0].plan is None:
+            return [origin_of(op) for op in self.summary.fallbacks if op.op == row.events[0].name]
+        return list(kernel._use.origins) if (kernel := self._kernel(row)) else []
+
+    def _loss_list(self) -> list[str]:
+        items = [
+            textwrap.fill(
+                f"{number}. {loss}", _LINE_WIDTH, initial_indent="  ", subsequent_indent=" " * 5
+            )
+            for number, loss in enumerate(self.losses, 1)
+        ]
+        return ["\n".join(["Largest losses:", *items])] if items else []
 
     def _depth_that_fits(self) -> int:
         deepest = max(event.scope.count(".") + 1 for event in self._events)
@@ -160,16 +175,19 @@ class Profile:
             text.amount(row.flops),
             text.rate(row.gflops_per_second),
             text.percent(row.roofline_share),
+            text.rate(row.flops_per_byte),
+            row.bound or "-",
         ]
 
     def _headings(self) -> list[str]:
-        return ["time" if self.measured else "estimate", "share", "flops", "GFLOP/s", "roofline"]
+        time = "time" if self.measured else "estimate"
+        return [time, "share", "flops", "GFLOP/s", "roofline", "flops/B", "bound"]
 
     def _scope_table(self, scopes: dict[str, Row]) -> str:
-        rows = [[text.scope_name(scope), *self._cells(row)] for scope, row in scopes.items()]
-        return text.table(
-            [["scope", *self._headings()], *rows, ["total", *self._cells(self.total)]]
-        )
+        named = [*((text.scope_name(s), row) for s, row in scopes.items()), ("total", self.total)]
+        rows = [["scope", "eager", *self._headings()]]
+        rows += [[n, text.duration(row.eager_seconds), *self._cells(row)] for n, row in named]
+        return text.table(rows if self._eager else [[name, *rest] for name, _, *rest in rows])
 
     def _kernel_table(self) -> str:
         rows = [["kernel", "calls", *self._headings(), "scopes"]]
@@ -206,26 +224,17 @@ class Profile:
         floor = sum(map(self._roofline.least_seconds, events))
         share = floor / seconds if seconds and flops is not None else None
         moved = sum(event.bytes for event in events)
-        return Row(seconds, flops, moved, len(events), share, tuple(events))
+        bound = None if flops is None else self._roofline.bound(events)
+        return Row(seconds, flops, moved, len(events), share, tuple(events), bound)
 
 
-def count_cells(row: Row) -> dict[str, str]:
-    """What the emulator and the assembler say of one call of a GPU kernel."""
-    counts = row.counts
+def origin_of(record: OpRecord) -> Origin:
+    file, _, line = (record.source or ":0").rpartition(":")
+    return Origin(record.scope, record.op, file or None, int(line))
 
-    def per_call(name: str) -> str:
-        return text.amount(counts[name] / row.calls)
 
-    return {
-        "sectors": per_call("sectors"),
-        "of minimum": f"{counts['sectors'] / max(counts['minimum_sectors'], 1):.2f}x",
-        "bank conflicts": per_call("bank_conflicts"),
-        "barriers": per_call("barriers"),
-        "mma": per_call("mma_instructions"),
-        "fma": per_call("fma_instructions"),
-        "registers": str(counts["registers"]),
-        "spilled": text.amount(counts["spill_bytes"], "B"),
-    }
+def _cut(scope: str, depth: int | None) -> str:
+    return ".".join(scope.split(".")[:depth])
 
 
 def profile_program(

@@ -1,6 +1,8 @@
 """The least time that a machine needs for an event's flops and bytes."""
 
 import dataclasses
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,15 +23,26 @@ class Roofline:
     weights_stay_in_cache: bool
 
     def least_seconds(self, event: Event) -> float:
+        return max(self.limits(event).values())
+
+    def bound(self, events: Sequence[Event]) -> str | None:
+        """The limit that sets most of the events' least time."""
+        seconds = defaultdict[str, float](float)
+        for limits in map(self.limits, events):
+            tightest = max(limits, key=limits.__getitem__)
+            seconds[tightest] += limits[tightest]
+        return max(seconds, key=seconds.__getitem__) if any(seconds.values()) else None
+
+    def limits(self, event: Event) -> dict[str, float]:
         """Only what cannot stay in the cache from one use to the next must come from memory."""
         activations = event.bytes - event.weight_bytes
         from_memory = 0 if self.weights_stay_in_cache else event.weight_bytes
         from_memory += activations if activations > self.peaks.cache_bytes else 0
-        return max(
-            (event.flops or 0) / self._flop_rate(event),
-            from_memory / self.peaks.bytes_per_second,
-            event.bytes / self.peaks.cache_bytes_per_second,
-        )
+        return {
+            "compute": (event.flops or 0) / self._flop_rate(event),
+            "memory": from_memory / self.peaks.bytes_per_second,
+            "cache": event.bytes / self.peaks.cache_bytes_per_second,
+        }
 
     def _flop_rate(self, event: Event) -> float:
         if event.plan is None or event.plan.target == "cpu":

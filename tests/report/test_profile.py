@@ -1,40 +1,24 @@
-"""`compiled.profile`, its trace and its page, and kernels in `torch.profiler`."""
+"""`compiled.profile`, its trace, and kernels in `torch.profiler`."""
 
 import html
 import json
-import os
 import re
-import shutil
-import subprocess
+from dataclasses import replace
 
 import pytest
 import torch
+from profiled import HOSTILE, Net, X
 from saved_fixture import FOLDER, Fixture, inputs
 from torch import nn
 
 import mlirpipe
+from mlirpipe.compiler.building import KernelBuilder
+from mlirpipe.report.events import Event
+from mlirpipe.report.profile import Profile
+from mlirpipe.report.roofline import Roofline
 from mlirpipe.report.text import scope_pattern
-
-HOSTILE = """</pre></title><script>alert("it's")</script><img src=x onerror=alert(1)> loc( é"""
-
-
-class Spectrum(nn.Module):
-    def forward(self, x):
-        return torch.fft.rfft(x).abs()
-
-
-class Net(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.layers = nn.Sequential(*(nn.Linear(24, 24, bias=False) for _ in range(2)))
-        self.spectrum = Spectrum()
-        self.add_module(HOSTILE, nn.Linear(13, 5, bias=False))
-
-    def forward(self, x):
-        return getattr(self, HOSTILE)(self.spectrum(self.layers(x)))  # The line that is linked.
-
-
-X = torch.randn(9, 24)
+from mlirpipe.runtime.summary import Summary
+from mlirpipe.schedule.target import Peaks
 
 
 @pytest.fixture(scope="module")
@@ -45,13 +29,6 @@ def compiled():
 @pytest.fixture(scope="module")
 def profile(compiled):
     return compiled.profile(X)
-
-
-@pytest.fixture(scope="module")
-def page(profile, tmp_path_factory):
-    path = tmp_path_factory.mktemp("page") / "report.html"
-    profile.to_html(path)
-    return path
 
 
 def test_each_scope_has_its_time_and_flops(profile):
@@ -112,6 +89,8 @@ def test_gpu_times_are_labelled_as_estimates_beside_the_counts(tmp_path):
     profile.to_html(tmp_path / "page.html")
     page = (tmp_path / "page.html").read_text()
     assert all(part in page for part in ("estimates", "bank conflicts", "gpu.func", "mma.sync"))
+    assert all(f"<dt>{term}" in page.partition('id="terms"')[2] for term in ("sectors", "mma", "?"))
+    assert profile.total.eager_seconds is None
 
 
 def test_the_trace_nests_kernels_in_their_modules(profile, tmp_path):
@@ -132,52 +111,103 @@ def test_torch_profiler_sees_each_kernel_by_scope(compiled):
     assert torch.equal(result, compiled(X))
 
 
-def test_the_page_stands_alone_and_its_links_lead_somewhere(page):
-    text = page.read_text()
-    links = set(re.findall(r' (?:href|src)="([^"]*)"', text))
-    assert links <= {f"#{name}" for name in re.findall(r' id="([^"]*)"', text)}
-    assert text.count("<script") == 1
-    assert "<img" not in text
+def test_each_row_says_what_binds_it():
+    peaks = Peaks(100e9, 100e9, 10e9, 50e9, cache_bytes=1 << 20, measured=True)
+
+    def bound(flops, moved, weights=0):
+        event = Event("op", (), 1.0, flops, moved, weight_bytes=weights)
+        profile = Profile(
+            "", "cpu", True, Summary(0, ()), [event], Roofline("", peaks, False), [], {}
+        )
+        return profile.total.bound, profile.total.flops_per_byte
+
+    assert bound(5000, 1000) == ("compute", 5)
+    assert bound(1000, 1000) == ("cache", 1)
+    assert bound(5000, 1000, weights=900) == ("memory", 5)
+    assert bound(5 << 22, 1 << 22) == ("memory", 5)
+    assert bound(None, 1000) == (None, None)
 
 
-VISIT = """<script>
-const seen = {};
-const click = (node) => node.dispatchEvent(new MouseEvent("click", { bubbles: true }));
-const visible = (selector) =>
-  [...document.querySelectorAll(selector)].filter((node) => node.checkVisibility());
-click(document.querySelector("[data-open=true]"));
-seen.modules = visible("#modules .name").map((node) => node.textContent);
-seen.hidden = visible(".listing").length;
-click([...document.querySelectorAll("circle")].find((c) => c.textContent.includes("1/matmul_0")));
-seen.schedule = visible(".listing")[0].innerText;
-click(visible("[role=tab]").find((tab) => tab.textContent === "linalg"));
-seen.linalg = visible(".listing").map((node) => node.innerText);
-const link = visible(".listing a")[0];
-click(link);
-seen.source = visible(link.getAttribute("href"))[0].innerText;
-seen.fallbacks = document.querySelector("#fallbacks").innerText;
-document.body.textContent = JSON.stringify(seen);
-</script>"""
+def test_the_three_largest_losses_are_put_in_words():
+    """The times are made up, so the order is known."""
+    layer = nn.Linear(24, 24)
+
+    def model(x):
+        return torch.fft.rfft(layer(x).softmax(1)), x.T.contiguous()
+
+    profile = mlirpipe.compile(model, (X,)).profile(X)
+    seconds = {"aten.fft_rfft.default": 3.0, "copy_0": 2.0, "matmul_0": 4.0, "softmax_0": 1.0}
+    events = [replace(event, seconds=seconds[event.name]) for event in profile._events]
+    profile = replace(profile, _events=events)
+    roof, fallback, layout = profile.losses
+    assert (roof.kind, fallback.kind, layout.kind) == ("roof", "fallback", "layout")
+    assert [loss.seconds for loss in profile.losses] == pytest.approx([4, 3, 2], rel=1e-3)
+    assert re.search(r"matmul_0 .* bound by .* flops for each byte.*mlirpipe tune", str(roof))
+    assert profile.summary.fallbacks[0].reason in fallback.finding
+    assert "changes a layout" in layout.finding
+    assert str(profile).index("Largest losses") < str(profile).index("  scope ")
+    assert profile.to_dict()["losses"][1]["kernel"] == "aten.fft_rfft.default"
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
-def test_the_page_works_in_a_browser(page, tmp_path):
-    visited = tmp_path / "visited.html"
-    visited.write_text(page.read_text().replace("</body>", f"{VISIT}</body>"))
-    flags = ["--headless", "--disable-gpu", "--no-first-run", f"--user-data-dir={tmp_path}"]
-    flags += ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
-    flags += ["--disable-quic", *["--no-sandbox"] * (os.geteuid() == 0)]
-    command = ["chromium", *flags, "--dump-dom", visited.as_uri()]
-    dom = subprocess.run(command, capture_output=True, text=True, timeout=300, check=True).stdout
-    seen = json.loads(html.unescape(re.search(r"<body>(.*)</body>", dom, re.DOTALL)[1]))
-    assert seen["modules"] == ["Net", "layers", "0", "1", "spectrum", HOSTILE]
-    assert seen["hidden"] == 0
-    assert "transform.named_sequence" in seen["schedule"]
-    (linalg,) = seen["linalg"]
-    assert "linalg.generic" in linalg
-    assert "loc(" not in linalg
-    assert "The line that is linked" in seen["source"]
-    assert "aten.fft_rfft.default" in seen["fallbacks"]
+def test_eagers_time_stands_beside_each_scope(profile):
+    own = [row.eager_seconds for row in profile.by_scope().values()]
+    assert len(own) == 4 and min(own) > 0
+    assert profile.total.eager_seconds > profile.by_scope(1)["layers"].eager_seconds > sum(own[:2])
+    assert re.search(r"Eager takes.*scope +eager +time", str(profile), re.DOTALL)
+
+
+class Twice(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.dense, self.dropout, self.seen = nn.Linear(24, 24), nn.Dropout(), []
+
+    def forward(self, x, *, scale):
+        self.seen.append(scale)
+        return self.dropout(self.dense(self.dense(x.mul_(scale))))
+
+
+def test_timing_eager_leaves_the_model_and_the_inputs_alone():
+    model, x = Twice(), X.clone()
+    compiled = mlirpipe.compile(model, (x,), {"scale": 2})
+    seen, rows = list(model.seen), compiled.profile(x, scale=2).by_scope()
+    assert rows["dense"].eager_seconds > 0 and rows["dense@1"].eager_seconds > 0
+    assert model.seen == seen and "forward" not in vars(model.dense)
+    assert torch.equal(x, X)
+
+
+def test_a_function_is_timed_whole_and_a_model_with_state_not_at_all():
+    norm = nn.BatchNorm1d(24)
+    assert mlirpipe.compile(lambda x: norm(x), (X,)).profile(X).total.eager_seconds is None
+    assert norm.num_batches_tracked == 0
+    norm.eval()
+    profile = mlirpipe.compile(lambda x: norm(x), (X,)).profile(X)
+    assert profile.total.eager_seconds > 0
+    assert [row.eager_seconds for row in profile.by_scope().values()] == [None]
+
+
+def test_a_model_that_eager_can_no_longer_run_is_profiled_with_a_warning():
+    model = nn.Sequential(nn.Linear(24, 24, bias=False))
+    compiled = mlirpipe.compile(model, (X,))
+    model.append(nn.Linear(5, 5))
+    with pytest.warns(UserWarning, match="eager was not timed.*shapes"):
+        assert compiled.profile(X).total.eager_seconds is None
+
+
+@pytest.mark.parametrize("target", ["cpu", "sm_80"])
+def test_a_kernel_is_built_once_for_the_first_page_and_never_again(
+    target, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setenv("MLIRPIPE_CACHE_DIR", str(tmp_path))
+    compiled = mlirpipe.compile(torch.relu, (X,), target=target, emulate=target != "cpu")
+    profile, builds, scheduled = compiled.profile(X), [], KernelBuilder._scheduled
+    monkeypatch.setattr(KernelBuilder, "_scheduled", lambda *a: builds.append(a) or scheduled(*a))
+    profile.to_html(tmp_path / "first.html", progress=True)
+    assert "1 of 1" in capsys.readouterr().err
+    profile.to_html(tmp_path / "second.html")
+    assert len(builds) == 1
+    page, (kernel,) = (tmp_path / "second.html").read_text(), compiled.kernels
+    assert page == (tmp_path / "first.html").read_text()
+    assert all(kernel.ir(stage) in html.unescape(page) for stage in ("llvm", "asm"))
 
 
 def test_many_scopes_are_spelt_as_a_pattern():

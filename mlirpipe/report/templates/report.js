@@ -1,17 +1,20 @@
-// A link may point into a kernel or a file that is folded away.
-function reveal(hash) {
+// A link may point into a module, a kernel or a file that is folded away. Only the browser scrolls
+// to it, so that Back returns to where the link was.
+function unfold(hash) {
   const target = document.getElementById(hash.slice(1));
-  if (!target) return;
-  target.closest("details")?.setAttribute("open", "");
-  target.scrollIntoView({ block: target.matches("tr") ? "center" : "start" });
+  for (let node = target; node; node = node.parentElement) {
+    if (node.matches("details")) node.open = true;
+  }
+  return target;
 }
 
 function selectTab(tab) {
-  const panels = tab.closest(".body").querySelectorAll("[role=tabpanel]");
-  [...tab.parentElement.children].forEach((other, position) => {
+  for (const other of tab.parentElement.children) {
     other.setAttribute("aria-selected", other === tab);
-    panels[position].hidden = other !== tab;
-  });
+    other.tabIndex = other === tab ? 0 : -1;
+    document.getElementById(other.getAttribute("aria-controls")).hidden = other !== tab;
+  }
+  tab.focus();
 }
 
 function foldModules(open) {
@@ -20,9 +23,18 @@ function foldModules(open) {
 
 document.addEventListener("click", ({ target }) => {
   const link = target.closest("a");
-  if (link) reveal(link.getAttribute("href"));
+  if (link) unfold(link.getAttribute("href"));
   if (target.matches("[role=tab]")) selectTab(target);
   if (target.matches("[data-open]")) foldModules(target.dataset.open === "true");
 });
-window.addEventListener("hashchange", () => reveal(location.hash));
-reveal(location.hash);
+document.addEventListener("keydown", (event) => {
+  // Alt and an arrow is the browser's Back or Forward.
+  if (!event.target.matches("[role=tab]") || event.altKey || event.metaKey) return;
+  const tabs = [...event.target.parentElement.children];
+  const position = tabs.indexOf(event.target);
+  const next = { ArrowLeft: position - 1, ArrowRight: position + 1, Home: 0, End: -1 }[event.key];
+  if (next === undefined) return;
+  event.preventDefault();
+  selectTab(tabs.at(next % tabs.length));
+});
+unfold(location.hash)?.scrollIntoView();

@@ -1,0 +1,99 @@
+"""Says in words where a model loses the most time, and what to try."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from mlirpipe.mlir.locations import Origin
+from mlirpipe.report import text
+from mlirpipe.report.row import Row
+from mlirpipe.runtime.summary import OpRecord
+
+_MOST_LOSSES = 3
+_SMALLEST_SHARE = 0.01
+"""Of the model's time. A smaller loss is within the noise of a profile."""
+_NEAR_THE_ROOF = 0.9
+_SHORT_CALL = 5e-6
+"""Seconds. Starting and joining the threads is a large part of so short a kernel."""
+_MOST_OPS_NAMED = 3
+
+_TUNE = "`mlirpipe tune`"
+_BY_BOUND = {
+    "compute": f"Try {_TUNE}, which searches for better tiles.",
+    "memory": f"Try {_TUNE}. A larger batch or a narrower dtype would raise its roof too.",
+    "cache": f"Try {_TUNE}, or smaller tensors: it does little with each byte that it reads.",
+}
+
+
+@dataclass(frozen=True)
+class Loss:
+    kind: str
+    """`fallback`, `layout` or `roof`."""
+    kernel: str
+    """Its name in `by_kernel()`."""
+    seconds: float
+    """The most that mending it could save in one call."""
+    finding: str
+    advice: str
+
+    def __str__(self) -> str:
+        return f"Up to {text.duration(self.seconds)}: {self.kernel} {self.finding} {self.advice}"
+
+
+def largest_losses(
+    rows: Mapping[str, Row],
+    fallbacks: Sequence[OpRecord],
+    origins_of: Callable[[Row], list[Origin]],
+) -> list[Loss]:
+    least = _SMALLEST_SHARE * sum(row.seconds for row in rows.values())
+    losses = []
+    for name, row in rows.items():
+        plan = row.events[0].plan
+        if row.seconds <= least:
+            break
+        if plan is None:
+            losses.append(_fallback(name, row, fallbacks))
+        # A copy that checks indices is a lookup, which no layout would spare.
+        elif row.events[0].name.startswith("copy") and not plan.kernels[row.events[0].name].checks:
+            losses.append(_layout(name, row, origins_of(row)))
+        elif row.bound and row.roofline_share is not None and row.roofline_share < _NEAR_THE_ROOF:
+            losses.append(_under_its_roof(name, row, row.roofline_share, row.bound))
+    losses.sort(key=lambda loss: -loss.seconds)
+    return [loss for loss in losses[:_MOST_LOSSES] if loss.seconds > least]
+
+
+def _fallback(name: str, row: Row, fallbacks: Sequence[OpRecord]) -> Loss:
+    reason = next((op.reason for op in fallbacks if op.op == name), None)
+    advice = "Try writing it with supported ops, or moving it out of the model."
+    if reason and reason.startswith("compiler fault"):
+        advice = "That is a bug in mlirpipe: please report it, with the warning that it gave."
+    elif "dropout" in name:
+        advice = "For inference, call `eval()` on the model before compiling it."
+    finding = f"{_place(row)} runs in PyTorch" + (f": {reason.rstrip('.')}." if reason else ".")
+    return Loss(
+        "fallback", name, row.seconds * (1 - min(row.roofline_share or 0, 1)), finding, advice
+    )
+
+
+def _layout(name: str, row: Row, origins: list[Origin]) -> Loss:
+    ops = list(dict.fromkeys(origin.op for origin in origins if origin.op))[:_MOST_OPS_NAMED]
+    cause = f", for {', '.join(ops)}" if ops else ""
+    moved = text.amount(row.bytes, "B")
+    finding = f"{_place(row)} only copies or changes a layout{cause}. It reads and writes {moved}."
+    advice = "Try taking or returning the tensor in the layout that it has, or joining less often."
+    return Loss("layout", name, row.seconds, finding, advice)
+
+
+def _under_its_roof(name: str, row: Row, share: float, bound: str) -> Loss:
+    finding = (
+        f"{_place(row)} is bound by {bound}, at {text.rate(row.flops_per_byte)} flops for each"
+        f" byte, and reaches {text.percent(share)} of that roof."
+    )
+    advice = _BY_BOUND[bound]
+    if (each := row.seconds / row.calls) < _SHORT_CALL:
+        advice = f"Try a larger batch: a call of {text.duration(each)} is mostly its fixed cost."
+    return Loss("roof", name, row.seconds * (1 - share), finding, advice)
+
+
+def _place(row: Row) -> str:
+    scopes = [event.scope for event in row.events]
+    return f"in `{text.scope_pattern(scopes)}`" if any(scopes) else "in the model itself"
