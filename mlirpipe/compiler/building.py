@@ -99,6 +99,7 @@ class BuiltKernel:
         fields = json.loads(text, object_hook=_from_json)
         code = fields["code"]
         code["code"] = base64.b64decode(code["code"])
+        code["features"] = tuple(code["features"])
         code["launches"] = tuple(map(_launch, code["launches"]))
         code["library"] = code["library"] and LibraryCall(**code["library"])
         return cls(

@@ -110,7 +110,7 @@ class OutlinedModule:
         code = {name: kernel.code for name, kernel in built.items()}
         plan = Plan(
             target.name,
-            target.features,
+            target.features + tuple(sorted({f for each in code.values() for f in each.features})),
             code,
             tuple(steps),
             tuple(planner.weights),

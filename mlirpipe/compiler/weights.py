@@ -114,7 +114,7 @@ class WeightStore:
     def get(self, recipe: Recipe) -> torch.Tensor:
         if (form := _forms.get(recipe.key)) is None:
             with showing("packing weights"):
-                form = _forms[recipe.key] = _aligned(recipe.make())
+                form = _forms[recipe.key] = _one_copy(_aligned(recipe.make()))
         if self._asked is not None:
             self._asked.append((recipe, form))
         return form
@@ -132,6 +132,13 @@ class WeightStore:
 
 def _label(name: str, tensor: torch.Tensor) -> str:
     return f"{name} {list(tensor.shape)} {tensor.dtype}"
+
+
+def _one_copy(form: torch.Tensor) -> torch.Tensor:
+    """Different recipes pack the same words for an embedding and the output layer tied to it."""
+    if form.dtype != torch.int32:
+        return form
+    return _forms.setdefault(content_key(form.view(-1)), form)
 
 
 def _aligned(value: torch.Tensor) -> torch.Tensor:

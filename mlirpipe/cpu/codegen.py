@@ -15,16 +15,20 @@ from mlirpipe.mlir.llvm_ir import translate
 
 
 @functools.cache
-def _target_machine(machine: Machine) -> llvm.TargetMachine:
+def _machine_with(features: tuple[str, ...]) -> llvm.TargetMachine:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     return llvm.Target.from_default_triple().create_target_machine(
         cpu="x86-64",
-        features=",".join(f"+{feature}" for feature in machine.features),
+        features=",".join(f"+{feature}" for feature in features),
         opt=2,
         reloc="pic",
         codemodel="small",
     )
+
+
+def _target_machine(machine: Machine, text: str) -> llvm.TargetMachine:
+    return _machine_with(machine.features + machine.extras_in(text))
 
 
 def to_llvm_ir(lowered: ir.Module, machine: Machine) -> str:
@@ -35,12 +39,12 @@ def to_llvm_ir(lowered: ir.Module, machine: Machine) -> str:
 
 def object_code(text: str, machine: Machine) -> bytes:
     with _optimized(text, machine) as module:
-        return _target_machine(machine).emit_object(module)
+        return _target_machine(machine, text).emit_object(module)
 
 
 def assembly(text: str, machine: Machine) -> str:
     with _optimized(text, machine) as module:
-        return _target_machine(machine).emit_assembly(module)
+        return _target_machine(machine, text).emit_assembly(module)
 
 
 def optimized_ir(text: str, machine: Machine) -> str:
@@ -50,7 +54,7 @@ def optimized_ir(text: str, machine: Machine) -> str:
 
 @contextmanager
 def _optimized(text: str, machine: Machine) -> Iterator[llvm.ModuleRef]:
-    target = _target_machine(machine)
+    target = _target_machine(machine, text)
     # Left to the garbage collector, the context could be freed before its module, which crashes.
     with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
         module.triple, module.data_layout = target.triple, str(target.target_data)

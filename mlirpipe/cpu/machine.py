@@ -8,6 +8,7 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 
+from mlirpipe.cpu.dots import DOTS, Dot
 from mlirpipe.errors import InputError
 
 NATIVE = "native"
@@ -15,6 +16,7 @@ NATIVE = "native"
 _SSE = ("sse3", "ssse3", "sse4.1", "sse4.2")
 _AVX2 = (*_SSE, "avx", "avx2", "fma", "f16c", "bmi", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512vl", "avx512bw", "avx512dq")
+_EXTRAS = sorted({feature for dot in DOTS for feature in dot.features}.difference(_AVX512))
 LEVELS = {"x86-64-v2": _SSE, "x86-64-v3": _AVX2, "x86-64-v4": _AVX512}
 
 # glibc's numbers for _SC_LEVEL1_DCACHE_SIZE and _SC_LEVEL2_CACHE_SIZE, which Python does not name.
@@ -29,6 +31,18 @@ class Machine:
     """LLVM's name of the processor whose latencies it should schedule for."""
     l1_bytes: int = _USUAL_L1
     l2_bytes: int = _USUAL_L2
+    extras: tuple[str, ...] = ()
+    """Features that only the kernels with a dot instruction use, and so require."""
+
+    def extras_in(self, llvm_ir: str) -> tuple[str, ...]:
+        usable = [dot for dtype in ("i8", "bf16") for dot in self.dots(dtype)]
+        used = {dot.intrinsic: dot for dot in reversed(usable) if dot.intrinsic in llvm_ir}
+        return tuple(name for name in self.extras if any(name in d.features for d in used.values()))
+
+    def dots(self, dtype: str) -> list[Dot]:
+        """Its instructions for products of `dtype`, the fastest first."""
+        present = {*self.features, *self.extras}
+        return [dot for dot in DOTS if dot.dtype == dtype and present.issuperset(dot.features)]
 
     @property
     def vector_bytes(self) -> int:
@@ -52,6 +66,7 @@ def machine_named(name: str) -> Machine:
         llvm.get_host_cpu_name(),
         os.sysconf(_L1_SIZE) or _USUAL_L1,
         os.sysconf(_L2_SIZE) or _USUAL_L2,
+        tuple(feature for feature in _EXTRAS if present.get(feature)),
     )
 
 

@@ -11,6 +11,7 @@ from mlirpipe.cpu.attention.work import Work
 from mlirpipe.cpu.machine import NATIVE, Machine, machine_named
 from mlirpipe.cpu.matmul import Matmul
 from mlirpipe.cpu.matmul_schedule import MatmulSchedule
+from mlirpipe.cpu.narrow import NarrowSchedule, pack_tables
 from mlirpipe.cpu.rows import by_rows
 from mlirpipe.cpu.tiles import RegisterTile
 from mlirpipe.index_ir import structure
@@ -52,6 +53,7 @@ class CpuSchedule:
 def cpu_schedule(s: Schedule, machine: Machine) -> None:
     tensors = s.stages
     s.only_if(tensors)
+    pack_tables(s)
     has_window = s.kind in ("convolution", "pooling")
     if s.kind == "attention" and (work := Work.of(s.graph)) and s.knob("block_keys", [0, 1], 1):
         _block_attention(s, work, machine)
@@ -100,6 +102,8 @@ def _directly(s: Schedule, machine: Machine) -> None:
 
 def _begin(s: Schedule, tensor: Computed, machine: Machine) -> Callable[[], None]:
     """Pack the weights of `tensor`. Returns the rest of its schedule, to follow its operands'."""
+    if narrow := NarrowSchedule.of(s, tensor, machine):
+        return narrow.finish
     if product := Matmul.of(tensor, machine):
         return MatmulSchedule(s, product).finish
     packs = matmul.wants_packing(tensor, machine)

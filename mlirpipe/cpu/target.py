@@ -46,6 +46,7 @@ class CpuTarget:
         text = codegen.to_llvm_ir(lowered, machine)
         code = KernelCode(
             b"",
+            features=machine.extras_in(text),
             checks=tuple(message.value for message in kernel.attributes[lowering.CHECKS]),
             workspace_bytes=tuple(parse(kernel.attributes[lowering.WORKSPACE].value)),
             phases=tuple(kernel.attributes[lowering.PHASES]),

@@ -12,6 +12,7 @@ from mlirpipe.index_ir import scalar, structure
 from mlirpipe.index_ir.contraction import Contraction, contraction_of
 from mlirpipe.index_ir.expr import Expr, Load, outer_reductions, reduce
 from mlirpipe.index_ir.index import Axis, Index
+from mlirpipe.index_ir.quantized import widens
 from mlirpipe.index_ir.tensor import Computed, Graph, Literal
 from mlirpipe.mlir import builder
 from mlirpipe.mlir.locations import Origin
@@ -57,6 +58,8 @@ def match(result: Computed) -> Convolution | None:
     if len(over) != 3 or len(outer_reductions([result.body])) > 1 or not address.is_linear:
         return None
     if {found.lhs.dtype, found.rhs.dtype, found.reduction.dtype} != {"f32"}:
+        return None
+    if widens(found.rhs.element):  # Its transform would be stored in f32.
         return None
     if not (found.lhs.is_load and found.rhs.is_constant) or found.reduction.inits[
         0

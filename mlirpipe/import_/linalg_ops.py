@@ -171,6 +171,16 @@ def reduce(
     )
 
 
+def integer_product(result: Result, left: ir.Value, right: ir.Value) -> ir.Value:
+    """`mm` or `bmm` with sums of the result's own width, which Torch-MLIR would make 64 bits."""
+    *batch, row, column, k = loops = _loops(len(result.shape) + 1)
+    return _generic(
+        [(left, [*batch, row, k]), (right, [*batch, k, column]), (_filled(result, 0), loops[:-1])],
+        [loop is k for loop in loops],
+        lambda one, other, total: arith.addi(total, arith.muli(one, other)),
+    )
+
+
 def pool(
     result: Result,
     source: ir.Value,

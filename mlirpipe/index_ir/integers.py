@@ -94,15 +94,28 @@ def with_number(name: str, value: Expr, number: int) -> Expr:
 
 
 def first_bit(position: Index, bits: int) -> Index:
-    """Where the integer at `position` of a run lies in its word.
+    """Where the number at `position` of a run lies in its word.
 
     Four in a row are in the four bytes, as dot instructions want them. So of eight nibbles, the
     first four are the low halves of the bytes.
     """
-    return position % 4 * 8 + position // 4 % (8 // bits) * 4
+    if bits == 4:
+        return position % 4 * 8 + position // 4 % 2 * 4
+    return position % (WORD_BITS // bits) * bits
+
+
+def in_place(value: Expr, position: Index, bits: int) -> Expr:
+    """A word with only `value`, an i32 or a bf16, at its place for `position` of a run."""
+    if value.dtype == "bf16":
+        value = as_i32(scalar.apply("arith.bitcast", (value,), "i16"))
+    shift = scalar.position(first_bit(position, bits), "i32")
+    return scalar.apply("arith.shli", (with_number("andi", value, 2**bits - 1), shift), "i32")
 
 
 def field_of(word: Expr, position: Index, bits: int) -> Expr:
-    """The signed integer at `position` of a run, out of the word that holds it."""
+    """The number at `position` of a run, out of its word: an i32, or for 16 bits an f32."""
     above = scalar.position(first_bit(position, bits) * -1 + (WORD_BITS - bits), "i32")
-    return with_number("shrsi", scalar.apply("arith.shli", (word, above), "i32"), WORD_BITS - bits)
+    on_top = scalar.apply("arith.shli", (word, above), "i32")
+    if bits == 16:
+        return scalar.apply("arith.bitcast", (with_number("andi", on_top, -(2**bits)),), "f32")
+    return with_number("shrsi", on_top, WORD_BITS - bits)

@@ -106,7 +106,9 @@ class CountFlops:
     """Set `mlirpipe.flops` on functions and on the ops that compute.
 
     A multiply-add is 2 and any other arithmetic or math op is 1. Casts, selects, index arithmetic
-    and data movement are free. A count that depends on run-time sizes is a string such as
+    and data movement are free, and so is dequantising a factor of a sum of products.
+
+    A count that depends on run-time sizes is a string such as
     `"2*s0"`, or `"2*arg0_dim0"` before they have symbols. An external function counts the
     `mlirpipe.flops` that it or its call declares, as does any op that also has the unit attribute
     `mlirpipe.declared`. An unknown count is left unset, and a remark names the op that is the
@@ -216,6 +218,8 @@ class _Counter:
         if flops in (0, None):
             return flops
         maps = [attribute.value for attribute in get_indexing_maps(op)]
+        if _sums_products_of_bytes(op):
+            flops = 2
         return flops * _points(maps, op.operands, sizes)
 
     def _generated(self, op: ir.Operation, sizes: Sizes) -> Count:
@@ -403,3 +407,15 @@ def _sum_over(flops: Size, variable: Count, lower: Size, upper: Size, step: Size
     each = flops.subs(variable, lower + variable * step)
     total = sympy().Sum(each, (variable, 0, trips - 1))
     return simplest(total.doit()) if each.is_polynomial(variable) else total
+
+
+def _sums_products_of_bytes(op: ir.Operation) -> bool:
+    """Then what leads up to each factor is dequantising, which is as free as any other cast."""
+    *ops, terminator = body(op).operations
+    *inputs, total = body(op).arguments
+    if len(ops) < 2 or list(terminator.operands) != list(ops[-1].results):
+        return False
+    is_sum = ops[-1].name in ("arith.addf", "arith.addi") and total in list(ops[-1].operands)
+    makers = {getattr(operand.owner, "name", "") for operand in ops[-1].operands}
+    has_bytes = any(str(value.type) == "i8" for value in inputs)
+    return is_sum and has_bytes and not makers.isdisjoint(("arith.mulf", "arith.muli"))

@@ -93,6 +93,8 @@ class KernelCode:
     """GPU only: runs before the launches."""
     phases: tuple[int, ...] = ()
     """CPU only: for each of its loops, into how many chunks a thread's share is cut."""
+    features: tuple[str, ...] = ()
+    """CPU only: those that it uses beyond its target's. Its plan lists them too."""
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,11 @@ from mlirpipe.errors import CompileError
 from mlirpipe.index_ir import scalar, structure
 from mlirpipe.index_ir.axes import merge_reduction_axes
 from mlirpipe.index_ir.contraction import Contraction, contractions_along_last_axis
-from mlirpipe.index_ir.expr import Expr, Load, Reduce, identity, reduce
+from mlirpipe.index_ir.expr import Expr, Load, Reduce, find, identity, reduce
 from mlirpipe.index_ir.index import Axis, Index, constant
+from mlirpipe.index_ir.quantized import widens
 from mlirpipe.index_ir.tensor import Computed, Graph, Prepared
+from mlirpipe.mlir.locations import Origin
 from mlirpipe.runtime.rounding import ceil_div
 from mlirpipe.runtime.sizes import Size
 from mlirpipe.schedule.transform_ops import graph_rewrite
@@ -24,7 +26,8 @@ def pack(graph: Graph, stage: str = "result", width: int = 0) -> None:
     """Copy the weights of a stage's contractions into new stages, `<stage>.operand0` and so on.
 
     Their layout is [batch, N / width, K, width], or with a `width` of 0, [batch, K, N], which
-    `fuse_into_containing_op` can cut into panels.
+    `fuse_into_containing_op` can cut into panels. A constant that is widened on its way to the
+    product stays narrow in panels: each of the tensors behind it is copied.
     """
     if width < 0:
         raise CompileError(f"mlirpipe.pack needs a width of 0 or more, not {width}")
@@ -32,28 +35,46 @@ def pack(graph: Graph, stage: str = "result", width: int = 0) -> None:
     replacements: dict[Expr, Expr] = {}
     # An earlier schedule may have packed them already, and a name must find one stage.
     first = sum(tensor.name.startswith(f"{stage}.operand") for tensor in structure.stages(graph))
-    for number, contraction in enumerate(contractions_along_last_axis(reader), first):
-        packed, indices = _packed(contraction, width)
-        packed.name = f"{stage}.operand{number}"
-        replacements[contraction.rhs.narrow] = packed.load(indices)
+    for contraction in contractions_along_last_axis(reader):
+        parts = [contraction.rhs.narrow]
+        if width and contraction.rhs.is_constant and widens(parts[0]):
+            parts = list(loads_along_sum(parts[0], contraction))
+        for part in parts:
+            replacements[part] = packed = in_panels(part, contraction, width)
+            assert isinstance(packed.tensor, Computed)
+            packed.tensor.name = f"{stage}.operand{first + len(replacements) - 1}"
     reader.body = scalar.replace(reader.body, replacements)
 
 
-def _packed(contraction: Contraction, width: int) -> tuple[Computed, list[Index]]:
-    weight, origins = contraction.rhs.narrow, [contraction.reduction.origin]
+def loads_along_sum(weight: Expr, contraction: Contraction) -> list[Load]:
+    """Those that would not be read in order if they were left as they are."""
+    last, over = contraction.axes[-1], contraction.reduction.over
+    loads = [load for load in find(weight, Load) if not load.children]
+    return [load for load in loads if last in load.axes and not load.axes.isdisjoint(over)]
+
+
+def in_panels(weight: Expr, contraction: Contraction, width: int) -> Load:
+    """The load of `weight` from a packed copy."""
+    origins = [contraction.reduction.origin]
     *outer, last = contraction.axes
     outer = [axis for axis in outer if axis in weight.axes]
     k = [axis for axis in contraction.reduction.over if axis in weight.axes]
     if not width:
         order = [*outer, *k, last]
-        return Computed.over(order, weight, origins), [axis.index for axis in order]
+        return Computed.over(order, weight, origins).load(axis.index for axis in order)
+    return panels_of(weight, outer, last, k, width, origins)
+
+
+def panels_of(
+    weight: Expr, outer: list[Axis], last: Axis, k: list[Axis], width: int, origins: list[Origin]
+) -> Load:
     panel, column = Axis(ceil_div(last.extent, width)), Axis(width)
     # Columns beyond the edge repeat the last one. They are never stored as results.
     source = (panel.index * width + column.index).clamp(0, last.extent - 1)
     element = scalar.rewrite(weight, {last: source})
     before, after = ([axis.index for axis in axes] for axes in (outer, k))
     packed = Computed.over([*outer, panel, *k, column], element, origins)
-    return packed, [*before, last.index // width, *after, last.index % width]
+    return packed.load([*before, last.index // width, *after, last.index % width])
 
 
 @graph_rewrite("pack_inputs")

@@ -7,5 +7,7 @@ segments       and at the edges of pads and concatenations
 memory         vector loads and stores
 registers      the loops of reductions, with their accumulators
 reductions     rewrites that come before those loops: unrolling, and sums across lanes
+dot_steps      steps of integer and bf16 sums that are one dot instruction
+unpacking      narrow integers as floats
 prefetch       what is fetched while they run
 """

@@ -3,6 +3,8 @@
 from torch_mlir import ir
 from torch_mlir.dialects import scf
 
+from mlirpipe.cpu.dots import DOTS
+from mlirpipe.cpu.vectorize.dot_steps import with_dots
 from mlirpipe.cpu.vectorize.memory import at_lane, can_fail
 from mlirpipe.cpu.vectorize.prefetch import PrefetchingEmitter, fetch_epilogue
 from mlirpipe.cpu.vectorize.reductions import across_lanes, unrolled
@@ -40,6 +42,9 @@ def vectorize(
     prefetch_epilogue: bool = False,
     prefetch_ahead: int = 0,
     halves: bool = False,
+    unroll_edges: bool = False,
+    dot: str = "",
+    unpack: str = "",
 ) -> list[ir.Operation]:
     """Compute a tile of a linalg op in registers. Returns the ops that take its place.
 
@@ -55,7 +60,15 @@ def vectorize(
     `prefetch` fetches the next panel of packed weights, `prefetch_epilogue` what the tile reads and
     writes after it, and `prefetch_ahead` what lies that many bytes further on in its largest
     operand.
+
+    Edges of a run-time size are unrolled only twice, unless `unroll_edges` is set. `dot` names an
+    instruction, such as `vnni512`, for the sums whose weights `mlirpipe.pack_words` has packed.
+    Without one, `unpack` turns those into floats by a `shuffle` for bytes, or with AVX-512 also by
+    a `table` for nibbles.
     """
+    instruction = next((each for each in DOTS if each.name == dot and lanes <= each.lanes), None)
+    if dot and not instruction:
+        raise CompileError(f"mlirpipe.vectorize knows no dot instruction '{dot}' of {lanes} lanes")
     if lanes < 1 or unroll < 1:
         raise CompileError("mlirpipe.vectorize needs `lanes` and `unroll` of at least 1")
     with blaming(op):
@@ -68,6 +81,7 @@ def vectorize(
     tile.allocate()
     steps = 1 if along_reduction else unroll
     emitter = PrefetchingEmitter(steps, tile.trips, prefetch, prefetch_ahead)
+    emitter.unpacks = unpack
     tile.bind_loops(emitter)
     by_width = {width: Lane(width) for width in range(1, lanes + 1)}
 
@@ -75,7 +89,10 @@ def vectorize(
         is_loop = isinstance(node, Reduce) and not extent(node.over) <= write_out
         return merge_reduction_axes(node) if isinstance(node, Reduce) and is_loop else None
 
-    element = scalar.rewrite(tile.element, {}, merged)
+    element = tile.element
+    if instruction and tile.axes and not along_reduction:
+        element = with_dots(element, instruction, tile.axes[-1])
+    element = scalar.rewrite(element, {}, merged)
     emitter.repeats_last_lane = can_fail(element)
     if along_reduction:
         outermost = outer_reductions([element])
@@ -88,7 +105,7 @@ def vectorize(
     with ir.InsertionPoint(op):
         variants = Variants(tile, emitter, 1 if along_reduction else lanes, halves)
         for points, is_whole in variants.each(peel):
-            emitter.unroll = steps if is_whole else min(steps, _UNROLL_AT_EDGES)
+            emitter.unroll = steps if is_whole or unroll_edges else min(steps, _UNROLL_AT_EDGES)
             elements = [scalar.rewrite(element, point) for point in points]
             if write_out:
                 elements = [unrolled(element, write_out) for element in elements]

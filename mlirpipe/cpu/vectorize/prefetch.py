@@ -10,7 +10,7 @@ from mlirpipe.index_ir import index as ix
 from mlirpipe.index_ir import scalar
 from mlirpipe.index_ir.dtypes import BYTES
 from mlirpipe.index_ir.emitter import lane_of
-from mlirpipe.index_ir.expr import AxisValues, Expr, Load, nodes, outer_nodes
+from mlirpipe.index_ir.expr import AxisValues, Expr, Load, outer_nodes
 from mlirpipe.index_ir.index import Axis, Index, extent
 from mlirpipe.index_ir.tensor import Tensor
 from mlirpipe.mlir.builder import binary, index_constant
@@ -36,12 +36,12 @@ class PrefetchingEmitter(RegisterEmitter):
         self, over: Sequence[Axis], updates: Sequence[Expr], points: Sequence[AxisValues]
     ) -> None:
         if self.fetches_panels:
-            first = nodes(scalar.rewrite(update, points[0]) for update in updates)
+            first = outer_nodes(scalar.rewrite(update, points[0]) for update in updates)
             loads = [node for node in first if isinstance(node, Load) and lane_of(node.axes)]
             for load in {load.tensor: load for load in reversed(loads)}.values():
                 self._fetch_next_panel(load, [axis for axis in over if axis.extent != 1])
         if self.bytes_ahead:
-            loads = [node for node in nodes(updates) if isinstance(node, Load)]
+            loads = [node for node in outer_nodes(updates) if isinstance(node, Load)]
             self._fetch_ahead(loads, points)
 
     def _fetch_ahead(self, loads: list[Load], points: Sequence[AxisValues]) -> None:

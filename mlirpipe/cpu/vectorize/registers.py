@@ -9,8 +9,10 @@ import numpy as np
 from torch_mlir import ir
 from torch_mlir.dialects import scf
 
+from mlirpipe.cpu.vectorize.dot_steps import DOT, emit_dot
 from mlirpipe.cpu.vectorize.memory import MemoryEmitter, at_lane
 from mlirpipe.cpu.vectorize.reductions import with_fma
+from mlirpipe.cpu.vectorize.unpacking import unpacked
 from mlirpipe.index_ir import index as ix
 from mlirpipe.index_ir import scalar, summation
 from mlirpipe.index_ir.emitter import Lane, PartialLane, lane_of
@@ -65,6 +67,9 @@ class _Fold:
 class RegisterEmitter(MemoryEmitter):
     """An emitter that also does reductions, keeping their accumulators in registers."""
 
+    unpacks = ""
+    """As the option `unpack` of `mlirpipe.vectorize`."""
+
     def __init__(self, unroll: int = 1) -> None:
         super().__init__()
         self.unroll = unroll
@@ -74,6 +79,10 @@ class RegisterEmitter(MemoryEmitter):
         if isinstance(expr, Reduce):
             self.prepare([expr])
             return self.known[expr]
+        if isinstance(expr, Apply) and expr.name == DOT:
+            return emit_dot(self, expr)
+        if self.unpacks and (value := unpacked(self, expr, self.unpacks == "table")):
+            return value
         if isinstance(expr, Guard) and (mask := self._narrow_mask(expr.index)):
             return mask
         return super().emit(expr)
@@ -174,6 +183,8 @@ class RegisterEmitter(MemoryEmitter):
         mask = _masked_range(fold, axis)
         unmasked_end, end, unmasked = mask or (whole, whole, fold)
         factor = min(self.unroll, axis.extent) if is_static(axis.extent) else self.unroll
+        if outer_reductions(fold.updates):  # Only the innermost loop is unrolled.
+            factor = 1
         counter = Axis(axis.extent // factor)
         points = [{axis: counter.index * factor + copy} for copy in range(factor)]
 

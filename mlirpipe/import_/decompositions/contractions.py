@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from mlirpipe.import_ import linalg_ops
 from mlirpipe.import_ import primitives as p
 from mlirpipe.import_.decompositions.table import decomposes, per_dimension, rounds_once
 from mlirpipe.import_.decompositions.views import pad, pad_dimension, take_slice
@@ -21,6 +22,7 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
     if surely(depth == 0):
         return p.full(shape, 0, left.dtype)
     op = aten.mm.default if left.dim() == 2 else aten.bmm.default
+    op = linalg_ops.integer_product if left.dtype == torch.int32 else op
     return p.emit(op, left, right, shape=shape, dtype=left.dtype, computes=True)
 
 
