@@ -12,8 +12,8 @@ from mlirpipe.index_ir.dtypes import BYTES
 from mlirpipe.index_ir.expr import outer_reductions
 from mlirpipe.index_ir.index import Axis, extent
 from mlirpipe.index_ir.tensor import Computed
-from mlirpipe.runtime.rounding import ceil_div, round_up
-from mlirpipe.runtime.sizes import TYPICAL_SIDE, is_static, typical
+from mlirpipe.runtime.rounding import ceil_div
+from mlirpipe.runtime.sizes import is_static, typical
 from mlirpipe.schedule.schedule import Handle, Schedule
 
 _ROWS_IN_A_BLOCK, _FEWEST_ROWS_IN_A_BLOCK = 256, 96
@@ -216,16 +216,7 @@ class MatmulSchedule:
         if self.packs_by_panel or self.blocks:
             least = _ROWS_IN_A_BLOCK if self.packs_by_panel else _ROWS_WORTH_BLOCKING
             rows = max(rows, least) if rows else count
-        block: dict[Axis, int] = {}
-        for axis in reversed(matmul.rows) if rows else ():
-            step = self.tile.sizes.get(axis, 1)
-            if is_static(axis.extent):
-                pieces = ceil_div(axis.extent, max(rows, step))
-                block[axis] = min(axis.extent, ceil_div(axis.extent, pieces * step) * step)
-            else:
-                block[axis] = round_up(rows, step)
-            rows = max(1, rows // max(1, typical(axis.extent, TYPICAL_SIDE)))
-        return block
+        return self.tile.block_of(matmul.rows, rows)
 
     def _pack_panel(self, loop: Handle) -> None:
         s, tensor = self.s, self.matmul.tensor

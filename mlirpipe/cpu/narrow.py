@@ -9,8 +9,8 @@ from mlirpipe.cpu.words import PANEL, WordProduct
 from mlirpipe.index_ir.contraction import contractions_along_last_axis
 from mlirpipe.index_ir.index import Axis, extent
 from mlirpipe.index_ir.tensor import Computed
-from mlirpipe.runtime.rounding import ceil_div, round_up
-from mlirpipe.runtime.sizes import TYPICAL_SIDE, is_static, typical
+from mlirpipe.runtime.rounding import ceil_div
+from mlirpipe.runtime.sizes import is_static, typical
 from mlirpipe.schedule import operands
 from mlirpipe.schedule.schedule import Handle, Schedule
 
@@ -147,7 +147,7 @@ class NarrowSchedule:
         op, loop = s.tile_parallel(op, list((sizes | block).values()))
         if self.by_panel:
             self._dequantize_panels(loop)
-        op = s.tile(op, [n if block.get(axis, n) > n else 0 for axis, n in sizes.items()])
+        op = s.tile(op, [n if block.get(axis, 0) > n else 0 for axis, n in sizes.items()])
         s.vectorize(op, tile.lanes, **tile.options)
 
     def _choose_block(self) -> dict[Axis, int]:
@@ -162,16 +162,7 @@ class NarrowSchedule:
         elif not self.by_panel and planned(extent(self.rows)) <= default:
             default = 0
         options = [96, 192, 384] if self.by_panel else [0, 1, 48, 192]
-        rows = self._knob("row_block", options, default)
-        block: dict[Axis, int] = {}
-        for axis in reversed(self.rows) if rows else ():
-            step = self.tile.sizes.get(axis, 1)
-            block[axis] = round_up(rows, step)
-            if is_static(axis.extent):
-                pieces = ceil_div(axis.extent, max(rows, step))
-                block[axis] = min(axis.extent, ceil_div(axis.extent, pieces * step) * step)
-            rows = max(1, rows // max(1, typical(axis.extent, TYPICAL_SIDE)))
-        return block
+        return self.tile.block_of(self.rows, self._knob("row_block", options, default))
 
     def _dequantize_panels(self, loop: Handle) -> None:
         s, tile = self.s, self.tile

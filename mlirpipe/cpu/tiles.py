@@ -12,8 +12,8 @@ from mlirpipe.index_ir.dtypes import BYTES, FLOATS
 from mlirpipe.index_ir.expr import Load, find, nodes, outer_reductions
 from mlirpipe.index_ir.index import Axis, Clamp
 from mlirpipe.index_ir.tensor import Computed, Tensor
-from mlirpipe.runtime.rounding import ceil_div
-from mlirpipe.runtime.sizes import Size, is_static, typical
+from mlirpipe.runtime.rounding import ceil_div, round_up
+from mlirpipe.runtime.sizes import TYPICAL_SIDE, Size, is_static, typical
 from mlirpipe.schedule.schedule import Handle, Option, Schedule
 
 BUSY_ACCUMULATORS = 8
@@ -52,6 +52,19 @@ class RegisterTile:
 
     def along(self, axes: Sequence[Axis]) -> list[int]:
         return [at_most(self.sizes.get(axis, 1), axis.extent) for axis in axes]
+
+    def block_of(self, axes: Sequence[Axis], points: int) -> dict[Axis, int]:
+        """Sizes along `axes`, in whole tiles, for even blocks of about so many points."""
+        block: dict[Axis, int] = {}
+        for axis in reversed(axes) if points else ():
+            step = self.sizes.get(axis, 1)
+            if is_static(axis.extent):
+                pieces = ceil_div(axis.extent, max(points, step))
+                block[axis] = min(axis.extent, ceil_div(axis.extent, pieces * step) * step)
+            else:
+                block[axis] = round_up(points, step)
+            points = max(1, points // max(1, typical(axis.extent, TYPICAL_SIDE)))
+        return block
 
     def offer_to_fetch_ahead(self, s: Schedule, operand: Tensor, machine: Machine) -> None:
         """`operand` is the largest that the reduction reads."""
