@@ -9,6 +9,7 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
 
 import mlirpipe
+from mlirpipe.errors import CompileError
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:.*quantiz")
 
@@ -118,5 +119,5 @@ def test_an_embedding_of_torch_ao():
 
 def test_other_packed_layers_are_refused_by_name():
     model = torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.LSTM(4, 4)))
-    with pytest.raises(mlirpipe.CompileError, match=r"0\..*holds packed weights"):
+    with pytest.raises(CompileError, match=r"0\..*holds packed weights"):
         mlirpipe.compile(model, (torch.randn(2, 1, 4),))

@@ -1,6 +1,7 @@
 """Loads what MODEL names: `model.pt2`, `file.py:function`, `hf:NAME` or `model.mlir`."""
 
 import argparse
+import copy
 import importlib.util
 import inspect
 import sys
@@ -17,6 +18,7 @@ from torch.export.passes import move_to_device_pass
 from mlirpipe.cli.exported import load_exported
 from mlirpipe.cli.hugging_face import load_pretrained
 from mlirpipe.cli.linalg import read_linalg
+from mlirpipe.cli.quantizing import quantize
 from mlirpipe.cli.terminal import progress, users_code
 from mlirpipe.compiler import targets
 from mlirpipe.errors import InputError
@@ -36,6 +38,8 @@ class Example:
     kwargs: dict[str, Any]
     evaluation: Callable[..., Any] | None = None
     """Of a file of linalg, if torch can evaluate it. Then `model` is the file's path."""
+    original: Any = None
+    """The model before `--quantize`, if the command compares with it."""
 
     @property
     def is_linalg(self) -> bool:
@@ -74,8 +78,8 @@ def load_model(arguments: argparse.Namespace, on_device: bool = True) -> Example
     if arguments.threads:
         torch.set_num_threads(arguments.threads)
     if name.endswith(".mlir") and not name.startswith("hf:"):
-        if arguments.shape or arguments.dtype:
-            raise InputError("--shape and --dtype cannot change a .mlir file")
+        if arguments.shape or arguments.dtype or arguments.quantize:
+            raise InputError("--quantize, --shape and --dtype cannot change a .mlir file")
         with progress(f"Loading {name}"):
             given, evaluation = read_linalg(name)
         args = tuple(tensor.cuda() if moves else tensor for tensor in given)
@@ -88,7 +92,11 @@ def load_model(arguments: argparse.Namespace, on_device: bool = True) -> Example
             tensors = _convert(model, tensors, getattr(torch, arguments.dtype))
         if moves:
             model, tensors = _on_gpu(model), [tensor.cuda() for tensor in tensors]
-    return Example(name, model, *inputs.with_tensors(tensors, []))
+        original = None
+        if arguments.quantize:
+            original = copy.deepcopy(model) if "keeps_original" in arguments else None
+            quantize(model, arguments.quantize)
+    return Example(name, model, *inputs.with_tensors(tensors, []), original=original)
 
 
 def _load(name: str, shapes: Sequence[tuple[int, ...]]) -> tuple[Any, Arguments]:

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from mlirpipe.pipeline.pipeline import Pipeline
 
 DTYPES = ("float32", "float16", "bfloat16", "float64")
+RECIPES = ("int8", "int8-weights", "int4-weights")
 
 
 def add_model_options(parser: argparse.ArgumentParser, takes_saved: bool = False) -> None:
@@ -31,6 +32,11 @@ def add_model_options(parser: argparse.ArgumentParser, takes_saved: bool = False
         help="compile once for every size that the model lets vary",
     )
     parser.add_argument("--dtype", choices=DTYPES, help="convert the weights and inputs to this")
+    parser.add_argument(
+        "--quantize",
+        choices=RECIPES,
+        help="quantise linear layers and embeddings with torchao first; int8 is activations too",
+    )
     parser.add_argument(
         "--target",
         default="auto",

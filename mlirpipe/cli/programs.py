@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from mlirpipe.cli.models import Example
 
 _FOR_COMPILING = (
-    *("shape", "dtype", "dynamic", "exact", "database", "no_fallback"),
+    *("shape", "dtype", "quantize", "dynamic", "exact", "database", "no_fallback"),
     *("load_pass_plugin", "pass_pipeline"),
 )
 

@@ -27,6 +27,7 @@ _TIMING_SECONDS, _FEWEST_ROUNDS, _MOST_ROUNDS = 2.0, 5, 500
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model_options(parser, takes_saved=True)
     options.add_compile_options(parser)
+    parser.set_defaults(keeps_original=True)
     parser.add_argument(
         "--check",
         action="store_true",
@@ -113,6 +114,14 @@ def _compare_with_eager(program: Prepared, arguments: argparse.Namespace, outcom
     error = worst_error(outputs + inputs, expected + expected_inputs)
     dtypes = {tensor.dtype for tensor in expected + expected_inputs} | program.example.dtypes
     tolerance = arguments.tolerance or default_tolerance(dtypes)
+    if program.example.original is not None:
+        with users_code("the model fails in eager PyTorch"):
+            original = _tensors_of_call(program.example.original, program)[0]
+        outcome.facts["quantization_error"] = loss = worst_error(outputs, original)
+        outcome.lines.append(f"Against the model before quantising: {describe_error(loss)}.")
+        if arguments.quantize == "int8" and not arguments.tolerance:
+            # An activation near a tie may round the other way, which costs what quantising does.
+            tolerance = max(tolerance, worst_error(expected, original))
     matches = error <= tolerance
     finite = error if math.isfinite(error) else None
     outcome.facts |= {"matches": matches, "relative_error": finite, "tolerance": tolerance}

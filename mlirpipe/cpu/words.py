@@ -96,7 +96,7 @@ class WordProduct:
         lhs, rhs, reduction = contraction.lhs, contraction.rhs, contraction.reduction
         if reduction.dtype not in ("f32", "i32") or not is_static(ix.extent(rhs.axes)):
             return None
-        if reduction.inits[0] is not scalar.zero(reduction.dtype) or rhs.load.children:
+        if reduction.inits[0] is not scalar.zero(reduction.dtype):
             return None
         if getattr((reduction.combining or ("", None))[1], "name", "") == "arith.select":
             return None

@@ -43,7 +43,8 @@ class PackedLayers:
 
 
 def _is_packed(value: object) -> bool:
-    return isinstance(value, torch.ScriptObject) and ".quantized." in value._type().qualified_name()
+    name = value._type().qualified_name() if isinstance(value, torch.ScriptObject) else ""
+    return name.startswith(("__torch__.torch.classes.quantized.", "__torch__.torch.classes.rnn."))
 
 
 def _forward_of(module: Module) -> Callable[..., Tensor] | None:

@@ -57,6 +57,17 @@ def _of_op(name: str, operands: list[Bounds], bits: int) -> Bounds | None:
     return None
 
 
+def decided(expr: Expr) -> Expr | None:
+    """The outcome of `<` or `>=`, if ranges settle it, as for a nibble that indexes 16 values."""
+    tests = (scalar.SLT, scalar.ULT, scalar.SGE)
+    if not isinstance(expr, Apply) or expr.name != "arith.cmpi" or expr.detail not in tests:
+        return None
+    (low, high), (least, most) = map(bounds, expr.operands)
+    if (expr.detail == scalar.ULT and min(low, least) < 0) or not (high < least or low >= most):
+        return None
+    return scalar.TRUE if (high < least) != (expr.detail == scalar.SGE) else scalar.FALSE
+
+
 def lies_within(inner: Bounds, outer: Bounds) -> bool:
     return outer[0] <= inner[0] and inner[1] <= outer[1]
 

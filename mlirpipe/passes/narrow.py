@@ -58,6 +58,8 @@ class _Widened:
 
     def consider(self, tensor: Computed) -> None:
         element = self.expand(tensor.body)
+        if any(load.dtype == "i8" for load in find(element, Load)):
+            element = scalar.rewrite(element, {}, integers.decided)
         parts, main = nodes([element]), quantized.largest_load(element)
         if main is None and len(parts) == 1 and tensor.is_constant:
             self._elements[tensor] = tensor  # Such as zero points that are all 0.
