@@ -324,3 +324,17 @@ def test_a_file_of_linalg_is_a_model(command):
 def test_run_says_when_it_cannot_evaluate_the_linalg(command):
     Path("loop.mlir").write_text(LOOP)
     assert "NOT checked" in command("run loop.mlir")
+
+
+@pytest.mark.parametrize(("recipe", "most"), [("int8", 0.05), ("int4-weights", 0.02)])
+def test_quantize_shows_the_error_against_the_original(command, recipe, most):
+    facts = command(f"run réseau.py:good --quantize {recipe} --no-fallback --json")
+    assert facts["matches"] and 1e-5 < facts["quantization_error"] < most
+
+
+def test_quantize_says_why_it_cannot(command, monkeypatch):
+    command("run réseau.py:spectrum --quantize int8", status=1)
+    assert "needs an nn.Module" in command.errors
+    monkeypatch.setitem(sys.modules, "torchao", None)
+    command("run réseau.py:good --quantize int8", status=1)
+    assert "extra `quantize`" in command.errors
