@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch_mlir import ir
-from torch_mlir.dialects import arith, linalg, tensor
+from torch_mlir.dialects import arith, linalg, scf, tensor
 
 from mlirpipe.import_.element_types import (
     UNSIGNED,
@@ -179,6 +179,30 @@ def integer_product(result: Result, left: ir.Value, right: ir.Value) -> ir.Value
         [loop is k for loop in loops],
         lambda one, other, total: arith.addi(total, arith.muli(one, other)),
     )
+
+
+def running_totals(result: Result, source: ir.Value, combiner: str, identity: float) -> ir.Value:
+    """Scan each row of a matrix, one element at a time. As in eager, floats are summed in f64."""
+    is_sum = combiner == "arith.addf"
+    wide = torch.float64 if is_sum else result.dtype
+    rows, length = result.shape
+    empty = tensor.empty(list(result.shape), element_type(result.dtype))
+    each_row = scf.ForallOp([0], [rows], [1], [empty])
+    with ir.InsertionPoint(each_row.body):
+        row, totals = each_row.body.arguments
+        box = _box([row, 0], [1, length], [1, 1])
+        line = tensor.extract_slice(tensor_type([length], result.dtype), totals, *box)
+        loop = scf.ForOp(*map(_index_value, (0, length, 1)), [line, _constant(identity, wide)])
+        with ir.InsertionPoint(loop.body):
+            position, (line, total) = loop.induction_variable, loop.inner_iter_args
+            item = tensor.extract(source, [row, position])
+            item = _convert(item, result.dtype, wide) if wide != result.dtype else item
+            total = create(combiner, total.type, total, item)
+            item = _convert(total, wide, result.dtype) if wide != result.dtype else total
+            scf.yield_([tensor.insert(item, line, [position]), total])
+        with ir.InsertionPoint(each_row.terminator().block):
+            tensor.parallel_insert_slice(loop.results[0], totals, *box)
+    return each_row.results[0]
 
 
 def pool(

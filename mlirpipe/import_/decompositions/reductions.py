@@ -28,8 +28,6 @@ _LONG_SUM = 16_384
 """Longer sums are cut into pieces, which threads can share, and then those are added up."""
 _SUM_BLOCK = 1024
 _SCAN_BLOCK = 16
-_SCAN_LEVELS = 4
-"""For a length that varies. The last level is quadratic, which shows beyond 10^10 elements."""
 
 
 def combiner(kind: str, dtype: torch.dtype) -> tuple[str, Number]:
@@ -189,11 +187,18 @@ def _truth(kind: str, tensor: Tensor, dims: Dims = None, keepdim: bool = False) 
     return _finish(kept, axes, keepdim, torch.uint8 if tensor.dtype == torch.uint8 else torch.bool)
 
 
-def scan(kind: str, tensor: Tensor, dim: int, level: int = 0) -> Tensor:
+def scan(kind: str, tensor: Tensor, dim: int) -> Tensor:
     """Running totals of a wide tensor: within short blocks, and then across the blocks' totals."""
     size = tensor.shape[dim]
     identity = combiner(kind, tensor.dtype)[1]
-    if surely(size <= _SCAN_BLOCK) or (level >= _SCAN_LEVELS and not isinstance(size, int)):
+    if not isinstance(size, int):
+        # The number of levels of blocks would depend on the size.
+        moved = tensor.movedim(dim, -1)
+        rows = p.reshape(moved, [math.prod(moved.shape[:-1]), size])
+        arguments = (rows, *combiner(kind, tensor.dtype))
+        totals = p.emit(linalg_ops.running_totals, *arguments, shape=rows.shape, dtype=rows.dtype)
+        return p.reshape(totals, moved.shape).movedim(-1, dim)
+    if size <= _SCAN_BLOCK:
         rank = tensor.dim() + 1
         earlier = p.positions(size, dim + 1, rank) <= p.positions(size, dim, rank)
         terms = torch.where(earlier, tensor.unsqueeze(dim), identity)
@@ -201,7 +206,7 @@ def scan(kind: str, tensor: Tensor, dim: int, level: int = 0) -> Tensor:
     within = scan(kind, _in_blocks(tensor, dim, _SCAN_BLOCK, identity), dim + 1)
     if kind == "sum" and tensor.is_floating_point():
         within = p.cast(within, torch.float64)  # As eager's running total is.
-    across = scan(kind, within.narrow(dim + 1, _SCAN_BLOCK - 1, 1), dim, level + 1)
+    across = scan(kind, within.narrow(dim + 1, _SCAN_BLOCK - 1, 1), dim)
     totals = PAIRWISE[kind](pad_dimension(across, dim, 1, -1, identity), within)
     return narrow(p.cast(totals, tensor.dtype).flatten(dim, dim + 1), dim, 0, size)
 
