@@ -148,6 +148,9 @@ def read_function(
     with blaming(function):
         if len(function.regions[0].blocks) != 1:
             raise UnreadableError("it has more than one block")
+        for value in body(function).arguments:
+            if isinstance(value.type, ir.MemRefType):
+                raise UnreadableError(f"{value.type} is not a ranked tensor")
         arguments = _read_arguments(reader, function, sizes)
         updated = updates.updated_arguments(function)
     in_place = updates.insertions(function) if isolates and updated else []

@@ -283,6 +283,8 @@ class _Counter:
         declared = op.attributes[FLOPS] if FLOPS in op.attributes else None  # noqa: SIM401
         if isinstance(declared, ir.IntegerAttr) and declared.value >= 0:
             return int(declared.value)
+        if isinstance(declared, ir.StringAttr) and isinstance(count := flops_of(op), Symbolic):
+            return count
         return self._unknown(op, f"its '{FLOPS}' is not a non-negative integer")
 
     def _unknown(self, op: ir.Operation, reason: str) -> Count:

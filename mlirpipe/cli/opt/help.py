@@ -38,7 +38,7 @@ A handle is stale once its ops have been rewritten, and using it is an error at 
 | Op | Its handle | Its result, which may be left out |
 |---|---|---|
 | `vectorize` | is consumed | the ops that take the tile's place |
-| `expect`, `split_work` | stays valid, as do all others | the same ops |
+| `expect`, `split_work`, `flush_denormals` | stays valid, as do all others | the same ops |
 | the others | is consumed if the op has a result | the kernel, in which to match again |
 
 The others take a kernel, and make the handles to the ops inside it stale.

@@ -1,10 +1,10 @@
 // RUN: mlirpipe-opt %s --mlirpipe-cpu-lower --split-input-file --verify-diagnostics | FileCheck %s
 
-// The operand, the result, the status word and scratch memory; the thread, the number of threads
-// and the counters by which they share out work.
+// The operand, the result, the status word and scratch memory; a phase, and the start and the
+// end of its iterations.
 // CHECK-LABEL: llvm.func @unscheduled(
 // CHECK-COUNT-4: !llvm.ptr {llvm.noalias},
-// CHECK-SAME: i64, %{{.*}}: i64, %{{.*}}: !llvm.ptr)
+// CHECK-SAME: i64, %{{.*}}: i64, %{{.*}}: i64) -> i64
 // CHECK: llvm.cond_br
 // CHECK: llvm.fadd
 func.func @unscheduled(%x: tensor<4xf32>) -> tensor<4xf32> attributes {mlirpipe.kernel} {

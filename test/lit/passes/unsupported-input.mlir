@@ -1,14 +1,14 @@
 // RUN: mlirpipe-opt %s --mlirpipe-to-cpu --split-input-file --verify-diagnostics
 // RUN: mlirpipe-opt %s --mlirpipe-to-gpu --split-input-file --verify-diagnostics
 
-// expected-error@+1 {{cannot compile @f: tensor<?xf32> is not a tensor with a static shape}}
-func.func @f(%x: tensor<?xf32>) {
+// expected-error@+1 {{cannot compile @f: tensor<*xf32> is not a ranked tensor}}
+func.func @f(%x: tensor<*xf32>) {
   return
 }
 
 // -----
 
-// expected-error@+1 {{memref<4xf32> is not a tensor with a static shape}}
+// expected-error@+1 {{memref<4xf32> is not a ranked tensor}}
 func.func @f(%x: memref<4xf32>) {
   return
 }
@@ -103,7 +103,7 @@ func.func @f() -> tensor<4xf32> {
 // -----
 
 func.func @f(%x: tensor<8xf32>, %n: index) -> tensor<8xf32> {
-  // expected-error@+1 {{cannot compile tensor.extract_slice: tensor<?xf32> is not a tensor with a static shape}}
+  // expected-error@+1 {{cannot compile tensor.extract_slice: a size or a stride that depends on data is not supported}}
   %0 = tensor.extract_slice %x[0] [%n] [1] : tensor<8xf32> to tensor<?xf32>
   %1 = tensor.insert_slice %0 into %x[1] [%n] [1] : tensor<?xf32> into tensor<8xf32>
   return %1 : tensor<8xf32>

@@ -2,8 +2,7 @@
 // RUN:   --mlirpipe-cpu-lower --split-input-file --verify-diagnostics | FileCheck %s
 
 // CHECK-LABEL: llvm.func @elementwise
-// CHECK: %[[CHUNKS:.*]] = llvm.mlir.constant(7 : index)
-// CHECK: llvm.intr.umin({{.*}}%[[CHUNKS]])
+// CHECK-SAME: mlirpipe.phases = array<i64: 7>
 func.func @main(%x: tensor<800xf32>) -> tensor<800xf32> {
   %0 = arith.negf %x : tensor<800xf32>
   return %0 : tensor<800xf32>

@@ -107,12 +107,13 @@ module attributes {transform.with_named_sequence} {
 
 // -----
 
-// The first, the last and the other tiles.
-// CHECK-COUNT-3: math.exp {{.*}} : vector<8xf32>
+// The tiles of the first part and those of the second, each with a plain load.
+// CHECK-COUNT-2: vector.load
+// CHECK-NOT: vector.load
 // CHECK-LABEL: func @peeled
-func.func @peeled(%x: tensor<32xf32>) -> tensor<32xf32> {
-  %0 = math.exp %x : tensor<32xf32>
-  return %0 : tensor<32xf32>
+func.func @peeled(%x: tensor<32xf32>, %y: tensor<24xf32>) -> tensor<56xf32> {
+  %0 = tensor.concat dim(0) %x, %y : (tensor<32xf32>, tensor<24xf32>) -> tensor<56xf32>
+  return %0 : tensor<56xf32>
 }
 
 module attributes {transform.with_named_sequence} {
@@ -196,6 +197,29 @@ module attributes {transform.with_named_sequence} {
     %tile, %loop = transform.structured.tile_using_forall %op tile_sizes [4, 8]
       : (!transform.any_op) -> (!transform.any_op, !transform.any_op)
     "mlirpipe.vectorize"(%tile) {lanes = 8, prefetch_ahead = 4000} : (!transform.any_op) -> ()
+    transform.yield
+  }
+}
+
+// -----
+
+// A whole tile of 4 rows, then 2 and 1 for the edge.
+// CHECK-COUNT-7: math.exp {{.*}} : vector<8xf32>
+// CHECK-LABEL: func @halved
+func.func @halved(%x: tensor<?x8xf32>, %y: tensor<8xf32>) -> tensor<?x8xf32> {
+  %rows = linalg.broadcast ins(%y : tensor<8xf32>) outs(%x : tensor<?x8xf32>) dimensions = [0]
+  %sum = arith.addf %x, %rows : tensor<?x8xf32>
+  %0 = math.exp %sum : tensor<?x8xf32>
+  return %0 : tensor<?x8xf32>
+}
+
+module attributes {transform.with_named_sequence} {
+  transform.named_sequence @__transform_main(%root: !transform.any_op {transform.readonly}) {
+    %op = transform.structured.match attributes {mlirpipe.stage = "result"} in %root
+      : (!transform.any_op) -> !transform.any_op
+    %tile, %loop = transform.structured.tile_using_forall %op tile_sizes [4]
+      : (!transform.any_op) -> (!transform.any_op, !transform.any_op)
+    "mlirpipe.vectorize"(%tile) {lanes = 8, halves} : (!transform.any_op) -> ()
     transform.yield
   }
 }
