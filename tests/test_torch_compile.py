@@ -1,11 +1,11 @@
 """`torch.compile(backend="mlirpipe")`."""
 
 import copy
+import ctypes
 import gc
-import resource
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
@@ -252,8 +252,16 @@ def test_training_gives_eagers_losses(build):
     assert set(backward.by_scope()) <= set(dict(model.named_modules()))
 
 
-def resident_bytes():
-    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+class MallocCounts(ctypes.Structure):
+    _fields_ = (("counts", ctypes.c_size_t * 10),)
+
+
+def heap_bytes():
+    """In use by malloc and by Python. Resident memory also moves when the system pages."""
+    mallinfo = ctypes.CDLL(None).mallinfo2
+    mallinfo.restype = MallocCounts
+    *_, mapped, _, _, in_use, _, _ = mallinfo().counts
+    return mapped + in_use + 32 * sys.getallocatedblocks()
 
 
 @pytest.mark.parametrize("through_dynamo", [False, True])
@@ -271,7 +279,7 @@ def test_ten_thousand_calls_leak_nothing(through_dynamo):
             compiled(x)
         gc.collect()
         objects = len(gc.get_objects())
-        return resident_bytes(), objects
+        return heap_bytes(), objects
 
     (memory, objects), (memory_after, objects_after) = usage_after(1000), usage_after(10_000)
     assert memory_after - memory < 2**18

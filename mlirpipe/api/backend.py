@@ -1,6 +1,7 @@
 """The `torch.compile` backend."""
 
 import dataclasses
+import functools
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from itertools import compress
@@ -10,7 +11,7 @@ import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch._aot_autograd.descriptors import SubclassGetAttrAOTInput
-from torch._functorch.aot_autograd import make_boxed_func
+from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from mlirpipe.compiler.variants import (
     ModelCompiler,
@@ -38,6 +39,11 @@ from mlirpipe.import_.graph import (
     remove_dead_calls,
 )
 from mlirpipe.import_.identity import storage_of
+from mlirpipe.import_.saved_layouts import (
+    follow_input_layouts,
+    has_free_layouts,
+    save_channels_last,
+)
 from mlirpipe.import_.scopes import ScopeNamer
 
 _OPTIONS = ("freeze", "budget", *(f.name for f in dataclasses.fields(Options) if f.name != "waits"))
@@ -71,27 +77,43 @@ def backend(
         weight_names(module, table) if freeze else {} for table in ("_parameters", "_buffers")
     )
     warn_of_recompiles(*recompiles())
-    is_training = False
+    is_training = has_own_layouts = False
+
+    def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+        nonlocal has_own_layouts
+        has_own_layouts = has_free_layouts(joint)
+        return min_cut_rematerialization_partition(joint, *args, **kwargs)
 
     def for_backward(graph: fx.GraphModule, _inputs: Sequence[Any]) -> Callable[..., Any]:
-        return make_boxed_func(_CompiledGraph(graph, settings, []).run)
+        def adjust(copy: Graph, inputs: Sequence[Any]) -> None:
+            copy.frees_inputs = True
+            if has_own_layouts:
+                follow_input_layouts(copy, inputs)
+
+        return _CompiledGraph(graph, settings, [], adjust).boxed()
 
     def for_training(graph: fx.GraphModule, _inputs: Sequence[Any]) -> Callable[..., Any]:
         nonlocal is_training
         is_training = True
-        # The backward graph is built on the traced strides.
-        strict = dataclasses.replace(settings, trusts_traced_strides=True)
-        return make_boxed_func(_CompiledGraph(graph, strict, _written_inputs()).run)
+        visible = torch._guards.TracingContext.get().fw_metadata.num_forward
+
+        def adjust(copy: Graph, _inputs: Sequence[Any]) -> None:
+            copy.trusts_traced_strides = True  # The backward graph is built on them.
+            if has_own_layouts:
+                save_channels_last(copy, visible)
+
+        return _CompiledGraph(graph, settings, _written_inputs(), adjust).boxed()
 
     def for_inference(graph: fx.GraphModule, _inputs: Sequence[Any]) -> Callable[..., Any]:
         compiled = _CompiledGraph(graph, settings, _written_inputs())
         compiled.freeze(_by_position(graph, parameters), _by_position(graph, buffers))
-        return make_boxed_func(compiled.run)
+        return compiled.boxed()
 
     compiler = aot_autograd(
         fw_compiler=for_training,
         bw_compiler=for_backward,
         inference_compiler=for_inference,
+        partition_fn=partition,
         keep_inference_input_mutations=True,
     )
     with keeping_resizes_whole():
@@ -144,8 +166,15 @@ _folded_by: dict[int, set[tuple["weakref.ref[_CompiledGraph]", int]]] = {}
 class _CompiledGraph:
     """One ATen graph. It is compiled on the first call, when sizes and weights are real."""
 
-    def __init__(self, module: fx.GraphModule, settings: _Settings, written: list[int]) -> None:
+    def __init__(
+        self,
+        module: fx.GraphModule,
+        settings: _Settings,
+        written: list[int],
+        adjust: Callable[[Graph, Sequence[Any]], None] = lambda _graph, _inputs: None,
+    ) -> None:
         self._module, self._settings, self._written = module, settings, written
+        self._adjust = adjust
         self._frozen: dict[int, str] = {}
         self._buffers: set[int] = set()
         self._last: dict[int, int] = {}
@@ -157,7 +186,13 @@ class _CompiledGraph:
         }
         self._buffers = set(buffers)
 
-    def run(self, *inputs: Any) -> list[Any]:
+    def boxed(self) -> Callable[..., Any]:
+        """`run` as AOTAutograd takes it: with one list, which a call empties to free it early."""
+        function: Any = functools.partial(self.run)
+        function._boxed_call = True
+        return function
+
+    def run(self, inputs: list[Any]) -> list[Any]:
         if self._written and _folded_by:
             written = map(id, map(storage_of, map(inputs.__getitem__, self._written)))
             for storage in _folded_by.keys() & written:
@@ -165,20 +200,20 @@ class _CompiledGraph:
         identity = tuple(map(id, map(inputs.__getitem__, self._frozen)))
         if (instance := self._instances.get(identity)) is None:
             self._add_instance(inputs)
-            return self.run(*inputs)
+            return self.run(inputs)
         if instance.versions and self._settings.has_graph_breaks():
             # The model's eager code between graphs may have written a buffer.
             for position, version in instance.versions.items():
                 if position in self._frozen and _version(inputs[position]) != version:
                     self.thaw({position})
-                    return self.run(*inputs)
+                    return self.run(inputs)
         if (found := instance.variants.find(None, inputs)) is None:
             with compiling:
                 if instance.variants.find(None, inputs) is None:
                     instance.variants.add(None, self._compile(instance.compiler, inputs))
                 found = instance.variants.find(None, inputs)
         assert found is not None
-        return found[0].runner.run(inputs, found[1])
+        return found[0].runner.run(inputs, found[1], takes_inputs=True)
 
     def thaw(self, positions: set[int]) -> None:
         """Read these inputs in each call from now on: they have turned out to be state."""
@@ -232,6 +267,7 @@ class _CompiledGraph:
         graph.trusts_traced_strides = self._settings.trusts_traced_strides
         extract_writes(graph)
         remove_dead_calls(graph)
+        self._adjust(graph, inputs)
         for position, name in self._frozen.items():
             # A detached alias lets the model's own tensor be freed, and its program with it.
             tensor = inputs[position].detach()

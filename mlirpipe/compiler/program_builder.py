@@ -143,7 +143,8 @@ class _Builder:
                 raise CompileError(f"fallback=False, but PyTorch would have to run:{listed}")
             partition = Partition(self._graph, self._delegation, self._constants)
             partial = self._delegation.partial_writes
-            self._targets = targets_by_result(self._graph, partition, partial)
+            if partial or self._compiler.is_for_cpu:
+                self._targets = targets_by_result(self._graph, partition, partial)
             if all(
                 self._compile(segment, partition)
                 for segment in partition.segments

@@ -15,7 +15,8 @@ Read in this order:
 | `state`, `watcher` | follow the buffers that a model assigns, from call to call |
 | `aliasing`, `strides`, `layouts` | views, in-place ops, and results that depend on memory layout |
 | `identity`, `constants` | which weights are the same, their snapshot, and the ops that fold |
-| `preparing`, `equalities`, `attention_operands` | rewrite the graph before its ops are expanded |
+| `preparing` | rewrites the graph first, with `equalities`, `attention_operands` and `dropout` |
+| `saved_layouts` | the layout of what a forward graph saves for its backward graph |
 | `primitives`, `tracer`, `decompositions` | expand an ATen op into the few ops that reach MLIR |
 | `delegation`, `estimates` | which ops are compiled, and the work of those that are not |
 | `partition`, `reshapes`, `updates` | split the graph around fallbacks, and place its results |

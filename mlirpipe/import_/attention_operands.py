@@ -15,6 +15,7 @@ from torch.fx.node import map_arg
 
 from mlirpipe.import_.graph import (
     Graph,
+    add_call,
     argument,
     origin,
     remove_dead_calls,
@@ -114,7 +115,7 @@ class _Rewriter:
         if len(shape) == 4:
             return node
         kept = spec(node)._replace(shape=shape[:2] + shape[3:], strides=strides[:2] + strides[3:])
-        return self._add(aten.select.int, (node, 2, 0), kept)
+        return add_call(self._user, aten.select.int, (node, 2, 0), kept)
 
     def _may_be_partly_filled(self, key: fx.Node, mask: fx.Node) -> bool:
         keys = spec(key).shape[-2]
@@ -131,7 +132,7 @@ class _Rewriter:
     def _filled_parts(self, key: fx.Node, value: fx.Node, mask: fx.Node) -> list[fx.Node]:
         if mask not in self._filled:
             symbols, capacity = self._graph.symbols, spec(mask).shape[-1]
-            counter = self._add(visible_keys, (mask,), "it is a size")
+            counter = add_call(self._user, visible_keys, (mask,), "it is a size")
             counter.meta["sources"] = [Source(len(symbols.examples), 0)]
             count = symbols.new(min(symbols.example(capacity), _SHORT_CACHE), from_data=True)
             symbols.assume(capacity - count)
@@ -142,7 +143,7 @@ class _Rewriter:
             shape = list(spec(node).shape)
             shape[dim] = count
             part = spec(node)._replace(shape=tuple(shape))
-            parts.append(self._add(aten.slice.Tensor, (node, dim, 0, count), part))
+            parts.append(add_call(self._user, aten.slice.Tensor, (node, dim, 0, count), part))
             parts[-1].meta["after"] = [counter]
         return parts
 
@@ -161,11 +162,6 @@ class _Rewriter:
                 call = map_arg((current.args, current.kwargs), self._firsts.__getitem__)
                 self._firsts[current] = self._by_call.setdefault((target, repr(call)), current)
         return self._firsts[node]
-
-    def _add(self, target: Any, args: tuple[Any, ...], result: Any) -> fx.Node:
-        node = self._graph.nodes.call_function(target, args)
-        node.meta.update(spec=result, origin=origin(self._user), is_added=True)
-        return node
 
 
 def _before_repeating(node: fx.Node) -> fx.Node | None:

@@ -35,6 +35,7 @@ from mlirpipe.import_.strides import reads_layout
 from mlirpipe.import_.symbols import DEPENDS_ON_DATA, Symbols, Unsupported
 from mlirpipe.import_.tracer import Expansion, trace
 from mlirpipe.mlir.locations import Origin
+from mlirpipe.runtime.drawing import kept_by_dropout
 from mlirpipe.runtime.program import TensorSpec
 from mlirpipe.runtime.sizes import Size, is_static, typical
 from mlirpipe.runtime.summary import OpRecord
@@ -102,6 +103,8 @@ class Delegation:
     def _refusal(self, node: fx.Node) -> str | None:
         if isinstance(node.target, HigherOrderOperator):
             return "it is control flow, or wraps another op"
+        if node.target is kept_by_dropout:
+            return "its mask is drawn from PyTorch's random number generator"
         if not isinstance(node.target, OpOverload):
             return "it computes a Python value from a tensor's data"
         if sources(node) and isinstance(spec(node), TensorSpec):

@@ -61,6 +61,8 @@ class Graph:
     """Whether the trace is known to hold only for its inputs' strides."""
     trusts_traced_strides: bool = False
     """Whether some of the ops' arguments may have been computed from strides while tracing."""
+    frees_inputs: bool = False
+    """Whether nothing else holds most of the inputs, as with what a forward graph has saved."""
     int_inputs: dict[int, Size] = field(default_factory=dict)
     """By position, the inputs that are sizes."""
 
@@ -86,6 +88,13 @@ class Graph:
             guards=tuple(guards),
             example_sizes=tuple(self.symbols.examples),
         )
+
+    def replace(self, old: fx.Node, new: fx.Node) -> None:
+        """In every use, and then erase `old`."""
+        old.replace_all_uses_with(new)
+        self.outputs = [new if item is old else item for item in self.outputs]
+        self.writes = {key: new if item is old else item for key, item in self.writes.items()}
+        self.nodes.erase_node(old)
 
     @property
     def output_nodes(self) -> list[fx.Node]:
@@ -155,6 +164,13 @@ def add_weight(nodes: fx.Graph, item: Weight) -> fx.Node:
 def is_item(node: fx.Node) -> bool:
     """Whether the node picks one result of an op that has several."""
     return node.target is operator.getitem
+
+
+def add_call(user: fx.Node, target: Any, args: tuple[Any, ...], result: Spec) -> fx.Node:
+    """A node at the graph's insertion point that does a part of the work of `user`."""
+    node = user.graph.call_function(target, args)
+    node.meta.update(spec=result, origin=origin(user), is_added=True)
+    return node
 
 
 def is_added(node: fx.Node) -> bool:
@@ -238,9 +254,7 @@ def extract_writes(graph: Graph) -> None:
             graph.writes[target] = value
             if node.target is aten.set_.source_Tensor:
                 graph.rebinds.add(target)
-            graph.outputs = [value if item is node else item for item in graph.outputs]
-            node.replace_all_uses_with(value)
-            graph.nodes.erase_node(node)
+            graph.replace(node, value)
 
 
 def remove_dead_calls(graph: Graph) -> None:

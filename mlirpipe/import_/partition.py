@@ -1,14 +1,23 @@
 """Splits a graph into as few compiled subgraphs as its fallback ops allow."""
 
+import math
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+import torch
 from torch import fx
 
 from mlirpipe.import_.aliasing import Views
 from mlirpipe.import_.constants import Constants
 from mlirpipe.import_.delegation import Delegation, used_results
-from mlirpipe.import_.graph import Graph, is_item, predecessors, spec
+from mlirpipe.import_.graph import Graph, example_spec, is_item, predecessors, spec
+from mlirpipe.runtime.program import TensorSpec
+
+aten = torch.ops.aten
+_CONTRACTIONS = (aten.mm, aten.addmm, aten.convolution_backward)
+_MOST_CUTS, _LEAST_FREED_BYTES = 12, 4 << 20
+"""Each cut costs a native call and some fusion, so it must free a share that matters."""
 
 
 @dataclass
@@ -65,10 +74,13 @@ class Partition:
     def _assign(self, graph: Graph) -> None:
         for_kernels: dict[fx.Node, int] = {}
         for_pytorch: dict[fx.Node, int] = {}
-        last_fallback = 0
+        last_fallback, first_open = 0, 0
+        cuts = _cuts_that_free_inputs(graph, self.views) if graph.frees_inputs else set()
         for node in graph.calls:
             if node in self._constants:
                 continue
+            if node in cuts:
+                first_open = len(self.segments)
             kernel_segment, pytorch_segment = (
                 max((ready.get(operand, 0) for operand in predecessors(node)), default=0)
                 for ready in (for_kernels, for_pytorch)
@@ -76,6 +88,7 @@ class Partition:
             if node in self.views:
                 for_kernels[node], for_pytorch[node] = kernel_segment, pytorch_segment
             elif self._delegation.compiles(node):
+                kernel_segment = max(kernel_segment, first_open)
                 self._segment(kernel_segment).compiled.add(node)
                 self._segment_of[node] = for_kernels[node] = kernel_segment
                 for_pytorch[node] = kernel_segment + 1
@@ -102,6 +115,30 @@ class Partition:
                 pending += node.all_input_nodes
             found.add(node)
         return found
+
+
+def _cuts_that_free_inputs(graph: Graph, views: set[fx.Node]) -> set[fx.Node]:
+    """The nodes that start a new subgraph, since a plan holds all its inputs until it ends."""
+    bases = {node: {node} for node in graph.inputs}
+    last_use = {}
+    for node in graph.calls:
+        read = set().union(*(bases.get(operand, ()) for operand in node.all_input_nodes))
+        if node in views:
+            bases[node] = read
+        else:
+            last_use |= dict.fromkeys(read, node)
+    freed = Counter[fx.Node]()
+    for node, user in last_use.items():
+        if isinstance(item := example_spec(node), TensorSpec):
+            freed[user] += math.prod(item.shape) * item.dtype.itemsize
+    enough, pending, cuts = max(_LEAST_FREED_BYTES, freed.total() // _MOST_CUTS), 0, set()
+    for node in graph.calls:
+        # Nothing is fused across the start of a contraction, and so nothing is lost there.
+        if pending >= enough and getattr(node.target, "overloadpacket", None) in _CONTRACTIONS:
+            cuts.add(node)
+            pending = 0
+        pending += freed[node]
+    return cuts
 
 
 def is_empty(node: fx.Node) -> bool:

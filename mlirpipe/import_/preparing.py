@@ -5,6 +5,7 @@ import torch
 from mlirpipe.import_.attention_operands import simplify_attention, tie_keys_to_values
 from mlirpipe.import_.constants import Constants, Snapshot
 from mlirpipe.import_.delegation import Delegation
+from mlirpipe.import_.dropout import split_dropout
 from mlirpipe.import_.equalities import substitute_equalities, tie_like_inputs
 from mlirpipe.import_.graph import Graph
 from mlirpipe.import_.strides import use_eager_strides
@@ -25,6 +26,7 @@ def prepare(
         tie_keys_to_values(graph)
         substitute_equalities(graph)
     use_eager_strides(graph)
+    split_dropout(graph)
     simplify_attention(graph, reads_masks=is_for_cpu and not (exact or is_body))
     while True:
         constants = Constants(graph, snapshot)

@@ -16,7 +16,7 @@ def targets_by_result(
 
     `partial` has the ops that change only a part of one. Nothing may need the old value later.
     """
-    if graph.rebinds or not partial:
+    if graph.rebinds or not graph.writes:
         return {}
     views, uses = Views(), Counter(graph.writes.values())
     returned = set().union(*map(views.aliased, graph.output_nodes))

@@ -93,20 +93,27 @@ class Runner:
             refill(mutables[number], contents, outputs, mutables)
         return result
 
-    def run(self, inputs: Sequence[Any], sizes: list[int] | None = None) -> list[Any]:
-        """`sizes` is what `binder.sizes` gave for these inputs, if the caller has asked already."""
+    def run(
+        self, inputs: Any, sizes: list[int] | None = None, takes_inputs: bool = False
+    ) -> list[Any]:
+        """`sizes` is what `binder.sizes` gave for these inputs, if the caller has asked already.
+
+        With `takes_inputs`, their list is emptied, and each is let go after its last use.
+        """
         if sizes is None:
             sizes = self.binder.sizes(inputs) if self.program.example_sizes else []
         if sizes is None:
             raise InputError(self.binder.complaint(inputs))
+        registers = dict(enumerate(inputs))
+        if takes_inputs:
+            inputs.clear()
         if not self._calls_pytorch:
-            return self._run(inputs, sizes)
+            return self._run(registers, sizes)
         # Casts that autocast asked for are already in the program.
         with torch.no_grad(), torch._C._DisableAutocast():
-            return self._run(inputs, sizes)
+            return self._run(registers, sizes)
 
-    def _run(self, inputs: Sequence[Any], sizes: list[int]) -> list[Any]:
-        registers: dict[int, Any] = dict(enumerate(inputs))
+    def _run(self, registers: dict[int, Any], sizes: list[int]) -> list[Any]:
         registers |= self.program.constants
         registers[SIZES] = sizes
         for step, finished in self._steps:

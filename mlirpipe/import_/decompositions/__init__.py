@@ -14,6 +14,7 @@ from mlirpipe.import_.decompositions import (  # noqa: F401 - importing fills th
     reductions,
     resizing,
     sorting,
+    training,
     views,
 )
 from mlirpipe.import_.decompositions.table import DECOMPOSITIONS, FLOATS_ONLY, REFUSALS
