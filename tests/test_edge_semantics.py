@@ -354,3 +354,10 @@ def test_the_gradient_of_resizing_goes_to_eagers_pixels():
 
     torch._dynamo.reset()
     assert_same(gradient(torch.compile(resized, backend="mlirpipe")), gradient(resized))
+
+
+@pytest.mark.parametrize("largest", [False, True])
+def test_the_few_greatest_of_a_long_row(largest):
+    x = torch.randint(-3, 3, (5, 300)).float()
+    x[0, 7], x[1, 2:], x[2, 1:], x[3, 1:] = torch.nan, torch.nan, -torch.inf, torch.inf
+    check(lambda x: (x.topk(3, 1, largest)[0], x[4].byte().topk(2, 0, largest)[0]), x)

@@ -122,6 +122,11 @@ def require(condition: Any, reason: str = "its operands' shapes do not agree") -
         raise Unsupported(reason)
 
 
+def prefer_pytorch_unless(condition: Any, reason: str) -> None:
+    """For a form that is right at any size, but slow at some. `fallback=False` still gets it."""
+    require(current_symbols.get().may_fix or surely(condition), reason)
+
+
 def emit(
     op: Callable[..., Any],
     *args: Any,

@@ -20,6 +20,8 @@ Indices = Sequence[Tensor | None]
 _SCATTER_WORK = 1 << 24
 FEW_UPDATES = 32
 """A scatter compares every place with every update. One of these limits must hold for it."""
+_LANES, _CALL_WORK = 16, 1 << 17
+"""The comparisons that cost as much as one element in PyTorch's kernel, and as a call of it."""
 _REDUCTIONS = {"add": "sum", "multiply": "prod", "amax": "max", "amin": "min", "mean": "sum"}
 
 
@@ -119,8 +121,11 @@ def _scatter(
         return p.same(tensor)
     work = size * (updates if how else places).numel()
     limit = torch.sym_max(_SCATTER_WORK, FEW_UPDATES * tensor.numel())
-    if not (affordable(count <= FEW_UPDATES) or affordable(work <= limit)):
-        raise Unsupported(f"PyTorch is faster at scattering {count} updates over {size} places")
+    reason = f"PyTorch is faster at scattering {count} updates over {size} places"
+    p.prefer_pytorch_unless(
+        work <= _CALL_WORK + _LANES * (tensor.numel() + updates.numel()), reason
+    )
+    p.require(affordable(count <= FEW_UPDATES) or affordable(work <= limit), reason)
     hits = in_range(_long(places), size).unsqueeze(dim) == p.positions(size, dim, rank)
 
     def over_updates(kind: str, terms: Tensor) -> Tensor:

@@ -1,16 +1,20 @@
 """Sorting short rows, and the ops that pick from a sorted row."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from mlirpipe.import_ import primitives as p
-from mlirpipe.import_.decompositions.reductions import first_true
-from mlirpipe.import_.decompositions.table import axis, decomposes, with_size
+from mlirpipe.import_.decompositions.reductions import combiner, first_true, reduce
+from mlirpipe.import_.decompositions.table import axis, decomposes, widen, with_size
 from mlirpipe.import_.primitives import aten
 from mlirpipe.import_.sym_numbers import affordable, surely
 from mlirpipe.import_.symbols import Unsupported
 
 _LONGEST_ROW = 128
+_FEW = 4
+"""Up to so many of the greatest elements are found one by one, in a row of any length."""
 
 
 def _stable_sort(tensor: Tensor, dim: int, descending: bool) -> tuple[Tensor, Tensor]:
@@ -52,12 +56,34 @@ def unstable_sort(tensor: Tensor, dim: int = -1, descending: bool = False) -> tu
     return sort(tensor, stable=False, dim=dim, descending=descending)
 
 
+def _extremes(tensor: Tensor, count: int, dim: int, largest: bool) -> Tensor:
+    """One reduction finds each value, and another its first place, which the next one skips."""
+    kind, rest = "max" if largest else "min", widen(tensor)
+    p.require(tensor.shape[dim] >= count)
+    neutral, places = combiner(kind, rest.dtype)[1], p.positions(rest.shape[dim], dim, rest.dim())
+    puts_nan_last = tensor.is_floating_point() and not largest
+    rest = torch.where(rest.isnan(), neutral, rest) if puts_nan_last else rest
+    found = []
+    for _ in range(count):
+        found.append(reduce(kind, rest, [dim]))
+        rest = torch.where(
+            places == first_true((rest == found[-1]) | rest.isnan(), dim), neutral, rest
+        )
+    values = torch.cat(found, dim)
+    if puts_nan_last:
+        numbers = (~tensor.isnan()).sum(dim, keepdim=True)
+        values = torch.where(p.positions(count, dim, rest.dim()) < numbers, values, math.nan)
+    return p.cast(values, tensor.dtype)
+
+
 @decomposes(aten.topk.default)
 def topk(
     tensor: Tensor, count: int, dim: int = -1, largest: bool = True, in_order: bool = True
 ) -> tuple[Tensor, Tensor]:
     if not in_order:
         raise Unsupported("only PyTorch knows the order in which it returns unsorted elements")
+    if tensor.dim() and not p.is_empty(tensor) and isinstance(count, int) and 0 < count <= _FEW:
+        return _without_indices(_extremes(tensor, count, axis(dim, tensor), largest))
     values = _stable_sort(tensor, dim, largest)[0]
     return _without_indices(values.narrow(dim, 0, count) if tensor.dim() else values)
 
