@@ -352,3 +352,23 @@ def test_a_result_is_written_in_the_shape_that_it_is_returned_in(finish, instruc
     assert len(compiled._first.program.instructions) == instructions
     assert [tensor.stride() for tensor in actual] == [tensor.stride() for tensor in expected]
     assert len({tensor.data_ptr() for tensor in actual}) == 1
+
+
+def test_a_repeated_small_call_takes_the_shortcut_only_where_it_is_right():
+    table = torch.randn(5, 4)
+
+    def model(x, ids):
+        return x.t() + 1, table[ids] * x
+
+    x, ids = torch.randn(3, 4), torch.tensor([4, 0, 2])
+    compiled = mlirpipe.compile(model, (x, ids), dynamic_shapes=False)
+    first = compiled(x, ids)
+    assert compiled._latest[0]((x, ids)) is not None
+    for other in (-x, x._neg_view(), torch.randn(4, 3).t(), nn.Parameter(x), x[:1], x):
+        assert_same(compiled(other, ids), model(other, ids))
+    assert_same(first, model(x, ids))
+    with pytest.raises(IndexError):
+        compiled(x, ids + 1)
+    with pytest.raises(mlirpipe.Error, match="dtypes"):
+        compiled(x.double(), ids)
+    assert_same(compiled(x, ids), first, check_stride=True)

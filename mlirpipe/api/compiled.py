@@ -40,6 +40,7 @@ from mlirpipe.report.profile import Profile, profile_program
 from mlirpipe.runtime.program import TensorSpec, describe_call
 from mlirpipe.runtime.runner import Arguments
 from mlirpipe.runtime.saved import Saved, write_saved
+from mlirpipe.runtime.shortcut import Shortcut, no_shortcut
 from mlirpipe.runtime.structure import Structure, unflatten
 from mlirpipe.runtime.summary import Summary
 
@@ -135,11 +136,17 @@ class Compiled:
         return self._first.kernels
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        latest = self._latest
+        if not kwargs and (result := latest[0](args)) is not None:
+            return result
         arguments = Arguments.of(args, kwargs)
         variant, sizes = self._serving(arguments)
         result = variant.runner.call(arguments, sizes)
         if variant.moves:
             self._state.move(variant.moves)
+            self._forget_shortcut()
+        else:
+            latest[0] = variant.runner.shortcut(arguments.tensors)
         return result
 
     def profile(self, *args: Any, **kwargs: Any) -> Profile:
@@ -207,8 +214,13 @@ class Compiled:
         for path in self._buffer_paths():
             self._compiler.snapshot.keep(tensors[path])
         self._variants, self._compiles = VariantCache(), 0
+        self._forget_shortcut()
         with compiling:
             self._first = self._compile_for(examples, [])[0]
+
+    def _forget_shortcut(self) -> None:
+        """A call in another thread may still put its own, now outdated, into the old list."""
+        self._latest: list[Shortcut] = [no_shortcut]
 
     def _key(self, arguments: Arguments) -> Any:
         kinds = tuple([(tensor.dtype, tensor.device) for tensor in arguments.tensors])
@@ -311,6 +323,7 @@ class Compiled:
             if self._compiler.snapshot.generation != generation:
                 # This graph writes a weight that the earlier programs took for a constant.
                 self._variants.clear()
+                self._forget_shortcut()
 
     def _stored(self) -> dict[str, torch.Tensor]:
         """By path, the tensors that the model is traced with."""

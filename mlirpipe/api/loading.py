@@ -13,6 +13,7 @@ from mlirpipe.runtime.plan import Executor, Plan
 from mlirpipe.runtime.program import Program, TensorSpec, describe_call
 from mlirpipe.runtime.runner import Arguments, Runner
 from mlirpipe.runtime.saved import Saved, from_plain_data, read_saved, to_plain_data, write_saved
+from mlirpipe.runtime.shortcut import Shortcut, no_shortcut
 from mlirpipe.runtime.structure import Container, Literal, Structure, unflatten
 from mlirpipe.runtime.summary import Summary
 
@@ -32,6 +33,7 @@ class Loaded:
         self._saved, self._emulate = saved, emulate
         # Not a method: runners that held `self` would keep it alive until the next collection.
         self._executor = partial(_executor, emulate=emulate)
+        self._shortcut: Shortcut = no_shortcut
         self._runners: dict[Hashable, list[Runner]] = {}
         for program in saved.programs:
             assert program.signature is not None
@@ -48,9 +50,13 @@ class Loaded:
         return self._saved.target
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not kwargs and (result := self._shortcut(args)) is not None:
+            return result
         arguments = Arguments.of(args, kwargs)
         runner, sizes = self._runner(arguments)
-        return runner.call(arguments, sizes)
+        result = runner.call(arguments, sizes)
+        self._shortcut = runner.shortcut(arguments.tensors)
+        return result
 
     def save(self, path: str | PathLike[str]) -> None:
         write_saved(path, self._saved)

@@ -49,6 +49,13 @@ class CpuExecutor:
         self._run(inputs, outputs, sizes, clock.ctypes.data)
         return np.diff(clock[starts]).tolist()
 
+    def private_frame(self) -> "_Frame":
+        """For a plan of fixed sizes: tables that lack only the caller's tensors."""
+        frame = _Frame(self.plan, self._kernels)
+        frame.prepare((), memory := _Memory())
+        frame.owned = memory, self._kernels
+        return frame
+
     def _run(self, inputs: Tensors, outputs: Tensors, sizes: Sequence[int], clock: int) -> None:
         try:
             frame = self._idle.pop()
@@ -126,6 +133,8 @@ class _Frame:
         self.fixed = np.array([word if is_static(word) else 0 for word in words], np.int64)
         self.which = np.array([varying.get(word, 0) for word in words], np.intp)
         self.evaluate: Any = evaluator([[0, *varying], *_needs(plan)])
+        self.owned: Any = None
+        """What a frame that outlives its executor must keep alive."""
         self.sizes: Sequence[int] | None = None
         self.placed: tuple[int, int] | None = None
         """The arena's address and the number of threads that the tables are filled in for."""
@@ -134,9 +143,8 @@ class _Frame:
         # Memoryviews, since indexing an ndarray is much slower once kernels have flushed the cache.
         self.job, self.cells = job_words.data, self.table.data
 
-    def run(
-        self, inputs: Tensors, outputs: Tensors, sizes: Sequence[int], memory: _Memory, clock: int
-    ) -> None:
+    def prepare(self, sizes: Sequence[int], memory: _Memory) -> int:
+        """Returns the number of threads to run on."""
         if sizes != self.sizes:
             self._resize(sizes)
         threads = 1 if self.is_small else torch.get_num_threads()
@@ -145,6 +153,12 @@ class _Frame:
             memory.grow(needed)
         if self.placed != (memory.address, threads):
             self._place(memory.address, threads)
+        return threads
+
+    def run(
+        self, inputs: Tensors, outputs: Tensors, sizes: Sequence[int], memory: _Memory, clock: int
+    ) -> None:
+        threads = self.prepare(sizes, memory)
         for space, tensors in (("input", inputs), ("output", outputs)):
             for cell, position in self.given[space]:
                 tensor = tensors[position]
@@ -153,7 +167,11 @@ class _Frame:
                 self.cells[cell] = memory.address if is_empty else tensor.data_ptr()
         self.job[workers.CLOCK] = clock
         self.team.run(self.job_address, threads)
-        if self.has_checks and self.status.any():
+        if self.has_checks:
+            self.check()
+
+    def check(self) -> None:
+        if self.status.any():
             words = self.status.tolist()
             self.status[:] = 0
             self.plan.raise_failed_check(words)

@@ -22,6 +22,7 @@ from mlirpipe.runtime.program import (
     byte_range,
     registers_in,
 )
+from mlirpipe.runtime.shortcut import Shortcut, shortcut_for
 from mlirpipe.runtime.sizes import Symbolic, value_of
 from mlirpipe.runtime.stepping import visible_to_profiler
 from mlirpipe.runtime.structure import Structure, flatten, refill, unflatten
@@ -75,12 +76,19 @@ class Runner:
         self.program = program
         self.binder = Binder(program)
         self._executor_for, self._written = executor_for, set(program.written_inputs)
+        self._shortcut: Shortcut | None = None
         self._calls_pytorch = any(isinstance(item, CallOp) for item in program.instructions)
         steps = [
             self._plan_step(item) if isinstance(item, RunPlan) else self._op_step(item)
             for item in program.instructions
         ]
         self._steps = list(zip(steps, _last_reads(program), strict=True))
+
+    def shortcut(self, inputs: Sequence[torch.Tensor]) -> Shortcut:
+        """A quicker way to `call`, for arguments like those of the first call that asks."""
+        if self._shortcut is None:
+            self._shortcut = shortcut_for(self.program, inputs, self._executor_for)
+        return self._shortcut
 
     def call(self, arguments: Arguments, sizes: list[int] | None = None) -> Any:
         """Run on a call's own arguments, and return the model's own output structure."""
