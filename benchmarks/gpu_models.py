@@ -1,8 +1,9 @@
 """Compiles whole models for a GPU, assembles every kernel, and runs them in the emulator.
 
-    python benchmarks/gpu_models.py [MODEL ...] [--arch sm_80 sm_90] [--dtype float32 float16]
+    python benchmarks/gpu_models.py [MODEL ...] [--arch sm_80 sm_90a] [--dtype float32 bfloat16]
 
-Nothing runs on a GPU. The exit status is 1 if a model falls back, spills, or is too far off.
+Nothing runs on a GPU. The exit status is 1 if a model falls back, spills, has its `wgmma`
+serialised, or is too far off.
 """
 
 import copy
@@ -35,7 +36,9 @@ class Outcome:
 
     @property
     def passes(self) -> bool:
-        return self.error <= self.limit and not any(step.spill_bytes for step in self.steps)
+        return self.error <= self.limit and not any(
+            step.spill_bytes or step.is_serialized for step in self.steps
+        )
 
 
 @dataclass
@@ -96,8 +99,8 @@ def print_kernels(steps: list[StepReport]) -> None:
 def main() -> int:
     parser = publishing.command_line(__doc__)
     parser.add_argument("models", nargs="*", default=models.NAMES)
-    parser.add_argument("--arch", nargs="+", default=["sm_80", "sm_90"])
-    parser.add_argument("--dtype", nargs="+", default=["float32", "float16"])
+    parser.add_argument("--arch", nargs="+", default=["sm_80", "sm_90a"])
+    parser.add_argument("--dtype", nargs="+", default=["float32", "bfloat16"])
     parser.add_argument("--layers", type=int, help="a shallower version")
     parser.add_argument("--kernels", action="store_true", help="a line for each kernel")
     flags = parser.parse_args()

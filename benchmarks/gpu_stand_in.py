@@ -77,7 +77,11 @@ class StandIn:
         return (12080,)
 
     def cuDeviceGetAttribute(self, key, _device):
-        return ({"MAJOR": 9, "MINOR": 0, "OPTIN": 227 * 1024}[key.name.rpartition("_")[2]],)
+        return (
+            {"MAJOR": 9, "MINOR": 0, "COUNT": 132, "OPTIN": 227 * 1024}[
+                key.name.rpartition("_")[2]
+            ],
+        )
 
     def cuModuleLoadDataEx(self, image, _count, _options, values):
         values[0][:12] = b"ptxas: wrong"

@@ -40,13 +40,15 @@ def assert_matches(actual, model, args, limit=None):
         torch.testing.assert_close(ours.double(), truth, rtol=0, atol=tolerance, equal_nan=True)
 
 
-def choose_at_random(monkeypatch, rng):
+def choose_at_random(monkeypatch, rng, **fixed):
     """Until the test ends, each kernel is built with any feasible setting of its knobs."""
 
     def build(builder, source, _choices):
         while True:
             try:
-                knobs = builder.decide(source, {}, lambda _, options, __: rng.choice(options))
+                knobs = builder.decide(
+                    source, {}, lambda name, options, _: fixed.get(name, rng.choice(options))
+                )
             except InfeasibleError:
                 continue
             choices = {knob.name: knob.selected for knob in knobs}

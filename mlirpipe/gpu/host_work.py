@@ -13,6 +13,7 @@ from mlirpipe.gpu import block_work
 from mlirpipe.gpu.launches import DEFAULT_THREADS, block_number
 from mlirpipe.gpu.mapping.integers import IntegerEmitter
 from mlirpipe.gpu.steps.nest import Nest
+from mlirpipe.gpu.tensor_maps import is_tensor_map
 from mlirpipe.index_ir import attributes as attrs
 from mlirpipe.index_ir import index as ix
 from mlirpipe.index_ir.symbols import SizeEmitter, size_arguments
@@ -219,7 +220,11 @@ def _sink_views(launch: ir.Operation) -> None:
         owner = value.owner
         if isinstance(owner, ir.Block) or owner.operation.block != host:
             return value
-        if not owner.name.startswith(_WITHOUT_EFFECTS) or _ADDRESS in owner.attributes:
+        if (
+            not owner.name.startswith(_WITHOUT_EFFECTS)
+            or _ADDRESS in owner.attributes
+            or is_tensor_map(value)
+        ):
             return value
         if value not in copies:
             operands = list(map(inside, owner.operands))

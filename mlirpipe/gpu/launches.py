@@ -16,6 +16,7 @@ from torch_mlir.dialects import gpu
 from mlirpipe.errors import CompileError
 from mlirpipe.gpu import tilings
 from mlirpipe.gpu.block_work import place_buffers
+from mlirpipe.gpu.mapping.attention import FusedAttention
 from mlirpipe.gpu.mapping.contraction import MatrixWork, Tiled
 from mlirpipe.gpu.mapping.elements import Task, map_elements
 from mlirpipe.gpu.mapping.rows import RowWork
@@ -36,6 +37,8 @@ from mlirpipe.runtime.sizes import Size, is_static
 from mlirpipe.schedule.transform_ops import transform_op
 
 DEFAULT_THREADS = 128
+PERSISTENT = "mlirpipe.persistent"
+"""On a launch that does all its work with any smaller grid too."""
 _Work = TypeVar("_Work")
 _SMALLEST_GPU = spec_of("sm_86")
 """Sets the sizes of the launches that have no knobs."""
@@ -82,13 +85,17 @@ def map_matrix(
 
 @transform_op("map_attention", consumes=False)
 def map_attention(
-    kernel: ir.Operation, rows: int, keys: int, threads: int, stages: int = 2
+    kernel: ir.Operation, rows: int, keys: int, threads: int, stages: int = 2, splits: int = 1
 ) -> None:
-    """Give each GPU block `rows` queries, which meet `keys` keys at a time in an online softmax."""
+    """Give each GPU block `rows` queries, which meet `keys` keys at a time in an online softmax.
+
+    `splits` blocks share the keys, which keeps a GPU busy when there are few queries.
+    """
     host = Host(kernel)
     earlier, work = expected(split_around_attention(host.graph), "attention")
     host.earlier, host.last = earlier, work.task
-    host.finish([tilings.attention(work, tilings.AttentionChoice(rows, keys, threads, stages))])
+    choice = tilings.AttentionChoice(rows, keys, threads, stages, splits)
+    host.finish(host.with_combining(tilings.attention(work, choice)))
 
 
 def expected(work: _Work | None, what: str) -> _Work:
@@ -112,19 +119,24 @@ class Host:
         self.workspace: list[Tensor] = []
         self.buffers: dict[Tensor, ir.Value] = {}
 
-    def with_combining(self, tiled: Tiled) -> list[Mapping]:
+    def with_combining(self, tiled: Tiled | FusedAttention) -> list[Mapping]:
         if not tiled.partial_sums:
             return [tiled]
         self.workspace += tiled.partial_sums
         return [tiled, plain(tiled.combining)]
 
-    def finish(self, mappings: Sequence[Mapping], first: Callable[[], None] = lambda: None) -> None:
+    def finish(
+        self,
+        mappings: Sequence[Mapping],
+        first: Callable[[], None] = lambda: None,
+        is_persistent: bool = False,
+    ) -> None:
         """Launch the earlier tasks, then `mappings`. `first` emits a call before them all."""
         with self._rewriting():
             result = self._allocate(self.last.output, self.shape)
             self._launch_earlier(first)
             for mapping in mappings:
-                launch(mapping, self.buffers)
+                launch(mapping, self.buffers, is_persistent)
             self.returns(as_tensor(result))
         self.kernel.attributes[attrs.SCHEDULED] = ir.UnitAttr.get()
 
@@ -218,9 +230,14 @@ def block_number(blocks: Size) -> ir.Value:
     return gpu.block_id("x", upper_bound=blocks if is_static(blocks) else None)
 
 
-def launch(mapping: Mapping, buffers: dict[Tensor, ir.Value]) -> ir.Operation:
+def launch(
+    mapping: Mapping, buffers: dict[Tensor, ir.Value], is_persistent: bool = False
+) -> ir.Operation:
+    """A persistent launch gets only the blocks that the GPU holds at once."""
     op = gpu.LaunchOp((SizeEmitter().size(mapping.blocks), 1, 1), (mapping.threads, 1, 1))
     op.attributes[attrs.SCHEDULED] = ir.UnitAttr.get()
+    if is_persistent:
+        op.attributes[PERSISTENT] = ir.UnitAttr.get()
     with ir.InsertionPoint(body(op)):
         number = block_number(mapping.blocks)
         thread = Thread(mapping.threads, copy.copy(buffers))

@@ -1,5 +1,6 @@
 """From scheduled kernels to `gpu.module` and `gpu.launch_func`."""
 
+import itertools
 import re
 from dataclasses import dataclass, field
 
@@ -7,16 +8,18 @@ from torch_mlir import ir
 
 from mlirpipe.gpu.architecture import ARCH_HELP, architecture_of, check_architecture
 from mlirpipe.gpu.host_work import launch_everything, pass_addresses
-from mlirpipe.gpu.launches import map_elements_op
+from mlirpipe.gpu.launches import PERSISTENT, map_elements_op
 from mlirpipe.gpu.miscompiles import refuse_miscompiles
 from mlirpipe.gpu.updates import map_update, update_in
 from mlirpipe.index_ir import attributes as attrs
 from mlirpipe.index_ir import functions
 from mlirpipe.mlir import builder
 from mlirpipe.mlir.context import body, run_upstream, walk
+from mlirpipe.mlir.locations import LocatedError, origin_of
 from mlirpipe.passes.bufferize import bufferize_passes
 from mlirpipe.pipeline.pipeline import Pipeline
 from mlirpipe.pipeline.registry import register_pass
+from mlirpipe.runtime.gpu.specs import spec_of
 
 
 @register_pass("mlirpipe-gpu-lower", anchor="builtin.module")
@@ -92,10 +95,17 @@ class OutlineLaunches:
             name = re.sub(r"\W", "_", builder.name_of(function), flags=re.ASCII)
             for number, launch in enumerate(walk(function, "gpu.launch")):
                 launch.attributes["function"] = ir.FlatSymbolRefAttr.get(f"{name}_launch{number}")
+        marks = [[PERSISTENT in op.attributes for op in walk(f, "gpu.launch")] for f in hosts]
+        for launch in walk(module, "gpu.launch"):
+            if PERSISTENT in launch.attributes and not spec_of(arch).has_wgmma:
+                raise LocatedError(f"wgmma and TMA need sm_90a, not {arch}", origin_of(launch))
         run_upstream(module, "gpu-launch-sink-index-computations", "gpu-kernel-outlining")
         symbols = ir.SymbolTable(module.operation)
-        for function in hosts:
-            _gather_modules(walk(function, "gpu.launch_func"), symbols)
+        for function, are_persistent in zip(hosts, marks, strict=True):
+            launches = walk(function, "gpu.launch_func")
+            for launch in itertools.compress(launches, are_persistent):
+                launch.attributes[PERSISTENT] = ir.UnitAttr.get()
+            _gather_modules(launches, symbols)
         run_upstream(module, f"nvvm-attach-target{{chip={arch}}}")
 
 

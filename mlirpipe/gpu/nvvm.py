@@ -1,5 +1,6 @@
 """From `gpu.module` to the NVVM and LLVM dialects."""
 
+import math
 from dataclasses import dataclass
 
 from torch_mlir import ir
@@ -7,14 +8,19 @@ from torch_mlir.dialects import arith, llvm, memref
 
 from mlirpipe.gpu.block_work import replace
 from mlirpipe.gpu.mapping.runs import VECTOR_BYTES
-from mlirpipe.gpu.mapping.thread import SHARED_ALIGNMENT
+from mlirpipe.gpu.tensor_maps import is_tensor_map
 from mlirpipe.mlir import builder
 from mlirpipe.mlir.context import body, walk
 from mlirpipe.pipeline.pipeline import Pipeline
 from mlirpipe.pipeline.registry import register_pass
+from mlirpipe.runtime.gpu.specs import REGISTERS_PER_MULTIPROCESSOR
 
 _STATUS = "mlirpipe_status"
 """Declared and never defined: it stands for the word that the launcher provides."""
+_SHARED_ALIGNMENT = 1024
+"""What TMA's widest swizzle needs."""
+_TENSOR_MAP = "{llvm.byval = !llvm.array<128 x i8>, llvm.align = 64, nvvm.grid_constant}"
+_BUFFER = f"{{llvm.align = {VECTOR_BYTES}, llvm.noalias}}"
 _TO_NVVM = (
     "convert-nvgpu-to-nvvm",
     "convert-vector-to-scf{full-unroll}",
@@ -81,24 +87,31 @@ class MarkPointers:
     """Tell LLVM what the launcher ensures: aligned, distinct buffers, and dynamic shared memory."""
 
     def run(self, module: ir.OpView) -> None:
+        launches = walk(module, "gpu.launch_func")
+        operands = {op.attributes["kernel"].value[-1]: op.opview.kernelOperands for op in launches}
         for function in walk(module, "llvm.func"):
-            if "nvvm.kernel" not in function.attributes:
-                continue
-            promises = {
-                "llvm.align": builder.integer_attribute(VECTOR_BYTES),
-                "llvm.noalias": ir.UnitAttr.get(),
-            }
-            function.attributes["arg_attrs"] = ir.ArrayAttr.get(
-                [
-                    ir.DictAttr.get(promises if str(argument.type) == "!llvm.ptr" else {})
-                    for argument in body(function).arguments
-                ]
-            )
+            if "nvvm.kernel" in function.attributes:
+                _mark_parameters(function, list(operands.get(builder.name_of(function), ())))
         for variable in walk(module, "llvm.mlir.global"):
             if builder.name_of(variable).startswith("__dynamic_shmem"):
                 # Upstream makes it internal, which LLVM turns into a static array of one byte.
                 variable.attributes["linkage"] = ir.Attribute.parse("#llvm.linkage<external>")
-                variable.attributes["alignment"] = builder.integer_attribute(SHARED_ALIGNMENT)
+                variable.attributes["alignment"] = builder.integer_attribute(_SHARED_ALIGNMENT)
+
+
+def _mark_parameters(function: ir.Operation, given: list[ir.Value]) -> None:
+    marks = []
+    for position, parameter in enumerate(body(function).arguments):
+        is_map = position < len(given) and is_tensor_map(given[position])
+        marks.append(
+            _TENSOR_MAP if is_map else _BUFFER if str(parameter.type) == "!llvm.ptr" else "{}"
+        )
+    function.attributes["arg_attrs"] = ir.ArrayAttr.get(list(map(ir.Attribute.parse, marks)))
+    if walk(function, "nvvm.setmaxregister"):  # Without a count to start from, it is ignored.
+        share = REGISTERS_PER_MULTIPROCESSOR // math.prod(function.attributes["nvvm.maxntid"])
+        function.attributes["nvvm.maxnreg"] = ir.IntegerAttr.get(
+            builder.element_type("i32"), share // 8 * 8
+        )
 
 
 def check_messages(device_module: ir.Operation) -> list[str]:

@@ -9,10 +9,12 @@ from torch_mlir import ir
 from mlirpipe.gpu import tilings
 from mlirpipe.gpu.architecture import ARCH_HELP, architecture_of, check_architecture
 from mlirpipe.gpu.cublas import operands_of
+from mlirpipe.gpu.hopper import attention, matmul
+from mlirpipe.gpu.hopper.tiles import SPAN
 from mlirpipe.gpu.launches import DEFAULT_THREADS
 from mlirpipe.gpu.mapping import runs
 from mlirpipe.gpu.mapping.attention import AttentionWork
-from mlirpipe.gpu.mapping.contraction import MatrixWork
+from mlirpipe.gpu.mapping.contraction import MatrixWork, product_sums
 from mlirpipe.gpu.mapping.elements import Task, Transposing, map_elements
 from mlirpipe.gpu.mapping.products import fma_runs
 from mlirpipe.gpu.mapping.rows import RowWork
@@ -22,7 +24,7 @@ from mlirpipe.index_ir.contraction import contractions_along_last_axis
 from mlirpipe.index_ir.index import extent
 from mlirpipe.pipeline.registry import register_pass
 from mlirpipe.runtime.gpu.specs import GpuSpec, spec_of
-from mlirpipe.runtime.sizes import is_multiple
+from mlirpipe.runtime.sizes import Size, is_multiple
 from mlirpipe.schedule import operands as _defines_pack_and_hoist  # noqa: F401
 from mlirpipe.schedule.choices import current_record, decide
 from mlirpipe.schedule.schedule import Handle, Schedule, schedule_kernels
@@ -104,6 +106,11 @@ def _matrix(schedule: Schedule, work: MatrixWork, spec: GpuSpec, tf32: bool) -> 
     tf32 = tf32 and work.dtype == "f32"
     default = tilings.default_matrix_choice(work, spec, tf32)
     rows, columns, k = work.sizes
+    if spec.has_wgmma and matmul.suits(work) and _has_one_running_total(work, k):
+        # Few tiles would leave most of the GPU idle, unless they split K.
+        pays = min(map(tilings.usual, work.sizes)) >= SPAN and default.splits == 1
+        if schedule.knob("wgmma", (0, 1), pays):
+            return _hopper_matrix(schedule, work, spec)
     k_sizes = tilings.k_sizes(work.dtype)
     choice = tilings.MatrixChoice(
         schedule.knob("rows", tilings.sides_for(rows), default.rows),
@@ -170,14 +177,62 @@ def _to_blocks(schedule: Schedule, stage: str, sizes: list[int]) -> tuple[Handle
 def _attention(
     schedule: Schedule, work: AttentionWork, default: tilings.AttentionChoice, spec: GpuSpec
 ) -> None:
+    suits = (
+        spec.has_wgmma
+        and attention.suits(work)
+        and _has_one_running_total(work, extent(work.key.outer))
+    )
+    sides = extent(work.query.outer), extent(work.key.outer), extent(work.key.k_axes)
+    if suits and schedule.knob("wgmma", (0, 1), min(map(tilings.usual, sides)) >= SPAN):
+        return _hopper_attention(schedule, work, spec)
     choice = tilings.AttentionChoice(
         schedule.knob("rows", tilings.ATTENTION_SIDES, default.rows),
         schedule.knob("keys", tilings.ATTENTION_SIDES, default.keys),
         schedule.knob("threads", tilings.THREADS[:-1], default.threads),
         schedule.knob("stages", tilings.ATTENTION_STAGES, default.stages),
     )
+    options = choice._asdict()
+    del options["splits"]
+    if default.splits > 1:
+        options["splits"] = schedule.knob("splits", tilings.SPLITS, default.splits)
     _require_shared(schedule, tilings.attention(work, choice).shared_bytes, spec)
-    schedule.apply("map_attention", schedule.function, **choice._asdict())
+    schedule.apply("map_attention", schedule.function, **options)
+
+
+def _has_one_running_total(work: MatrixWork | AttentionWork, terms: Size) -> bool:
+    """Hopper's kernels have no registers to spare for sums in blocks."""
+    blocking = product_sums(work.task, "f16", tensor_cores=True)
+    return blocking is None or not blocking.cuts(terms)
+
+
+def _hopper_attention(schedule: Schedule, work: AttentionWork, spec: GpuSpec) -> None:
+    default = attention.WarpgroupAttention.default(work, spec)
+    options = {
+        "rows": schedule.knob("wgmma.rows", attention.SIDES, default.rows),
+        "keys": schedule.knob("wgmma.keys", attention.SIDES, default.keys),
+        "stages": schedule.knob("wgmma.stages", attention.STAGES, default.stages),
+    }
+    _require_shared(schedule, attention.WarpgroupAttention(work, **options).shared_bytes, spec)
+    schedule.apply("attend_by_warpgroups", schedule.function, **options)
+
+
+def _hopper_matrix(schedule: Schedule, work: MatrixWork, spec: GpuSpec) -> None:
+    spaces = {
+        "rows": matmul.HEIGHTS,
+        "columns": matmul.WIDTHS,
+        "depth": matmul.DEPTHS,
+        "stages": matmul.STAGES,
+    }
+    rows, columns, depth, stages = (
+        schedule.knob(f"wgmma.{name}", spaces[name], default)
+        for name, default in zip(spaces, matmul.default_choice(work, spec), strict=True)
+    )
+    _require_shared(schedule, matmul.shared_bytes(work, rows, columns, depth, stages), spec)
+    schedule.apply("normalize", schedule.function, form="matmul")
+    leading = [1] * (extent(work.batch) != 1)
+    tile, _ = _to_blocks(schedule, PRODUCT, [*leading, rows, columns])
+    step = schedule.tile(tile, [0] * (len(leading) + 2) + [depth])
+    schedule.apply("multiply_by_warpgroups", step, stages=stages)
 
 
 def _rows(schedule: Schedule, work: RowWork, spec: GpuSpec) -> None:

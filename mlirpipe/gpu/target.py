@@ -11,7 +11,9 @@ from torch_mlir import ir
 from mlirpipe.errors import InputError
 from mlirpipe.gpu import codegen, cublas, lowering, nvvm
 from mlirpipe.gpu.architecture import ARCH_HELP, check_architecture
+from mlirpipe.gpu.launches import PERSISTENT
 from mlirpipe.gpu.schedules import CUBLAS_HELP, Cublas, GpuSchedule
+from mlirpipe.gpu.tensor_maps import described_by, is_tensor_map
 from mlirpipe.index_ir import functions
 from mlirpipe.index_ir.attributes import UnreadableError
 from mlirpipe.index_ir.reader import Reader
@@ -23,7 +25,7 @@ from mlirpipe.passes import bufferize
 from mlirpipe.pipeline.pipeline import Pipeline
 from mlirpipe.pipeline.registry import register_pass
 from mlirpipe.runtime.gpu.specs import CACHE_BYTES_PER_CLOCK, nearest_known, spec_of
-from mlirpipe.runtime.plan import Executor, KernelCode, Launch, LibraryCall, Plan, Scalar
+from mlirpipe.runtime.plan import Executor, KernelCode, Launch, LibraryCall, Plan, Scalar, TensorMap
 from mlirpipe.runtime.sizes import Size
 from mlirpipe.schedule.target import Peaks, kernel_forming_passes
 
@@ -134,18 +136,21 @@ def _launch(op: ir.Operation, kernel: ir.Operation) -> Launch:
     home, entry = launch.kernel.value
     symbols = ir.SymbolTable(ir.SymbolTable(kernel.parent)[home].operation)
     sizes = bufferize.size_reader(kernel)
-    arguments: list[int | Scalar] = [
-        Scalar(_size(value, sizes))
-        if isinstance(value.type, ir.IndexType)
-        else _argument_number(value)
-        for value in launch.kernelOperands
-    ]
+    arguments = [_argument(value, sizes) for value in launch.kernelOperands]
     if walk(symbols[entry], "cf.assert"):
         arguments.append(len(data_arguments(kernel)))  # The status word follows the buffers.
     x, y, z = (_size(n, sizes) for n in (launch.gridSizeX, launch.gridSizeY, launch.gridSizeZ))
     block = _size(launch.blockSizeX), _size(launch.blockSizeY), _size(launch.blockSizeZ)
     shared = launch.dynamicSharedMemorySize
-    return Launch(entry, (x, y, z), block, 0 if shared is None else _size(shared), tuple(arguments))
+    nbytes, is_persistent = 0 if shared is None else _size(shared), PERSISTENT in op.attributes
+    return Launch(entry, (x, y, z), block, nbytes, tuple(arguments), is_persistent or None)
+
+
+def _argument(value: ir.Value, sizes: Reader) -> int | Scalar | TensorMap:
+    if isinstance(value.type, ir.IndexType):
+        return Scalar(_size(value, sizes))
+    number = _argument_number(value)
+    return described_by(value, number) if is_tensor_map(value) else number
 
 
 def _library_call(call: ir.Operation) -> LibraryCall:

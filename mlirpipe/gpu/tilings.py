@@ -40,7 +40,7 @@ _RESULTS_PER_THREAD = 16
 _LARGE_TILE = 128 * 64
 """From this many results on, a block has 256 threads and not 128."""
 _DEFAULT_STAGES = 3
-_LOADED_BYTES_PER_CLOCK = 32
+LOADED_BYTES_PER_CLOCK = 32
 """What one multiprocessor gets from the L2 cache."""
 _STEP_LATENCY_CLOCKS = 200
 """However little a step along K does, it waits this long for its tiles."""
@@ -51,6 +51,8 @@ _IDLE_GPU_QUERIES = 32
 """The queries in a block when no tile is small enough to give every multiprocessor one."""
 _STRIDED_ROW_THREADS, _STRIDED_ROW_LANES = 256, 8
 """For rows that run across memory, whose lanes have to combine through shared memory."""
+_STEPS_IN_A_SPLIT = 2
+"""Fewer tiles of keys would not pay for the launch that combines the splits."""
 _FEWEST_ROW_THREADS = 128
 _SECTOR_RUNS = 8
 """The most runs that a 32-byte sector holds, in 32-bit types."""
@@ -66,11 +68,17 @@ class MatrixChoice(NamedTuple):
     splits: int
 
 
+_LARGE_MATMUL_SIDE = 1024
+_LARGE_MATMUL_CHOICE = MatrixChoice(128, 256, 64, 256, _DEFAULT_STAGES, 1)
+"""Takes all the registers and shared memory of a multiprocessor, and loads the least."""
+
+
 class AttentionChoice(NamedTuple):
     rows: int
     keys: int
     threads: int
     stages: int
+    splits: int = 1
 
 
 def require(condition: bool, what: str) -> None:
@@ -139,13 +147,19 @@ def grid_for(
 
 
 def default_matrix_choice(work: MatrixWork, spec: GpuSpec, tf32: bool) -> MatrixChoice:
-    def feasible() -> Iterator[tuple[Tiled, MatrixChoice]]:
+    def choices() -> Iterator[MatrixChoice]:
+        if work.dtype in HALVES and min(map(usual, work.sizes)) >= _LARGE_MATMUL_SIDE:
+            yield _LARGE_MATMUL_CHOICE
         sides = (sides_for(min(usual(size), _LARGEST_DEFAULT_SIDE)) for size in work.sizes[:2])
         k = k_sizes(work.dtype)[1]
         for rows, columns, splits in itertools.product(*sides, SPLITS):
             most = 128 if rows * columns < _LARGE_TILE else 256
             threads = min(max(rows * columns // _RESULTS_PER_THREAD, WARP_SIZE), most)
-            choice = MatrixChoice(rows, columns, k, threads, _DEFAULT_STAGES, splits)
+            yield MatrixChoice(rows, columns, k, threads, _DEFAULT_STAGES, splits)
+
+    def feasible() -> Iterator[tuple[Tiled, MatrixChoice]]:
+        for choice in choices():
+            splits = choice.splits
             try:
                 mapping = tiled(work, choice, tf32)
             except InfeasibleError:
@@ -166,25 +180,25 @@ def _rough_clocks(mapping: Tiled, spec: GpuSpec) -> float:
     size, count = dtypes.BYTES[work.dtype], len(work.rights)
     rate = spec.tensor_fma_per_clock * 2 / size if tiling.tensor_cores else spec.fma_per_clock
     computing = tiling.rows * tiling.columns * count * tiling.k / rate
-    loading = (tiling.rows + tiling.columns * count) * tiling.k * size / _LOADED_BYTES_PER_CLOCK
+    loading = (tiling.rows + tiling.columns * count) * tiling.k * size / LOADED_BYTES_PER_CLOCK
     step = computing + loading
     waves = ceil_div(usual(mapping.blocks), spec.multiprocessors)
     clocks = usual(mapping.steps) * max(waves * step, _STEP_LATENCY_CLOCKS)
     if mapping.splits == 1:
         return clocks
     moved = 2 * sum(usual(partial.nbytes) for partial in mapping.partial_sums)
-    return clocks + _LAUNCH_CLOCKS + moved / (_LOADED_BYTES_PER_CLOCK * spec.multiprocessors)
+    return clocks + _LAUNCH_CLOCKS + moved / (LOADED_BYTES_PER_CLOCK * spec.multiprocessors)
 
 
 def attention(work: AttentionWork, choice: AttentionChoice) -> FusedAttention:
-    rows, keys, threads, stages = choice
+    rows, keys, threads, stages, splits = choice
     require_block(threads)
     require_powers_of_two(rows, keys)
-    require(keys >= SIZE_STEP and stages >= 2, "16 keys and two stages at least")
+    require(keys >= SIZE_STEP and stages >= 2 and splits >= 1, "16 keys, two stages and a split")
     tensor_cores = work.key.dtype in HALVES
     grid = (threads // WARP_SIZE, 1) if tensor_cores else (threads // SIZE_STEP, SIZE_STEP)
     require(rows >= grid[0] * (MMA_ROWS if tensor_cores else 1), "rows for every thread")
-    mapping = FusedAttention(work, Tiling(rows, keys, 0, grid, stages, 1, tensor_cores))
+    mapping = FusedAttention(work, Tiling(rows, keys, 0, grid, stages, splits, tensor_cores))
     registers = rows * (keys + mapping.head_sizes[1]) // threads
     _require_registers(registers, _ACCUMULATOR_REGISTERS + _SCORE_REGISTERS, threads, tensor_cores)
     return mapping
@@ -199,10 +213,18 @@ def default_attention_choice(work: AttentionWork, spec: GpuSpec) -> AttentionCho
     widths = [
         keys for keys in _DEFAULT_ATTENTION_SIDES if keys in sides_for(extent(work.key.outer))
     ]
+    tall = AttentionChoice(128, 64, 128, 2)  # A warp uses each key that it reads for 32 queries.
+    is_large = queries >= tall.rows and batch * (queries // tall.rows) >= 2 * spec.multiprocessors
+    is_narrow = max(extent(work.key.k_axes), extent(work.value.outer)) <= 64
+    if is_large and is_narrow and work.key.dtype in HALVES and tall.keys in widths:
+        return tall
     for rows, keys in itertools.product(heights, widths):
         # A warp for every 16 queries on tensor cores; otherwise 16 threads for every four.
         threads = rows * (2 if work.key.dtype in HALVES else 4)
-        choice = AttentionChoice(rows, keys, threads, 2)
+        idle = spec.multiprocessors // (batch * ceil_div(queries, rows))
+        most = min(idle, usual(extent(work.key.outer)) // (keys * _STEPS_IN_A_SPLIT))
+        splits = max(n for n in SPLITS if n == 1 or (n <= most and queries <= rows))
+        choice = AttentionChoice(rows, keys, threads, 2, splits)
         try:
             if attention(work, choice).shared_bytes <= spec.block_shared_bytes:
                 return choice

@@ -7,6 +7,8 @@ from typing import Any
 
 from torch_mlir import ir
 
+from mlirpipe.mlir.context import walk
+
 _rewriter: ContextVar[Any] = ContextVar("rewriter", default=None)
 _erased: ContextVar[list[ir.Operation]] = ContextVar("erased")
 
@@ -29,6 +31,6 @@ def erased() -> list[ir.Operation]:
 def erase(*ops: ir.Operation) -> None:
     """Erase `ops`, which come in the order of their block and are used only by each other."""
     rewriter = _rewriter.get()
-    erased().extend(ops)
+    erased().extend(inner for op in ops if rewriter for inner in walk(op))
     for op in reversed(ops):
         rewriter.erase_op(op) if rewriter else op.erase()

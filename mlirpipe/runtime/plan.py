@@ -60,6 +60,8 @@ class Launch:
     dynamic_shared_bytes: int
     arguments: tuple[int | Scalar | TensorMap, ...]
     """A pointer is given as its position among the step's slots; the status word follows them."""
+    is_persistent: bool | None = None
+    """If so, it is launched with no more blocks than the GPU runs at once."""
 
 
 @dataclass(frozen=True)

@@ -12,5 +12,5 @@ def check(model, *args, arch="sm_80", limit=None, **options):
     actual, steps = run_with_reports(compiled, args)
     assert_matches(actual, model, args, limit)
     assert steps
-    assert not any(step.spill_bytes for step in steps)
+    assert not any(step.spill_bytes or step.is_serialized for step in steps)
     return compiled, steps

@@ -7,12 +7,12 @@ import torch
 
 
 @pytest.mark.parametrize("name", models.NAMES)
-@pytest.mark.parametrize(("arch", "dtype"), [("sm_80", torch.float32), ("sm_90", torch.float16)])
+@pytest.mark.parametrize(("arch", "dtype"), [("sm_80", torch.float32), ("sm_90a", torch.bfloat16)])
 def test_a_model_matches_eager_with_no_spills(name, arch, dtype, monkeypatch):
     if name != "vit":
         monkeypatch.setattr(models, "PIXELS", 64)
     outcome = gpu_models.check(models.build(name, layers=2, tokens=24), arch, dtype)
     assert outcome.error <= outcome.limit
-    assert not any(step.spill_bytes for step in outcome.steps)
-    if dtype == torch.float16 and name != "mobilenet_v2":
+    assert outcome.passes
+    if dtype == torch.bfloat16 and name != "mobilenet_v2":
         assert outcome.tensor_core_share >= 0.95

@@ -6,31 +6,30 @@ maximum score so far, and rescales its accumulators whenever that rises.
 
 import math
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
+from functools import cached_property
 
-from torch_mlir import ir
 from torch_mlir.dialects import gpu
 
 from mlirpipe.gpu.mapping.contraction import (
     Tiling,
-    accumulator_dtype,
     finished,
     matrix_product,
     narrowed,
+    split_k,
 )
 from mlirpipe.gpu.mapping.elements import Task
-from mlirpipe.gpu.mapping.products import Grid, Product, zeros
+from mlirpipe.gpu.mapping.products import Product, zeros
 from mlirpipe.gpu.mapping.results import PADDING, ResultTile
-from mlirpipe.gpu.mapping.thread import Thread, Values, add_each, axis_values
+from mlirpipe.gpu.mapping.softmax import OnlineSoftmax
+from mlirpipe.gpu.mapping.thread import Thread, Values, axis_values
 from mlirpipe.gpu.mapping.tiles import Operand, Tile, pipeline, slots_for
-from mlirpipe.index_ir import dtypes, scalar
+from mlirpipe.index_ir import dtypes, expr, scalar
 from mlirpipe.index_ir import index as ix
 from mlirpipe.index_ir.attention import HIDDEN, ORDERED_EQUAL, Attention, OnlineForm, online_form
 from mlirpipe.index_ir.expr import Expr, Reduce, find
 from mlirpipe.index_ir.index import Axis, Index, extent
 from mlirpipe.index_ir.scalar import zero
-from mlirpipe.mlir import builder
-from mlirpipe.mlir.builder import create
+from mlirpipe.index_ir.tensor import Tensor
 from mlirpipe.runtime.rounding import ceil_div, round_up
 from mlirpipe.runtime.sizes import Size, is_static
 
@@ -94,10 +93,21 @@ class AttentionWork:
         is_diagonal = mask.index.terms == {keys[0]: -1} | dict.fromkeys(self.query.outer, 1)
         return mask.index + keys[0].index if is_diagonal else None
 
+    def needed_steps(self, first_row: Index, rows: int, keys: int) -> Index | None:
+        """Tiles of `keys` that a causal mask hides from all these `rows` are skipped."""
+        if self.last_visible_key is None:
+            return None
+        last_row = dict.fromkeys(self.query.outer, first_row + (rows - 1))
+        needed = self.last_visible_key.substitute(last_row) // keys + 1
+        return needed.clamp(1, ceil_div(extent(self.key.outer), keys))
+
 
 @dataclass(frozen=True)
 class FusedAttention:
-    """`tiling.columns` is the keys in a tile. A row's threads must lie within one warp."""
+    """`tiling.columns` is the keys in a tile. A row's threads must lie within one warp.
+
+    With several splits, each takes some of the keys, and `combining` is left for a second launch.
+    """
 
     work: AttentionWork
     tiling: Tiling
@@ -107,8 +117,9 @@ class FusedAttention:
         return self.tiling.threads
 
     @cached_property
-    def block_grid(self) -> list[int]:
-        return [extent(self.work.batch), ceil_div(extent(self.work.query.outer), self.tiling.rows)]
+    def block_grid(self) -> list[Size]:
+        row_tiles = ceil_div(extent(self.work.query.outer), self.tiling.rows)
+        return [self.splits, extent(self.work.batch), row_tiles]
 
     @property
     def blocks(self) -> Size:
@@ -116,7 +127,38 @@ class FusedAttention:
 
     @property
     def steps(self) -> Size:
-        return ceil_div(extent(self.work.key.outer), self.tiling.columns)
+        return split_k(extent(self.work.key.outer), self.tiling.columns, self.tiling.splits)[0]
+
+    @property
+    def splits(self) -> int:
+        return split_k(extent(self.work.key.outer), self.tiling.columns, self.tiling.splits)[1]
+
+    @cached_property
+    def partial_sums(self) -> list[Tensor]:
+        """For each split and result: its weighted sum, and its row's maximum and sum."""
+        shape = [self.splits, *(axis.extent for axis in self.work.task.axes)]
+        return [Tensor(shape, "f32") for _ in range(3)] if self.splits > 1 else []
+
+    @property
+    def combining(self) -> Task:
+        task, origin = self.work.task, self.work.form.weighted.origin
+        split, other = Axis(self.splits), Axis(self.splits)
+        at = [axis.index for axis in task.axes]
+        weighted, own_max, row_sum = (t.load([split.index, *at]) for t in self.partial_sums)
+        maxima = self.partial_sums[1].load([other.index, *at])
+        row_max = expr.reduce("arith.maximumf", [other], maxima, origin)
+        is_hidden = scalar.apply("arith.cmpf", (row_max, HIDDEN), "i1", ORDERED_EQUAL)
+        shift = scalar.select(is_hidden, zero("f32"), row_max)
+        scale = scalar.apply(
+            "math.exp", (scalar.binary("arith.subf", own_max, shift, origin),), "f32"
+        )
+        weighted_total, total = (
+            expr.reduce(
+                "arith.addf", [split], scalar.binary("arith.mulf", part, scale, origin), origin
+            )
+            for part in (weighted, row_sum)
+        )
+        return replace(task, body=self.work.epilogue(weighted_total, row_max, total))
 
     @property
     def slots(self) -> int:
@@ -144,11 +186,14 @@ class _AttentionThread:
     def __init__(self, mapping: FusedAttention, thread: Thread) -> None:
         self.mapping, self.work, self.thread = mapping, mapping.work, thread
         tiling, work, dtype = mapping.tiling, mapping.work, mapping.work.key.dtype
-        batch, row_tile = ix.delinearize(thread.block, mapping.block_grid)
+        self.split, batch, row_tile = ix.delinearize(thread.block, mapping.block_grid)
         self.point, self.first_row = axis_values(work.batch, batch), row_tile * tiling.rows
         key_size, value_size = mapping.head_sizes
         self.scoring: Product = tiling.product(thread, dtype, tiling.columns)
         self.weighting: Product = tiling.product(thread, dtype, value_size)
+        self.softmax = OnlineSoftmax(
+            work, thread, self.scoring, self.weighting, self.point, self.first_row
+        )
 
         def tile(operand: Operand, shape: tuple[int, int], slots: int, spacing: int) -> Tile:
             return Tile(thread, dtype, shape, operand.is_k_major, slots, spacing)
@@ -159,130 +204,47 @@ class _AttentionThread:
         self.values = tile(work.value, (value_size, keys), slots, self.weighting.spacing[1])
 
     def emit(self) -> None:
-        thread, mapping, start = self.thread, self.mapping, ix.constant(0)
-        self.queries.fetch(self.work.query, start, (self.first_row, start), self.point)
-        rows = len(self.scoring.own_rows)
-        state = [thread.value(HIDDEN)] * rows + [thread.value(zero("f32"))] * rows
-        state += zeros(thread, self.weighting, accumulator_dtype(self.work.key.dtype))
-        tiling, work = mapping.tiling, self.work
-        loop = mapping.steps, mapping.slots, self._fetch, self._step, state
+        mapping, tiling, work, start = self.mapping, self.mapping.tiling, self.work, ix.constant(0)
+        self.queries.fetch(work.query, start, (self.first_row, start), self.point)
+        loop = mapping.steps, mapping.slots, self._fetch, self._step, self.softmax.empty()
         blocking = tiling.blocking(work.task, work.key.dtype, tiling.columns)
-        state = pipeline(thread, *loop, blocking, self._needed_steps(), self._merge)
-        self._store(*self._parts(state))
+        end = (
+            None
+            if mapping.splits > 1
+            else work.needed_steps(self.first_row, tiling.rows, tiling.columns)
+        )
+        state = pipeline(self.thread, *loop, blocking, end, self.softmax.merge)
+        self._store(*self.softmax.totals(state))
 
-    def _needed_steps(self) -> Index | None:
-        """Tiles of keys that a causal mask hides from the whole block are skipped."""
-        visible, tiling = self.work.last_visible_key, self.mapping.tiling
-        if visible is None:
-            return None
-        last_row = dict.fromkeys(self.work.query.outer, self.first_row + (tiling.rows - 1))
-        return (visible.substitute(last_row) // tiling.columns + 1).clamp(1, self.mapping.steps)
-
-    def _parts(self, state: Values) -> tuple[Values, Values, Grid]:
-        rows = len(self.scoring.own_rows)
-        return state[:rows], state[rows : 2 * rows], self.weighting.unpack(state[2 * rows :])
+    def _first_key(self, step: Index) -> Index:
+        return (self.split * self.mapping.steps + step) * self.mapping.tiling.columns
 
     def _fetch(self, step: Index, slot: Index) -> None:
-        first_key, start = step * self.mapping.tiling.columns, ix.constant(0)
+        first_key, start = self._first_key(step), ix.constant(0)
         self.keys.fetch(self.work.key, slot, (first_key, start), self.point)
         self.values.fetch(self.work.value, slot, (start, first_key), self.point)
 
     def _step(self, step: Index, slot: Index, state: Values) -> Values:
-        maxima, row_sums, accumulators = self._parts(state)
-        weights = []
-        for row, scores in enumerate(self._scores(step, slot)):
-            maximum = reduce(_maximum, scores, maxima[row])
-            maximum = self.thread.combine_lanes("arith.maximumf", maximum, self.scoring.row_lanes)
-            shift = _shift_for(maximum)
-            rescale, *own = (_exp_of_difference(value, shift) for value in (maxima[row], *scores))
-            maxima[row] = maximum
-            row_sums[row] = reduce(_add, own, builder.binary("arith.mulf", row_sums[row], rescale))
-            accumulators[row] = [
-                builder.binary("arith.mulf", value, rescale) for value in accumulators[row]
-            ]
-            weights.append([self._narrowed(weight) for weight in own])
-        with self.thread.location(self.work.form.weighted.origin):
-            packed = self.weighting.pack(accumulators)
-            packed = self.weighting.accumulate_held(
-                weights, self.scoring, (self.values, slot), packed
-            )
-        return maxima + row_sums + packed
-
-    def _merge(self, earlier: Values, later: Values) -> Values:
-        """The state after two blocks of keys, each of which was summed against its own maximum."""
-        maxima, row_sums, accumulators = [], [], []
-        sides = (zip(*self._parts(state), strict=True) for state in (earlier, later))
-        for rows in zip(*sides, strict=True):
-            maximum = _maximum(rows[0][0], rows[1][0])
-            shift, rescaled = _shift_for(maximum), []
-            for own_maximum, row_sum, own in rows:
-                rescale = _exp_of_difference(own_maximum, shift)
-                rescaled.append([builder.binary("arith.mulf", v, rescale) for v in (row_sum, *own)])
-            row_sum, *own = add_each(*rescaled)
-            maxima.append(maximum)
-            row_sums.append(row_sum)
-            accumulators.append(own)
-        return maxima + row_sums + self.weighting.pack(accumulators)
-
-    def _scores(self, step: Index, slot: Index) -> Grid:
-        thread, work, form, product = self.thread, self.work, self.work.form, self.scoring
+        thread, form = self.thread, self.work.form
         with thread.location(form.dots.origin):
-            queries = self.queries, ix.constant(0)
-            dots = product.accumulate(queries, (self.keys, slot), zeros(thread, product, "f32"))
-        rows, keys = extent(work.query.outer), extent(work.key.outer)
+            queries, start = (self.queries, ix.constant(0)), zeros(thread, self.scoring, "f32")
+            dots = self.scoring.accumulate(queries, (self.keys, slot), start)
+        weights, statistics, sums = self.softmax.step(self._first_key(step), dots, state)
+        with thread.location(form.weighted.origin):
+            values = self.values, slot
+            return statistics + self.weighting.accumulate_held(weights, self.scoring, values, sums)
 
-        def score(row: Index, column: Index, dot: ir.Value) -> Expr:
-            key = step * self.mapping.tiling.columns + column
-            point = axis_values(work.query.outer, (self.first_row + row).clamp(0, rows - 1))
-            point |= self.point | axis_values(work.key.outer, key.clamp(0, keys - 1))
-            value = scalar.replace(form.score, {form.dots: finished(form.dots, thread.hold(dot))})
-            return scalar.select(scalar.inside(key, keys), scalar.rewrite(value, point), HIDDEN)
-
-        return [
-            thread.values(
-                [score(row, *pair) for pair in zip(product.own_columns, own, strict=True)]
-            )
-            for row, own in zip(product.own_rows, product.unpack(dots), strict=True)
-        ]
-
-    def _narrowed(self, weight: ir.Value) -> ir.Value:
-        kind = builder.element_type(self.work.value.dtype)
-        return weight if weight.type == kind else create("arith.truncf", kind, [weight])
-
-    def _store(self, maxima: Values, row_sums: Values, accumulators: Grid) -> None:
-        thread, work, product = self.thread, self.work, self.weighting
-        row_sums = [
-            thread.combine_lanes("arith.addf", row_sum, product.row_lanes) for row_sum in row_sums
-        ]
+    def _store(self, maxima: Values, row_sums: Values, sums: Values) -> None:
+        thread, work, product, mapping = self.thread, self.work, self.weighting, self.mapping
         axes, corner = (work.query.outer, work.value.outer), (self.first_row, ix.constant(0))
-        shape = self.mapping.tiling.rows, self.mapping.head_sizes[1]
-        results = ResultTile(thread, axes, corner, shape)
+        results = ResultTile(thread, axes, corner, (mapping.tiling.rows, mapping.head_sizes[1]))
         thread.release_shared()
-        weighted = results.share(product, product.pack(accumulators))
-        row_max, row_sum = (results.share_by_row(product, values) for values in (maxima, row_sums))
+        loads = [results.share(product, sums)]
+        loads += [results.share_by_row(product, values) for values in (maxima, row_sums)]
         gpu.barrier()
-        results.store(
-            replace(work.task, body=work.epilogue(weighted, row_max, row_sum)), self.point
-        )
-
-
-def _maximum(left: ir.Value, right: ir.Value) -> ir.Value:
-    return builder.binary("arith.maximumf", left, right)
-
-
-def _add(left: ir.Value, right: ir.Value) -> ir.Value:
-    return builder.binary("arith.addf", left, right)
-
-
-def _shift_for(maximum: ir.Value) -> ir.Value:
-    """The row maximum, or zero while every key is hidden: -inf minus -inf would be NaN."""
-    is_hidden = builder.compare("arith.cmpf", ORDERED_EQUAL, maximum, -math.inf)
-    return builder.select(is_hidden, builder.constant(maximum.type, 0.0), maximum)
-
-
-def _exp_of_difference(value: ir.Value, shift: ir.Value) -> ir.Value:
-    """By the hardware's own power of two, which is two instructions where `exp` is eight."""
-    scaled = builder.binary(
-        "arith.mulf", builder.binary("arith.subf", value, shift), math.log2(math.e)
-    )
-    return create("math.exp2", value.type, [scaled])
+        if mapping.splits == 1:
+            results.store(replace(work.task, body=work.epilogue(*loads)), self.point)
+        which = Axis(mapping.splits)
+        for partial, load in zip(mapping.partial_sums, loads, strict=False):
+            task = Task(partial, (which, *work.task.axes), load)
+            results.store(task, self.point | {which: self.split})

@@ -40,6 +40,15 @@ _COARSE_PRODUCT_SUMS = Blocking(longest=1 << 16, block=1 << 13, fan_in=1 << 10, 
 """For tf32, or a sum that is rounded to 16 bits: either hides the sum's own error for longer."""
 
 
+def product_sums(task: Task, dtype: str, tensor_cores: bool) -> Blocking | None:
+    """How products of `dtype` are added up, counted in terms. Integers are exact."""
+    if dtype not in dtypes.FLOATS:
+        return None
+    is_rounded = any(n.dtype in HALVES and find(n, Reduce) for n in outer_nodes([task.body]))
+    is_coarse = tensor_cores and (is_rounded or dtype == "f32")
+    return _COARSE_PRODUCT_SUMS if is_coarse else _PRODUCT_SUMS
+
+
 def matrix_product(axes: tuple[Axis, ...], reduction: Reduce) -> Contraction | None:
     """`reduction` as a contraction that tiles can do, with its factors as narrow as they can be."""
     found = Contraction.of(axes, reduction)
@@ -185,12 +194,9 @@ class Tiling:
         return math.prod(self.grid) * (WARP_SIZE if self.tensor_cores else 1)
 
     def blocking(self, task: Task, dtype: str, terms: int) -> Blocking | None:
-        """For a loop that adds `terms` products of `dtype` in each step. Integers are exact."""
-        if dtype not in dtypes.FLOATS:
-            return None
-        is_rounded = any(n.dtype in HALVES and find(n, Reduce) for n in outer_nodes([task.body]))
-        is_coarse = self.tensor_cores and (is_rounded or dtype == "f32")
-        return (_COARSE_PRODUCT_SUMS if is_coarse else _PRODUCT_SUMS).for_steps_of(terms)
+        """For a loop that adds `terms` products of `dtype` in each step."""
+        blocking = product_sums(task, dtype, self.tensor_cores)
+        return blocking and blocking.for_steps_of(terms)
 
     def product(self, thread: Thread, dtype: str, columns: int) -> Product:
         return product_for(thread, dtype, (self.rows, columns), self.grid, self.tensor_cores)

@@ -30,7 +30,9 @@ MMA_ROWS, MMA_COLUMNS = 16, 8
 HALVES = ("f16", "bf16")
 
 
-class Product(Protocol):
+class Layout(Protocol):
+    """Which of a tile's results a thread holds."""
+
     own_rows: list[Index]
     own_columns: list[Index]
     row_lanes: int
@@ -45,6 +47,8 @@ class Product(Protocol):
 
     def unpack(self, accumulators: Values) -> Grid: ...
 
+
+class Product(Layout, Protocol):
     def accumulate(self, left: Slotted, right: Slotted, accumulators: Values) -> Values: ...
 
     def accumulate_held(
@@ -53,7 +57,7 @@ class Product(Protocol):
         """As `accumulate`, where the left is the result of `source`, which has the same rows."""
 
 
-def zeros(thread: Thread, product: Product, dtype: str) -> Values:
+def zeros(thread: Thread, product: Layout, dtype: str) -> Values:
     nothing = thread.value(zero(dtype))
     return product.pack([[nothing] * len(product.own_columns) for _ in product.own_rows])
 

@@ -115,6 +115,8 @@ class Thread(IntegerEmitter):
         self.id = self.bind(gpu.thread_id("x", upper_bound=threads), threads)
         self.block = ix.constant(0)
         """Which of a mapping's blocks it is in. Whoever emits the mapping sets this."""
+        self.divide: Callable[[ir.Value, ir.Value], ir.Value] | None = None
+        """Takes the place of `arith.divf` in f32."""
         self._shared: Values = []
         self._runs: dict[Load, tuple[Index, int]] = {}
 
@@ -175,6 +177,11 @@ class Thread(IntegerEmitter):
         held = Held(next(_serials), str(value.type))
         self.known[held] = value
         return held
+
+    def apply(self, expr: Apply) -> ir.Value:
+        if self.divide and (expr.name, expr.dtype) == ("arith.divf", "f32"):
+            return self.divide(*map(self.value, expr.operands))
+        return super().apply(expr)
 
     def _check(self, condition: ir.Value, message: str) -> None:
         """Once, though many elements share it."""
@@ -320,7 +327,26 @@ class Thread(IntegerEmitter):
                 for index, size in pairs
             ]
 
+    @contextmanager
+    def forgetting(self) -> Iterator[None]:
+        """What is loaded inside is loaded again afterwards, when it may have changed."""
+        outer, self.known = self.known, dict(self.known)
+        yield
+        self.known = outer
+
     # Other threads
+
+    @contextmanager
+    def as_one_of(self, threads: int, number: Index) -> Iterator[None]:
+        """For code that only so many of the block's threads run, or that each so many share."""
+        outer = self.threads, self.id
+        is_known = number.bounds[1] < threads
+        self.threads, self.id = (
+            threads,
+            number if is_known else self.bind(self.index(number), threads),
+        )
+        yield
+        self.threads, self.id = outer
 
     def combine_lanes(self, combiner: str, value: ir.Value, lanes: int) -> ir.Value:
         """The reduction over each `lanes` neighbouring threads of a warp, in all of them."""

@@ -69,6 +69,7 @@ class Nest(Reader):
         if [loop for loop in loops if loop.name == "scf.forall"] != (loops and [top]) or not loops:
             raise CompileError("this transform needs one scf.forall, of blocks, around its op")
         self.kernel, self.blocks = op, top
+        self.buffers: dict[Tensor, ir.Value] = _Buffers(top)
         self.bind_sizes(op)
         self.variables: dict[Axis, tuple[ir.Value, int]] = {}
         """The trip counter of each loop, outermost first: its variable and its step."""
@@ -100,7 +101,7 @@ class Nest(Reader):
         earlier = threads_in(self.blocks)
         if not (threads or earlier) or earlier not in (None, threads or earlier):
             raise CompileError(f"an earlier step gave the block {earlier} threads, not {threads}")
-        thread = Thread(threads or earlier or 1, _Buffers(self.blocks))
+        thread = Thread(threads or earlier or 1, self.buffers)
         for axis, (variable, step) in list(self.variables.items())[:loops]:
             trip = variable if step == 1 else builder.binary("arith.divui", variable, step)
             thread.known[axis] = resized(trip, dtype_for(axis.index))

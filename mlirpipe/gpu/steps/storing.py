@@ -103,10 +103,10 @@ class Output:
 class TiledResults:
     """The results of the loop over blocks, and what the kernel makes of them."""
 
-    def __init__(self, blocks: ir.Operation) -> None:
+    def __init__(self, blocks: ir.Operation, nest: Nest | None = None) -> None:
         if blocks.name != "scf.forall" or not blocks.results:
             raise UnreadableError("it is not an scf.forall on tensors")
-        self.loop, self.nest = blocks, Nest(blocks)
+        self.loop, self.nest = blocks, nest or Nest(blocks)
         self.terminator = body(blocks).operations[len(body(blocks).operations) - 1].operation
         self.insertions = [op.operation for op in body(self.terminator).operations]
         pieces = list(map(self.nest.slice_written_by, self.insertions))
@@ -123,6 +123,7 @@ class TiledResults:
 
     def _covers(self, piece: Slice) -> bool:
         trips: list[Axis] = []
+        loops = list(self.nest.variables)[: len(self.loop.attributes["staticStep"])]
         for size, offset, side in zip(self.nest.shape(piece.whole), *piece[1:], strict=True):
             axis = next(iter(offset.axes), Axis(1))
             if offset != axis.index * side or axis.extent != (
@@ -130,7 +131,7 @@ class TiledResults:
             ):
                 return False
             trips += offset.axes
-        return len(set(trips)) == len(trips) == sum(a.extent != 1 for a in self.nest.variables)
+        return len(set(trips)) == len(trips) == sum(a.extent != 1 for a in loops)
 
     def _as_it_is(self, result: ir.Value) -> Output:
         tensor = self.nest.tensor(result)
@@ -173,12 +174,14 @@ class TiledResults:
                 ix.linearize([a.index for a in g], [a.extent for a in g]) for g in output.groups
             )
             within = [at - offset for at, offset in zip(positions, self.offsets, strict=True)]
-        elements: dict[Expr, Expr] = {
-            load: self.nest.element(self._tiles[load.tensor], within)
-            for load in find(output.task.body, Load)
-            if load.tensor in self._tiles
-        }
-        return replace(output.task, body=scalar.replace(output.task.body, elements))
+        return self.task_of(output, [self.nest.element(t, within) for t in self._tiles.values()])
+
+    def task_of(self, output: Output, elements: Sequence[Expr]) -> Task:
+        """Given an element of each tile."""
+        by_result = dict(zip(self._tiles, elements, strict=True))
+        loads = (load for load in find(output.task.body, Load) if load.tensor in by_result)
+        changes: dict[Expr, Expr] = {load: by_result[load.tensor] for load in loads}
+        return replace(output.task, body=scalar.replace(output.task.body, changes))
 
 
 def _groups_of(load: Load, axes: Sequence[Axis]) -> Groups | None:
@@ -210,15 +213,15 @@ def _replacing(blocks: ir.Operation, threads: int) -> Iterator[tuple[TiledResult
             thread = tiled.nest.thread(threads)
             thread.buffers.update(flat)
             yield tiled, thread
-    hand_over(tiled, buffers)
+    hand_over(tiled, buffers, blocks)
     tiled.loop = _without_results(blocks)
 
 
-def hand_over(tiled: TiledResults, buffers: Sequence[ir.Value]) -> None:
-    """Make what follows the loop read `buffers`, and the loop compute no tensor."""
+def hand_over(tiled: TiledResults, buffers: Sequence[ir.Value], writer: ir.Operation) -> None:
+    """Make what follows the loop read the `buffers` of `writer`, and the loop compute no tensor."""
     unused = [output.value.owner.operation for output in tiled.outputs]
     for output, buffer in zip(tiled.outputs, buffers, strict=True):
-        with ir.InsertionPoint.after(tiled.loop):
+        with ir.InsertionPoint.after(writer):
             output.value.replace_all_uses_with(as_type(as_tensor(buffer), output.value.type))
     erase_with_producers(*(op for op in unused if op != tiled.loop), *tiled.insertions)
 

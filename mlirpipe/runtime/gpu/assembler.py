@@ -12,6 +12,8 @@ class Resources(NamedTuple):
     spill_bytes: int
     """Stored to local memory for want of registers."""
     static_shared_bytes: int
+    is_serialized: bool = False
+    """Whether the assembler had to make each `wgmma` wait for the one before."""
 
 
 @lru_cache(maxsize=1024)
@@ -26,7 +28,7 @@ def assemble(ptx: bytes, arch: str) -> dict[str, Resources]:
     try:
         nvjitlink.add_data(linker, nvjitlink.InputType.PTX, ptx, len(ptx), "kernel.ptx")
         nvjitlink.complete(linker)
-        return _read_report(_log(nvjitlink, linker, "info"))
+        return _read_report(_log(nvjitlink, linker, "info") + _log(nvjitlink, linker, "error"))
     except nvjitlink.nvJitLinkError as error:
         reason = _log(nvjitlink, linker, "error") or error
         raise CompileError(f"the PTX does not assemble for {arch}: {reason}") from None
@@ -48,7 +50,10 @@ def _read_report(log: str) -> dict[str, Resources]:
     sections = re.split(r"Compiling entry function '([^']+)'", log)[1:]
     return {
         entry: Resources(
-            *(number(u, text) for u in ("registers", "bytes spill stores", "bytes smem"))
+            number("registers", text),
+            number("bytes spill stores", text),
+            number("bytes smem", text),
+            bool(re.search(rf"(serialized|injected).*'{re.escape(entry)}'", log)),
         )
         for entry, text in zip(sections[::2], sections[1::2], strict=True)
     }

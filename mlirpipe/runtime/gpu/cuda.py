@@ -53,6 +53,7 @@ class CudaDriver:
             10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR"),
             (version // 1000, version % 1000 // 10),
             attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+            attribute("MULTIPROCESSOR_COUNT"),
         )
 
     def call(self, name: str, *arguments: Any) -> Any:

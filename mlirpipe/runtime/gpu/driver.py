@@ -34,6 +34,7 @@ class Limits(NamedTuple):
     """The newest CUDA release whose PTX the driver understands."""
     shared_bytes: int
     """The most shared memory, static and dynamic, that one block can ask for."""
+    multiprocessors: int
 
 
 class Function(NamedTuple):

@@ -59,6 +59,7 @@ class StepReport:
     registers: int
     """The most that any of its launches gives a thread."""
     spill_bytes: int
+    is_serialized: bool = False
 
 
 def emulate_steps(
@@ -80,5 +81,9 @@ def emulate_steps(
         if code.library:
             own = [value_of(size, sizes) for size in step.sizes]
             estimate += estimate_library_seconds(driver.spec, code.library, own)
-        reports.append(StepReport(step, counts, estimate, registers, spilled))
+        reports.append(
+            StepReport(
+                step, counts, estimate, registers, spilled, any(r.is_serialized for r in used)
+            )
+        )
     return reports

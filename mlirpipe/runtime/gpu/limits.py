@@ -65,6 +65,15 @@ def check_grid(grid: tuple[Size, ...]) -> None:
         raise DeviceError(f"its grid {grid} exceeds the limit of {MAX_GRID}")
 
 
+def resident_blocks(launch: Launch, driver: Driver) -> int:
+    """For a persistent launch. Two small blocks on a multiprocessor hide each other's epilogues."""
+    is_small = (
+        math.prod(launch.block) <= 256
+        and 2 * launch.dynamic_shared_bytes < driver.limits.shared_bytes
+    )
+    return driver.limits.multiprocessors * (1 + is_small)
+
+
 def check_launch(launch: Launch, function: Function, driver: Driver) -> None:
     check_grid(launch.grid)
     too_long = any(size > most for size, most in zip(launch.block, MAX_BLOCK, strict=True))

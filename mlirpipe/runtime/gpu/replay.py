@@ -26,7 +26,7 @@ from mlirpipe.runtime.gpu.driver import (
     Graph,
     MappedBuffer,
 )
-from mlirpipe.runtime.gpu.limits import POINTER_ALIGNMENT, check_grid
+from mlirpipe.runtime.gpu.limits import POINTER_ALIGNMENT, check_grid, resident_blocks
 from mlirpipe.runtime.plan import Launch, LibraryCall, Plan, Scalar, Slot, TensorMap
 from mlirpipe.runtime.sizes import Size, Symbolic, evaluator
 from mlirpipe.runtime.stepping import profiler_span
@@ -173,6 +173,8 @@ class Replay:
         launches = self._plan.kernels[name].launches
         for launch, function in zip(launches, loaded.functions[name], strict=True):
             grid = self._kernel_values[step].each(launch.grid)
+            if launch.is_persistent:
+                grid = (min(grid[0], resident_blocks(launch, self._driver)), *grid[1:])
             if grid != launch.grid:
                 with self._naming(step):
                     check_grid(grid)

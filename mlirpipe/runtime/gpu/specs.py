@@ -44,6 +44,10 @@ class GpuSpec:
     def capability(self) -> int:
         return int(self.arch.removeprefix("sm_").removesuffix("a"))
 
+    @property
+    def has_wgmma(self) -> bool:
+        return self.arch == "sm_90a"
+
     def runs_on(self, capability: int) -> bool:
         """The instructions of an architecture that ends in `a` are gone again in the next."""
         return capability == self.capability or (

@@ -1,6 +1,6 @@
 // RUN: mlirpipe-opt %s --mlirpipe-gpu-mark-pointers | FileCheck %s
 
-// CHECK: llvm.mlir.global external @__dynamic_shmem__0() {{.*}}alignment = 128
+// CHECK: llvm.mlir.global external @__dynamic_shmem__0() {{.*}}alignment = 1024
 // CHECK: @entry(%{{.*}}: !llvm.ptr {llvm.align = 16 : i64, llvm.noalias})
 // CHECK: @helper(%{{.*}}: !llvm.ptr)
 gpu.module @device {

@@ -11,6 +11,7 @@
 // CHECK: nvvm.cp.async.wait.group 1
 // CHECK: math.exp2
 // CHECK-NOT: gpu.launch
+// CHECK: return
 func.func @main(%q: tensor<64x32xf32>, %k: tensor<32x64xf32>, %v: tensor<64x32xf32>) -> tensor<64x32xf32> {
   %square = arith.constant dense<0.0> : tensor<64x64xf32>
   %zero = arith.constant dense<0.0> : tensor<64x32xf32>
@@ -46,6 +47,33 @@ module attributes {transform.with_named_sequence} {
       : (!transform.any_op) -> !transform.any_op
     // expected-error@+1 {{needs a kernel that is attention}}
     "mlirpipe.map_attention"(%kernel) {rows = 32, keys = 32, threads = 64} : (!transform.any_op) -> ()
+    transform.yield
+  }
+}
+
+// -----
+
+// Two blocks share the keys, and a second launch combines their parts.
+// CHECK-COUNT-3: memref.alloc() : memref<2x64x32xf32>
+// CHECK-COUNT-2: gpu.launch
+func.func @main(%q: tensor<64x32xf32>, %k: tensor<32x64xf32>, %v: tensor<64x32xf32>) -> tensor<64x32xf32> {
+  %square = arith.constant dense<0.0> : tensor<64x64xf32>
+  %zero = arith.constant dense<0.0> : tensor<64x32xf32>
+  %0 = linalg.matmul ins(%q, %k : tensor<64x32xf32>, tensor<32x64xf32>)
+    outs(%square : tensor<64x64xf32>) -> tensor<64x64xf32>
+  %1 = linalg.softmax dimension(1) ins(%0 : tensor<64x64xf32>)
+    outs(%square : tensor<64x64xf32>) -> tensor<64x64xf32>
+  %2 = linalg.matmul ins(%1, %v : tensor<64x64xf32>, tensor<64x32xf32>)
+    outs(%zero : tensor<64x32xf32>) -> tensor<64x32xf32>
+  return %2 : tensor<64x32xf32>
+}
+
+module attributes {transform.with_named_sequence} {
+  transform.named_sequence @__transform_main(%root: !transform.any_op {transform.readonly}) {
+    %kernel = transform.structured.match attributes {mlirpipe.kernel} in %root
+      : (!transform.any_op) -> !transform.any_op
+    "mlirpipe.map_attention"(%kernel) {rows = 32, keys = 16, threads = 64, splits = 2}
+      : (!transform.any_op) -> ()
     transform.yield
   }
 }

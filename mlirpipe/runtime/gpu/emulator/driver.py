@@ -33,7 +33,9 @@ class EmulatedDriver:
     def __init__(self, arch: str, sampled_blocks: int | None = None) -> None:
         self.spec, self.sampled_blocks = spec_of(arch), sampled_blocks
         self.device = torch.device("cpu")
-        self.limits = Limits(self.spec.capability, (13, 0), self.spec.block_shared_bytes)
+        self.limits = Limits(
+            self.spec.capability, (13, 0), self.spec.block_shared_bytes, self.spec.multiprocessors
+        )
         self.step_counts: list[Counts] = []
         """What each piece of work did in the latest call of `time`."""
         self._sources: dict[Kernel, bytes] = {}
