@@ -23,6 +23,12 @@ class Case:
     knobs: dict[str, int] = field(default_factory=dict)
     """The options of `mlirpipe.map_matrix`; without any, the default schedule."""
     cublas: bool = False
+    hopper: bool = False
+    """Whether it is also compiled for `sm_90a`."""
+    inductor: bool = False
+    """Whether Inductor is timed too, which takes most of a case's time."""
+    compiled_for: list[tuple[int, ...]] | None = None
+    """If given, it is compiled from these shapes with run-time sizes."""
 
     def build(self, device: str, dtype: torch.dtype) -> tuple[Callable, tuple[torch.Tensor, ...]]:
         """The model and its inputs. Their values are those of `self.dtype`, held in `dtype`."""
@@ -50,8 +56,20 @@ class _Residual(nn.Sequential):
 
 class _SelfAttention(nn.Linear):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        heads = super().forward(x).unflatten(-1, (3, -1, 32)).permute(2, 0, 3, 1, 4)
+        heads = super().forward(x).unflatten(-1, (3, -1, 64)).permute(2, 0, 3, 1, 4)
         return F.scaled_dot_product_attention(*heads, is_causal=True).transpose(1, 2).flatten(2)
+
+
+class _Int8Linear(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        generator = torch.Generator().manual_seed(1)
+        codes = torch.randint(-128, 128, (width, width), generator=generator, dtype=torch.int8)
+        self.register_buffer("codes", codes)
+        self.scales = nn.Parameter(torch.empty(width))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return F.linear(x, self.codes.to(x.dtype)) * (self.scales / 256)
 
 
 def _transformer(width: int) -> nn.Module:
@@ -79,28 +97,38 @@ _SCHEDULES = [
 ]
 
 
+def _causal(*heads: torch.Tensor) -> torch.Tensor:
+    return F.scaled_dot_product_attention(*heads, is_causal=True)
+
+
 def cases(small: bool) -> dict[str, Case]:
     """`small` shrinks them for the emulator."""
-    n, tokens, width, pixels = (136, 40, 32, 24) if small else (4096, 1024, 256, 224)
+    n, tokens, width, pixels = (136, 72, 64, 24) if small else (4096, 1024, 256, 224)
     square, heads = [(n, n)] * 2, [(1 if small else 8, 2 if small else 12, tokens, 64)] * 3
 
     def function(body: Callable, shapes: list, dtype: torch.dtype = F16, **options) -> Case:
         return Case(lambda: body, shapes, dtype, **options)
 
     found = {
-        "elementwise": function(lambda x, y: F.gelu(x) * y, square),
+        "elementwise": function(lambda x, y: F.gelu(x) * y, square, inductor=True),
         "transpose": function(lambda x: x.t().contiguous(), square[:1], F32),
         "softmax": function(lambda x: x.softmax(-1), square[:1]),
         "layer_norm": Case(lambda: nn.LayerNorm(768), [(n, 768)], F32),
         "column_sums": function(lambda x: x.sum(0), square[:1], F32),
         "matmul_f32": function(torch.mm, square, F32),
-        "matmul_bf16": function(F.linear, square, BF16),
-        "matmul_f16": function(torch.mm, square),
+        "matmul_bf16": function(F.linear, square, BF16, hopper=True),
+        "matmul_f16": function(torch.mm, square, hopper=True),
+        "matmul_turned": function(lambda x, y: F.gelu(x.T @ y / 64), square, hopper=True),
+        "matmul_int8": Case(lambda: _Int8Linear(4 * width), [(tokens, 4 * width)], F16),
         "matmul_cublas": function(torch.mm, square, cublas=True),
         "matmul_ragged": function(torch.mm, [(n - 3, n // 4 + 1), (n // 4 + 1, n // 2 - 1)]),
         "matmul_skinny": function(F.linear, [(8, 4096), (n // 8, 4096)]),
         "convolution": Case(lambda: nn.Conv2d(width, width, 3), [(2, width, pixels // 4, 56)], F16),
-        "attention_f16": function(F.scaled_dot_product_attention, heads),
+        "attention_f16": function(F.scaled_dot_product_attention, heads, hopper=True),
+        "attention_causal": function(_causal, heads, BF16, hopper=True),
+        "attention_decoding": function(
+            F.scaled_dot_product_attention, [(1, 2, 1, 64), *[(1, 2, 4 * tokens, 64)] * 2]
+        ),
         "attention_f32": function(F.scaled_dot_product_attention, heads, F32),
     }
     for values in _SCHEDULES:
@@ -108,6 +136,13 @@ def cases(small: bool) -> dict[str, Case]:
         found["matmul_" + "_".join(map(str, values))] = function(torch.mm, square, knobs=knobs)
     for name, dtype in (("f32", F32), ("f16", F16)):
         image = [(1, 3, pixels, pixels)]
-        found[f"cnn_{name}"] = Case(lambda: _cnn(width), image, dtype)
-        found[f"transformer_{name}"] = Case(lambda: _transformer(width), [(1, tokens)], dtype, True)
+        extras = {"hopper": dtype == F16, "inductor": dtype == F16}
+        found[f"cnn_{name}"] = Case(lambda: _cnn(width), image, dtype, inductor=dtype == F16)
+        found[f"transformer_{name}"] = Case(
+            lambda: _transformer(width), [(1, tokens)], dtype, True, **extras
+        )
+    sizes = {"hopper": True, "compiled_for": [(2, 50)]}
+    found["transformer_dynamic"] = Case(
+        lambda: _transformer(width), [(3, tokens // 3 + 1)], F16, True, **sizes
+    )
     return found

@@ -40,6 +40,22 @@ def matmul(
 
 
 @triton.jit
+def whole_matmul(
+    left, right, result, n, k, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr
+):
+    """For sizes that the tiles divide: no masks, and pointers that only move on."""
+    rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None]
+    columns = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    left += rows * k + tl.arange(0, DEPTH)[None, :]
+    right += tl.arange(0, DEPTH)[:, None] * n + columns
+    sums = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for _ in range(0, k, DEPTH):
+        sums = tl.dot(tl.load(left), tl.load(right), sums)
+        left, right = left + DEPTH, right + DEPTH * n
+    tl.store(result + rows * n + columns, sums)
+
+
+@triton.jit
 def matmul_by_tma(
     left,
     right,
