@@ -60,16 +60,16 @@ def _wait_for_idle_threads() -> None:
 
 def _burst(run: Callable[[], object]) -> float:
     """The first call wakes the threads and fills the caches, and counts only if it is long."""
-    first = _seconds(run)
+    first = seconds_of(run)
     if first > _LONG_CALL_SECONDS:
         return first
     seconds: list[float] = []
     while sum(seconds) < _BURST_SECONDS:
-        seconds.append(_seconds(run))
+        seconds.append(seconds_of(run))
     return statistics.median(seconds)
 
 
-def _seconds(run: Callable[[], object]) -> float:
+def seconds_of(run: Callable[[], object]) -> float:
     start = time.perf_counter()
     run()
     return time.perf_counter() - start

@@ -178,7 +178,10 @@ class MatmulSchedule:
             self._do_blocks_of_k(loop)
             tile = self._sum_of_chunks()
             sizes = dict(zip(order, tile.along(order), strict=True))
-        op = s.tile(op, [size if block.get(axis, 0) > size else 0 for axis, size in sizes.items()])
+        steps = [size if block.get(axis, 0) > size else 0 for axis, size in sizes.items()]
+        # Threads may share the tiles of a block, unless it has memory of its own.
+        is_shared = any(steps) and not (self.packs_by_panel or self.blocks)
+        op = s.tile_parallel(op, steps)[0] if is_shared else s.tile(op, steps)
         s.vectorize(op, tile.lanes, **tile.options)
         return None
 

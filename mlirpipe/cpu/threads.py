@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 from torch_mlir import ir
@@ -22,6 +22,7 @@ from mlirpipe.schedule.transform_ops import transform_op
 _CACHE_LINE = 64
 USUAL_CHUNKS = 24
 _CHUNKS = "mlirpipe.chunks"
+_PURE = ("arith.", "affine.apply", "affine.min", "affine.max", "memref.reinterpret_cast")
 _READS = (
     "llvm.load",
     "memref.load",
@@ -81,6 +82,7 @@ def share_work(kernel: ir.Operation, share: Share) -> list[int]:
         for number, phase in enumerate(phases):
             is_loop = len(phase) == 1 and phase[0].name == "scf.forall" and _is_normalized(phase[0])
             extents = _extents(phase[0]) if is_loop else [index_constant(1)]
+            extents += _take_in_inner_loop(phase[0]) if is_loop else []
             total = functools.reduce(functools.partial(binary, "arith.muli"), extents)
             is_asked = builder.compare("arith.cmpi", scalar.EQ, share.phase, number)
             result = builder.select(is_asked, total, result)
@@ -110,6 +112,46 @@ def _extents(loop: ir.Operation) -> list[ir.Value]:
     ]
 
 
+def _take_in_inner_loop(loop: ir.Operation) -> list[ir.Value]:
+    """If `loop` holds only another `scf.forall`, make that one's variables its own.
+
+    Threads can then share the tiles of a block. Returns their counts in the first block.
+    """
+    *ops, _ = (op.operation for op in body(loop).operations)
+    others = [op for op in ops if not op.name.startswith(_PURE)]
+    if len(others) != 1 or others[0].name != "scf.forall" or not _is_normalized(others[0]):
+        return []
+    inner, first = others[0], dict.fromkeys(body(loop).arguments, index_constant(0))
+
+    def in_first_block(value: ir.Value) -> ir.Value:
+        if value not in first and getattr(value.owner, "parent", None) == loop:
+            operands = list(map(in_first_block, value.owner.operands))
+            first[value] = (clone := value.owner.clone()).result
+            for position, operand in enumerate(operands):
+                clone.operands[position] = operand
+        return first.get(value, value)
+
+    with ir.InsertionPoint(inner):
+        counts = _extents(inner)
+    extents = [binary("arith.maxsi", in_first_block(count), 1) for count in counts]
+    with ir.InsertionPoint(inner), ExitStack() as nest:
+        for variable, count, extent in zip(body(inner).arguments, counts, extents, strict=True):
+            start = body(loop).add_argument(variable.type, inner.location)
+            end = binary("arith.addi", start, 1)
+            # Should a later block have more tiles than the first, its last iteration does the rest.
+            is_last = builder.compare("arith.cmpi", scalar.EQ, end, extent)
+            end = builder.select(is_last, count, binary("arith.minsi", end, count))
+            variable.replace_all_uses_with(nest.enter_context(_loop(start, end)))
+        _move_body(inner)
+    inner.erase()
+    return extents
+
+
+def _move_body(loop: ir.Operation) -> None:
+    for op in list(body(loop).operations)[:-1]:
+        ir.InsertionPoint.current.insert(op.detach_from_parent())
+
+
 def _run_iterations(
     loop: ir.Operation, extents: list[ir.Value], first: ir.Value, last: ir.Value
 ) -> None:
@@ -125,8 +167,7 @@ def _run_iterations(
         with _loop(low, binary("arith.minsi", binary("arith.subi", last, start), inner)) as item:
             for old, new in zip(body(loop).arguments, [*positions, item], strict=True):
                 old.replace_all_uses_with(new)
-            for op in list(body(loop).operations)[:-1]:
-                ir.InsertionPoint.current.insert(op.detach_from_parent())
+            _move_body(loop)
 
 
 @contextmanager

@@ -20,6 +20,8 @@ from mlirpipe.mlir.locations import Origin, fused_location
 from mlirpipe.passes import attention_dims
 from mlirpipe.passes.causal import propagate_mask
 from mlirpipe.passes.grouping import Group
+from mlirpipe.passes.recurrences import stepped_through, with_offsets_as_symbols
+from mlirpipe.runtime.sizes import value_of
 
 RESULT = "result"
 """The name of the last tensor of every kernel."""
@@ -28,15 +30,19 @@ RESULT = "result"
 def outline_groups(graph: Graph, groups: list[Group], caller: ir.Operation, *marks: str) -> None:
     symbols = ir.SymbolTable(caller.parent)
     with ir.InsertionPoint(caller):
+        steps = stepped_through(groups) if attrs.CONSTANT not in marks else set()
         for group in groups:
-            _outline(graph, group, symbols, marks)
+            _outline(graph, group, symbols, marks, steps)
 
 
-def _outline(graph: Graph, group: Group, symbols: ir.SymbolTable, marks: tuple[str, ...]) -> None:
+def _outline(
+    graph: Graph, group: Group, symbols: ir.SymbolTable, marks: tuple[str, ...], steps: set[Tensor]
+) -> None:
     """Write `group` as a kernel, and make its last tensor the result of a call to that."""
     root, kind = group[-1], structure.kind_of(group)
     if kind == "attention" and not graph.is_exact:
         propagate_mask(group)
+    offsets = with_offsets_as_symbols(group, steps)
     kernel, operands = detached(group)
     is_filter = kind == "convolution" and any(
         t.is_constant and graph.must_be_exact(t) for t in operands
@@ -47,6 +53,7 @@ def _outline(graph: Graph, group: Group, symbols: ir.SymbolTable, marks: tuple[s
     with fused_location(origins):
         name = "fold" if attrs.CONSTANT in marks else kind
         function, sizes = functions.write_kernel(name, kernel, symbols, *marks)
+    sizes = [value_of(size, offsets) if offsets else size for size in sizes]
     call = Call(builder.name_of(function), operands, origins, sizes)
     result = call.add_result(kernel.results[0].shape, root.dtype, attrs.CONSTANT in marks)
     root.name, root.body = "", result.load_flat(ix.linearize(root.indices, root.shape))

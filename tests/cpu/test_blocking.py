@@ -93,3 +93,8 @@ def test_exact_attention_reads_hidden_values():
     mask = (torch.arange(200) < 50)[None]
     compiled = mlirpipe.compile(F.scaled_dot_product_attention, (q, k, v, mask), exact=True)
     assert compiled(q, k, v, mask).isnan().all()
+
+
+def test_the_steps_of_a_recurrence_share_their_kernels():
+    counts = [len(check(nn.LSTM(8, 24), R(steps, 3, 8)).kernels) for steps in (8, 14)]
+    assert counts[0] == counts[1]
