@@ -49,16 +49,14 @@ def heads(batch, count, length, size):
 
 
 _SHAPES = [(512, 1000), (3, 257, 771), (700_001,), (16, 33, 31, 29)]
-for _n, _name in enumerate(
-    "relu gelu silu mish softplus elu selu celu hardswish hardsigmoid leaky_relu softsign"
-    " logsigmoid tanhshrink hardshrink glu".split()
-):
+_ACTIVATIONS = "relu gelu silu mish softplus elu selu celu hardswish hardsigmoid leaky_relu"
+for _n, _name in enumerate(f"{_ACTIVATIONS} softsign logsigmoid tanhshrink hardshrink glu".split()):
     case(_name, getattr(F, _name), (512, 1000) if _name == "glu" else _SHAPES[_n % 4])
-for _n, _name in enumerate(
-    "exp expm1 sin cos tan atan sinh tanh sigmoid erf erfc floor round sign frac square".split()
-):
+_OF_ANY = "exp expm1 sin cos tan atan sinh tanh sigmoid erf erfc floor round sign frac square"
+for _n, _name in enumerate(_OF_ANY.split()):
     case(_name, getattr(torch, _name), _SHAPES[_n % 4])
-for _n, _name in enumerate("log log2 log10 log1p sqrt rsqrt reciprocal asinh".split()):
+_OF_POSITIVE = "log log2 log10 log1p sqrt rsqrt reciprocal asinh"
+for _n, _name in enumerate(_OF_POSITIVE.split()):
     case(_name, getattr(torch, _name), positive(*_SHAPES[_n % 4]))
 case("pow", torch.pow, positive(512, 1000), (512, 1000))
 case("atan2", torch.atan2, (512, 1000), (512, 1000))

@@ -20,7 +20,11 @@ Times = dict[str, list[float]]
 def largest_error(actual: Sequence, exact: Sequence[torch.Tensor]) -> float:
     """The largest relative L2 error of an output."""
     pairs = zip(map(torch.as_tensor, actual), exact, strict=True)
-    return torch.stack([(a.double() - e).norm() / e.double().norm() for a, e in pairs]).max().item()
+    return (
+        torch.stack([(a.double() - e.double()).norm() / e.double().norm() for a, e in pairs])
+        .max()
+        .item()
+    )
 
 
 def interleave(runs: Mapping[str, Callable[[], object]], rounds: int) -> Times:
