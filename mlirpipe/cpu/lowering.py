@@ -1,5 +1,6 @@
 """From scheduled kernels to the LLVM dialect."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -9,6 +10,7 @@ from torch_mlir import ir
 from torch_mlir.dialects import cf, func, llvm, memref
 
 from mlirpipe.cpu import threads
+from mlirpipe.cpu.float_ops import OEQ, bitcast
 from mlirpipe.cpu.limits import compare_with_limits
 from mlirpipe.cpu.machine import NATIVE, machine_named
 from mlirpipe.cpu.vector_math import approximate_math
@@ -89,6 +91,7 @@ class ExpandMath:
         compare_with_limits(module)
         _narrow_to_half_through_f32(module)
         _compute_bf16_in_f32(module)
+        _round_to_bf16(module)
         if "fma" not in machine_named(target_of(module) or NATIVE).features:
             _multiply_then_add(module)
 
@@ -173,6 +176,24 @@ def _compute_bf16_in_f32(module: ir.OpView) -> None:
             single = builder.like(op.result.type, "f32")
             wide = builder.create(op.name, single, list(map(widened, op.operands)), **attributes)
             op.result.replace_all_uses_with(builder.create("arith.truncf", op.result.type, [wide]))
+        op.erase()
+
+
+def _round_to_bf16(module: ir.OpView) -> None:
+    """Upstream picks NaN last, among vectors of bf16, which LLVM then does one lane at a time."""
+    for op in walk(module, "arith.truncf"):
+        (value,), kind = op.operands, op.result.type
+        if kind != builder.like(kind, "bf16"):
+            continue
+        with ir.InsertionPoint(op), op.location:
+            is_number = builder.compare("arith.cmpf", OEQ, value, value)
+            quiet = builder.select(is_number, value, builder.constant(value.type, math.nan))
+            bits = bitcast(quiet, "i32")
+            is_odd = builder.binary("arith.andi", builder.binary("arith.shrui", bits, 16), 1)
+            bits = builder.binary("arith.addi", builder.binary("arith.addi", bits, 0x7FFF), is_odd)
+            high = builder.binary("arith.shrui", bits, 16)
+            narrow = builder.create("arith.trunci", builder.like(kind, "i16"), [high])
+            op.result.replace_all_uses_with(bitcast(narrow, "bf16"))
         op.erase()
 
 

@@ -30,6 +30,7 @@ _FEW_TILES, _ENOUGH_TILES = 32, 64
 """With fewer register tiles than the first, K is split so that threads have about the second."""
 _SHORTEST_CHUNK = 128
 """Steps of K. Adding up shorter chunks would cost a share of their time that shows."""
+_ROWS_AHEAD = 8
 _WORTH_SPLITTING = 1 << 20
 """Bytes of weights. Less takes no longer than some tens of waits for other threads."""
 
@@ -146,6 +147,14 @@ class MatmulSchedule:
         matmul, options = self.matmul, tile.options
         if not is_static(extent(matmul.rows)):
             options["halves"] = True
+        weight = matmul.weights[0]
+        apart = rough_stride(weight.address, outer_reductions([tile.tensor.body])[0].over[-1])
+        if not (has_panels or self.packs_by_panel) and matmul.has_large_weights and apart:
+            # The processor does not follow rows that are pages apart.
+            ahead = int(apart) * BYTES[weight.dtype] * _ROWS_AHEAD
+            options["prefetch_ahead"] = self.s.knob(
+                f"{tile.tensor.name}.prefetch_ahead", [0, ahead], ahead
+            )
         if not matmul.rows:
             return
         if tile is self.tile:

@@ -172,7 +172,8 @@ def _window(s: Schedule, tile: RegisterTile, machine: Machine) -> None:
 def _along_last_axis(s: Schedule, tile: RegisterTile, extents: Extents) -> None:
     tensor, last = tile.tensor, tile.tensor.axes[-1]
     across = _transposed_axis(tensor)
-    is_light = len(nodes([tensor.body])) <= _LIGHT_BODY and not across
+    is_light = len(nodes([tensor.body])) <= _LIGHT_BODY or structure.only_moves_data(tensor)
+    is_light = is_light and not across
     default = 4 if is_light or outer_reductions([tensor.body]) else 1
     edges = Counter(axis for edge in edges_of(tensor.body) for axis in edge.axes)
     clamps = [a for load in tensor.loads for a in load.address.atoms() if isinstance(a, Clamp)]

@@ -23,6 +23,13 @@ _HALF_PI_HIGH, _HALF_PI_LOW = 1.5707963267341256, 6.077100506506192e-11
 """The first has 33 bits, so its product with a count of quarter turns is exact..."""
 _LARGEST_ANGLE = 2.0**20
 """...for angles up to this."""
+_ERFC = (
+    *(-1.26556615419, 1.00154353814, 0.355926609061, 0.217605987117, -0.681973602284),
+    *(1.59430450938, -3.43308518275, 4.11093283604, -2.70252407958, 0.939265145686),
+    -0.136429602918,
+)
+"""A least-squares fit at Chebyshev's points, which is within 1e-8."""
+_REMAINDER = "arith.remf"
 
 _add, _subtract, _multiply, _divide = (
     functools.partial(binary, f"arith.{name}f") for name in ("add", "sub", "mul", "div")
@@ -112,15 +119,37 @@ def _hyperbolic(x: ir.Value, sign: float) -> ir.Value:
     return fma(_exp(_multiply(x, -1.0)), sign / 2, _multiply(_exp(x), 0.5))
 
 
+def _erfc(x: ir.Value) -> ir.Value:
+    """t e^(P(t) - x^2) with t = 2 / (2 + |x|)."""
+    size = _math("absf", clamped(x, 11.0))  # Beyond this, the f32 is 0 or 2.
+    t = _divide(fma(size, 0.0, 2.0), _add(size, 2.0))
+    result = _multiply(t, _exp(_subtract(polynomial(t, _ERFC), _multiply(x, x))))
+    return select(_is(x, OLT, 0.0), fma(result, -1.0, 2.0), result)
+
+
+def _asinh(x: ir.Value) -> ir.Value:
+    size = _math("absf", x)
+    result = _log(_add(size, _math("sqrt", fma(x, x, 1.0))))
+    return select(_is(size, OLT, 1e-4), x, _math("copysign", result, x))
+
+
+def _remainder(x: ir.Value, y: ir.Value) -> ir.Value:
+    """It is exact while the quotient has no more bits than an f32."""
+    product = _multiply(_math("trunc", _divide(x, y)), y)
+    return _math("copysign", _subtract(x, product), x)
+
+
 def _through_f64(
     name: str, function: Callable[..., ir.Value], limit: float, *operands: ir.Value
 ) -> ir.Value:
     kind = operands[0].type
-    rare = (_is(_math("absf", x), UGE, limit) for x in operands)
+    rare = [_is(_math("absf", x), UGE, limit) for x in operands]
+    if name == _REMAINDER:
+        rare.append(_is(_math("absf", _divide(*operands)), UGE, 2.0**24))
     is_rare = functools.reduce(functools.partial(binary, "arith.ori"), rare)
     branch = scf.IfOp(any_lane(is_rare), [kind], has_else=True)
     with ir.InsertionPoint(branch.then_block):
-        scf.yield_([_math(name, *operands)])
+        scf.yield_([create(name, kind, operands)])
     with ir.InsertionPoint(branch.else_block):
         wide = [create("arith.extf", like(kind, "f64"), [x]) for x in operands]
         scf.yield_([create("arith.truncf", kind, [function(*wide)])])
@@ -141,8 +170,13 @@ _WITH_LIMITS: dict[str, tuple[Callable[..., ir.Value], float]] = {
     "log2": (functools.partial(_log_to, 2), math.inf),
     "log10": (functools.partial(_log_to, 10), math.inf),
     "powf": (_power, math.inf),
+    "erfc": (_erfc, math.inf),
+    "asinh": (_asinh, math.inf),
 }
 FUNCTIONS = {
-    f"math.{name}": functools.partial(_through_f64, name, *way)
-    for name, way in _WITH_LIMITS.items()
+    _REMAINDER: functools.partial(_through_f64, _REMAINDER, _remainder, math.inf),
+    **{
+        f"math.{n}": functools.partial(_through_f64, f"math.{n}", *way)
+        for n, way in _WITH_LIMITS.items()
+    },
 }

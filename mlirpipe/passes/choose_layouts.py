@@ -13,6 +13,8 @@ from mlirpipe.pipeline.graph_pass import GraphPass
 from mlirpipe.pipeline.registry import register_pass
 from mlirpipe.runtime.sizes import typical
 
+_SHORT_COLUMNS = 16
+
 
 @register_pass("mlirpipe-choose-layouts", anchor="builtin.module")
 @dataclass(frozen=True)
@@ -52,9 +54,17 @@ def _best_order(tensor: Computed) -> tuple[Axis, ...]:
     contraction = contraction_of(tensor, arguments_are_weights=True)
     if contraction and contraction.columns:
         others = [axis for axis in tensor.axes if axis not in contraction.columns]
-        return axes.by_stride(others, contraction.lhs.load) + contraction.columns
+        return axes.by_stride(others, contraction.lhs.load) + _long_last(contraction.columns)
     load = _main_load(tensor.body, tensor.axes)
     return axes.by_stride(tensor.axes, load) if load else tensor.axes
+
+
+def _long_last(columns: tuple[Axis, ...]) -> tuple[Axis, ...]:
+    """Vectors run along the last, so it is not left to one as short as a transposed stride."""
+    longest = max(reversed(columns), key=lambda axis: typical(axis.extent))
+    if typical(columns[-1].extent) >= _SHORT_COLUMNS:
+        return columns
+    return (*(axis for axis in columns if axis is not longest), longest)
 
 
 def _main_load(expr: Expr, needed: tuple[Axis, ...]) -> Load | None:

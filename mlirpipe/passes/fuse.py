@@ -26,11 +26,13 @@ from mlirpipe.passes.narrow import keep_narrow
 from mlirpipe.passes.tm_tensor import expand_tm_tensor_ops
 from mlirpipe.pipeline.graph_pass import GraphPass
 from mlirpipe.pipeline.registry import register_pass
-from mlirpipe.runtime.sizes import TYPICAL, Size, typical
+from mlirpipe.runtime.sizes import TYPICAL, Size, is_static, typical
 
 _CHEAP_OPS = ("arith.negf", "arith.addf", "arith.subf", "arith.mulf")
 _CHEAP_REPEATS = 2
 """How often a cheap op may be computed for each element, rather than stored once."""
+_PADDING_SHARE = 64
+"""A reader may be larger by one part in so many, as a little padding makes it."""
 _CHEAP_NODES = 3
 """One op and its operands."""
 _LARGEST_BODY = 160
@@ -103,7 +105,8 @@ def _can_inline(tensor: Computed, reader: Computed) -> bool:
     times = reader.size * sum(extent(reduction.over) for reduction in around)
     # A concatenation computes each of its parts everywhere, which is still cheaper than a store.
     repeats = _CHEAP_REPEATS if _is_cheap(tensor) and not around else 1
-    if not all(_is_at_most(count, tensor.size * repeats) for count in (times, reader.size)):
+    limit = tensor.size * repeats + tensor.size // _PADDING_SHARE * is_static(tensor.size)
+    if not all(_is_at_most(count, limit) for count in (times, reader.size)):
         return False
     added = outer_reductions([tensor.at(load.indices)])
     if not added:

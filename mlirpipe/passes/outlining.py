@@ -114,5 +114,10 @@ def _with_merged_axes(tensor: Computed) -> Computed:
     # A window stays apart from the channels, so that a schedule can still tell them.
     if structure.kind_of([tensor]) not in ("convolution", "pooling"):
         tensor.body = scalar.rewrite(tensor.body, {}, merge)
+    # A result that only repeats or rearranges its operand has not been split by fusion.
+    while structure.only_moves_data(tensor) and (
+        split := axes.split_divided(tensor.axes, [tensor.body])
+    ):
+        tensor = axes.regrouped(tensor, split)
     kept = [axis for axis in tensor.axes if axis.extent != 1]
     return axes.regrouped(tensor, axes.merge_contiguous(kept, [tensor.body]))

@@ -9,7 +9,7 @@ LIMIT = 4e-7
 SPECIAL = [0.0, -0.0, 1.0, torch.inf, -torch.inf, torch.nan, 88.72, 88.73, -103.9, -104.1, 1e-45]
 
 
-NAMES = "exp log erf tanh expm1 log1p sin cos tan atan asin acos sinh cosh log2 log10"
+NAMES = "exp log erf tanh expm1 log1p sin cos tan atan asin acos sinh cosh log2 log10 erfc asinh"
 
 
 @pytest.mark.parametrize("function", [getattr(torch, name) for name in NAMES.split()])
@@ -26,7 +26,7 @@ def test_every_thousandth_float(function, target):
     )
 
 
-@pytest.mark.parametrize("function", [torch.pow, torch.atan2])
+@pytest.mark.parametrize("function", [torch.pow, torch.atan2, torch.fmod])
 @pytest.mark.parametrize("special", [[], [torch.inf, -torch.inf, torch.nan]])
 def test_functions_of_two_floats(function, special):
     edges = torch.tensor([0.0, -0.0, 1, -1, 2, -2, 3, -3, 0.5, 1e-40, 1e30, -1e30, *special])
@@ -47,3 +47,11 @@ def test_whole_results_are_exact():
     n = torch.arange(11.0)
     for actual, exact in zip(mlirpipe.compile(powers, (n,))(n), (n, n, 3 ** n.long()), strict=True):
         assert (actual == exact).all()
+
+
+def test_rounding_to_bf16():
+    x = torch.arange(-(2**31), 2**31, 4099).to(torch.int32).view(torch.float32)
+    ties = (torch.arange(-(2**15), 2**15, dtype=torch.int32) * 2**16 + 2**15).view(torch.float32)
+    x = torch.cat([x, ties])
+    actual = mlirpipe.compile(lambda x: x.bfloat16(), (x,), fallback=False)(x)
+    torch.testing.assert_close(actual, x.bfloat16(), rtol=0, atol=0, equal_nan=True)

@@ -18,6 +18,7 @@ from mlirpipe.mlir import builder
 from mlirpipe.mlir.builder import create, like
 from mlirpipe.runtime.sizes import constant_term
 
+_NEAR_STRIDES = (-1, 2, 3, 4)
 _DIVISIONS = tuple(f"arith.{name}" for name in ("divs", "divu", "rems", "remu", "floor", "ceil"))
 
 
@@ -46,7 +47,24 @@ class MemoryEmitter(Emitter):
             return self.read_contiguous(tensor, at_lane(address, lane, 0), wide)
         if clamp := _only_clamp(address, lane):
             return self._read_clamped(tensor, address, lane, clamp)
+        stride = address.stride(lane)
+        if type(lane) is Lane and stride in _NEAR_STRIDES and tensor.dtype != "i1":
+            return self._read_spaced(tensor, address, lane, stride)
         return self._gather(tensor, address, lane)
+
+    def _read_spaced(self, tensor: Tensor, address: Index, lane: Lane, stride: int) -> ir.Value:
+        """Whole vectors, shuffled. The last ends at the last element that is wanted."""
+        span, size = (lane.extent - 1) * abs(stride) + 1, lane.extent
+        low = at_lane(address, lane, 0 if stride > 0 else size - 1)
+        wide = ir.VectorType.get([size], builder.element_type(tensor.dtype))
+        wanted, result = list(range(0, span, abs(stride)))[:: 1 if stride > 0 else -1], None
+        for start in (min(start, span - size) for start in range(0, span, size)):
+            part = self.read_contiguous(tensor, low + start, wide)
+            picks = [
+                size + at - start if 0 <= at - start < size else n for n, at in enumerate(wanted)
+            ]
+            result = vector.shuffle(part if result is None else result, part, picks)
+        return result
 
     def read_contiguous(self, tensor: Tensor, start: Index, wide: ir.VectorType) -> ir.Value:
         if tensor.dtype == "i1":
@@ -86,7 +104,13 @@ class MemoryEmitter(Emitter):
         return create("vector.maskedload", wide, [*start, self.mask(lane), beyond])
 
     def _gather(self, tensor: Tensor, address: Index, lane: Lane) -> ir.Value:
-        parts = [self.read(tensor, at_lane(address, lane, i)) for i in range(lane.extent)]
+        if any(lane in op.axes for value in address.data for op in find(value, Apply)):
+            # Arithmetic on data is done once for all the lanes.
+            addresses, kind = self.index(address), builder.element_type(tensor.dtype)
+            places = (vector.extract(addresses, [], [i]) for i in range(lane.extent))
+            parts = [create("memref.load", kind, [self.buffer(tensor), at]) for at in places]
+        else:
+            parts = [self.read(tensor, at_lane(address, lane, i)) for i in range(lane.extent)]
         return create(
             "vector.from_elements", ir.VectorType.get([lane.extent], parts[0].type), parts
         )

@@ -83,7 +83,9 @@ def accurate_sum(tensor: Tensor, dims: Sequence[int]) -> Tensor:
     size = tensor.shape[last]
     if likely(size <= _LONG_SUM):
         return accurate_sum(reduce("sum", tensor, [last]), dims[:-1])
-    blocks = reduce("sum", _in_blocks(tensor, last, _SUM_BLOCK, 0), [last + 1])
+    lengths = range(_SUM_BLOCK, 4 * _SUM_BLOCK) if isinstance(size, int) else ()
+    length = next((n for n in lengths if size % n == 0), _SUM_BLOCK)  # It then needs no padding.
+    blocks = reduce("sum", _in_blocks(tensor, last, length, 0), [last + 1])
     return accurate_sum(blocks.squeeze(last + 1), dims)
 
 
