@@ -69,7 +69,7 @@ def _example(model: torch.nn.Module, batch: int, tokens: int) -> torch.Tensor:
     return torch.randint(0, model.config.vocab_size, (batch, tokens))
 
 
-def _calibrate(model: torch.nn.Module) -> None:
+def calibrate(model: torch.nn.Module, example: Callable[[], torch.Tensor] | None = None) -> None:
     """Give batch norms the statistics of real activations, which would otherwise die out."""
     norms = [m for m in model.modules() if isinstance(m, torch.nn.BatchNorm2d)]
     if not norms:
@@ -78,7 +78,7 @@ def _calibrate(model: torch.nn.Module) -> None:
         norm.momentum = 1.0
         norm.weight.uniform_(0.5, 1.0)
         norm.bias.uniform_(-0.1, 0.5)
-    model.train()(_example(model, 2, TOKENS))
+    model.train()(example() if example else _example(model, 2, TOKENS))
 
 
 def _model(name: str, layers: int | None) -> torch.nn.Module:
@@ -87,7 +87,7 @@ def _model(name: str, layers: int | None) -> torch.nn.Module:
     if name == "resnet50" and layers is None:
         model.load_state_dict(hf.ResNetModel.from_pretrained("microsoft/resnet-50").state_dict())
     else:
-        _calibrate(model)
+        calibrate(model)
     return model.eval()
 
 
@@ -103,6 +103,6 @@ def build_unseen(name: str) -> Case:
     torch.manual_seed(0)
     build_model, shape = _UNSEEN[name]
     model = build_model().requires_grad_(False)
-    _calibrate(model)
+    calibrate(model)
     example = torch.randn(shape) if len(shape) == 4 else torch.randint(0, 1000, shape)
     return Case(name, _LastHiddenState(model).eval(), (example,))

@@ -76,8 +76,8 @@ def openvino_function(path: Path) -> Callable[..., Sequence]:
     return lambda *args: infer([arg.numpy() for arg in args]).to_tuple()
 
 
-def _compiled(case: Case, database: Path) -> Run:
-    compiled = mlirpipe.compile(case.model, case.args, database=database, fallback=False)
+def _compiled(case: Case, database: Path, fallback: bool = False) -> Run:
+    compiled = mlirpipe.compile(case.model, case.args, database=database, fallback=fallback)
     return lambda: compiled(*case.args)
 
 
@@ -115,4 +115,5 @@ FROZEN: dict[str, Engine] = {
     "OpenVINO": openvino,
     OURS: ours,
 }
+WITH_FALLBACKS = FROZEN | {OURS: lambda case, folder: _compiled(case, folder / "untuned.db", True)}
 LIVE: dict[str, Engine] = {"Inductor": live_inductor, OURS: live_ours}

@@ -2,8 +2,9 @@
 
     python benchmarks/race.py [RACE ...] [--models NAME ...] [--publish]
 
-The races are `models`, `batch`, `unseen` (other models, with odd sizes), `live` (under
-torch.compile, with live weights) and `tuned` (after `tune_models.py`). Keep the machine quiet.
+The races are `models`, `batch`, `unseen` (other models, with odd sizes), `families` (twenty
+architectures), `live` (under torch.compile, with live weights) and `tuned` (after
+`tune_models.py`). Keep the machine quiet.
 """
 
 import functools
@@ -12,6 +13,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import families
 import models
 import peers
 import publishing
@@ -35,6 +37,7 @@ RACES = {
     "models": Race(models.NAMES, models.build, peers.FROZEN),
     "batch": Race(models.NAMES, functools.partial(models.build, batch=8), peers.FROZEN, rounds=5),
     "unseen": Race(models.UNSEEN, models.build_unseen, peers.FROZEN),
+    "families": Race(families.NAMES, families.build, peers.WITH_FALLBACKS, rounds=5),
     "live": Race(models.NAMES, models.build, peers.LIVE),
     "tuned": Race(models.NAMES, models.build, peers.FROZEN | {peers.TUNED: peers.tuned}),
 }
