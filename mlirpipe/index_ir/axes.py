@@ -103,19 +103,26 @@ def merge_reduction_axes(reduction: Reduce) -> Reduce:
 
 def by_stride(axes: Sequence[Axis], load: Load) -> tuple[Axis, ...]:
     """`axes` in the order that they have in the memory that `load` reads, if it has them all."""
-    strides = {axis: rough_stride(load.address, axis) for axis in axes}
+    strides = {axis: rough_stride(load.address, axis, data_step=1) for axis in axes}
     if not all(strides.values()):
         return tuple(axes)
     return tuple(sorted(axes, key=lambda axis: -strides[axis]))
 
 
-def rough_stride(index: Index, axis: Axis) -> float:
-    """About how far a step along `axis` moves `index`, away from any edge."""
+def rough_stride(index: Index, axis: Axis, data_step: int = 0) -> float:
+    """About how far a step along `axis` moves `index`, away from any edge.
+
+    An index that is looked up along `axis`, as in resizing, is taken to move by `data_step`.
+    """
     total = 0.0
     for atom, coefficient in index.terms.items():
         if atom is axis:
             total += abs(typical(coefficient))
-        elif not isinstance(atom, Axis | ix.Datum):
+        elif isinstance(atom, ix.Datum):
+            total += abs(typical(coefficient)) * data_step * (atom.value.axes == {axis})
+        elif not isinstance(atom, Axis):
             divisor = max(1, typical(atom.divisor)) if isinstance(atom, ix.Quotient) else 1
-            total += abs(typical(coefficient)) * rough_stride(atom.operand, axis) / divisor
+            total += (
+                abs(typical(coefficient)) * rough_stride(atom.operand, axis, data_step) / divisor
+            )
     return total

@@ -5,15 +5,10 @@ import itertools
 from collections.abc import Sequence
 
 from mlirpipe.index_ir import axes, scalar
-from mlirpipe.index_ir.attention import Attention, Dim, attention_of
+from mlirpipe.index_ir.attention import Dim, attention_of
 from mlirpipe.index_ir.expr import Expr, Reduce, outer_reductions
 from mlirpipe.index_ir.index import Axis
 from mlirpipe.index_ir.tensor import Computed
-
-
-def has_one_dim_of_keys(attention: Attention) -> bool:
-    """Whether the softmax runs along a single dim, now or after `merged`."""
-    return bool(attention.keys) and len(_runs(attention.keys)) == 1
 
 
 def merged(stages: Sequence[Computed]) -> list[Computed]:

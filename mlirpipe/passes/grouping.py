@@ -8,7 +8,6 @@ from mlirpipe.index_ir.expr import outer_reductions
 from mlirpipe.index_ir.index import extent
 from mlirpipe.index_ir.rows import shared_rows
 from mlirpipe.index_ir.tensor import Computed, Graph, Tensor, storage_of
-from mlirpipe.passes import attention_dims
 from mlirpipe.runtime.sizes import typical
 
 Group = list[Computed]
@@ -98,4 +97,4 @@ def _is_fusible_attention(members: Group) -> bool:
     if max(typical(scoring.k), typical(extent(weighting.columns))) > _WIDEST_HEAD:
         return False
     has_rows = output.axes[:-1] == tuple(row[output] for row in attention.rows)
-    return has_rows and _has_rows(members) and attention_dims.has_one_dim_of_keys(attention)
+    return has_rows and _has_rows(members) and bool(attention.keys)

@@ -25,6 +25,8 @@ from mlirpipe.runtime.sizes import value_of
 
 RESULT = "result"
 """The name of the last tensor of every kernel."""
+_SHORT_AXES = (2, 4, 8)
+"""Extents that divide a vector, so that each of its lanes knows its place."""
 
 
 def outline_groups(graph: Graph, groups: list[Group], caller: ir.Operation, *marks: str) -> None:
@@ -120,4 +122,20 @@ def _with_merged_axes(tensor: Computed) -> Computed:
     ):
         tensor = axes.regrouped(tensor, split)
     kept = [axis for axis in tensor.axes if axis.extent != 1]
-    return axes.regrouped(tensor, axes.merge_contiguous(kept, [tensor.body]))
+    return _with_a_long_last_axis(
+        axes.regrouped(tensor, axes.merge_contiguous(kept, [tensor.body]))
+    )
+
+
+def _with_a_long_last_axis(tensor: Computed) -> Computed:
+    """A few channels of a group, which share a mean, would leave most lanes of a vector idle."""
+    if (
+        len(tensor.axes) < 2
+        or tensor.shape[-1] not in _SHORT_AXES
+        or outer_reductions([tensor.body])
+    ):
+        return tensor
+    *outer, before, last = tensor.axes
+    large = [load for load in tensor.loads if last in load.axes]
+    merged, values = axes.merge_contiguous([before, last], large)
+    return axes.regrouped(tensor, ((*outer, *merged), values)) if large else tensor

@@ -98,3 +98,14 @@ def test_exact_attention_reads_hidden_values():
 def test_the_steps_of_a_recurrence_share_their_kernels():
     counts = [len(check(nn.LSTM(8, 24), R(steps, 3, 8)).kernels) for steps in (8, 14)]
     assert counts[0] == counts[1]
+
+
+def test_attention_in_windows_is_one_kernel():
+    def in_windows(image, bias):
+        windows = (
+            image.view(3, 2, 5, 3, 7, 2, 16).permute(0, 1, 3, 5, 2, 4, 6).reshape(3, 6, 2, 35, 16)
+        )
+        return F.scaled_dot_product_attention(*windows, bias)
+
+    compiled = check(in_windows, R(3, 10, 21, 32), R(2, 35, 35), atol=2e-5, rtol=1e-4)
+    assert sum("block_attention" in kernel.schedule for kernel in compiled.kernels) == 1

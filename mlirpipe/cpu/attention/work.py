@@ -1,7 +1,8 @@
 """Attention as one expression, with a role for each of its axes."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from mlirpipe.index_ir import index as ix
 from mlirpipe.index_ir import scalar, structure
@@ -23,6 +24,11 @@ class Work:
     form: OnlineForm
     query: Expr
     key: Expr
+    keys: Axis
+    axes: tuple[Axis, ...]
+    """Those of `result`, but with the queries of a window as one."""
+    flat: AxisValues
+    """The axes that `keys` and `axes` have merged, in terms of those."""
     may_skip: bool
     """Whether hidden keys may be left out, so that a NaN among them is not seen."""
 
@@ -36,19 +42,30 @@ class Work:
         while not set(stages).isdisjoint(result.operands):
             inline(result, set(stages))
         form = online_form(attention, result.body)
-        if form is None or len(form.weighted.over) > 1 or not (pair := factors(form.dots)):
+        if form is None or not (pair := factors(form.dots)):
             return None
-        (keys,), column = form.weighted.over, result.axes[-1]
-        query, key = sorted((side.element for side in pair), key=lambda side: keys in side.axes)
-        work = cls(result, form, query, key, not graph.is_exact)
+        over, column = form.weighted.over, result.axes[-1]
+        query, key = sorted((side.element for side in pair), key=lambda side: over[0] in side.axes)
+        keys, axes, flat = over[0], result.axes, {}
+        if len(over) > 1:
+            queries = [axis for axis in axes[:-1] if axis not in key.axes | form.value.axes]
+            keys, row = Axis(extent(over)), Axis(extent(queries))
+            for merged, parts in ((keys, over), (row, queries)):
+                places = ix.delinearize(merged.index, [axis.extent for axis in parts])
+                flat.update(zip(parts, places, strict=True))
+            axes = (*(axis for axis in axes[:-1] if axis not in queries), row, column)
+            moved: dict[str, Any] = {
+                n: scalar.rewrite(getattr(form, n), flat) for n in ("score", "dots", "value")
+            }
+            form, query, key = (
+                replace(form, **moved),
+                *(scalar.rewrite(x, flat) for x in (query, key)),
+            )
+        work = cls(result, form, query, key, keys, axes, flat, not graph.is_exact)
         is_plain = form.dots.inits[0] is ZERO and form.weighted.inits[0] is ZERO
         is_apart = keys not in query.axes and column not in form.score.axes
         is_whole = is_plain and is_apart and not find(work.epilogue(ZERO, ZERO, ZERO), Reduce)
         return work if is_whole and is_static(work.depth, column.extent) else None
-
-    @property
-    def keys(self) -> Axis:
-        return self.form.weighted.over[0]
 
     @property
     def column(self) -> Axis:
@@ -63,12 +80,12 @@ class Work:
     def rows(self) -> list[Axis]:
         """The axes that share keys and values: queries, and grouped heads. The longest is last."""
         shared = self.key.axes | self.form.value.axes | {self.column}
-        found = [axis for axis in self.result.axes if axis not in shared]
+        found = [axis for axis in self.axes if axis not in shared]
         return sorted(found, key=lambda axis: typical(axis.extent))
 
     @property
     def batch(self) -> list[Axis]:
-        return [axis for axis in self.result.axes[:-1] if axis not in self.rows]
+        return [axis for axis in self.axes[:-1] if axis not in self.rows]
 
     @functools.cached_property
     def visible(self) -> Expr:
@@ -95,5 +112,7 @@ class Work:
 
     def stored(self, result: Tensor, point: AxisValues, *totals: Expr) -> tuple[Load, Expr]:
         """The place and the value of the result at `point`, given the totals of `epilogue`."""
-        place = result.load(point[axis] for axis in self.result.axes)
-        return place, scalar.rewrite(self.epilogue(*totals), point)
+        pair = result.load(self.result.indices), self.epilogue(*totals)
+        place, value = (scalar.rewrite(scalar.rewrite(each, self.flat), point) for each in pair)
+        assert isinstance(place, Load)
+        return place, value
