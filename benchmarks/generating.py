@@ -47,8 +47,8 @@ Generation = tuple[list[int], list[torch.Tensor], Seconds]
 class TimedModel:
     """Also the streamer of its `generate()`, which is given the prompt and then each token."""
 
-    def __init__(self, compiles: bool) -> None:
-        self.model, self._clock, self._steps = pretrained.load(pretrained.SMOLLM), [], []
+    def __init__(self, compiles: bool, model: torch.nn.Module | None = None) -> None:
+        self.model, self._clock, self._steps = model or pretrained.load(pretrained.SMOLLM), [], []
         if compiles:
             self.model.compile(backend="mlirpipe", options={"freeze": True})
         call = self.model._compiled_call_impl or self.model._call_impl

@@ -1,5 +1,6 @@
 """llama.cpp as a peer: a Llama model's own weights as a GGUF file in f32, and greedy decoding."""
 
+import ctypes
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -45,6 +46,21 @@ def write_gguf(model: torch.nn.Module, path: Path) -> None:
     writer.write_tensors_to_file()
     writer.close()
     partial.rename(path)
+
+
+def quantized_gguf(model: torch.nn.Module, folder: Path, kind: str) -> Path:
+    """SmolLM2 as llama.cpp's own quantiser writes it. `kind` is `Q8_0` or `Q4_0`."""
+    source, path = (folder / f"smollm2-{name}.gguf" for name in ("f32", kind))
+    folder.mkdir(parents=True, exist_ok=True)
+    if not source.exists():
+        write_gguf(model, source)
+    if not path.exists():
+        api.llama_log_set(_say_nothing, None)
+        settings = api.llama_model_quantize_default_params()
+        settings.ftype = getattr(api, f"LLAMA_FTYPE_MOSTLY_{kind}")
+        if api.llama_model_quantize(bytes(source), bytes(path), ctypes.byref(settings)):
+            raise SystemExit(f"llama.cpp cannot quantise {source}")
+    return path
 
 
 class LlamaCpp:

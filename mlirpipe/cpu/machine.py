@@ -34,6 +34,14 @@ class Machine:
     extras: tuple[str, ...] = ()
     """Features that only the kernels with a dot instruction use, and so require."""
 
+    def speedup(self, dtype: str) -> float:
+        """Products of `dtype` for each in f32, if a dot instruction issues as often as an FMA."""
+        per_lane = 2 if dtype == "bf16" else 4
+        rates = (
+            per_lane * 4 * dot.lanes / self.vector_bytes for dot in self.dots(dtype) if dot.is_fused
+        )
+        return max(rates, default=1.0)
+
     def extras_in(self, llvm_ir: str) -> tuple[str, ...]:
         usable = [dot for dtype in ("i8", "bf16") for dot in self.dots(dtype)]
         used = {dot.intrinsic: dot for dot in reversed(usable) if dot.intrinsic in llvm_ir}

@@ -22,6 +22,7 @@ from mlirpipe.index_ir.expr import (
     Reduce,
 )
 from mlirpipe.index_ir.index import Axis, Index
+from mlirpipe.index_ir.integers import bounds, field_for
 from mlirpipe.index_ir.tensor import Computed, Graph, Literal, Tensor, in_order
 from mlirpipe.index_ir.torch_ops import DTYPES
 from mlirpipe.mlir import builder
@@ -130,10 +131,16 @@ class _Evaluator:
             return self._step_by_step(reduction)
         inner, rank = _Evaluator(self.tensors, [*self.axes, *reduction.over]), len(self.axes)
         extents = [-1] * rank + [axis.extent for axis in reduction.over]
-        if combiner == "arith.addf" and isinstance(term, Apply) and term.name == "arith.mulf":
+        is_product = isinstance(term, Apply) and term.name == combiner.replace("add", "mul")
+        if is_product and (combiner == "arith.addf" or _fits_f64(term)):
             dims = list(range(len(extents)))
-            left, right = (inner.value(factor).expand(extents) for factor in term.operands)
-            total = torch.einsum(left, dims, right, dims, dims[:rank])
+            left, right = map(inner.value, term.children)
+            if not (is_float := left.is_floating_point()):
+                left, right = left.double(), right.double()
+            total = torch.einsum(
+                left.expand(extents), dims, right.expand(extents), dims, dims[:rank]
+            )
+            total = total if is_float else total.long()
         else:
             terms = inner.value(term).expand(extents)
             total = _WHOLE_REDUCTIONS[combiner](terms, list(range(rank, len(extents))))
@@ -149,3 +156,9 @@ class _Evaluator:
             position = dict(zip(reduction.over, map(ix.constant, point), strict=True))
             carried = [step.value(scalar.rewrite(update, position)) for update in reduction.updates]
         return carried[0]
+
+
+def _fits_f64(product: Expr) -> bool:
+    """Whether it is a product of bytes, any sum of which an f64 holds exactly."""
+    is_integer = isinstance(product, Apply) and product.name == "arith.muli"
+    return is_integer and all(field_for(bounds(factor)) for factor in product.children)

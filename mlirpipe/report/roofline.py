@@ -45,7 +45,7 @@ class Roofline:
         }
 
     def _flop_rate(self, event: Event) -> float:
-        if event.plan is None or event.plan.target == "cpu":
+        if event.plan is None:
             return self.peaks.flops_per_second
         return self.peaks.for_products_in(event.plan.kernels[event.name])
 
@@ -57,6 +57,8 @@ class Roofline:
         rates = [text.amount(peaks.flops_per_second, "FLOP/s")]
         if peaks.half_flops_per_second != peaks.flops_per_second:
             rates.append(f"{text.amount(peaks.half_flops_per_second, 'FLOP/s')} on tensor cores")
+        if peaks.int8_speedup > 1:
+            rates[0] += f" (times {peaks.int8_speedup:g} in int8, by its instructions)"
         rates.append(f"{text.amount(peaks.bytes_per_second, 'B/s')} from memory")
         rates.append(f"{text.amount(peaks.cache_bytes_per_second, 'B/s')} from cache")
         basis = "measured" if peaks.measured else "data sheet"

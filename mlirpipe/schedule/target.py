@@ -34,9 +34,17 @@ class Peaks:
     """The size of the last cache before main memory."""
     measured: bool
     """False if these come from a data sheet."""
+    int8_speedup: float = 1.0
+    """How many products of bytes it does in the time of one in f32."""
+    bf16_speedup: float = 1.0
+    """The same for a CPU's products of bf16."""
 
     def for_products_in(self, code: KernelCode) -> float:
-        """The flops a second of the unit that a GPU kernel does its matrix products on."""
+        """The flops a second of the unit that a kernel does its matrix products on."""
+        if code.phases:
+            is_bf16 = "avx512bf16" in code.features
+            speedup = self.bf16_speedup if is_bf16 else self.int8_speedup if code.features else 1
+            return self.flops_per_second * speedup
         library = code.library.dtype if code.library else None
         if b".tf32" in code.code or library == "tf32":
             return self.half_flops_per_second / 2

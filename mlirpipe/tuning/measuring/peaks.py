@@ -11,6 +11,8 @@ from pathlib import Path
 import psutil
 import torch
 
+from mlirpipe.cpu.machine import machine_named
+from mlirpipe.cpu.target import CpuTarget
 from mlirpipe.errors import InputError
 from mlirpipe.records.folder import cache_folder
 from mlirpipe.runtime.files import replacing
@@ -50,7 +52,9 @@ def _of_cpu(target: Target, threads: int) -> Peaks:
             peaks = dataclasses.replace(peaks, flops_per_second=rate, half_flops_per_second=rate)
     if is_news:
         _keep(peaks, path)
-    return peaks
+    assert isinstance(target, CpuTarget)
+    int8, bf16 = map(machine_named(target.cpu).speedup, ("i8", "bf16"))
+    return dataclasses.replace(peaks, int8_speedup=int8, bf16_speedup=bf16)
 
 
 def _keep(peaks: Peaks, path: Path) -> None:

@@ -15,6 +15,7 @@ from mlirpipe.index_ir.contraction import contraction_of, factors
 from mlirpipe.index_ir.dtypes import BYTES
 from mlirpipe.index_ir.expr import Guard, find, outer_reductions
 from mlirpipe.index_ir.index import extent
+from mlirpipe.index_ir.quantized import unsigned_byte
 from mlirpipe.index_ir.tensor import Computed, Graph, Tensor
 from mlirpipe.mlir.context import walk
 from mlirpipe.passes.flops import FLOPS
@@ -97,6 +98,12 @@ def _products(stage: Computed, flops: int, peaks: Peaks) -> tuple[int, float]:
         return 0, 0.0
     is_narrow = all(BYTES[factor.dtype] <= 2 for pair in pairs for factor in pair or ())
     rate = peaks.half_flops_per_second if is_narrow else peaks.flops_per_second
+    found = [pair for pair in pairs if pair]
+    if all(any(unsigned_byte(factor.element) for factor in pair) for pair in found):
+        # Even with no dot instruction, one multiply does two products in each lane.
+        rate = peaks.flops_per_second * max(2, peaks.int8_speedup)
+    elif all(factor.dtype == "bf16" for pair in found for factor in pair):
+        rate *= peaks.bf16_speedup
     # A causal mask spares half of the products.
     saving = _WINOGRAD_SAVING if winograd.match(stage) else 2 if find(stage.body, Guard) else 1
     return flops, flops / saving / rate

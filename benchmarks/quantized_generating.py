@@ -1,0 +1,67 @@
+"""Races SmolLM2-135M in int8 and int4, through `generate()`, against llama.cpp's Q8_0 and Q4_0.
+
+    pip install llama-cpp-python gguf   # builds llama.cpp for this CPU
+    python benchmarks/quantized_generating.py [--rounds N] [--publish]
+
+A step is one call of the model. What `generate()` adds to it is transformers' own share.
+"""
+
+import statistics
+from functools import partial
+
+import generating
+import llama_peer
+import peers
+import pretrained
+import publishing
+import recipes
+import timing
+import torch
+from peers import OURS
+
+FORMATS = {"Q8_0": ("int8", "int8 weights"), "Q4_0": ("int8 by int4", "int4 weights")}
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = publishing.command_line(__doc__)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
+    flags = parser.parse_args()
+    torch.set_num_threads(peers.THREADS)
+    # The models share their class. Past its limit, Dynamo would quietly run eager.
+    torch._dynamo.config.recompile_limit = 32
+    torch._dynamo.config.fail_on_recompile_limit_hit = True
+    model, ids = (
+        pretrained.load(pretrained.SMOLLM),
+        pretrained.prompt(pretrained.SMOLLM, generating.PROMPT_TOKENS),
+    )
+    header = ["Engine", "Prompt, ms", "Step, ms", "Against llama.cpp", "Tokens a second"]
+    table = publishing.Table("quantized generating", [*header, "transformers' share"])
+    for kind in flags.formats:
+        path, engines = llama_peer.quantized_gguf(model, publishing.FOLDER, kind), {}
+        for name, flash_attention in generating.LLAMAS.items():
+            llama = llama_peer.LlamaCpp(path, model.config.vocab_size, flash_attention)
+            engines[f"{name}, {kind}"] = partial(generating.with_llama, llama, ids, False)
+        rivals = list(engines)
+        for recipe in FORMATS[kind]:
+            ours = generating.TimedModel(compiles=True, model=recipes.quantized(model, recipe))
+            engines[f"{OURS}, {recipe}"] = partial(ours.generate, ids, None, False)
+            engines[f"{OURS}, {recipe}"]()
+        rounds: dict[str, list[generating.Seconds]] = {name: [] for name in engines}
+        for number in range(flags.rounds):
+            for name in timing.in_turns(list(engines), number):
+                rounds[name].append(engines[name]()[2])
+        steps = {name: [each.step for each in times] for name, times in rounds.items()}
+        for name, times in rounds.items():
+            prompt, token, step = map(statistics.median, zip(*times, strict=True))
+            ratio = min(timing.speedup(steps, name, rival) for rival in rivals)
+            share = "" if name in rivals else f"{1 - step / token:.0%}"
+            cells = f"{1e3 * prompt:.0f}", f"{1e3 * step:.2f}", f"{ratio:.2f}x", f"{1 / token:.0f}"
+            table.add([name, *cells, share])
+    if flags.publish:
+        table.publish()
+
+
+if __name__ == "__main__":
+    main()

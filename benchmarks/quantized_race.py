@@ -1,0 +1,84 @@
+"""Races int8 BERT and ResNet-50 against the int8 of ONNX Runtime and OpenVINO.
+
+    python benchmarks/quantized_race.py [--rounds N] [--publish]
+
+The peers run what ONNX Runtime's quantiser makes of the same model, with a scale for each channel:
+static, in the QDQ format, and for BERT also dynamic. Each is compared with the fastest of all.
+"""
+
+import statistics
+from functools import partial
+from pathlib import Path
+
+import models
+import peers
+import publishing
+import recipes
+import timing
+import torch
+from peers import OURS
+
+import mlirpipe
+
+RECIPES = {"bert": ("int8", recipes.DYNAMIC), "resnet50": (recipes.PT2E,)}
+PEERS = {"ONNX Runtime": peers.onnx_runtime_function, "OpenVINO": peers.openvino_function}
+
+
+def quantized_onnx(case: models.Case, kind: str) -> Path:
+    import onnx
+    from onnxruntime import quantization as ort
+
+    path = publishing.FOLDER / f"{case.name}-int8-{kind}.onnx"
+    if path.exists():
+        return path
+    path.parent.mkdir(parents=True, exist_ok=True)
+    model = onnx.load(peers._onnx_file(case, publishing.FOLDER))
+    del model.graph.value_info[:]  # The quantiser transposes weights, and would trip over these.
+    options = {"per_channel": True, "weight_type": ort.QuantType.QInt8}
+    if kind == "dynamic":
+        ort.quantize_dynamic(model, path, **options)
+        return path
+
+    class Reader(ort.CalibrationDataReader):
+        feeds = iter([{model.graph.input[0].name: case.args[0].numpy()}])
+
+        def get_next(self) -> dict | None:
+            return next(self.feeds, None)
+
+    kinds = ["MatMul", "Gemm"] if case.name == "bert" else None
+    options |= {"activation_type": ort.QuantType.QUInt8, "op_types_to_quantize": kinds}
+    ort.quantize_static(model, path, Reader(), **options)
+    return path
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = publishing.command_line(__doc__)
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--models", nargs="+", choices=RECIPES, default=list(RECIPES))
+    flags = parser.parse_args()
+    torch.set_num_threads(peers.THREADS)
+    header = ["Model", "Engine", "ms", "Against the fastest peer", "Error against f32"]
+    table = publishing.Table("quantized race", header)
+    for name in flags.models:
+        case, runs = models.build(name), {}
+        for kind in ("static", "dynamic") if name == "bert" else ("static",):
+            for peer, load in PEERS.items():
+                runs[f"{peer}, {kind}"] = partial(load(quantized_onnx(case, kind)), *case.args)
+        rivals = list(runs)
+        for recipe in RECIPES[name]:
+            model = recipes.quantized(case.model, recipe, [case.args])
+            compiled = mlirpipe.compile(model, case.args, fallback=False)
+            runs[f"{OURS}, {recipe}"] = partial(compiled, *case.args)
+        times, exact = timing.interleave(runs, flags.rounds), case.model(*case.args)
+        for engine, run in runs.items():
+            ratio = min(timing.speedup(times, engine, rival) for rival in rivals)
+            milliseconds = 1e3 * statistics.median(times[engine])
+            error = timing.largest_error(run(), exact)
+            table.add([name, engine, f"{milliseconds:.1f}", f"{ratio:.2f}x", f"{error:.2f}"])
+    if flags.publish:
+        table.publish()
+
+
+if __name__ == "__main__":
+    main()
