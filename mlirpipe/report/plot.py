@@ -70,6 +70,9 @@ class RooflinePlot:
         }
         self.left_out = len(rows) - len(points)
         plain, top = peaks.flops_per_second / 1e9, peaks.half_flops_per_second / 1e9
+        note = " on tensor cores"
+        if peaks.int8_speedup > 1 and any(y > plain for _, y in points.values()):
+            top, note = max(top, plain * peaks.int8_speedup), " in int8"
         slopes = {
             "memory": peaks.bytes_per_second / 1e9,
             "cache": peaks.cache_bytes_per_second / 1e9,
@@ -80,7 +83,7 @@ class RooflinePlot:
         self.y = Scale(*_powers(up), self.height - 46, 14)
 
         self.roofs = [self._slope(name, slope, top) for name, slope in slopes.items()]
-        levels = {top: " on tensor cores", plain: ""}
+        levels = {top: note, plain: ""}
         self.roofs += [self._level(level, note, slopes["cache"]) for level, note in levels.items()]
         most = max((rows[name].seconds for name in points), default=1.0)
         self.dots: list[Dot] = []
