@@ -63,6 +63,17 @@ def test_torchao_under_torch_compile(recipe, freeze):
         assert_near(compiled(x), model(x), 1e-5)
 
 
+@torch.no_grad()
+def test_frozen_models_of_one_class_keep_their_own_recipes():
+    torch._dynamo.reset()
+    x = torch.randn(3, 64)
+    for recipe in ("int8 weights", "int8", "int8 weights"):
+        model = nn.Sequential(nn.Linear(64, 48)).eval()
+        ao.quantize_(model, RECIPES[recipe][0])
+        compiled = torch.compile(model, backend="mlirpipe", options={"freeze": True})
+        assert_near(compiled(x), model(x), 1e-5)
+
+
 class Residual(nn.Module):
     def __init__(self):
         super().__init__()

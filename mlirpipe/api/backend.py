@@ -45,6 +45,7 @@ from mlirpipe.import_.saved_layouts import (
     save_channels_last,
 )
 from mlirpipe.import_.scopes import ScopeNamer
+from mlirpipe.import_.wrapper_guards import guard_wrappers_once
 
 _OPTIONS = ("freeze", "budget", *(f.name for f in dataclasses.fields(Options) if f.name != "waits"))
 _TUNING_MODES = ("max-autotune", "max-autotune-no-cudagraphs")
@@ -76,6 +77,7 @@ def backend(
     parameters, buffers = (
         weight_names(module, table) if freeze else {} for table in ("_parameters", "_buffers")
     )
+    guard_wrappers_once(module, parameters)
     warn_of_recompiles(*recompiles())
     is_training = has_own_layouts = False
 

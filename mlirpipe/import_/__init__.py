@@ -8,6 +8,7 @@ Read in this order:
 | `symbols`, `sym_numbers` | sizes that vary, their guards, and how decompositions compute on them |
 | `capture`, `dynamo` | a trace from `torch.export`, and what Dynamo knows about its own |
 | `wrappers`, `packed_layers` | the plain tensors inside quantised weights |
+| `wrapper_guards` | cheaper guards on such weights, if they are frozen |
 | `dynamic_shapes` | which sizes the user lets vary |
 | `copying`, `traced_sizes` | turn a trace and its sympy sizes into our graph |
 | `double_backward` | makes second derivatives through `torch.compile` an error |
