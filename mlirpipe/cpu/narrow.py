@@ -134,12 +134,7 @@ class NarrowSchedule:
     def finish(self) -> None:
         s, tile, tensor = self.s, self.tile, self.tensor
         for copy in self.copies:
-            plain = tiles.plain_tile(s, copy, self.machine, {})
-            if copy.dtype == "i32":
-                plain = RegisterTile(
-                    copy, tile.lanes, {copy.axes[-1]: tile.lanes}, {"write_out": 8}
-                )
-            plain.share_among_threads(s)
+            self._tile_of_copy(copy).share_among_threads(s)
         block = self._choose_block()
         order = self.batch + (self.rows + self.columns if block else self.columns + self.rows)
         op = s.interchange(s.stage(tensor.name), [tensor.axes.index(axis) for axis in order])
@@ -149,6 +144,14 @@ class NarrowSchedule:
             self._dequantize_panels(loop)
         op = s.tile(op, [n if block.get(axis, 0) > n else 0 for axis, n in sizes.items()])
         s.vectorize(op, tile.lanes, **tile.options)
+
+    def _tile_of_copy(self, copy: Computed) -> RegisterTile:
+        """Words are packed a square of numbers at a time, which is transposed in registers."""
+        if copy.dtype != "i32":
+            return tiles.plain_tile(self.s, copy, self.machine, {})
+        lanes, per_word = self.tile.lanes, max(each.code.per_word for each in self.products)
+        sizes = dict(zip(copy.axes[-2:], (max(1, lanes // per_word), lanes), strict=True))
+        return RegisterTile(copy, lanes, sizes, {"write_out": per_word})
 
     def _choose_block(self) -> dict[Axis, int]:
         """The rows that stay in cache while all the panels pass; none, if a panel sees all rows."""

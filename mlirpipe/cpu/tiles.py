@@ -8,6 +8,7 @@ from mlirpipe.cpu.machine import Machine
 from mlirpipe.cpu.vectorize.segments import edges_of
 from mlirpipe.index_ir import structure
 from mlirpipe.index_ir.axes import merge_reduction_axes, rough_stride
+from mlirpipe.index_ir.contraction import contraction_of
 from mlirpipe.index_ir.dtypes import BYTES, FLOATS
 from mlirpipe.index_ir.expr import Load, find, nodes, outer_reductions
 from mlirpipe.index_ir.index import Axis, Clamp
@@ -142,6 +143,12 @@ def _along_reduction(s: Schedule, tile: RegisterTile, extents: Extents) -> None:
             4, extents.get(tensor.axes[-1], tensor.shape[-1])
         )
     accumulators = results * len(outer_reductions([tensor.body]))
+    contraction = contraction_of(tensor)
+    if not extents and contraction and contraction.rows and contraction.rows[-1] not in tile.sizes:
+        # A few rows share each pass over weights that are not worth packing.
+        row, most = contraction.rows[-1], max(1, tile.lanes // accumulators)
+        tile.sizes[row] = at_most(min(4, most), row.extent)
+        accumulators *= tile.sizes[row]
     copies = s.knob(
         f"{tensor.name}.unroll", [1, 2, 4], max(1, min(4, BUSY_ACCUMULATORS // accumulators))
     )

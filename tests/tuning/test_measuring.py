@@ -142,6 +142,13 @@ def test_the_floor_of_a_contraction_follows_the_flops_of_its_products(layer, sha
     assert roofline.floor_seconds == pytest.approx(flops / _FLOP_MARGIN)
 
 
+def test_the_floor_of_products_of_bytes_follows_the_dot_instruction():
+    peaks = Peaks(1.0, 1.0, 1e30, 1e30, 1 << 20, False, int8_speedup=4)
+    w, x = torch.randint(-99, 99, (96, 80)).char(), torch.randint(255, (72, 96)).byte()
+    roofline = roofline_of(kernel_of(lambda x: torch._int_mm(x, w), x).use, peaks, frozenset(), 0)
+    assert roofline.floor_seconds == pytest.approx(2 * 72 * 96 * 80 / 4 / _FLOP_MARGIN)
+
+
 def test_a_kernel_whose_flops_are_unknown_is_tuned_by_time_alone(tmp_path, database):
     source = tmp_path / "loop.mlir"
     source.write_text(UNCOUNTABLE)
