@@ -110,6 +110,7 @@ SUBJECTS = {each.__name__: each for each in (bert, smollm2, resnet50)}
 def main() -> None:
     parser = publishing.command_line(__doc__)
     parser.add_argument("--models", nargs="+", choices=SUBJECTS, default=list(SUBJECTS))
+    parser.add_argument("--recipes", nargs="+", help="only these")
     flags = parser.parse_args()
     torch.set_num_threads(peers.THREADS)
     header = ["Model", "Recipe", "Saved, of f32 weights", "Against eager", "Eager against itself"]
@@ -117,7 +118,7 @@ def main() -> None:
     for name in flags.models:
         subject = SUBJECTS[name]()
         whole = sum(weight.nbytes for weight in subject.model.parameters())
-        for recipe in subject.recipes:
+        for recipe in (each for each in subject.recipes if each in (flags.recipes or [each])):
             model = recipes.quantized(subject.model, recipe, subject.calls)
             compiled = mlirpipe.compile(model, subject.calls[0], fallback=False)
             with tempfile.TemporaryDirectory() as folder:

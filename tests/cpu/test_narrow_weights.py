@@ -220,6 +220,17 @@ def test_a_tied_embedding_and_every_batch_size_share_one_copy(bits, tmp_path):
     assert (tmp_path / "model.mlp").stat().st_size < 1.5 * 1000 * 512 * bits // 8
 
 
+@pytest.mark.parametrize("rows", [1, 3, 7, 20])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int8])
+def test_weights_that_are_inputs(dtype, rows):
+    model = F.linear if dtype.is_floating_point else lambda x, w: torch._int_mm(x, w.t())
+    args = fenced(randn(rows, 70, dtype=dtype)), fenced(randn(75, 70, dtype=dtype))
+    compiled = mlirpipe.compile(model, args, fallback=False)
+    with fenced_results():
+        actual = compiled(*args)
+    assert_matches(actual, model, args, limit=2e-3)
+
+
 @pytest.mark.parametrize("depth", [64, 37])
 def test_bf16_products_are_added_in_f32(depth):
     model, x = nn.Linear(depth, 70).bfloat16(), randn(9, depth, dtype=torch.bfloat16)
