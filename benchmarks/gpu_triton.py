@@ -9,7 +9,13 @@ from triton.compiler import ASTSource
 
 from mlirpipe.runtime.plan import KernelCode, Launch, Plan, Scalar, Slot, Step, TensorMap
 
-_TYPES = {torch.half: "fp16", torch.bfloat16: "bf16", torch.float: "fp32"}
+_TYPES = {
+    torch.half: "fp16",
+    torch.bfloat16: "bf16",
+    torch.float: "fp32",
+    torch.int8: "i8",
+    torch.int32: "i32",
+}
 _SWIZZLE_BYTES = (0, 32, 64, 128)
 _SCRATCH_POINTERS = 2
 """Triton adds them to every kernel."""

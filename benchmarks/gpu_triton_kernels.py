@@ -78,6 +78,12 @@ def matmul_by_tma(
 
 
 @triton.jit
+def byte_matmul(left, right, result, SIDE: tl.constexpr):
+    offsets = tl.arange(0, SIDE)[:, None] * SIDE + tl.arange(0, SIDE)[None, :]
+    tl.store(result + offsets, tl.dot(tl.load(left + offsets), tl.load(right + offsets).T))
+
+
+@triton.jit
 def softmax(source, result, length, WIDTH: tl.constexpr):
     along = tl.arange(0, WIDTH)
     offsets = tl.program_id(0) * length + along

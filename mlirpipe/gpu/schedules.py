@@ -20,6 +20,7 @@ from mlirpipe.gpu.mapping.products import fma_runs
 from mlirpipe.gpu.mapping.rows import RowWork
 from mlirpipe.gpu.steps.normalize import PRODUCT, RESULT
 from mlirpipe.gpu.work import classify, split_around_attention, split_into_launches
+from mlirpipe.index_ir import dtypes
 from mlirpipe.index_ir.contraction import contractions_along_last_axis
 from mlirpipe.index_ir.index import extent
 from mlirpipe.pipeline.registry import register_pass
@@ -83,6 +84,8 @@ def _pack_weights(schedule: Schedule) -> None:
     weights = [contraction.rhs for contraction in contractions_along_last_axis(result)]
     if not weights or not all(weight.is_constant for weight in weights):
         return
+    if any(weight.load.dtype not in (*dtypes.FLOATS, "i32", "i64") for weight in weights):
+        return  # A copy of quantised weights would be wider than they are.
     work = MatrixWork.of(split_into_launches(schedule.graph)[-1])
     widest = runs.full_width(weights[0].dtype)
     if work is None or all(right.width == widest for right in work.rights):

@@ -136,7 +136,7 @@ def grid_for(
     dtype: str, rows: int, columns: int, threads: int, products: int, tf32: bool
 ) -> tuple[tuple[int, int], bool]:
     """How a block shares a tile of results, and whether it uses tensor cores."""
-    tensor_cores = dtype in HALVES or (tf32 and dtype == "f32")
+    tensor_cores = dtype in (*HALVES, "i8") or (tf32 and dtype == "f32")
     workers, smallest = (threads // WARP_SIZE, MMA_ROWS) if tensor_cores else (threads, 1)
     grids = [(down, workers // down) for down in (2**n for n in range(workers.bit_length()))]
     grids = [g for g in grids if rows >= g[0] * smallest and columns >= g[1] * smallest]

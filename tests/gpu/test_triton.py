@@ -109,6 +109,15 @@ def test_matmul_by_tma_in_each_swizzle(turned, tile, dtype):
     assert error_of(plan, tensors, expected) < LIMITS[dtype]
 
 
+def test_matmul_of_bytes():
+    a, b = torch.randint(-128, 128, (2, 64, 64), dtype=torch.int8)
+    result = torch.zeros(64, 64, dtype=torch.int32)
+    plan, _ = plan_of(kernels.byte_matmul, "sm_80", (1,), [a, b, result], {"SIDE": 64})
+    assert "m16n8k32" in instructions_of(plan)
+    CudaExecutor(plan, EmulatedDriver("sm_80")).run([a, b], [result])
+    assert torch.equal(result, a.int() @ b.int().T)
+
+
 def test_producer_and_consumer_warps():
     plan, tensors, expected = matmul_by_tma(LAYOUTS[0], specialize=True)
     assert "setmaxnreg" in instructions_of(plan)

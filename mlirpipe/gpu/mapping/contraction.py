@@ -27,6 +27,7 @@ from mlirpipe.index_ir.expr import (
     reduce,
 )
 from mlirpipe.index_ir.index import Axis, Index, extent
+from mlirpipe.index_ir.integers import bounds, lies_within
 from mlirpipe.index_ir.scalar import zero
 from mlirpipe.index_ir.tensor import Tensor
 from mlirpipe.runtime.gpu.specs import WARP_SIZE
@@ -70,8 +71,12 @@ def narrowed(left: Expr, right: Expr) -> tuple[Expr, Expr]:
 
 
 def _narrowed(value: Expr, half: str) -> Expr | None:
-    """The same number as a `half`, if it is only widened from one, or padded with zeros."""
+    """The same number as a `half`, if it comes from one or from a byte, or is padded with zeros."""
     match value:
+        case Apply("arith.sitofp", (code,)) if _is_a_byte(code):
+            return scalar.apply("arith.sitofp", (code,), half, origin=value.origin)
+        case Apply("arith.uitofp", (code,)) if code.dtype == "i8":
+            return scalar.apply("arith.uitofp", (code,), half, origin=value.origin)
         case Apply("arith.extf", (source,)) if source.dtype == half:
             return source
         case Apply("arith.select", (condition, then, otherwise)):
@@ -81,7 +86,41 @@ def _narrowed(value: Expr, half: str) -> Expr | None:
 
 
 def accumulator_dtype(dtype: str) -> str:
-    return "f32" if dtype in HALVES else dtype
+    return "f32" if dtype in HALVES else "i32" if dtype == "i8" else dtype
+
+
+def _is_a_byte(code: Expr) -> bool:
+    """Signed or not. Both 16-bit floats hold those exactly."""
+    return any(lies_within(bounds(code), byte) for byte in ((-128, 127), (0, 255)))
+
+
+def _in_bytes(left: Operand, rights: tuple[Operand, ...]) -> tuple[Operand, tuple[Operand, ...]]:
+    """For tensor cores, if all are integers that fit. `ldmatrix` cannot turn bytes."""
+    if not all(side.dtype == "i32" and _is_a_byte(side.element) for side in (left, *rights)):
+        return left, rights
+    first, *others = (
+        replace(
+            side,
+            element=_byte(side.element),
+            k_major=True,
+            is_unsigned=bounds(side.element)[1] > 127,
+        )
+        for side in (left, *rights)
+    )
+    return (
+        (first, tuple(others))
+        if len({side.is_unsigned for side in others}) == 1
+        else (left, rights)
+    )
+
+
+def _byte(value: Expr) -> Expr:
+    match value:
+        case Apply("arith.extsi" | "arith.extui", (source,)) if source.dtype == "i8":
+            return source
+        case Apply("arith.select", (condition, then, otherwise)):
+            return scalar.select(condition, _byte(then), _byte(otherwise))
+    return scalar.apply("arith.trunci", (value,), "i8")
 
 
 def adder(dtype: str) -> str:
@@ -95,9 +134,17 @@ def split_k(k: Size, depth: int, splits: int) -> tuple[Size, int]:
 
 
 def product_for(
-    thread: Thread, dtype: str, shape: tuple[int, int], grid: tuple[int, int], tensor_cores: bool
+    thread: Thread,
+    dtype: str,
+    shape: tuple[int, int],
+    grid: tuple[int, int],
+    tensor_cores: bool,
+    unsigned: Sequence[bool] = (),
 ) -> Product:
-    return (MmaProduct if tensor_cores else FmaProduct)(thread, dtype, shape, grid)
+    """For bytes, `unsigned` has an entry for each side."""
+    if tensor_cores:
+        return MmaProduct(thread, dtype, shape, grid, unsigned)
+    return FmaProduct(thread, dtype, shape, grid)
 
 
 def finished(reduction: Reduce, total: Expr) -> Expr:
@@ -138,7 +185,7 @@ class MatrixWork:
             if all(p.lhs == first.lhs and p.rhs.axes == first.rhs.axes for p in alike):
                 left = Operand(first.lhs.element, first.rows, k_axes)
                 rights = tuple(Operand(p.rhs.element, first.columns, k_axes) for p in alike)
-                return cls(task, tuple(reductions), left, rights, first.batch)
+                return cls(task, tuple(reductions), *_in_bytes(left, rights), first.batch)
         return None
 
     @property
@@ -268,8 +315,11 @@ class Tiled:
         split, batch, row_tile, column_tile = ix.delinearize(thread.block, self._block_grid)
         point = axis_values(work.batch, batch)
         corner = row_tile * tiling.rows, column_tile * tiling.columns
-        product = tiling.product(thread, work.dtype, tiling.columns)
-        shape = tiling.rows, tiling.columns
+        shape, unsigned = (
+            (tiling.rows, tiling.columns),
+            (work.left.is_unsigned, work.rights[0].is_unsigned),
+        )
+        product = product_for(thread, work.dtype, shape, tiling.grid, tiling.tensor_cores, unsigned)
         results = ResultTile(thread, (work.rows, work.columns), corner, shape)
         with thread.location(work.reductions[0].origin):
             totals = self._multiply(thread, product, point, corner, split * self.steps)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from torch_mlir import ir
-from torch_mlir.dialects import gpu, nvgpu, nvvm, vector
+from torch_mlir.dialects import gpu, llvm, nvgpu, nvvm, vector
 
 from mlirpipe.gpu.mapping import runs
 from mlirpipe.gpu.mapping.thread import Thread, Values
@@ -147,10 +147,15 @@ class MmaProduct:
     spacing = (1, 1)
 
     def __init__(
-        self, thread: Thread, dtype: str, shape: tuple[int, int], grid: tuple[int, int]
+        self,
+        thread: Thread,
+        dtype: str,
+        shape: tuple[int, int],
+        grid: tuple[int, int],
+        unsigned: Sequence[bool],
     ) -> None:
         self.thread, self.dtype, self.lane = thread, dtype, thread.id % WARP_SIZE
-        self.chunk = runs.full_width(dtype)
+        self.chunk, self._unsigned = runs.VECTOR_BYTES // dtypes.BYTES[dtype], unsigned
         height, width = shape[0] // grid[0], shape[1] // grid[1]
         warp_row, warp_column = ix.delinearize(thread.id // WARP_SIZE, grid)
         self.row_starts = [warp_row * height + start for start in range(0, height, MMA_ROWS)]
@@ -204,6 +209,11 @@ class MmaProduct:
             rights += [_stacked(quarters[0::2]), _stacked(quarters[1::2])]
         shape, is_tf32 = [MMA_ROWS, MMA_COLUMNS, 2 * self.chunk], self.dtype == "f32" or None
         pairs = ((a, b) for a in lefts for b in rights)
+        if self.dtype == "i8":
+            return [
+                _multiply_bytes(*pair, accumulator, self._unsigned)
+                for pair, accumulator in zip(pairs, accumulators, strict=True)
+            ]
         return [
             nvgpu.mma_sync(accumulator.type, *pair, accumulator, shape, tf32_enabled=is_tf32)
             for pair, accumulator in zip(pairs, accumulators, strict=True)
@@ -228,6 +238,24 @@ class MmaProduct:
         return [vector.extract(loaded, [], [quarter]) for quarter in range(4)]
 
 
+def _multiply_bytes(
+    left: ir.Value, right: ir.Value, sums: ir.Value, unsigned: Sequence[bool]
+) -> ir.Value:
+    """As inline PTX, since `nvgpu.mma.sync` takes bytes for signed, and saturates."""
+    word, kinds = builder.element_type("i32"), ".".join("u8" if flag else "s8" for flag in unsigned)
+    rows = [
+        vector.extract(side, [], [n]) for side in (left, right) for n in range(side.type.shape[0])
+    ]
+    operands = [create("llvm.bitcast", word, [row]) for row in rows]
+    operands += [vector.extract(sums, [], [n // 2, n % 2]) for n in range(4)]
+    text = f"mma.sync.aligned.m16n8k32.row.col.s32.{kinds}.s32 "
+    text += "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"
+    constraints, kind = ",".join(["=r"] * 4 + ["r"] * 10), llvm.StructType.get_literal([word] * 4)
+    result = llvm.inline_asm(kind, operands, text, constraints, has_side_effects=True)
+    values = [llvm.extractvalue(word, result, [n]) for n in range(4)]
+    return _stacked([_vector(values[:2]), _vector(values[2:])])
+
+
 def _as_tf32(value: ir.Value) -> ir.Value:
     """Rounded: tensor cores would only cut the low bits off, which biases a sum."""
     bits = nvvm.convert_float_to_tf32(value, rnd=ir.Attribute.parse("#nvvm.fp_rnd_mode<rna>"))
@@ -240,7 +268,7 @@ def _vector(values: Sequence[ir.Value]) -> ir.Value:
 
 def _stacked(rows: Sequence[ir.Value]) -> ir.Value:
     kind = ir.VectorType.get([len(rows), *rows[0].type.shape], rows[0].type.element_type)
-    matrix = builder.constant(kind, 0.0)
+    matrix = builder.constant(kind, 0)
     for position, row in enumerate(rows):
         matrix = vector.insert(row, matrix, [], [position])
     return matrix

@@ -19,7 +19,7 @@ from mlirpipe.index_ir.scalar import zero
 from mlirpipe.index_ir.tensor import Tensor
 from mlirpipe.mlir import builder
 from mlirpipe.runtime.rounding import ceil_div
-from mlirpipe.runtime.sizes import Size, is_static
+from mlirpipe.runtime.sizes import Size, common_factor, is_static
 
 _BANK_CHUNKS = 8
 """The 16-byte chunks that one pass through the banks can serve."""
@@ -40,6 +40,7 @@ class Operand:
     k_axes: tuple[Axis, ...]
     k_major: bool | None = None
     """Overrides what `is_k_major` would find."""
+    is_unsigned: bool = False
 
     def laid_out(self, k_major: bool) -> "Operand":
         return replace(self, k_major=k_major)
@@ -63,6 +64,10 @@ class Operand:
     def width(self) -> int:
         """How many elements one instruction can fetch."""
         axes = self.k_axes if self.is_k_major else self.outer
+        load = runs.main_load(self.element)
+        if load and dtypes.BYTES[load.dtype] < dtypes.BYTES[self.dtype]:
+            # It is dequantised on its way, perhaps from codes that share a byte.
+            return common_factor(extent(axes), runs.full_width(self.dtype))
 
         def address_at(position: Index) -> Index | None:
             load = runs.main_load(scalar.rewrite(self.element, axis_values(axes, position)))
@@ -119,7 +124,7 @@ class Tile:
         self.thread, self.dtype, self.is_k_major = thread, dtype, is_k_major
         self.outer, self.k_size = shape
         self.lines, self.line_length = shape if is_k_major else shape[::-1]
-        self.chunk = runs.full_width(dtype)
+        self.chunk = runs.VECTOR_BYTES // dtypes.BYTES[dtype]
         whole = [slots, self.lines, self.line_length]
         self.tensor = Tensor(whole, dtype) if buffer else thread.allocate_shared(whole, dtype)
         if buffer:

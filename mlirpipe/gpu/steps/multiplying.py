@@ -38,14 +38,17 @@ from mlirpipe.schedule.transform_ops import transform_op
 def multiply_tiles(op: ir.Operation, tf32: bool = False) -> ir.Operation:
     """Multiply the staged tiles of a matmul into registers, which its loop along K then carries.
 
-    Tensor cores do f16 and bf16, and f32 if `tf32` is set; the rest is FMA. After the loop, the
-    sums are a tile in shared memory. Returns the new loop.
+    Tensor cores do f16, bf16 and bytes, and f32 if `tf32` is set; the rest is FMA. After the loop,
+    the sums are a tile in shared memory. Returns the new loop.
     """
     with blaming(op):
         nest, factors, old = Nest(op), factors_of(op), op.parent
         staged = [_staged(value) for value in op.operands[: len(factors)]]
         pairs = pairs_multiplied(nest, op, factors)
         require_plain_loop(nest, op)
+        unsigned = _unsigned_sides(op, pairs)
+        if any(buffer.type.element_type.width == 8 and not layout[2] for buffer, layout in staged):
+            raise UnreadableError("bytes must be staged with `k_major`")
     (rows, *_), (columns, *_) = (staged[n][1] for n in pairs[0])
     dtype, steps = dtype_of(staged[0][0].type.element_type), list(nest.variables)[-1].extent
     with ir.InsertionPoint(old):
@@ -53,7 +56,7 @@ def multiply_tiles(op: ir.Operation, tf32: bool = False) -> ir.Operation:
         grid, tensor_cores = tilings.grid_for(
             dtype, rows, columns, thread.threads, len(pairs), tf32
         )
-        product = product_for(thread, dtype, (rows, columns), grid, tensor_cores)
+        product = product_for(thread, dtype, (rows, columns), grid, tensor_cores, unsigned)
         start = zeros(thread, product, accumulator_dtype(dtype))
         end = thread.index(ix.constant(steps))
         loop = scf.ForOp(
@@ -125,8 +128,22 @@ def pairs_multiplied(nest: Nest, op: ir.Operation, factors: list[Factor]) -> lis
     return pairs
 
 
+def _unsigned_sides(op: ir.Operation, pairs: list[tuple[int, int]]) -> list[bool]:
+    sides = [
+        {use.owner.name == "arith.extui" for n in inputs for use in body(op).arguments[n].uses}
+        for inputs in zip(*pairs, strict=True)
+    ]
+    if any(len(side) > 1 for side in sides):
+        raise UnreadableError("the bytes of one side must be all signed or all unsigned")
+    return [side.pop() for side in sides]
+
+
 def _before_widening(value: Expr) -> Expr:
-    return value.operands[0] if isinstance(value, Apply) and value.name == "arith.extf" else value
+    return (
+        value.operands[0]
+        if isinstance(value, Apply) and value.name.startswith("arith.ext")
+        else value
+    )
 
 
 def require_plain_loop(nest: Nest, op: ir.Operation) -> None:

@@ -132,7 +132,8 @@ def _write_product(writer: _Writer, work: MatrixWork, splits: int, depth: int) -
         matrix.name = name
         writer.write([matrix])
         load = matrix.load(axis.index for axis in axes)
-        return load if load.dtype == wide else scalar.apply("arith.extf", (load,), wide)
+        widen = "extf" if load.dtype != "i8" else "extui" if operand.is_unsigned else "extsi"
+        return load if load.dtype == wide else scalar.apply(f"arith.{widen}", (load,), wide)
 
     left, multiply = factor(work.left, row, "left"), adder(wide).replace("add", "mul")
     rights = [factor(right, column, f"right{n}") for n, right in enumerate(work.rights)]

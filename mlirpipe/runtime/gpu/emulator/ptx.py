@@ -28,7 +28,7 @@ _MODIFIERS = {
         "global shared shared::cta local const param to nc volatile v2 v4 v8 uni",
         "relaxed cta gpu sys add min max and or xor exch cas noftz",
         "async ca cg commit_group wait_group wait_all sync aligned up down bfly idx",
-        "m8n8 x1 x2 x4 trans m16n8k4 m16n8k8 m16n8k16 row col warp",
+        "m8n8 x1 x2 x4 trans m16n8k4 m16n8k8 m16n8k16 m16n8k32 satfinite row col warp",
         "init inval arrive expect_tx try_wait parity acquire release cluster mbarrier_init proxy",
         "bulk tensor tile 1d 2d 3d 4d 5d shared::cluster mbarrier::complete_tx::bytes bulk_group",
         "read fence mma_async inc dec",

@@ -9,10 +9,17 @@ import numpy as np
 
 from mlirpipe.runtime.gpu.emulator.floats import decode
 from mlirpipe.runtime.gpu.emulator.ptx import Fault, Instruction, Operand, leaves
-from mlirpipe.runtime.gpu.emulator.threads import Threads, executes
+from mlirpipe.runtime.gpu.emulator.threads import Threads, dtype_of, executes
 from mlirpipe.runtime.gpu.specs import WARP_SIZE
 
-_MMA_FORMS = {("m16n8k16", "f16"), ("m16n8k16", "bf16"), ("m16n8k8", "tf32"), ("m16n8k4", "tf32")}
+_MMA_FORMS = {
+    ("m16n8k16", "f16"),
+    ("m16n8k16", "bf16"),
+    ("m16n8k8", "tf32"),
+    ("m16n8k4", "tf32"),
+    ("m16n8k32", "s8"),
+    ("m16n8k32", "u8"),
+}
 
 
 @executes("elect")
@@ -83,19 +90,28 @@ def store_matrices(threads: Threads, instruction: Instruction) -> None:
 @executes("mma")
 def multiply_matrices(threads: Threads, instruction: Instruction) -> None:
     """D = A B + C, summed in f32. Real tensor cores round that sum in their own way."""
-    result_type, element, _, _ = instruction.types
-    if (instruction.modifiers[2], element) not in _MMA_FORMS or result_type not in ("f32", "f16"):
+    result_type, element, other, _ = instruction.types
+    if (instruction.modifiers[2], element) not in _MMA_FORMS or result_type not in (
+        "f32",
+        "f16",
+        "s32",
+    ):
         raise Fault("the emulator does not know this form of mma")
     threads.require_whole(WARP_SIZE, "warp")
     targets, left, right, addends = (leaves(operand) for operand in instruction.operands)
     # The registers of B hold its columns as those of A hold rows.
-    columns = _concatenate([_tile(threads, register, element) for register in right], axis=-1)
+    columns = _concatenate([_tile(threads, register, other) for register in right], axis=-1)
     product = left_operand(threads, left, element) @ columns.swapaxes(-1, -2)
     # Element i of a lane is in row `group + 8 * (i // 2)` and column `2 * member + i % 2`.
     by_element = product.reshape(len(product), -1, 2, WARP_SIZE, 2)
     totals = [threads.by_thread(by_element[:, :, i // 2, :, i % 2]) for i in range(4)]
     if result_type == "f16":  # Two to a register.
         totals = [_add_pair(threads, addends[i], totals[2 * i : 2 * i + 2]) for i in range(2)]
+    elif result_type == "s32":
+        totals = [x + threads.read(each, "s32") for x, each in zip(totals, addends, strict=True)]
+        if "satfinite" in instruction.modifiers:
+            totals = [total.clip(-(2**31), 2**31 - 1) for total in totals]
+        totals = [total.astype(np.int64).astype(np.int32) for total in totals]
     else:
         totals = [x + threads.read(each, "f32") for x, each in zip(totals, addends, strict=True)]
     for target, total in zip(targets, totals, strict=True):
@@ -118,7 +134,13 @@ def left_operand(threads: Threads, registers: list[Operand], element: str) -> np
 def _tile(threads: Threads, register: Operand, element: str) -> np.ndarray:
     """The 8 rows of 16 bytes that one register holds across a warp, as f32."""
     words = np.ascontiguousarray(threads.by_warp(threads.read(register, "b32")))
-    return decode(words.reshape(len(words), -1, 8, 4), element)
+    rows = words.reshape(len(words), -1, 8, 4)
+    # A sum of 32 products of bytes is exact in f32.
+    return (
+        rows.view(dtype_of(element)).astype(np.float32)
+        if element in ("s8", "u8")
+        else decode(rows, element)
+    )
 
 
 def _concatenate(tiles: list[np.ndarray], axis: int) -> np.ndarray:
