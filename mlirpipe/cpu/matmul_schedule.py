@@ -117,14 +117,21 @@ class MatmulSchedule:
         if count < _FEW_TILES and matmul.weight_bytes >= _WORTH_SPLITTING:
             steps = max(_SHORTEST_CHUNK, k // ceil_div(_ENOUGH_TILES, count))
             return self._chunk("split_k", min(steps, most))
+        # A thread that does a panel's blocks of K in turn takes all its rows, in one piece of work.
+        rows, panels = (planned(extent(each)) for each in (matmul.rows, matmul.columns))
+        pieces = ceil_div(panels, self.vectors * self.tile.lanes) * planned(extent(matmul.batch))
+        if rows <= _ROWS_IN_A_BLOCK and pieces < _FEW_TILES and self._needs_blocks_of_k():
+            return self._chunk("split_k", most)
         is_packed_by_panel = not matmul.has_constant_weights and is_narrow
         return self._chunk("split_k", most) if is_packed_by_panel and k > 2 * most else 0
 
-    def _choose_block_of_k(self) -> int:
-        most, k = self._steps_in_cache(), extent(self.matmul.k_loops)
+    def _needs_blocks_of_k(self) -> bool:
         is_reused = planned(extent(self.matmul.rows)) >= _ROWS_WORTH_BLOCKING
-        is_long = is_static(k) and k > most * 3 // 2
-        return self._chunk("k_block", most) if is_reused and is_long else 0
+        k = extent(self.matmul.k_loops)
+        return is_reused and is_static(k) and k > self._steps_in_cache() * 3 // 2
+
+    def _choose_block_of_k(self) -> int:
+        return self._chunk("k_block", self._steps_in_cache()) if self._needs_blocks_of_k() else 0
 
     def _chunk(self, knob: str, steps: int) -> int:
         """A size for `split_k` of about so many steps of K. One that leaves none over is best."""

@@ -23,9 +23,10 @@ class Gated(nn.Module):
 @pytest.mark.parametrize(
     ("make", "transform"),
     [
-        pytest.param(lambda: (nn.Linear(8192, 200), R(61, 8192)), "k_block", id="blocks"),
-        pytest.param(lambda: (nn.Linear(8209, 200), R(61, 8209)), "k_block", id="steps left over"),
-        pytest.param(lambda: (Gated(8192, 130), R(91, 8192)), "k_block", id="two products"),
+        pytest.param(lambda: (nn.Linear(8192, 200), R(301, 8192)), "k_block", id="blocks"),
+        pytest.param(lambda: (nn.Linear(8209, 200), R(301, 8209)), "k_block", id="steps left over"),
+        pytest.param(lambda: (Gated(8192, 130), R(271, 8192)), "k_block", id="two products"),
+        pytest.param(lambda: (nn.Linear(8209, 200), R(61, 8209)), "split_k", id="few panels"),
         pytest.param(lambda: (nn.Linear(4099, 70), R(1, 4099)), "split_k", id="one row"),
         pytest.param(
             lambda: (torch.matmul, R(9, 40_001) / 200, R(40_001, 33)), "split_k", id="live"
