@@ -108,8 +108,8 @@ def test_the_cache_obeys_the_umask_and_drops_what_was_used_longest_ago(
     cache.write("favourite", b"kept")
     for number in range(200):
         cache.write(str(number), bytes(1000))
-        os.utime(cache._path(str(number)), (number, number))
-        os.utime(cache._path("favourite"), (0, 0))
+        os.utime(cache._path(str(number), "kernels"), (number, number))
+        os.utime(cache._path("favourite", "kernels"), (0, 0))
         assert cache.read("favourite") == b"kept"
         entries = list((tmp_path / "kernels").iterdir())
         assert sum(entry.stat().st_size for entry in entries) <= cache.LIMIT_BYTES
