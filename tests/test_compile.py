@@ -372,3 +372,19 @@ def test_a_repeated_small_call_takes_the_shortcut_only_where_it_is_right():
     with pytest.raises(mlirpipe.Error, match="dtypes"):
         compiled(x.double(), ids)
     assert_same(compiled(x, ids), first, check_stride=True)
+
+
+def test_the_shortcut_writes_inputs_and_calls_pytorch():
+    def model(cache, new):
+        cache[1:3] = new
+        return torch.lgamma(cache * cache + 1), cache.t()
+
+    cache, new = torch.randn(5, 4), torch.randn(2, 4)
+    compiled = mlirpipe.compile(model, (cache, new))
+    for scale in (1, 2, 3):
+        twin, version = cache.clone(), cache._version
+        assert_same((compiled(cache, new * scale), cache), (model(twin, new * scale), twin))
+        assert cache._version > version
+    assert compiled._latest[0]((cache, new)) is not None
+    with pytest.raises(mlirpipe.Error, match="shares memory"):
+        compiled(cache, cache[3:])

@@ -120,7 +120,7 @@ class Partition:
 def _cuts_that_free_inputs(graph: Graph, views: set[fx.Node]) -> set[fx.Node]:
     """The nodes that start a new subgraph, since a plan holds all its inputs until it ends."""
     bases = {node: {node} for node in graph.inputs}
-    last_use = {}
+    last_use: dict[fx.Node, fx.Node] = {}
     for node in graph.calls:
         read = set().union(*(bases.get(operand, ()) for operand in node.all_input_nodes))
         if node in views:

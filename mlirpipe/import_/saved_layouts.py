@@ -28,7 +28,7 @@ def _is_opaque(node: fx.Node) -> bool:
 
 def save_channels_last(graph: Graph, visible: int) -> None:
     """The first `visible` outputs go to the user, and the rest only to the backward graph."""
-    views, images = Views(), set()
+    views, images = Views(), set[fx.Node]()
     for node in graph.calls:
         follows = node not in views or is_item(node)
         if node.target is torch.ops.aten.convolution.default or (

@@ -7,7 +7,9 @@ Read in this order:
 | `plan` | one compiled subgraph: kernels, their order, and where their operands live |
 | `program`, `summary` | a whole model: plans with PyTorch's ops between them, and what fell back |
 | `structure`, `named` | from nested Python values to tensors and back |
-| `runner` | runs a program |
+| `sizes`, `binding` | sizes that vary, and reading them from a call's inputs |
+| `runner`, `plan_call`, `shortcut` | run a program: in general, and for a small call that repeats |
+| `masks`, `drawing` | what programs call in Python: a mask's extent, and dropout's numbers |
 | `cpu`, `cpu_team`, `memory` | run a plan in one native call, on torch's threads |
 | `forks` | keeps those threads and locks sound across `fork` |
 | `gpu` | runs a plan on a GPU, or in the emulator |

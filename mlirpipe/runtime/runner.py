@@ -87,7 +87,7 @@ class Runner:
     def shortcut(self, inputs: Sequence[torch.Tensor]) -> Shortcut:
         """A quicker way to `call`, for arguments like those of the first call that asks."""
         if self._shortcut is None:
-            self._shortcut = shortcut_for(self.program, inputs, self._executor_for)
+            self._shortcut = shortcut_for(self.program, inputs, self._executor_for, find_operator)
         return self._shortcut
 
     def call(self, arguments: Arguments, sizes: list[int] | None = None) -> Any:

@@ -1,4 +1,4 @@
-"""Calls a small program of one plan with hardly more Python than an eager op has.
+"""Calls a small program with hardly more Python than an eager op has.
 
 The general path takes arguments apart, finds a program and fills in registers, which costs as much
 as ten small ops. This is the same work for one kind of call, written out as one function.
@@ -12,37 +12,14 @@ from torch._C._dynamo.guards import TensorGuards, _empty_strided_cpu
 from torch.autograd import profiler
 
 from mlirpipe.runtime.plan import Executor, Plan
-from mlirpipe.runtime.program import Program, Register, RunPlan
+from mlirpipe.runtime.program import CallOp, Operator, Program, Register, RunPlan, registers_in
 from mlirpipe.runtime.structure import Container, Structure
 
 Shortcut = Callable[[tuple[Any, ...]], Any]
 """Takes the positional arguments. Returns None if they, or the moment, need the general path."""
 
-_MOST_BYTES = 4 << 20
-"""Of an arena, since a shortcut has its own. Programs that need more hide the general path."""
-
-_SOURCE = """
-def shortcut(args):
-    if len(args) != {count} or not matches(*args) or profiler._is_profiler_enabled:
-        return None
-    if is_deterministic() or {has_other_threads}:
-        return None
-    {pointers}, = {addresses},
-    if not ({has_memory}):
-        return None
-    try:
-        frame = idle.pop()
-    except IndexError:
-        return None
-    try:
-        {outputs}, = {allocations},
-        {stores}
-        run(job, threads)
-        {check}
-    finally:
-        idle.append(frame)
-    return {result}
-"""
+_MOST_BYTES, _MOST_OPS, _MOST_PAIRS = 4 << 20, 8, 64
+"""Of its own arena, of PyTorch's ops, and of inputs to test for overlap. More gain little."""
 
 
 def no_shortcut(_args: tuple[Any, ...]) -> None:
@@ -50,71 +27,127 @@ def no_shortcut(_args: tuple[Any, ...]) -> None:
 
 
 def shortcut_for(
-    program: Program, inputs: Sequence[torch.Tensor], executor_for: Callable[[Plan], Executor]
+    program: Program,
+    inputs: Sequence[torch.Tensor],
+    executor_for: Callable[[Plan], Executor],
+    find_operator: Callable[[Operator], Any],
 ) -> Shortcut:
     """For calls whose tensors are like `inputs`, which `program` has just served."""
     if not (_is_simple(program) and all(map(_is_plain, inputs))):
         return no_shortcut
-    (call,) = program.instructions
-    assert isinstance(call, RunPlan) and program.signature is not None
-    frame = executor_for(call.plan).private_frame()  # type: ignore[attr-defined]
-    threads = frame.placed[1]
-    addresses = {
-        "input": [f"p{buffer.register:d}" for buffer in call.inputs],
-        "output": [f"r{buffer.register:d}.data_ptr()" for buffer in call.outputs],
-    }
-    stores = (
-        f"cells[{cell}] = {addresses[space][position]}"
-        for space, given in frame.given.items()
-        for cell, position in given
-    )
-    results = ", ".join(f"r{register.number:d}" for register in program.outputs)
-    source = _SOURCE.format(
-        count=len(inputs),
-        has_other_threads="False" if frame.is_small else "get_threads() != threads",
-        pointers=", ".join(f"p{n}" for n in range(len(inputs))),
-        addresses=", ".join(f"args[{n}].data_ptr()" for n in range(len(inputs))),
-        has_memory=" and ".join(f"p{n}" for n in range(len(inputs))),
-        outputs=", ".join(f"r{buffer.register:d}" for buffer in call.outputs),
-        allocations=", ".join(f"empty(*layouts[{n}])" for n in range(len(call.outputs))),
-        stores="; ".join(stores),
-        check="frame.check()" * frame.has_checks,
-        result=results if program.signature.result is None else f"({results},)",
-    )
-    shapes = {"dynamic_dims_sizes": [list(x.shape) for x in inputs]}
-    strides = {"dynamic_dims_strides": [list(x.stride()) for x in inputs]}
-    names = {
-        "matches": TensorGuards(*inputs, **shapes, **strides).check,
-        "layouts": [(b.spec.shape, b.spec.strides, b.spec.dtype) for b in call.outputs],
-        "is_deterministic": torch._C._get_deterministic_algorithms,
-        "get_threads": torch.get_num_threads,
-        "empty": _empty_strided_cpu,
-        "profiler": profiler,
-        **{"idle": [frame], "cells": frame.cells, "job": frame.job_address},
-        **{"run": frame.team.run, "threads": threads},
-    }
-    exec(source, names)
-    return names.pop("shortcut")  # type: ignore[return-value]
+    calls = [item for item in program.instructions if isinstance(item, CallOp)]
+    tensors = [*inputs, *program.constants.values()]
+    # The guards see both of these, so PyTorch's ops need no `no_grad` and no autocast turned off.
+    if calls and (torch._C._is_any_autocast_enabled() or any(x.requires_grad for x in tensors)):
+        return no_shortcut
+    writer = _Writer(program, inputs)
+    for item in program.instructions:
+        if isinstance(item, RunPlan):
+            writer.run_plan(item, executor_for(item.plan))
+        else:
+            writer.call(item, find_operator(item.operator))
+    return writer.finish()
+
+
+class _Writer:
+    """Register n is the variable `rn`, and an input's address is `pn`."""
+
+    def __init__(self, program: Program, inputs: Sequence[torch.Tensor]) -> None:
+        self._program, self._lines = program, list[str]()
+        self._values: dict[str, Any] = {f"r{n:d}": x for n, x in program.constants.items()}
+        shapes, strides = [list(x.shape) for x in inputs], [list(x.stride()) for x in inputs]
+        guards = TensorGuards(*inputs, dynamic_dims_sizes=shapes, dynamic_dims_strides=strides)
+        self._leave_if(f"len(args) != {len(inputs)} or not {self._name(guards.check)}(*args)")
+        self._lines.append(f"{', '.join(f'r{n}' for n in range(len(inputs)))}, = args")
+        if program.plans or program.written_inputs:
+            self._lines += [f"p{n} = r{n}.data_ptr()" for n in range(len(inputs))]
+            self._leave_if(f"not ({' and '.join(f'p{n}' for n in range(len(inputs)))})")
+        for n in program.written_inputs:
+            for other in set(range(len(inputs))) - {n}:
+                self._leave_if(f"-{inputs[other].nbytes} < p{other} - p{n:d} < {inputs[n].nbytes}")
+
+    def run_plan(self, call: RunPlan, executor: Any) -> None:
+        frame = executor.private_frame()
+        threads, idle = frame.placed[1], self._name([frame])
+        is_deterministic = self._name(torch._C._get_deterministic_algorithms)
+        self._leave_if(f"{self._name(profiler)}._is_profiler_enabled or {is_deterministic}()")
+        if not frame.is_small:
+            self._leave_if(f"{self._name(torch.get_num_threads)}() != {threads}")
+        read = [buffer.register for buffer in call.inputs]
+        for buffer in call.outputs:
+            layout = ", ".join(map(self._name, (buffer.spec.shape, buffer.spec.strides)))
+            made = f"{self._name(_empty_strided_cpu)}({layout}, {self._name(buffer.spec.dtype)})"
+            value = made if buffer.updates is None else f"r{read[buffer.updates]:d}"
+            self._lines.append(f"r{buffer.register:d} = {value}")
+        addresses = {
+            "input": [f"p{register:d}" for register in read],
+            "output": [f"r{buffer.register:d}.data_ptr()" for buffer in call.outputs],
+        }
+        # Another thread may have the frame.
+        self._lines += [f"try: frame = {idle}.pop()", "except IndexError: return None", "try:"]
+        cells = self._name(frame.cells)
+        for space, given in frame.given.items():
+            self._lines += [f" {cells}[{cell}] = {addresses[space][n]}" for cell, n in given]
+        self._lines.append(f" {self._name(frame.team.run)}({frame.job_address}, {threads})")
+        self._lines += [" frame.check()"] * frame.has_checks + [f"finally: {idle}.append(frame)"]
+        if updated := [Register(b.register) for b in call.outputs if b.updates is not None]:
+            self._lines.append(f"{self._name(torch._C._increment_version)}({self._spell(updated)})")
+
+    def call(self, call: CallOp, function: Any) -> None:
+        arguments = [*map(self._spell, call.args)]
+        arguments += [f"**{{{self._name(k)}: {self._spell(v)}}}" for k, v in call.kwargs.items()]
+        self._lines.append(f"r{call.result:d} = {self._name(function)}({', '.join(arguments)})")
+
+    def finish(self) -> Shortcut:
+        signature, outputs = self._program.signature, self._program.outputs
+        result = outputs[0] if signature and signature.result is None else outputs
+        lines = ["def shortcut(args):", *self._lines, f"return {self._spell(result)}"]
+        exec("\n ".join(lines), self._values)
+        return self._values.pop("shortcut")
+
+    def _leave_if(self, condition: str) -> None:
+        self._lines.append(f"if {condition}: return None")
+
+    def _spell(self, value: Any) -> str:
+        if isinstance(value, Register):
+            return f"r{value.number:d}"
+        if not registers_in(value):
+            return self._name(value)
+        items = "".join(f"{self._spell(item)}, " for item in value)
+        return f"({items})" if isinstance(value, tuple) else f"[{items}]"
+
+    def _name(self, value: Any) -> str:
+        """Values are passed by name, so nothing but numbers of the program gets into the code."""
+        self._values[name := f"v{len(self._values)}"] = value
+        return name
 
 
 def _is_simple(program: Program) -> bool:
-    """One plan of fixed sizes for the CPU, which takes tensors and returns one or a tuple."""
-    signature = program.signature
-    if len(program.instructions) != 1 or program.example_sizes or signature is None:
+    """It has fixed sizes, takes tensors, returns one or a tuple, and any plan comes first."""
+    signature, instructions = program.signature, program.instructions
+    if program.example_sizes or signature is None or signature.keywords or signature.updates:
         return False
-    (call,) = program.instructions
-    if not isinstance(call, RunPlan) or call.plan.target != "cpu" or program.constants:
-        return False
-    made = {Register(buffer.register) for buffer in call.outputs if buffer.updates is None}
+    count = len(program.inputs)
+    starts_with_plan = bool(instructions) and isinstance(instructions[0], RunPlan)
+    rest = instructions[starts_with_plan:]
     return (
-        call.plan.arena_bytes <= _MOST_BYTES
-        and len(made) == len(call.outputs)
-        and all(isinstance(item, Register) and item in made for item in program.outputs)
-        and not any(buffer.order for buffer in call.inputs)
-        and not (signature.keywords or signature.updates)
+        all(_is_simple_plan(item, count) for item in instructions[:starts_with_plan])
+        and len(rest) <= _MOST_OPS
+        and all(isinstance(item, CallOp) and _is_simple_op(item) for item in rest)
+        and len(program.written_inputs) * count <= _MOST_PAIRS
+        and all(isinstance(item, Register) for item in program.outputs)
         and _is_tuple_of_tensors(signature.arguments)
         and (signature.result is None or _is_tuple_of_tensors(signature.result))
     )
+
+
+def _is_simple_plan(call: Any, inputs: int) -> bool:
+    is_small = call.plan.target == "cpu" and call.plan.arena_bytes <= _MOST_BYTES
+    return is_small and all(b.register < inputs and not b.order for b in call.inputs)
+
+
+def _is_simple_op(call: CallOp) -> bool:
+    return call.operator.name.startswith(("aten.", "_operator:"))
 
 
 def _is_tuple_of_tensors(structure: Structure) -> bool:
