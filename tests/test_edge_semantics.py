@@ -361,3 +361,13 @@ def test_the_few_greatest_of_a_long_row(largest):
     x = torch.randint(-3, 3, (5, 300)).float()
     x[0, 7], x[1, 2:], x[2, 1:], x[3, 1:] = torch.nan, torch.nan, -torch.inf, torch.inf
     check(lambda x: (x.topk(3, 1, largest)[0], x[4].byte().topk(2, 0, largest)[0]), x)
+
+
+@pytest.mark.parametrize("align_corners", [False, True])
+def test_linear_resizing(align_corners):
+    def resized(x):
+        sizes = [{"size": (5, 23)}, {"size": (1, 9)}, {"scale_factor": (1.05, 2.3)}]
+        options = {"mode": "bilinear", "align_corners": align_corners}
+        return [torch.nn.functional.interpolate(x, **size, **options) for size in sizes]
+
+    check(resized, torch.randn(2, 3, 7, 9), atol=1e-5, rtol=1e-5)

@@ -1,7 +1,7 @@
-"""Nearest-neighbour resizing.
+"""Nearest-neighbour and linear resizing.
 
-Which pixel eager picks depends on its rounding, and on shortcuts that only some of its kernels
-take. PyTorch's own decomposition differs from them, so the picks are read off eager itself.
+Which pixel is the nearest, in eager, depends on its rounding, and on shortcuts that only some of
+its kernels take. PyTorch's decomposition differs from them, so the picks are read off eager itself.
 """
 
 from collections.abc import Iterator, Sequence
@@ -15,7 +15,7 @@ from torch._ops import OpOverload
 
 from mlirpipe.import_ import primitives as p
 from mlirpipe.import_.decompositions.indexing import select
-from mlirpipe.import_.decompositions.table import decomposes, with_size
+from mlirpipe.import_.decompositions.table import decomposes, widen, with_size
 from mlirpipe.import_.primitives import aten
 from mlirpipe.import_.sym_numbers import surely
 from mlirpipe.import_.symbols import Unsupported
@@ -25,6 +25,7 @@ _NEAREST = [
     for name in ("upsample_nearest{}d", "_upsample_nearest_exact{}d")
     for rank in (1, 2, 3)
 ]
+_LINEAR = [aten.upsample_linear1d, aten.upsample_bilinear2d, aten.upsample_trilinear3d]
 _EXACT_FACTORS = (1, 2, 4, 8, 16, 32)
 _VECTOR_CHANNELS = 4
 """From this many channels on, eager has a separate kernel for channels-last tensors."""
@@ -85,9 +86,12 @@ def _picks(
 def _by_size_or_factors(
     op: OpOverload, tensor: Tensor, sizes: Sequence[int] | None, factors: Sequence[float] | None
 ) -> Tensor:
+    return _nearest(op, tensor, sizes or _scaled(tensor, factors), *(factors or ()))
+
+
+def _scaled(tensor: Tensor, factors: Sequence[float] | None) -> list[int]:
     pairs = zip(tensor.shape[2:], factors or (), strict=False)
-    sizes = sizes or [torch.sym_int(size * factor) for size, factor in pairs]
-    return _nearest(op, tensor, sizes, *(factors or ()))
+    return [torch.sym_int(size * factor) for size, factor in pairs]
 
 
 for _packet in _NEAREST:
@@ -95,10 +99,49 @@ for _packet in _NEAREST:
     decomposes(_packet.vec)(partial(_by_size_or_factors, _packet.default))
 
 
+def _linear(
+    tensor: Tensor, sizes: Sequence[int], align_corners: bool, *scales: float | None
+) -> Tensor:
+    """One dim at a time, the last first: only that pass gathers, and it has the fewest pixels."""
+    p.require(tensor.is_floating_point(), "PyTorch rounds its integers in a way of its own")
+    result, scales = widen(tensor), scales + (None,) * (len(sizes) - len(scales))
+    for dim in reversed(range(2, tensor.dim())):
+        size, count, scale = tensor.shape[dim], sizes[dim - 2], scales[dim - 2]
+        steps = p.cast(p.iota(count), result.dtype)
+        old, new = (p.full([], n, result.dtype) for n in (size, count))
+        if align_corners:
+            places = steps * ((old - 1) / (new - 1).clamp(min=1))
+        else:
+            places = ((steps + 0.5) * (1 / scale if scale else old / new) - 0.5).clamp(min=0)
+        places = torch.where(old == new, steps, places)  # Eager then ignores the scale.
+        below = p.cast(places, torch.int64).clamp(max=size - 1)
+        share = p.reshape((places - below).clamp(0, 1), [count] + [1] * (tensor.dim() - 1 - dim))
+        above = torch.where(old == new, below, below + 1).clamp(max=size - 1)
+        left, right = (select(result, dim, index, check="") for index in (below, above))
+        result = left * (1 - share) + right * share
+    return p.cast(result, tensor.dtype)
+
+
+def _linear_by_size_or_factors(
+    tensor: Tensor,
+    sizes: Sequence[int] | None,
+    align_corners: bool,
+    factors: Sequence[float] | None,
+) -> Tensor:
+    return _linear(tensor, sizes or _scaled(tensor, factors), align_corners, *(factors or ()))
+
+
+for _packet in _LINEAR:
+    decomposes(_packet.default)(_linear)
+    decomposes(_packet.vec)(_linear_by_size_or_factors)
+
+
 @contextmanager
 def keeping_resizes_whole() -> Iterator[None]:
     """Around AOTAutograd's tracing, which would otherwise apply PyTorch's decomposition itself."""
-    ops = [op for packet in _NEAREST for op in (packet.default, packet.vec)]
+    # The gradient of PyTorch's linear decomposition compiles, and that of the whole op does not.
+    packets = _NEAREST if torch.is_grad_enabled() else _NEAREST + _LINEAR
+    ops = [op for packet in packets for op in (packet.default, packet.vec)]
     keys = DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd
     removed = [
         (op, key, op.py_kernels.pop(key)) for op in ops for key in keys if key in op.py_kernels

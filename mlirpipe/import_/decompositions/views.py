@@ -17,6 +17,8 @@ from mlirpipe.import_.sym_numbers import surely
 from mlirpipe.import_.symbols import Unsupported
 
 prims = torch.ops.prims
+_MANY_PARTS = 64
+"""A kernel finds the part for each tile by bisection, which with more costs more than the copy."""
 _BEYOND_ANY_SIZE = 1 << 62
 """As the end of `x[1:]` is in a trace."""
 
@@ -180,6 +182,8 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     p.require(all(with_size(x.shape, dim) == with_size(shape, dim) for x in parts))
     if len(parts) == 1:
         return parts[0]
+    reason = f"PyTorch is faster at joining {len(parts)} tensors"
+    p.prefer_pytorch_unless(len(parts) <= _MANY_PARTS, reason)
     return p.emit(aten.cat.default, parts, dim, shape=shape, dtype=dtype)
 
 
