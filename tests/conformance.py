@@ -29,6 +29,8 @@ OUTCOMES = ("no kernel", "compiled", "fell back", "not captured", "crashed", "wr
 FAILURES = ("crashed", "wrong")
 TOLERANCES = {torch.float16: 2e-3, torch.bfloat16: 1.6e-2, torch.float64: 1e-7}
 SECONDS_PER_OP = 600
+# Once resized, their offsets are not valid, and eager reads memory that is not its own.
+TAKE_OFFSETS = ("nn.functional.embedding_bag", "_segment_reduce")
 OPS = {op.full_name: op for op in op_db}
 PAGE = """# Supported ops
 
@@ -142,7 +144,8 @@ def run_sample(op, sample, options):
         return "not captured", str(error)
     outcome = compare(op, function, compiled, tensors)
     sizes = sorted({size for tensor in tensors for size in tensor.shape if size > 1})
-    for old, new in zip(sizes * 2, (19, 1), strict=False) if options.get("dynamic_shapes") else ():
+    may_resize = options.get("dynamic_shapes") and op.name not in TAKE_OFFSETS
+    for old, new in zip(sizes * 2, (19, 1), strict=False) if may_resize else ():
         other = resized(tensors, old, new)
         # Only the one program is on trial, not another compile for these sizes.
         if outcome[0] not in FAILURES and compiled._first.binder.sizes(other) is not None:
