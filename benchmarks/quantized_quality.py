@@ -99,7 +99,7 @@ def resnet50() -> Subject:
 
 
 def eager_again(model: torch.nn.Module, calls: list[tuple]) -> list:
-    with torch.backends.mkldnn.flags(enabled=False), sdpa_kernel(SDPBackend.MATH):
+    with torch.backends.mkldnn.flags(False, allow_tf32=None), sdpa_kernel(SDPBackend.MATH):
         return [model(*args) for args in calls]
 
 
