@@ -107,8 +107,9 @@ def _linear(
     result, scales = widen(tensor), scales + (None,) * (len(sizes) - len(scales))
     for dim in reversed(range(2, tensor.dim())):
         size, count, scale = tensor.shape[dim], sizes[dim - 2], scales[dim - 2]
-        steps = p.cast(p.iota(count), result.dtype)
-        old, new = (p.full([], n, result.dtype) for n in (size, count))
+        steps: Tensor = p.cast(p.iota(count), result.dtype)
+        old: Tensor = p.full([], size, result.dtype)
+        new: Tensor = p.full([], count, result.dtype)
         if align_corners:
             places = steps * ((old - 1) / (new - 1).clamp(min=1))
         else:
