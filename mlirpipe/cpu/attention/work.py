@@ -46,7 +46,8 @@ class Work:
             return None
         over, column = form.weighted.over, result.axes[-1]
         query, key = sorted((side.element for side in pair), key=lambda side: over[0] in side.axes)
-        keys, axes, flat = over[0], result.axes, {}
+        keys, axes = over[0], result.axes
+        flat: dict[Axis, Index] = {}
         if len(over) > 1:
             queries = [axis for axis in axes[:-1] if axis not in key.axes | form.value.axes]
             keys, row = Axis(extent(over)), Axis(extent(queries))
