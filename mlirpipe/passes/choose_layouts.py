@@ -9,6 +9,7 @@ from mlirpipe.index_ir.contraction import contraction_of
 from mlirpipe.index_ir.expr import Expr, Load, Reduce, find, outer_reductions
 from mlirpipe.index_ir.index import Axis
 from mlirpipe.index_ir.tensor import Computed, Graph, Tensor, storage_of
+from mlirpipe.passes.skipping import LAYOUT, Skips
 from mlirpipe.pipeline.graph_pass import GraphPass
 from mlirpipe.pipeline.registry import register_pass
 
@@ -23,17 +24,17 @@ class ChooseLayouts(GraphPass):
     """
 
     def change(self, graph: Graph, function: ir.Operation) -> None:
-        results = set(map(storage_of, graph.pinned()))
-        graph.rewrite_each(lambda tensor: _laid_out(tensor, tensor in results))
+        results, skips = set(map(storage_of, graph.pinned())), Skips(function)
+        graph.rewrite_each(lambda tensor: _laid_out(tensor, tensor in results, skips))
 
 
-def _laid_out(tensor: Computed, is_result: bool) -> Computed | None:
+def _laid_out(tensor: Computed, is_result: bool, skips: Skips) -> Computed | None:
     if outer_reductions([tensor.body]):
         tensor.body = scalar.rewrite(tensor.body, {}, _in_memory_order)
     elif is_result:
         return None  # It would only need a transposing copy after it.
     order = _best_order(tensor)
-    if order == tensor.axes:
+    if order == tensor.axes or not skips.allows(LAYOUT, tensor):
         return None
     stored = Computed.over(order, tensor.body, tensor.origins)
     return Computed(tensor.axes, stored.load(axis.index for axis in order), tensor.origins)

@@ -21,6 +21,7 @@ from mlirpipe.index_ir.index import extent
 from mlirpipe.index_ir.tensor import Computed, Graph, Tensor
 from mlirpipe.index_ir.views import inline
 from mlirpipe.mlir.context import run_upstream, walk
+from mlirpipe.passes.skipping import EPILOGUE, Skips
 from mlirpipe.passes.tm_tensor import expand_tm_tensor_ops
 from mlirpipe.pipeline.graph_pass import GraphPass
 from mlirpipe.pipeline.registry import register_pass
@@ -54,7 +55,7 @@ class Fuse(GraphPass):
         for tensor in graph.computed():
             if isinstance(tensor.body, Reduce):
                 tensor.body = _started_from_identity(tensor.body)
-        _inline_single_uses(graph)
+        _inline_single_uses(graph, Skips(function))
         graph.rewrite_each(_refined)
 
 
@@ -67,14 +68,14 @@ def _started_from_identity(reduction: Reduce) -> Expr:
     return scalar.binary(combiner, bare, reduction.inits[0], origin)
 
 
-def _inline_single_uses(graph: Graph) -> None:
+def _inline_single_uses(graph: Graph, skips: Skips) -> None:
     pinned = graph.pinned()
     readers: dict[Tensor, set[Computed]] = defaultdict(set)
     for tensor in reversed(graph.computed()):
         home = tensor
         if tensor not in pinned and len(readers[tensor]) == 1:
             (reader,) = readers[tensor]
-            if _can_inline(tensor, reader):
+            if _can_inline(tensor, reader) and skips.allows(EPILOGUE, tensor):
                 inline(reader, {tensor})
                 reader.add_origins(tensor.origins)
                 home = reader

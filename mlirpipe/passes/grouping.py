@@ -9,6 +9,7 @@ from mlirpipe.index_ir.index import extent
 from mlirpipe.index_ir.rows import shared_rows
 from mlirpipe.index_ir.tensor import Computed, Graph, Tensor, storage_of
 from mlirpipe.passes import attention_dims
+from mlirpipe.passes.skipping import ATTENTION, Skips
 
 Group = list[Computed]
 """Operands first. Only the last is read from outside."""
@@ -22,7 +23,7 @@ _SMALL_TENSOR = 1 << 14
 _WIDEST_HEAD = 256
 
 
-def group_tensors(graph: Graph) -> list[Group]:
+def group_tensors(graph: Graph, skips: Skips) -> list[Group]:
     """The kernels of `graph`, in an order that they can run in."""
     tensors = [tensor for tensor in graph.computed() if not tensor.reshaped_from]
     pinned = set(map(storage_of, graph.pinned()))
@@ -50,7 +51,7 @@ def group_tensors(graph: Graph) -> list[Group]:
         product = softmax and only_reader(softmax[-1])
         if softmax and product and len(product) == 1:
             members = [scores, *softmax]
-            if _is_fusible_attention([*members, *product]):
+            if _is_fusible_attention([*members, *product]) and skips.allows(ATTENTION, scores):
                 join(members, product)
     return [groups[tensor] for tensor in tensors if groups[tensor][-1] is tensor]
 

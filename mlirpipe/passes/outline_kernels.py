@@ -14,6 +14,7 @@ from mlirpipe.index_ir.tensor import (
 )
 from mlirpipe.passes.grouping import group_tensors
 from mlirpipe.passes.outlining import RESULT, outline_groups
+from mlirpipe.passes.skipping import Skips
 from mlirpipe.pipeline.graph_pass import GraphPass
 from mlirpipe.pipeline.registry import register_pass
 
@@ -30,7 +31,7 @@ class OutlineKernels(GraphPass):
 
     def change(self, graph: Graph, function: ir.Operation) -> None:
         _give_results_their_own_memory(graph)
-        outline_groups(graph, group_tensors(graph), function)
+        outline_groups(graph, group_tensors(graph, Skips(function)), function)
 
 
 def _give_results_their_own_memory(graph: Graph) -> None:

@@ -15,3 +15,15 @@ func.func @main(%x: tensor<1x3x8x8xf32>, %v: tensor<16x3x3x3xf32> {mlirpipe.cons
     outs(%second : tensor<1x5x4x4xf32>) -> tensor<1x5x4x4xf32>
   return %1 : tensor<1x5x4x4xf32>
 }
+
+// The same convolution, but named in mlirpipe.skip, keeps its channels first.
+// CHECK-LABEL: func @skipped
+// CHECK: "reduction"]} {{.*}} outs(%{{.*}} : tensor<16x6x6xf32>)
+func.func @skipped(%x: tensor<1x3x8x8xf32>, %v: tensor<16x3x3x3xf32> {mlirpipe.constant})
+    -> tensor<1x16x6x6xf32>
+    attributes {mlirpipe.skip = ["layout of convolution 16x6x6xf32, K=27"]} {
+  %zeros = arith.constant dense<0.0> : tensor<1x16x6x6xf32>
+  %0 = linalg.conv_2d_nchw_fchw ins(%x, %v : tensor<1x3x8x8xf32>, tensor<16x3x3x3xf32>)
+    outs(%zeros : tensor<1x16x6x6xf32>) -> tensor<1x16x6x6xf32>
+  return %0 : tensor<1x16x6x6xf32>
+}
