@@ -1,5 +1,6 @@
 """`mlirpipe.tune`, and the tuning that `torch.compile` does under `mode="max-autotune"`."""
 
+import contextlib
 import dataclasses
 import time
 from collections.abc import Sequence
@@ -29,6 +30,7 @@ from mlirpipe.tuning import display, session
 from mlirpipe.tuning.measuring.subject import Part, TunableModel
 from mlirpipe.tuning.report import Report
 from mlirpipe.tuning.session import Settings
+from mlirpipe.tuning.workers import sandbox
 
 Tunable: TypeAlias = Model | Linalg
 
@@ -52,15 +54,17 @@ def tune(
     """Search for faster schedules, and store those that win in `database` for `compile` to use.
 
     `model`, `args`, `kwargs`, `target`, `database`, `pipeline` and `exact` are as for `compile`.
-    Tuning stops after `budget` seconds or `trials`
-    candidates, whichever comes first. `search` is "guided" or "random". `executor` is a Dask client
-    or a `concurrent.futures.Executor` to build and time on. `progress` shows a table on stderr.
+    Tuning stops after `budget` seconds or `trials` candidates, or when little is left to gain.
+    `search` is "guided" or "random". `executor` is a Dask client or a
+    `concurrent.futures.Executor` to build and time on. `progress` shows a table on stderr.
     """
     started = time.monotonic()
     settings = Settings(budget, trials, search, seed, executor)
     options = Options(target, database=database, pipeline=pipeline, exact=exact)
     opened = Database(database).create()
-    subject, resolved = subject_of(model, args, kwargs, options)
+    # The first worker takes seconds to start, which it can do while the model is compiled.
+    with sandbox.children.one() if executor is None else contextlib.nullcontext():
+        subject, resolved = subject_of(model, args, kwargs, options)
     with display.watching(progress) as watcher:
         return session.run(subject, resolved, opened, settings, started, watcher)
 

@@ -71,9 +71,8 @@ def _export(
     records = database.records(**wanted)
     settings = Options(arguments.target, exact=arguments.exact)
     subject, _ = subject_of(*model_and_inputs(arguments), settings)
-    written = Database(arguments.output).merge(
-        r for r in records if r.key.kernel in subject.kernels
-    )
+    keys = {*subject.as_recorded(database.path).kernels, *(p.key.kernel for p in subject.parts)}
+    written = Database(arguments.output).merge(r for r in records if r.key.kernel in keys)
     facts = {"output": arguments.output, "records": written}
     return facts, f"Wrote {written} records to {arguments.output}."
 

@@ -12,7 +12,7 @@ from mlirpipe.api.autotune import tune
 from mlirpipe.cli import options
 from mlirpipe.cli.models import load_model
 from mlirpipe.cli.terminal import print_json
-from mlirpipe.errors import InputError
+from mlirpipe.errors import Error, InputError
 from mlirpipe.records.database import Database
 from mlirpipe.tuning.search.strategies import SEARCHES
 
@@ -61,6 +61,8 @@ def run(arguments: argparse.Namespace) -> int:
         print_json({"model": arguments.model, "database": str(database.path), **report.to_dict()})
     else:
         print(f"{report}\nDatabase: {database.path}")
+    if report.all_failed:
+        raise Error("every trial failed: `mlirpipe records list --failures` has the reasons")
     return 0
 
 

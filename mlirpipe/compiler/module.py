@@ -15,7 +15,7 @@ from mlirpipe.compiler.building import BuiltKernel, KernelBuilder, KernelSource,
 from mlirpipe.compiler.exactness import MarkExactWeights
 from mlirpipe.compiler.kernel import Kernel, KernelUse
 from mlirpipe.compiler.planner import Planner
-from mlirpipe.compiler.records import recorded_kernels
+from mlirpipe.compiler.records import graph_key, recorded_kernels, recorded_skips
 from mlirpipe.compiler.weights import Recipe, WeightStore
 from mlirpipe.errors import CompileError, InputError
 from mlirpipe.index_ir import attributes as attrs
@@ -24,6 +24,7 @@ from mlirpipe.index_ir.tensor import Call, CallResult, Computed, in_order
 from mlirpipe.mlir import builder
 from mlirpipe.mlir.diagnostics import PassError
 from mlirpipe.passes.flops import FLOPS, CountFlops, count_bytes, flops_of
+from mlirpipe.passes.skipping import skip
 from mlirpipe.pipeline.pipeline import Pipeline
 from mlirpipe.pipeline.reproducer import leave_reproducer
 from mlirpipe.pipeline.stages import name_of
@@ -136,6 +137,8 @@ def compile_module(
     store: WeightStore | None = None,
 ) -> CompiledModule:
     """Compile the one function of `module`. `weights` has its constant arguments by name."""
+    stages = split(pipeline or target.pipeline(), target)
+    skip(module, recorded_skips(lambda: graph_key(module, *stages), database))
     outlined = OutlinedModule(module, target, pipeline, weights)
     sources = [use.source for use in outlined.kernels]
     tuned = recorded_kernels(sources, outlined.builder, database)

@@ -1,13 +1,22 @@
-"""Builds kernels as the tuning database says."""
+"""Forms and builds kernels as the tuning database says."""
 
+import hashlib
+import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
+from torch_mlir import ir
 
+import mlirpipe
 from mlirpipe.compiler.building import BuiltKernel, KernelBuilder, KernelSource
 from mlirpipe.errors import CompileError, InputError
+from mlirpipe.pipeline.pipeline import Pipeline
 from mlirpipe.records.database import Database, DatabasePath, Key, TuningRecord
+
+GRAPH = "graph"
+"""The name of a record for a whole module. Its choices are the rewrites to skip."""
+_WEIGHT_NAME = re.compile(r'mlirpipe\.name = "(?:[^"\\]|\\.)*"')
 
 
 def key_of(source: KernelSource, builder: KernelBuilder) -> Key:
@@ -31,6 +40,23 @@ def recorded_kernels(
         if record and record.choices and (kernel := _replay(record, source, builder)):
             built[source.key] = kernel
     return built
+
+
+def graph_key(module: ir.Module, forming: Pipeline, builder: KernelBuilder) -> Key:
+    """A layout changes the kernels around it, so a skip holds only where it was timed."""
+    text = _WEIGHT_NAME.sub("", module.operation.get_asm(assume_verified=True))
+    digest = hashlib.sha256(f"{mlirpipe.__version__} {forming} {text}".encode()).hexdigest()
+    return key_of(KernelSource(GRAPH, digest, ""), builder)
+
+
+def recorded_skips(key: Callable[[], Key], path: DatabasePath) -> frozenset[str]:
+    """The rewrites that tuning found a loss. `key` is called only if some module has a record."""
+    try:
+        records = Database(path).records(name=GRAPH)
+    except InputError:
+        return frozenset()  # `recorded_kernels` says what is wrong with the file.
+    record = _most_trusted(records, key(), False) if records else None
+    return frozenset(record.choices if record else ())
 
 
 def _read(path: DatabasePath, builder: KernelBuilder) -> list[TuningRecord]:

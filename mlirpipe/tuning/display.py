@@ -13,6 +13,8 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
+from mlirpipe.tuning.search.task import LITTLE_TO_GAIN
+
 if TYPE_CHECKING:
     from mlirpipe.tuning.report import Report, TaskReport
 
@@ -35,8 +37,9 @@ def watching(is_shown: bool) -> Iterator[Callable[["Report"], None] | None]:
     with Live(console=console, auto_refresh=False, transient=True) as live:
 
         def draw(report: "Report") -> None:
-            table = _table(_heaviest_first(report)[: max(1, console.height - 7)], report.measured)
-            live.update(Group(table, Text(_progress_line(report))), refresh=True)
+            table = _table(_heaviest_first(report)[: max(1, console.height - 9)], report.measured)
+            lines = Text(f"{_outlook(report)}\n{_progress_line(report)}")
+            live.update(Group(table, lines), refresh=True)
 
         yield draw
 
@@ -46,6 +49,8 @@ class _PlainLines:
         self._due = 0.0
 
     def __call__(self, report: "Report") -> None:
+        if not self._due:
+            print(_outlook(report), file=sys.stderr)
         if report.elapsed_seconds >= self._due:
             self._due = report.elapsed_seconds + _LINE_EVERY_SECONDS
             print(_progress_line(report), file=sys.stderr, flush=True)
@@ -59,6 +64,14 @@ def as_text(report: "Report") -> str:
         for kind, count in Counter(failure.kind for failure in task.failures).items():
             first = next(failure for failure in task.failures if failure.kind == kind)
             lines.append(f"{task.name}: {count} {kind}, the first with: {first.reason}")
+    if report.all_failed:
+        return "\n".join([*lines, "Every trial failed, so nothing was tuned."])
+    if skipped := report.graph.skipped:
+        lines.append(f"The model is {1 / report.graph.ratio:.3f}x as fast without these rewrites:")
+        lines += [f"  {name}" for name in skipped]
+    lines.append(_outlook(report))
+    if any(task.status == LITTLE_TO_GAIN for task in report.tasks):
+        lines.append("The search ended early, as too little of that was left to gain.")
     tuned = sum(bool(task.choices) for task in report.tasks)
     lines.append(
         f"{report.trials} trials in {report.elapsed_seconds:.1f} s;"
@@ -94,13 +107,31 @@ def _change(report: "Report", before: float, after: float) -> str:
     return f"{label}: {times}" + ", by the kernels that changed" * (after != before)
 
 
+def _untuned_seconds(report: "Report") -> float:
+    return sum(task.weight * (task.default_seconds or 0) for task in report.tasks)
+
+
+def _outlook(report: "Report") -> str:
+    whole, most = _untuned_seconds(report), report.most_saved_seconds
+    if not whole:
+        return "The kernels have no times yet."
+    return (
+        f"By their flops and bytes, tuning can save at most {duration(most)} ({most / whole:.0%})"
+        f" of the {duration(whole)} that the kernels {_take(report)} by default."
+    )
+
+
+def _take(report: "Report") -> str:
+    return "take" if report.measured else "are estimated at"
+
+
 def _progress_line(report: "Report") -> str:
-    before = sum(task.weight * (task.default_seconds or 0) for task in report.tasks)
+    before = _untuned_seconds(report)
     after = sum(task.weight * (task.best_seconds or 0) for task in report.tasks)
     failed = sum(len(task.failures) for task in report.tasks)
     return (
         f"{report.elapsed_seconds:4.0f} s: {report.trials} trials, {failed} failed; kernels"
-        f" {'take' if report.measured else 'are estimated at'} {duration(before)} untuned,"
+        f" {_take(report)} {duration(before)} untuned,"
         f" {duration(after)} with the best so far"
     )
 

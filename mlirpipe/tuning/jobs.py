@@ -1,4 +1,4 @@
-"""The three things that a worker does: find candidates, build one, and try one out."""
+"""What a worker does: find candidates, build one, and try one out."""
 
 import contextlib
 import functools
@@ -119,6 +119,13 @@ def propose(
 
 def build(setting: Setting, source: KernelSource, choices: Choices) -> BuiltKernel:
     return setting.builder.build(source, choices)
+
+
+def build_and_check(setting: Setting, source: KernelSource) -> BuiltKernel | Fault:
+    """The default schedule of a kernel that no model has run yet."""
+    built = setting.builder.start_cached(source, {})()
+    checked = Bench(Workload(source, built, 0, frozenset(), 0), setting.builder.target).check(built)
+    return checked if isinstance(checked, Fault) else built
 
 
 def measure(setting: Setting, workload: Workload, built: BuiltKernel) -> Timing | Fault:

@@ -6,6 +6,7 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import psutil
 
 from mlirpipe.tuning.measuring import values
@@ -14,6 +15,11 @@ from mlirpipe.tuning.search.task import WORTHWHILE, Candidate, Task
 
 _FEWEST_ROUNDS, _USUAL_ROUNDS, _MOST_ROUNDS = 4, 16, 256
 _LONGEST_RACE_SECONDS = 30
+SPREAD_SECONDS = 8.0
+"""The last race takes this long if the budget allows. On a shared host, which of two schedules is
+the faster can change from one second to the next."""
+_HEATS, _FEWEST_ROUNDS_IN_A_HEAT = 8, 6
+_CLEAR_LOSS = 1.02
 _RACING_SHARE = 0.15
 """The share of the budget kept for races, since gains of a few percent take many rounds to show."""
 _FINALISTS_SHARE = 0.65
@@ -40,7 +46,8 @@ def seconds_needed(model: TunableModel, tasks: Sequence[Task], budget: float) ->
     if not rivals:
         return 0.0
     a_round = (rivals + 3) * _model_seconds(tasks)
-    ample = min(2 * _MOST_ROUNDS * a_round, _RACING_SHARE * budget, 2 * _LONGEST_RACE_SECONDS)
+    ample = min(2 * _MOST_ROUNDS * a_round + SPREAD_SECONDS, 2 * _LONGEST_RACE_SECONDS)
+    ample = min(ample, _RACING_SHARE * budget)
     return (rivals + 1) * model.link_seconds / 2 + max(_USUAL_ROUNDS * a_round, ample)
 
 
@@ -50,6 +57,22 @@ def judge(model: TunableModel, tasks: Sequence[Task], deadline: float, cache_byt
     now = time.monotonic()
     picks = race.of_finalists(now + (deadline - now) * _FINALISTS_SHARE)
     return race.of_models(picks, deadline)
+
+
+def duel(
+    rival: LinkedModel, holder: LinkedModel, warms_up: bool, deadline: float, spread: float = 0.0
+) -> tuple[float, float, bool]:
+    """Of two models with different kernels: the seconds of each, and whether `rival` wins."""
+    times = _take_turns([rival, holder], warms_up, deadline, spread)
+    mine, theirs = ([sum(run.values()) for run in runs] for runs in times)
+    seconds = statistics.median(theirs)
+    return _ratio(mine, theirs) * seconds, seconds, _beats(mine, theirs)
+
+
+def differs(model: TunableModel, tuned: LinkedModel, untuned: LinkedModel) -> bool:
+    """Whether their results are further apart than rounding explains."""
+    drift, limit = _drift(model, tuned, untuned)
+    return drift > max(limit, _WRONG)
 
 
 def _rivals(task: Task) -> list[Candidate]:
@@ -65,7 +88,7 @@ class _Race:
     def __init__(self, model: TunableModel, tasks: Sequence[Task], cache_bytes: int) -> None:
         self._model, self._tasks = model, tasks
         self._untuned = LinkedModel(model, {})
-        self._fits_cache = model.nbytes < 2 * cache_bytes
+        self._fits_cache = model.fits(cache_bytes)
 
     def of_finalists(self, deadline: float) -> Picks:
         """The nth model has the nth rival of every kernel, so one race judges all kernels."""
@@ -75,7 +98,7 @@ class _Race:
             if rank >= 2 and not self._has_room(len(models) + 1, deadline):
                 break
             models.append(self._link({t: each[rank] for t, each in rivals.items() if each[rank:]}))
-        times = self._time(models, deadline) if len(models) > 1 else [[]]
+        times = _take_turns(models, self._fits_cache, deadline) if len(models) > 1 else [[]]
         picks = {}
         for task, candidates in rivals.items():
             runs = zip([task.default, *candidates], times, strict=False)
@@ -89,16 +112,24 @@ class _Race:
         if all(candidate is task.default for task, candidate in picks.items()):
             return Verdict(picks, _model_seconds(self._tasks), _model_seconds(self._tasks))
         tuned, remark = self._link(picks), ""
-        drift, limit = self._drift(tuned)
+        drift, limit = _drift(self._model, tuned, self._untuned)
         lossy = [t for t, e in picks.items() if e.checked and e.checked.is_less_accurate]
         if drift > limit and lossy:
             safer = {task: task.incumbent for task in lossy}
             tuned, picks = self._link(picks | safer), picks | safer
             remark = f"{len(lossy)} faster schedules were left out, as they moved the results"
-            drift, _ = self._drift(tuned)
-        before, after = self._time([self._untuned, tuned], deadline)
+            drift, _ = _drift(self._model, tuned, self._untuned)
+        before, after = _take_turns(
+            [self._untuned, tuned], self._fits_cache, deadline, SPREAD_SECONDS
+        )
         untuned_seconds = statistics.median(sum(run.values()) for run in before)
-        changed = {task.key.kernel for task, each in picks.items() if each is not task.default}
+        confirmed = {task: _confirmed(task, each, before, after) for task, each in picks.items()}
+        changed = {task.key.kernel for task, each in confirmed.items() if each is not task.default}
+        for task in picks:
+            if confirmed[task] is task.default and picks[task] is not task.default:
+                # It goes back to its default, so its loss is not held against the others.
+                for untuned, run in zip(before, after, strict=True):
+                    run[task.key.kernel] = untuned[task.key.kernel]
         ratio = _ratio_of_models(changed, before, after)
         if drift > max(limit, _WRONG):
             remark = "nothing was adopted: the tuned model's results differ from the untuned one's"
@@ -107,7 +138,6 @@ class _Race:
             remark = "the tuned model was no faster than the untuned one, so it keeps its defaults"
             defaults = {task: task.default for task in picks}
             return Verdict(defaults, untuned_seconds, untuned_seconds, remark)
-        confirmed = {task: _confirmed(task, each, before, after) for task, each in picks.items()}
         return Verdict(confirmed, untuned_seconds, ratio * untuned_seconds, remark)
 
     def _has_room(self, models: int, deadline: float) -> bool:
@@ -120,39 +150,48 @@ class _Race:
         changed = {t.key.kernel: each.built for t, each in picks.items() if each is not t.default}
         return LinkedModel(self._model, changed)
 
-    def _time(self, models: Sequence[LinkedModel], deadline: float) -> list[_Times]:
-        times: list[_Times] = [[] for _ in models]
-        turns, round_seconds = list(zip(models, times, strict=True)), 0.0
-        enough = min(deadline, time.monotonic() + _LONGEST_RACE_SECONDS)
-        for number in range(_MOST_ROUNDS):
-            started = time.monotonic()
-            is_late = started + round_seconds > (deadline if number < _USUAL_ROUNDS else enough)
-            if number >= _FEWEST_ROUNDS and is_late:
-                break
-            for linked, runs in turns:
-                if self._fits_cache or not number:
-                    linked.time()  # Warm up: in real use, its own last call filled the caches.
-                runs.append(linked.time())
-            turns.append(turns.pop(0))
-            round_seconds = time.monotonic() - started
-        return times
 
-    def _drift(self, tuned: LinkedModel) -> tuple[float, float]:
-        """How far its results are from the untuned model's, and how far they may be."""
-        if not all(part.has_real_weights for part in self._model.parts):
-            return 0.0, 0.0  # Random weights can make a deep model magnify any rounding.
-        results = []
-        for linked in (tuned, self._untuned):
-            linked.time()
-            results.append([output for output in linked.outputs if output.is_floating_point()])
-        limit = _DRIFT * values.tolerance([output.dtype for output in results[0]])
-        return values.typical_error(*results), limit
+def _take_turns(
+    models: Sequence[LinkedModel], warms_up: bool, deadline: float, spread: float = 0.0
+) -> list[_Times]:
+    """Rounds come in heats. If they are quick, pauses stretch them over `spread` seconds."""
+    times: list[_Times] = [[] for _ in models]
+    turns, round_seconds = list(zip(models, times, strict=True)), 0.0
+    first = time.monotonic()
+    enough = min(deadline, first + _LONGEST_RACE_SECONDS)
+    heat_seconds = min(spread, deadline - first) / _HEATS
+    for number in range(_MOST_ROUNDS):
+        pause = first + number * _HEATS // _MOST_ROUNDS * heat_seconds - time.monotonic()
+        time.sleep(max(0.0, pause))
+        started = time.monotonic()
+        is_late = started + round_seconds > (deadline if number < _USUAL_ROUNDS else enough)
+        if number >= _FEWEST_ROUNDS and is_late:
+            break
+        for linked, runs in turns:
+            if warms_up or not number or pause > 0:
+                linked.time()  # Warm up: in real use, its own last call filled the caches.
+            runs.append(linked.time())
+        turns.append(turns.pop(0))
+        round_seconds = time.monotonic() - started
+    return times
+
+
+def _drift(model: TunableModel, tuned: LinkedModel, untuned: LinkedModel) -> tuple[float, float]:
+    """How far the tuned model's results are from the untuned one's, and how far they may be."""
+    if not all(part.has_real_weights for part in model.parts):
+        return 0.0, 0.0  # Random weights can make a deep model magnify any rounding.
+    results = []
+    for linked in (tuned, untuned):
+        linked.time()
+        results.append([output for output in linked.outputs if output.is_floating_point()])
+    limit = _DRIFT * values.tolerance([output.dtype for output in results[0]])
+    return values.typical_error(*results), limit
 
 
 def _winner(task: Task, samples: Mapping[Candidate, list[float]]) -> Candidate:
     """A finalist must clearly beat the incumbent, which need only beat the default."""
     holder = task.incumbent
-    if holder is not task.default and _ratio(samples[holder], samples[task.default]) >= 1:
+    if holder is not task.default and not _holds_up(samples[holder], samples[task.default]):
         holder = task.default
     challengers = [each for each in task.finalists if each in samples]
     better = [each for each in challengers if _beats(samples[each], samples[holder])]
@@ -164,8 +203,17 @@ def _confirmed(task: Task, candidate: Candidate, before: _Times, after: _Times) 
     if candidate is task.default:
         return candidate
     tuned, untuned = ([run[task.key.kernel] for run in runs] for runs in (after, before))
-    ratio = _ratio(tuned, untuned)
-    return replace(candidate, ratio=ratio) if ratio < 1 else task.default
+    if not _holds_up(tuned, untuned):
+        return task.default
+    return replace(candidate, ratio=_ratio(tuned, untuned))
+
+
+def _holds_up(times: Sequence[float], others: Sequence[float]) -> bool:
+    """Whether `times` are the lower overall, and in no heat clearly the higher."""
+    ratios = np.divide(times, others)
+    heats = np.array_split(ratios, np.clip(len(ratios) // _FEWEST_ROUNDS_IN_A_HEAT, 1, _HEATS))
+    # Noise alone seldom loses three quarters of a heat's rounds.
+    return _ratio(times, others) < 1 and all(np.quantile(h, 0.25) < _CLEAR_LOSS for h in heats)
 
 
 def _ratio_of_models(changed: set[str], before: _Times, after: _Times) -> float:
@@ -191,4 +239,5 @@ def _ratio(times: Sequence[float], others: Sequence[float]) -> float:
 
 def _beats(times: Sequence[float], others: Sequence[float]) -> bool:
     wins = statistics.mean(mine < other for mine, other in zip(times, others, strict=True))
-    return wins >= _wins_needed(len(times)) and _ratio(times, others) < WORTHWHILE
+    is_faster = wins >= _wins_needed(len(times)) and _ratio(times, others) < WORTHWHILE
+    return is_faster and _holds_up(times, others)

@@ -7,7 +7,14 @@ from typing import Any
 
 from mlirpipe.records.database import OK
 from mlirpipe.records.decisions import Choices
-from mlirpipe.tuning.search.task import OUT_OF_BUDGET, Candidate, Task
+from mlirpipe.tuning.search.task import (
+    ALL_FAILED,
+    LITTLE_TO_GAIN,
+    NO_CHOICES,
+    OUT_OF_BUDGET,
+    Candidate,
+    Task,
+)
 
 
 @dataclass(frozen=True)
@@ -36,10 +43,13 @@ class TaskReport:
     choices: Choices
     """Empty if it keeps its default schedule."""
     failures: tuple[Failure, ...]
+    most_saved_seconds: float | None = None
+    """What reaching the roofline would save over the default; all of it, if that is unknown."""
 
     @classmethod
-    def of(cls, task: Task, adopted: Candidate | None) -> "TaskReport":
+    def of(cls, task: Task, adopted: Candidate | None, is_cut_short: bool = True) -> "TaskReport":
         trials, seconds = task.trials[task.resumed :], task.default_seconds
+        unfinished = OUT_OF_BUDGET if is_cut_short else LITTLE_TO_GAIN
         return cls(
             name=task.use.source.name,
             scopes=task.use.scopes,
@@ -49,12 +59,24 @@ class TaskReport:
             default_seconds=seconds,
             best_seconds=seconds and seconds * (adopted.ratio if adopted else task.best_ratio),
             roofline_seconds=task.roofline.seconds,
-            status=OUT_OF_BUDGET if adopted and task.is_open else task.status,
+            status=unfinished if adopted and task.is_open else task.status,
             choices=dict(adopted.choices) if adopted else {},
             failures=tuple(
                 Failure(t.choices, t.outcome, t.reason) for t in trials if t.outcome != OK
             ),
+            most_saved_seconds=seconds and seconds * task.room(1.0),
         )
+
+
+@dataclass(frozen=True)
+class GraphReport:
+    """The search for which kernels exist."""
+
+    trials: int = 0
+    skipped: tuple[str, ...] = ()
+    """The rewrites that `compile` now leaves undone, as `mlirpipe.skip` names them."""
+    ratio: float = 1.0
+    """The model's time without them, as a multiple of its time with them."""
 
 
 @dataclass(frozen=True)
@@ -69,13 +91,28 @@ class Report:
     tuned_seconds: float | None = None
     """The time of all kernels in one call of the model. Ops that fall back are not counted."""
     remark: str = ""
+    graph: GraphReport = GraphReport()
 
     @property
     def trials(self) -> int:
-        return sum(task.trials for task in self.tasks)
+        return self.graph.trials + sum(task.trials for task in self.tasks)
+
+    @property
+    def most_saved_seconds(self) -> float:
+        """The most that any schedules could save of the untuned model's time, by the roofline."""
+        return sum(task.weight * (task.most_saved_seconds or 0.0) for task in self.tasks)
+
+    @property
+    def all_failed(self) -> bool:
+        """Whether candidates were tried, now or in an earlier run, and none of them worked."""
+        if any(task.trials for task in self.tasks):
+            return all(len(task.failures) == task.trials for task in self.tasks)
+        tried = {task.status for task in self.tasks} - {NO_CHOICES}
+        return tried == {ALL_FAILED}
 
     def to_dict(self) -> Mapping[str, Any]:
-        return dataclasses.asdict(self) | {"trials": self.trials}
+        names = "trials", "most_saved_seconds", "all_failed"
+        return dataclasses.asdict(self) | {name: getattr(self, name) for name in names}
 
     def __str__(self) -> str:
         from mlirpipe.tuning.display import as_text

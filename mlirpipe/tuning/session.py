@@ -1,6 +1,7 @@
 """One tuning run: rounds of proposing, building and timing, and then the adoption of records."""
 
 import contextlib
+import functools
 import math
 import numbers
 import pickle
@@ -11,22 +12,24 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from mlirpipe.compiler.building import BuiltKernel
+from mlirpipe.compiler.kernel import KernelUse
 from mlirpipe.compiler.records import key_of, recorded_kernels, script_of
 from mlirpipe.errors import InputError
 from mlirpipe.records.database import Database, TuningRecord
 from mlirpipe.schedule.target import Target
 from mlirpipe.tuning import jobs, racing
+from mlirpipe.tuning.graph import CandidateError, GraphSearch
 from mlirpipe.tuning.measuring.bench import Timing, Workload
 from mlirpipe.tuning.measuring.peaks import peaks_of
 from mlirpipe.tuning.measuring.roofline import roofline_of
-from mlirpipe.tuning.measuring.subject import LinkedModel, TunableModel
-from mlirpipe.tuning.report import Report, TaskReport
+from mlirpipe.tuning.measuring.subject import Kernels, LinkedModel, TunableModel
+from mlirpipe.tuning.report import GraphReport, Report, TaskReport
 from mlirpipe.tuning.search.budget import BATCH, Priority, by_headroom, share_out
 from mlirpipe.tuning.search.cost_model import MOST_TRIALS
 from mlirpipe.tuning.search.space import Trace, choices_of
 from mlirpipe.tuning.search.strategies import SEARCHES
-from mlirpipe.tuning.search.task import WORTHWHILE, Candidate, Task
-from mlirpipe.tuning.workers import sandbox
+from mlirpipe.tuning.search.task import WORTHWHILE, Candidate, Task, has_room_to_gain
+from mlirpipe.tuning.workers import faults, sandbox
 from mlirpipe.tuning.workers.cluster import DaskPool
 from mlirpipe.tuning.workers.faults import Fault
 from mlirpipe.tuning.workers.pool import (
@@ -38,11 +41,15 @@ from mlirpipe.tuning.workers.pool import (
     is_dask,
 )
 
-HANG_SECONDS = 15.0
-"""A job that takes longer than this, and longer than its kernel's size explains, has hung."""
+HANG_SECONDS = 10.0
+"""A job that takes this much longer than its kernel's size explains has hung."""
 _RUNS_IN_A_JOB = 200
+_SLOWEST_BUILD, _SLOWEST_EVALUATION = 1e3, 2e7
+"""Bytes a second on a slow and busy core: of the default's code, and of a kernel's operands."""
 _JUDGING_SHARE = 0.4
 """The most of the budget that is kept for judging the finalists."""
+_GRAPH_SHARE, _GRAPH_RACE_SHARE = 0.3, 0.1
+"""The most of the budget that goes to searching the graph, and to confirming what that found."""
 _RESUMING_SHARE = 0.25
 _RESUMED_FINALISTS = 2
 _EMULATED_FLOPS, _EMULATED_BYTES = 2e8, 2e7
@@ -94,20 +101,21 @@ class _Session:
     def __init__(
         self, model: TunableModel, database: Database, settings: Settings, started: float
     ) -> None:
-        self.model, self.database, self.settings = model, database, settings
+        self.database, self.settings = database, settings
         self.builder = model.parts[0].outlined.builder
         self.target = self.builder.target
         self.started = started
         self.deadline = started + (math.inf if settings.budget is None else settings.budget)
         self.search = SEARCHES[settings.search](int(settings.seed))
         self.setting = jobs.Setting.of(self.builder)
+        sandbox.children.await_start(self.deadline)
         with self._machine_alone():
             self.peaks = peaks_of(self.target)
-            self.tasks = self._new_tasks()
-        self._recall()
-        self.history = database.trials(
-            MOST_TRIALS, target=self.target.name, hardware=self.target.hardware
-        )
+        self.graph = GraphSearch(model, database, self.peaks.cache_bytes, self._machine_alone)
+        self._take_up(self.graph.best)
+        mine = database.trials(MOST_TRIALS, target=self.target.name, hardware=self.target.hardware)
+        self.history = [trial for trial in mine if trial.features]
+        """The trials of kernels, to learn from. Those of graphs have no features."""
         self.workers = Workers(self._new_pool)
 
     def run(self, watcher: Watcher) -> Report:
@@ -116,14 +124,44 @@ class _Session:
         with contextlib.closing(self.workers):
             if self.target.is_estimated:
                 self._estimate_defaults()
-            self._rebuild_earlier_finalists()
             watcher(self._report())
+            if not self.target.is_estimated:
+                self._search_graph()
+            self._rebuild_earlier_finalists()
             while shares := self._next_shares():
                 self._try(self._propose(shares))
                 watcher(self._report())
             verdict = self._judge_estimates() if self.target.is_estimated else self._race()
         self._adopt(verdict.picks)
         return self._report(verdict)
+
+    def _take_up(self, model: TunableModel) -> None:
+        self.model = model
+        with self._machine_alone():
+            self.tasks = self._new_tasks()
+        self._recall()
+
+    def _search_graph(self) -> None:
+        now = time.monotonic()
+        deadline = now + _GRAPH_SHARE * (self.deadline - now)
+        most = _GRAPH_SHARE * self._trials_left() if self._may_search() else 0
+        build = functools.partial(self._checked_defaults, deadline=deadline)
+        self.graph.search(self.tasks, build, deadline, most)
+        self.graph.adopt(time.monotonic() + _GRAPH_RACE_SHARE * (self.deadline - now))
+        if self.graph.best.skipped != self.model.skipped:
+            self._take_up(self.graph.best)
+
+    def _checked_defaults(self, uses: Sequence[KernelUse], deadline: float) -> Kernels:
+        """A new graph's kernels are to run in this process, so a worker tries each first."""
+        calls = [self.setting.call(jobs.build_and_check, use.source) for use in uses]
+        # Each does the work of some of the present kernels.
+        limit = sum(_build_limit(task) + _bench_limit(task, True) for task in self.tasks)
+        results = dict(self.workers.run(calls, [limit] * len(calls), deadline))
+        for position in range(len(uses)):
+            result = results.get(position, Fault(faults.ABANDONED, "time ran out"))
+            if isinstance(result, Fault):
+                raise CandidateError(result)
+        return {use.source.key: results[position] for position, use in enumerate(uses)}
 
     def _new_tasks(self) -> list[Task]:
         nbytes, tasks = self.model.nbytes, []
@@ -200,17 +238,21 @@ class _Session:
             task.consider(candidate)
 
     def _may_search(self) -> bool:
-        return self._trials_left() > 0 and any(task.is_open for task in self.tasks)
+        return self._trials_left() > 0 and has_room_to_gain(self.tasks)
+
+    def _trials_made(self) -> int:
+        return self.graph.trials + sum(len(task.trials) - task.resumed for task in self.tasks)
 
     def _trials_left(self) -> float:
-        made = sum(len(task.trials) - task.resumed for task in self.tasks)
-        return math.inf if self.settings.trials is None else self.settings.trials - made
+        most = self.settings.trials
+        return math.inf if most is None else most - self._trials_made()
 
     def _next_shares(self) -> Mapping[Task, int]:
         if not self._may_search() or time.monotonic() >= self._search_deadline():
             return {}
-        count = min(BATCH * max(2, self.workers.slots), self._trials_left())
-        return share_out(self.tasks, int(count), self.settings.priority)
+        # A round is timed only when all of it is built, so the first ones are short.
+        count = min(BATCH * max(2, self.workers.slots), max(2, self._trials_made()))
+        return share_out(self.tasks, int(min(count, self._trials_left())), self.settings.priority)
 
     def _search_deadline(self) -> float:
         if self.target.is_estimated:
@@ -231,8 +273,8 @@ class _Session:
             calls.append(
                 self.setting.call(jobs.propose, task.use.source, task.space, suggestions, seed)
             )
-        candidates = []
-        for position, found in self.workers.run(calls, HANG_SECONDS, self._search_deadline()):
+        candidates, limits = [], list(map(_build_limit, tasks))
+        for position, found in self.workers.run(calls, limits, self._search_deadline()):
             task = tasks[position]
             if isinstance(found, Fault):
                 self._tell(task, pickle.loads(found.note) if found.note else (), found)
@@ -267,18 +309,15 @@ class _Session:
     ) -> Iterator[tuple[int, BuiltKernel | Fault]]:
         call = self.setting.call
         calls = [call(jobs.build, task.use.source, choices_of(t)) for task, t in candidates]
-        return self.workers.run(calls, HANG_SECONDS, deadline)
+        return self.workers.run(calls, [_build_limit(task) for task, _ in candidates], deadline)
 
     def _on_bench(
         self, job: Callable[..., Any], work: Sequence[tuple[Task, BuiltKernel]], deadline: float
     ) -> Iterator[tuple[int, Any]]:
         calls = [self.setting.call(job, task.workload, built) for task, built in work]
-        if self.target.is_estimated:
-            usual = 4 * max((_emulation_seconds(task) for task, _ in work), default=0.0)
-        else:
-            usual = _RUNS_IN_A_JOB * max((task.workload.seconds for task, _ in work), default=0.0)
         is_timing = not self.target.is_estimated
-        return self.workers.run(calls, HANG_SECONDS + usual, deadline, is_timing)
+        limits = [_bench_limit(task, is_timing) for task, _ in work]
+        return self.workers.run(calls, limits, deadline, is_timing)
 
     def _check(
         self, candidates: Sequence[tuple[Task, Candidate]], deadline: float
@@ -336,11 +375,18 @@ class _Session:
 
     def _report(self, verdict: racing.Verdict | None = None) -> Report:
         elapsed, measured = time.monotonic() - self.started, not self.target.is_estimated
+        graph = GraphReport(self.graph.trials, tuple(sorted(self.model.skipped)), self.graph.ratio)
         if verdict is None:
-            return Report([TaskReport.of(task, None) for task in self.tasks], measured, elapsed)
-        tasks = [TaskReport.of(t, verdict.picks.get(t, t.incumbent)) for t in self.tasks]
-        before, after = verdict.untuned_seconds, verdict.tuned_seconds
-        return Report(tasks, measured, elapsed, before, after, verdict.remark)
+            tasks = [TaskReport.of(task, None) for task in self.tasks]
+            return Report(tasks, measured, elapsed, graph=graph)
+        is_cut_short = has_room_to_gain(self.tasks)
+        tasks = [
+            TaskReport.of(task, verdict.picks.get(task, task.incumbent), is_cut_short)
+            for task in self.tasks
+        ]
+        before = verdict.untuned_seconds and verdict.untuned_seconds / graph.ratio
+        after = verdict.tuned_seconds
+        return Report(tasks, measured, elapsed, before, after, verdict.remark, graph)
 
     def _machine_alone(self) -> contextlib.AbstractContextManager[None]:
         # Another tuner's job ends within its limit. If it holds on longer, that tuner is suspended.
@@ -350,6 +396,16 @@ class _Session:
 
 def _gain(task: Task, ratio: float) -> float:
     return task.use.calls * (task.default_seconds or 0.0) * (1 - ratio)
+
+
+def _build_limit(task: Task) -> float:
+    return HANG_SECONDS + len(task.default.built.code.code) / _SLOWEST_BUILD
+
+
+def _bench_limit(task: Task, is_timing: bool) -> float:
+    """A worker first evaluates the kernel with torch, to have results to check against."""
+    runs = _RUNS_IN_A_JOB * task.workload.seconds if is_timing else 4 * _emulation_seconds(task)
+    return HANG_SECONDS + task.use.bytes / _SLOWEST_EVALUATION + runs
 
 
 def _emulation_seconds(task: Task) -> float:

@@ -4,6 +4,7 @@ import tempfile
 import pytest
 import torch
 
+from mlirpipe.tuning import racing
 from mlirpipe.tuning.search import task
 from mlirpipe.tuning.workers import sandbox
 
@@ -17,6 +18,7 @@ def _own_machine(tmp_path_factory):
         patch.setenv("TMPDIR", str(folder))
         patch.setenv("OMP_NUM_THREADS", "1")
         patch.setattr(tempfile, "tempdir", str(folder))
+        patch.setattr(racing, "SPREAD_SECONDS", 0.1)
         torch.set_num_threads(1)
         yield
         torch.set_num_threads(threads)

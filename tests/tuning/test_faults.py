@@ -15,6 +15,8 @@ import pytest
 import torch
 
 import mlirpipe
+from mlirpipe.cli import options
+from mlirpipe.cli.main import main
 from mlirpipe.records.database import Database
 from mlirpipe.tuning import session
 from mlirpipe.tuning.workers import sandbox
@@ -61,6 +63,34 @@ def test_a_schedule_or_a_kernel_that_hangs_is_stopped(database, monkeypatch):
     assert [kind for kind, _ in stored.values()] == ["timed out"] * 2
 
 
+def test_each_job_has_the_time_limit_of_its_own_kernel(database, monkeypatch):
+    def model(x, y):
+        return elementwise(x, y), elementwise(x[:1], y[:1]).exp()
+
+    def attend(job, stop):
+        if job.is_timing:
+            workload, _ = pickle.loads(job.call).args[2]
+            limits[workload.source.graph().results[0].size] = job.limit_seconds
+        return run(job, stop)
+
+    limits, run = {}, sandbox.attend
+    monkeypatch.setattr(sandbox, "attend", attend)
+    pipeline = before_the_default("scalar-by-default")
+    mlirpipe.tune(model, operands(960), budget=None, database=database, pipeline=pipeline)
+    assert session.HANG_SECONDS < limits[208] < limits[960 * 208]
+
+
+def test_the_command_fails_when_every_trial_does(database, tmp_path, monkeypatch, capsys):
+    source = tmp_path / "model.mlir"
+    source.write_text(str(mlirpipe.import_model(elementwise, operands())))
+    monkeypatch.setattr(options, "pipeline_of", lambda _: with_faults(schedules.WRONG))
+    for _first_and_resumed in range(2):
+        assert main(["tune", str(source), "--database", str(database)]) == 1
+        printed = capsys.readouterr()
+        assert "Every trial failed" in printed.out
+        assert "error: every trial failed" in printed.err
+
+
 def test_the_budget_ends_a_hang_and_blames_no_candidate(database, monkeypatch):
     monkeypatch.setattr(session, "HANG_SECONDS", 900)
     pipeline = with_faults(schedules.HANGS)
@@ -85,6 +115,7 @@ def test_a_task_with_no_usable_candidate_leaves_the_others_to_be_tuned(pipeline,
     report = mlirpipe.tune(model, operands(), budget=None, database=database, pipeline=pipeline())
     tasks = {task.name.partition("_")[0]: task for task in report.tasks}
     assert (tasks["elementwise"].status, tasks["elementwise"].choices) == (status, {})
+    assert not report.all_failed
     assert tasks["reduction"].trials > len(tasks["reduction"].failures) == 0
 
 

@@ -111,6 +111,21 @@ def test_a_similar_kernel_starts_warm():
     assert warm < search_for(GuidedSearch(1), new_task(size=11), 4, []) - 0.1
 
 
+def test_the_changes_that_won_on_the_nearest_kernels_are_tried_first_and_once():
+    history = []
+    for size, change in ((20, {"a": 1}), (11, {"b": 32}), (13, {"c": 2}), (30, {"d": 8})):
+        other = new_task(size=size)
+        wanted = [other.default_choices | change, other.default_choices | {"e": 1}]
+        won, lost = other.space.propose(wanted, random.Random(0), five_knobs).feasible
+        history += [other.tell(won, Timing(0.8, 1.0)), other.tell(lost, Timing(0.9, 1.0))]
+    search, task = GuidedSearch(0), new_task(size=10)
+    task.default_choices["e"] = 16
+    search.learn(history)
+    expected = [task.default_choices | change for change in ({"b": 32}, {"c": 2}, {"a": 1})]
+    assert search.suggestions(task, 2) == expected[:2]
+    assert search.suggestions(task, 1) == expected[2:]
+
+
 @pytest.mark.parametrize("kind", [GuidedSearch, RandomSearch])
 def test_a_seed_makes_the_proposals_repeatable(kind):
     def proposals(seed):

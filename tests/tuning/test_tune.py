@@ -4,16 +4,20 @@ import dataclasses
 import json
 import sqlite3
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import mlirpipe
+from mlirpipe.api import autotune
 from mlirpipe.cli.main import main
 from mlirpipe.errors import InputError
 from mlirpipe.records.database import Database
-from mlirpipe.tuning import racing
+from mlirpipe.tuning import racing, session
+from mlirpipe.tuning.measuring.roofline import Roofline
 from mlirpipe.tuning.measuring.subject import LinkedModel
+from mlirpipe.tuning.search import task as task_module
 from mlirpipe.tuning.workers import sandbox
 
 from .schedules import before_the_default, elementwise, operands
@@ -132,6 +136,79 @@ def test_nothing_is_adopted_unless_the_whole_model_gains(database, monkeypatch):
     assert lanes_used(database) == 1
 
 
+def test_a_schedule_that_loses_in_a_later_spell_is_not_adopted(database, monkeypatch):
+    """The clock is made up. From the race's sixth second on, the default is the faster."""
+    clock = SimpleNamespace(now=0.0)
+    clock.monotonic = lambda: clock.now
+    clock.sleep = lambda seconds: vars(clock).update(now=clock.now + seconds)
+    time_model, judge_models = LinkedModel.time, racing._Race.of_models
+
+    def of_models(race, picks, deadline):
+        def time_in_spells(linked):
+            default = 122e-6 if clock.now < 6 else 55e-6
+            return dict.fromkeys(time_model(linked), default if linked is race._untuned else 1e-4)
+
+        assert any(candidate.choices for candidate in picks.values())
+        monkeypatch.setattr(LinkedModel, "time", time_in_spells)
+        monkeypatch.setattr(racing, "time", clock)
+        monkeypatch.setattr(racing, "SPREAD_SECONDS", 8)
+        return judge_models(race, picks, deadline)
+
+    monkeypatch.setattr(racing._Race, "of_models", of_models)
+    assert "no faster" in tune_scalar(database).remark
+    assert lanes_used(database) == 1
+
+
+@pytest.mark.parametrize(("share", "status"), [(0.99, "little to gain"), (0.5, "out of budget")])
+def test_the_search_ends_when_the_roofline_leaves_little(
+    share, status, database, monkeypatch, capsys
+):
+    """The times are made up: a large kernel at `share` of its roofline, and a small one at 10%."""
+
+    def model(x, y):
+        return elementwise(x, y), elementwise(x[:2], y[:2]).exp()
+
+    def is_large(use):
+        return use.flops > 50_000
+
+    def times(run):
+        return {
+            key: 1e-3 if is_large(each.use) else 1e-5 for key, each in run.model.kernels.items()
+        }
+
+    def roofline(use, *_):
+        return Roofline(share * 1e-3 if is_large(use) else 1e-6, 0.0, {})
+
+    monkeypatch.setattr(task_module, "_NEAR", 0.95)
+    monkeypatch.setattr(session._Session, "_time_untuned", times)
+    monkeypatch.setattr(session, "roofline_of", roofline)
+    report = mlirpipe.tune(
+        model, operands(), budget=None, trials=1, database=database, progress=True
+    )
+    assert report.trials == (status == "out of budget")
+    assert min(report.tasks, key=lambda task: task.default_seconds).status == status
+    assert report.most_saved_seconds == pytest.approx((1 - share) * 1e-3 + 9e-6)
+    assert ("ended early" in str(report)) == (status == "little to gain")
+    assert "can save at most" in capsys.readouterr().err.splitlines()[0]
+
+
+def test_the_first_trial_waits_for_few_builds_and_for_no_worker(database, monkeypatch):
+    rounds, try_round, compile_model = [], session._Session._try, autotune.subject_of
+
+    def compile_beside_a_worker(*args):
+        assert sandbox.children._busy == 1
+        return compile_model(*args)
+
+    def count(run, candidates):
+        rounds.append(len(candidates))
+        try_round(run, candidates)
+
+    monkeypatch.setattr(autotune, "subject_of", compile_beside_a_worker)
+    monkeypatch.setattr(session._Session, "_try", count)
+    tune_scalar(database, pipeline=before_the_default("many-knobs"), trials=8)
+    assert rounds == [2, 2, 4]
+
+
 class Network(torch.nn.Module):
     def __init__(self):
         super().__init__()
@@ -169,7 +246,7 @@ def test_a_model_with_fallbacks_is_tuned_and_left_as_it_was(database):
 
 
 @pytest.mark.parametrize("model", [lambda x: x, lambda x: None, torch.linalg.qr])
-def test_with_nothing_to_tune_no_worker_is_started(model, database, monkeypatch):
+def test_with_nothing_to_tune_no_job_is_run(model, database, monkeypatch):
     monkeypatch.delattr(sandbox, "attend")
     report = mlirpipe.tune(model, (torch.randn(4, 4),), budget=900, database=database)
     assert report.tasks == []
@@ -184,10 +261,10 @@ def test_knobs_and_alternatives_of_hand_written_transform_ir_are_searched(databa
 
 
 def test_a_gpu_is_tuned_by_estimate_and_the_same_seed_repeats_it(tmp_path):
-    model, x = torch.nn.Linear(64, 96).eval(), torch.randn(70, 64)
+    model, x = torch.nn.Linear(128, 256).eval(), torch.randn(231, 128)
     runs = []
     for path in (tmp_path / "first.db", tmp_path / "second.db"):
-        report = mlirpipe.tune(model, (x,), target="sm_80", budget=None, trials=10, database=path)
+        report = mlirpipe.tune(model, (x,), target="sm_80", budget=None, trials=8, database=path)
         runs.append([(trial.choices, trial.seconds) for trial in Database(path).trials()])
     assert runs[0] == runs[1]
     assert not report.measured

@@ -1,8 +1,10 @@
 """What is being tuned: the compiled subgraphs of a model, which can be linked with any kernels."""
 
 import contextlib
+import copy
+import io
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -10,20 +12,25 @@ from torch_mlir import ir
 
 from mlirpipe.compiler.building import BuiltKernel
 from mlirpipe.compiler.kernel import KernelUse
-from mlirpipe.compiler.module import OutlinedModule
+from mlirpipe.compiler.module import OutlinedModule, split
+from mlirpipe.compiler.records import graph_key, recorded_skips
 from mlirpipe.compiler.weights import WeightStore
 from mlirpipe.errors import InputError, OutOfRangeError
 from mlirpipe.index_ir import attributes as attrs
 from mlirpipe.index_ir import functions
 from mlirpipe.index_ir.torch_ops import DTYPES
 from mlirpipe.mlir import builder
+from mlirpipe.passes.skipping import noting_sites, skip
 from mlirpipe.pipeline.pipeline import Pipeline
+from mlirpipe.records.database import DatabasePath
 from mlirpipe.runtime.plan import Plan
 from mlirpipe.schedule.target import Target
 from mlirpipe.tuning.measuring import values
 
 Kernels = Mapping[str, BuiltKernel]
 """Builds by kernel key. A kernel that is not listed has its default schedule."""
+Build = Callable[[Sequence[KernelUse]], Kernels]
+"""Gives kernels their default schedules."""
 
 
 class Part:
@@ -37,8 +44,11 @@ class Part:
         pipeline: Pipeline | None,
         store: WeightStore,
     ) -> None:
-        self.outlined = OutlinedModule(module, target, pipeline, weights)
-        self.target, self._store = target, store
+        self.target, self._store, self._pipeline = target, store, pipeline
+        self.key = graph_key(module, *split(pipeline or target.pipeline(), target))
+        self._context, self._bytecode = module.context, io.BytesIO()
+        module.operation.write_bytecode(self._bytecode)
+        self._outline(module, weights, frozenset())
         entries = functions.entry_points(module)
         main = max(entries, key=lambda function: builder.name_of(function) == "main")
         with module.context:
@@ -51,11 +61,33 @@ class Part:
             made_up = next(values.random_operands(list(named.values())))
             weights = dict(zip(named, made_up, strict=True))
         self._weights = weights
-        self.defaults = self.outlined.build_defaults(self.outlined.kernels)
+        self._link_defaults(self.outlined.build_defaults(self.outlined.kernels))
+        self.inputs: list[torch.Tensor] | None = None
+
+    def skipping(self, names: frozenset[str], build: Build | None) -> "Part":
+        """The same module and inputs, with the rewrites of these names left undone."""
+        if names & self.sites.keys() == self.skipped:
+            return self
+        self.usable_inputs()
+        other, module = copy.copy(self), ir.Module.parse(self._bytecode.getvalue(), self._context)
+        other._outline(module, self._weights if self.has_real_weights else None, names)
+        new = [use for use in other.outlined.kernels if use.source.key not in self.defaults]
+        other._link_defaults({**self.defaults, **(build or other.outlined.build_defaults)(new)})
+        return other
+
+    def _outline(
+        self, module: ir.Module, weights: Mapping[str, torch.Tensor] | None, names: frozenset[str]
+    ) -> None:
+        skip(module, names)
+        with noting_sites() as self.sites:
+            self.outlined = OutlinedModule(module, self.target, self._pipeline, weights)
+        self.skipped = names.intersection(self.sites)
+
+    def _link_defaults(self, built: Kernels) -> None:
+        self.defaults = {use.source.key: built[use.source.key] for use in self.outlined.kernels}
         started = time.monotonic()
         self.plan = self.link({})
         self.link_seconds = time.monotonic() - started
-        self.inputs: list[torch.Tensor] | None = None
 
     def link(self, kernels: Kernels) -> Plan:
         return self.outlined.link(self._weights, {**self.defaults, **kernels}, self._store).plan
@@ -98,6 +130,21 @@ class TunableModel:
             for use in part.outlined.kernels:
                 self._add(use, part)
 
+    @property
+    def skipped(self) -> frozenset[str]:
+        return frozenset().union(*(part.skipped for part in self.parts))
+
+    def skipping(self, names: frozenset[str], build: Build) -> "TunableModel":
+        return TunableModel([part.skipping(names, build) for part in self.parts])
+
+    def as_recorded(self, database: DatabasePath) -> "TunableModel":
+        """With the kernels that `compile` forms when it is given `database`."""
+
+        def recorded(part: Part) -> Part:
+            return part.skipping(recorded_skips(lambda: part.key, database), None)
+
+        return TunableModel(list(map(recorded, self.parts)))
+
     def _add(self, use: KernelUse, part: Part) -> None:
         key = use.source.key
         if known := self.kernels.get(key):
@@ -118,6 +165,10 @@ class TunableModel:
             slots = {slot for step in plan.steps for slot in step.slots if slot.space != "arena"}
             total += plan.arena_bytes + sum(slot.nbytes for slot in slots)
         return total
+
+    def fits(self, cache_bytes: int) -> bool:
+        """Whether much of what one call leaves in the cache is still there for the next."""
+        return self.nbytes < 2 * cache_bytes
 
     @property
     def link_seconds(self) -> float:

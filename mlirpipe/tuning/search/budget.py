@@ -22,8 +22,7 @@ def by_headroom(task: Task, promised: int) -> float:
 
     This is the gradient of Ansor's task scheduler, with the roofline as the bound on the future.
     """
-    share = task.share_of_roofline(task.best_ratio)
-    headroom = task.best_ratio * min(1 - (share or 0), _MOST_HEADROOM)
+    headroom = task.best_ratio * min(task.room(task.best_ratio), _MOST_HEADROOM)
     effort = len(task.trials) + task.pruned / _PRUNED_PER_TRIAL + promised
     expected_gain = headroom / (effort + BATCH)
     earlier = min([1.0, *(trial.ratio for trial in task.trials[:-_WINDOW])])

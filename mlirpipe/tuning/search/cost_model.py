@@ -47,6 +47,11 @@ def candidate_features(choices: Choices, defaults: Choices) -> dict[str, float]:
     return features
 
 
+def changed_knobs(trial: Trial) -> Choices:
+    """Those that it did not leave at their defaults."""
+    return {name: v for name, v in trial.choices.items() if trial.features.get(f"change of {name}")}
+
+
 def as_number(value: Choice) -> float:
     if isinstance(value, str):
         return zlib.crc32(value.encode()) % 4096

@@ -1,6 +1,7 @@
 """Says which candidates of a task to try next."""
 
 import random
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -11,6 +12,7 @@ from mlirpipe.tuning.search.cost_model import CostModel
 from mlirpipe.tuning.search.gaussian_process import GaussianProcess
 from mlirpipe.tuning.search.space import Suggestion
 from mlirpipe.tuning.search.task import Task
+from mlirpipe.tuning.search.transfer import best_of_each_kernel, borrowed
 
 _PARENTS = 6
 _POPULATION = 64
@@ -52,27 +54,36 @@ class GuidedSearch(RandomSearch):
     def __init__(self, seed: int) -> None:
         super().__init__(seed)
         self._model = CostModel([], 0)
+        self._winners: list[Trial] = []
+        self._lent: dict[Task, set[_Candidate]] = defaultdict(set)
+        """What has been borrowed for each task. It may have turned into another candidate."""
 
     def learn(self, trials: Sequence[Trial]) -> None:
         self._model = CostModel(trials, self.rng.getrandbits(31))
+        self._winners = best_of_each_kernel(trials)
 
     def suggestions(self, task: Task, count: int) -> list[Suggestion]:
         measured = [(1.0, task.default_choices), *((t.ratio, t.choices) for t in task.trials)]
         gaussian_process = GaussianProcess(measured)
         scored = self._evolve(task, measured, gaussian_process)
         at_random = _AT_RANDOM if self._model.has_learned else _AT_RANDOM_AT_FIRST
-        suggestions: list[Suggestion] = []
-        for _ in range(count):
+        suggestions: list[Suggestion] = [*self._loans(task, measured)[:count]]
+        self._lent[task].update(map(_frozen, filter(None, suggestions)))
+        while len(suggestions) < count:
             if not scored or self.rng.random() < at_random:
                 suggestions.append(None)
                 continue
-            # Pending candidates lower their gaussian_process' uncertainty, so a batch is diverse.
+            # Pending candidates lower their neighbours' uncertainty, so a batch is diverse.
             deviations = gaussian_process.uncertainty(
                 [each for _, each in scored], list(filter(None, suggestions))
             )
             lower_bounds = np.array([cost for cost, _ in scored]) - _EXPLORATION * deviations
             suggestions.append(scored.pop(lower_bounds.argmin())[1])
         return suggestions
+
+    def _loans(self, task: Task, measured: _Scored) -> list[Choices]:
+        seen = self._lent[task] | {_frozen(choices) for _, choices in measured}
+        return _unseen(borrowed(task, self._winners), seen)
 
     def _evolve(self, task: Task, measured: _Scored, gaussian_process: GaussianProcess) -> _Scored:
         """The most promising of the untried candidates, with their predicted costs."""

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import mlirpipe
@@ -19,12 +20,14 @@ from mlirpipe.tuning.workers.faults import Fault
 
 WAITING, TUNING, OUT_OF_BUDGET = "waiting", "tuning", "out of budget"
 NO_CHOICES, SPACE_SPENT, NEAR_ROOFLINE = "no choices", "space spent", "near roofline"
-ALL_FAILED, TUNED_BEFORE = "all failed", "tuned before"
+ALL_FAILED, TUNED_BEFORE, LITTLE_TO_GAIN = "all failed", "tuned before", "little to gain"
 
 FINALISTS = 4
 WORTHWHILE = 0.99
 """A candidate must take less than this share of its rival's time to count as better."""
-_NEAR, _WELL_ABOVE = 0.97, 1.2
+_NEAR = 0.95
+"""From this share of the roofline on, what a search could still gain is lost in the noise."""
+_WELL_ABOVE = 1.2
 _FAILURES_BEFORE_GIVING_UP = 12
 
 
@@ -90,6 +93,15 @@ class Task:
     @property
     def is_open(self) -> bool:
         return self.status in (WAITING, TUNING)
+
+    @property
+    def seconds(self) -> float:
+        """Of all its calls in one call of the model, with the best that is surely known."""
+        return self.use.calls * (self.default_seconds or self.workload.seconds) * self._sure_ratio
+
+    def room(self, ratio: float) -> float:
+        """The share of its time that the roofline does not explain; all, if that is unknown."""
+        return max(0.0, 1 - (self.share_of_roofline(ratio) or 0))
 
     def share_of_roofline(self, ratio: float) -> float | None:
         if self.roofline.seconds is None or self.default_seconds is None:
@@ -157,3 +169,9 @@ class Task:
             reason = f"{timing.seconds:.3g} s is less than the {floor:.3g} s that the peaks allow"
             return Fault(faults.TOO_FAST, reason)
         return timing
+
+
+def has_room_to_gain(tasks: Sequence[Task]) -> bool:
+    """Whether taking every open task to its roofline would make the model notably faster."""
+    room = [task.seconds * task.room(task._sure_ratio) for task in tasks if task.is_open]
+    return bool(room) and sum(room) > (1 - _NEAR) * sum(task.seconds for task in tasks)

@@ -107,16 +107,17 @@ class Workers:
     def run(
         self,
         calls: Sequence[Callable[[], Any]],
-        limit_seconds: float,
+        limits: Sequence[float],
         deadline: float,
         is_timing: bool = False,
     ) -> Iterator[tuple[int, Any]]:
         """The position of each call and its result or `Fault`, less those that `deadline` cuts off.
 
         They come in the order of `calls`, so that who finishes first does not steer the search.
+        `limits` has the seconds after which each counts as hung.
         """
         early, expected = {}, 0
-        for position, result in self._as_finished(calls, limit_seconds, deadline, is_timing):
+        for position, result in self._as_finished(calls, limits, deadline, is_timing):
             early[position] = result
             while expected in early:
                 yield expected, early.pop(expected)
@@ -126,7 +127,7 @@ class Workers:
     def _as_finished(
         self,
         calls: Sequence[Callable[[], Any]],
-        limit_seconds: float,
+        limits: Sequence[float],
         deadline: float,
         is_timing: bool,
     ) -> Iterator[tuple[int, Any]]:
@@ -136,7 +137,7 @@ class Workers:
             while (waiting or running) and (left := deadline - time.monotonic()) > 0:
                 while waiting and len(running) < self._slots(is_timing):
                     position, attempt = waiting.popleft()
-                    job = Job(pickle.dumps(calls[position]), is_timing, limit_seconds, left)
+                    job = Job(pickle.dumps(calls[position]), is_timing, limits[position], left)
                     running[self._submit(job)] = position, attempt
                 futures.wait(running, min(left, _TICK_SECONDS), futures.FIRST_COMPLETED)
                 for future in [f for f in running if f.done() or self._pool.is_stranded(f)]:

@@ -107,6 +107,11 @@ class _Child:
         with theirs, contextlib.suppress(OSError):  # If the server has died, `run` finds out.
             server.fork(theirs, self.output)
 
+    def await_start(self, is_wanted: Callable[[], bool]) -> None:
+        """Leaves its first word, or its death, for `run` to read."""
+        while not self.pid and is_wanted() and not self.connection.poll(_TICK_SECONDS):
+            pass
+
     def run(self, job: Job, is_wanted: Callable[[], bool]) -> bytes | Fault:
         if not self.pid:
             started = self._answer(_START_SECONDS, is_wanted)
@@ -193,6 +198,13 @@ class _Children:
                 self._retirement.daemon = True
                 self._retirement.start()
 
+    def await_start(self, deadline: float) -> None:
+        """A server that is still importing torch would disturb a timing."""
+        deadline = min(deadline, time.monotonic() + _START_SECONDS)
+        with self._lock:
+            for child in self._idle:
+                child.await_start(lambda: time.monotonic() < deadline)
+
     def retire(self) -> None:
         with self._lock:
             if self._busy or self._server is None:
@@ -212,7 +224,7 @@ class _Children:
         # The one that was used last is the likeliest to have this task's operands at hand.
         while self._idle:
             child = self._idle.pop()
-            if not child.connection.poll():
+            if not child.pid or not child.connection.poll():
                 return child
             child.end()
         if self._server is None or self._server.process.poll() is not None:
