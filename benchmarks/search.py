@@ -1,183 +1,173 @@
-"""Compares the tuner's search, and its way of sharing out the budget, with their baselines.
+"""Compares the tuner's search and its budget with their baselines, by replaying recorded trials.
 
-    python benchmarks/search.py [search] [budget] [--from-lowest] [--publish]
+    python benchmarks/search.py record [--threads 2]    # about an hour; it can be resumed
+    python benchmarks/search.py [--publish]
 
-`search` tunes each of ten kernels for 50 guided or 150 random trials, with five seeds. `budget`
-tunes a whole model for equal times by headroom and by round robin. Every run starts from an empty
-database. What the runs adopt is timed afresh, in turns, so a lucky timing wins nothing.
-
-The default schedules leave little to find. With `--from-lowest` every knob starts at its lowest
-option instead, as in a new schedule whose author knows no good values.
+`record` tries 48 candidates of each kernel: 32 at random and 16 by guided search. A replay chooses
+among those alone and is told their recorded times, so timing noise favours no side.
 """
 
-import inspect
-import itertools
-import operator
+import contextlib
+import math
+import pickle
 import random
+import runpy
 import statistics
-import sys
-import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import models
 import peers
 import publishing
 import torch
-from torch import nn
-from torch.nn import functional as F
 
-import mlirpipe
 from mlirpipe.api.autotune import subject_of
-from mlirpipe.compiler.records import recorded_kernels
 from mlirpipe.compiler.variants import Options
-from mlirpipe.cpu.schedules import cpu_schedule
-from mlirpipe.records.database import Database
-from mlirpipe.schedule.schedule import Knob, Schedule
+from mlirpipe.records.database import OK, Database, Trial
+from mlirpipe.records.decisions import Choices
 from mlirpipe.tuning import session
-from mlirpipe.tuning.measuring.subject import Kernels, LinkedModel, TunableModel
-from mlirpipe.tuning.search import budget
-from mlirpipe.tuning.session import Settings
+from mlirpipe.tuning.measuring.bench import Timing
+from mlirpipe.tuning.search import task as task_module
+from mlirpipe.tuning.search.budget import BATCH, Priority, by_headroom, in_turn, share_out
+from mlirpipe.tuning.search.strategies import SEARCHES
+from mlirpipe.tuning.search.task import WORTHWHILE, Task
+from mlirpipe.tuning.workers.faults import Fault
 
-SEEDS = range(5)
-TRIALS = {"guided": 50, "random": 150}
-BUDGET_MODEL, BUDGET_SECONDS, BUDGET_SEEDS = "mobilenet_v2", 45, range(3)
-_RACE_SECONDS = 10
-
-
-class _Run(NamedTuple):
-    kernels: Kernels
-    """Those that it adopted."""
-    trials: int
+MODELS, TARGETS = ("classifier", "electra", "convnext"), ("cpu", "sm_80")
+RECORDED = {"random": 32, "guided": 48}
+"""The trials that each kernel has had when that search ends."""
+SEEDS, GOAL = 5, 0.9
 
 
-class _Function(nn.Module):
-    def __init__(self, function, *layers: nn.Module) -> None:
-        super().__init__()
-        self.function, self.layers = function, nn.ModuleList(layers)
-
-    def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
-        return self.function(*self.layers, *inputs)
+def _model(name: str) -> tuple[torch.nn.Module, tuple[torch.Tensor, ...]]:
+    if name in models.UNSEEN:
+        case = models.build_unseen(name)
+        return case.model, case.args
+    return runpy.run_path(str(publishing.DOCS.parent / "examples/models.py"))[name]()
 
 
-def _channels_last(convolution: nn.Conv2d) -> nn.Module:
-    return _Function(lambda f, x: f(x.permute(0, 3, 1, 2)).relu().permute(0, 2, 3, 1), convolution)
+def record(name: str, target: str, stem: Path) -> None:
+    subject, _ = subject_of(*_model(name), None, Options(target))
+    database = Database(stem.with_suffix(".db")).create()
+    for search, each in RECORDED.items():
+        settings = session.Settings(None, search=search, seed=SEEDS)
+        run = session._Session(subject, database, settings, time.monotonic())
+        with contextlib.closing(run.workers):
+            for task in run.tasks:
+                while task.is_open and len(task.trials) < each:
+                    run._try(run._propose({task: BATCH}))
+                # The best of many timings is partly luck, which a second timing does not share.
+                if search == "guided" and not run.target.is_estimated:
+                    run._try([(task, t.decisions) for t in task.trials if t.ratio < WORTHWHILE])
+    for task in run.tasks:
+        task.trials = list({trial.decisions: trial for trial in task.trials}.values())
+        timed = [trial.default_seconds for trial in task.trials if trial.outcome == OK]
+        task.default_seconds = statistics.median(timed or [task.workload.seconds])
+    stem.with_suffix(".pickle").write_bytes(pickle.dumps(run.tasks))
 
 
-def _ten_kernels() -> dict[str, tuple[nn.Module, list[tuple[int, ...]]]]:
-    gated = _Function(lambda f, g, x: F.silu(f(x)) * g(x), nn.Linear(192, 512), nn.Linear(192, 512))
-    return {
-        "linear with GELU": (nn.Sequential(nn.Linear(256, 1024), nn.GELU()), [(64, 256)]),
-        "ragged linear": (nn.Linear(333, 211), [(101, 333)]),
-        "few rows": (nn.Linear(1024, 1000), [(5, 1024)]),
-        "gated MLP": (gated, [(50, 192)]),
-        "matmul of inputs": (_Function(torch.mm), [(150, 300), (300, 250)]),
-        "batch matmul": (_Function(lambda a, b: a @ b.mT), [(12, 70, 48)] * 2),
-        "1x1 convolution": (_channels_last(nn.Conv2d(24, 144, 1)), [(1, 56, 56, 24)]),
-        "3x3 convolution": (_channels_last(nn.Conv2d(48, 48, 3, padding=1)), [(1, 21, 21, 48)]),
-        "strided 5x5": (_channels_last(nn.Conv2d(3, 40, 5, 2, 2)), [(1, 97, 97, 3)]),
-        "attention": (_Function(F.scaled_dot_product_attention), [(1, 4, 100, 40)] * 3),
-    }
+class _Replayed(Task):
+    """A task whose only candidates are the recorded ones."""
+
+    def __init__(self, recorded: Task) -> None:
+        super().__init__(recorded.use, recorded.key, recorded.workload, recorded.roofline)
+        self.default_seconds, self.knobs = recorded.default_seconds, recorded.knobs
+        self._untried = [(trial.choices, trial) for trial in recorded.trials]
+        self.knob_predictor = self  # The search asks it what a suggestion will turn into.
+        if not self._untried:
+            self.space.close(())
+
+    def learn(self, trace: object) -> None:
+        pass
+
+    def nearest(self, suggestion: Choices, rng: random.Random) -> Choices:
+        return max(self._untried, key=lambda pair: len(pair[0].items() & suggestion.items()))[0]
+
+    def replay(self, suggestion: Choices | None, rng: random.Random) -> Trial:
+        choices = self.nearest(suggestion, rng) if suggestion else rng.choice(self._untried)[0]
+        _, trial = self._untried.pop([each for each, _ in self._untried].index(choices))
+        if not self._untried:
+            self.space.close(())
+        if trial.outcome != OK:
+            return self.tell(trial.decisions, Fault(trial.outcome, trial.reason))
+        seconds = self.default_seconds
+        return self.tell(trial.decisions, Timing(trial.ratio * seconds, seconds))
 
 
-@mlirpipe.register_schedule("lowest-options")
-def _lowest_options(s: Schedule) -> None:
-    def knob(name: str, options: Sequence[int], default: int | None = None) -> Knob:
-        every = [*options] if default is None else [*options, default]
-        return Schedule.knob(s, name, every, min(every))
-
-    s.knob = knob
-    inspect.unwrap(cpu_schedule)(s)
+def _saved(tasks: Sequence[Task]) -> float:
+    """The seconds that the best trials save. As in tuning, a gain under 1% is not adopted."""
+    gains = [(task, 1 - task.best_ratio) for task in tasks if task.best_ratio < WORTHWHILE]
+    return sum(task.use.calls * task.default_seconds * gain for task, gain in gains)
 
 
-def _tuned(subject: TunableModel, settings: Settings) -> _Run:
-    builder = subject.parts[0].outlined.builder
-    with tempfile.TemporaryDirectory() as folder:
-        database = Database(Path(folder) / "tuning.db").create()
-        report = session.run(subject, builder.target, database, settings, time.monotonic())
-        sources = [placed.use.source for placed in subject.kernels.values()]
-        kernels = recorded_kernels(sources, builder, database.path)
-    name = f"{settings.search}, {settings.priority.__name__}, seed {settings.seed}"
-    found = f"{report.trials} trials in {report.elapsed_seconds:.0f} s, {len(kernels)} adopted"
-    print(f"{name}: {found}", file=sys.stderr, flush=True)
-    return _Run(kernels, report.trials)
+def _progress(
+    recorded: Sequence[Task], search: str, priority: Priority, seed: int, earlier: Sequence[Trial]
+) -> Iterator[float]:
+    """After each trial, the share that has been found of all that the recording could save."""
+    tasks, history = list(map(_Replayed, recorded)), list(earlier)
+    searcher, whole = SEARCHES[search](seed), _saved(recorded)
+    searcher.rng.shuffle(tasks)
+    while shares := share_out(tasks, 2 * BATCH, priority):
+        searcher.learn(history)
+        for task, count in shares.items():
+            for suggestion in searcher.suggestions(task, count):
+                if not task.space.is_spent:
+                    history.append(task.replay(suggestion, searcher.rng))
+                    yield _saved(tasks) / whole
 
 
-def _speedups(
-    subject: TunableModel, groups: Mapping[str, Sequence[_Run]]
-) -> dict[str, list[float]]:
-    """Of each run's model over the untuned one: the median over the rounds of a race."""
-    untuned = LinkedModel(subject, {})
-    lineups = {
-        name: [LinkedModel(subject, run.kernels) for run in runs] for name, runs in groups.items()
-    }
-    order = [untuned, *itertools.chain(*lineups.values())]
-    times: dict[LinkedModel, list[float]] = {linked: [] for linked in order}
-    end = time.monotonic() + _RACE_SECONDS
-    while time.monotonic() < end:
-        random.shuffle(order)
-        for linked in order:
-            linked.time()
-            times[linked].append(sum(linked.time().values()))
-
-    def speedup(linked: LinkedModel) -> float:
-        return statistics.median(map(operator.truediv, times[untuned], times[linked]))
-
-    return {name: list(map(speedup, group)) for name, group in lineups.items()}
+def trials_to_goal(
+    recorded: Sequence[Task],
+    search: str = "guided",
+    priority: Priority = by_headroom,
+    earlier: Sequence[Trial] = (),
+    goal: float = GOAL,
+) -> list[int]:
+    """For each seed."""
+    runs = (_progress(recorded, search, priority, seed, earlier) for seed in range(SEEDS))
+    return [next(n for n, share in enumerate(run, 1) if share >= goal) for run in runs]
 
 
-def compare_searches(title: str, options: Options) -> publishing.Table:
-    header = [f"{search.capitalize()}, {trials} trials" for search, trials in TRIALS.items()]
-    table, rows = publishing.Table(title, ["Kernel", *header, "Trials made"]), []
-    for name, (model, shapes) in _ten_kernels().items():
-        subject, _ = subject_of(model, tuple(map(torch.randn, shapes)), None, options)
-        runs = {
-            search: [_tuned(subject, Settings(None, trials, search, seed)) for seed in SEEDS]
-            for search, trials in TRIALS.items()
-        }
-        rows.append(list(map(statistics.geometric_mean, _speedups(subject, runs).values())))
-        made = (f"{statistics.mean(run.trials for run in each):.0f}" for each in runs.values())
-        table.add([name, *(f"{gain:.3f}x" for gain in rows[-1]), " and ".join(made)])
-    means = map(statistics.geometric_mean, zip(*rows, strict=True))
-    table.add(["geometric mean", *(f"**{mean:.3f}x**" for mean in means), ""])
-    return table
-
-
-def compare_budgets(title: str, options: Options) -> publishing.Table:
-    case = models.build(BUDGET_MODEL)
-    subject, _ = subject_of(case.model, case.args, None, options)
-    groups = {
-        name: [
-            _tuned(subject, Settings(BUDGET_SECONDS, seed=n, priority=how)) for n in BUDGET_SEEDS
-        ]
-        for name, how in (("by headroom", budget.by_headroom), ("round robin", budget.in_turn))
-    }
-    table = publishing.Table(title, ["Budget", *(f"Seed {n}" for n in BUDGET_SEEDS), "Mean"])
-    for name, gains in _speedups(subject, groups).items():
-        table.add([name, *(f"{gain:.3f}x" for gain in [*gains, statistics.geometric_mean(gains)])])
+def compare(recordings: dict[tuple[str, str], list[Task]]) -> publishing.Table:
+    header = ["Tuner", "Round robin", "Random search", "With the other models' trials"]
+    table = publishing.Table("replay", ["Model", "Target", "Gain", *header])
+    ratios = []
+    for (name, target), tasks in recordings.items():
+        others = [each for key, each in recordings.items() if key[1] == target and key[0] != name]
+        earlier = [trial for each in others for task in each for trial in task.trials]
+        ways = {}, {"priority": in_turn}, {"search": "random"}, {"earlier": earlier}
+        counts = [trials_to_goal(tasks, **way) for way in ways]
+        ratios.append([statistics.median(each) / statistics.median(counts[0]) for each in counts])
+        seconds = sum(task.use.calls * task.default_seconds for task in tasks)
+        cells = (f"{statistics.median(each):.0f} ({min(each)} to {max(each)})" for each in counts)
+        table.add([name, target, f"{seconds / (seconds - _saved(tasks)):.3f}x", *cells])
+    means = map(statistics.geometric_mean, zip(*ratios, strict=True))
+    table.add(["geometric mean of the ratios", "", "", *(f"**{mean:.2f}**" for mean in means)])
     return table
 
 
 @torch.no_grad()
 def main() -> None:
     parser = publishing.command_line(__doc__)
-    parser.add_argument("parts", nargs="*", default=["search", "budget"])
-    parser.add_argument("--from-lowest", action="store_true", help="start from poor schedules")
-    flags, options, suffix = parser.parse_args(), Options(), ""
-    if flags.from_lowest:
-        pipeline = mlirpipe.Pipeline.default("cpu")
-        pipeline = pipeline.insert_before("mlirpipe-cpu-schedule", "lowest-options")
-        options, suffix = Options(pipeline=pipeline), " from lowest"
-    torch.set_num_threads(peers.THREADS)
-    for part in flags.parts:
-        torch.manual_seed(0)
-        table = {"search": compare_searches, "budget": compare_budgets}[part](
-            part + suffix, options
-        )
-        if flags.publish:
-            table.publish()
+    parser.add_argument("action", nargs="?", choices=["record", "replay"], default="replay")
+    parser.add_argument("--models", nargs="+", default=MODELS)
+    parser.add_argument("--targets", nargs="+", default=TARGETS)
+    parser.add_argument("--threads", type=int, default=peers.THREADS)
+    parser.add_argument("--folder", type=Path, default=publishing.FOLDER / "trials")
+    flags = parser.parse_args()
+    torch.set_num_threads(flags.threads)
+    task_module._NEAR = math.inf  # Every run must be able to reach every recorded trial.
+    stems = {(m, t): flags.folder / f"{m}-{t}" for t in flags.targets for m in flags.models}
+    if flags.action == "record":
+        for (name, target), stem in stems.items():
+            record(name, target, stem)
+        return
+    table = compare(
+        {key: pickle.loads(stem.with_suffix(".pickle").read_bytes()) for key, stem in stems.items()}
+    )
+    if flags.publish:
+        table.publish()
 
 
 if __name__ == "__main__":
