@@ -7,7 +7,9 @@ torch.compile, with live weights) and `tuned` (after `tune_models.py`). Keep the
 """
 
 import functools
+import operator
 import statistics
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +22,8 @@ import torch
 from models import Case
 from peers import OURS
 from timing import Times
+
+_ATTEMPTS, _AGREEMENT = 5, 0.02
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,7 @@ RACES = {
     "batch": Race(models.NAMES, functools.partial(models.build, batch=8), peers.FROZEN, rounds=5),
     "unseen": Race(models.UNSEEN, models.build_unseen, peers.FROZEN),
     "live": Race(models.NAMES, models.build, peers.LIVE),
-    "tuned": Race(models.NAMES, models.build, peers.FROZEN | {peers.TUNED: peers.tuned}),
+    "tuned": Race(models.NAMES, models.build, {OURS: peers.FROZEN[OURS], peers.TUNED: peers.tuned}),
 }
 
 
@@ -54,24 +58,39 @@ def prepare(case: Case, race: Race, folder: Path) -> tuple[dict[str, peers.Run],
 
 def run_race(title: str, names: Sequence[str], folder: Path) -> tuple[publishing.Table, dict]:
     race, results, speedups = RACES[title], {}, []
-    *others, judged = race.engines
-    rivals = [name for name in others if name != OURS]
-    header = ["Model", *(f"{name}, ms" for name in race.engines), "Against the fastest peer"]
-    header += ["Against untuned"] * (OURS in others)
-    table = publishing.Table(title, [*header, "Error"])
+    *rivals, judged = race.engines
+    against = "Against untuned" if rivals == [OURS] else "Against the fastest peer"
+    header = ["Model", *(f"{name}, ms" for name in race.engines), against, "Quartiles", "Error"]
+    table = publishing.Table(title, header)
     for name in names:
         case = race.build(name)
         runs, error = prepare(case, race, folder)
-        times = results[case.name] = timing.interleave(runs, race.rounds)
+        times = results[case.name] = steady_times(runs, race.rounds, rivals, judged)
         del runs
-        ratios = [min(timing.speedup(times, judged, rival) for rival in rivals)]
-        ratios += [timing.speedup(times, judged, OURS)] if OURS in others else []
-        speedups.append(ratios)
+        rival = min(rivals, key=functools.partial(timing.speedup, times, judged))
+        speedups.append(timing.speedup(times, judged, rival))
+        low, _, high = statistics.quantiles(map(operator.truediv, times[rival], times[judged]))
         medians = [f"{1e3 * statistics.median(each):.1f}" for each in times.values()]
-        table.add([case.name, *medians, *(f"{ratio:.2f}x" for ratio in ratios), f"{error:.0e}"])
-    means = [f"**{statistics.geometric_mean(each):.2f}x**" for each in zip(*speedups, strict=True)]
-    table.add(["geometric mean", *[""] * len(race.engines), *means, ""])
+        ratios = f"{speedups[-1]:.2f}x", f"{low:.2f} to {high:.2f}"
+        table.add([case.name, *medians, *ratios, f"{error:.0e}"])
+    mean = f"**{statistics.geometric_mean(speedups):.2f}x**"
+    table.add(["geometric mean", *[""] * len(race.engines), mean, "", ""])
     return table, results
+
+
+def steady_times(
+    runs: Mapping[str, peers.Run], rounds: int, rivals: Sequence[str], judged: str
+) -> Times:
+    """A race is run again if noise has parted its speed-up from the ratio of the times shown."""
+    for _ in range(_ATTEMPTS):
+        times = timing.interleave(runs, rounds)
+        medians = {name: statistics.median(each) for name, each in times.items()}
+        shown = min(medians[rival] for rival in rivals) / medians[judged]
+        speedup = min(timing.speedup(times, judged, rival) for rival in rivals)
+        if abs(shown / speedup - 1) <= _AGREEMENT:
+            return times
+    print(f"still noisy: {speedup:.2f}x by rounds, {shown:.2f}x by medians", file=sys.stderr)
+    return times
 
 
 def draw(results: Mapping[str, Times], path: Path) -> None:
