@@ -27,6 +27,8 @@ DTYPES = ("float32", "int32", "uint8", "bool", "bfloat16")
 # From best to worst. An op gets the worst outcome of its samples.
 OUTCOMES = ("no kernel", "compiled", "fell back", "not captured", "crashed", "wrong")
 FAILURES = ("crashed", "wrong")
+PARTLY = "with some arguments only: "
+"""Starts the cause of a fallback, if another sample of the op was compiled."""
 TOLERANCES = {torch.float16: 2e-3, torch.bfloat16: 1.6e-2, torch.float64: 1e-7}
 SECONDS_PER_OP = 600
 OPS = {op.full_name: op for op in op_db}
@@ -34,7 +36,7 @@ PAGE = """# Supported ops
 
 Any op runs: what mlirpipe does not compile falls back to PyTorch, and `compiled.summary` says why.
 This page counts the {count} ops of PyTorch {version}'s own test database, `op_db`, on the CPU. Each
-ran on up to {samples} of its samples, drawn at random, and is listed under its worst outcome. An op is
+ran on up to {samples} of its samples, drawn at random, and is counted under its worst outcome. An op is
 left out of a dtype that eager does not support.
 
 {table}
@@ -167,7 +169,10 @@ def run_op(name, dtype, samples, seed, options):
         if outcome is not None and outcome[0] in FAILURES:
             return outcome[0], f"{outcome[1]}\n{sample.summary()}"
         outcomes += [outcome] if outcome else []
-    return max(outcomes, key=lambda outcome: OUTCOMES.index(outcome[0]), default=None)
+    worst = max(outcomes, key=lambda outcome: OUTCOMES.index(outcome[0]), default=None)
+    if worst and worst[0] == "fell back" and any(each[0] == "compiled" for each in outcomes):
+        return worst[0], PARTLY + worst[1]
+    return worst
 
 
 def run_isolated(name, dtypes, samples=3, seed=0, **options):
@@ -219,13 +224,17 @@ def page(results, samples):
         f"| {dtype} | " + " | ".join(str(tally(results, dtype)[item]) for item in OUTCOMES) + " |"
         for dtype in DTYPES
     ]
-    groups = {outcome: [] for outcome in OUTCOMES}
+    headings = {outcome: f"{outcome.capitalize()} in float32" for outcome in OUTCOMES}
+    partly = "Compiled in float32, but for some arguments"
+    groups = {heading: [] for heading in headings.values()} | {partly: []}
     for name, by_dtype in sorted(results.items()):
         if "float32" in by_dtype:
-            groups[by_dtype["float32"][0]].append(f"`{name.replace('nn.functional.', 'F.')}`")
+            outcome, cause = by_dtype["float32"]
+            heading = partly if cause.startswith(PARTLY) else headings[outcome]
+            groups[heading].append(f"`{name.replace('nn.functional.', 'F.')}`")
     lists = [
-        f"## {outcome.capitalize()} in float32\n\n" + textwrap.fill(", ".join(names), 100)
-        for outcome, names in groups.items()
+        f"## {heading}\n\n" + textwrap.fill(", ".join(names), 100)
+        for heading, names in groups.items()
         if names
     ]
     return PAGE.format(
