@@ -10,6 +10,7 @@ from mlirpipe.index_ir.tensor import (
 from mlirpipe.passes.grouping import group_tensors
 from mlirpipe.passes.memory import copy_where_needed
 from mlirpipe.passes.outlining import outline_groups
+from mlirpipe.passes.skipping import Skips
 from mlirpipe.pipeline.graph_pass import GraphPass
 from mlirpipe.pipeline.registry import register_pass
 
@@ -26,4 +27,4 @@ class OutlineKernels(GraphPass):
 
     def change(self, graph: Graph, function: ir.Operation) -> None:
         copy_where_needed(graph, function)
-        outline_groups(graph, group_tensors(graph), function)
+        outline_groups(graph, group_tensors(graph, Skips(function)), function)
