@@ -25,8 +25,9 @@ from mlirpipe.index_ir import functions
 from mlirpipe.pipeline.pipeline import Pipeline
 from mlirpipe.records.database import Database, DatabasePath
 from mlirpipe.runtime.plan import Plan
-from mlirpipe.runtime.program import Program
+from mlirpipe.runtime.program import Program, RunPlan
 from mlirpipe.runtime.runner import Runner
+from mlirpipe.runtime.sizes import value_of
 from mlirpipe.schedule.target import Target
 from mlirpipe.tuning import display, session
 from mlirpipe.tuning.measuring.subject import Part, TunableModel
@@ -131,6 +132,8 @@ def _of_graph(
         compile_subgraph, compiler.device, is_for_cpu=target.name == "cpu", exact=options.exact
     ).compile(graph)
     used = [parts[id(plan)] for plan in program.plans]
+    for step in (each for each in program.instructions if isinstance(each, RunPlan)):
+        parts[id(step.plan)].sizes = [value_of(size, program.example_sizes) for size in step.sizes]
     if used and not target.is_estimated and compiler.device.type == target.device:
         _hand_out_inputs(program, parts, inputs, target)
     return TunableModel(used), target
@@ -150,10 +153,13 @@ def _hand_out_inputs(
         executor = target.executor(plan)
 
         def run(
-            given: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor], *sizes: Any
+            given: Sequence[torch.Tensor],
+            outputs: Sequence[torch.Tensor],
+            sizes: Sequence[int] = (),
         ) -> None:
             parts[id(plan)].inputs = [tensor.clone() for tensor in given]
-            executor.run(given, outputs, *sizes)
+            parts[id(plan)].sizes = list(sizes)
+            executor.run(given, outputs, sizes)
 
         return SimpleNamespace(run=run)
 

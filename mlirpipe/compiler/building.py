@@ -58,6 +58,8 @@ class KernelSource:
     key: str
     """A hash of its structure. Names and locations are no part of it."""
     text: str
+    sizes: tuple[int, ...] | None = None
+    """Values for its symbols, at which it is evaluated and timed. Its code serves all."""
 
     @classmethod
     def of(cls, function: ir.Operation) -> "KernelSource":
@@ -68,7 +70,7 @@ class KernelSource:
     def graph(self, sizes: Sequence[Size] | None = None) -> Graph:
         """With `sizes`, its symbols have those values."""
         with parsed(self.text) as module:
-            return functions.read_function(functions.kernels(module)[0], sizes=sizes)
+            return functions.read_function(functions.kernels(module)[0], sizes=sizes or self.sizes)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """A compiled kernel, as `compiled.kernels` shows it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from torch_mlir import ir
 from torch_mlir.dialects import transform
@@ -11,7 +11,7 @@ from mlirpipe.errors import InputError
 from mlirpipe.mlir.context import body, walk
 from mlirpipe.mlir.locations import Origin
 from mlirpipe.records.decisions import Choices
-from mlirpipe.runtime.sizes import Size
+from mlirpipe.runtime.sizes import Size, value_of
 
 _STAGES = ("linalg", "scheduled", "llvm", "asm")
 _GPU_STAGES = ("gpu", "ptx")
@@ -30,6 +30,15 @@ class KernelUse:
     origins: tuple[Origin, ...]
     sizes: tuple[Size, ...] = ()
     """The values of those symbols in its first call, in the module's."""
+
+    def at(self, symbols: Sequence[int]) -> "KernelUse":
+        """As in its first call, with these values for the module's symbols."""
+        if not self.sizes:
+            return self
+        sizes = tuple(value_of(size, symbols) for size in self.sizes)
+        flops, nbytes = (value_of(count, sizes) for count in (self.flops, self.bytes))
+        source = replace(self.source, sizes=sizes)
+        return replace(self, source=source, flops=flops, bytes=max(1, nbytes), sizes=sizes)
 
     @property
     def scopes(self) -> tuple[str, ...]:

@@ -75,6 +75,7 @@ class OutlinedModule:
         main = main_function(module)
         self._graph = functions.read_function(main)
         order_updates(self._graph)
+        self.signature = self._graph.arguments, self._graph.results
         marks = zip(self._graph.arguments, functions.argument_attributes(main), strict=False)
         self._weight_names = {a: m[attrs.NAME].value for a, m in marks if attrs.CONSTANT in m}
         tensors = in_order(self._graph.results)

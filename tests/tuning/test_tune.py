@@ -366,3 +366,25 @@ def test_the_commands_refuse_bad_files_in_one_line(tmp_path, database, capsys):
         assert main(list(map(str, words))) == 1
         (line,) = capsys.readouterr().err.splitlines()
         assert cause in line
+
+
+class Appending(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(48, 96)
+
+    def forward(self, x, cache):
+        cache[:2] = (y := self.layer(x).softmax(-1))[:2]
+        return y
+
+
+@pytest.mark.parametrize("target", ["cpu", "sm_80"])
+def test_run_time_sizes_are_tuned_at_the_example(target, tmp_path):
+    model, args = Appending(), (torch.randn(50, 48), torch.zeros(9, 96))
+    options = {"target": target, "database": tmp_path / "tuning.db", "dynamic_shapes": True}
+    report = mlirpipe.tune(model, args, budget=None, trials=4, **options)
+    assert report.trials > 0 and not any(kernel.failures for kernel in report.kernels)
+    assert max(kernel.flops or 0 for kernel in report.kernels) // (2 * 48 * 96) == 50
+    compiled = mlirpipe.compile(model, args, emulate=target != "cpu", **options)
+    x, cache = torch.randn(7, 48), torch.zeros(3, 96)
+    torch.testing.assert_close(compiled(x, cache), model(x, cache).detach())

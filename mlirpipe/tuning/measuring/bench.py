@@ -18,6 +18,7 @@ from mlirpipe.index_ir.evaluate import evaluate
 from mlirpipe.index_ir.torch_ops import DTYPES
 from mlirpipe.runtime.memory import allocate
 from mlirpipe.runtime.plan import ALIGNMENT, Executor, Plan, Slot, Step
+from mlirpipe.runtime.sizes import value_of
 from mlirpipe.schedule.target import Target
 from mlirpipe.tuning.measuring import values
 from mlirpipe.tuning.workers import faults
@@ -68,7 +69,11 @@ class Bench:
         self.workload, self.target = workload, target
         with parsed(workload.source.text) as module:
             (kernel,) = functions.kernels(module)
-            self._argument_types, self.result_types = functions.signature(kernel)
+            self.sizes = workload.source.sizes or ()
+            self._argument_types, self.result_types = (
+                [tensor.at_sizes(self.sizes) for tensor in each]
+                for each in functions.signature(kernel)
+            )
             is_opaque = attrs.OPAQUE in kernel.attributes
         self.arguments, self._expected = self._operands(is_opaque)
         self.default = _Rig(self, workload.default, self.arguments)
@@ -154,7 +159,8 @@ class _Rig:
         ]
         device = self._target.device
         self._inputs = [value.contiguous().to(device) for value in (*arguments, *packed)]
-        sizes = [*(result.nbytes for result in bench.result_types), *built.code.workspace_bytes]
+        workspace = (value_of(nbytes, bench.sizes) for nbytes in built.code.workspace_bytes)
+        sizes = [*(result.nbytes for result in bench.result_types), *workspace]
         self._fenced = [allocate(nbytes + 2 * ALIGNMENT).to(device) for nbytes in sizes]
         self._outputs = [buffer[ALIGNMENT:-ALIGNMENT] for buffer in self._fenced]
 
@@ -208,7 +214,7 @@ class _Rig:
         steps = []
         for moved in moves:
             reads = (Slot("input", moved.get(i, i), t.nbytes) for i, t in enumerate(self._inputs))
-            steps.append(Step("candidate", tuple(reads), writes))
+            steps.append(Step("candidate", tuple(reads), writes, sizes=self._bench.sizes))
         kernels = {"candidate": self._built.code}
         return Plan(self._target.name, self._target.features, kernels, tuple(steps), (), 0)
 

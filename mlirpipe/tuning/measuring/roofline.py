@@ -18,7 +18,8 @@ from mlirpipe.index_ir.index import extent
 from mlirpipe.index_ir.quantized import unsigned_byte
 from mlirpipe.index_ir.tensor import Computed, Graph, Tensor
 from mlirpipe.mlir.context import walk
-from mlirpipe.passes.flops import FLOPS
+from mlirpipe.passes.flops import FLOPS, flops_of
+from mlirpipe.runtime.sizes import value_of
 from mlirpipe.schedule.target import Peaks
 
 _WINOGRAD_SAVING = 4
@@ -78,8 +79,10 @@ def _read(use: KernelUse) -> tuple[Graph | None, Counter[str | None]]:
             marks = [mark for mark in (attrs.PART_OF, attrs.STAGE) if mark in op.attributes]
             maps = marks and FLOPS in op.attributes and linalg.get_indexing_maps(op)
             if maps and maps[0].value.n_dims > op.results[0].type.rank:
-                reduced_flops[op.attributes[marks[0]].value] += op.attributes[FLOPS].value
-        return functions.read_function(kernel), reduced_flops
+                reduced_flops[op.attributes[marks[0]].value] += value_of(
+                    flops_of(op) or 0, use.sizes
+                )
+        return functions.read_function(kernel, sizes=use.source.sizes), reduced_flops
 
 
 def _bytes_read(graph: Graph) -> list[int]:

@@ -6,6 +6,7 @@ import io
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch_mlir import ir
@@ -18,12 +19,14 @@ from mlirpipe.compiler.weights import WeightStore
 from mlirpipe.errors import InputError, OutOfRangeError
 from mlirpipe.index_ir import attributes as attrs
 from mlirpipe.index_ir import functions
+from mlirpipe.index_ir.symbols import size_arguments
 from mlirpipe.index_ir.torch_ops import DTYPES
 from mlirpipe.mlir import builder
 from mlirpipe.passes.skipping import noting_sites, skip
 from mlirpipe.pipeline.pipeline import Pipeline
 from mlirpipe.records.database import DatabasePath
 from mlirpipe.runtime.plan import Plan
+from mlirpipe.runtime.sizes import TYPICAL, value_of
 from mlirpipe.schedule.target import Target
 from mlirpipe.tuning.measuring import values
 
@@ -52,9 +55,11 @@ class Part:
         entries = functions.entry_points(module)
         main = max(entries, key=lambda function: builder.name_of(function) == "main")
         with module.context:
-            arguments, self._result_types = functions.signature(main)
+            arguments, self._result_types = self.outlined.signature
             marked = zip(arguments, functions.argument_attributes(main), strict=False)
             named = {marks[attrs.NAME].value: each for each, marks in marked if each.is_constant}
+        self.sizes = [TYPICAL] * len(size_arguments(main))
+        """The values of its symbols, at which it is tuned."""
         self._input_types = [argument for argument in arguments if not argument.is_constant]
         self.has_real_weights = weights is not None
         if weights is None:
@@ -94,7 +99,11 @@ class Part:
 
     def new_outputs(self) -> list[torch.Tensor]:
         return [
-            torch.empty(result.shape, dtype=DTYPES[result.dtype], device=self.target.device)
+            torch.zeros(
+                result.at_sizes(self.sizes).shape,
+                dtype=DTYPES[result.dtype],
+                device=self.target.device,
+            )
             for result in self._result_types
         ]
 
@@ -102,10 +111,12 @@ class Part:
         if self.inputs is not None:
             return self.inputs
         executor = self.target.executor(self.plan)
-        for inputs in values.random_operands(self._input_types):
+        for inputs in values.random_operands(
+            [each.at_sizes(self.sizes) for each in self._input_types]
+        ):
             with contextlib.suppress(OutOfRangeError):
                 inputs = [tensor.to(self.target.device) for tensor in inputs]
-                executor.run(inputs, self.new_outputs())
+                executor.run(inputs, self.new_outputs(), self.sizes)
                 self.inputs = inputs
                 return inputs
         raise InputError("no random inputs pass the module's checks, so it cannot be timed")
@@ -128,7 +139,7 @@ class TunableModel:
         self.kernels: dict[str, TunableKernel] = {}
         for part in parts:
             for use in part.outlined.kernels:
-                self._add(use, part)
+                self._add(use.at(part.sizes), part)
 
     @property
     def skipped(self) -> frozenset[str]:
@@ -161,9 +172,9 @@ class TunableModel:
     def nbytes(self) -> int:
         """The bytes that one call of the model touches."""
         total = 0
-        for plan in (part.plan for part in self.parts):
+        for plan, sizes in ((part.plan, part.sizes) for part in self.parts):
             slots = {slot for step in plan.steps for slot in step.slots if slot.space != "arena"}
-            total += plan.arena_bytes + sum(slot.nbytes for slot in slots)
+            total += value_of(plan.arena_bytes + sum(slot.nbytes for slot in slots), sizes)
         return total
 
     def fits(self, cache_bytes: int) -> bool:
@@ -185,7 +196,10 @@ class LinkedModel:
             keys = {use.source.name: use.source.key for use in part.outlined.kernels}
             steps = [keys[step.kernel] for step in plan.steps]
             executor = part.target.executor(plan)
-            self._runs.append((executor, part.usable_inputs(), part.new_outputs(), steps))
+            # A plan may update its inputs, and each model must see the same values.
+            inputs = [tensor.clone() for tensor in part.usable_inputs()]
+            run = partial(executor.time_steps, sizes=part.sizes)
+            self._runs.append((run, inputs, part.new_outputs(), steps))
 
     @property
     def outputs(self) -> list[torch.Tensor]:
@@ -195,7 +209,7 @@ class LinkedModel:
     def time(self) -> dict[str, float]:
         """By key, the seconds that all the calls of a kernel take."""
         seconds: dict[str, float] = dict.fromkeys((k for run in self._runs for k in run[3]), 0.0)
-        for executor, inputs, outputs, keys in self._runs:
-            for key, step_seconds in zip(keys, executor.time_steps(inputs, outputs), strict=True):
+        for run, inputs, outputs, keys in self._runs:
+            for key, step_seconds in zip(keys, run(inputs, outputs), strict=True):
                 seconds[key] += max(step_seconds, 1e-9)
         return seconds
