@@ -346,6 +346,14 @@ def minimum(left: Index, right: Index) -> Index:
     return (left - (left - right).clamp(0, HIGHEST)).clamp(least, most)
 
 
+def tile_size(left: Index, most: Size) -> Index:
+    """`left.at_most(most)`, which keeps a static limit even if a run-time size never reaches it."""
+    size = left.at_most(most)
+    if size.terms and is_static(most) and not is_static(size.bounds[1]):
+        return _single(Clamp(size, size.bounds[0], most))
+    return size
+
+
 def differ_by_numbers(indices: Sequence[Index]) -> bool:
     """Whether their offsets alone put them in order."""
     gaps = [index - indices[0] for index in indices]

@@ -185,7 +185,9 @@ class Reader:
         results = [affine_index(expr, dims, symbols) for expr in mapping.results]
         if op.name == "affine.max":
             return functools.reduce(ix.minimum, (result * -1 for result in results)) * -1
-        return functools.reduce(ix.minimum, results)
+        least = functools.reduce(ix.minimum, results)
+        numbers = [each.offset for each in results if not each.terms and not each.sizes]
+        return ix.tile_size(least, min(numbers)) if numbers else least
 
     def structured(self, op: ir.Operation) -> list[Computed]:
         """What a linalg op computes for each of its outputs, be they tensors or buffers."""

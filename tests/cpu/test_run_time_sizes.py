@@ -63,6 +63,7 @@ def heads(n):
         pytest.param(lambda x: F.pad(x, (2, 3, 1, 0)).flip(1), columns(3), id="pad"),
         pytest.param(lambda x: x @ x.T, rows(24), id="rows and columns"),
         pytest.param(lambda x: x.T @ x, rows(24), id="K"),
+        pytest.param(lambda x: (x[:3] @ x.T, x[:2] * 2), rows(24), id="at most a few rows"),
         pytest.param(lambda x: x.cumsum(1), columns(3), id="scan"),
         pytest.param(lambda x: (x > 0).long() * 7 // (x * x + 1).long(), rows(1), id="division"),
         pytest.param(lambda x: x.bfloat16().abs().float(), columns(3), id="bf16"),

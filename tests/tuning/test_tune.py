@@ -383,8 +383,8 @@ def test_run_time_sizes_are_tuned_at_the_example(target, tmp_path):
     model, args = Appending(), (torch.randn(50, 48), torch.zeros(9, 96))
     options = {"target": target, "database": tmp_path / "tuning.db", "dynamic_shapes": True}
     report = mlirpipe.tune(model, args, budget=None, trials=4, **options)
-    assert report.trials > 0 and not any(kernel.failures for kernel in report.kernels)
-    assert max(kernel.flops or 0 for kernel in report.kernels) // (2 * 48 * 96) == 50
+    assert report.trials > 0 and not any(kernel.failures for kernel in report.tasks)
+    assert max(kernel.flops or 0 for kernel in report.tasks) // (2 * 48 * 96) == 50
     compiled = mlirpipe.compile(model, args, emulate=target != "cpu", **options)
     x, cache = torch.randn(7, 48), torch.zeros(3, 96)
     torch.testing.assert_close(compiled(x, cache), model(x, cache).detach())

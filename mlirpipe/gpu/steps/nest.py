@@ -139,7 +139,7 @@ class Nest(Reader):
         full = [size.bounds[1] for size in sizes]
         for extent, offset, size, most in zip(shape, offsets, sizes, full, strict=True):
             left = offset * -1 + extent
-            if size != left.at_most(most) and (size.terms or not left.bounds[0] >= most):
+            if size != ix.tile_size(left, most) and (size.terms or not left.bounds[0] >= most):
                 raise UnreadableError("its tiles must be equal, except at the tensor's edge")
         return Slice(whole, offsets, full)
 
