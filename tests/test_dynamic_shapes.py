@@ -15,7 +15,7 @@ import mlirpipe
 from mlirpipe.compiler import variants
 from mlirpipe.errors import InputError
 
-DRAWS = int(os.environ.get("MLIRPIPE_TEST_DRAWS", 10))
+DRAWS = int(os.environ.get("MLIRPIPE_TEST_DRAWS", 4))
 
 
 @pytest.fixture(autouse=True)

@@ -80,7 +80,8 @@ def test_a_race_in_only_one_of_many_blocks_is_found():
 
 def test_inputs_are_read_only():
     with pytest.raises(Fault, match="writes the read-only argument 0"):
-        run(f"{OWN_WORD} st.global.u32 [%a0], %r0;", [words(32)], [])
+        # With no result at all, it would be an update of its first operand.
+        run(f"{OWN_WORD} st.global.u32 [%a0], %r0;", [words(32)], [words(1)])
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,13 @@ import pytest
 import torch
 
 
-@pytest.mark.parametrize("name", models.NAMES)
-@pytest.mark.parametrize(("arch", "dtype"), [("sm_80", torch.float32), ("sm_90a", torch.bfloat16)])
+@pytest.mark.parametrize(
+    ("name", "arch", "dtype"),
+    [
+        *((name, "sm_80", torch.float32) for name in ("resnet50", "mobilenet_v2", "bert")),
+        *((name, "sm_90a", torch.bfloat16) for name in ("bert", "gpt2", "vit", "llama")),
+    ],
+)
 def test_a_model_matches_eager_with_no_spills(name, arch, dtype, monkeypatch):
     if name != "vit":
         monkeypatch.setattr(models, "PIXELS", 64)

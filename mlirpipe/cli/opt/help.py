@@ -67,7 +67,8 @@ def pass_list() -> str:
 def reference() -> str:
     """The text of docs/passes.md."""
     sections = [_section(info) for info in all_passes() if info.is_builtin]
-    ops = [_op_section(op) for _, op in sorted(transform_ops().items())]
+    known = (op for _, op in sorted(transform_ops().items()))
+    ops = [_op_section(op) for op in known if op.function.__module__.startswith("mlirpipe.")]
     return "\n".join([_REFERENCE_INTRODUCTION, *sections, _OPS_INTRODUCTION, *ops])
 
 
