@@ -264,7 +264,7 @@ def test_a_gpu_is_tuned_by_estimate_and_the_same_seed_repeats_it(tmp_path):
     model, x = torch.nn.Linear(128, 256).eval(), torch.randn(231, 128)
     runs = []
     for path in (tmp_path / "first.db", tmp_path / "second.db"):
-        report = mlirpipe.tune(model, (x,), target="sm_80", budget=None, trials=8, database=path)
+        report = mlirpipe.tune(model, (x,), target="sm_80", budget=None, trials=20, database=path)
         runs.append([(trial.choices, trial.seconds) for trial in Database(path).trials()])
     assert runs[0] == runs[1]
     assert not report.measured
