@@ -34,6 +34,8 @@ def matmul(rng, dtype):
     left = randn(batch, *((k, m) if turned[0] else (m, k)), dtype=dtype) / 4
     gate, up = randn(2, *((n, k) if turned[1] else (k, n)), dtype=dtype) / 4
     is_gated = rng.random() < 0.3
+    if turned[0]:  # Shared weights would make the batch part of rows that TMA cannot read.
+        gate, up = gate.repeat(batch, 1, 1), up.repeat(batch, 1, 1)
 
     def model(a, gate, up):
         first, second = (
