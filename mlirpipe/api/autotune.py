@@ -1,7 +1,9 @@
 """`mlirpipe.tune`, and the tuning that `torch.compile` does under `mode="max-autotune"`."""
 
 import contextlib
+import copy
 import dataclasses
+import itertools
 import time
 from collections.abc import Sequence
 from os import PathLike
@@ -17,16 +19,18 @@ from mlirpipe.compiler.linalg import Linalg, LinalgSource
 from mlirpipe.compiler.program_builder import ProgramCompiler
 from mlirpipe.compiler.variants import ModelCompiler, Options, compiling
 from mlirpipe.compiler.weights import WeightStore
+from mlirpipe.errors import InputError
 from mlirpipe.import_.capture import Model, captures, example_arguments
-from mlirpipe.import_.dynamic_shapes import declared, shapes_of
+from mlirpipe.import_.dynamic_shapes import changed, declared, shapes_of
 from mlirpipe.import_.graph import Graph
 from mlirpipe.import_.subgraph import Subgraph
 from mlirpipe.index_ir import functions
 from mlirpipe.pipeline.pipeline import Pipeline
 from mlirpipe.records.database import Database, DatabasePath
+from mlirpipe.runtime.binding import Binder
 from mlirpipe.runtime.plan import Plan
 from mlirpipe.runtime.program import Program, RunPlan
-from mlirpipe.runtime.runner import Runner
+from mlirpipe.runtime.runner import Arguments, Runner
 from mlirpipe.runtime.sizes import value_of
 from mlirpipe.schedule.target import Target
 from mlirpipe.tuning import display, session
@@ -34,6 +38,7 @@ from mlirpipe.tuning.measuring.subject import Part, TunableModel
 from mlirpipe.tuning.report import Report
 from mlirpipe.tuning.session import Settings
 from mlirpipe.tuning.workers import sandbox
+from mlirpipe.tuning.workload import representatives
 
 Tunable: TypeAlias = Model | Linalg
 
@@ -54,11 +59,13 @@ def tune(
     progress: bool = False,
     exact: bool = False,
     dynamic_shapes: Any = None,
+    workload: Sequence[Any] | None = None,
 ) -> Report:
     """Search for faster schedules, and store those that win in `database` for `compile` to use.
 
     `model`, `args`, `kwargs`, `target`, `database`, `pipeline`, `exact` and `dynamic_shapes` are as
-    for `compile`. Run-time sizes are tuned at their values in `args`.
+    for `compile`. Run-time sizes are tuned at their values in `args`, or for `workload`: a list of
+    such `args`, as frequent as in real use. Each range of sizes then gets its own schedules.
     Tuning stops after `budget` seconds or `trials` candidates, or when little is left to gain.
     `search` is "guided" or "random". `executor` is a Dask client or a
     `concurrent.futures.Executor` to build and time on. `progress` shows a table on stderr.
@@ -69,7 +76,7 @@ def tune(
     opened = Database(database).create()
     # The first worker takes seconds to start, which it can do while the model is compiled.
     with sandbox.children.one() if executor is None else contextlib.nullcontext():
-        subject, resolved = subject_of(model, args, kwargs, options, dynamic_shapes)
+        subject, resolved = subject_of(model, args, kwargs, options, dynamic_shapes, workload)
     with display.watching(progress) as watcher:
         return session.run(subject, resolved, opened, settings, started, watcher)
 
@@ -84,7 +91,7 @@ def tune_graph(
     started = time.monotonic()
     settings = Settings(budget, skips_tuned=True)
     database = Database(compiler.options.database).create()
-    subject, target = _of_graph(compiler, graph, inputs)
+    subject, target = _of_graph(compiler, graph, [inputs])
     with display.watching(True) as watcher:
         return session.run(subject, target, database, settings, started, watcher)
 
@@ -95,16 +102,44 @@ def subject_of(
     kwargs: dict[str, Any] | None,
     options: Options,
     dynamic_shapes: Any = None,
+    workload: Sequence[Any] | None = None,
 ) -> tuple[TunableModel, Target]:
     if isinstance(model, ir.Module | str | PathLike):
+        if workload is not None:
+            raise InputError("a workload is for a PyTorch model; linalg is tuned at sizes of 128")
         return _of_linalg(model, options)
-    examples = example_arguments(model, args, kwargs)
-    compiler = ModelCompiler(options, examples.tensors)
+    examples, calls = _examples_and_calls(model, args, kwargs, workload)
+    compiler, shapes = ModelCompiler(options, examples.tensors), shapes_of(examples.tensors)
     with compiling:
-        keeps_own = dynamic_shapes is None and isinstance(model, ExportedProgram)
-        varying = declared(model, examples, keeps_own or dynamic_shapes)
-        varying.check(shapes_of(examples.tensors))
-        return _of_graph(compiler, next(captures(model, examples, varying)), examples.tensors)
+        if dynamic_shapes is None and not isinstance(model, ExportedProgram):
+            varying = changed(shapes, list(map(shapes_of, calls)))
+        else:
+            varying = declared(model, examples, dynamic_shapes is None or dynamic_shapes)
+        for each in {shapes, *map(shapes_of, calls)}:
+            varying.check(each)
+        return _of_graph(compiler, next(captures(model, examples, varying)), calls)
+
+
+def _examples_and_calls(
+    model: Model, args: Any, kwargs: dict[str, Any] | None, workload: Sequence[Any] | None
+) -> tuple[Arguments, list[list[torch.Tensor]]]:
+    """The arguments to trace with, and the tensors of each call to tune for."""
+    if workload is None:
+        workload = [args]
+    if not isinstance(workload, list | tuple) or not workload:
+        raise InputError("workload must be a list with the `args` of at least one call")
+    calls = [example_arguments(model, each, kwargs) for each in workload]
+    examples = max(calls, key=lambda call: sum(map(torch.numel, call.tensors)))
+    if args is not None:
+        examples = example_arguments(model, args, kwargs)
+
+    def kind(call: Arguments) -> object:
+        return call.structure, [(x.dtype, x.dim(), x.device) for x in call.tensors]
+
+    for number, call in enumerate(calls):
+        if kind(call) != kind(examples):
+            raise InputError(f"call {number} of the workload differs in more than its sizes")
+    return examples, [call.tensors for call in calls]
 
 
 def _of_linalg(source: Linalg, options: Options) -> tuple[TunableModel, Target]:
@@ -116,7 +151,7 @@ def _of_linalg(source: Linalg, options: Options) -> tuple[TunableModel, Target]:
 
 
 def _of_graph(
-    compiler: ModelCompiler, graph: Graph, inputs: Sequence[Any]
+    compiler: ModelCompiler, graph: Graph, calls: Sequence[Sequence[Any]]
 ) -> tuple[TunableModel, Target]:
     target, options, store = _runnable(compiler.target), compiler.options, WeightStore()
     parts: dict[int, Part] = {}
@@ -131,12 +166,35 @@ def _of_graph(
     program = ProgramCompiler(
         compile_subgraph, compiler.device, is_for_cpu=target.name == "cpu", exact=options.exact
     ).compile(graph)
-    used = [parts[id(plan)] for plan in program.plans]
-    for step in (each for each in program.instructions if isinstance(each, RunPlan)):
-        parts[id(step.plan)].sizes = [value_of(size, program.example_sizes) for size in step.sizes]
-    if used and not target.is_estimated and compiler.device.type == target.device:
-        _hand_out_inputs(program, parts, inputs, target)
-    return TunableModel(used), target
+    steps = [each for each in program.instructions if isinstance(each, RunPlan)]
+    sizes = _sizes_of(program, calls)
+    flops = sum(value_of(s.flops or 0, step.sizes) for step in steps for s in step.plan.steps)
+    ranges = []
+    for call, frequency in representatives([max(1, value_of(flops, each)) for each in sizes]):
+        copies = {number: copy.copy(part) for number, part in parts.items()}
+        for step in steps:
+            copies[id(step.plan)].sizes = [value_of(size, sizes[call]) for size in step.sizes]
+        if parts and not target.is_estimated and compiler.device.type == target.device:
+            _hand_out_inputs(program, copies, calls[call], target)
+        ranges.append([copies[id(plan)] for plan in program.plans])
+        for part in ranges[-1] if len(calls) > 1 else ():
+            part.frequency = frequency
+    for alike in zip(*ranges, strict=True):
+        for part in alike:
+            part.all_sizes = [each.sizes for each in alike]
+    return TunableModel(list(itertools.chain(*ranges))), target
+
+
+def _sizes_of(program: Program, calls: Sequence[Sequence[Any]]) -> list[list[int]]:
+    if len(calls) == 1 and not program.example_sizes:
+        return [[]]
+    binder, found = Binder(program), []
+    for number, inputs in enumerate(calls):
+        if (sizes := binder.sizes(inputs)) is None:
+            reason = binder.complaint(inputs)
+            raise InputError(f"one program cannot serve call {number} of the workload: {reason}")
+        found.append(sizes)
+    return found
 
 
 def _runnable(target: Target) -> Target:
@@ -163,10 +221,10 @@ def _hand_out_inputs(
 
         return SimpleNamespace(run=run)
 
-    def copy(item: Any) -> Any:
+    def cloned(item: Any) -> Any:
         return item.detach().clone() if isinstance(item, torch.Tensor) else item
 
-    constants = {number: copy(constant) for number, constant in program.constants.items()}
+    constants = {number: cloned(constant) for number, constant in program.constants.items()}
     runner = Runner(dataclasses.replace(program, constants=constants), executor_for)
     with torch.no_grad(), torch.random.fork_rng([] if target.device == "cpu" else None):
-        runner.run([copy(item) for item in inputs])
+        runner.run([cloned(item) for item in inputs])

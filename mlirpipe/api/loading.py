@@ -16,6 +16,7 @@ from mlirpipe.runtime.saved import Saved, from_plain_data, read_saved, to_plain_
 from mlirpipe.runtime.shortcut import Shortcut, no_shortcut
 from mlirpipe.runtime.structure import Container, Literal, Structure, unflatten
 from mlirpipe.runtime.summary import Summary
+from mlirpipe.runtime.switching import switching
 
 
 def load(path: str | PathLike[str], *, emulate: bool = False) -> "Loaded":
@@ -130,7 +131,7 @@ def _executor(plan: Plan, emulate: bool) -> Executor:
     if plan.target == "cpu":
         from mlirpipe.runtime.cpu import CpuExecutor
 
-        return CpuExecutor(plan)
+        return switching(plan, CpuExecutor)
     from mlirpipe.runtime.gpu.executors import executor_for
 
     return executor_for(plan, emulate)

@@ -14,6 +14,7 @@ from mlirpipe.compiler.targets import resolve
 from mlirpipe.compiler.variants import Options
 from mlirpipe.records.database import OK, Database, Trial, TuningRecord
 from mlirpipe.records.decisions import Choices
+from mlirpipe.records.ranges import split_key
 from mlirpipe.tuning.display import duration, new_table, rendered
 
 
@@ -72,7 +73,8 @@ def _export(
     settings = Options(arguments.target, exact=arguments.exact)
     subject, _ = subject_of(*model_and_inputs(arguments), settings)
     keys = {*subject.as_recorded(database.path).kernels, *(p.key.kernel for p in subject.parts)}
-    written = Database(arguments.output).merge(r for r in records if r.key.kernel in keys)
+    own = [record for record in records if split_key(record.key.kernel)[0] in keys]
+    written = Database(arguments.output).merge(own)
     facts = {"output": arguments.output, "records": written}
     return facts, f"Wrote {written} records to {arguments.output}."
 
@@ -94,7 +96,7 @@ def _merge(
 
 def _record_row(record: TuningRecord) -> dict[str, Any]:
     return {
-        "kernel": f"{record.key.kernel[:8]} {record.name}",
+        "kernel": " ".join([record.key.kernel[:8], record.name, *record.key.kernel.split()[1:]]),
         "target": record.key.target,
         "hardware": record.key.hardware,
         "threads": record.key.threads or "-",

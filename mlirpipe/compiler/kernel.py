@@ -11,7 +11,7 @@ from mlirpipe.errors import InputError
 from mlirpipe.mlir.context import body, walk
 from mlirpipe.mlir.locations import Origin
 from mlirpipe.records.decisions import Choices
-from mlirpipe.runtime.sizes import Size, value_of
+from mlirpipe.runtime.sizes import Size, is_static, value_of
 
 _STAGES = ("linalg", "scheduled", "llvm", "asm")
 _GPU_STAGES = ("gpu", "ptx")
@@ -23,7 +23,8 @@ class KernelUse:
     """A distinct kernel of a module, and what its calls add up to."""
 
     source: KernelSource
-    calls: int
+    calls: float
+    """A count, or when tuning for a workload a mean."""
     flops: Size | None
     """Of one call, as is `bytes`, in the kernel's own symbols."""
     bytes: Size
@@ -39,6 +40,11 @@ class KernelUse:
         flops, nbytes = (value_of(count, sizes) for count in (self.flops, self.bytes))
         source = replace(self.source, sizes=sizes)
         return replace(self, source=source, flops=flops, bytes=max(1, nbytes), sizes=sizes)
+
+    @property
+    def work(self) -> Size:
+        """What a `Range` of its sizes bounds."""
+        return self.bytes if is_static(self.flops or 0) else self.flops
 
     @property
     def scopes(self) -> tuple[str, ...]:
@@ -61,7 +67,7 @@ class Kernel:
     @classmethod
     def of(cls, use: KernelUse, built: BuiltKernel, builder: KernelBuilder) -> "Kernel":
         return cls(
-            use.source.name, use.scopes, use.calls, use.flops, use.bytes, use, built, builder
+            use.source.name, use.scopes, int(use.calls), use.flops, use.bytes, use, built, builder
         )
 
     @property

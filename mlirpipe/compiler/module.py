@@ -16,7 +16,7 @@ from mlirpipe.compiler.building import BuiltKernel, KernelBuilder, KernelSource,
 from mlirpipe.compiler.exactness import MarkExactWeights
 from mlirpipe.compiler.kernel import Kernel, KernelUse
 from mlirpipe.compiler.ordering import siblings_together
-from mlirpipe.compiler.planner import Planner
+from mlirpipe.compiler.planner import Planner, Scheduled
 from mlirpipe.compiler.records import graph_key, recorded_kernels, recorded_skips
 from mlirpipe.compiler.weights import Recipe, WeightStore
 from mlirpipe.errors import CompileError, InputError
@@ -32,6 +32,7 @@ from mlirpipe.pipeline.pipeline import Pipeline
 from mlirpipe.pipeline.reproducer import leave_reproducer
 from mlirpipe.pipeline.stages import name_of
 from mlirpipe.progress import showing
+from mlirpipe.records.ranges import split_key
 from mlirpipe.runtime.plan import Plan
 from mlirpipe.schedule.target import Target
 
@@ -106,10 +107,13 @@ class OutlinedModule:
         missing = [use for use in self.kernels if use.source.key not in ready]
         by_key = {**ready, **self.build_defaults(missing)}
         built = {use.source.name: by_key[use.source.key] for use in self.kernels}
+        schedules = {use.source.name: _schedules(use, by_key) for use in self.kernels}
         recipes = {t: store.weight(name, weights[name]) for t, name in self._weight_names.items()}
         planner = Planner(self._graph, recipes, self._constant_kernels, store)
-        steps = planner.steps(self._calls, built, {u.source.name: u.flops for u in self.kernels})
-        code = {name: kernel.code for name, kernel in built.items()}
+        steps = planner.steps(
+            self._calls, schedules, {u.source.name: u.flops for u in self.kernels}
+        )
+        code = {each.name: each.built.code for group in schedules.values() for each in group}
         plan = Plan(
             target.name,
             target.features + tuple(sorted({f for each in code.values() for f in each.features})),
@@ -151,6 +155,17 @@ def compile_module(
     sources = [use.source for use in outlined.kernels]
     tuned = recorded_kernels(sources, outlined.builder, database)
     return outlined.link(weights, tuned, store)
+
+
+def _schedules(use: KernelUse, built: Mapping[str, BuiltKernel]) -> list[Scheduled]:
+    """The kernel for all sizes, and then those that were tuned for a range of them."""
+    name, found = use.source.name, []
+    for key, kernel in built.items():
+        plain, (least, below) = split_key(key)
+        if plain == use.source.key != key:
+            margins = (use.work - least, *([below - 1 - use.work] if below else []))
+            found.append(Scheduled(f"{name}.{len(found) + 1}", kernel, margins))
+    return [Scheduled(name, built[use.source.key]), *found]
 
 
 @contextmanager

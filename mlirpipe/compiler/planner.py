@@ -1,7 +1,10 @@
 """Lays out a sequence of kernel calls: which weights they read, and where their results live."""
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
@@ -13,10 +16,21 @@ from mlirpipe.index_ir.dtypes import BYTES
 from mlirpipe.index_ir.evaluate import literal_value
 from mlirpipe.index_ir.tensor import Call, CallResult, Graph, Literal, Tensor, storage_of
 from mlirpipe.passes.memory import first_value
-from mlirpipe.runtime.plan import Slot, Step
+from mlirpipe.runtime.plan import Alternative, Slot, Step
 from mlirpipe.runtime.sizes import Size, largest, value_of
 
 _NOTHING = Slot("arena", 0, 0)
+
+
+class Scheduled(NamedTuple):
+    """One build of a kernel, for the sizes at which none of `margins` is negative."""
+
+    name: str
+    built: BuiltKernel
+    margins: tuple[Size, ...] = ()
+
+
+_Places = list[Slot | Place]
 
 
 class Planner:
@@ -45,48 +59,47 @@ class Planner:
     def steps(
         self,
         calls: Sequence[Call],
-        built: Mapping[str, BuiltKernel],
+        schedules: Mapping[str, Sequence[Scheduled]],
         flops: Mapping[str, Size | None],
     ) -> list[Step]:
+        """The first of a kernel's `schedules` is for the sizes that the others are not for."""
         last_reader = {first_value(operand): call for call in calls for operand in call.operands}
-        planned = []
+        planned, touched = [], []
         for number, call in enumerate(calls):
-            kernel, operands = built[call.callee], list(map(first_value, call.operands))
-            reads = [
-                _NOTHING if i in kernel.unread else self._read(t) for i, t in enumerate(operands)
-            ]
-            for position in kernel.unread:
+            operands = list(map(first_value, call.operands))
+            kernels = [each.built for each in schedules[call.callee]]
+            reads = [self._reads(kernel, operands) for kernel in kernels]
+            for position in kernels[0].unread:
                 if position < len(operands) and operands[position].is_constant:
                     self.unread[number, position] = self._recipe(operands[position])
-            for prepared in kernel.prepared:
-                sources = [operands[position] for position in prepared.operands]
-                reads.append(self._weight(self._derived(prepared.source, sources)))
             results = [] if call.updates else call.results
             for result in results:
                 self._slots[result] = self._slots.get(result) or self._arena.take(_room(result))
-            needed = [value_of(nbytes, call.sizes) for nbytes in kernel.code.workspace_bytes]
-            workspace = list(map(self._arena.take, needed))
-            planned.append((reads, [self._slots[result] for result in results] + workspace))
+            written: _Places = [self._slots[result] for result in results]
+            needs = [kernel.code.workspace_bytes for kernel in kernels]
+            workspace: _Places = [
+                self._arena.take(value_of(largest(*each), call.sizes))
+                for each in itertools.zip_longest(*needs, fillvalue=0)
+            ]
+            writes = [written + workspace[: len(each)] for each in needs]
+            planned.append(list(zip(reads, writes, strict=True)))
+            changed = reads[0][:1] if call.updates else written
+            touched.append((list(itertools.chain(*reads)), changed + workspace))
             finished = [t for t in {*operands, *results} if last_reader.get(t, call) is call]
             for place in [*workspace, *map(self._slots.get, finished)]:
                 self._arena.release(place)
         self.arena_bytes = self._arena.finish()
-        changed = [
-            (reads, reads[:1] + writes if call.updates else writes)
-            for call, (reads, writes) in zip(calls, planned, strict=True)
-        ]
         return [
-            Step(
-                call.callee,
-                tuple(map(_slot, reads)),
-                tuple(map(_slot, writes)),
-                scopes_of(call),
-                value_of(flops[call.callee], call.sizes),
-                tuple(call.sizes),
-                count,
-            )
-            for call, (reads, writes), count in zip(calls, planned, overlaps(changed), strict=True)
+            _step(call, schedules[call.callee], places, flops[call.callee], count)
+            for call, places, count in zip(calls, planned, overlaps(touched), strict=True)
         ]
+
+    def _reads(self, kernel: BuiltKernel, operands: Sequence[Tensor]) -> _Places:
+        reads = [_NOTHING if i in kernel.unread else self._read(t) for i, t in enumerate(operands)]
+        for prepared in kernel.prepared:
+            sources = [operands[position] for position in prepared.operands]
+            reads.append(self._weight(self._derived(prepared.source, sources)))
+        return reads
 
     def _read(self, tensor: Tensor) -> Slot | Place:
         return self._weight(self._recipe(tensor)) if tensor.is_constant else self._slots[tensor]
@@ -111,6 +124,25 @@ class Planner:
     def _derived(self, source: KernelSource, operands: Sequence[Tensor]) -> Recipe:
         kernel = self._kernels.setdefault(source.key, ConstantKernel(source))
         return Derived(kernel, [self._recipe(storage_of(operand)) for operand in operands])
+
+
+def _step(
+    call: Call,
+    schedules: Sequence[Scheduled],
+    places: Sequence[tuple[_Places, _Places]],
+    flops: Size | None,
+    overlapped: int,
+) -> Step:
+    shared = scopes_of(call), value_of(flops, call.sizes), tuple(call.sizes), overlapped
+    usual, *others = (
+        Step(each.name, tuple(map(_slot, reads)), tuple(map(_slot, writes)), *shared)
+        for each, (reads, writes) in zip(schedules, places, strict=True)
+    )
+    alternatives = tuple(
+        Alternative(tuple(value_of(margin, call.sizes) for margin in each.margins), step)
+        for each, step in zip(schedules[1:], others, strict=True)
+    )
+    return replace(usual, alternatives=alternatives)
 
 
 def _room(tensor: Tensor) -> Size:

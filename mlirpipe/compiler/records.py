@@ -13,6 +13,7 @@ from mlirpipe.compiler.building import BuiltKernel, KernelBuilder, KernelSource
 from mlirpipe.errors import CompileError, InputError
 from mlirpipe.pipeline.pipeline import Pipeline
 from mlirpipe.records.database import Database, DatabasePath, Key, TuningRecord
+from mlirpipe.records.ranges import split_key
 
 GRAPH = "graph"
 """The name of a record for a whole module. Its choices are the rewrites to skip."""
@@ -37,13 +38,19 @@ def script_of(built: BuiltKernel) -> str:
 def recorded_kernels(
     sources: Sequence[KernelSource], builder: KernelBuilder, path: DatabasePath
 ) -> dict[str, BuiltKernel]:
-    """By key, those of `sources` for which a record applies and differs from the default."""
-    records = _read(path, builder)
+    """By key, those of `sources` for which a record applies and differs from the default.
+
+    Records for a range of sizes are there too, under their own keys, the newest first.
+    """
+    records = sorted(_read(path, builder), key=lambda record: -record.adopted)
+    keys = {record.key.kernel: split_key(record.key.kernel)[0] for record in records}
     built = {}
     for source in sources:
-        record = _most_trusted(records, key_of(source, builder), builder.target.is_estimated)
-        if record and record.choices and (kernel := _replay(record, source, builder)):
-            built[source.key] = kernel
+        for key in (key for key, plain in keys.items() if source.key in (key, plain)):
+            wanted = key_of(source, builder)._replace(kernel=key)
+            record = _most_trusted(records, wanted, builder.target.is_estimated)
+            if record and record.choices and (kernel := _replay(record, source, builder)):
+                built[key] = kernel
     return built
 
 

@@ -124,6 +124,8 @@ class Step:
     """The values of the kernel's symbols. Like all of a step's sizes, they are in the plan's."""
     overlaps: int = 0
     """How many of the steps just before it may still be running."""
+    alternatives: "tuple[Alternative, ...]" = ()
+    """The first that holds for a call's sizes is done in its place: see `switching`."""
 
     @property
     def slots(self) -> tuple[Slot, ...]:
@@ -132,6 +134,14 @@ class Step:
     def __str__(self) -> str:
         place = f" in {self.scopes[0] or 'the model itself'}" if self.scopes else ""
         return f"kernel {self.kernel}{place}"
+
+
+@dataclass(frozen=True)
+class Alternative:
+    """The same call of a kernel, with a schedule for sizes at which no margin is negative."""
+
+    margins: tuple[Size, ...]
+    step: Step
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from torch.autograd import profiler
 from mlirpipe.runtime.memory import allocate
 from mlirpipe.runtime.plan import Executor, Plan, Slot, Step
 from mlirpipe.runtime.sizes import value_of
+from mlirpipe.runtime.switching import by_sizes
 
 Tensors = Sequence[torch.Tensor]
 
@@ -34,7 +35,9 @@ class Stepper:
     def __init__(
         self, plan: Plan, executor_for: Callable[[Plan], Executor], device: torch.device
     ) -> None:
-        self._steps = [(step, executor_for(_alone(plan, step))) for step in plan.steps]
+        self._steps_at = by_sizes(
+            plan, lambda plan: [(step, executor_for(_alone(plan, step))) for step in plan.steps]
+        )
         self._arena_bytes, self._device = plan.arena_bytes, device
         self._arena = allocate(0).to(device)
         self._weights = [weight.to(device) for weight in plan.weights]
@@ -53,7 +56,7 @@ class Stepper:
             start = value_of(slot.position, sizes)
             return self._arena[start : start + value_of(slot.nbytes, sizes)]
 
-        for step, executor in self._steps:
+        for step, executor in self._steps_at(sizes):
             reads, writes = [*map(memory, step.reads)], [*map(memory, step.writes)]
             yield ReadyStep(step, reads, writes, executor, sizes)
 

@@ -163,7 +163,7 @@ def _numbers(task: "TaskReport") -> list[str]:
     flops, best, roofline = task.flops, task.best_seconds, task.roofline_seconds
     return [
         "unknown" if flops is None else _count(flops),
-        str(task.weight),
+        f"{round(task.weight, 2):g}",
         f"{flops / best / 1e9:.1f}" if flops and best else "-",
         f"{roofline / best:.0%}" if roofline and best else "-",
         duration(task.default_seconds),

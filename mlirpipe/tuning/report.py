@@ -31,8 +31,8 @@ class TaskReport:
     name: str
     scopes: tuple[str, ...]
     flops: int | None
-    weight: int
-    """Its calls in one call of the model."""
+    weight: float
+    """Its calls in one call of the model, or in the mean call of a workload."""
     trials: int
     """The trials of this run alone, as with `failures`."""
     default_seconds: float | None

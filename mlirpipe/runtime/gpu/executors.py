@@ -14,14 +14,15 @@ from mlirpipe.runtime.gpu.emulator.estimate import estimate_library_seconds
 from mlirpipe.runtime.gpu.launcher import CudaExecutor
 from mlirpipe.runtime.plan import Executor, Plan, Step
 from mlirpipe.runtime.sizes import value_of
+from mlirpipe.runtime.switching import by_sizes, switching
 
 Tensors = Sequence[torch.Tensor]
 
 
 def executor_for(plan: Plan, emulate: bool, waits: bool = True) -> Executor:
     if emulate:
-        return CudaExecutor(plan, EmulatedDriver(plan.target), waits)
-    return _OnTheirDevice(plan, waits)
+        return switching(plan, lambda each: CudaExecutor(each, EmulatedDriver(each.target), waits))
+    return switching(plan, lambda each: _OnTheirDevice(each, waits))
 
 
 class _OnTheirDevice:
@@ -70,6 +71,7 @@ def emulate_steps(
     sizes: Sequence[int] = (),
 ) -> list[StepReport]:
     """Run `plan` on CPU tensors. With `sampled_blocks` it is quick, but `outputs` are not valid."""
+    plan = by_sizes(plan, lambda chosen: chosen)(sizes)
     driver = EmulatedDriver(plan.target, sampled_blocks)
     seconds = CudaExecutor(plan, driver).time_steps(inputs, outputs, sizes)
     reports = []

@@ -25,6 +25,7 @@ from mlirpipe.mlir import builder
 from mlirpipe.passes.skipping import noting_sites, skip
 from mlirpipe.pipeline.pipeline import Pipeline
 from mlirpipe.records.database import DatabasePath
+from mlirpipe.records.ranges import Range, ranged_key, split_key
 from mlirpipe.runtime.plan import Plan
 from mlirpipe.runtime.sizes import TYPICAL, value_of
 from mlirpipe.schedule.target import Target
@@ -60,6 +61,9 @@ class Part:
             named = {marks[attrs.NAME].value: each for each, marks in marked if each.is_constant}
         self.sizes = [TYPICAL] * len(size_arguments(main))
         """The values of its symbols, at which it is tuned."""
+        self.all_sizes: Sequence[Sequence[int]] = ()
+        """For a workload: the sizes of each copy of this part, of which each has its own range."""
+        self.frequency: float = 1
         self._input_types = [argument for argument in arguments if not argument.is_constant]
         self.has_real_weights = weights is not None
         if weights is None:
@@ -68,6 +72,19 @@ class Part:
         self._weights = weights
         self._link_defaults(self.outlined.build_defaults(self.outlined.kernels))
         self.inputs: list[torch.Tensor] | None = None
+
+    @property
+    def uses(self) -> list[KernelUse]:
+        """Its kernels, at its sizes and as often as it runs."""
+        return list(map(self._at_own_sizes, self.outlined.kernels))
+
+    def _at_own_sizes(self, use: KernelUse) -> KernelUse:
+        work, found = value_of(use.work, use.sizes), use.at(self.sizes)
+        sizes = Range.around(
+            value_of(work, self.sizes), [value_of(work, each) for each in self.all_sizes]
+        )
+        source = replace(found.source, key=ranged_key(use.source.key, sizes))
+        return replace(found, source=source, calls=use.calls * self.frequency)
 
     def skipping(self, names: frozenset[str], build: Build | None) -> "Part":
         """The same module and inputs, with the rewrites of these names left undone."""
@@ -138,8 +155,8 @@ class TunableModel:
         self.parts = parts
         self.kernels: dict[str, TunableKernel] = {}
         for part in parts:
-            for use in part.outlined.kernels:
-                self._add(use.at(part.sizes), part)
+            for use in part.uses:
+                self._add(use, part)
 
     @property
     def skipped(self) -> frozenset[str]:
@@ -162,7 +179,7 @@ class TunableModel:
             calls, origins = known.use.calls + use.calls, known.use.origins + use.origins
             self.kernels[key] = replace(known, use=replace(known.use, calls=calls, origins=origins))
             return
-        default = part.defaults[key]
+        default = part.defaults[split_key(key)[0]]
         step = next(step for step in part.plan.steps if step.kernel == use.source.name)
         given = step.reads[: len(step.reads) - len(default.prepared)]
         cold = {i for i, slot in enumerate(given) if slot.space in ("weight", "input")}
@@ -171,11 +188,12 @@ class TunableModel:
     @property
     def nbytes(self) -> int:
         """The bytes that one call of the model touches."""
-        total = 0
-        for plan, sizes in ((part.plan, part.sizes) for part in self.parts):
-            slots = {slot for step in plan.steps for slot in step.slots if slot.space != "arena"}
-            total += value_of(plan.arena_bytes + sum(slot.nbytes for slot in slots), sizes)
-        return total
+        total = 0.0
+        for part in self.parts:
+            slots = {s for step in part.plan.steps for s in step.slots if s.space != "arena"}
+            nbytes = part.plan.arena_bytes + sum(slot.nbytes for slot in slots)
+            total += part.frequency * value_of(nbytes, part.sizes)
+        return round(total)
 
     def fits(self, cache_bytes: int) -> bool:
         """Whether much of what one call leaves in the cache is still there for the next."""
@@ -192,24 +210,25 @@ class LinkedModel:
     def __init__(self, model: TunableModel, kernels: Kernels) -> None:
         self._runs = []
         for part in model.parts:
-            plan = part.link(kernels) if kernels.keys() & part.defaults.keys() else part.plan
-            keys = {use.source.name: use.source.key for use in part.outlined.kernels}
+            keys = {use.source.name: use.source.key for use in part.uses}
+            own = {key: kernels[key] for key in keys.values() if key in kernels}
+            plan = part.link(own) if own else part.plan
             steps = [keys[step.kernel] for step in plan.steps]
             executor = part.target.executor(plan)
             # A plan may update its inputs, and each model must see the same values.
             inputs = [tensor.clone() for tensor in part.usable_inputs()]
             run = partial(executor.time_steps, sizes=part.sizes)
-            self._runs.append((run, inputs, part.new_outputs(), steps))
+            self._runs.append((run, inputs, part.new_outputs(), steps, part.frequency))
 
     @property
     def outputs(self) -> list[torch.Tensor]:
         """The results of the last call of `time`."""
-        return [output for _, _, outputs, _ in self._runs for output in outputs]
+        return [output for _, _, outputs, *_ in self._runs for output in outputs]
 
     def time(self) -> dict[str, float]:
         """By key, the seconds that all the calls of a kernel take."""
         seconds: dict[str, float] = dict.fromkeys((k for run in self._runs for k in run[3]), 0.0)
-        for run, inputs, outputs, keys in self._runs:
+        for run, inputs, outputs, keys, frequency in self._runs:
             for key, step_seconds in zip(keys, run(inputs, outputs), strict=True):
-                seconds[key] += max(step_seconds, 1e-9)
+                seconds[key] += frequency * max(step_seconds, 1e-9)
         return seconds
