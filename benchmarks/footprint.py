@@ -49,7 +49,7 @@ def _activations(case: models.Case, compiled) -> list[str]:
 
 def whole_models() -> publishing.Table:
     header = ["Model", "Weights", "Packed", "With a second shape", "Eager's peak", "Activations"]
-    table = publishing.Table("memory", header)
+    table = publishing.Table("memory", header, is_timed=False)
     for name in models.NAMES:
         case = models.build(name)
         compiled = mlirpipe.compile(case.model, case.args)
@@ -62,7 +62,9 @@ def whole_models() -> publishing.Table:
 
 
 def long_sequences() -> publishing.Table:
-    table = publishing.Table("tokens", ["Tokens", "Weights", "Eager's peak", "Activations"])
+    table = publishing.Table(
+        "tokens", ["Tokens", "Weights", "Eager's peak", "Activations"], is_timed=False
+    )
     for tokens in (128, 640, 1280):
         case = models.build("llama", layers=2, tokens=tokens)
         compiled = mlirpipe.compile(case.model, case.args)

@@ -123,7 +123,7 @@ def main() -> int:
     flags = publishing.command_line(__doc__).parse_args()
     header = ["Work", "Target", "Kernel", "Instructions for each `mma`", "Instructions"]
     header += ["Shared bytes", "Global bytes", "Barriers", "Registers"]
-    table, is_behind = publishing.Table("main-loops", header), False
+    table, is_behind = publishing.Table("main-loops", header, is_timed=False), False
     for work, arch in ((w, a) for w in ("matmul", "attention") for a in ("sm_80", "sm_90a")):
         builds = {name: build for name, build in tritons(work, arch) if fits(build(SIDE)[0])}
         runs = {name: run(*build(SIDE)) for name, build in builds.items()}

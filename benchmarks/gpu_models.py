@@ -105,7 +105,7 @@ def main() -> int:
     parser.add_argument("--kernels", action="store_true", help="a line for each kernel")
     flags = parser.parse_args()
     header = ["Model", "Target", "Type", "Error", "Limit", "On tensor cores", "Registers", "Spills"]
-    table = publishing.Table("emulated", header)
+    table = publishing.Table("emulated", header, is_timed=False)
     failed = False
     for name in flags.models:
         case = models.build(name, layers=flags.layers)

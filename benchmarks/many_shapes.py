@@ -70,7 +70,9 @@ def main() -> None:
     flags = publishing.command_line(__doc__).parse_args()
     shuffled = random.Random(0).sample(SHAPES, len(SHAPES))
     header = ["By", "Compiles", "Largest shape, MB", f"{len(SHAPES):,} shapes, MB", "Ratio"]
-    table = publishing.Table("shapes", [*header, "Growth, largest", "Growth, all", "Ratio"])
+    table = publishing.Table(
+        "shapes", [*header, "Growth, largest", "Growth, all", "Ratio"], is_timed=False
+    )
     for way in WAYS:
         timing.in_new_process(serve, way, [])  # So that both find the cache filled.
         one, every = (timing.in_new_process(serve, way, s) for s in ([max(SHAPES)] * 3, shuffled))

@@ -21,8 +21,8 @@ def command_line(description: str | None) -> argparse.ArgumentParser:
 class Table:
     """Prints each row as it comes, since a benchmark takes minutes."""
 
-    def __init__(self, name: str, header: Sequence[str]) -> None:
-        self.name, self._lines = name, []
+    def __init__(self, name: str, header: Sequence[str], is_timed: bool = True) -> None:
+        self.name, self._lines, self._is_timed = name, [], is_timed
         self.add(header)
         self.add(["---"] * len(header))
 
@@ -31,9 +31,14 @@ class Table:
         print(self._lines[-1], flush=True)
 
     def publish(self) -> None:
-        """Replaces the table that follows `<!-- table: NAME -->`."""
+        """Replaces the table that follows `<!-- table: NAME -->`, and the name of its CPU."""
+        # Benchmarks of start-up import this module before they start their clock.
+        from mlirpipe.cpu.machine import host_model
+
         marker = f"<!-- table: {self.name} -->\n"
         (page,) = (p for p in DOCS.glob("*.md") if marker in p.read_text(encoding="utf-8"))
-        old, new = re.escape(marker) + r"(\|.*\n)*", marker + "\n".join(self._lines) + "\n"
+        old = re.escape(marker) + r"(\|.*\n)*(\nMeasured on .*\n)?"
+        new = marker + "\n".join(self._lines) + "\n"
+        new += f"\nMeasured on {host_model()}.\n" if self._is_timed else ""
         text = re.sub(old, lambda _: new, page.read_text(encoding="utf-8"))
         page.write_text(text, encoding="utf-8")

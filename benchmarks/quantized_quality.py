@@ -114,7 +114,7 @@ def main() -> None:
     flags = parser.parse_args()
     torch.set_num_threads(peers.THREADS)
     header = ["Model", "Recipe", "Saved, of f32 weights", "Against eager", "Eager against itself"]
-    table = publishing.Table("quantized quality", header)
+    table = publishing.Table("quantized quality", header, is_timed=False)
     for name in flags.models:
         subject = SUBJECTS[name]()
         whole = sum(weight.nbytes for weight in subject.model.parameters())

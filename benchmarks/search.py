@@ -131,7 +131,7 @@ def trials_to_goal(
 
 def compare(recordings: dict[tuple[str, str], list[Task]]) -> publishing.Table:
     header = ["Tuner", "Round robin", "Random search", "With the other models' trials"]
-    table = publishing.Table("replay", ["Model", "Target", "Gain", *header])
+    table = publishing.Table("replay", ["Model", "Target", "Gain", *header], is_timed=False)
     ratios = []
     for (name, target), tasks in recordings.items():
         others = [each for key, each in recordings.items() if key[1] == target and key[0] != name]
