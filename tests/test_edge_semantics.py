@@ -371,3 +371,21 @@ def test_linear_resizing(align_corners):
         return [torch.nn.functional.interpolate(x, **size, **options) for size in sizes]
 
     check(resized, torch.randn(2, 3, 7, 9), atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "shape, amounts",
+    [
+        ((2, 19), (18, 0)),
+        ((2, 3, 7, 21), (3, 1, 0, 6)),
+        ((1, 2, 3, 4, 5), (0, 0, 2, 3, 1, 1)),
+        ((1, 2, 6, 7), (-1, 2, 3, -2)),
+    ],
+)
+def test_reflected_padding(shape, amounts):
+    check(lambda x: functional.pad(x, amounts, "reflect"), numbered_pixels(shape), rtol=0, atol=0)
+
+
+def test_a_running_product_comes_back_from_beyond_the_largest_f32():
+    x = torch.tensor([[1e30, 1e30, 1e-30, 2.0]]).repeat(3, 1)
+    check(lambda rows, columns: (rows.cumprod(1), columns.cumprod(0)), x, x.T.contiguous())

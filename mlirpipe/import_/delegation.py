@@ -13,6 +13,7 @@ from mlirpipe.import_.constants import Constants
 from mlirpipe.import_.decompositions.attention import CUDA_ATTENTION
 from mlirpipe.import_.decompositions.contractions import product_with_shared_matrix
 from mlirpipe.import_.decompositions.indexing import FEW_UPDATES
+from mlirpipe.import_.decompositions.reductions import CPU_SCANS
 from mlirpipe.import_.decompositions.table import DECOMPOSITIONS
 from mlirpipe.import_.decompositions.updates import SCATTERS
 from mlirpipe.import_.estimates import Estimates, counted_flops
@@ -134,6 +135,8 @@ class Delegation:
         if node.target in SCATTERS and spec(node).shape:
             is_direct = node in self.partial_writes or (self._is_for_cpu and _has_many_places(node))
             function = SCATTERS[node.target] if is_direct else function
+        if self._is_for_cpu and node.target in CPU_SCANS:
+            function = CPU_SCANS[node.target]
         key = (call_key(node), function, bool(hints), tuple(used_results(node)))
         if key not in self._known:
             self._known[key] = _expansion(function, node, hints)

@@ -182,9 +182,8 @@ def integer_product(result: Result, left: ir.Value, right: ir.Value) -> ir.Value
 
 
 def running_totals(result: Result, source: ir.Value, combiner: str, identity: float) -> ir.Value:
-    """Scan each row of a matrix, one element at a time. As in eager, floats are summed in f64."""
-    is_sum = combiner == "arith.addf"
-    wide = torch.float64 if is_sum else result.dtype
+    """Scan each row of a matrix, one element at a time. As in eager, float totals are f64."""
+    wide = torch.float64 if combiner in ("arith.addf", "arith.mulf") else result.dtype
     rows, length = result.shape
     empty = tensor.empty(list(result.shape), element_type(result.dtype))
     each_row = scf.ForallOp([0], [rows], [1], [empty])

@@ -20,6 +20,7 @@ _LONGEST_ROW = 1 << 16
 _FEWEST_ROWS = 8
 _SMALL_TENSOR = 1 << 14
 """Up to this size, sharing work among threads gains less than a kernel boundary costs."""
+_MOST_SERIAL_TERMS = 1 << 17
 _WIDEST_HEAD = 256
 
 
@@ -63,7 +64,15 @@ def _joins_by_row(tensor: Computed, group: Group) -> bool:
         return False
     if typical(tensor.size) < typical(group[-1].size) and not outer_reductions([tensor.body]):
         return False
-    return _has_rows(members)
+    return _has_rows(members) and not _would_lose_threads(tensor, members)
+
+
+def _would_lose_threads(tensor: Computed, members: Group) -> bool:
+    """Whether `tensor` is long sums that threads can share, and `members` have only one row."""
+    sums = outer_reductions([tensor.body])
+    terms = max((typical(extent(each.over)) for each in sums), default=1)
+    size = typical(tensor.size)
+    return size > 1 and size * terms > _MOST_SERIAL_TERMS and not shared_rows(members)
 
 
 def _reuses_operands(tensor: Computed) -> bool:

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from eager import poisoned
+from eager import check, poisoned
 
 import mlirpipe
 
@@ -21,6 +21,7 @@ CASES = {
     "a few rows of a layer": lambda: linear(3, 1000),
     "columns": lambda: (lambda x: x.sum(0), [(16_000, 40)]),
     "running total": lambda: (lambda x: x.cumsum(1), [(4, 100_003)]),
+    "dot": lambda: (lambda x, y: torch.stack([x @ y, x @ x, y @ y]), [(1_000_003,)] * 2),
     "convolution": lambda: (F.conv2d, [(1, 8, 66, 66), (16, 8, 64, 64)]),
     "attention": lambda: (
         F.scaled_dot_product_attention,
@@ -49,3 +50,9 @@ def test_a_total_grows_past_the_last_whole_number_that_f32_counts_to(backend):
     x = torch.ones(20_000_000, 2)
     compiled = torch.compile(gram, backend="mlirpipe") if backend else mlirpipe.compile(gram, (x,))
     assert compiled(x).tolist() == [[20_000_000] * 2] * 2
+
+
+@pytest.mark.parametrize("function", [torch.sum, torch.norm, lambda x: x @ x])
+def test_threads_share_a_sum_of_a_whole_tensor(function):
+    compiled = check(function, torch.rand(300_000), rtol=1e-4, atol=0)
+    assert "tile_using_forall" in compiled.kernels[0].schedule

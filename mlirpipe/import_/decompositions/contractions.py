@@ -9,6 +9,7 @@ from torch import Tensor
 
 from mlirpipe.import_ import linalg_ops
 from mlirpipe.import_ import primitives as p
+from mlirpipe.import_.decompositions.reductions import total
 from mlirpipe.import_.decompositions.table import decomposes, per_dimension, rounds_once
 from mlirpipe.import_.decompositions.views import pad, pad_dimension, take_slice
 from mlirpipe.import_.primitives import Number, aten
@@ -44,6 +45,9 @@ def batch_product(left: Tensor, right: Tensor) -> Tensor:
 @decomposes(aten.matmul, aten.mm.default, aten.bmm.default, aten.mv, aten.dot, aten.vdot)
 @rounds_once
 def matmul(left: Tensor, right: Tensor) -> Tensor:
+    if left.dim() == right.dim() == 1 and left.is_floating_point():
+        p.require(left.shape[0] == right.shape[0])
+        return total(left * right)  # A long sum is cut up for the threads.
     if right.dim() == 1:
         return _rows_product(left, right[:, None]).squeeze(-1)
     if right.dim() == 2:

@@ -6,11 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._decomp import decompositions
 
 from mlirpipe.import_ import primitives as p
 from mlirpipe.import_.decompositions.pointwise import as_tensor, common_dtype
 from mlirpipe.import_.decompositions.reductions import PAIRWISE, combiner, reduce
 from mlirpipe.import_.decompositions.table import axis, decomposes, widen, with_size
+from mlirpipe.import_.decompositions.views import cat, flip, narrow
 from mlirpipe.import_.primitives import Number, aten
 from mlirpipe.import_.sym_numbers import affordable, surely
 from mlirpipe.import_.symbols import Unsupported
@@ -296,3 +298,22 @@ def isin(
         raise Unsupported("PyTorch is faster at searching sets this large")
     found = (items.unsqueeze(-1) == among.flatten()).any(-1)
     return ~found if invert else found
+
+
+@decomposes(aten.reflection_pad1d, aten.reflection_pad2d, aten.reflection_pad3d)
+def reflection_pad(tensor: Tensor, amounts: Sequence[int]) -> Tensor:
+    """Whole rows are looked up and joined to their ends. PyTorch's form gathers each element."""
+    if not all(isinstance(amount, int) and amount >= 0 for amount in amounts):
+        return decompositions._reflection_pad(tensor, amounts)
+    last = tensor.dim() - 1
+    pairs = zip(amounts[::2], amounts[1::2], strict=True)
+    for dim, (low, high) in zip(range(last, -1, -1), pairs, strict=False):
+        size = tensor.shape[dim]
+        p.require(max(low, high) < size, "it reflects more than it keeps")
+        if dim == last:
+            ends = narrow(tensor, dim, 1, low), narrow(tensor, dim, size - 1 - high, high)
+            parts = [flip(ends[0], [dim]), tensor, flip(ends[1], [dim])]
+        else:
+            from_end = size - 1 - (p.iota(low + size + high) - low).abs()
+            parts = [select(part, dim, size - 1 - from_end.abs(), check="") for part in parts]
+    return cat(parts, last)

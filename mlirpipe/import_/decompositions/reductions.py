@@ -193,13 +193,8 @@ def scan(kind: str, tensor: Tensor, dim: int) -> Tensor:
     """Running totals of a wide tensor: within short blocks, and then across the blocks' totals."""
     size = tensor.shape[dim]
     identity = combiner(kind, tensor.dtype)[1]
-    if not isinstance(size, int):
-        # The number of levels of blocks would depend on the size.
-        moved = tensor.movedim(dim, -1)
-        rows = p.reshape(moved, [math.prod(moved.shape[:-1]), size])
-        arguments = (rows, *combiner(kind, tensor.dtype))
-        totals = p.emit(linalg_ops.running_totals, *arguments, shape=rows.shape, dtype=rows.dtype)
-        return p.reshape(totals, moved.shape).movedim(-1, dim)
+    if not isinstance(size, int):  # The number of levels of blocks would depend on the size.
+        return _scan_by_rows(kind, tensor, dim)
     if size <= _SCAN_BLOCK:
         rank = tensor.dim() + 1
         earlier = p.positions(size, dim + 1, rank) <= p.positions(size, dim, rank)
@@ -213,12 +208,28 @@ def scan(kind: str, tensor: Tensor, dim: int) -> Tensor:
     return narrow(p.cast(totals, tensor.dtype).flatten(dim, dim + 1), dim, 0, size)
 
 
-def _cumulative(kind: str, tensor: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
+def _scan_by_rows(kind: str, tensor: Tensor, dim: int) -> Tensor:
+    moved = tensor.movedim(dim, -1)
+    rows = p.reshape(moved, [math.prod(moved.shape[:-1]), moved.shape[-1]])
+    arguments = (rows, *combiner(kind, tensor.dtype))
+    totals = p.emit(linalg_ops.running_totals, *arguments, shape=rows.shape, dtype=rows.dtype)
+    return p.reshape(totals, moved.shape).movedim(-1, dim)
+
+
+def _cumulative(
+    kind: str, tensor: Tensor, dim: int, dtype: torch.dtype | None = None, on_cpu: bool = False
+) -> Tensor:
     dtype = _total_dtype(tensor, dtype)
     tensor = p.cast(tensor, dtype)
     if p.is_empty(tensor) or surely(tensor.numel() == 1):
         return tensor
-    return p.cast(scan(kind, widen(tensor), axis(dim, tensor)), dtype)
+    wide, dim = widen(tensor), axis(dim, tensor)
+    # Blocks multiply the work, which pays only if vectors can run across the rows.
+    if on_cpu and likely(_count(wide, range(dim + 1, wide.dim())) == 1):
+        return p.cast(_scan_by_rows(kind, wide, dim), dtype)
+    if kind == "prod" and wide.is_floating_point():
+        wide = p.cast(wide, torch.float64)  # Eager's running product does not overflow either.
+    return p.cast(scan(kind, wide, dim), dtype)
 
 
 def _running_extreme(kind: str, tensor: Tensor, dim: int) -> tuple[Tensor, Tensor]:
@@ -240,5 +251,7 @@ for _kind in ("max", "min"):
     decomposes(getattr(aten, f"cum{_kind}").default)(partial(_running_extreme, _kind))
 decomposes(aten.any.default, aten.any.dim, aten.any.dims)(partial(_truth, "max"))
 decomposes(aten.all.default, aten.all.dim, aten.all.dims)(partial(_truth, "min"))
-decomposes(aten.cumsum.default)(partial(_cumulative, "sum"))
-decomposes(aten.cumprod.default)(partial(_cumulative, "prod"))
+_SCANS = {aten.cumsum.default: "sum", aten.cumprod.default: "prod"}
+for _op, _kind in _SCANS.items():
+    decomposes(_op)(partial(_cumulative, _kind))
+CPU_SCANS = {op: partial(_cumulative, kind, on_cpu=True) for op, kind in _SCANS.items()}

@@ -17,7 +17,7 @@ from mlirpipe.import_ import primitives as p
 from mlirpipe.import_.decompositions.indexing import select
 from mlirpipe.import_.decompositions.table import decomposes, widen, with_size
 from mlirpipe.import_.primitives import aten
-from mlirpipe.import_.sym_numbers import surely
+from mlirpipe.import_.sym_numbers import likely, surely
 from mlirpipe.import_.symbols import Unsupported
 
 _NEAREST = [
@@ -102,10 +102,12 @@ for _packet in _NEAREST:
 def _linear(
     tensor: Tensor, sizes: Sequence[int], align_corners: bool, *scales: float | None
 ) -> Tensor:
-    """One dim at a time, the last first: only that pass gathers, and it has the fewest pixels."""
+    """One dim at a time. Only the last dim's pass gathers, so it gets the fewest pixels."""
     p.require(tensor.is_floating_point(), "PyTorch rounds its integers in a way of its own")
     result, scales = widen(tensor), scales + (None,) * (len(sizes) - len(scales))
-    for dim in reversed(range(2, tensor.dim())):
+    *outer, last = range(2, tensor.dim())
+    shrinking = [dim for dim in outer if likely(sizes[dim - 2] < tensor.shape[dim])]
+    for dim in [*shrinking, last, *(dim for dim in reversed(outer) if dim not in shrinking)]:
         size, count, scale = tensor.shape[dim], sizes[dim - 2], scales[dim - 2]
         steps: Tensor = p.cast(p.iota(count), result.dtype)
         old: Tensor = p.full([], size, result.dtype)
