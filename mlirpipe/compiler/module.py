@@ -159,7 +159,8 @@ def compile_module(
 
 def _schedules(use: KernelUse, built: Mapping[str, BuiltKernel]) -> list[Scheduled]:
     """The kernel for all sizes, and then those that were tuned for a range of them."""
-    name, found = use.source.name, []
+    name = use.source.name
+    found: list[Scheduled] = []
     for key, kernel in built.items():
         plain, (least, below) = split_key(key)
         if plain == use.source.key != key:

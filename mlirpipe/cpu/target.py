@@ -39,7 +39,8 @@ class CpuTarget:
         return host_model()
 
     def pipeline(self) -> Pipeline:
-        return Pipeline(kernel_forming_passes(), CpuSchedule(self.cpu), lowering.LowerForCpu())
+        kernels = kernel_forming_passes(several_results=True)
+        return Pipeline(kernels, CpuSchedule(self.cpu), lowering.LowerForCpu())
 
     def generate(self, lowered: ir.Module) -> Callable[[], KernelCode]:
         kernel, machine = lowering.the_kernel(lowered), machine_named(self.cpu)

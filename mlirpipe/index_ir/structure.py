@@ -36,7 +36,7 @@ def only_moves_data(tensor: Computed) -> bool:
 
 
 def stages(kernel: Graph) -> list[Computed]:
-    """The tensors that a kernel computes, operands first. The last is its result."""
+    """The tensors that a kernel computes, operands first. The last is its first result."""
     return [tensor for tensor in kernel.computed() if tensor.name]
 
 

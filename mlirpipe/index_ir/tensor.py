@@ -218,8 +218,11 @@ class Graph:
 
     def pinned(self) -> set[Tensor]:
         """The tensors that something other than an expression needs, so they must exist."""
+        return {*self.results, *self.given_to_calls()}
+
+    def given_to_calls(self) -> set[Tensor]:
         called = [tensor for tensor in in_order(self.results) if isinstance(tensor, CallResult)]
-        return {*self.results, *(operand for result in called for operand in result.operands)}
+        return {operand for result in called for operand in result.operands}
 
     def rewrite_each(self, change: Callable[[Computed], Computed | None]) -> None:
         """Offer each computed tensor to `change`, operands first.

@@ -1,6 +1,6 @@
 """Moves the work of a function into kernel functions."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch_mlir import ir
 
@@ -25,6 +25,12 @@ class OutlineKernels(GraphPass):
     `result`. The location of each call holds the scopes of all the ops in it.
     """
 
+    several_results: bool = field(
+        default=False,
+        metadata={"help": "let a kernel also return earlier stages, for other readers (CPU only)"},
+    )
+
     def change(self, graph: Graph, function: ir.Operation) -> None:
         copy_where_needed(graph, function)
-        outline_groups(graph, group_tensors(graph, Skips(function)), function)
+        groups = group_tensors(graph, Skips(function), self.several_results)
+        outline_groups(graph, groups, function)

@@ -33,19 +33,27 @@ def outline_groups(graph: Graph, groups: list[Group], caller: ir.Operation, *mar
     symbols = ir.SymbolTable(caller.parent)
     with ir.InsertionPoint(caller):
         steps = stepped_through(groups) if attrs.CONSTANT not in marks else set()
+        needed = set(map(storage_of, graph.pinned()))
+        needed |= {t for group in groups for each in group for t in each.operands if t not in group}
         for group in groups:
-            _outline(graph, group, symbols, marks, steps)
+            results = [group[-1], *(tensor for tensor in group[:-1] if tensor in needed)]
+            _outline(graph, group, results, symbols, marks, steps)
 
 
 def _outline(
-    graph: Graph, group: Group, symbols: ir.SymbolTable, marks: tuple[str, ...], steps: set[Tensor]
+    graph: Graph,
+    group: Group,
+    results: Group,
+    symbols: ir.SymbolTable,
+    marks: tuple[str, ...],
+    steps: set[Tensor],
 ) -> None:
-    """Write `group` as a kernel, and make its last tensor the result of a call to that."""
-    root, kind = group[-1], structure.kind_of(group)
+    """Write `group` as a kernel, and make `results` those of a call to that."""
+    kind = structure.kind_of(group)
     if kind == "attention" and not graph.is_exact:
         propagate_mask(group)
     offsets = with_offsets_as_symbols(group, steps)
-    kernel, operands = detached(group)
+    kernel, operands = detached(group, results)
     is_filter = kind == "convolution" and any(
         t.is_constant and graph.must_be_exact(t) for t in operands
     )
@@ -57,8 +65,9 @@ def _outline(
         function, sizes = functions.write_kernel(name, kernel, symbols, *marks)
     sizes = [value_of(size, offsets) if offsets else size for size in sizes]
     call = Call(builder.name_of(function), operands, origins, sizes)
-    result = call.add_result(kernel.results[0].shape, root.dtype, attrs.CONSTANT in marks)
-    root.name, root.body = "", result.load_flat(ix.linearize(root.indices, root.shape))
+    for tensor, inner in zip(results, kernel.results, strict=True):
+        result = call.add_result(inner.shape, tensor.dtype, attrs.CONSTANT in marks)
+        tensor.name, tensor.body = "", result.load_flat(ix.linearize(tensor.indices, tensor.shape))
 
 
 def _heaviest_first(group: Group) -> list[Origin]:
@@ -67,7 +76,7 @@ def _heaviest_first(group: Group) -> list[Origin]:
     return [origin for origin in dict.fromkeys(origins) if origin != Origin()]
 
 
-def detached(group: Group) -> tuple[Graph, list[Tensor]]:
+def detached(group: Group, results: Group) -> tuple[Graph, list[Tensor]]:
     """`group` as a graph of its own, and the tensors to call it with.
 
     Its shapes follow from its accesses alone, so kernels that do the same come out the same.
@@ -102,7 +111,7 @@ def detached(group: Group) -> tuple[Graph, list[Tensor]]:
     for position, tensor in enumerate(tensors):
         tensor.name, tensor.body = f"stage{position}", scalar.rewrite(tensor.body, {}, redirect)
     tensors[-1].name = RESULT
-    return Graph([inside[tensor] for tensor in outer], [tensors[-1]]), operands
+    return Graph([inside[tensor] for tensor in outer], [inside[t] for t in results]), operands
 
 
 def _origins_of(tensor: Tensor) -> list[Origin]:

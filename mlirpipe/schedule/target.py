@@ -113,14 +113,14 @@ def set_target(module: ir.Module | ir.Operation | ir.OpView, name: str) -> None:
     module.operation.attributes[attrs.TARGET] = ir.StringAttr.get(name, module.context)
 
 
-def kernel_forming_passes() -> Pipeline:
+def kernel_forming_passes(several_results: bool = False) -> Pipeline:
     """The start of every target's pipeline: from linalg on tensors to calls of distinct kernels."""
     return Pipeline(
         Fuse(),
         FoldBatchNorm(),
         FoldConstants(),
         ChooseLayouts(),
-        OutlineKernels(),
+        OutlineKernels(several_results),
         MergeKernels(),
         CountFlops(),
     )

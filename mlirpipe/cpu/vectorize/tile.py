@@ -115,6 +115,8 @@ class Tile:
         self.sizes = [self._reader.size(output, dim) for dim in range(len(self.axes))]
         self.destination: Stored
         """On tensors, it is set by `allocate`."""
+        self._insertions: list[ir.Operation] = []
+        """The ops that put this tile, and each larger piece that holds it, in their places."""
         if op.results:
             self._whole, self.position = self._destination(self.computed.indices)
             return
@@ -161,6 +163,7 @@ class Tile:
             )
             for dim, index in zip(kept_dims(sizes, value.type.shape), indices, strict=True):
                 offsets[dim] += index
+            self._insertions.append(insertion)
             carried = insertion.operands[1]
             loop = carried.owner.owner.operation
             inner_result = loop.results[carried.arg_number - len(carried.owner.arguments)]
@@ -200,6 +203,21 @@ class Tile:
                 )
             whole.replace_all_uses_with(as_type(result, whole.type))
         self.destination = Stored(buffer, shape)
+        self._read_pieces_from(buffer, full)
+
+    def _read_pieces_from(self, buffer: ir.Value, full: ir.Type) -> None:
+        """A stage that is also a result has readers inside the loop that puts it together."""
+        for depth, insertion in enumerate(self._insertions):
+            piece = insertion.operands[0]
+            readers = [use for use in piece.uses if use.owner.operation != insertion]
+            if not readers:
+                continue
+            with ir.InsertionPoint.after(piece.owner.operation):
+                view = bufferization.to_tensor(full, buffer, restrict=True)
+                for outer in reversed(self._insertions[depth:]):
+                    view = _slice_filled_by(outer.opview, view)
+            for owner, position in [(use.owner, use.operand_number) for use in readers]:
+                owner.operands[position] = view
 
     def retire(self) -> None:
         """Leave the linalg op unused, now that other ops do its work."""
@@ -238,6 +256,12 @@ def _insertion_of(value: ir.Value) -> ir.Operation | None:
         if is_insertion and use.operand_number == 0 and isinstance(op.operands[1].owner, ir.Block):
             return op
     return None
+
+
+def _slice_filled_by(insertion: ir.OpView, whole: ir.Value) -> ir.Value:
+    dynamic = insertion.offsets, insertion.sizes, insertion.strides
+    static = insertion.static_offsets, insertion.static_sizes, insertion.static_strides
+    return tensor.extract_slice(insertion.source.type, whole, *dynamic, *static)
 
 
 def _with_producers(computed: Computed) -> Expr:
