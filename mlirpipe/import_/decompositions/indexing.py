@@ -314,7 +314,7 @@ def reflection_pad(tensor: Tensor, amounts: Sequence[int]) -> Tensor:
             ends = narrow(tensor, dim, 1, low), narrow(tensor, dim, size - 1 - high, high)
             parts = [flip(ends[0], [dim]), tensor, flip(ends[1], [dim])]
         else:
-            distance = (p.iota(low + size + high) - low).abs()
+            distance = torch.abs(p.iota(low + size + high) - low)
             from_end = (distance - (size - 1)).abs()
             parts = [select(part, dim, size - 1 - from_end, check="") for part in parts]
     return cat(parts, last)
