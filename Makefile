@@ -7,7 +7,7 @@ WORKERS ?= 2
 BIN := $(VENV)/bin
 DEMO := examples/models.py:classifier
 
-.PHONY: demo test lint clean
+.PHONY: demo test test-all lint clean
 
 demo: export MLIRPIPE_CACHE_DIR := build/demo-cache
 demo: $(VENV)/installed-cuda
@@ -22,9 +22,12 @@ demo: $(VENV)/installed-cuda
 	$(BIN)/mlirpipe run $(DEMO) --target sm_80 --emulate
 	@printf '\nThe report is build/demo.html. To try your own model: $(BIN)/mlirpipe run --help\n'
 
-test: $(VENV)/installed-test
+test: SELECTION := -m 'not slow'
+test test-all: $(VENV)/installed-test
+	@# Tests start hundreds of processes, each of which would otherwise compile the source again.
+	$(BIN)/python -m compileall -q mlirpipe
 	$(BIN)/lit --succinct --verbose --workers $(WORKERS) test/lit
-	$(BIN)/pytest --quiet --numprocesses $(WORKERS) --dist worksteal
+	$(BIN)/pytest --quiet --numprocesses $(WORKERS) --dist worksteal $(SELECTION)
 
 lint: $(VENV)/installed-test
 	$(BIN)/ruff check .

@@ -93,7 +93,7 @@ def innermost_loops(assembly):
             yield code[: jump.start()]
 
 
-@pytest.mark.parametrize("name", ["resnet50", "llama"])
+@pytest.mark.parametrize("name", [pytest.param("resnet50", marks=pytest.mark.slow), "llama"])
 @pytest.mark.parametrize(("cpu", "register"), [("x86-64-v3", "%ymm"), ("x86-64-v4", "%zmm")])
 def test_sums_of_products_stay_in_the_registers_of_each_cpu(name, cpu, register, monkeypatch):
     monkeypatch.setattr("mlirpipe.compiler.targets.resolve", lambda *_, **__: CpuTarget(cpu))

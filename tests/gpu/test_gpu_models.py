@@ -9,8 +9,11 @@ import torch
 @pytest.mark.parametrize(
     ("name", "arch", "dtype"),
     [
-        *((name, "sm_80", torch.float32) for name in ("resnet50", "mobilenet_v2", "bert")),
-        *((name, "sm_90a", torch.bfloat16) for name in ("bert", "gpt2", "vit", "llama")),
+        ("resnet50", "sm_80", torch.float32),
+        *((name, "sm_90a", torch.bfloat16) for name in ("bert", "gpt2", "llama")),
+        pytest.param("mobilenet_v2", "sm_80", torch.float32, marks=pytest.mark.slow),
+        pytest.param("bert", "sm_80", torch.float32, marks=pytest.mark.slow),
+        pytest.param("vit", "sm_90a", torch.bfloat16, marks=pytest.mark.slow),
     ],
 )
 def test_a_model_matches_eager_with_no_spills(name, arch, dtype, monkeypatch):

@@ -67,7 +67,7 @@ def attention(rng, dtype):
     )
 
 
-@pytest.mark.parametrize("seed", range(DRAWS))
+@pytest.mark.parametrize("seed", [pytest.param(0, marks=pytest.mark.slow), *range(1, DRAWS)])
 @pytest.mark.parametrize("family", [matmul, attention])
 def test_any_feasible_schedule_is_right(family, seed, monkeypatch, few_multiprocessors):
     rng = random.Random(f"{family.__name__} {seed}")

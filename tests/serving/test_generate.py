@@ -39,7 +39,7 @@ def gpt2():
     ("build", "batch", "options"),
     [
         pytest.param(llama, 1, {"cache_implementation": "static"}, id="static cache"),
-        pytest.param(gpt2, 2, {"num_beams": 2}, id="padded beams"),
+        pytest.param(gpt2, 2, {"num_beams": 2}, id="padded beams", marks=pytest.mark.slow),
     ],
 )
 def test_prompts_of_any_length_take_four_compiles(build, batch, options):
