@@ -45,6 +45,8 @@ class MatmulSchedule:
     def __init__(self, s: Schedule, matmul: Matmul, packed_vectors: int = 0) -> None:
         """With `packed_vectors`, the weights have been packed in panels of so many."""
         self.s, self.matmul, self.name = s, matmul, matmul.tensor.name
+        self.k = extent(matmul.k_loops)
+        """All of K. Once it is split, the matmul itself only sums the chunks."""
         self.vectors = packed_vectors or matmul.choose_vectors(s)
         self.tile = matmul.choose_tile(s, self.vectors, {})
         self.copies: list[Computed] = []
@@ -110,7 +112,7 @@ class MatmulSchedule:
         """For few results and a long K: steps of its outermost loop, or 0."""
         matmul, axes = self.matmul, self.matmul.tensor.axes
         count = math.prod(map(ceil_div, map(planned, matmul.tensor.shape), self.tile.along(axes)))
-        k, most = extent(matmul.k_loops), self._steps_in_cache()
+        k, most = self.k, self._steps_in_cache()
         is_narrow = min(planned(extent(a)) for a in (matmul.rows, matmul.columns)) <= most // 2
         if not is_static(k):
             return self._chunk("split_k", most) if count < _FEW_TILES else 0
@@ -127,8 +129,7 @@ class MatmulSchedule:
 
     def _needs_blocks_of_k(self) -> bool:
         is_reused = planned(extent(self.matmul.rows)) >= _ROWS_WORTH_BLOCKING
-        k = extent(self.matmul.k_loops)
-        return is_reused and is_static(k) and k > self._steps_in_cache() * 3 // 2
+        return is_reused and is_static(self.k) and self.k > self._steps_in_cache() * 3 // 2
 
     def _choose_block_of_k(self) -> int:
         return self._chunk("k_block", self._steps_in_cache()) if self._needs_blocks_of_k() else 0
@@ -227,7 +228,7 @@ class MatmulSchedule:
         elif count <= _ROWS_IN_A_BLOCK:
             default = 0
         else:
-            k, is_known = max(1, typical(extent(matmul.k_loops))), is_static(extent(matmul.rows))
+            k, is_known = max(1, typical(self.k)), is_static(extent(matmul.rows))
             fewest = _FEWEST_ROWS_IN_A_BLOCK if is_known and not self.blocks else _ROWS_IN_A_BLOCK
             default = max(fewest, matmul.machine.l2_bytes // 2 // (k * BYTES[matmul.inputs.dtype]))
         options = [n for n in (0, 1, 24, 48, 96, 192, 384) if n < count]

@@ -58,13 +58,14 @@ class RegisterTile:
         """Sizes along `axes`, in whole tiles, for even blocks of about so many points."""
         block: dict[Axis, int] = {}
         for axis in reversed(axes) if points else ():
-            step = self.sizes.get(axis, 1)
+            step, usual = self.sizes.get(axis, 1), max(1, typical(axis.extent, TYPICAL_SIDE))
             if is_static(axis.extent):
                 pieces = ceil_div(axis.extent, max(points, step))
                 block[axis] = min(axis.extent, ceil_div(axis.extent, pieces * step) * step)
             else:
-                block[axis] = round_up(points, step)
-            points = max(1, points // max(1, typical(axis.extent, TYPICAL_SIDE)))
+                # A block's own memory is as large as this allows, whatever the size of the call.
+                block[axis] = round_up(min(points, 2 * usual) if axes[1:] else points, step)
+            points = max(1, points // usual)
         return block
 
     def offer_to_fetch_ahead(self, s: Schedule, operand: Tensor, machine: Machine) -> None:

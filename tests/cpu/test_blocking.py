@@ -41,6 +41,16 @@ def test_contractions(make, transform):
     assert any(f".{transform}" in kernel.schedule for kernel in compiled.kernels)
 
 
+@pytest.mark.parametrize("is_dynamic", [False, True])
+def test_blocks_of_k_keep_few_partial_sums(is_dynamic):
+    model, image = nn.Conv2d(1024, 64, 3, stride=2, padding=1), R(5, 1024, 61, 59)
+    options = {"dynamic_shapes": is_dynamic}
+    compiled = check(model, image, options=options, atol=1e-4, rtol=1e-4)
+    assert any(".k_block" in kernel.schedule for kernel in compiled.kernels)
+    (plan,) = compiled._first.program.plans
+    assert max(kernel.thread_scratch_bytes for kernel in plan.kernels.values()) < 2 << 20
+
+
 def hides_some(queries, keys):
     """A band, a row with nothing visible, and a tail that no row sees."""
     gap = torch.arange(keys) - torch.arange(queries)[:, None] * keys // queries
