@@ -89,7 +89,7 @@ class Recommender(nn.Module):
 
     def forward(self, ids: torch.Tensor) -> tuple[torch.Tensor]:
         vectors = torch.stack([bag(each) for bag, each in zip(self.bags, ids, strict=True)], 1)
-        x = (vectors @ vectors.mT)[:, self.pairs[0], self.pairs[1]] / 64
+        x = (vectors @ vectors.transpose(1, 2))[:, self.pairs[0], self.pairs[1]] / 64
         for layer in self.top:
             x = layer(x.relu())
         return (x.sigmoid(),)

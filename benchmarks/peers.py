@@ -57,7 +57,17 @@ def onnx_runtime_function(path: Path) -> Callable[..., Sequence]:
 
 
 def openvino(case: Case, folder: Path) -> Run:
-    return partial(openvino_function(_onnx_file(case, folder)), *case.args)
+    import openvino
+
+    try:
+        function = openvino_function(_onnx_file(case, folder))
+    except RuntimeError:
+        # It cannot read the loop that ONNX makes of an embedding bag, but has its own importer.
+        converted = folder / f"{case.name}.xml"
+        model = openvino.convert_model(torch.export.export(case.model, case.args))
+        openvino.save_model(model, converted, compress_to_fp16=False)
+        function = openvino_function(converted)
+    return partial(function, *case.args)
 
 
 def openvino_function(path: Path) -> Callable[..., Sequence]:

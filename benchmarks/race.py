@@ -48,10 +48,16 @@ RACES = {
 
 
 def prepare(case: Case, race: Race, folder: Path) -> tuple[dict[str, peers.Run], float]:
-    """Each engine ready to run, its results checked, and the error of the last."""
+    """Each engine that can run the model, its results checked, and the error of the last."""
     runs, exact, error = {}, case.model(*case.args), 0.0
     for name, engine in race.engines.items():
-        runs[name] = engine(case, folder)
+        try:
+            runs[name] = engine(case, folder)
+        except Exception as failure:
+            if name in (OURS, peers.TUNED):
+                raise
+            print(f"{name} cannot run {case.name}: {failure}", file=sys.stderr)
+            continue
         error = timing.largest_error(runs[name](), exact)
         if not error <= timing.ERROR_LIMIT:
             raise SystemExit(f"{name} is off by {error:.1e} on {case.name}")
@@ -60,19 +66,22 @@ def prepare(case: Case, race: Race, folder: Path) -> tuple[dict[str, peers.Run],
 
 def run_race(title: str, names: Sequence[str], folder: Path) -> tuple[publishing.Table, dict]:
     race, results, speedups = RACES[title], {}, []
-    *rivals, judged = race.engines
-    against = "Against untuned" if rivals == [OURS] else "Against the fastest peer"
+    against = "Against untuned" if peers.TUNED in race.engines else "Against the fastest peer"
     header = ["Model", *(f"{name}, ms" for name in race.engines), against, "Quartiles", "Error"]
     table = publishing.Table(title, header)
     for name in names:
         case = race.build(name)
         runs, error = prepare(case, race, folder)
+        *rivals, judged = runs
         times = results[case.name] = steady_times(runs, race.rounds, rivals, judged)
         del runs
         rival = min(rivals, key=functools.partial(timing.speedup, times, judged))
         speedups.append(timing.speedup(times, judged, rival))
         low, _, high = statistics.quantiles(map(operator.truediv, times[rival], times[judged]))
-        medians = [f"{1e3 * statistics.median(each):.1f}" for each in times.values()]
+        medians = [
+            f"{1e3 * statistics.median(times[engine]):.1f}" if engine in times else "fails"
+            for engine in race.engines
+        ]
         ratios = f"{speedups[-1]:.2f}x", f"{low:.2f} to {high:.2f}"
         table.add([case.name, *medians, *ratios, f"{error:.0e}"])
     mean = f"**{statistics.geometric_mean(speedups):.2f}x**"
