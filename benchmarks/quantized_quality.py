@@ -21,6 +21,7 @@ import torch
 import transformers as hf
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import mlirpipe
 
@@ -98,6 +99,15 @@ def resnet50() -> Subject:
     return Subject(Features().eval(), calls, [recipes.PT2E], cosines)
 
 
+class IntegerSumsInDoubles(TorchDispatchMode):
+    """Without VNNI, eager's int8 matmul takes minutes. Doubles hold the same sums exactly."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None) -> object:
+        if op is torch.ops.aten._int_mm.default:
+            return (args[0].double() @ args[1].double()).int()
+        return op(*args, **(kwargs or {}))
+
+
 def eager_again(model: torch.nn.Module, calls: list[tuple]) -> list:
     with torch.backends.mkldnn.flags(False, allow_tf32=None), sdpa_kernel(SDPBackend.MATH):
         return [model(*args) for args in calls]
@@ -125,8 +135,9 @@ def main() -> None:
                 compiled.save(path := Path(folder, "model.mlp"))
                 share, loaded = path.stat().st_size / whole, mlirpipe.load(path)
                 actual = [loaded(*args) for args in subject.calls]
-            expected = [model(*args) for args in subject.calls]
-            again = eager_again(model, subject.calls)
+            with IntegerSumsInDoubles():
+                expected = [model(*args) for args in subject.calls]
+                again = eager_again(model, subject.calls)
             gaps = [subject.compare(each, expected) for each in (actual, again)]
             table.add([name, recipe, f"{share:.3f}", *gaps])
     if flags.publish:
