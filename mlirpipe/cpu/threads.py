@@ -124,7 +124,8 @@ def _take_in_inner_loop(loop: ir.Operation) -> list[ir.Value]:
     inner, first = others[0], dict.fromkeys(body(loop).arguments, index_constant(0))
 
     def in_first_block(value: ir.Value) -> ir.Value:
-        if value not in first and getattr(value.owner, "parent", None) == loop:
+        is_result = not isinstance(value.owner, ir.Block)
+        if value not in first and is_result and value.owner.parent == loop:
             operands = list(map(in_first_block, value.owner.operands))
             first[value] = (clone := value.owner.clone()).result
             for position, operand in enumerate(operands):

@@ -12,13 +12,15 @@ LENGTHS = (37, 1, 2, 3, 4, 5, 6, 11, 16, 17, 63, 64, 65, 130, 300)
 SIDES = ((2, 20, 23), (1, 7, 7), (3, 8, 33), (1, 30, 9), (1, 12, 12))
 
 
-def check_sizes(model, make_args, sizes, **tolerances):
+def check_sizes(model, make_args, sizes, target="cpu", **tolerances):
     compiled = None
     for size in sizes:
         args = make_args(*size) if isinstance(size, tuple) else make_args(size)
         args = args if isinstance(args, tuple) else (args,)
         if compiled is None:
-            compiled = mlirpipe.compile(model, args, dynamic_shapes=True, fallback=False)
+            compiled = mlirpipe.compile(
+                model, args, dynamic_shapes=True, fallback=False, target=target
+            )
             compiles = len(mlirpipe.summaries())
         with poisoned():
             actual = compiled(*args)
@@ -95,3 +97,14 @@ def test_linear_layers(features):
 def test_images(layers):
     model = nn.Sequential(nn.Conv2d(3, 16, 1), *layers()).eval()
     check_sizes(model, lambda n, h, w: torch.randn(n, 3, h, w), SIDES)
+
+
+class Pooler(nn.Linear):
+    def forward(self, hidden):
+        return super().forward(hidden[:, 0]).tanh()
+
+
+@pytest.mark.parametrize("target", ["cpu", "x86-64-v3"])
+def test_threads_share_the_tiles_of_blocks_whose_count_is_a_size(target):
+    sizes = ((1, 128), (7, 2), (301, 3), (601, 2))
+    check_sizes(Pooler(768, 768), lambda *shape: torch.randn(*shape, 768), sizes, target)
