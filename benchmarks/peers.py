@@ -14,6 +14,12 @@ import mlirpipe
 Run = Callable[[], Sequence]
 Engine = Callable[[Case, Path], Run]
 THREADS = 2
+AVX2_ONLY = {
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+}
+"""What limits eager, Inductor and OpenVINO. ONNX Runtime has no such setting."""
 
 # Neither peer may report on its use. OpenVINO does without when it cannot import the package.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -86,13 +92,21 @@ def openvino_function(path: Path) -> Callable[..., Sequence]:
     return lambda *args: infer([arg.numpy() for arg in args]).to_tuple()
 
 
-def _compiled(case: Case, database: Path, fallback: bool = False) -> Run:
-    compiled = mlirpipe.compile(case.model, case.args, database=database, fallback=fallback)
+def _compiled(case: Case, database: Path, fallback: bool = False, target: str = "cpu") -> Run:
+    options = {"database": database, "fallback": fallback, "target": target}
+    compiled = mlirpipe.compile(case.model, case.args, **options)
     return lambda: compiled(*case.args)
 
 
 def ours(case: Case, folder: Path) -> Run:
     return _compiled(case, folder / "untuned.db")
+
+
+def ours_on_avx2(case: Case, folder: Path) -> Run:
+    if any(os.environ.get(name) != value for name, value in AVX2_ONLY.items()):
+        settings = " ".join(map("=".join, AVX2_ONLY.items()))
+        raise SystemExit(f"the peers must be limited too: set {settings}")
+    return _compiled(case, folder / "untuned.db", fallback=True, target="x86-64-v3")
 
 
 def tuning_database(case: Case, folder: Path) -> Path:
@@ -126,4 +140,5 @@ FROZEN: dict[str, Engine] = {
     OURS: ours,
 }
 WITH_FALLBACKS = FROZEN | {OURS: lambda case, folder: _compiled(case, folder / "untuned.db", True)}
+ON_AVX2 = FROZEN | {OURS: ours_on_avx2}
 LIVE: dict[str, Engine] = {"Inductor": live_inductor, OURS: live_ours}

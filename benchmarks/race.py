@@ -3,8 +3,8 @@
     python benchmarks/race.py [RACE ...] [--models NAME ...] [--publish]
 
 The races are `models`, `batch`, `unseen` (other models, with odd sizes), `families` (twenty
-architectures), `live` (under torch.compile, with live weights) and `tuned` (after
-`tune_models.py`). Keep the machine quiet.
+architectures), `avx2` (the same without AVX-512), `live` (under torch.compile, with live weights)
+and `tuned` (after `tune_models.py`). Keep the machine quiet.
 """
 
 import functools
@@ -42,6 +42,7 @@ RACES = {
     "batch": Race(models.NAMES, functools.partial(models.build, batch=8), peers.FROZEN, rounds=5),
     "unseen": Race(models.UNSEEN, models.build_unseen, peers.FROZEN),
     "families": Race(families.NAMES, families.build, peers.WITH_FALLBACKS, rounds=5),
+    "avx2": Race(families.NAMES, families.build, peers.ON_AVX2, rounds=5),
     "live": Race(models.NAMES, models.build, peers.LIVE),
     "tuned": Race(models.NAMES, models.build, {OURS: peers.FROZEN[OURS], peers.TUNED: peers.tuned}),
 }
