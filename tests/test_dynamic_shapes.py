@@ -60,6 +60,19 @@ def test_an_example_of_one_row_serves_many():
     assert compiles_for(compiled, model, rows(1, 5, 2)) == 1
 
 
+def test_a_trace_that_cannot_serve_one_row_is_not_finished():
+    finished = []
+
+    def model(x):
+        y = (x + 1 if x.shape[0] == 1 else x - 1).relu()
+        finished.append(isinstance(x.shape[0], torch.SymInt))
+        return y
+
+    compiled = mlirpipe.compile(model, tuple(rows(1)), dynamic_shapes=True)
+    assert finished == [False]
+    assert compiles_for(compiled, model, rows(1, 3, 5)) == 2
+
+
 def test_sizes_outside_the_declared_range_are_refused():
     shapes = ({0: 2 * Dim("pairs", min=2, max=5)},)
     compiled = mlirpipe.compile(lambda x: x.exp(), rows(4), dynamic_shapes=shapes)

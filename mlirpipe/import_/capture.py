@@ -23,7 +23,7 @@ from torch.utils import _pytree as pytree
 from mlirpipe.errors import CompileError, Error, InputError
 from mlirpipe.import_.aliasing import make_functional
 from mlirpipe.import_.copying import copy_graph, is_dynamic
-from mlirpipe.import_.dynamic_shapes import Varying, shapes_of
+from mlirpipe.import_.dynamic_shapes import Shapes, Varying, shapes_of, stopping_unless_serving
 from mlirpipe.import_.failures import cause_of, reraise_interrupt
 from mlirpipe.import_.graph import Graph, Weight, remove_dead_calls, spec_of
 from mlirpipe.import_.identity import is_plain, is_wrapper, storage_of
@@ -83,17 +83,19 @@ def capture(
     arguments: Arguments,
     state: ModelState | None = None,
     varying: Varying | None = None,
+    serving: Shapes | None = None,
 ) -> Graph:
     """The functional graph of `model` for these inputs, and `state` or else its own.
 
     Sizes are fixed, but for `varying`. With any `varying`, an exported program keeps its own.
+    A trace that turns out not to hold for the shapes `serving` ends early, in a `CompileError`.
     """
     if isinstance(model, ExportedProgram):
         return _from_exported(model, arguments, is_fixed=varying is None)
     state = state or ModelState(root_module(model))
     # In this mode PyTorch does not take sizes to be above 1, so that its guards are complete.
     with shape_config.patch(backed_size_oblivious=bool(varying and varying.sizes)):
-        trace = export(model, arguments, varying, state)
+        trace = export(model, arguments, varying, state, serving)
         _refuse_scalar_state(model, arguments, varying, state, trace)
         graph = _functional_graph(trace.program, without_wrapper)
     state.follow(graph, trace.assignments)
@@ -125,7 +127,7 @@ def captures(
             if not any(varying.for_export(traced)) or not is_new(tensors):
                 continue
             try:
-                graph = capture(model, arguments._replace(tensors=tensors), state, varying)
+                graph = capture(model, arguments._replace(tensors=tensors), state, varying, shapes)
             except CompileError:
                 if varying.is_required and traced == shapes:
                     raise
@@ -157,6 +159,7 @@ def export(
     arguments: Arguments,
     varying: Varying | None = None,
     state: ModelState | None = None,
+    serving: Shapes | None = None,
 ) -> Trace:
     root, failure = root_module(model), "torch.export could not capture the model"
     calls: list[tuple[Signature, Assignments, Watcher]] = []
@@ -164,9 +167,10 @@ def export(
     def run(tensors: Any) -> tuple[Any, ...]:
         assignments = Assignments(root)
         read.clear()
+        check = stopping_unless_serving(shapes_of(tensors), serving or ())
         try:
             # Export prints the graph so far for PyTorch's own errors, but not for ours.
-            with _reported(failure), Watcher() as watcher:
+            with _reported(failure), Watcher(check) as watcher:
                 for condition, _ in varying.conditions(shapes_of(tensors)) if varying else ():
                     torch._check(condition)
                 signature, leaves = _trace_call(model, arguments, tensors)

@@ -1,15 +1,16 @@
 """Reads the `dynamic_shapes` of `compile` and its kin, and picks the shapes to trace with."""
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import sympy
 import torch
 from torch.export import Dim, ExportedProgram
 from torch.export.dynamic_shapes import _DerivedDim, _DimHint, _DimHintType
 
-from mlirpipe.errors import InputError
+from mlirpipe.errors import CompileError, InputError
 from mlirpipe.runtime.runner import Arguments
 from mlirpipe.runtime.structure import contents
 
@@ -88,6 +89,32 @@ class Varying:
 
 def shapes_of(tensors: Sequence[Any]) -> Shapes:
     return tuple(tuple(tensor.shape) for tensor in tensors)
+
+
+def stopping_unless_serving(traced: Sequence[Sequence[Any]], wanted: Shapes) -> Callable[[], None]:
+    """A check that raises once the trace has assumed something that is false of `wanted`.
+
+    Tracing is slow, and a model that treats a batch of 1 apart usually does so in its first lines.
+    """
+    pairs = [
+        (size.node, value)
+        for shape, values in zip(traced, wanted, strict=False)
+        for size, value in zip(shape, values, strict=True)
+        if isinstance(size, torch.SymInt)
+    ]
+    if all(node.hint == value for node, value in pairs):
+        return lambda: None
+    sizes = {node.expr: sympy.Integer(value) for node, value in pairs}
+    guards, checked = pairs[0][0].shape_env.guards, 0
+
+    def check() -> None:
+        nonlocal checked
+        for guard in guards[checked:]:
+            if guard.expr.xreplace(sizes) is sympy.false:
+                raise CompileError(f"the trace assumes {guard.expr}")
+        checked = len(guards)
+
+    return check
 
 
 def everything(shapes: Shapes) -> Varying:

@@ -1,5 +1,6 @@
 """Notes what a traced model does to tensors that leaves no trace in the exported graph."""
 
+from collections.abc import Callable
 from types import EllipsisType, NoneType
 from typing import Any
 
@@ -34,8 +35,9 @@ def _assigns_varying_rows(tensor: Tensor, index: Any, value: Any) -> bool:
 
 
 class Watcher(TorchFunctionMode):
-    def __init__(self) -> None:
+    def __init__(self, before_op: Callable[[], None]) -> None:
         super().__init__()
+        self._before_op = before_op
         self.new_data: dict[int, tuple[Tensor, Tensor]] = {}
         """By id, each tensor whose `.data` was assigned, and what stands for it since."""
         self.reads_strides = False
@@ -54,6 +56,7 @@ class Watcher(TorchFunctionMode):
     ) -> Any:
         if torch.compiler.is_dynamo_compiling():  # In a branch or loop, which has no side effects.
             return function(*args, **(kwargs or {}))
+        self._before_op()
         if function == Tensor.data.__set__:
             self.new_data[id(args[0])] = args[0], self.current(args[1]).detach()
             return None
