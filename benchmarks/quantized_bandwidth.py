@@ -2,10 +2,12 @@
 
     python benchmarks/quantized_bandwidth.py [--rounds N] [--publish]
 
-The weights are several times as large as the last cache. Their bytes include the scales.
+The weights are several times as large as the last cache. Their bytes include the scales. The
+bandwidth is that of a read loop's quickest pieces. That loop also races over as many bytes in all.
 """
 
 import statistics
+from functools import partial
 
 import peers
 import publishing
@@ -16,9 +18,20 @@ from torch import nn
 
 import mlirpipe
 from mlirpipe.compiler import targets
-from mlirpipe.tuning.measuring import peaks
+from mlirpipe.runtime.memory import allocate
+from mlirpipe.runtime.plan import Plan, Slot, Step
+from mlirpipe.tuning.measuring import peak_kernels, peaks
 
 WIDTH, LAYERS = 4096, 16
+
+
+def plain_read(nbytes: int) -> peers.Run:
+    """Each thread reads its share of the bytes, and does nothing with them."""
+    target, memory = targets.resolve("cpu"), allocate(nbytes).zero_()
+    code, _ = peak_kernels.reads(target.features, nbytes // peers.THREADS, 1)
+    step = Step("read", (Slot("input", 0, nbytes),), ())
+    plan = Plan(target.name, target.features, {"read": code}, (step,), (), 0)
+    return partial(target.executor(plan).time_steps, [memory], [])
 
 
 @torch.no_grad()
@@ -29,17 +42,22 @@ def main() -> None:
     torch.set_num_threads(peers.THREADS)
     layers = nn.Sequential(*(nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(LAYERS))).eval()
     x = torch.randn(1, WIDTH)
-    table = publishing.Table("quantized bandwidth", ["Recipe", "MB", "GB/s", "Of the bandwidth"])
+    header = ["Recipe", "MB", "GB/s", "Of the bandwidth", "Of a plain read"]
+    table = publishing.Table("quantized bandwidth", header)
     for recipe in recipes.TORCHAO:
         compiled = mlirpipe.compile(recipes.quantized(layers, recipe), (x,), fallback=False)
         nbytes = sum(w.nbytes for plan in compiled._first.program.plans for w in plan.weights)
-        rates, shares = [], []
+        runs = {"ours": partial(compiled, x), "read": plain_read(nbytes)}
+        rates, shares, speedups = [], [], []
         for _ in range(flags.rounds):
             peak = peaks._measure(targets.resolve("cpu"), peers.THREADS)[0].bytes_per_second
-            rates.append(nbytes / timing.interleave({"": lambda c=compiled: c(x)}, 1)[""][0])
+            times = timing.interleave(runs, 2)
+            rates.append(nbytes / statistics.median(times["ours"]))
             shares.append(rates[-1] / peak)
-        rate, share = map(statistics.median, (rates, shares))
-        table.add([recipe, f"{nbytes / 1e6:.0f}", f"{rate / 1e9:.1f}", f"{share:.0%}"])
+            speedups.append(timing.speedup(times, "ours", "read"))
+        rate, *ratios = map(statistics.median, (rates, shares, speedups))
+        cells = f"{nbytes / 1e6:.0f}", f"{rate / 1e9:.1f}", *(f"{each:.0%}" for each in ratios)
+        table.add([recipe, *cells])
     if flags.publish:
         table.publish()
 
