@@ -201,7 +201,8 @@ class _Item:
     def _accumulate(self, tile: Index, count: Index) -> None:
         code, key = self.code, Axis(self.blocks.keys)
         origin, columns = self.work.form.weighted.origin, code.vectors(self.work.column.extent)
-        widest = math.isqrt(self.blocks.accumulators) + 1
+        # The registers that hold no sums, a third as many, hold a row of values and one weight.
+        widest = min(math.isqrt(self.blocks.accumulators) + 1, self.blocks.accumulators // 3 - 1)
         across = ceil_div(len(columns), ceil_div(len(columns), widest))
         most = self.blocks.accumulators // across
         height = max(n for n in range(1, most + 1) if self.width % n == 0)
