@@ -39,17 +39,28 @@ def _exp(x: ir.Value) -> ir.Value:
     # Lanes that vanish compute e^0, because making a denormal is very slow on some processors.
     safe = where(x, OLT, vanishes, 0.0, x)
     safe = where(safe, OGT, 89.0, 89.0, safe)
-    rounder = 1.5 * 2**_MANTISSA_BITS + 2 * _BIAS
-    shifted = fma(safe, 1 / math.log(2), rounder)  # Its low bits are n + 2 * bias.
-    n = binary("arith.subf", shifted, rounder)
-    result = polynomial(fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, safe)), _EXP)
-    exponents = bitcast(shifted, "i32")
+    result, exponents = _exp_in_parts(safe, 2 * _BIAS)
     first = binary("arith.shrui", exponents, 1)
-    for half in (first, binary("arith.subi", exponents, first)):
-        result = binary(
-            "arith.mulf", result, bitcast(binary("arith.shli", half, _MANTISSA_BITS), "f32")
-        )
+    result = _scaled(_scaled(result, first), binary("arith.subi", exponents, first))
     return where(x, OLT, vanishes, 0.0, result)
+
+
+def exp_up_to_one(x: ir.Value) -> ir.Value:
+    """For an x that is not positive, where a denormal result may as well be zero."""
+    vanishes = -_BIAS * math.log(2)  # The exponent's bits are then those of zero.
+    return _scaled(*_exp_in_parts(where(x, OLT, vanishes, vanishes, x), _BIAS))
+
+
+def _exp_in_parts(x: ir.Value, bias: int) -> tuple[ir.Value, ir.Value]:
+    """e^r, and an integer whose low bits are n + `bias`."""
+    rounder = 1.5 * 2**_MANTISSA_BITS + bias
+    shifted = fma(x, 1 / math.log(2), rounder)
+    n = binary("arith.subf", shifted, rounder)
+    return polynomial(fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x)), _EXP), bitcast(shifted, "i32")
+
+
+def _scaled(x: ir.Value, exponent: ir.Value) -> ir.Value:
+    return binary("arith.mulf", x, bitcast(binary("arith.shli", exponent, _MANTISSA_BITS), "f32"))
 
 
 def _sigmoidal(x: ir.Value, limit: float, fit: tuple[Sequence[float], ...]) -> ir.Value:

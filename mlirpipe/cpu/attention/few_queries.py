@@ -8,7 +8,7 @@ import math
 
 from torch_mlir import ir
 
-from mlirpipe.cpu.attention.loops import START, Loops, exp_of_gap, larger, shift_for
+from mlirpipe.cpu.attention.loops import START, Loops, larger, shift_for
 from mlirpipe.cpu.attention.work import ZERO
 from mlirpipe.cpu.vectorize.reductions import across_lanes
 from mlirpipe.cpu.vectorize.registers import Values
@@ -109,7 +109,7 @@ def _softmax(
         return [larger(so_far[0], value)]
 
     def exponentiate(vector: Index, so_far: Values) -> Values:
-        code.put(place(vector), weight := exp_of_gap(code.values([place(vector)])[0], shift))
+        code.put(place(vector), weight := code.exp_of_gap(code.values([place(vector)])[0], shift))
         return [builder.binary("arith.addf", so_far[0], weight)]
 
     row_max = _across("maxnumf", *code.fold(START, vectors, [code.splat(-math.inf)], score))

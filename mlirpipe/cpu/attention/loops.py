@@ -9,6 +9,7 @@ from torch_mlir.dialects import memref, scf
 
 from mlirpipe.cpu.attention.work import ZERO, Work
 from mlirpipe.cpu.float_ops import OEQ, OGT, where
+from mlirpipe.cpu.vector_math import exp_up_to_one
 from mlirpipe.cpu.vectorize.memory import can_fail, flat_buffer
 from mlirpipe.cpu.vectorize.registers import RegisterEmitter, Values
 from mlirpipe.cpu.vectorize.tile import Stored
@@ -139,6 +140,12 @@ class Loops(RegisterEmitter):
         term = scalar.select(scalar.guard(count - key.index - 1), term, ZERO)
         return reduce("arith.addf", [key], term, origin)
 
+    def exp_of_gap(self, score: ir.Value, shift: ir.Value) -> ir.Value:
+        gap = builder.binary("arith.subf", score, shift)
+        if self.work.is_exact:
+            return builder.create("math.exp", score.type, [gap])
+        return exp_up_to_one(gap)
+
     def splat(self, number: float) -> ir.Value:
         return builder.constant(ir.VectorType.get([self.lanes], ir.F32Type.get()), number)
 
@@ -151,7 +158,3 @@ def larger(so_far: ir.Value, score: ir.Value) -> ir.Value:
 def shift_for(row_max: ir.Value) -> ir.Value:
     """While every key is hidden, there is no maximum to subtract."""
     return where(row_max, OEQ, -math.inf, 0.0, row_max)
-
-
-def exp_of_gap(score: ir.Value, shift: ir.Value) -> ir.Value:
-    return builder.create("math.exp", score.type, [builder.binary("arith.subf", score, shift)])

@@ -8,7 +8,7 @@ import functools
 import math
 from dataclasses import dataclass
 
-from mlirpipe.cpu.attention.loops import START, Loops, exp_of_gap, larger, shift_for
+from mlirpipe.cpu.attention.loops import START, Loops, larger, shift_for
 from mlirpipe.cpu.attention.work import ZERO
 from mlirpipe.cpu.vectorize.registers import Values
 from mlirpipe.cpu.vectorize.tile import Stored
@@ -180,7 +180,7 @@ class _Item:
 
         def step(key: Index, totals: Values) -> Values:
             places = [self.scores.load([key, lane]) for lane in self.lanes]
-            weights = list(map(exp_of_gap, code.values(places), shifts))
+            weights = list(map(code.exp_of_gap, code.values(places), shifts))
             for place, weight in zip(places, weights, strict=True):
                 code.put(place, weight)
             return [
@@ -193,7 +193,7 @@ class _Item:
                 each.load([tile * self.width + lane]) for each in (self.row_max, self.row_sum)
             ]
             old_max, old_sum = code.values(places)
-            rescale = exp_of_gap(old_max, shift)
+            rescale = code.exp_of_gap(old_max, shift)
             code.put(self.rescale.load([lane]), rescale)
             code.put(places[0], new_max)
             code.put(places[1], builder.create("math.fma", total.type, [old_sum, rescale, total]))

@@ -29,8 +29,8 @@ class Work:
     """Those of `result`, but with the queries of a window as one."""
     flat: AxisValues
     """The axes that `keys` and `axes` have merged, in terms of those."""
-    may_skip: bool
-    """Whether hidden keys may be left out, so that a NaN among them is not seen."""
+    is_exact: bool
+    """If not, a NaN among hidden keys may go unseen, and a denormal weight may become zero."""
 
     @classmethod
     def of(cls, graph: Graph) -> "Work | None":
@@ -62,7 +62,7 @@ class Work:
                 replace(form, **moved),
                 *(scalar.rewrite(x, flat) for x in (query, key)),
             )
-        work = cls(result, form, query, key, keys, axes, flat, not graph.is_exact)
+        work = cls(result, form, query, key, keys, axes, flat, graph.is_exact)
         is_plain = form.dots.inits[0] is ZERO and form.weighted.inits[0] is ZERO
         is_apart = keys not in query.axes and column not in form.score.axes
         is_whole = is_plain and is_apart and not find(work.epilogue(ZERO, ZERO, ZERO), Reduce)
@@ -90,7 +90,7 @@ class Work:
 
     @functools.cached_property
     def visible(self) -> Expr:
-        return visibility(self.form.score) if self.may_skip else scalar.TRUE
+        return scalar.TRUE if self.is_exact else visibility(self.form.score)
 
     def at_depth(self, position: Index) -> AxisValues:
         over = self.form.dots.over
