@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._dynamo.guards import _empty_strided_cpu
 
 from mlirpipe.errors import InputError
+from mlirpipe.runtime.memory import result_maker
 from mlirpipe.runtime.plan import Tensors
 from mlirpipe.runtime.program import Buffer, RunPlan, TensorSpec
 from mlirpipe.runtime.sizes import evaluator
@@ -58,11 +58,11 @@ class PlanCall:
             inputs = list(map(_readable, inputs))
         # In deterministic mode, PyTorch fills new memory.
         if self._is_on_cpu and not torch._C._get_deterministic_algorithms():
-            outputs = [_empty_strided_cpu(*layout) for layout, _ in allocations]
+            outputs = [make(*layout) for make, layout, _ in allocations]
         else:
             outputs = [
                 torch.empty_strided(shape, strides, dtype=dtype, device=device)
-                for (shape, strides, dtype), device in allocations
+                for _, (shape, strides, dtype), device in allocations
             ]
         registers.update(zip(self._made, outputs, strict=True))
         for position, order in self._permuted_outputs:
@@ -81,7 +81,10 @@ class PlanCall:
         sizes, *layouts = self._evaluate(symbols)
         pairs = list(zip(layouts, self._specs, strict=True))
         kinds = [(shape, spec.dtype, spec.device) for (shape, _), spec in pairs]
-        allocations = [((*layout, spec.dtype), spec.device) for layout, spec in pairs]
+        allocations = [
+            (result_maker(shape, spec.dtype), (shape, strides, spec.dtype), spec.device)
+            for (shape, strides), spec in pairs
+        ]
         read, made = self._kinds
         return symbols.copy(), sizes, [kinds[n] for n in read], [allocations[n] for n in made]
 

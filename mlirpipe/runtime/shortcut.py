@@ -8,11 +8,21 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._C._dynamo.guards import TensorGuards, _empty_strided_cpu
+from torch._C._dynamo.guards import TensorGuards
+from torch._ops import OpOverload
 from torch.autograd import profiler
 
+from mlirpipe.runtime.memory import result_maker
 from mlirpipe.runtime.plan import Executor, Plan
-from mlirpipe.runtime.program import CallOp, Operator, Program, Register, RunPlan, registers_in
+from mlirpipe.runtime.program import (
+    Buffer,
+    CallOp,
+    Operator,
+    Program,
+    Register,
+    RunPlan,
+    registers_in,
+)
 from mlirpipe.runtime.structure import Container, Structure
 
 Shortcut = Callable[[tuple[Any, ...]], Any]
@@ -33,7 +43,7 @@ def shortcut_for(
     find_operator: Callable[[Operator], Any],
 ) -> Shortcut:
     """For calls whose tensors are like `inputs`, which `program` has just served."""
-    if not (_is_simple(program) and all(map(_is_plain, inputs))):
+    if not (_is_simple(program, inputs) and all(map(_is_plain, inputs))):
         return no_shortcut
     calls = [item for item in program.instructions if isinstance(item, CallOp)]
     tensors = [*inputs, *program.constants.values()]
@@ -75,8 +85,9 @@ class _Writer:
             self._leave_if(f"{self._name(torch.get_num_threads)}() != {threads}")
         read = [buffer.register for buffer in call.inputs]
         for buffer in call.outputs:
-            layout = ", ".join(map(self._name, (buffer.spec.shape, buffer.spec.strides)))
-            made = f"{self._name(_empty_strided_cpu)}({layout}, {self._name(buffer.spec.dtype)})"
+            spec = buffer.spec
+            layout = ", ".join(map(self._name, (spec.shape, spec.strides, spec.dtype)))
+            made = f"{self._name(result_maker(spec.shape, spec.dtype))}({layout})"
             value = made if buffer.updates is None else f"r{read[buffer.updates]:d}"
             self._lines.append(f"r{buffer.register:d} = {value}")
         addresses = {
@@ -94,6 +105,8 @@ class _Writer:
             self._lines.append(f"{self._name(torch._C._increment_version)}({self._spell(updated)})")
 
     def call(self, call: CallOp, function: Any) -> None:
+        if isinstance(function, OpOverload):
+            function = function._op  # Its own `__call__` is a Python function that only calls this.
         arguments = [*map(self._spell, call.args)]
         arguments += [f"**{{{self._name(k)}: {self._spell(v)}}}" for k, v in call.kwargs.items()]
         self._lines.append(f"r{call.result:d} = {self._name(function)}({', '.join(arguments)})")
@@ -122,7 +135,7 @@ class _Writer:
         return name
 
 
-def _is_simple(program: Program) -> bool:
+def _is_simple(program: Program, inputs: Sequence[torch.Tensor]) -> bool:
     """It has fixed sizes, takes tensors, returns one or a tuple, and any plan comes first."""
     signature, instructions = program.signature, program.instructions
     if program.example_sizes or signature is None or signature.keywords or signature.updates:
@@ -131,7 +144,7 @@ def _is_simple(program: Program) -> bool:
     starts_with_plan = bool(instructions) and isinstance(instructions[0], RunPlan)
     rest = instructions[starts_with_plan:]
     return (
-        all(_is_simple_plan(item, count) for item in instructions[:starts_with_plan])
+        all(_is_simple_plan(item, inputs) for item in instructions[:starts_with_plan])
         and len(rest) <= _MOST_OPS
         and all(isinstance(item, CallOp) and _is_simple_op(item) for item in rest)
         and len(program.written_inputs) * count <= _MOST_PAIRS
@@ -141,9 +154,16 @@ def _is_simple(program: Program) -> bool:
     )
 
 
-def _is_simple_plan(call: Any, inputs: int) -> bool:
+def _is_simple_plan(call: Any, inputs: Sequence[torch.Tensor]) -> bool:
     is_small = call.plan.target == "cpu" and call.plan.arena_bytes <= _MOST_BYTES
-    return is_small and all(b.register < inputs and not b.order for b in call.inputs)
+    return is_small and all(_is_read_in_place(buffer, inputs) for buffer in call.inputs)
+
+
+def _is_read_in_place(buffer: Buffer, inputs: Sequence[torch.Tensor]) -> bool:
+    if buffer.register >= len(inputs):
+        return False
+    tensor = inputs[buffer.register]
+    return (tensor.permute(buffer.order) if buffer.order else tensor).is_contiguous()
 
 
 def _is_simple_op(call: CallOp) -> bool:
@@ -157,5 +177,5 @@ def _is_tuple_of_tensors(structure: Structure) -> bool:
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
-    is_dense = tensor.is_contiguous() and not tensor.is_neg()
+    is_dense = tensor.permute(tensor.dim_order()).is_contiguous() and not tensor.is_neg()
     return type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.is_cpu and is_dense
