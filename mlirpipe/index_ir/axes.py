@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from mlirpipe.index_ir import index as ix
 from mlirpipe.index_ir import scalar
-from mlirpipe.index_ir.expr import Expr, Guard, Load, Position, Reduce, nodes
+from mlirpipe.index_ir.expr import Expr, Guard, Load, Position, Reduce, find, nodes
 from mlirpipe.index_ir.index import Axis, Index
 from mlirpipe.index_ir.tensor import Computed, reshaped
 from mlirpipe.runtime.sizes import Size, is_multiple, typical
@@ -112,14 +112,16 @@ def by_stride(axes: Sequence[Axis], load: Load) -> tuple[Axis, ...]:
 def rough_stride(index: Index, axis: Axis, data_step: int = 0) -> float:
     """About how far a step along `axis` moves `index`, away from any edge.
 
-    An index that is looked up along `axis`, as in resizing, is taken to move by `data_step`.
+    An index that is looked up along `axis`, as in resizing or pooling, moves by `data_step`.
     """
     total = 0.0
     for atom, coefficient in index.terms.items():
         if atom is axis:
             total += abs(typical(coefficient))
         elif isinstance(atom, ix.Datum):
-            total += abs(typical(coefficient)) * data_step * (atom.value.axes == {axis})
+            is_table = all(load.tensor.is_constant for load in find(atom.value, Load))
+            follows = axis in atom.value.axes and (is_table or len(atom.value.axes) == 1)
+            total += abs(typical(coefficient)) * data_step * follows
         elif not isinstance(atom, Axis):
             divisor = max(1, typical(atom.divisor)) if isinstance(atom, ix.Quotient) else 1
             total += (

@@ -14,7 +14,7 @@ from mlirpipe.pipeline.graph_pass import GraphPass
 from mlirpipe.pipeline.registry import register_pass
 from mlirpipe.runtime.sizes import typical
 
-_SHORT_COLUMNS = 16
+_SHORT_COLUMNS, _SHORT_SUM, _LONG_ROW = 16, 32, 64
 
 
 @register_pass("mlirpipe-choose-layouts", anchor="builtin.module")
@@ -34,13 +34,21 @@ class ChooseLayouts(GraphPass):
 def _laid_out(tensor: Computed, is_result: bool, skips: Skips) -> Computed | None:
     if outer_reductions([tensor.body]):
         tensor.body = scalar.rewrite(tensor.body, {}, _in_memory_order)
-    elif is_result:
-        return None  # It would only need a transposing copy after it.
+    if is_result and not _is_worth_transposing(tensor):
+        return None
     order = _best_order(tensor)
     if order == tensor.axes or not skips.allows(LAYOUT, tensor):
         return None
     stored = Computed.over(order, tensor.body, tensor.origins)
     return Computed(tensor.axes, stored.load(axis.index for axis in order), tensor.origins)
+
+
+def _is_worth_transposing(result: Computed) -> bool:
+    """Whether a better layout may save more than the copy that restores the result's own."""
+    contraction = contraction_of(result, arguments_are_weights=True)
+    if contraction and result.axes and typical(result.shape[-1]) >= _LONG_ROW:
+        return typical(contraction.k) > _SHORT_SUM
+    return bool(outer_reductions([result.body]))
 
 
 def _in_memory_order(node: Expr) -> Expr | None:
