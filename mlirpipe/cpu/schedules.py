@@ -125,7 +125,7 @@ def _choose_winograd(s: Schedule) -> int:
 
     def cost(size: int) -> float:
         """Larger tiles save more multiply-adds, but have more weights to stream."""
-        points, rows = (size + 2) ** 2 if size else 9, conv.typical_tiles(size or 1)
+        points, rows = (size + 2) ** 2 if size else 9, conv.typical_tiles(size)
         transforms = _TRANSFORM_COST * rows * (channels + features) if size else 0
         return points * (max(rows, _ROWS_TO_HIDE_MEMORY) * channels * features + transforms)
 
@@ -146,4 +146,9 @@ def _winograd(s: Schedule, machine: Machine, size: int) -> None:
 
     transform(winograd.INPUT, size + 2)
     finish_products()
-    transform("result", size)
+    *_, last_but_one, result = s.stages
+    if last_but_one.name == winograd.OUTPUT:
+        transform(winograd.OUTPUT, size)
+        tiles.plain_tile(s, result, machine, {}).share_among_threads(s)
+    else:
+        transform(result.name, size)

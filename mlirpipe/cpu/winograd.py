@@ -1,5 +1,6 @@
 """Rewrites a 3x3 convolution as Winograd's F(m x m, 3 x 3), which needs fewer products."""
 
+import itertools
 import math
 from dataclasses import dataclass
 
@@ -9,8 +10,9 @@ from torch_mlir import ir
 from mlirpipe.errors import CompileError
 from mlirpipe.index_ir import index as ix
 from mlirpipe.index_ir import scalar, structure
+from mlirpipe.index_ir.axes import merge_contiguous
 from mlirpipe.index_ir.contraction import Contraction, contraction_of
-from mlirpipe.index_ir.expr import Expr, Load, outer_reductions, reduce
+from mlirpipe.index_ir.expr import Expr, Load, Reduce, outer_reductions, reduce
 from mlirpipe.index_ir.index import Axis, Index
 from mlirpipe.index_ir.quantized import widens
 from mlirpipe.index_ir.tensor import Computed, Graph, Literal
@@ -22,7 +24,7 @@ from mlirpipe.schedule.transform_ops import graph_rewrite
 
 CHANNEL_BLOCK = 16
 """Transformed tensors keep a multiple of this many channels together: one cache line of f32."""
-INPUT, PRODUCT = "winograd.input", "winograd.product"
+INPUT, PRODUCT, OUTPUT = "winograd.input", "winograd.product", "winograd.output"
 
 # Where the polynomials are evaluated, besides infinity. Small, spread points keep the error low.
 _POINTS = {2: (0, 1, -1), 3: (0, 1, -1, 2), 4: (0, 1, -1, 2, -2)}
@@ -30,7 +32,10 @@ _POINTS = {2: (0, 1, -1), 3: (0, 1, -1, 2), 4: (0, 1, -1, 2, -2)}
 
 @dataclass(frozen=True)
 class Convolution:
-    """A 3x3 convolution with stride 1, f32 weights that are constant, and channels last."""
+    """A 3x3 convolution with stride 1, f32 weights that are constant, and channels last.
+
+    Pixels that are a dilation apart form a phase, which is convolved as an image of its own.
+    """
 
     contraction: Contraction
     images: tuple[Axis, ...]
@@ -38,20 +43,28 @@ class Convolution:
     window: tuple[Axis, Axis]
     channel: Axis
     feature: Axis
+    dilation: int
+
+    @property
+    def phases(self) -> list[int]:
+        return [self.dilation] * 2 if self.dilation > 1 else []
 
     def tiles(self, size: int) -> list[Size]:
-        return [axis.extent for axis in self.images] + [
-            ceil_div(a.extent, size) for a in self.pixels
-        ]
+        sides = (ceil_div(axis.extent, size * self.dilation) for axis in self.pixels)
+        return [*(axis.extent for axis in self.images), *self.phases, *sides]
 
     def typical_tiles(self, size: int) -> int:
-        """In all. A run-time batch counts as one image, whose latency is what a choice can harm."""
-        *images, rows, columns = self.tiles(size)
+        """In all, or with a `size` of 0, the pixels.
+
+        A run-time batch counts as one image, whose latency is what a choice can harm.
+        """
+        whole = [axis.extent for axis in (*self.images, *self.pixels)]
+        *images, rows, columns = self.tiles(size) if size else whole
         return typical(math.prod(images), 1) * typical(rows * columns, TYPICAL_SIDE)
 
 
 def match(result: Computed) -> Convolution | None:
-    found = contraction_of(result)
+    found = contraction_of(_with_channels_whole(result))
     if not found or found.batch or found.columns != result.axes[-1:] or len(found.rows) < 2:
         return None
     over, address = found.reduction.over, found.lhs.address
@@ -66,20 +79,30 @@ def match(result: Computed) -> Convolution | None:
     ] is not scalar.zero("f32"):
         return None
     *images, row, column = found.rows
-    taps = [
-        next(
-            (k for k in over if k.extent == 3 and address.stride(k) == address.stride(pixel)), None
+    strides = {axis: address.stride(axis) or 0 for axis in (*over, row, column)}
+    for down, across, channel in itertools.permutations(over):
+        gap = typical(strides[across]) // max(1, typical(strides[column]))
+        slides = (
+            tap.extent == 3 and strides[tap] == strides[pixel] * gap
+            for tap, pixel in ((down, row), (across, column))
         )
-        for pixel in (row, column)
-    ]
-    others = [axis for axis in over if axis not in taps]
-    if not taps[0] or not taps[1] or len(others) != 1:
-        return None
-    if others[0].extent % CHANNEL_BLOCK != 0 or result.shape[-1] % CHANNEL_BLOCK != 0:
-        return None
-    return Convolution(
-        found, tuple(images), (row, column), (taps[0], taps[1]), others[0], result.axes[-1]
-    )
+        has_blocks = all(n % CHANNEL_BLOCK == 0 for n in (channel.extent, result.shape[-1]))
+        if gap > 0 and all(slides) and has_blocks:
+            axes = tuple(images), (row, column), (down, across), channel, result.axes[-1]
+            return Convolution(found, *axes, gap)
+    return None
+
+
+def _with_channels_whole(result: Computed) -> Computed:
+    """A group norm before the convolution leaves them split into groups."""
+
+    def merged(reduction: Reduce) -> Expr:
+        taps = [axis for axis in reduction.over if axis.extent == 3]
+        regrouping = merge_contiguous(reduction.over, reduction.updates, apart=taps)
+        return scalar.reindex_reduction(reduction, *regrouping)
+
+    sums: dict[Expr, Expr] = {each: merged(each) for each in outer_reductions([result.body])}
+    return Computed(result.axes, scalar.replace(result.body, sums), result.origins)
 
 
 def matrices(size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -117,7 +140,8 @@ def use_winograd(graph: Graph, size: int, width: int = CHANNEL_BLOCK) -> None:
     """Rewrite a 3x3 convolution to compute `size` x `size` results at a time (2, 3 or 4).
 
     The stages become `winograd.input`, `winograd.product` (a batch of matmuls) and `result`.
-    The first two keep blocks of channels together, of up to `width`.
+    The first two keep blocks of channels together, of up to `width`. With a dilation, the stage
+    `winograd.output` comes before `result`, which interleaves its phases.
     """
     result = structure.stages(graph)[-1]
     conv = match(result)
@@ -151,13 +175,24 @@ def use_winograd(graph: Graph, size: int, width: int = CHANNEL_BLOCK) -> None:
     products = Computed.of([math.prod(tiles), blocks, span * span, width], product, [origin])
     products.name = PRODUCT
 
-    points = (Axis(span), Axis(span))
-    row, column, feature = conv.pixels[0].index, conv.pixels[1].index, conv.feature.index
-    tile = ix.linearize([*(axis.index for axis in conv.images), row // size, column // size], tiles)
-    point = points[0].index * span + points[1].index
-    element = products.load([tile, feature // width, point, feature % width])
-    output = _transformed(output_table, (row % size, column % size), points, element, origin)
-    result.body = scalar.replace(result.body, {conv.contraction.reduction: output})
+    def output(at: tuple[Index, ...]) -> Expr:
+        *images, row, column, feature = at
+        points = (Axis(span), Axis(span))
+        tile = ix.linearize([*images, row // size, column // size], tiles)
+        point = points[0].index * span + points[1].index
+        element = products.load([tile, feature // width, point, feature % width])
+        return _transformed(output_table, (row % size, column % size), points, element, origin)
+
+    images, pixels = ([axis.index for axis in axes] for axes in (conv.images, conv.pixels))
+    if conv.phases:
+        shape = [*tiles[:-2], *(count * size for count in tiles[-2:]), conv.feature.extent]
+        outputs = Computed.of(shape, output, [origin])
+        outputs.name = OUTPUT
+        places = [at % conv.dilation for at in pixels] + [at // conv.dilation for at in pixels]
+        value: Expr = outputs.load([*images, *places, conv.feature.index])
+    else:
+        value = output((*images, *pixels, conv.feature.index))
+    result.body = scalar.replace(result.body, {outer_reductions([result.body])[0]: value})
 
 
 def _transformed_input(conv: Convolution, size: int, channels: int, table: Literal) -> Computed:
@@ -166,13 +201,15 @@ def _transformed_input(conv: Convolution, size: int, channels: int, table: Liter
     def element(at: tuple[Index, ...]) -> Expr:
         *images, tile_row, tile_column, block, a, b, channel = at
         points = (Axis(span), Axis(span))
-        values = dict(zip(conv.images, images, strict=True))
+        values = dict(zip(conv.images, images, strict=False))
+        phases = images[len(conv.images) :] or [ix.constant(0)] * 2
         values[conv.channel] = block * channels + channel
-        for pixel, tap, tile, point in zip(
-            conv.pixels, conv.window, (tile_row, tile_column), points, strict=True
+        for pixel, tap, tile, point, phase in zip(
+            conv.pixels, conv.window, (tile_row, tile_column), points, phases, strict=True
         ):
+            place = (tile * size + point.index) * conv.dilation + phase
             # What a ragged tile reads beyond the image reaches only results that are dropped.
-            values[pixel] = (tile * size + point.index).clamp(0, pixel.extent + 1)
+            values[pixel] = place.clamp(0, pixel.extent + 2 * conv.dilation - 1)
             values[tap] = ix.constant(0)
         pixel_value = scalar.rewrite(conv.contraction.lhs.load, values)
         assert isinstance(pixel_value, Load)

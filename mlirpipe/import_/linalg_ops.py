@@ -181,6 +181,27 @@ def integer_product(result: Result, left: ir.Value, right: ir.Value) -> ir.Value
     )
 
 
+def grouped_convolution(
+    result: Result,
+    image: ir.Value,
+    weight: ir.Value,
+    strides: Sequence[int],
+    dilations: Sequence[int],
+) -> ir.Value:
+    """[batch, groups, channels, ...] by [groups, features, channels, ...], with no padding."""
+    rank = len(result.shape)
+    loops = _loops(rank + 1 + len(strides))
+    (batch, group, feature, *places), (channel, *taps) = loops[:rank], loops[rank:]
+    steps = zip(places, strides, taps, dilations, strict=True)
+    read = [place * stride + tap * dilation for place, stride, tap, dilation in steps]
+    operands = [(image, [batch, group, channel, *read]), (weight, [group, feature, channel, *taps])]
+    return _generic(
+        [*operands, (_filled(result, 0), loops[:rank])],
+        [dim >= rank for dim in range(len(loops))],
+        lambda one, other, total: arith.addf(total, arith.mulf(one, other)),
+    )
+
+
 def running_totals(result: Result, source: ir.Value, combiner: str, identity: float) -> ir.Value:
     """Scan each row of a matrix, one element at a time. As in eager, float totals are f64."""
     wide = torch.float64 if combiner in ("arith.addf", "arith.mulf") else result.dtype

@@ -1,5 +1,6 @@
 """Any setting of a CPU schedule's knobs gives eager's answer, on any number of threads."""
 
+import copy
 import random
 import re
 
@@ -42,9 +43,9 @@ def window(rng):
 
 
 def winograd(rng):
-    channels = [16 * rng.randint(1, 4) for _ in range(3)]
+    channels, gap = [16 * rng.randint(1, 4) for _ in range(3)], rng.choice((1, 2, 7))
     model = nn.Sequential(
-        nn.Conv2d(*channels[:2], 3, padding=1),
+        nn.Conv2d(*channels[:2], 3, padding=gap, dilation=gap),
         nn.BatchNorm2d(channels[1]).eval(),
         nn.ReLU(),
         nn.Conv2d(*channels[1:], 3, padding=rng.randint(0, 2)),
@@ -83,6 +84,56 @@ def test_a_large_3x3_convolution_uses_winograd_within_the_error_bar():
     compiled = mlirpipe.compile(model, (x,))
     assert any("mlirpipe.winograd" in kernel.schedule for kernel in compiled.kernels)
     assert_near(compiled(x), model(x), WINOGRAD_LIMIT)
+
+
+@pytest.mark.parametrize("dynamic_shapes", [None, True])
+@pytest.mark.parametrize(("gap", "padding"), [(2, 0), (3, 3), (6, 8)])
+def test_a_dilated_convolution_uses_winograd(gap, padding, dynamic_shapes):
+    model, x = nn.Conv2d(64, 64, 3, padding=padding, dilation=gap), torch.randn(2, 64, 35, 47)
+    compiled = mlirpipe.compile(model, (x,), dynamic_shapes=dynamic_shapes)
+    assert any("mlirpipe.winograd" in kernel.schedule for kernel in compiled.kernels)
+    for image in (x, torch.randn(3, 64, 17, 22)) if dynamic_shapes else (x,):
+        with poisoned():
+            assert_near(compiled(image), model(image), WINOGRAD_LIMIT)
+
+
+def test_unequal_dilations_are_convolved_directly():
+    model, x = nn.Conv2d(64, 64, 3, dilation=(2, 3)), torch.randn(1, 64, 27, 30)
+    compiled = mlirpipe.compile(model, (x,))
+    assert not any("mlirpipe.winograd" in kernel.schedule for kernel in compiled.kernels)
+    assert_near(compiled(x), model(x), 2e-6)
+
+
+def test_a_convolution_after_a_group_norm_uses_winograd():
+    layers = (nn.Conv2d(3, 64, 1), nn.GroupNorm(8, 64), nn.SiLU(), nn.Conv2d(64, 64, 3, padding=1))
+    model, x = nn.Sequential(*layers), torch.randn(2, 3, 28, 33)
+    compiled = mlirpipe.compile(model, (x,))
+    assert any("mlirpipe.winograd" in kernel.schedule for kernel in compiled.kernels)
+    assert_near(compiled(x), model(x), WINOGRAD_LIMIT)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("affine", [True, False])
+@pytest.mark.parametrize("offset", [0, 1000])
+def test_a_group_norm_by_bands_is_as_accurate_as_eager(layout, affine, offset):
+    model = nn.GroupNorm(3, 15, affine=affine)
+    for parameter in model.parameters():
+        nn.init.normal_(parameter)
+    x = (torch.randn(2, 15, 21, 45) + torch.arange(21)[:, None] + offset).to(memory_format=layout)
+    compiled = mlirpipe.compile(model, (x,), fallback=False)
+    exact = copy.deepcopy(model).double()(x.double())
+    for _ in range(2):  # The second call takes the shortcut.
+        with poisoned():
+            assert (compiled(x) - exact).norm() <= 4 * (model(x) - exact).norm()
+
+
+@pytest.mark.parametrize("kind", [nn.Conv3d, nn.ConvTranspose3d])
+def test_a_grouped_convolution_in_three_dims_has_no_kernel_for_each_group(kind):
+    model, x = kind(12, 18, (2, 3, 3), (1, 2, 1), 1, groups=6), torch.randn(2, 12, 5, 7, 9)
+    compiled = mlirpipe.compile(model, (x,), fallback=False)
+    with poisoned():
+        assert_matches(compiled(x), model, (x,))
+    assert compiled.profile(x).total.calls < 6
 
 
 def innermost_loops(assembly):

@@ -136,13 +136,19 @@ def _convolve(
     if groups > 1 and rank == 1:
         lifted = (tensor.unsqueeze(2), weight.unsqueeze(2), [1, *strides], [1, *dilations])
         return _convolve(*lifted, groups).squeeze(2)
-    if groups > 1 and rank == 3:
+    if groups > 1 and rank == 3 and not tensor.is_floating_point():
         pairs = zip(tensor.chunk(groups, 1), weight.chunk(groups, 0), strict=True)
         return torch.cat([_convolve(*pair, strides, dilations, 1) for pair in pairs], 1)
     geometry = zip(tensor.shape[2:], weight.shape[2:], strides, dilations, strict=True)
     sizes = [(size - gap * (taps - 1) - 1) // stride + 1 for size, taps, stride, gap in geometry]
     p.require(all(size > 0 for size in sizes), "its window is larger than its input")
     shape = [tensor.shape[0], weight.shape[0], *sizes]
+    if groups > 1 and rank == 3:
+        operands = tensor.unflatten(1, (groups, -1)), weight.unflatten(0, (groups, -1))
+        steps = [list(map(int, each)) for each in (strides, dilations)]
+        call: Any = (linalg_ops.grouped_convolution, *operands, *steps)
+        shape[1:2] = groups, shape[1] // groups
+        return p.emit(*call, shape=shape, dtype=tensor.dtype, computes=True).flatten(1, 2)
     arguments = (tensor, weight, None, strides, [0] * rank, dilations, False, [0] * rank, groups)
     return p.emit(
         aten.convolution.default, *arguments, shape=shape, dtype=tensor.dtype, computes=True

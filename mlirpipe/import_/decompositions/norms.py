@@ -11,6 +11,9 @@ from mlirpipe.import_.decompositions.reductions import accurate_sum, mean_over, 
 from mlirpipe.import_.decompositions.table import axis, decomposes, widen
 from mlirpipe.import_.primitives import aten
 from mlirpipe.import_.symbols import Unsupported
+from mlirpipe.runtime.sizes import is_static
+
+_BAND_SIZES = range(128, 2048)
 
 
 def _shifted(tensor: Tensor, dim: int) -> tuple[Tensor, list[int]]:
@@ -85,12 +88,32 @@ def group_norm(
     groups: int,
     eps: float,
 ) -> tuple[Tensor, ...]:
-    grouped = p.reshape(widen(tensor), [batch, groups, channels // groups, area])
-    centred, centre, variance = _moments(grouped, [2, 3])
-    scale = (variance + eps).rsqrt()
-    normal = p.reshape(centred * scale, tensor.shape)
-    result = _affine(normal, _by_channel(weight, tensor), _by_channel(bias, tensor))
+    wide, members = widen(tensor), [batch, groups, channels // groups]
+    if groups < channels and (band := _band_of(tensor)):
+        # A band of each channel has its own moments, which suits channels first and last alike.
+        _, *parts = _moments(p.reshape(wide, [batch, channels, area // band, band]), [3])
+        centres, spreads = (p.reshape(each, [*members, area // band]) for each in parts)
+        _, centre, between = _moments(centres, [2, 3])
+        scale = (between + mean_over(spreads, [2, 3]) + eps).rsqrt()
+        shape = [batch, channels] + [1] * (tensor.dim() - 2)
+        offset, gain = (p.reshape(p.expand(x, [*members, 1]), shape) for x in (centre, scale))
+        gain = _affine(gain, _by_channel(weight, tensor), None)
+        result = _affine(wide - offset, gain, _by_channel(bias, tensor))
+    else:
+        centred, centre, variance = _moments(p.reshape(wide, [*members, area]), [2, 3])
+        scale = (variance + eps).rsqrt()
+        normal = p.reshape(centred * scale, tensor.shape)
+        result = _affine(normal, _by_channel(weight, tensor), _by_channel(bias, tensor))
     return p.cast(result, tensor.dtype), centre.squeeze((2, 3)), scale.squeeze((2, 3))
+
+
+def _band_of(images: Tensor) -> int:
+    """The pixels in some whole lines of an image, or 0 if no such band has a useful size."""
+    if images.dim() < 4 or not is_static(*p.sizes_of(images.shape[-2:])):
+        return 0
+    height, width = map(int, images.shape[-2:])
+    sizes = (lines * width for lines in range(1, height + 1) if height % lines == 0)
+    return next((size for size in sizes if size in _BAND_SIZES), 0)
 
 
 @decomposes(aten._native_batch_norm_legit_no_training)
