@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch_mlir import ir
 
 from mlirpipe.index_ir import axes, scalar
-from mlirpipe.index_ir.contraction import contraction_of
+from mlirpipe.index_ir.contraction import contraction_of, has_window
 from mlirpipe.index_ir.expr import Expr, Load, Reduce, find, outer_reductions
 from mlirpipe.index_ir.index import Axis
 from mlirpipe.index_ir.tensor import Computed, Graph, Tensor, storage_of
@@ -14,7 +14,7 @@ from mlirpipe.pipeline.graph_pass import GraphPass
 from mlirpipe.pipeline.registry import register_pass
 from mlirpipe.runtime.sizes import typical
 
-_SHORT_COLUMNS, _SHORT_SUM, _LONG_ROW = 16, 32, 64
+_SHORT_COLUMNS, _SHORT_SUM, _LONG_ROW, _FEW_TAPS = 16, 32, 64, 3
 
 
 @register_pass("mlirpipe-choose-layouts", anchor="builtin.module")
@@ -23,7 +23,8 @@ class ChooseLayouts(GraphPass):
     """Store the output channels of each contraction last, and let other ops follow their inputs.
 
     One channels-last layout so runs through a whole CNN. Arguments and results keep their layout.
-    The loops of each reduction are put in the order of the memory that it reads.
+    The loops of each reduction are put in the order of the memory that it reads, except that a
+    convolution's channels go inside a window of few taps.
     """
 
     def change(self, graph: Graph, function: ir.Operation) -> None:
@@ -56,6 +57,10 @@ def _in_memory_order(node: Expr) -> Expr | None:
         return None
     load = _main_load(node, node.over)
     over = axes.by_stride(node.over, load) if load else node.over
+    is_long = bool(load and has_window(load, node)) and typical(over[0].extent) >= _SHORT_COLUMNS
+    if is_long and all(typical(tap.extent) <= _FEW_TAPS for tap in over[1:]):
+        # With channels first, a few taps would leave the innermost loop mostly overhead.
+        over = (*over[1:], over[0])
     return Reduce(over, node.inits, node.updates, node.origin)
 
 
