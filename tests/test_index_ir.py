@@ -12,14 +12,14 @@ from torch_mlir.execution_engine import ExecutionEngine
 import mlirpipe
 from mlirpipe.compiler.whole_module import lower_whole
 from mlirpipe.import_.capture import capture
-from mlirpipe.index_ir import functions
+from mlirpipe.index_ir import function_writer, functions
 from mlirpipe.mlir.context import new_context, walk
 from mlirpipe.runtime.runner import Arguments
 
 
 def read_then_write(module):
     for function in functions.entry_points(module):
-        functions.replace_body(function, functions.read_function(function))
+        function_writer.replace_body(function, functions.read_function(function))
 
 
 def run_as_plain_loops(module, inputs, like):

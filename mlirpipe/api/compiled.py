@@ -23,7 +23,7 @@ from mlirpipe.compiler.variants import (
     warn_of_recompiles,
 )
 from mlirpipe.errors import CompileError, InputError
-from mlirpipe.import_.capture import Model, captures, example_arguments, root_module, with_tensors
+from mlirpipe.import_.capture import Model, captures, example_arguments, root_module
 from mlirpipe.import_.dynamic_shapes import (
     Shapes,
     Varying,
@@ -32,6 +32,7 @@ from mlirpipe.import_.dynamic_shapes import (
     everything,
     shapes_of,
 )
+from mlirpipe.import_.exported import with_tensors
 from mlirpipe.import_.graph import Graph, Weight
 from mlirpipe.import_.identity import identity, is_wrapper, overlap
 from mlirpipe.import_.state import ModelState

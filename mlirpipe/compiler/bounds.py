@@ -10,7 +10,8 @@ import torch
 from torch_mlir import ir
 
 from mlirpipe.index_ir import attributes as attrs
-from mlirpipe.index_ir import functions, integers
+from mlirpipe.index_ir import integers, signatures
+from mlirpipe.index_ir.symbols import argument_attributes
 from mlirpipe.index_ir.tensor import Graph
 from mlirpipe.index_ir.torch_ops import DTYPES
 from mlirpipe.pipeline.graph_pass import GraphPass
@@ -24,7 +25,7 @@ class MarkBounds(GraphPass):
     def change(self, graph: Graph, function: ir.Operation) -> None:
         if not any(tensor.dtype == "i8" for tensor in graph.arguments):
             return
-        described = zip(graph.arguments, functions.argument_attributes(function), strict=False)
+        described = zip(graph.arguments, argument_attributes(function), strict=False)
         for position, (tensor, marks) in enumerate(described):
             value = self.weights.get(marks[attrs.NAME].value) if attrs.NAME in marks else None
             if value is None or value.is_meta or tensor.dtype not in ("i8", "i32", "i64"):
@@ -33,4 +34,4 @@ class MarkBounds(GraphPass):
             if integers.field_for((low, high)):
                 tensor.bounds = low, high
                 mark = {attrs.BOUNDS: ir.DenseI64ArrayAttr.get([low, high])}
-                functions.mark_argument(function, position, mark)
+                signatures.mark_argument(function, position, mark)

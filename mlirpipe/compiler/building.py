@@ -16,7 +16,7 @@ from torch_mlir import ir
 from mlirpipe.compiler import cache
 from mlirpipe.index_ir import attributes as attrs
 from mlirpipe.index_ir import functions
-from mlirpipe.index_ir.symbols import data_arguments
+from mlirpipe.index_ir.symbols import argument_attributes, data_arguments
 from mlirpipe.index_ir.tensor import Graph
 from mlirpipe.mlir import builder
 from mlirpipe.mlir.context import new_context, walk
@@ -292,7 +292,7 @@ def _take_out_preparers(module: ir.Module) -> tuple[tuple[Prepared, ...], tuple[
     (kernel,) = (k for k in functions.kernels(module) if attrs.CONSTANT not in k.attributes)
     preparers = {builder.name_of(op): op for op in walk(module, "func.func")}
     prepared = []
-    for marks in functions.argument_attributes(kernel):
+    for marks in argument_attributes(kernel):
         if attrs.PREPARED_BY in marks:
             preparer = preparers[marks[attrs.PREPARED_BY].value]
             prepared.append(Prepared(KernelSource.of(preparer), tuple(marks[attrs.PREPARED_FROM])))

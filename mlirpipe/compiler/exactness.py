@@ -11,10 +11,11 @@ from torch_mlir import ir
 
 from mlirpipe.errors import CompileError
 from mlirpipe.index_ir import attributes as attrs
-from mlirpipe.index_ir import functions
+from mlirpipe.index_ir import signatures
 from mlirpipe.index_ir.contraction import contraction_of
 from mlirpipe.index_ir.evaluate import evaluate
 from mlirpipe.index_ir.expr import Apply, Load, find, outer_nodes
+from mlirpipe.index_ir.symbols import argument_attributes
 from mlirpipe.index_ir.tensor import CallResult, Graph, Literal, Tensor, in_order
 from mlirpipe.passes.fold_batch_norm import LARGEST_SCALE
 from mlirpipe.pipeline.graph_pass import GraphPass
@@ -29,7 +30,7 @@ class MarkExactWeights(GraphPass):
     """By `mlirpipe.name`."""
 
     def change(self, graph: Graph, function: ir.Operation) -> None:
-        described = zip(graph.arguments, functions.argument_attributes(function), strict=False)
+        described = zip(graph.arguments, argument_attributes(function), strict=False)
         names = {
             tensor: marks[attrs.NAME].value for tensor, marks in described if attrs.NAME in marks
         }
@@ -46,7 +47,7 @@ class MarkExactWeights(GraphPass):
             for argument in arguments:
                 argument.is_exact = True
                 position = graph.arguments.index(argument)
-                functions.mark_argument(function, position, {attrs.EXACT: ir.UnitAttr.get()})
+                signatures.mark_argument(function, position, {attrs.EXACT: ir.UnitAttr.get()})
             if not arguments or any(isinstance(tensor, Literal) for tensor in sources):
                 graph.is_exact, function.attributes[attrs.EXACT] = True, ir.UnitAttr.get()
 

@@ -13,9 +13,9 @@ from mlirpipe.compiler.module import compile_module, main_function
 from mlirpipe.compiler.variants import ModelCompiler, Variant
 from mlirpipe.errors import InputError
 from mlirpipe.index_ir import attributes as attrs
-from mlirpipe.index_ir import functions
+from mlirpipe.index_ir import functions, signatures
 from mlirpipe.index_ir.index import row_major_strides
-from mlirpipe.index_ir.symbols import size_arguments
+from mlirpipe.index_ir.symbols import argument_attributes, size_arguments
 from mlirpipe.index_ir.tensor import Tensor
 from mlirpipe.index_ir.torch_ops import DTYPES
 from mlirpipe.index_ir.updates import updated_arguments
@@ -73,10 +73,10 @@ class LinalgSource:
             if any(map(unnamed_arguments, functions.entry_points(module))):
                 Fuse().prepare(module.operation.opview)
             for function in functions.entry_points(module):
-                for position, marks in enumerate(functions.argument_attributes(function)):
+                for position, marks in enumerate(argument_attributes(function)):
                     if attrs.CONSTANT in marks:
                         name = ir.StringAttr.get(str(position))
-                        functions.mark_argument(function, position, {attrs.NAME: name})
+                        signatures.mark_argument(function, position, {attrs.NAME: name})
         return module
 
 
@@ -88,7 +88,7 @@ def compile_linalg(
     main = main_function(module)
     with module.context, ir.Location.unknown():
         if args is None:
-            functions.unmark_arguments(main, attrs.CONSTANT, attrs.NAME, attrs.EXACT)
+            signatures.unmark_arguments(main, attrs.CONSTANT, attrs.NAME, attrs.EXACT)
         updated, count = updated_arguments(main), len(size_arguments(main))
         required = main.attributes.get(attrs.REQUIRES)
         margins = [] if required is None else parse(required.value)

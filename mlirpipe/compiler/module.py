@@ -22,6 +22,7 @@ from mlirpipe.compiler.weights import Recipe, WeightStore
 from mlirpipe.errors import CompileError, InputError
 from mlirpipe.index_ir import attributes as attrs
 from mlirpipe.index_ir import functions
+from mlirpipe.index_ir.symbols import argument_attributes
 from mlirpipe.index_ir.tensor import Call, CallResult, Computed, in_order
 from mlirpipe.mlir import builder
 from mlirpipe.mlir.diagnostics import PassError
@@ -77,7 +78,7 @@ class OutlinedModule:
         self._graph = functions.read_function(main)
         order_updates(self._graph)
         self.signature = self._graph.arguments, self._graph.results
-        marks = zip(self._graph.arguments, functions.argument_attributes(main), strict=False)
+        marks = zip(self._graph.arguments, argument_attributes(main), strict=False)
         self._weight_names = {a: m[attrs.NAME].value for a, m in marks if attrs.CONSTANT in m}
         tensors = in_order(self._graph.results)
         if any(isinstance(tensor, Computed) and not tensor.reshaped_from for tensor in tensors):

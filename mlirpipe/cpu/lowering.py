@@ -16,7 +16,7 @@ from mlirpipe.cpu.machine import NATIVE, machine_named
 from mlirpipe.cpu.vector_math import approximate_math
 from mlirpipe.cpu.vectorize_rest import VectorizeRest
 from mlirpipe.index_ir import attributes as attrs
-from mlirpipe.index_ir import functions, scalar
+from mlirpipe.index_ir import functions, scalar, signatures
 from mlirpipe.index_ir.index import HIGHEST
 from mlirpipe.index_ir.shapes import as_sizes
 from mlirpipe.index_ir.symbols import enclosing_function, size_arguments
@@ -201,7 +201,7 @@ def _lower_kernel(kernel: ir.Operation, calls: list[ir.Operation]) -> None:
     workspace = bufferize.pass_in_workspace(kernel)
     checks = bufferize.report_checks(kernel)
     added = [_bytes_type(1), *[ir.IndexType.get()] * len(threads.Share._fields)]
-    scratch, *share = functions.append_arguments(kernel, added)
+    scratch, *share = signatures.append_arguments(kernel, added)
     scratch_bytes = threads.place_in_scratch(kernel, scratch)
     phases = threads.share_work(kernel, threads.Share(*share))
     kernel.attributes[PHASES] = ir.DenseI64ArrayAttr.get(phases)
@@ -232,7 +232,7 @@ def _call_on_one_thread(
     scratch_bytes: Size,
     checks: list[str],
 ) -> None:
-    i32, (operands, sizes) = builder.element_type("i32"), functions.split_operands(call, kernel)
+    i32, (operands, sizes) = builder.element_type("i32"), signatures.split_operands(call, kernel)
     reader = bufferize.size_reader(enclosing_function(call))
     values = as_sizes(list(map(reader.index, sizes)))
 

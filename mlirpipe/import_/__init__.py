@@ -7,6 +7,7 @@ Read in this order:
 | `graph`, `scopes` | the FX graph that the rest reads, and where each of its ops came from |
 | `symbols`, `sym_numbers` | sizes that vary, their guards, and how decompositions compute on them |
 | `capture`, `dynamo` | a trace from `torch.export`, and what Dynamo knows about its own |
+| `exported`, `tracing` | read an exported program; run a tracer and report its failure |
 | `wrappers`, `packed_layers` | the plain tensors inside quantised weights |
 | `wrapper_guards` | cheaper guards on such weights, if they are frozen |
 | `dynamic_shapes` | which sizes the user lets vary |

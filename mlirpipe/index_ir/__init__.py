@@ -9,7 +9,7 @@ docs/index-ir.md introduces it. Read in this order:
     tensor                 tensors, calls and the graph
     reader, tensor_ops     from linalg
     writer, emitter        back to linalg, and to scalar or vector ops
-    functions              whole functions, and the attributes that mark them
+    functions, function_writer, signatures    reading and writing whole functions; their marks
     contraction, attention, structure    what a tensor or a kernel computes
     axes, views            changes that keep every value
     evaluate               the values, computed by torch

@@ -1,35 +1,38 @@
-"""Reads a function as a graph, and writes a graph as a function."""
+"""Finds the functions of a module, and reads one as a graph."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from torch_mlir import ir
-from torch_mlir.dialects import func, linalg
 
 from mlirpipe.index_ir import attributes as attrs
 from mlirpipe.index_ir import index as ix
 from mlirpipe.index_ir import scalar, updates
 from mlirpipe.index_ir.attributes import UnreadableError
 from mlirpipe.index_ir.expr import CHECK, Expr
+from mlirpipe.index_ir.function_writer import (
+    cast_index,
+    empty_kernel,
+    finish_kernel,
+    mark_as_update,
+    unwrapped,
+    wrapped,
+)
 from mlirpipe.index_ir.reader import Reader
 from mlirpipe.index_ir.shapes import as_sizes
+from mlirpipe.index_ir.signatures import split_operands
 from mlirpipe.index_ir.symbols import (
     SizeEmitter,
-    argument_attributes,
     data_arguments,
     marked_shape,
     own_symbols,
     result_attributes,
-    shape_marks,
-    size_arguments,
 )
-from mlirpipe.index_ir.tensor import Call, Computed, Graph, Prepared, Tensor, in_order
+from mlirpipe.index_ir.tensor import Call, Computed, Graph, Tensor
 from mlirpipe.index_ir.views import inline_views
-from mlirpipe.index_ir.writer import Writer, as_type
-from mlirpipe.mlir import builder, rewriting
-from mlirpipe.mlir.builder import create, tensor_type
+from mlirpipe.mlir import builder
 from mlirpipe.mlir.context import body, walk
-from mlirpipe.mlir.locations import LocatedError, fused_location, origin_of
+from mlirpipe.mlir.locations import LocatedError, origin_of
 from mlirpipe.runtime.sizes import Size, value_of
 
 _CHEAP_TO_COPY = ("arith.constant", "tensor.empty")
@@ -53,56 +56,6 @@ def entry_points(module: ir.Module | ir.OpView | ir.Operation) -> list[ir.Operat
 
 def kernels(module: ir.Module | ir.OpView | ir.Operation) -> list[ir.Operation]:
     return [op for op in functions(module) if attrs.KERNEL in op.attributes]
-
-
-def mark_argument(function: ir.Operation, position: int, marks: dict[str, ir.Attribute]) -> None:
-    everyone = argument_attributes(function)
-    old = {entry.name: entry.attr for entry in everyone[position]}
-    everyone[position] = ir.DictAttr.get(old | marks)
-    function.attributes["arg_attrs"] = ir.ArrayAttr.get(everyone)
-
-
-def unmark_arguments(function: ir.Operation, *names: str) -> None:
-    everyone = argument_attributes(function)
-    kept = [{m.name: m.attr for m in marks if m.name not in names} for marks in everyone]
-    function.attributes["arg_attrs"] = ir.ArrayAttr.get(list(map(ir.DictAttr.get, kept)))
-
-
-def mark_result(function: ir.Operation, position: int, marks: dict[str, ir.Attribute]) -> None:
-    everyone = result_attributes(function)
-    old = {entry.name: entry.attr for entry in everyone[position]}
-    everyone[position] = ir.DictAttr.get(old | marks)
-    function.attributes["res_attrs"] = ir.ArrayAttr.get(everyone)
-
-
-def append_arguments(function: ir.Operation, types: Sequence[ir.Type]) -> list[ir.Value]:
-    """They come after the other arguments, except for the sizes, which stay last."""
-    block, sizes = body(function), size_arguments(function)
-    marks = [each for _, each in data_arguments(function)] + [ir.DictAttr.get({})] * len(types)
-    added = [block.add_argument(kind, function.location) for kind in types]
-    for number, old in enumerate(sizes):
-        old.replace_all_uses_with(block.add_argument(old.type, function.location))
-        block.erase_argument(old.arg_number)
-        marks.append(ir.DictAttr.get({attrs.SIZE: ir.StringAttr.get(f"s{number}")}))
-    results = function.attributes["function_type"].value.results
-    signature = ir.FunctionType.get([argument.type for argument in block.arguments], results)
-    function.attributes["function_type"] = ir.TypeAttr.get(signature)
-    function.attributes["arg_attrs"] = ir.ArrayAttr.get(marks)
-    return added
-
-
-def append_sizes(function: ir.Operation, count: int) -> None:
-    """Give a function that has no symbols yet its `index` arguments."""
-    added = append_arguments(function, [ir.IndexType.get()] * count) if count else []
-    for number, argument in enumerate(added):
-        marks = {attrs.SIZE: ir.StringAttr.get(f"s{number}")}
-        mark_argument(function, ir.BlockArgument(argument).arg_number, marks)
-
-
-def split_operands(call: ir.Operation, callee: ir.Operation) -> tuple[list[ir.Value], ...]:
-    """The data that a call passes, and the values of the callee's symbols."""
-    operands, first = list(call.operands), len(call.operands) - len(size_arguments(callee))
-    return operands[:first], operands[first:]
 
 
 @contextmanager
@@ -297,20 +250,20 @@ def _isolate(
     with op.location:
         with ir.InsertionPoint(op.parent):
             name = "update" if updates_in_place else op.name.replace(".", "_")
-            kernel = _kernel_for(name, arguments, renamed, len(sizes), symbols, attrs.OPAQUE)
+            kernel = empty_kernel(name, arguments, renamed, len(sizes), symbols, attrs.OPAQUE)
         with ir.InsertionPoint(body(kernel)):
             inside, emitter = {v: v.owner.clone().results[0] for v in copied}, SizeEmitter()
             for value, size in known.items():
-                inside[value] = _cast_index(emitter.size(value_of(size, renamed)), value.type)
+                inside[value] = cast_index(emitter.size(value_of(size, renamed)), value.type)
             for value, argument in zip(operands, body(kernel).arguments, strict=False):
-                inside[value] = _unwrapped(argument, value.type)
+                inside[value] = unwrapped(argument, value.type)
             clone = op.clone()
             for inner in walk(clone):
                 for position, value in enumerate(list(inner.operands)):
                     inner.operands[position] = inside.get(value, value)
-            _finish_kernel(kernel, list(map(_wrapped, clone.results)), shapes, renamed)
+            finish_kernel(kernel, list(map(wrapped, clone.results)), shapes, renamed)
         if updates_in_place:
-            _mark_as_update(kernel)
+            mark_as_update(kernel)
     return kernel, operands, sizes
 
 
@@ -322,144 +275,5 @@ def _as_size(reader: Reader, value: ir.Value) -> Size | None:
     return None if index.terms else index.offset
 
 
-def _cast_index(value: ir.Value, wanted: ir.Type) -> ir.Value:
-    return value if value.type == wanted else create("arith.index_cast", wanted, [value])
-
-
 def _block_of(value: ir.Value) -> ir.Block:
     return value.owner if isinstance(value.owner, ir.Block) else value.owner.operation.block
-
-
-def _wrapped(value: ir.Value) -> ir.Value:
-    if isinstance(value.type, ir.ShapedType):
-        return value
-    if isinstance(value.type, ir.IndexType):
-        value = create("arith.index_cast", builder.element_type("i64"), [value])
-    return create("tensor.from_elements", ir.RankedTensorType.get([], value.type), [value])
-
-
-def _unwrapped(value: ir.Value, wanted: ir.Type) -> ir.Value:
-    if isinstance(wanted, ir.ShapedType):
-        return as_type(value, wanted)
-    return _cast_index(create("tensor.extract", value.type.element_type, [value]), wanted)
-
-
-def _kernel_for(
-    name: str,
-    arguments: Sequence[Tensor],
-    renamed: Mapping[int, Size],
-    count: int,
-    symbols: ir.SymbolTable,
-    *marks: str,
-) -> ir.Operation:
-    """An empty kernel with `count` symbols. If `name` is taken, it gets a number."""
-    types = [tensor_type(argument.shape, argument.dtype) for argument in arguments]
-    kernel = builder.new_function(name, types, attrs.KERNEL, "no_inline", *marks)
-    symbols.insert(kernel)
-    for position, argument in enumerate(arguments):
-        described = shape_marks([value_of(size, renamed) for size in argument.shape])
-        if argument.is_constant:
-            described[attrs.CONSTANT] = ir.UnitAttr.get()
-        if described:
-            mark_argument(kernel, position, described)
-    append_sizes(kernel, count)
-    return kernel
-
-
-def _finish_kernel(
-    kernel: ir.Operation,
-    results: list[ir.Value],
-    shapes: Sequence[Sequence[Size]],
-    renamed: Mapping[int, Size],
-) -> None:
-    types = [
-        ir.RankedTensorType.get(builder.static_part(s), v.type.element_type)
-        for v, s in zip(results, shapes, strict=True)
-    ]
-    builder.finish_function(kernel, list(map(as_type, results, types)))
-    for position, shape in enumerate(shapes):
-        if marks := shape_marks([value_of(size, renamed) for size in shape]):
-            mark_result(kernel, position, marks)
-
-
-def write_kernel(
-    name: str, graph: Graph, symbols: ir.SymbolTable, *marks: str
-) -> tuple[ir.Operation, list[Size]]:
-    """The kernel, and the values of its symbols in those of `graph`."""
-    renamed, sizes = own_symbols(graph.sizes())
-    kernel = _kernel_for(name, graph.arguments, renamed, len(sizes), symbols, *marks)
-    with ir.InsertionPoint(body(kernel)):
-        arguments = dict(zip(graph.arguments, body(kernel).arguments, strict=False))
-        results = Writer(arguments, symbols=renamed).write(graph.results)
-        _finish_kernel(kernel, results, [result.shape for result in graph.results], renamed)
-    return kernel, sizes
-
-
-def write_overwriting_kernel(
-    target: Tensor, symbols: ir.SymbolTable
-) -> tuple[ir.Operation, list[Size]]:
-    """A kernel that copies its second operand over its first, both with the shape of `target`."""
-    renamed, sizes = own_symbols(list(target.shape))
-    kernel = _kernel_for("update", [target, target], renamed, len(sizes), symbols, attrs.OPAQUE)
-    old, new, *_ = body(kernel).arguments
-    with ir.InsertionPoint(body(kernel)):
-        _finish_kernel(kernel, [linalg.copy(new, outs=[old])], [target.shape], renamed)
-    _mark_as_update(kernel)
-    return kernel, sizes
-
-
-def _mark_as_update(kernel: ir.Operation) -> None:
-    """It only copies, which the lowering does as well as any schedule."""
-    mark_result(kernel, 0, {attrs.UPDATES: builder.integer_attribute(0)})
-    kernel.attributes[attrs.SCHEDULED] = ir.UnitAttr.get()
-
-
-def replace_body(function: ir.Operation, graph: Graph, names_ops: bool = True) -> None:
-    """Make `function`, whose signature stays, compute `graph`."""
-    block = body(function)
-    *old, terminator = (op.operation for op in block.operations)
-    with ir.InsertionPoint(terminator), terminator.location:
-        given = (_wrapped(value) for value, _ in data_arguments(function))
-        arguments = dict(zip(graph.arguments, given, strict=True))
-        written = Writer(arguments, names_ops).write(graph.results)
-        results = zip(written, terminator.operands, strict=True)
-        returned = [_unwrapped(value, wanted.type) for value, wanted in results]
-        for position, value in enumerate(returned):
-            terminator.operands[position] = value
-    rewriting.erase(*old)
-
-
-def replace_kernel(kernel: ir.Operation, graph: Graph) -> None:
-    """As `replace_body`, for a graph that a schedule has rewritten. It may have new arguments."""
-    for argument in graph.arguments[len(data_arguments(kernel)) :]:
-        assert isinstance(argument, Prepared)
-        _add_prepared_argument(kernel, graph, argument.source)
-    replace_body(kernel, graph, names_ops=False)
-
-
-def _add_prepared_argument(kernel: ir.Operation, graph: Graph, tensor: Computed) -> None:
-    sources = [source for source in in_order([tensor]) if source in graph.arguments]
-    positions = [graph.arguments.index(source) for source in sources]
-    name, symbols = builder.name_of(kernel), ir.SymbolTable(kernel.parent)
-    with ir.InsertionPoint(kernel), fused_location(tensor.origins):
-        preparer, _ = write_kernel(
-            f"{name}_weights", Graph(sources, [tensor]), symbols, attrs.CONSTANT
-        )
-    kind, callee = tensor_type(tensor.shape, tensor.dtype), builder.name_of(preparer)
-    (added,) = append_arguments(kernel, [kind])
-    marks = {
-        attrs.CONSTANT: ir.UnitAttr.get(),
-        attrs.PREPARED_BY: ir.FlatSymbolRefAttr.get(callee),
-        attrs.PREPARED_FROM: ir.DenseI64ArrayAttr.get(positions),
-    }
-    mark_argument(kernel, ir.BlockArgument(added).arg_number, marks)
-    for call in walk(kernel.parent, "func.call"):
-        if call.attributes["callee"].value != name:
-            continue
-        with ir.InsertionPoint(call), call.location:
-            prepared = func.CallOp([kind], callee, [call.operands[p] for p in positions]).result
-            operands, sizes = split_operands(call, kernel)
-            new = func.CallOp([r.type for r in call.results], name, [*operands, prepared, *sizes])
-        for old, result in zip(call.results, new.results, strict=True):
-            old.replace_all_uses_with(result)
-        rewriting.erase(call)

@@ -8,12 +8,12 @@ from torch_mlir import ir
 from torch_mlir.dialects import bufferization, linalg, memref
 
 from mlirpipe.index_ir import attributes as attrs
-from mlirpipe.index_ir import functions, scalar, updates
+from mlirpipe.index_ir import functions, scalar, signatures, updates
 from mlirpipe.index_ir.attributes import UnreadableError
 from mlirpipe.index_ir.dtypes import BYTES
-from mlirpipe.index_ir.functions import append_arguments
 from mlirpipe.index_ir.reader import Reader
 from mlirpipe.index_ir.shapes import as_sizes
+from mlirpipe.index_ir.signatures import append_arguments
 from mlirpipe.mlir import builder
 from mlirpipe.mlir.context import body, run_upstream, walk
 from mlirpipe.passes.pass_by_address import PassByAddress, as_address, view_of
@@ -84,7 +84,7 @@ def _prepare(module: ir.OpView) -> None:
         for position, argument in enumerate(body(function).arguments):
             if isinstance(argument.type, ir.RankedTensorType) and position not in updated:
                 read_only = {"bufferization.writable": ir.BoolAttr.get(False)}
-                functions.mark_argument(function, position, read_only)
+                signatures.mark_argument(function, position, read_only)
     for end in walk(module, "func.return"):
         _return_each_tensor_once(end)
     for op in walk(module, "linalg.generic"):

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from torch_mlir import ir
 
-from mlirpipe.index_ir import functions
+from mlirpipe.index_ir import function_writer
 from mlirpipe.index_ir.tensor import (
     Call,
     CallResult,
@@ -93,7 +93,9 @@ def _give_results_their_own_memory(graph: Graph) -> None:
 
 def _written_over(target: Tensor, value: Tensor, function: ir.Operation) -> Tensor:
     with ir.InsertionPoint(function), function.location:
-        kernel, sizes = functions.write_overwriting_kernel(target, ir.SymbolTable(function.parent))
+        kernel, sizes = function_writer.write_overwriting_kernel(
+            target, ir.SymbolTable(function.parent)
+        )
     origins = value.origins if isinstance(value, Computed) else []
     call = Call(builder.name_of(kernel), [target, value], origins, sizes, updates=True)
     return call.add_result(target.shape, target.dtype, is_constant=False)

@@ -3,7 +3,7 @@
 from torch_mlir import ir
 
 from mlirpipe.index_ir import attributes as attrs
-from mlirpipe.index_ir import functions
+from mlirpipe.index_ir import functions, signatures
 from mlirpipe.index_ir import index as ix
 from mlirpipe.index_ir.reader import Reader
 from mlirpipe.index_ir.symbols import data_arguments, size_arguments
@@ -36,8 +36,8 @@ def name_sizes(function: ir.Operation) -> None:
     with function.location:
         for value, shape in zip(dynamic, shapes, strict=True):
             text = ir.StringAttr.get(str([value_of(size, renamed) for size in shape]))
-            functions.mark_argument(function, value.arg_number, {attrs.SHAPE: text})
-        functions.append_sizes(function, len(renamed))
+            signatures.mark_argument(function, value.arg_number, {attrs.SHAPE: text})
+        signatures.append_sizes(function, len(renamed))
         if margins:
             required = [value_of(margin, renamed) for margin in margins]
             function.attributes[attrs.REQUIRES] = ir.StringAttr.get(str(required))

@@ -3,7 +3,7 @@
 from torch_mlir import ir
 
 from mlirpipe.index_ir import attributes as attrs
-from mlirpipe.index_ir import axes, functions, scalar, structure
+from mlirpipe.index_ir import axes, function_writer, scalar, structure
 from mlirpipe.index_ir import index as ix
 from mlirpipe.index_ir.expr import Expr, Load, Reduce, outer_reductions
 from mlirpipe.index_ir.tensor import (
@@ -62,7 +62,7 @@ def _outline(
     origins = _heaviest_first(group)
     with fused_location(origins):
         name = "fold" if attrs.CONSTANT in marks else kind
-        function, sizes = functions.write_kernel(name, kernel, symbols, *marks)
+        function, sizes = function_writer.write_kernel(name, kernel, symbols, *marks)
     sizes = [value_of(size, offsets) if offsets else size for size in sizes]
     call = Call(builder.name_of(function), operands, origins, sizes)
     for tensor, inner in zip(results, kernel.results, strict=True):

@@ -8,7 +8,7 @@ from torch_mlir import ir
 from torch_mlir.dialects import func, memref
 
 from mlirpipe.index_ir import attributes as attrs
-from mlirpipe.index_ir import functions, symbols, updates
+from mlirpipe.index_ir import functions, signatures, symbols, updates
 from mlirpipe.index_ir.index import row_major_strides
 from mlirpipe.index_ir.reader import Reader
 from mlirpipe.index_ir.shapes import as_sizes
@@ -85,7 +85,7 @@ def _pass_addresses(
     shapes: Sequence[Sequence[Size]],
     updated: dict[int, int],
 ) -> None:
-    reader, (operands, sizes) = Reader(), functions.split_operands(call, callee)
+    reader, (operands, sizes) = Reader(), signatures.split_operands(call, callee)
     reader.bind_sizes(symbols.enclosing_function(call))
     values, added = as_sizes(list(map(reader.index, sizes))), []
     with ir.InsertionPoint(call), call.location:
@@ -109,7 +109,7 @@ def _take_addresses(
     end = block.operations[len(block.operations) - 1].operation
     written = [position for position in range(len(shapes)) if position not in updated]
     kinds = [as_address(end.operands[position].type) for position in written]
-    addresses = dict(zip(written, functions.append_arguments(function, kinds), strict=True))
+    addresses = dict(zip(written, signatures.append_arguments(function, kinds), strict=True))
     addresses |= {position: block.arguments[number] for position, number in updated.items()}
     in_place = {n for n, number in updated.items() if _whole(end.operands[n]) == addresses[n]}
     for argument, shape in zip(block.arguments, argument_shapes, strict=False):
@@ -128,7 +128,7 @@ def _take_addresses(
     function.attributes["function_type"] = ir.TypeAttr.get(signature)
     if "res_attrs" in function.attributes:
         del function.attributes["res_attrs"]
-    functions.unmark_arguments(function, attrs.SHAPE)
+    signatures.unmark_arguments(function, attrs.SHAPE)
 
 
 def _write_to(

@@ -29,7 +29,7 @@ def run_graph_passes(
     blaming: Callable[[GraphPass], AbstractContextManager[None]],
 ) -> None:
     # A pipeline of upstream's passes starts much sooner without these.
-    from mlirpipe.index_ir import functions
+    from mlirpipe.index_ir import function_writer, functions
     from mlirpipe.index_ir.views import inline_views
 
     for each in passes:
@@ -46,4 +46,4 @@ def run_graph_passes(
                     inline_views(graph)
                 each.change(graph, function)
         with blaming(passes[-1]):
-            functions.replace_body(function, graph)
+            function_writer.replace_body(function, graph)

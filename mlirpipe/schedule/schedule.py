@@ -11,7 +11,7 @@ from torch_mlir.dialects.transform import structured, tune
 
 from mlirpipe.errors import CompileError
 from mlirpipe.index_ir import attributes as attrs
-from mlirpipe.index_ir import functions, structure
+from mlirpipe.index_ir import function_writer, functions, structure
 from mlirpipe.index_ir.symbols import size_arguments
 from mlirpipe.index_ir.tensor import Computed, Graph
 from mlirpipe.mlir import builder
@@ -249,7 +249,7 @@ def schedule_kernel(
     script.operation.verify()
     if schedule.rewrites:
         with kernel.location:
-            functions.replace_kernel(kernel, graph)
+            function_writer.replace_kernel(kernel, graph)
         for op in schedule.rewrites:
             op.erase()
     interpret(main.operation, kernel, text, is_trusted)

@@ -18,7 +18,7 @@ from torch_mlir import ir
 from torch_mlir.dialects import ext, transform
 
 from mlirpipe.errors import CompileError, InputError
-from mlirpipe.index_ir import functions
+from mlirpipe.index_ir import function_writer, functions
 from mlirpipe.mlir import rewriting
 from mlirpipe.mlir.context import walk
 from mlirpipe.mlir.diagnostics import Diagnostic, PassError
@@ -94,7 +94,7 @@ def graph_rewrite(name: str) -> Callable[[Function], Function]:
                 raise CompileError(f"mlirpipe.{name} needs a func.func, not {kernel.name}")
             graph = functions.read_function(kernel)
             change(graph, **options)
-            functions.replace_kernel(kernel, graph)
+            function_writer.replace_kernel(kernel, graph)
 
         _OPS[f"mlirpipe.{name}"] = replace(_OPS[f"mlirpipe.{name}"], change_graph=change)
         return change

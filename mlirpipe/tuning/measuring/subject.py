@@ -19,7 +19,7 @@ from mlirpipe.compiler.weights import WeightStore
 from mlirpipe.errors import InputError, OutOfRangeError
 from mlirpipe.index_ir import attributes as attrs
 from mlirpipe.index_ir import functions
-from mlirpipe.index_ir.symbols import size_arguments
+from mlirpipe.index_ir.symbols import argument_attributes, size_arguments
 from mlirpipe.index_ir.torch_ops import DTYPES
 from mlirpipe.mlir import builder
 from mlirpipe.passes.skipping import noting_sites, skip
@@ -57,7 +57,7 @@ class Part:
         main = max(entries, key=lambda function: builder.name_of(function) == "main")
         with module.context:
             arguments, self._result_types = self.outlined.signature
-            marked = zip(arguments, functions.argument_attributes(main), strict=False)
+            marked = zip(arguments, argument_attributes(main), strict=False)
             named = {marks[attrs.NAME].value: each for each, marks in marked if each.is_constant}
         self.sizes = [TYPICAL] * len(size_arguments(main))
         """The values of its symbols, at which it is tuned."""
