@@ -48,8 +48,7 @@ def _timed(work: Callable, name: str, layers: int | None, folder: Path, saves: b
     seconds = time.perf_counter() - start
     if saves:
         ready.save(folder / "model.mlp")
-    if not (error := timing.largest_error(result, case.model(*case.args))) <= timing.ERROR_LIMIT:
-        raise SystemExit(f"{name} is off by {error:.1e}")
+    timing.check(name, result, case.model(*case.args))
     return seconds
 
 

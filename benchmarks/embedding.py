@@ -42,13 +42,6 @@ def embed(engine: Callable[..., Sequence], batches: Sequence[Batch]) -> torch.Te
     return torch.cat([torch.asarray(engine(*batch)[0], copy=True) for batch in batches])
 
 
-def check(name: str, actual: torch.Tensor, exact: torch.Tensor) -> float:
-    """Each sentence is compared alone."""
-    if not (error := timing.largest_error(actual, exact)) <= timing.ERROR_LIMIT:
-        raise SystemExit(f"{name} is off by {error:.1e}")
-    return error
-
-
 def onnx_file(model: torch.nn.Module, example: Batch) -> Path:
     path = publishing.FOLDER / "minilm-dynamic.onnx"
     if not path.exists():
@@ -81,11 +74,13 @@ def main() -> None:
     for size in BATCH_SIZES:
         batches = batches_of(size)
         exact = embed(model, batches)
-        errors = {name: check(name, embed(each, batches), exact) for name, each in engines.items()}
+        errors = {
+            name: timing.check(name, embed(each, batches), exact) for name, each in engines.items()
+        }
         with tempfile.TemporaryDirectory() as folder:
             compiled.save(path := Path(folder, "minilm.mlp"))
             served = torch.tensor(timing.in_new_process(serve_without_mlir, path, size))
-        saved_error = check("the saved program", served, exact)
+        saved_error = timing.check("the saved program", served, exact)
         runs = {name: partial(embed, engine, batches) for name, engine in engines.items()}
         times = timing.interleave(runs, ROUNDS)
         speedup = min(timing.speedup(times, OURS, rival) for rival in engines if rival != OURS)

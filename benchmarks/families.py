@@ -1,6 +1,6 @@
 """Twenty architectures of different families, built from their configs with seeded weights.
 
-The last five were not measured while the default schedules were developed.
+No default schedule was fitted to the last five.
 """
 
 import models
@@ -158,6 +158,7 @@ _FAMILIES = {
     "albert": (lambda: hf.AlbertModel(hf.AlbertConfig(**_SMALL)), (2, 90), True),
 }
 NAMES = tuple(_FAMILIES)
+HELD_OUT = NAMES[-5:]
 
 
 def build(name: str) -> models.Case:

@@ -27,8 +27,7 @@ def operand(size: int, layout: str) -> torch.Tensor:
 def race(a: torch.Tensor, b: torch.Tensor, is_constant: bool, rounds: int) -> list[str]:
     function, args = (lambda x: x @ b, (a,)) if is_constant else (torch.matmul, (a, b))
     compiled = mlirpipe.compile(function, args, fallback=False)
-    if not (error := timing.largest_error([compiled(*args)], [a @ b])) <= timing.ERROR_LIMIT:
-        raise SystemExit(f"off by {error:.1e}")
+    timing.check("the product", [compiled(*args)], [a @ b])
     runs = {"eager": functools.partial(function, *args), "ours": functools.partial(compiled, *args)}
     rates, shares, speedups = [], [], []
     for _ in range(rounds):

@@ -109,16 +109,6 @@ def ours_on_avx2(case: Case, folder: Path) -> Run:
     return _compiled(case, folder / "untuned.db", fallback=True, target="x86-64-v3")
 
 
-def tuning_database(case: Case, folder: Path) -> Path:
-    return folder / f"{case.name}.db"
-
-
-def tuned(case: Case, folder: Path) -> Run:
-    if not tuning_database(case, folder).exists():
-        raise SystemExit(f"{case.name} has not been tuned: run benchmarks/tune_models.py")
-    return _compiled(case, tuning_database(case, folder))
-
-
 def live_inductor(case: Case, _folder: Path) -> Run:
     torch.compiler.reset()
     compiled = torch.compile(case.model, dynamic=False)
@@ -131,7 +121,7 @@ def live_ours(case: Case, folder: Path) -> Run:
     return lambda: compiled(*case.args)
 
 
-OURS, TUNED = "mlirpipe", "mlirpipe tuned"
+OURS = "mlirpipe"
 FROZEN: dict[str, Engine] = {
     "eager": eager,
     "Inductor": inductor,

@@ -7,7 +7,7 @@ from pathlib import Path
 
 DOCS = Path(__file__).parent.parent / "docs"
 FOLDER = Path("build/benchmarks")
-"""For what is kept between runs: ONNX files and tuning databases."""
+"""For what is kept between runs: ONNX files and recorded trials."""
 
 
 def command_line(description: str | None) -> argparse.ArgumentParser:

@@ -3,12 +3,11 @@
     python benchmarks/race.py [RACE ...] [--models NAME ...] [--publish]
 
 The races are `models`, `batch`, `unseen` (other models, with odd sizes), `families` (twenty
-architectures), `avx2` (the same without AVX-512), `live` (under torch.compile, with live weights)
-and `tuned` (after `tune_models.py`). Keep the machine quiet.
+architectures), `avx2` (the same without AVX-512) and `live` (under torch.compile, with live
+weights). Keep the machine quiet.
 """
 
 import functools
-import operator
 import statistics
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -44,7 +43,6 @@ RACES = {
     "families": Race(families.NAMES, families.build, peers.WITH_FALLBACKS, rounds=5),
     "avx2": Race(families.NAMES, families.build, peers.ON_AVX2, rounds=5),
     "live": Race(models.NAMES, models.build, peers.LIVE),
-    "tuned": Race(models.NAMES, models.build, {OURS: peers.FROZEN[OURS], peers.TUNED: peers.tuned}),
 }
 
 
@@ -55,19 +53,17 @@ def prepare(case: Case, race: Race, folder: Path) -> tuple[dict[str, peers.Run],
         try:
             runs[name] = engine(case, folder)
         except Exception as failure:
-            if name in (OURS, peers.TUNED):
+            if name == OURS:
                 raise
             print(f"{name} cannot run {case.name}: {failure}", file=sys.stderr)
             continue
-        error = timing.largest_error(runs[name](), exact)
-        if not error <= timing.ERROR_LIMIT:
-            raise SystemExit(f"{name} is off by {error:.1e} on {case.name}")
+        error = timing.check(f"{name} on {case.name}", runs[name](), exact)
     return runs, error
 
 
 def run_race(title: str, names: Sequence[str], folder: Path) -> tuple[publishing.Table, dict]:
     race, results, speedups = RACES[title], {}, []
-    against = "Against untuned" if peers.TUNED in race.engines else "Against the fastest peer"
+    against = "Against the fastest peer"
     header = ["Model", *(f"{name}, ms" for name in race.engines), against, "Quartiles", "Error"]
     table = publishing.Table(title, header)
     for name in names:
@@ -78,12 +74,11 @@ def run_race(title: str, names: Sequence[str], folder: Path) -> tuple[publishing
         del runs
         rival = min(rivals, key=functools.partial(timing.speedup, times, judged))
         speedups.append(timing.speedup(times, judged, rival))
-        low, _, high = statistics.quantiles(map(operator.truediv, times[rival], times[judged]))
         medians = [
             f"{1e3 * statistics.median(times[engine]):.1f}" if engine in times else "fails"
             for engine in race.engines
         ]
-        ratios = f"{speedups[-1]:.2f}x", f"{low:.2f} to {high:.2f}"
+        ratios = f"{speedups[-1]:.2f}x", timing.quartiles(times, judged, rival)
         table.add([case.name, *medians, *ratios, f"{error:.0e}"])
     mean = f"**{statistics.geometric_mean(speedups):.2f}x**"
     table.add(["geometric mean", *[""] * len(race.engines), mean, "", ""])

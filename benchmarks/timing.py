@@ -1,6 +1,7 @@
 """Times engines in turns, so that the machine's drift falls on all of them alike."""
 
 import multiprocessing
+import operator
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -25,6 +26,19 @@ def largest_error(actual: Sequence, exact: Sequence[torch.Tensor]) -> float:
         .max()
         .item()
     )
+
+
+def check(name: str, actual: Sequence, exact: Sequence[torch.Tensor]) -> float:
+    """The largest error. A wrong result ends the benchmark."""
+    if not (error := largest_error(actual, exact)) <= ERROR_LIMIT:
+        raise SystemExit(f"{name} is off by {error:.1e}")
+    return error
+
+
+def quartiles(times: Times, name: str, rival: str) -> str:
+    """Of the ratios whose median is `speedup`."""
+    low, _, high = statistics.quantiles(map(operator.truediv, times[rival], times[name]))
+    return f"{low:.2f} to {high:.2f}"
 
 
 def interleave(runs: Mapping[str, Callable[[], object]], rounds: int) -> Times:

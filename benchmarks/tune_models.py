@@ -1,41 +1,86 @@
-"""Tunes each benchmark model from an empty database. `race.py tuned` then races the results.
+"""Measures what tuning gains on five models that no default schedule was fitted to.
 
-python benchmarks/tune_models.py [--budget 300] [--models NAME ...] [--publish]
+    python benchmarks/tune_models.py [--budget 300] [--models NAME ...] [--publish]
+
+Each is tuned from an empty database. It is then tuned for a tenth as long, from nothing and from a
+copy of the next model's database. The results race the untuned model ten minutes or more later.
 """
 
+import shutil
+import statistics
+import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
-import models
+import families
 import peers
 import publishing
+import timing
 import torch
+from models import Case
 
 import mlirpipe
+
+LATER_SECONDS, ROUNDS = 600, 41
+UNTUNED, TUNED, BRIEF, HELPED = "untuned", "tuned", "brief", "helped"
+
+
+def database(folder: Path, name: str, way: str) -> Path:
+    return folder / f"{name}-{way}.db"
+
+
+def race(case: Case, folder: Path) -> tuple[timing.Times, float]:
+    """The times of each way of tuning, and the share of its roofline that the tuned model has."""
+    programs = {
+        way: mlirpipe.compile(case.model, case.args, database=database(folder, case.name, way))
+        for way in (UNTUNED, TUNED, BRIEF, HELPED)
+    }
+    for way, program in programs.items():
+        timing.check(f"{case.name}, {way}", program(*case.args), case.model(*case.args))
+    runs = {way: partial(program, *case.args) for way, program in programs.items()}
+    return timing.interleave(runs, ROUNDS), programs[TUNED].profile(*case.args).total.roofline_share
+
+
+def measure(cases: list[Case], budget: float, folder: Path) -> publishing.Table:
+    def tune(case: Case, way: str, seconds: float) -> int:
+        path = database(folder, case.name, way)
+        return mlirpipe.tune(case.model, case.args, budget=seconds, database=path).trials
+
+    trials = {case.name: (tune(case, TUNED, budget), time.monotonic()) for case in cases}
+    for case, other in zip(cases, [*cases[1:], cases[0]], strict=True):
+        shutil.copy(database(folder, other.name, TUNED), database(folder, case.name, HELPED))
+        for way in (BRIEF, HELPED):
+            tune(case, way, budget / 10)
+    brief = f"{budget / 10:.0f} s"
+    header = ["Model", "Untuned, ms", "Trials", f"Tuned for {budget:.0f} s", "Quartiles"]
+    header += ["Of its roofline", f"For {brief}", f"For {brief}, with another's database"]
+    table, rows = publishing.Table("tuning", header), []
+    for case in cases:
+        count, finished = trials[case.name]
+        time.sleep(max(0.0, finished + LATER_SECONDS - time.monotonic()))
+        times, share = race(case, folder)
+        rows.append([timing.speedup(times, way, UNTUNED) for way in (TUNED, BRIEF, HELPED)])
+        tuned, *others = (f"{gain:.3f}x" for gain in rows[-1])
+        before = f"{1e3 * statistics.median(times[UNTUNED]):.1f}"
+        spread = timing.quartiles(times, TUNED, UNTUNED)
+        table.add([case.name, before, count, tuned, spread, f"{share:.0%}", *others])
+    tuned, *others = (f"**{statistics.geometric_mean(c):.3f}x**" for c in zip(*rows, strict=True))
+    table.add(["geometric mean", "", "", tuned, "", "", *others])
+    return table
 
 
 @torch.no_grad()
 def main() -> None:
     parser = publishing.command_line(__doc__)
     parser.add_argument("--budget", type=float, default=300, help="seconds for each model")
-    parser.add_argument("--models", nargs="+", default=models.NAMES)
-    parser.add_argument("--folder", type=Path, default=publishing.FOLDER)
+    parser.add_argument("--models", nargs="+", choices=families.NAMES, default=families.HELD_OUT)
     flags = parser.parse_args()
+    if len(set(flags.models)) < 2:
+        parser.error("each model needs another, whose database it borrows")
     torch.set_num_threads(peers.THREADS)
-    header = ["Model", "Kernels", "Seconds", "Trials", "Trials a second", "Schedules adopted"]
-    table = publishing.Table("tuning", header)
-    for name in flags.models:
-        case = models.build(name)
-        database = peers.tuning_database(case, flags.folder)
-        database.unlink(missing_ok=True)
-        start = time.monotonic()
-        report = mlirpipe.tune(case.model, case.args, budget=flags.budget, database=database)
-        seconds = time.monotonic() - start
-        timed = report.trials - sum(len(task.failures) for task in report.tasks)
-        adopted = sum(bool(task.choices) for task in report.tasks)
-        table.add(
-            [name, len(report.tasks), round(seconds), timed, f"{timed / seconds:.1f}", adopted]
-        )
+    with tempfile.TemporaryDirectory() as folder:
+        table = measure(list(map(families.build, flags.models)), flags.budget, Path(folder))
     if flags.publish:
         table.publish()
 

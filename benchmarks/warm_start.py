@@ -51,8 +51,7 @@ def first_result(name: str, way: str, folder: str) -> tuple[float, float]:
         else:
             result = torch.compile(model, backend="mlirpipe", options={"freeze": True})(ids)
         seconds = time.perf_counter() - start
-    if not (error := timing.largest_error(result[:1], model(ids)[:1])) <= timing.ERROR_LIMIT:
-        raise SystemExit(f"{name} is off by {error:.1e}")
+    timing.check(name, result[:1], model(ids)[:1])
     tracing = sum(exports) or torch._dynamo.utils.calculate_time_spent()["entire_frame_compile"]
     return tracing, seconds - tracing
 
