@@ -24,6 +24,8 @@ _LIGHT_BODY = 12
 _FETCH_AHEAD = 8 << 10
 """Bytes. Far enough ahead to hide memory's latency, and near enough to stay in cache."""
 _MOST_PIXELS = 8
+_MANY_EDGES = 3
+"""With fewer, loading every part costs less than branching to the right one."""
 _EVEN_EXTENT = 5040 * 16
 _SHORTEST_VECTOR = 4
 """A shorter reduction is not worth the shuffles that combine its lanes."""
@@ -186,6 +188,8 @@ def _along_last_axis(s: Schedule, tile: RegisterTile, extents: Extents) -> None:
     edges = Counter(axis for edge in edges_of(tensor.body) for axis in edge.axes)
     clamps = [a for load in tensor.loads for a in load.address.atoms() if isinstance(a, Clamp)]
     cut = [axis for axis in tensor.axes if any(axis in clamp.operand.terms for clamp in clamps)]
+    # The parts of a stack have one element along its axis, and so no clamp.
+    cut += [axis for axis in tensor.axes[:-1] if edges[axis] >= _MANY_EDGES]
     if last in cut:
         # In one tile, the edges of a pad or a concatenation are at known lanes.
         default = 8 if planned(last.extent) <= 8 * tile.lanes else default

@@ -136,6 +136,15 @@ def test_a_grouped_convolution_in_three_dims_has_no_kernel_for_each_group(kind):
     assert compiled.profile(x).total.calls < 6
 
 
+@pytest.mark.parametrize("dim", [0, 1, 2])
+def test_each_tile_of_a_stack_reads_one_part(dim):
+    parts = tuple(torch.randn(11, 5, 67))
+    compiled = mlirpipe.compile(lambda *xs: torch.stack(xs, dim), parts, fallback=False)
+    assert dim == 2 or "peel" in compiled.kernels[0].schedule
+    with poisoned():
+        assert torch.equal(compiled(*parts), torch.stack(parts, dim))
+
+
 def innermost_loops(assembly):
     """The instructions from each label to the jump back to it, where no other label intervenes."""
     blocks = re.split(r"^(\.LBB\w+):", assembly, flags=re.MULTILINE)[1:]
