@@ -1,11 +1,13 @@
 """The engines that the benchmarks race. Each turns a case into a function of no arguments."""
 
+import contextlib
 import os
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
+import timing
 import torch
 from models import Case
 
@@ -76,6 +78,17 @@ def openvino(case: Case, folder: Path) -> Run:
     return partial(function, *case.args)
 
 
+def openvino_on_avx2(case: Case, folder: Path) -> Run:
+    """Limited so, it crashes on some models. Another process takes that risk first."""
+    timing.in_new_process(_try_openvino, _onnx_file(case, folder), case.args)
+    return openvino(case, folder)
+
+
+def _try_openvino(path: Path, args: Sequence[torch.Tensor]) -> None:
+    with contextlib.suppress(RuntimeError):
+        openvino_function(path)(*args)
+
+
 def openvino_function(path: Path) -> Callable[..., Sequence]:
     import openvino
 
@@ -130,5 +143,5 @@ FROZEN: dict[str, Engine] = {
     OURS: ours,
 }
 WITH_FALLBACKS = FROZEN | {OURS: lambda case, folder: _compiled(case, folder / "untuned.db", True)}
-ON_AVX2 = FROZEN | {OURS: ours_on_avx2}
+ON_AVX2 = FROZEN | {"OpenVINO": openvino_on_avx2, OURS: ours_on_avx2}
 LIVE: dict[str, Engine] = {"Inductor": live_inductor, OURS: live_ours}
