@@ -3,8 +3,9 @@
     python benchmarks/search.py record [--threads 2]    # about an hour; it can be resumed
     python benchmarks/search.py [--publish]
 
-`record` tries 48 candidates of each kernel: 32 at random and 16 by guided search. A replay chooses
-among those alone and is told their recorded times, so timing noise favours no side.
+`record` tries 96 candidates of each kernel: 72 at random and 24 by guided search. A replay chooses
+among those alone and is told their recorded times, so timing noise favours no side. Every search
+proposes from the whole space, and gets the recorded candidate that is nearest.
 """
 
 import contextlib
@@ -35,7 +36,7 @@ from mlirpipe.tuning.search.task import WORTHWHILE, Task
 from mlirpipe.tuning.workers.faults import Fault
 
 MODELS, TARGETS = ("classifier", "electra", "convnext"), ("cpu", "sm_80")
-RECORDED = {"random": 32, "guided": 48}
+RECORDED = {"random": 72, "guided": 96}
 """The trials that each kernel has had when that search ends."""
 SEEDS, GOAL = 5, 0.9
 
@@ -70,10 +71,11 @@ def record(name: str, target: str, stem: Path) -> None:
 class _Replayed(Task):
     """A task whose only candidates are the recorded ones."""
 
-    def __init__(self, recorded: Task) -> None:
+    def __init__(self, recorded: Task, rng: random.Random) -> None:
         super().__init__(recorded.use, recorded.key, recorded.workload, recorded.roofline)
         self.default_seconds, self.knobs = recorded.default_seconds, recorded.knobs
         self._untried = [(trial.choices, trial) for trial in recorded.trials]
+        rng.shuffle(self._untried)  # Breaks the ties between equally near ones.
         self.knob_predictor = self  # The search asks it what a suggestion will turn into.
         if not self._untried:
             self.space.close(())
@@ -85,7 +87,9 @@ class _Replayed(Task):
         return max(self._untried, key=lambda pair: len(pair[0].items() & suggestion.items()))[0]
 
     def replay(self, suggestion: Choices | None, rng: random.Random) -> Trial:
-        choices = self.nearest(suggestion, rng) if suggestion else rng.choice(self._untried)[0]
+        # A draw from the recording itself would hand random search what guided search has found.
+        suggestion = suggestion or {name: rng.choice(each) for name, each in self.knobs.items()}
+        choices = self.nearest(suggestion, rng)
         _, trial = self._untried.pop([each for each, _ in self._untried].index(choices))
         if not self._untried:
             self.space.close(())
@@ -105,8 +109,8 @@ def _progress(
     recorded: Sequence[Task], search: str, priority: Priority, seed: int, earlier: Sequence[Trial]
 ) -> Iterator[float]:
     """After each trial, the share that has been found of all that the recording could save."""
-    tasks, history = list(map(_Replayed, recorded)), list(earlier)
     searcher, whole = SEARCHES[search](seed), _saved(recorded)
+    tasks, history = [_Replayed(task, searcher.rng) for task in recorded], list(earlier)
     searcher.rng.shuffle(tasks)
     while shares := share_out(tasks, 2 * BATCH, priority):
         searcher.learn(history)
