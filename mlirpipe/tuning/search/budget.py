@@ -5,8 +5,10 @@ from collections.abc import Callable, Sequence
 
 from mlirpipe.tuning.search.task import Task
 
-BATCH = 4
-"""Trials that a task gets at a time, since a worker must first make its operands."""
+BATCH = 2
+"""Trials that a task gets at a time. With few, what one kernel finds soon reaches the others."""
+ROUND = 8
+"""Trials that are built side by side before any is timed, unless there are many workers."""
 _MOST_HEADROOM = 0.5
 """A kernel far from its roofline is mostly held back by something that no knob changes."""
 _WINDOW = 12
