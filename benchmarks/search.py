@@ -30,7 +30,7 @@ from mlirpipe.records.decisions import Choices
 from mlirpipe.tuning import session
 from mlirpipe.tuning.measuring.bench import Timing
 from mlirpipe.tuning.search import task as task_module
-from mlirpipe.tuning.search.budget import ROUND, Priority, by_headroom, in_turn, share_out
+from mlirpipe.tuning.search.budget import BUILDS_EACH, Priority, by_headroom, in_turn, share_out
 from mlirpipe.tuning.search.strategies import SEARCHES
 from mlirpipe.tuning.search.task import WORTHWHILE, Task
 from mlirpipe.tuning.workers.faults import Fault
@@ -57,7 +57,7 @@ def record(name: str, target: str, stem: Path) -> None:
         with contextlib.closing(run.workers):
             for task in run.tasks:
                 while task.is_open and len(task.trials) < each:
-                    run._try(run._propose({task: ROUND // 2}))
+                    run._try(run._propose({task: BUILDS_EACH}))
                 # The best of many timings is partly luck, which a second timing does not share.
                 if search == "guided" and not run.target.is_estimated:
                     run._try([(task, t.decisions) for t in task.trials if t.ratio < WORTHWHILE])
@@ -112,7 +112,7 @@ def _progress(
     searcher, whole = SEARCHES[search](seed), _saved(recorded)
     tasks, history = [_Replayed(task, searcher.rng) for task in recorded], list(earlier)
     searcher.rng.shuffle(tasks)
-    while shares := share_out(tasks, ROUND, priority):
+    while shares := share_out(tasks, 2 * BUILDS_EACH, priority):
         searcher.learn(history)
         for task, count in shares.items():
             for suggestion in searcher.suggestions(task, count):

@@ -24,7 +24,7 @@ from mlirpipe.tuning.measuring.peaks import peaks_of
 from mlirpipe.tuning.measuring.roofline import roofline_of
 from mlirpipe.tuning.measuring.subject import Kernels, LinkedModel, TunableModel
 from mlirpipe.tuning.report import GraphReport, Report, TaskReport
-from mlirpipe.tuning.search.budget import ROUND, Priority, by_headroom, share_out
+from mlirpipe.tuning.search.budget import BUILDS_EACH, Priority, by_headroom, share_out
 from mlirpipe.tuning.search.cost_model import MOST_TRIALS
 from mlirpipe.tuning.search.space import Trace, choices_of
 from mlirpipe.tuning.search.strategies import SEARCHES
@@ -44,8 +44,6 @@ from mlirpipe.tuning.workers.pool import (
 HANG_SECONDS = 10.0
 """A job that takes this much longer than its kernel's size explains has hung."""
 _RUNS_IN_A_JOB = 200
-_BUILDS_EACH = 4
-"""For each worker in a round, so that one slow build leaves the others little idle time."""
 _SLOWEST_BUILD, _SLOWEST_EVALUATION = 1e3, 2e7
 """Bytes a second on a slow and busy core: of the default's code, and of a kernel's operands."""
 _JUDGING_SHARE = 0.4
@@ -254,7 +252,7 @@ class _Session:
         if not self._may_search() or time.monotonic() >= self._search_deadline():
             return {}
         # A round is timed only when all of it is built, so the first ones are short.
-        count = min(max(ROUND, _BUILDS_EACH * self.workers.slots), max(2, self._trials_made()))
+        count = min(BUILDS_EACH * max(2, self.workers.slots), max(2, self._trials_made()))
         return share_out(self.tasks, int(min(count, self._trials_left())), self.settings.priority)
 
     def _search_deadline(self) -> float:

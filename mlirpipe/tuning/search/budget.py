@@ -7,8 +7,8 @@ from mlirpipe.tuning.search.task import Task
 
 BATCH = 2
 """Trials that a task gets at a time. With few, what one kernel finds soon reaches the others."""
-ROUND = 8
-"""Trials that are built side by side before any is timed, unless there are many workers."""
+BUILDS_EACH = 4
+"""For each worker in a round, so that one slow build leaves the others little idle time."""
 _MOST_HEADROOM = 0.5
 """A kernel far from its roofline is mostly held back by something that no knob changes."""
 _WINDOW = 12
