@@ -51,7 +51,8 @@ def vectorize(
     On tensors, the tile is stored into a new buffer. Producers that are still linalg, reductions
     included, are computed on the spot; those that were vectorised before are loaded. Each size
     that a ragged tile can have gets its own code. An edge of a run-time size is done a vector or a
-    row at a time, or with `halves`, in tiles of half the rows, then a quarter, and so on.
+    row at a time, or with `halves`, in tiles of half the rows, then a quarter, and so on. Once
+    fewer than six rows are left, those are one tile.
 
     Vectors of `lanes` elements run along the last dim, or with `along_reduction`, along the last
     loop of each reduction. That loop does `unroll` steps at a time. Reductions of at most

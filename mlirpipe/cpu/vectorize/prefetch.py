@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from torch_mlir.dialects import memref
+from torch_mlir.dialects import memref, scf
 
 from mlirpipe.cpu.vectorize.memory import MemoryEmitter, at_lane
 from mlirpipe.cpu.vectorize.registers import RegisterEmitter
@@ -19,8 +19,6 @@ from mlirpipe.runtime.sizes import constant_term, is_static, typical
 
 _CACHE_LINE = 64
 _INTO_L1, _INTO_L2 = 3, 2
-_FEWEST_PASSES = 8
-"""Fetching a panel in fewer passes over the one before it would outrun the memory."""
 
 _Access = tuple[Tensor, Index]
 
@@ -87,7 +85,7 @@ class PrefetchingEmitter(RegisterEmitter):
     def _fetch_share(
         self, tensor: Tensor, panel: Index, passes: list[Axis], over: list[Axis], stride: int
     ) -> None:
-        """For a run-time number of passes. If they are few, the first pass fetches the rest."""
+        """For a run-time number of passes."""
         passed, count = index_constant(0), index_constant(1)
         for axis in passes:
             trips = self.index(self.trips[axis])
@@ -95,16 +93,15 @@ class PrefetchingEmitter(RegisterEmitter):
                 "arith.addi", binary("arith.muli", passed, trips), self.index(axis.index)
             )
             count = binary("arith.muli", count, trips)
-        line = _CACHE_LINE // BYTES[tensor.dtype]
-        fetches = ceil_div(stride, line * _FEWEST_PASSES)
-        apart = binary("arith.ceildivui", index_constant(ceil_div(stride, fetches)), count)
-        apart = binary("arith.minui", apart, line)
+        share = binary("arith.ceildivui", index_constant(stride), count)
         step = self.index(ix.linearize([a.index for a in over], [a.extent for a in over]))
         progress = binary("arith.addi", binary("arith.muli", passed, extent(over)), step)
-        for number in range(fetches):
-            fetched = binary("arith.addi", binary("arith.muli", progress, fetches), number)
-            at = binary("arith.addi", self.index(panel), binary("arith.muli", fetched, apart))
-            memref.prefetch(self.buffer(tensor), [at], False, _INTO_L2, True)
+        start = binary("arith.addi", self.index(panel), binary("arith.muli", progress, share))
+        line = index_constant(_CACHE_LINE // BYTES[tensor.dtype])
+        loop = scf.ForOp(start, binary("arith.addi", start, share), line)
+        with self.scope(loop.body):
+            memref.prefetch(self.buffer(tensor), [loop.induction_variable], False, _INTO_L2, True)
+            scf.yield_([])
 
 
 def fetch_epilogue(

@@ -17,6 +17,9 @@ from mlirpipe.index_ir.expr import AxisValues, Expr
 from mlirpipe.index_ir.index import Axis, Index
 from mlirpipe.runtime.rounding import ceil_div
 
+_FEW_ROWS = 6
+"""Fewer rows than this make one tile. Split further, they would leave the FMA units idle."""
+
 
 class Variant(NamedTuple):
     points: list[AxisValues]
@@ -79,14 +82,16 @@ class Variants:
                 lane = PartialLane(lanes, last=size - step * lanes - 1)
                 yield [step * lanes + lane.index]
             return
-        height, left = ceil_div(most, 2) if self._halves else 1, size
-        while True:
+        height, left = most, size
+        while height > (_FEW_ROWS if self._halves else 1):
+            height = ceil_div(height, 2) if self._halves else 1
             done, left = size - left, left % height
             for start in self._loop(most - height + 1, done, size - left, height):
                 yield self._positions(start, height, 1)
-            if height == 1:
-                return
-            height = ceil_div(height, 2)
+        counts = range(height - 1, -1, -1)
+        for choice in self._branches([scalar.guard(left - count) for count in counts]):
+            if counts[choice]:
+                yield self._positions(size - left, counts[choice], 1)
 
     def _loop(self, extent: int, start: Index, end: Index, step: int = 1) -> Iterator[Index]:
         """Yields its variable, which is below `extent`."""
