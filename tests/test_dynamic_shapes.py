@@ -266,3 +266,48 @@ def test_a_random_graph_at_random_sizes(seed):
         for actual, expected in zip(outputs, wanted, strict=True):
             slack = 1e-4 * max([1, *expected.abs().flatten().tolist()])
             torch.testing.assert_close(actual, expected, rtol=0, atol=slack, equal_nan=True)
+
+
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_the_shortcut_serves_other_sizes_only_where_it_is_right(is_saved, tmp_path):
+    table = torch.randn(5, 4)
+
+    def model(x, ids):
+        return x + 1, (table[ids] * x).sum(1)
+
+    def call(count):
+        return torch.randn(count, 4), torch.randint(5, (count,))
+
+    rows = Dim("rows", min=4, max=50)
+    compiled = mlirpipe.compile(model, call(6), dynamic_shapes=({0: rows}, {0: rows}))
+    if is_saved:
+        compiled.save(tmp_path / "model")
+        compiled = mlirpipe.load(tmp_path / "model")
+    compiled(*call(6))
+    shortcut = compiled._shortcut if is_saved else compiled._latest[0]
+    for x, ids in map(call, (6, 49, 4, 17)):
+        assert_same(shortcut((x, ids)), model(x, ids), check_stride=True)
+    for other in (x._neg_view(), torch.randn(4, 17).t(), torch.randn(17, 8)[:, ::2]):
+        assert shortcut((other, ids)) is None
+        assert_same(compiled(other, ids), model(other, ids))
+    for refused in (call(51), (x, ids[1:]), (x[:, :3].clone(), ids), (x.double(), ids), (x,)):
+        assert shortcut(refused) is None
+    with pytest.raises(IndexError):
+        shortcut((x, ids + 5))
+
+
+def test_a_call_goes_to_the_same_program_whatever_came_before():
+    compiled = mlirpipe.compile(torch.exp, (torch.randn(6),))
+    for count in (7, 8):
+        compiled(torch.randn(count))
+    assert compiled._latest[0]((torch.randn(6),)) is None
+
+
+@pytest.mark.parametrize("columns", [3, 16, 70])
+def test_a_matmul_has_every_edge_of_its_tile(columns):
+    model = nn.Linear(37, columns)
+    compiled = mlirpipe.compile(model, (torch.randn(9, 37),), dynamic_shapes=True)
+    for count in range(1, 62):
+        x = fenced(torch.randn(count, 37))
+        with fenced_results():
+            assert_same(compiled(x), model(x))

@@ -147,7 +147,7 @@ class Compiled:
             self._state.move(variant.moves)
             self._forget_shortcut()
         else:
-            latest[0] = variant.runner.shortcut(arguments.tensors)
+            latest[0] = variant.runner.shortcut(arguments.tensors, variant is self._first)
         return result
 
     def profile(self, *args: Any, **kwargs: Any) -> Profile:

@@ -56,7 +56,8 @@ class Loaded:
         arguments = Arguments.of(args, kwargs)
         runner, sizes = self._runner(arguments)
         result = runner.call(arguments, sizes)
-        self._shortcut = runner.shortcut(arguments.tensors)
+        is_oldest = runner.program is self._saved.programs[0]
+        self._shortcut = runner.shortcut(arguments.tensors, is_oldest)
         return result
 
     def save(self, path: str | PathLike[str]) -> None:

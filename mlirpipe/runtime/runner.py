@@ -22,7 +22,7 @@ from mlirpipe.runtime.program import (
     byte_range,
     registers_in,
 )
-from mlirpipe.runtime.shortcut import Shortcut, shortcut_for
+from mlirpipe.runtime.shortcut import Shortcut, no_shortcut, shortcut_for
 from mlirpipe.runtime.sizes import Symbolic, value_of
 from mlirpipe.runtime.stepping import visible_to_profiler
 from mlirpipe.runtime.structure import Structure, flatten, refill, unflatten
@@ -84,8 +84,14 @@ class Runner:
         ]
         self._steps = list(zip(steps, _last_reads(program), strict=True))
 
-    def shortcut(self, inputs: Sequence[torch.Tensor]) -> Shortcut:
-        """A quicker way to `call`, for arguments like those of the first call that asks."""
+    def shortcut(self, inputs: Sequence[torch.Tensor], is_oldest: bool) -> Shortcut:
+        """A quicker way to `call`, for arguments like those of the first call that asks.
+
+        A call goes to the oldest of a model's programs that serves it, so only that one may take
+        calls of other sizes.
+        """
+        if self.program.example_sizes and not is_oldest:
+            return no_shortcut
         if self._shortcut is None:
             self._shortcut = shortcut_for(self.program, inputs, self._executor_for, find_operator)
         return self._shortcut

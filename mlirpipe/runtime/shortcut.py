@@ -12,6 +12,7 @@ from torch._C._dynamo.guards import TensorGuards
 from torch._ops import OpOverload
 from torch.autograd import profiler
 
+from mlirpipe.runtime.binding import Binder
 from mlirpipe.runtime.memory import result_maker
 from mlirpipe.runtime.plan import Executor, Plan
 from mlirpipe.runtime.program import (
@@ -23,6 +24,7 @@ from mlirpipe.runtime.program import (
     RunPlan,
     registers_in,
 )
+from mlirpipe.runtime.sizes import evaluator
 from mlirpipe.runtime.structure import Container, Structure
 
 Shortcut = Callable[[tuple[Any, ...]], Any]
@@ -52,10 +54,12 @@ def shortcut_for(
         return no_shortcut
     writer = _Writer(program, inputs)
     for item in program.instructions:
-        if isinstance(item, RunPlan):
-            writer.run_plan(item, executor_for(item.plan))
-        else:
+        if isinstance(item, CallOp):
             writer.call(item, find_operator(item.operator))
+        elif program.example_sizes:
+            writer.run_dynamic_plan(item, executor_for(item.plan))
+        else:
+            writer.run_plan(item, executor_for(item.plan))
     return writer.finish()
 
 
@@ -65,7 +69,10 @@ class _Writer:
     def __init__(self, program: Program, inputs: Sequence[torch.Tensor]) -> None:
         self._program, self._lines = program, list[str]()
         self._values: dict[str, Any] = {f"r{n:d}": x for n, x in program.constants.items()}
-        shapes, strides = [list(x.shape) for x in inputs], [list(x.stride()) for x in inputs]
+        shapes: list[list[Any]] = [list(x.shape) for x in inputs]
+        strides: list[list[Any]] = [list(x.stride()) for x in inputs]
+        if program.example_sizes:
+            shapes = strides = [[None] * x.dim() for x in inputs]
         guards = TensorGuards(*inputs, dynamic_dims_sizes=shapes, dynamic_dims_strides=strides)
         self._leave_if(f"len(args) != {len(inputs)} or not {self._name(guards.check)}(*args)")
         self._lines.append(f"{', '.join(f'r{n}' for n in range(len(inputs)))}, = args")
@@ -79,8 +86,7 @@ class _Writer:
     def run_plan(self, call: RunPlan, executor: Any) -> None:
         frame = executor.private_frame()
         threads, idle = frame.placed[1], self._name([frame])
-        is_deterministic = self._name(torch._C._get_deterministic_algorithms)
-        self._leave_if(f"{self._name(profiler)}._is_profiler_enabled or {is_deterministic}()")
+        self._leave_in_special_modes()
         if not frame.is_small:
             self._leave_if(f"{self._name(torch.get_num_threads)}() != {threads}")
         read = [buffer.register for buffer in call.inputs]
@@ -104,6 +110,23 @@ class _Writer:
         if updated := [Register(b.register) for b in call.outputs if b.updates is not None]:
             self._lines.append(f"{self._name(torch._C._increment_version)}({self._spell(updated)})")
 
+    def run_dynamic_plan(self, call: RunPlan, executor: Executor) -> None:
+        """The guards have checked all but the inputs' sizes and strides."""
+        self._leave_in_special_modes()
+        self._leave_if(f"(symbols := {self._name(Binder(self._program).sizes)}(args)) is None")
+        for buffer in call.inputs:
+            order = f".permute({self._name(buffer.order)})" if buffer.order else ""
+            self._leave_if(f"not r{buffer.register:d}{order}.is_contiguous()")
+        layouts = [(buffer.spec.shape, buffer.spec.strides) for buffer in call.outputs]
+        self._lines.append(f"layouts = {self._name(evaluator([*layouts, call.sizes]))}(symbols)")
+        for n, buffer in enumerate(call.outputs):
+            dtype = self._name(buffer.spec.dtype)
+            make = f"{self._name(result_maker)}(layouts[{n}][0], {dtype})"
+            self._lines.append(f"r{buffer.register:d} = {make}(*layouts[{n}], {dtype})")
+        operands = ([Register(b.register) for b in each] for each in (call.inputs, call.outputs))
+        arguments = ", ".join(map(self._spell, operands))
+        self._lines.append(f"{self._name(executor.run)}({arguments}, layouts[-1])")
+
     def call(self, call: CallOp, function: Any) -> None:
         if isinstance(function, OpOverload):
             function = function._op  # Its own `__call__` is a Python function that only calls this.
@@ -117,6 +140,11 @@ class _Writer:
         lines = ["def shortcut(args):", *self._lines, f"return {self._spell(result)}"]
         exec("\n ".join(lines), self._values)
         return self._values.pop("shortcut")
+
+    def _leave_in_special_modes(self) -> None:
+        """The profiler needs a span for each kernel, and deterministic mode fills new memory."""
+        is_deterministic = self._name(torch._C._get_deterministic_algorithms)
+        self._leave_if(f"{self._name(profiler)}._is_profiler_enabled or {is_deterministic}()")
 
     def _leave_if(self, condition: str) -> None:
         self._lines.append(f"if {condition}: return None")
@@ -136,15 +164,17 @@ class _Writer:
 
 
 def _is_simple(program: Program, inputs: Sequence[torch.Tensor]) -> bool:
-    """It has fixed sizes, takes tensors, returns one or a tuple, and any plan comes first."""
+    """It takes tensors, returns one or a tuple, and any plan comes first."""
     signature, instructions = program.signature, program.instructions
-    if program.example_sizes or signature is None or signature.keywords or signature.updates:
+    if signature is None or signature.keywords or signature.updates:
+        return False
+    if program.example_sizes and not _only_runs_a_plan(program):
         return False
     count = len(program.inputs)
     starts_with_plan = bool(instructions) and isinstance(instructions[0], RunPlan)
     rest = instructions[starts_with_plan:]
     return (
-        all(_is_simple_plan(item, inputs) for item in instructions[:starts_with_plan])
+        all(_is_simple_plan(item, program, inputs) for item in instructions[:starts_with_plan])
         and len(rest) <= _MOST_OPS
         and all(isinstance(item, CallOp) and _is_simple_op(item) for item in rest)
         and len(program.written_inputs) * count <= _MOST_PAIRS
@@ -154,9 +184,19 @@ def _is_simple(program: Program, inputs: Sequence[torch.Tensor]) -> bool:
     )
 
 
-def _is_simple_plan(call: Any, inputs: Sequence[torch.Tensor]) -> bool:
-    is_small = call.plan.target == "cpu" and call.plan.arena_bytes <= _MOST_BYTES
-    return is_small and all(_is_read_in_place(buffer, inputs) for buffer in call.inputs)
+def _only_runs_a_plan(program: Program) -> bool:
+    """Which makes new tensors, whatever the strides of its inputs."""
+    match program.instructions:
+        case [RunPlan() as call] if not (program.needs_strides or program.written_inputs):
+            return all(buffer.updates is None for buffer in call.outputs)
+    return False
+
+
+def _is_simple_plan(call: Any, program: Program, inputs: Sequence[torch.Tensor]) -> bool:
+    if call.plan.target != "cpu" or not all(_is_read_in_place(b, inputs) for b in call.inputs):
+        return False
+    # With run-time sizes it has no arena of its own, but the one that all plans share.
+    return bool(program.example_sizes) or call.plan.arena_bytes <= _MOST_BYTES
 
 
 def _is_read_in_place(buffer: Buffer, inputs: Sequence[torch.Tensor]) -> bool:
