@@ -59,7 +59,8 @@ class MatmulSchedule:
         is_chunk = ".chunks" in self.name
         self.inputs = [] if is_chunk else self._pack_inputs()
         shared = 0 if is_chunk else self._choose_shared_chunk()
-        is_packed = bool(packed_vectors)
+        self.shares_panels = is_packed = bool(packed_vectors)
+        """Whether this is the chunks of a K that was packed whole."""
         # Constant weights are packed whole, so that the same copy serves any number of rows.
         if not is_packed and (matmul.has_constant_weights or not shared):
             is_packed = self._pack_weights()
@@ -183,9 +184,7 @@ class MatmulSchedule:
                 part.finish()
             return self._sum_of_chunks().share_among_threads(s)
         block = self._choose_block()
-        order = matmul.batch + (
-            matmul.rows + matmul.columns if block else matmul.columns + matmul.rows
-        )
+        order = matmul.batch + matmul.rows + matmul.columns if block else self._order_by_panel()
         op = s.interchange(s.stage(tensor.name), [tensor.axes.index(axis) for axis in order])
         sizes = dict(zip(order, tile.along(order), strict=True))
         op, loop = s.tile_parallel(op, list((sizes | block).values()))
@@ -201,6 +200,18 @@ class MatmulSchedule:
         op = s.tile_parallel(op, steps)[0] if is_shared else s.tile(op, steps)
         s.vectorize(op, tile.lanes, **tile.options)
         return None
+
+    def _order_by_panel(self) -> list[Axis]:
+        """A panel's chunks of K follow each other in memory, and stream best if done in turn.
+
+        All of the inputs then pass for each panel, so they should fit in cache.
+        """
+        matmul, chunk = self.matmul, self.matmul.tensor.axes[0]
+        if self.shares_panels and chunk in matmul.batch:
+            nbytes = typical(extent(list(matmul.inputs.axes))) * BYTES[matmul.inputs.dtype]
+            if self._knob("in_turn", [0, 1], nbytes <= matmul.machine.l2_bytes):
+                return [*matmul.batch[1:], *matmul.columns, chunk, *matmul.rows]
+        return matmul.batch + matmul.columns + matmul.rows
 
     def _sum_of_chunks(self) -> RegisterTile:
         """Unless steps of K are left over for it, this needs no large tile."""
