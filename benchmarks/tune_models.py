@@ -21,6 +21,9 @@ import torch
 from models import Case
 
 import mlirpipe
+from mlirpipe.api.compiled import Compiled
+from mlirpipe.compiler import targets
+from mlirpipe.tuning.measuring import peaks
 
 LATER_SECONDS, ROUNDS = 600, 41
 UNTUNED, TUNED, BRIEF, HELPED = "untuned", "tuned", "brief", "helped"
@@ -30,8 +33,20 @@ def database(folder: Path, name: str, way: str) -> Path:
     return folder / f"{name}-{way}.db"
 
 
-def race(case: Case, folder: Path) -> tuple[timing.Times, float]:
-    """The times of each way of tuning, and the share of its roofline that the tuned model has."""
+def roofline_shares(program: Compiled, case: Case) -> list[str]:
+    """With the best FMA rate that this CPU has shown, and with the rate just before each round."""
+    target, total = targets.resolve("cpu"), program.profile(*case.args).total
+    least_seconds = total.seconds * total.roofline_share
+    best_rate, shares = peaks.peaks_of(target).flops_per_second, []
+    for _ in range(ROUNDS):
+        rate = peaks._flop_rate(target, peers.THREADS)
+        (seconds,) = timing.interleave({TUNED: partial(program, *case.args)}, 1)[TUNED]
+        shares.append((least_seconds / seconds, least_seconds / seconds * best_rate / rate))
+    return [f"{statistics.median(column):.0%}" for column in zip(*shares, strict=True)]
+
+
+def race(case: Case, folder: Path) -> tuple[timing.Times, list[str]]:
+    """The times of each way of tuning, and the shares of its roofline that the tuned model has."""
     programs = {
         way: mlirpipe.compile(case.model, case.args, database=database(folder, case.name, way))
         for way in (UNTUNED, TUNED, BRIEF, HELPED)
@@ -39,7 +54,7 @@ def race(case: Case, folder: Path) -> tuple[timing.Times, float]:
     for way, program in programs.items():
         timing.check(f"{case.name}, {way}", program(*case.args), case.model(*case.args))
     runs = {way: partial(program, *case.args) for way, program in programs.items()}
-    return timing.interleave(runs, ROUNDS), programs[TUNED].profile(*case.args).total.roofline_share
+    return timing.interleave(runs, ROUNDS), roofline_shares(programs[TUNED], case)
 
 
 def measure(cases: list[Case], budget: float, folder: Path) -> publishing.Table:
@@ -54,19 +69,20 @@ def measure(cases: list[Case], budget: float, folder: Path) -> publishing.Table:
             tune(case, way, budget / 10)
     brief = f"{budget / 10:.0f} s"
     header = ["Model", "Untuned, ms", "Trials", f"Tuned for {budget:.0f} s", "Quartiles"]
-    header += ["Of its roofline", f"For {brief}", f"For {brief}, with another's database"]
+    header += ["Of the best roofline", "Of the round's roofline"]
+    header += [f"For {brief}", f"For {brief}, with another's database"]
     table, rows = publishing.Table("tuning", header), []
     for case in cases:
         count, finished = trials[case.name]
         time.sleep(max(0.0, finished + LATER_SECONDS - time.monotonic()))
-        times, share = race(case, folder)
+        times, shares = race(case, folder)
         rows.append([timing.speedup(times, way, UNTUNED) for way in (TUNED, BRIEF, HELPED)])
         tuned, *others = (f"{gain:.3f}x" for gain in rows[-1])
         before = f"{1e3 * statistics.median(times[UNTUNED]):.1f}"
         spread = timing.quartiles(times, TUNED, UNTUNED)
-        table.add([case.name, before, count, tuned, spread, f"{share:.0%}", *others])
+        table.add([case.name, before, count, tuned, spread, *shares, *others])
     tuned, *others = (f"**{statistics.geometric_mean(c):.3f}x**" for c in zip(*rows, strict=True))
-    table.add(["geometric mean", "", "", tuned, "", "", *others])
+    table.add(["geometric mean", "", "", tuned, "", "", "", *others])
     return table
 
 
