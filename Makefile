@@ -14,12 +14,12 @@ demo: $(VENV)/installed-cuda
 	@rm -rf build/demo-cache && mkdir -p build
 	@printf '\n== Compile a small image classifier, check it, and time it beside eager PyTorch\n\n'
 	$(BIN)/mlirpipe run $(DEMO)
-	@printf '\n== Tune its kernels\n\n'
-	$(BIN)/mlirpipe tune $(DEMO) --budget 20
-	@printf '\n== See where the time goes, with the tuned kernels\n\n'
+	@printf '\n== See where the time goes\n\n'
 	$(BIN)/mlirpipe profile $(DEMO) --depth 2 --html build/demo.html
 	@printf '\n== Compile it for an A100, and check those kernels in the emulator\n\n'
 	$(BIN)/mlirpipe run $(DEMO) --target sm_80 --emulate
+	@printf '\n== Tune a denoiser, whose few channels do not suit the default layout\n\n'
+	$(BIN)/mlirpipe tune examples/models.py:denoiser --budget 20
 	@printf '\nThe report is build/demo.html. To try your own model: $(BIN)/mlirpipe run --help\n'
 
 test: SELECTION := -m 'not slow'

@@ -50,6 +50,15 @@ def classifier() -> tuple[nn.Module, tuple[torch.Tensor]]:
     return Classifier().eval(), (torch.randn(1, 3, 96, 96),)
 
 
+def denoiser() -> tuple[nn.Module, tuple[torch.Tensor]]:
+    """Its channels are too few to fill a vector, so tuning finds a better layout for it."""
+    layers: list[nn.Module] = []
+    for inputs in (3, 4, 4):
+        layers += [nn.Conv2d(inputs, 4, 3, padding=1), nn.ReLU()]
+    model = nn.Sequential(*layers, nn.Conv2d(4, 3, 3, padding=1))
+    return model.eval(), (torch.randn(1, 3, 256, 256),)
+
+
 def mlp() -> tuple[nn.Module, tuple[torch.Tensor]]:
     model = nn.Sequential(nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 10))
     return model.eval(), (torch.randn(32, 64),)
