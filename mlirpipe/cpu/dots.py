@@ -19,8 +19,6 @@ class Dot:
     lanes: int
     features: tuple[str, ...]
     intrinsic: str
-    has_been_run: bool = True
-    """If not, only the tuner may choose it, since the tuner checks results."""
 
     @property
     def is_fused(self) -> bool:
@@ -31,7 +29,7 @@ class Dot:
 DOTS = (
     Dot("vnni512", "i8", 16, ("avx512vnni",), "avx512.vpdpbusd.512"),
     Dot("vnni256", "i8", 8, ("avx512vnni", "avx512vl"), "avx512.vpdpbusd.256"),
-    Dot("avxvnni", "i8", 8, ("avxvnni",), "avx512.vpdpbusd.256", has_been_run=False),
+    Dot("avxvnni", "i8", 8, ("avxvnni",), "avx512.vpdpbusd.256"),
     Dot("pmaddwd512", "i8", 16, ("avx512bw",), "avx512.pmaddw.d.512"),
     Dot("pmaddwd256", "i8", 8, ("avx2",), "avx2.pmadd.wd"),
     Dot("pmaddwd128", "i8", 4, (), "sse2.pmadd.wd"),

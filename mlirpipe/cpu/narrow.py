@@ -46,8 +46,7 @@ class NarrowSchedule:
             return None
         if not dots and any(product.code.bits == 16 for product in products):
             return None
-        default = next((n for n, dot in enumerate(dots) if dot.has_been_run), 0)
-        dot = dots[s.knob(f"{tensor.name}.dot", range(len(dots)), default)] if dots else None
+        dot = dots[s.knob(f"{tensor.name}.dot", range(len(dots)), 0)] if dots else None
         return cls(s, matmul, products, dot)
 
     def __init__(

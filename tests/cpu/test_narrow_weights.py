@@ -11,7 +11,6 @@ from torch import nn
 from torch.nn import functional as F
 
 import mlirpipe
-from mlirpipe.cpu import dots
 from mlirpipe.cpu.machine import NATIVE, Machine, machine_named
 
 LEVELS = ("cpu", "x86-64-v2", "x86-64-v3", "x86-64-v4")
@@ -125,10 +124,7 @@ def test_any_dequantising_with_any_knobs_is_right(family, seed, monkeypatch):
         assert_matches(actual, model, (given,), limit=4e-6)
 
 
-INTEGER_DOTS = [dot for dot in HOST.dots("i8") if dot.has_been_run]
-
-
-@pytest.mark.parametrize("dot", INTEGER_DOTS, ids=lambda dot: dot.name)
+@pytest.mark.parametrize("dot", HOST.dots("i8"), ids=lambda dot: dot.name)
 @pytest.mark.parametrize(("bits", "dtype"), [(8, torch.uint8), (4, torch.int8)])
 def test_integer_sums_are_exact_at_the_ends_of_their_range(dot, bits, dtype, monkeypatch):
     monkeypatch.setattr(Machine, "dots", lambda *_: [dot])
@@ -159,14 +155,16 @@ def test_only_a_program_with_a_dot_instruction_requires_it():
     assert plan.features == HOST.features
 
 
-def test_an_instruction_that_has_not_been_run_is_not_the_default(monkeypatch):
-    exact = next(dot for dot in dots.DOTS if dot.name == "pmaddwd128")
-    untried = replace(dots.DOTS[0], has_been_run=False)
-    monkeypatch.setattr(Machine, "dots", lambda *_: [untried, exact])
-    monkeypatch.setattr("mlirpipe.compiler.cache.write", lambda *_: None)
-    model = module(lambda m, x: torch._int_mm(x, m.w), w=codes(36, 28))
-    schedule = mlirpipe.compile(model, (codes(4, 36),)).kernels[-1].schedule
-    assert exact.name in schedule and untried.name not in schedule
+@pytest.mark.skipif("avxvnni" not in HOST.extras, reason="needs AVX-VNNI")
+def test_avx_vnni_is_the_default_where_there_is_no_avx512(monkeypatch):
+    alder_lake = replace(machine_named("x86-64-v3"), extras=("avxvnni",))
+    for user in ("schedules", "target"):
+        monkeypatch.setattr(f"mlirpipe.cpu.{user}.machine_named", lambda _: alder_lake)
+    w, x = codes(360, 28), codes(41, 360)
+    compiled = mlirpipe.compile(module(lambda m, x: torch._int_mm(x, m.w), w=w), (x,))
+    with poisoned():
+        assert torch.equal(compiled(x).long(), x.long() @ w.long())
+    assert "{vex}\tvpdpbusd" in assembly(compiled) and "zmm" not in assembly(compiled)
 
 
 def unpacked(pairs):
