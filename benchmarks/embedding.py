@@ -83,12 +83,12 @@ def main() -> None:
         saved_error = timing.check("the saved program", served, exact)
         runs = {name: partial(embed, engine, batches) for name, engine in engines.items()}
         times = timing.interleave(runs, ROUNDS)
-        speedup = min(timing.speedup(times, OURS, rival) for rival in engines if rival != OURS)
+        speedup = timing.against_fastest(times, OURS, engines.keys() - {OURS})
         table.add(
             [
                 *(size, len({ids.shape for ids, _ in batches})),
                 *(f"{statistics.median(each):.2f}" for each in times.values()),
-                *(f"{speedup:.2f}x", len(mlirpipe.summaries())),
+                *(speedup, len(mlirpipe.summaries())),
                 *(f"{errors[OURS]:.0e}", f"{saved_error:.0e}"),
             ]
         )

@@ -161,11 +161,11 @@ def main() -> None:
     tokens = {name: [each.token for each in times] for name, times in rounds.items()}
     for name in engines:
         step = statistics.median(each.step for each in rounds[name])
-        ratios = [min(timing.speedup(t, name, peer) for peer in LLAMAS) for t in (prompts, tokens)]
+        ratios = [timing.against_fastest(times, name, LLAMAS) for times in (prompts, tokens)]
         table.add(
             [
-                *(name, f"{1e3 * statistics.median(prompts[name]):.0f}", f"{ratios[0]:.2f}x"),
-                *(f"{1 / statistics.median(tokens[name]):.1f}", f"{ratios[1]:.2f}x"),
+                *(name, f"{1e3 * statistics.median(prompts[name]):.0f}", ratios[0]),
+                *(f"{1 / statistics.median(tokens[name]):.1f}", ratios[1]),
                 *(f"{1e3 * step:.1f}", f"{step_bytes(eager.model) / bandwidth / step:.0%}"),
                 f"{errors[name]:.0e}",
             ]

@@ -4,9 +4,13 @@
     python benchmarks/quantized_generating.py [--rounds N] [--publish]
 
 A step is one call of the model. What `generate()` adds to it is transformers' own share.
+
+A quantised model may take other tokens than the original, so each engine's logits are compared with
+eager's on the tokens that the engine took.
 """
 
 import statistics
+from collections.abc import Callable
 from functools import partial
 
 import generating
@@ -20,6 +24,28 @@ import torch
 from peers import OURS
 
 FORMATS = {"Q8_0": ("int8", "int8 weights"), "Q4_0": ("int8 by int4", "int4 weights")}
+
+
+def logits_of(model: torch.nn.Module, ids: torch.Tensor, tokens: list[int]) -> torch.Tensor:
+    """Eager's, for each of the new tokens."""
+    text = torch.cat([ids, torch.tensor([tokens[:-1]])], 1)
+    return model(text, use_cache=False).logits[0, -len(tokens) :]
+
+
+def checked_error(
+    engine: Callable[[bool], generating.Generation],
+    ids: torch.Tensor,
+    original: torch.nn.Module,
+    recipe: str | None = None,
+) -> float:
+    """Against the original. Ours must be nearer to eager's result on the recipe than that is."""
+    tokens, logits, _ = engine(True)
+    actual, exact = [torch.stack(logits)], [logits_of(original, ids, tokens)]
+    if recipe:
+        expected = [logits_of(recipes.quantized(original, recipe), ids, tokens)]
+        limit = timing.ERROR_LIMIT if "weights" in recipe else timing.largest_error(expected, exact)
+        timing.check(f"{OURS}, {recipe}", actual, expected, limit)
+    return timing.largest_error(actual, exact)
 
 
 @torch.no_grad()
@@ -37,28 +63,31 @@ def main() -> None:
         pretrained.prompt(pretrained.SMOLLM, generating.PROMPT_TOKENS),
     )
     header = ["Engine", "Prompt, ms", "Step, ms", "Against llama.cpp", "Tokens a second"]
-    table = publishing.Table("quantized generating", [*header, "transformers' share"])
+    header += ["transformers' share", "Error against f32"]
+    table = publishing.Table("quantized generating", header)
     for kind in flags.formats:
         path, engines = llama_peer.quantized_gguf(model, publishing.FOLDER, kind), {}
         for name, flash_attention in generating.LLAMAS.items():
             llama = llama_peer.LlamaCpp(path, model.config.vocab_size, flash_attention)
-            engines[f"{name}, {kind}"] = partial(generating.with_llama, llama, ids, False)
+            engines[f"{name}, {kind}"] = partial(generating.with_llama, llama, ids)
         rivals = list(engines)
+        errors = {name: checked_error(engines[name], ids, model) for name in rivals}
         for recipe in FORMATS[kind]:
             ours = generating.TimedModel(compiles=True, model=recipes.quantized(model, recipe))
-            engines[f"{OURS}, {recipe}"] = partial(ours.generate, ids, None, False)
-            engines[f"{OURS}, {recipe}"]()
+            name = f"{OURS}, {recipe}"
+            engines[name] = partial(ours.generate, ids, None)
+            errors[name] = checked_error(engines[name], ids, model, recipe)
         rounds: dict[str, list[generating.Seconds]] = {name: [] for name in engines}
         for number in range(flags.rounds):
             for name in timing.in_turns(list(engines), number):
-                rounds[name].append(engines[name]()[2])
+                rounds[name].append(engines[name](False)[2])
         steps = {name: [each.step for each in times] for name, times in rounds.items()}
         for name, times in rounds.items():
             prompt, token, step = map(statistics.median, zip(*times, strict=True))
-            ratio = min(timing.speedup(steps, name, rival) for rival in rivals)
+            ratio = timing.against_fastest(steps, name, rivals)
             share = "" if name in rivals else f"{1 - step / token:.0%}"
-            cells = f"{1e3 * prompt:.0f}", f"{1e3 * step:.2f}", f"{ratio:.2f}x", f"{1 / token:.0f}"
-            table.add([name, *cells, share])
+            cells = f"{1e3 * prompt:.0f}", f"{1e3 * step:.2f}", ratio, f"{1 / token:.0f}"
+            table.add([name, *cells, share, f"{errors[name]:.3f}"])
     if flags.publish:
         table.publish()
 

@@ -72,10 +72,10 @@ def main() -> None:
             runs[f"{OURS}, {recipe}"] = partial(compiled, *case.args)
         times, exact = timing.interleave(runs, flags.rounds), case.model(*case.args)
         for engine, run in runs.items():
-            ratio = min(timing.speedup(times, engine, rival) for rival in rivals)
+            ratio = timing.against_fastest(times, engine, rivals)
             milliseconds = 1e3 * statistics.median(times[engine])
             error = timing.largest_error(run(), exact)
-            table.add([name, engine, f"{milliseconds:.1f}", f"{ratio:.2f}x", f"{error:.2f}"])
+            table.add([name, engine, f"{milliseconds:.1f}", ratio, f"{error:.2f}"])
     if flags.publish:
         table.publish()
 

@@ -4,7 +4,7 @@ import multiprocessing
 import operator
 import statistics
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
@@ -28,9 +28,11 @@ def largest_error(actual: Sequence, exact: Sequence[torch.Tensor]) -> float:
     )
 
 
-def check(name: str, actual: Sequence, exact: Sequence[torch.Tensor]) -> float:
+def check(
+    name: str, actual: Sequence, exact: Sequence[torch.Tensor], limit: float = ERROR_LIMIT
+) -> float:
     """The largest error. A wrong result ends the benchmark."""
-    if not (error := largest_error(actual, exact)) <= ERROR_LIMIT:
+    if not (error := largest_error(actual, exact)) <= limit:
         raise SystemExit(f"{name} is off by {error:.1e}")
     return error
 
@@ -39,6 +41,13 @@ def quartiles(times: Times, name: str, rival: str) -> str:
     """Of the ratios whose median is `speedup`."""
     low, _, high = statistics.quantiles(map(operator.truediv, times[rival], times[name]))
     return f"{low:.2f} to {high:.2f}"
+
+
+def against_fastest(times: Times, name: str, rivals: Iterable[str]) -> str:
+    """The speed-up over the rival for which it is lowest, with its quartiles."""
+    rival = min(rivals, key=lambda each: speedup(times, name, each))
+    spread = "" if rival == name else f" ({quartiles(times, name, rival)})"
+    return f"{speedup(times, name, rival):.2f}x{spread}"
 
 
 def interleave(runs: Mapping[str, Callable[[], object]], rounds: int) -> Times:
