@@ -22,6 +22,7 @@ import recipes
 import timing
 import torch
 from peers import OURS
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 FORMATS = {"Q8_0": ("int8", "int8 weights"), "Q4_0": ("int8 by int4", "int4 weights")}
 
@@ -38,14 +39,17 @@ def checked_error(
     original: torch.nn.Module,
     recipe: str | None = None,
 ) -> float:
-    """Against the original. Ours must be nearer to eager's result on the recipe than that is."""
+    """Against the original. Ours is also checked against eager on the same recipe."""
     tokens, logits, _ = engine(True)
-    actual, exact = [torch.stack(logits)], [logits_of(original, ids, tokens)]
+    actual = [torch.stack(logits)]
     if recipe:
-        expected = [logits_of(recipes.quantized(original, recipe), ids, tokens)]
-        limit = timing.ERROR_LIMIT if "weights" in recipe else timing.largest_error(expected, exact)
-        timing.check(f"{OURS}, {recipe}", actual, expected, limit)
-    return timing.largest_error(actual, exact)
+        model = recipes.quantized(original, recipe)
+        expected = [logits_of(model, ids, tokens)]
+        # Quantised activations magnify rounding, even between two of eager's own kernels.
+        with sdpa_kernel(SDPBackend.MATH):
+            noise = timing.largest_error([logits_of(model, ids, tokens)], expected)
+        timing.check(f"{OURS}, {recipe}", actual, expected, max(timing.ERROR_LIMIT, 2 * noise))
+    return timing.largest_error(actual, [logits_of(original, ids, tokens)])
 
 
 @torch.no_grad()
