@@ -72,7 +72,7 @@ def run_race(title: str, names: Sequence[str], folder: Path) -> tuple[publishing
         *rivals, judged = runs
         times = results[case.name] = steady_times(runs, race.rounds, rivals, judged)
         del runs
-        rival = min(rivals, key=functools.partial(timing.speedup, times, judged))
+        rival = timing.fastest_rival(times, judged, rivals)
         speedups.append(timing.speedup(times, judged, rival))
         medians = [
             f"{1e3 * statistics.median(times[engine]):.1f}" if engine in times else "fails"
@@ -93,7 +93,7 @@ def steady_times(
         times = timing.interleave(runs, rounds)
         medians = {name: statistics.median(each) for name, each in times.items()}
         shown = min(medians[rival] for rival in rivals) / medians[judged]
-        speedup = min(timing.speedup(times, judged, rival) for rival in rivals)
+        speedup = timing.speedup(times, judged, timing.fastest_rival(times, judged, rivals))
         if abs(shown / speedup - 1) <= _AGREEMENT:
             return times
     print(f"still noisy: {speedup:.2f}x by rounds, {shown:.2f}x by medians", file=sys.stderr)

@@ -43,9 +43,14 @@ def quartiles(times: Times, name: str, rival: str) -> str:
     return f"{low:.2f} to {high:.2f}"
 
 
+def fastest_rival(times: Times, name: str, rivals: Iterable[str]) -> str:
+    """The one over which the speed-up is lowest."""
+    return min(rivals, key=lambda rival: speedup(times, name, rival))
+
+
 def against_fastest(times: Times, name: str, rivals: Iterable[str]) -> str:
-    """The speed-up over the rival for which it is lowest, with its quartiles."""
-    rival = min(rivals, key=lambda each: speedup(times, name, each))
+    """The speed-up over the fastest rival, with its quartiles."""
+    rival = fastest_rival(times, name, rivals)
     spread = "" if rival == name else f" ({quartiles(times, name, rival)})"
     return f"{speedup(times, name, rival):.2f}x{spread}"
 

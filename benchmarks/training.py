@@ -96,7 +96,8 @@ def main() -> None:
         error = gradient_error(steps)
         steps["Inductor"]()
         times = timing.interleave(steps, ROUNDS)
-        speedup = min(timing.speedup(times, OURS, rival) for rival in ("eager", "Inductor"))
+        rival = timing.fastest_rival(times, OURS, ("eager", "Inductor"))
+        speedup = timing.speedup(times, OURS, rival)
         peaks = [peak_megabytes(steps[engine], engine == OURS) for engine in ("eager", OURS)]
         medians = [f"{1e3 * statistics.median(each):.0f}" for each in times.values()]
         table.add([name, *medians, f"{speedup:.2f}x", *(f"{n:.0f}" for n in peaks), f"{error:.0e}"])
