@@ -296,6 +296,15 @@ def test_the_shortcut_serves_other_sizes_only_where_it_is_right(is_saved, tmp_pa
         shortcut((x, ids + 5))
 
 
+def test_a_built_in_takes_an_entry_for_each_argument():
+    weights = torch.randn(6, 5)
+    calls = [(x, weights) for x in rows(4, 9, 33)]
+    compiled = mlirpipe.compile(torch.matmul, calls[0], dynamic_shapes=({0: Dim("rows")}, None))
+    assert compiles_for(compiled, torch.matmul, calls) == 1
+    with pytest.raises(InputError, match="an entry for each of argument 0, argument 1"):
+        mlirpipe.compile(torch.matmul, calls[0], dynamic_shapes=(None,))
+
+
 def test_a_call_goes_to_the_same_program_whatever_came_before():
     compiled = mlirpipe.compile(torch.exp, (torch.randn(6),))
     for count in (7, 8):

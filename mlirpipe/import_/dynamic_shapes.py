@@ -1,7 +1,7 @@
 """Reads the `dynamic_shapes` of `compile` and its kin, and picks the shapes to trace with."""
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -178,14 +178,7 @@ def _by_tensor(model: Any, arguments: Arguments, dynamic_shapes: Any) -> list[An
     if not isinstance(dynamic_shapes, dict | tuple | list):
         kind = type(dynamic_shapes).__name__
         raise InputError(f"dynamic_shapes must be a bool, a dict or a tuple, not {kind}")
-    try:
-        given = inspect.signature(getattr(model, "forward", model)).bind(*args, **kwargs)
-    except TypeError as error:
-        raise InputError(f"the model does not take the example inputs: {error}") from None
-    named = given.arguments
-    for name, parameter in given.signature.parameters.items():
-        if parameter.kind is parameter.VAR_KEYWORD:
-            named |= named.pop(name, {})
+    named = _by_name(getattr(model, "forward", model), args, kwargs)
     if not isinstance(dynamic_shapes, dict):
         if len(dynamic_shapes) != len(named):
             raise InputError(f"dynamic_shapes needs an entry for each of {', '.join(named)}")
@@ -194,6 +187,20 @@ def _by_tensor(model: Any, arguments: Arguments, dynamic_shapes: Any) -> list[An
         raise InputError(f"dynamic_shapes names {unknown.pop()!r}, which is not an input")
     order = [*(name for name in named if name not in kwargs), *kwargs]
     return [entry for name in order for entry in _entries(named[name], dynamic_shapes.get(name))]
+
+
+def _by_name(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    try:
+        given = inspect.signature(function).bind(*args, **kwargs)
+    except ValueError:  # A built-in, such as torch.matmul, has no signature.
+        return {**{f"argument {n}": arg for n, arg in enumerate(args)}, **kwargs}
+    except TypeError as error:
+        raise InputError(f"the model does not take the example inputs: {error}") from None
+    named = given.arguments
+    for name, parameter in given.signature.parameters.items():
+        if parameter.kind is parameter.VAR_KEYWORD:
+            named |= named.pop(name, {})
+    return named
 
 
 def _entries(value: Any, shapes: Any) -> Iterator[Any]:
