@@ -82,7 +82,7 @@ def share_work(kernel: ir.Operation, share: Share) -> list[int]:
         for number, phase in enumerate(phases):
             is_loop = len(phase) == 1 and phase[0].name == "scf.forall" and _is_normalized(phase[0])
             extents = _extents(phase[0]) if is_loop else [index_constant(1)]
-            extents += _take_in_inner_loop(phase[0]) if is_loop else []
+            extents += _take_in_inner_loop(phase[0], extents[0]) if is_loop else []
             total = functools.reduce(functools.partial(binary, "arith.muli"), extents)
             is_asked = builder.compare("arith.cmpi", scalar.EQ, share.phase, number)
             result = builder.select(is_asked, total, result)
@@ -112,40 +112,87 @@ def _extents(loop: ir.Operation) -> list[ir.Value]:
     ]
 
 
-def _take_in_inner_loop(loop: ir.Operation) -> list[ir.Value]:
+def _take_in_inner_loop(loop: ir.Operation, blocks: ir.Value) -> list[ir.Value]:
     """If `loop` holds only another `scf.forall`, make that one's variables its own.
 
-    Threads can then share the tiles of a block. Returns their counts in the first block.
+    Threads can then share the tiles of a block. `blocks` is the first extent of `loop`.
+    Returns the extents of the new variables.
     """
     *ops, _ = (op.operation for op in body(loop).operations)
     others = [op for op in ops if not op.name.startswith(_PURE)]
     if len(others) != 1 or others[0].name != "scf.forall" or not _is_normalized(others[0]):
         return []
-    inner, first = others[0], dict.fromkeys(body(loop).arguments, index_constant(0))
-
-    def in_first_block(value: ir.Value) -> ir.Value:
-        is_result = not isinstance(value.owner, ir.Block)
-        if value not in first and is_result and value.owner.parent == loop:
-            operands = list(map(in_first_block, value.owner.operands))
-            first[value] = (clone := value.owner.clone()).result
-            for position, operand in enumerate(operands):
-                clone.operands[position] = operand
-        return first.get(value, value)
-
-    with ir.InsertionPoint(inner):
+    with ir.InsertionPoint(inner := others[0]):
         counts = _extents(inner)
-    extents = [binary("arith.maxsi", in_first_block(count), 1) for count in counts]
+    extents = [_in_block(loop, count, index_constant(0)) for count in counts]
+    starts = [body(loop).add_argument(each.type, inner.location) for each in body(inner).arguments]
+    limits = list(extents)
+    if loop.attributes["staticUpperBound"][0] < 0 and _varies_by_block(loop, counts[0]):
+        extents[0], starts[0], limits[0] = _even_out(loop, blocks, counts[0], starts[0])
     with ir.InsertionPoint(inner), ExitStack() as nest:
-        for variable, count, extent in zip(body(inner).arguments, counts, extents, strict=True):
-            start = body(loop).add_argument(variable.type, inner.location)
+        for variable, start, count, limit in zip(
+            body(inner).arguments, starts, counts, limits, strict=True
+        ):
             end = binary("arith.addi", start, 1)
-            # Should a later block have more tiles than the first, its last iteration does the rest.
-            is_last = builder.compare("arith.cmpi", scalar.EQ, end, extent)
-            end = builder.select(is_last, count, binary("arith.minsi", end, count))
+            # Should a block have more tiles than expected, its last iteration does the rest.
+            is_last = builder.compare("arith.cmpi", scalar.EQ, end, limit)
+            end = binary("arith.minsi", end, binary("arith.minsi", count, limit))
+            end = builder.select(is_last, count, end)
             variable.replace_all_uses_with(nest.enter_context(_loop(start, end)))
         _move_body(inner)
     inner.erase()
     return extents
+
+
+def _even_out(
+    loop: ir.Operation, blocks: ir.Value, count: ir.Value, item: ir.Value
+) -> tuple[ir.Value, ir.Value, ir.Value]:
+    """Deal the tiles of all blocks into as many equal runs, which `item` then counts through.
+
+    With a run-time size the last block may have few tiles. Its threads would have little to do,
+    and would read all the weights for it. Returns a run's length, the tile that `item` stands for,
+    and the tiles of that one's block.
+    """
+    last = binary("arith.maxsi", binary("arith.subi", blocks, 1), 0)
+    usual, fewer = (_in_block(loop, count, block) for block in (index_constant(0), last))
+    tiles = binary("arith.addi", binary("arith.muli", last, usual), fewer)
+    length = binary("arith.ceildivui", tiles, binary("arith.addi", last, 1))
+    run = body(loop).arguments[0]
+    with ir.InsertionPoint.at_block_begin(body(loop)):
+        start = binary("arith.muli", run, length)
+        position = binary("arith.addi", start, item)
+        block = binary("arith.minsi", binary("arith.divui", position, usual), last)
+        run.replace_all_uses_except(block, start.owner.operation)
+        tile = binary("arith.subi", position, binary("arith.muli", block, usual))
+        is_last = builder.compare("arith.cmpi", scalar.EQ, block, last)
+        return length, tile, builder.select(is_last, fewer, usual)
+
+
+def _operands_inside(loop: ir.Operation, value: ir.Value) -> list[ir.Value] | None:
+    """Of the op that gives `value`, if that op is in the body of `loop`."""
+    is_inside = not isinstance(value.owner, ir.Block) and value.owner.parent == loop
+    return list(value.owner.operands) if is_inside else None
+
+
+def _varies_by_block(loop: ir.Operation, value: ir.Value) -> bool:
+    operands = _operands_inside(loop, value) or []
+    return value == body(loop).arguments[0] or any(_varies_by_block(loop, v) for v in operands)
+
+
+def _in_block(loop: ir.Operation, count: ir.Value, block: ir.Value) -> ir.Value:
+    """`count`, and at least 1, where the first variable of `loop` is `block` and the rest are 0."""
+    outermost, *others = body(loop).arguments
+    known = {outermost: block} | dict.fromkeys(others, index_constant(0))
+
+    def outside(value: ir.Value) -> ir.Value:
+        if value not in known and (operands := _operands_inside(loop, value)) is not None:
+            operands = list(map(outside, operands))
+            known[value] = (clone := value.owner.clone()).result
+            for position, operand in enumerate(operands):
+                clone.operands[position] = operand
+        return known.get(value, value)
+
+    return binary("arith.maxsi", outside(count), 1)
 
 
 def _move_body(loop: ir.Operation) -> None:
