@@ -22,6 +22,9 @@ import mlirpipe
 
 RECIPES = {"bert": ("int8", recipes.DYNAMIC), "resnet50": (recipes.PT2E,)}
 PEERS = {"ONNX Runtime": peers.onnx_runtime_function, "OpenVINO": peers.openvino_function}
+_ERROR_SLACK = 1.25
+"""Ours may be so much further from f32 than eager is on the same recipe. Quantised activations
+magnify rounding, so the two cannot be held close to each other."""
 
 
 def quantized_onnx(case: models.Case, kind: str) -> Path:
@@ -65,12 +68,17 @@ def main() -> None:
         for kind in ("static", "dynamic") if name == "bert" else ("static",):
             for peer, load in PEERS.items():
                 runs[f"{peer}, {kind}"] = partial(load(quantized_onnx(case, kind)), *case.args)
-        rivals = list(runs)
+        rivals, exact = list(runs), case.model(*case.args)
         for recipe in RECIPES[name]:
             model = recipes.quantized(case.model, recipe, [case.args])
             compiled = mlirpipe.compile(model, case.args, fallback=False)
-            runs[f"{OURS}, {recipe}"] = partial(compiled, *case.args)
-        times, exact = timing.interleave(runs, flags.rounds), case.model(*case.args)
+            engine, eager_error = (
+                f"{OURS}, {recipe}",
+                timing.largest_error(model(*case.args), exact),
+            )
+            timing.check(engine, compiled(*case.args), exact, _ERROR_SLACK * eager_error)
+            runs[engine] = partial(compiled, *case.args)
+        times = timing.interleave(runs, flags.rounds)
         for engine, run in runs.items():
             ratio = timing.against_fastest(times, engine, rivals)
             milliseconds = 1e3 * statistics.median(times[engine])
