@@ -30,6 +30,7 @@ _FEW_TILES, _ENOUGH_TILES = 32, 64
 """With fewer register tiles than the first, K is split so that threads have about the second."""
 _SHORTEST_CHUNK = 128
 """Steps of K. Adding up shorter chunks would cost a share of their time that shows."""
+_CHUNKS_FOR_FEW_ROWS = 4
 _ROWS_AHEAD = 8
 _WORTH_SPLITTING = 1 << 20
 """Bytes of weights. Less takes no longer than some tens of waits for other threads."""
@@ -125,6 +126,11 @@ class MatmulSchedule:
         pieces = ceil_div(panels, self.vectors * self.tile.lanes) * planned(extent(matmul.batch))
         if rows <= _ROWS_IN_A_BLOCK and pieces < _FEW_TILES and self._needs_blocks_of_k():
             return self._chunk("split_k", most)
+        if not is_static(extent(matmul.rows)) and matmul.has_constant_weights:
+            # This pays only in calls with few rows, so it is left to tuning for a workload.
+            may_pay = pieces < _FEW_TILES and matmul.weight_bytes >= _WORTH_SPLITTING
+            steps = min(most, max(_SHORTEST_CHUNK, k // _CHUNKS_FOR_FEW_ROWS))
+            return self._chunk("split_k", steps, by_default=False) if may_pay else 0
         is_packed_by_panel = not matmul.has_constant_weights and is_narrow
         return self._chunk("split_k", most) if is_packed_by_panel and k > 2 * most else 0
 
@@ -135,7 +141,7 @@ class MatmulSchedule:
     def _choose_block_of_k(self) -> int:
         return self._chunk("k_block", self._steps_in_cache()) if self._needs_blocks_of_k() else 0
 
-    def _chunk(self, knob: str, steps: int) -> int:
+    def _chunk(self, knob: str, steps: int, by_default: bool = True) -> int:
         """A size for `split_k` of about so many steps of K. One that leaves none over is best."""
         outer, *inner = self.matmul.k_loops
         wanted = max(1, steps // max(1, typical(extent(inner))))
@@ -146,7 +152,7 @@ class MatmulSchedule:
             return found if 2 * found <= planned(outer.extent) else 0
 
         options = [0, *map(near, (max(1, wanted // 2), wanted, 2 * wanted))]
-        return self._knob(knob, options, near(wanted)) if any(options) else 0
+        return self._knob(knob, options, near(wanted) if by_default else 0) if any(options) else 0
 
     def _split(self, size: int) -> list[Matmul]:
         stages = self._new_stages("split_k", size=int(size)) if size else []
@@ -209,9 +215,14 @@ class MatmulSchedule:
         matmul, chunk = self.matmul, self.matmul.tensor.axes[0]
         if self.shares_panels and chunk in matmul.batch:
             nbytes = typical(extent(list(matmul.inputs.axes))) * BYTES[matmul.inputs.dtype]
-            if self._knob("in_turn", [0, 1], nbytes <= matmul.machine.l2_bytes):
+            fits = nbytes <= matmul.machine.l2_bytes or self._is_for_few_rows()
+            if self._knob("in_turn", [0, 1], fits):
                 return [*matmul.batch[1:], *matmul.columns, chunk, *matmul.rows]
         return matmul.batch + matmul.columns + matmul.rows
+
+    def _is_for_few_rows(self) -> bool:
+        """Whether these are chunks of constant weights, with a run-time number of rows."""
+        return self.shares_panels and not is_static(extent(self.matmul.rows))
 
     def _sum_of_chunks(self) -> RegisterTile:
         """Unless steps of K are left over for it, this needs no large tile."""
@@ -236,7 +247,7 @@ class MatmulSchedule:
             return {}
         if not matmul.has_large_weights and not self.blocks:
             default = 1
-        elif count <= _ROWS_IN_A_BLOCK:
+        elif count <= _ROWS_IN_A_BLOCK or self._is_for_few_rows():
             default = 0
         else:
             k, is_known = max(1, typical(self.k)), is_static(extent(matmul.rows))

@@ -1,9 +1,12 @@
 """Each kind of kernel, compiled once and run at sizes on both sides of every tile's edge."""
 
+import random
+
 import pytest
 import torch
 import torch.nn.functional as F
 from eager import assert_same, poisoned
+from random_kernels import choose_at_random
 from torch import nn
 
 import mlirpipe
@@ -83,6 +86,13 @@ def test_one_compile_serves_every_length(function, make_args):
 def test_linear_layers(features):
     model = nn.Sequential(nn.Linear(*features), nn.GELU(), nn.Linear(features[1], 3))
     check_sizes(model, rows(features[0]), LENGTHS)
+
+
+@pytest.mark.parametrize("depth", [1536, 1543])
+def test_the_tuner_may_split_k_for_a_run_time_number_of_rows(depth, monkeypatch):
+    choose_at_random(monkeypatch, random.Random(depth), **{"result.split_k": depth // 4})
+    (kernel,) = check_sizes(nn.Linear(depth, 200), rows(depth), LENGTHS).kernels
+    assert "mlirpipe.split_k" in kernel.schedule
 
 
 @pytest.mark.parametrize(
