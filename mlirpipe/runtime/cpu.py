@@ -105,6 +105,7 @@ class _Frame:
     def __init__(self, plan: Plan, kernels: dict[str, llvm.ResourceTracker]) -> None:
         self.team, self.plan = cpu_team.team(), plan
         self.status = np.zeros(len(plan.steps), np.int32)
+        self.all_clear = self.status.tobytes()
         self.has_checks = any(kernel.checks for kernel in plan.kernels.values())
         count = sum(len(step.slots) + 1 + len(step.sizes) for step in plan.steps)
         self.table, self.in_arena = np.zeros(count, np.int64), np.zeros(count, np.int64)
@@ -171,7 +172,8 @@ class _Frame:
             self.check()
 
     def check(self) -> None:
-        if self.status.any():
+        # `any()` takes tens of microseconds once kernels have flushed the cache.
+        if self.status.tobytes() != self.all_clear:
             words = self.status.tolist()
             self.status[:] = 0
             self.plan.raise_failed_check(words)
