@@ -72,10 +72,8 @@ def main() -> None:
         for recipe in RECIPES[name]:
             model = recipes.quantized(case.model, recipe, [case.args])
             compiled = mlirpipe.compile(model, case.args, fallback=False)
-            engine, eager_error = (
-                f"{OURS}, {recipe}",
-                timing.largest_error(model(*case.args), exact),
-            )
+            engine = f"{OURS}, {recipe}"
+            eager_error = timing.largest_error(model(*case.args), exact)
             timing.check(engine, compiled(*case.args), exact, _ERROR_SLACK * eager_error)
             runs[engine] = partial(compiled, *case.args)
         times = timing.interleave(runs, flags.rounds)
