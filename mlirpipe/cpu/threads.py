@@ -128,7 +128,7 @@ def _take_in_inner_loop(loop: ir.Operation, blocks: ir.Value) -> list[ir.Value]:
     starts = [body(loop).add_argument(each.type, inner.location) for each in body(inner).arguments]
     limits = list(extents)
     if loop.attributes["staticUpperBound"][0] < 0 and _varies_by_block(loop, counts[0]):
-        extents[0], starts[0], limits[0] = _even_out(loop, blocks, counts[0], starts[0])
+        extents[0], starts[0], limits[0] = _even_out(loop, blocks, counts[0], extents[0], starts[0])
     with ir.InsertionPoint(inner), ExitStack() as nest:
         for variable, start, count, limit in zip(
             body(inner).arguments, starts, counts, limits, strict=True
@@ -145,16 +145,16 @@ def _take_in_inner_loop(loop: ir.Operation, blocks: ir.Value) -> list[ir.Value]:
 
 
 def _even_out(
-    loop: ir.Operation, blocks: ir.Value, count: ir.Value, item: ir.Value
+    loop: ir.Operation, blocks: ir.Value, count: ir.Value, usual: ir.Value, item: ir.Value
 ) -> tuple[ir.Value, ir.Value, ir.Value]:
     """Deal the tiles of all blocks into as many equal runs, which `item` then counts through.
 
     With a run-time size the last block may have few tiles. Its threads would have little to do,
-    and would read all the weights for it. Returns a run's length, the tile that `item` stands for,
-    and the tiles of that one's block.
+    and would read all the weights for it. `usual` is `count` in the first block. Returns a run's
+    length, the tile that `item` stands for, and the tiles of that one's block.
     """
     last = binary("arith.maxsi", binary("arith.subi", blocks, 1), 0)
-    usual, fewer = (_in_block(loop, count, block) for block in (index_constant(0), last))
+    fewer = _in_block(loop, count, last)
     tiles = binary("arith.addi", binary("arith.muli", last, usual), fewer)
     length = binary("arith.ceildivui", tiles, binary("arith.addi", last, 1))
     run = body(loop).arguments[0]
