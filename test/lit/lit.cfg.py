@@ -17,4 +17,5 @@ config.test_source_root = str(here)
 config.test_exec_root = str(here.parents[1] / "build" / "lit")
 config.substitutions.append(("%plugin", f"--load-pass-plugin='{here / 'Inputs' / 'plugin.py'}'"))
 config.environment["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
+config.environment["PYTHONPATH"] = str(here.parents[1])  # This checkout, whichever is installed.
 config.environment["MLIRPIPE_CACHE_DIR"] = os.path.join(config.test_exec_root, "cache")
