@@ -10,8 +10,10 @@ from torch_mlir import ir
 from torch_mlir.dialects import gpu, memref
 
 from mlirpipe.gpu import block_work
+from mlirpipe.gpu.launch_buffers import place_buffers, replace
 from mlirpipe.gpu.launches import DEFAULT_THREADS, block_number
 from mlirpipe.gpu.mapping.integers import IntegerEmitter
+from mlirpipe.gpu.parallel_loops import inline_iteration, is_over_warps, parallel_loops, trip_count
 from mlirpipe.gpu.steps.nest import Nest
 from mlirpipe.gpu.tensor_maps import is_tensor_map
 from mlirpipe.index_ir import attributes as attrs
@@ -65,7 +67,7 @@ def launch_everything(kernel: ir.Operation) -> None:
             op.erase()  # The caller owns the workspace.
         elif op.name == "memref.alloca":
             with ir.InsertionPoint(op), op.location:
-                block_work.replace(op, memref.alloc(op.result.type, list(op.operands), []))
+                replace(op, memref.alloc(op.result.type, list(op.operands), []))
     for launch in _unfinished_launches(kernel):
         _sink_views(launch)
         block_work.finish_launch(launch, holds_block_buffers=bool(block_work.threads_in(launch)))
@@ -116,18 +118,18 @@ def _launch_blocks(loop: ir.Operation, threads: int) -> None:
     loop.erase()
     if not any(op.name.startswith(_UNSHARED) for op in walk(launch)):
         launch.attributes[attrs.SCHEDULED] = ir.UnitAttr.get()
-        block_work.place_buffers(launch)
+        place_buffers(launch)
 
 
 def _launch_alone(op: ir.Operation) -> None:
-    trips = block_work.trip_count(op, size_reader(op.parent))
+    trips = trip_count(op, size_reader(op.parent))
     if not trips:
         block_work.finish_launch(_launch([op], op, 1, _threads_for([op])), holds_block_buffers=True)
-    elif block_work.parallel_loops(
-        inner := [each.operation for each in body(op).operations]
-    ) or walk(op, _MMA):
+    elif parallel_loops(inner := [each.operation for each in body(op).operations]) or walk(
+        op, _MMA
+    ):
         launch = _launch([op], op, trips, _threads_for(inner))
-        block_work.inline_iteration(op, body(launch).arguments[0])
+        inline_iteration(op, body(launch).arguments[0])
         block_work.finish_launch(launch, holds_block_buffers=True)
     else:
         blocks = ceil_div(trips, DEFAULT_THREADS)
@@ -161,13 +163,13 @@ def _threads_for(ops: list[ir.Operation]) -> int:
     """A thread for each iteration that a schedule mapped to one; else at most the default."""
 
     def wanted(loop: ir.Operation) -> int:
-        if block_work.is_over_warps(loop):
-            return min(WARP_SIZE * (block_work.trip_count(loop) or 4), _MOST_THREADS)
+        if is_over_warps(loop):
+            return min(WARP_SIZE * (trip_count(loop) or 4), _MOST_THREADS)
         most = _MOST_THREADS if "mapping" in loop.attributes else DEFAULT_THREADS
-        return min(round_up(block_work.trip_count(loop) or DEFAULT_THREADS, WARP_SIZE), most)
+        return min(round_up(trip_count(loop) or DEFAULT_THREADS, WARP_SIZE), most)
 
-    loops = block_work.parallel_loops(ops)
-    if any(walk(op, _MMA) for op in ops) and not any(map(block_work.is_over_warps, loops)):
+    loops = parallel_loops(ops)
+    if any(walk(op, _MMA) for op in ops) and not any(map(is_over_warps, loops)):
         return WARP_SIZE
     return max(map(wanted, loops), default=1)
 

@@ -15,7 +15,7 @@ from torch_mlir.dialects import gpu
 
 from mlirpipe.errors import CompileError
 from mlirpipe.gpu import tilings
-from mlirpipe.gpu.block_work import place_buffers
+from mlirpipe.gpu.launch_buffers import place_buffers
 from mlirpipe.gpu.mapping.attention import FusedAttention
 from mlirpipe.gpu.mapping.contraction import MatrixWork, Tiled
 from mlirpipe.gpu.mapping.elements import Task, map_elements

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from torch_mlir import ir
 
 from mlirpipe.gpu.architecture import ARCH_HELP, architecture_of, check_architecture
+from mlirpipe.gpu.block_work import refuse_leftover_loops
 from mlirpipe.gpu.host_work import launch_everything, pass_addresses
 from mlirpipe.gpu.launches import PERSISTENT, map_elements_op
 from mlirpipe.gpu.miscompiles import refuse_miscompiles
@@ -75,6 +76,8 @@ class MapLoops:
     def run(self, module: ir.OpView) -> None:
         for kernel in _device_kernels(module):
             launch_everything(kernel)
+        for outlined in walk(module, "gpu.func"):
+            refuse_leftover_loops(outlined)
 
 
 @register_pass("mlirpipe-gpu-outline-launches", anchor="builtin.module")

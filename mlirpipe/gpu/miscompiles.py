@@ -2,7 +2,7 @@
 
 from torch_mlir import ir
 
-from mlirpipe.gpu.block_work import constant_of
+from mlirpipe.gpu.parallel_loops import constant_of, largest_tile
 from mlirpipe.index_ir import attributes as attrs
 from mlirpipe.mlir.context import walk
 from mlirpipe.mlir.locations import LocatedError, origin_of
@@ -34,25 +34,9 @@ def _misaligned_copy(copy: ir.Operation) -> str:
 def _dropped_elements(mask: ir.Operation) -> str:
     """From `vectorize`, which trusts its `vector_sizes` where a tile's size is not constant."""
     for size, lanes in zip(mask.operands, mask.result.type.shape, strict=True):
-        if (most := _largest(size)) > lanes:
+        if (most := largest_tile(size)) > lanes:
             return f"a vector of {lanes} would drop elements of a tile of up to {most}"
     return ""
-
-
-def _largest(size: ir.Value) -> int:
-    """The full size of a tile that upstream cut off at an edge, or 0 if it is not that."""
-    name = getattr(size.owner, "name", "")
-    if name == "affine.min":
-        results = size.owner.attributes["map"].value.results
-        return min((e.value for e in results if isinstance(e, ir.AffineConstantExpr)), default=0)
-    if name not in ("tensor.dim", "memref.dim"):
-        return 0
-    tile, dim = size.owner.operands[0], constant_of(size.owner.operands[1])
-    if getattr(tile.owner, "name", "") not in ("tensor.extract_slice", "memref.subview"):
-        return 0
-    if dim is None or not tile.type.is_dynamic_dim(dim):
-        return 0
-    return _largest(tile.owner.operation.opview.sizes[sum(n < 0 for n in tile.type.shape[:dim])])
 
 
 def _wrong_lanes(launch: ir.Operation) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch_mlir import ir
 from torch_mlir.dialects import arith, llvm, memref
 
-from mlirpipe.gpu.block_work import replace
+from mlirpipe.gpu.launch_buffers import replace
 from mlirpipe.gpu.mapping.runs import VECTOR_BYTES
 from mlirpipe.gpu.tensor_maps import is_tensor_map
 from mlirpipe.mlir import builder

@@ -98,12 +98,12 @@ def shared_buffer(size: int, dtype: str, alignment: int = SHARED_ALIGNMENT) -> i
     return memref.alloc(kind, [], [], alignment=alignment)
 
 
-def shared_view(shape: Sequence[int], element: ir.Type, first_byte: int) -> ir.Value:
+def shared_view(shape: Sequence[int], element: ir.Type, first_byte: ir.Value) -> ir.Value:
     """A buffer in the block's dynamic shared memory."""
     space, dynamic = shared_space(), ir.ShapedType.get_dynamic_size()
     raw = gpu.dynamic_shared_memory(ir.MemRefType.get([dynamic], stored_type("i8"), None, space))
     kind = ir.MemRefType.get(list(shape), element, None, space)
-    return memref.view(kind, raw, builder.index_constant(first_byte), [])
+    return memref.view(kind, raw, first_byte, [])
 
 
 class Thread(IntegerEmitter):

@@ -69,3 +69,50 @@ func.func @hoisted(%x: memref<8xf32>, %zeros: vector<1xf32>) attributes {mlirpip
   }
   return
 }
+
+// -----
+
+// Each thread has a value of its own, and all would write it to one place.
+func.func @kernel(%x: memref<8xindex>) attributes {mlirpipe.kernel} {
+  %1 = arith.constant 1 : index
+  %8 = arith.constant 8 : index
+  gpu.launch blocks(%bx, %by, %bz) in (%gx = %1, %gy = %1, %gz = %1)
+      threads(%tx, %ty, %tz) in (%sx = %8, %sy = %1, %sz = %1) {
+    scf.forall (%i) in (8) {
+      // expected-error@+1 {{every thread of a block would repeat memref.store}}
+      memref.store %tx, %x[%i] : memref<8xindex>
+    }
+    gpu.terminator
+  }
+  return
+}
+
+// -----
+
+func.func @kernel(%x: memref<8x8xindex>) attributes {mlirpipe.kernel} {
+  %1 = arith.constant 1 : index
+  %8 = arith.constant 8 : index
+  gpu.launch blocks(%bx, %by, %bz) in (%gx = %1, %gy = %1, %gz = %1)
+      threads(%tx, %ty, %tz) in (%sx = %8, %sy = %1, %sz = %1) {
+    // expected-error@+1 {{a parallel loop with [#gpu.thread<x>] is left over}}
+    scf.forall (%i) in (8) {
+      memref.store %i, %x[%tx, %i] : memref<8x8xindex>
+    } {mapping = [#gpu.thread<x>]}
+    gpu.terminator
+  }
+  return
+}
+
+// -----
+
+module attributes {gpu.container_module} {
+  gpu.module @outlined {
+    gpu.func @kernel(%x: memref<8xindex>) kernel {
+      // expected-error@+1 {{a parallel loop with no mapping is left over}}
+      scf.forall (%i) in (8) {
+        memref.store %i, %x[%i] : memref<8xindex>
+      }
+      gpu.return
+    }
+  }
+}
