@@ -1,7 +1,7 @@
 """Runs a GPU plan, on a device or in the emulator. It imports no MLIR, for saved programs' sake."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -73,7 +73,11 @@ def emulate_steps(
     """Run `plan` on CPU tensors. With `sampled_blocks` it is quick, but `outputs` are not valid."""
     plan = by_sizes(plan, lambda chosen: chosen)(sizes)
     driver = EmulatedDriver(plan.target, sampled_blocks)
-    seconds = CudaExecutor(plan, driver).time_steps(inputs, outputs, sizes)
+    emulated = plan
+    if sampled_blocks:  # cuBLAS has no blocks to sample, and its estimate needs no product.
+        kernels = {name: replace(code, library=None) for name, code in plan.kernels.items()}
+        emulated = replace(plan, kernels=kernels)
+    seconds = CudaExecutor(emulated, driver).time_steps(inputs, outputs, sizes)
     reports = []
     for step, counts, estimate in zip(plan.steps, driver.step_counts, seconds, strict=True):
         code = plan.kernels[step.kernel]
