@@ -4,7 +4,7 @@ Everything is made from a seed with torch alone, so both machines build the same
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 from torch import nn
@@ -20,9 +20,12 @@ class Case:
     shapes: list[tuple[int, ...]]
     dtype: torch.dtype
     takes_tokens: bool = False
-    knobs: dict[str, int] = field(default_factory=dict)
-    """The options of `mlirpipe.map_matrix`; without any, the default schedule."""
+    tiles: tuple[int, ...] = ()
+    """A matmul's rows, columns, depth, threads and stages, in place of the default schedule's."""
     cublas: bool = False
+    tf32: bool = False
+    two_streams: bool = False
+    """Whether it is also called on two streams at once."""
     hopper: bool = False
     """Whether it is also compiled for `sm_90a`."""
     inductor: bool = False
@@ -101,6 +104,22 @@ def _causal(*heads: torch.Tensor) -> torch.Tensor:
     return F.scaled_dot_product_attention(*heads, is_causal=True)
 
 
+def _int8_product(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    """Scaling by a power of two is exact, so every dtype gives the same codes."""
+    left, right = ((each * 32).round().clamp(-128, 127).to(torch.int8) for each in (x, y))
+    return torch._int_mm(left, right.T).to(x.dtype) / 1024
+
+
+def _update_cache(cache: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+    """A second call changes nothing more."""
+    cache.index_copy_(1, torch.arange(new.shape[1], device=new.device) * 3 + 1, new)
+    return cache.sum(1)
+
+
+def _mlp(width: int) -> nn.Module:
+    return nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
+
+
 def cases(small: bool) -> dict[str, Case]:
     """`small` shrinks them for the emulator."""
     n, tokens, width, pixels = (136, 72, 64, 24) if small else (4096, 1024, 256, 224)
@@ -120,20 +139,22 @@ def cases(small: bool) -> dict[str, Case]:
         "matmul_f16": function(torch.mm, square, hopper=True),
         "matmul_turned": function(lambda x, y: F.gelu(x.T @ y / 64), square, hopper=True),
         "matmul_int8": Case(lambda: _Int8Linear(4 * width), [(tokens, 4 * width)], F16),
+        "matmul_int8_activations": function(_int8_product, square, F32),
+        "matmul_tf32": function(torch.mm, square, F32, tf32=True),
         "matmul_cublas": function(torch.mm, square, cublas=True),
         "matmul_ragged": function(torch.mm, [(n - 3, n // 4 + 1), (n // 4 + 1, n // 2 - 1)]),
         "matmul_skinny": function(F.linear, [(8, 4096), (n // 8, 4096)]),
         "convolution": Case(lambda: nn.Conv2d(width, width, 3), [(2, width, pixels // 4, 56)], F16),
         "attention_f16": function(F.scaled_dot_product_attention, heads, hopper=True),
         "attention_causal": function(_causal, heads, BF16, hopper=True),
+        "attention_head_128": function(_causal, [(*heads[0][:3], 128)] * 3, BF16, hopper=True),
         "attention_decoding": function(
             F.scaled_dot_product_attention, [(1, 2, 1, 64), *[(1, 2, 4 * tokens, 64)] * 2]
         ),
         "attention_f32": function(F.scaled_dot_product_attention, heads, F32),
+        "update_in_place": function(_update_cache, [(4, tokens, width), (4, 5, width)], F32),
+        "two_streams": Case(lambda: _mlp(width), [(tokens, width)], F16, two_streams=True),
     }
-    for values in _SCHEDULES:
-        knobs = dict(zip(("rows", "columns", "depth", "threads", "stages"), values, strict=True))
-        found["matmul_" + "_".join(map(str, values))] = function(torch.mm, square, knobs=knobs)
     for name, dtype in (("f32", F32), ("f16", F16)):
         image = [(1, 3, pixels, pixels)]
         extras = {"hopper": dtype == F16, "inductor": dtype == F16}
@@ -145,4 +166,7 @@ def cases(small: bool) -> dict[str, Case]:
     found["transformer_dynamic"] = Case(
         lambda: _transformer(width), [(3, tokens // 3 + 1)], F16, True, **sizes
     )
+    # These serve only to calibrate the estimate, so they are the ones to lose if time runs out.
+    for tiles in _SCHEDULES:
+        found["matmul_" + "_".join(map(str, tiles))] = function(torch.mm, square, tiles=tiles)
     return found

@@ -1,9 +1,13 @@
 import json
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import gpu_hardware
+import pytest
+import torch
+from gpu_cases import cases
 
 # A GPU machine need not have these.
 WITHOUT_A_COMPILER = f"""
@@ -30,5 +34,87 @@ def test_the_bundle_is_checked_with_no_compiler_and_a_wrong_program_is_named(tmp
     results = json.loads((tmp_path / "results.json").read_text())["results"]
     wrong = [(each["case"], each["arch"]) for each in results if each["verdict"] != "ok"]
     assert wrong == [("elementwise", "sm_80"), ("matmul_f16", "sm_80")], finished.stdout
-    assert [each["arch"] for each in results] == ["sm_90a"] * 3 + ["sm_80"] * 5
+    assert [each["arch"] for each in results] == ["sm_80", "sm_90a"] * 3 + ["sm_80"] * 2
     assert all(each["estimate_us"] > 0 for each in results)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("matmul_int8_activations", "matmul_tf32", "update_in_place", "two_streams"),
+        *("attention_head_128-sm_90a", "matmul_64_64_64_128_4"),
+    ],
+)
+def test_a_case_passes_in_the_emulator(name, tmp_path):
+    gpu_hardware.write(tmp_path, small=True, names=[name])
+    (result,) = gpu_hardware.check(tmp_path, emulate=True)["results"]
+    assert result["verdict"] == "ok", result
+    if "tf32" in name:
+        assert float(result["error"]) > gpu_hardware.ERROR_LIMITS[torch.float32]
+
+
+def test_the_estimate_of_a_cublas_step_computes_no_product(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch, "bmm", lambda *_, **__: pytest.fail("the product was computed"))
+    gpu_hardware.write(tmp_path, small=True, names=["matmul_cublas"])
+    (program,) = json.loads((tmp_path / gpu_hardware.MANIFEST).read_text())["programs"]
+    assert program["estimate_us"] > 0
+
+
+@pytest.fixture
+def run_check(tmp_path, monkeypatch):
+    """Runs the command on a stand-in GPU. It returns the exit status and each program's verdict."""
+    names, results = list(cases(True))[:4], tmp_path / "results.json"
+    programs = [{"case": name, "arch": arch} for arch in ("sm_90a", "sm_80") for name in names]
+    manifest = {"version": gpu_hardware.VERSION, "small": True, "programs": programs}
+    (tmp_path / gpu_hardware.MANIFEST).write_text(json.dumps(manifest))
+
+    def run(gpu, facts_of_case, *options):
+        monkeypatch.setattr(gpu_hardware, "_facts_of_gpu", lambda: iter([{"arch": gpu}]))
+        monkeypatch.setattr(gpu_hardware, "_facts_of_case", facts_of_case)
+        monkeypatch.setattr(
+            sys, "argv", ["", "check", str(tmp_path), f"--json={results}", *options]
+        )
+        status = gpu_hardware.main()
+        return status, [each["verdict"] for each in json.loads(results.read_text())["results"]]
+
+    return run
+
+
+def passing(*_):
+    yield {"verdict": "ok"}
+
+
+def test_an_architecture_that_hangs_is_given_up_and_the_other_still_runs(run_check, monkeypatch):
+    def hanging_on_hopper(path, *_):
+        if "sm_90a" in path.name:
+            threading.Event().wait()
+        yield {"verdict": "ok"}
+
+    monkeypatch.setattr(gpu_hardware, "SHARE_FOR_A_VERDICT", 2 / gpu_hardware.CASE_SECONDS)
+    status, verdicts = run_check("sm_90", hanging_on_hopper)
+    assert status == 1
+    assert verdicts == ["ok", "HUNG"] * 2 + ["ok", "skipped"] * 2
+
+
+def test_a_skipped_program_fails_the_check_unless_the_gpu_cannot_run_it(run_check, monkeypatch):
+    assert run_check("sm_80", passing) == (0, ["ok", "n/a"] * 4)
+    monkeypatch.setattr(gpu_hardware, "SECONDS", 0)
+    assert run_check("sm_90", passing) == (1, ["skipped"] * 8)
+
+
+def test_cases_can_be_chosen_by_name_or_architecture(run_check):
+    assert run_check("sm_80", passing, "--cases", "softmax") == (0, ["ok", "n/a"])
+    assert run_check("sm_80", passing, "--cases", "sm_80") == (0, ["ok"] * 4)
+    assert "no case softmix" in run_check("sm_80", passing, "--cases", "softmix")[0]
+
+
+def test_results_are_written_as_they_come(run_check, tmp_path):
+    def interrupted(path, *_):
+        if path.name.startswith("transpose"):
+            raise KeyboardInterrupt
+        return passing()
+
+    with pytest.raises(KeyboardInterrupt):
+        run_check("sm_90", interrupted)
+    results = json.loads((tmp_path / "results.json").read_text())["results"]
+    assert [each["verdict"] for each in results] == ["ok"] * 2 + ["not reached"] * 6
