@@ -13,7 +13,7 @@ from torch import nn
 from torch.export import Dim
 
 import mlirpipe
-from mlirpipe.compiler import variants
+from mlirpipe.compiler import subgraph_compiler, variants
 
 Pair = collections.namedtuple("Pair", "left right")
 
@@ -177,13 +177,13 @@ def test_an_assigned_buffer_is_state_and_a_plain_attribute_is_refused():
 
 @pytest.mark.parametrize("exact", [False, True])
 def test_exact_is_marked_for_the_passes(monkeypatch, exact):
-    marks, compile_module = [], variants.compile_module
+    marks, compile_module = [], subgraph_compiler.compile_module
 
     def watching(module, *args, **kwargs):
         marks.append("mlirpipe.exact" in module.body.operations[0].attributes)
         return compile_module(module, *args, **kwargs)
 
-    monkeypatch.setattr(variants, "compile_module", watching)
+    monkeypatch.setattr(subgraph_compiler, "compile_module", watching)
     x = torch.randn(3)
     check(lambda x: x + 1, x, options={"exact": exact})
     torch.compile(lambda x: x + 1, backend="mlirpipe", options={"exact": exact})(x)

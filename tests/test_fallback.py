@@ -8,7 +8,7 @@ from eager import assert_same, check
 from torch import nn
 
 import mlirpipe
-from mlirpipe.compiler import variants
+from mlirpipe.compiler import subgraph_compiler
 from mlirpipe.mlir.context import walk
 from mlirpipe.mlir.locations import LocatedError, origin_of
 
@@ -174,7 +174,7 @@ def test_complex_numbers_stay_in_pytorch():
 
 @pytest.mark.parametrize("located", [True, False])
 def test_a_compiler_fault_falls_back_with_a_warning(monkeypatch, located):
-    compile_module = variants.compile_module
+    compile_module = subgraph_compiler.compile_module
 
     def failing_on_tanh(module, *args, **kwargs):
         for op in walk(module, "math.tanh"):
@@ -185,7 +185,7 @@ def test_a_compiler_fault_falls_back_with_a_warning(monkeypatch, located):
             )
         return compile_module(module, *args, **kwargs)
 
-    monkeypatch.setattr(variants, "compile_module", failing_on_tanh)
+    monkeypatch.setattr(subgraph_compiler, "compile_module", failing_on_tanh)
     model, x = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 2)), torch.randn(3, 4)
     with pytest.warns(UserWarning, match="could not compile.*planted"):
         compiled = mlirpipe.compile(model, (x,))
@@ -196,3 +196,18 @@ def test_a_compiler_fault_falls_back_with_a_warning(monkeypatch, located):
     assert all(op.reason.startswith("compiler fault") for op in compiled.summary.fallbacks)
     with pytest.raises(mlirpipe.Error, match="planted"):
         mlirpipe.compile(model, (x,), fallback=False)
+
+
+def test_kernels_across_a_fallback_have_the_profiles_names():
+    def function(x):
+        for layer in layers:
+            x = layer(x).lgamma()
+        return x
+
+    layers, x = nn.ModuleList([nn.Linear(4, 8), nn.Linear(8, 8), nn.Linear(8, 8)]), torch.rand(3, 4)
+    compiled = mlirpipe.compile(function, (x,))
+    rows = compiled.profile(x).by_kernel()
+    assert [kernel.calls for kernel in compiled.kernels] == [1, 2]
+    for kernel in compiled.kernels:
+        row = rows[kernel.name]
+        assert (row.calls, row.flops) == (kernel.calls, kernel.calls * kernel.flops)

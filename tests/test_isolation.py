@@ -13,7 +13,7 @@ from eager import assert_same
 from torch import nn
 
 import mlirpipe
-from mlirpipe.compiler import variants
+from mlirpipe.compiler import subgraph_compiler
 from mlirpipe.import_ import delegation
 
 
@@ -81,7 +81,7 @@ def test_ctrl_c_is_never_a_fallback(monkeypatch, place, wrapped):
     model, x = nn.Linear(3, 2).requires_grad_(False), torch.randn(4, 3)
     torch._dynamo.reset()
     owner, name = {"model": (nn.Linear, "forward"), "decomposition": (delegation, "trace")}.get(
-        place, (variants, "compile_module")
+        place, (subgraph_compiler, "compile_module")
     )
 
     def run():

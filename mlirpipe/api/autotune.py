@@ -16,8 +16,9 @@ from torch_mlir import ir
 
 from mlirpipe.compiler import targets
 from mlirpipe.compiler.linalg import Linalg, LinalgSource
-from mlirpipe.compiler.program_builder import ProgramCompiler
-from mlirpipe.compiler.variants import ModelCompiler, Options, compiling
+from mlirpipe.compiler.program_builder import build_program
+from mlirpipe.compiler.subgraph_compiler import SubgraphCompiler
+from mlirpipe.compiler.variants import Options, compiling
 from mlirpipe.compiler.weights import WeightStore
 from mlirpipe.errors import InputError
 from mlirpipe.import_.capture import Model, captures, example_arguments
@@ -81,17 +82,12 @@ def tune(
         return session.run(subject, resolved, opened, settings, started, watcher)
 
 
-def tune_graph(
-    compiler: ModelCompiler,
-    graph: Graph,
-    inputs: Sequence[Any],
-    budget: float,
-) -> Report:
-    """Tune those kernels of a graph that have no record yet. `compiler` will find the records."""
+def tune_graph(options: Options, graph: Graph, inputs: Sequence[Any], budget: float) -> Report:
+    """Tune those kernels of a graph that have no record yet. A compile will find the records."""
     started = time.monotonic()
     settings = Settings(budget, skips_tuned=True)
-    database = Database(compiler.options.database).create()
-    subject, target = _of_graph(compiler, graph, [inputs])
+    database = Database(options.database).create()
+    subject, target = _of_graph(_PartCompiler(options, inputs), graph, [inputs])
     with display.watching(True) as watcher:
         return session.run(subject, target, database, settings, started, watcher)
 
@@ -109,7 +105,7 @@ def subject_of(
             raise InputError("a workload is for a PyTorch model; linalg is tuned at sizes of 128")
         return _of_linalg(model, options)
     examples, calls = _examples_and_calls(model, args, kwargs, workload)
-    compiler, shapes = ModelCompiler(options, examples.tensors), shapes_of(examples.tensors)
+    compiler, shapes = _PartCompiler(options, examples.tensors), shapes_of(examples.tensors)
     with compiling:
         if dynamic_shapes is None and not isinstance(model, ExportedProgram):
             varying = changed(shapes, list(map(shapes_of, calls)))
@@ -143,29 +139,24 @@ def _examples_and_calls(
 
 
 def _of_linalg(source: Linalg, options: Options) -> tuple[TunableModel, Target]:
-    compiler = ModelCompiler(options, ())
+    compiler = SubgraphCompiler(options, ())
     target, module = _runnable(compiler.target), compiler.marked(LinalgSource.of(source).parse())
     if not functions.functions(module):
         return TunableModel([]), target
     return TunableModel([Part(module, None, target, options.pipeline, WeightStore())]), target
 
 
+class _PartCompiler(SubgraphCompiler):
+    def compile_subgraph(self, subgraph: Subgraph) -> Part:
+        module, target = self.marked(subgraph.module), _runnable(self.target)
+        return Part(module, subgraph.weights, target, self.options.pipeline, self.store)
+
+
 def _of_graph(
-    compiler: ModelCompiler, graph: Graph, calls: Sequence[Sequence[Any]]
+    compiler: _PartCompiler, graph: Graph, calls: Sequence[Sequence[Any]]
 ) -> tuple[TunableModel, Target]:
-    target, options, store = _runnable(compiler.target), compiler.options, WeightStore()
-    parts: dict[int, Part] = {}
-
-    def compile_subgraph(subgraph: Subgraph) -> Plan:
-        part = Part(
-            compiler.marked(subgraph.module), subgraph.weights, target, options.pipeline, store
-        )
-        parts[id(part.plan)] = part
-        return part.plan
-
-    program = ProgramCompiler(
-        compile_subgraph, compiler.device, is_for_cpu=target.name == "cpu", exact=options.exact
-    ).compile(graph)
+    program, built = build_program(graph, compiler)
+    target, parts = _runnable(compiler.target), {id(part.plan): part for part in built}
     steps = [each for each in program.instructions if isinstance(each, RunPlan)]
     sizes = _sizes_of(program, calls)
     flops = sum(value_of(s.flops or 0, step.sizes) for step in steps for s in step.plan.steps)

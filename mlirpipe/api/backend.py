@@ -261,7 +261,7 @@ class _CompiledGraph:
         if self._settings.budget:
             from mlirpipe.api.autotune import tune_graph
 
-            tune_graph(compiler, self._graph(inputs), inputs, self._settings.budget)
+            tune_graph(compiler.options, self._graph(inputs), inputs, self._settings.budget)
         return compiler.compile(self._graph(inputs))
 
     def _graph(self, inputs: Sequence[Any]) -> Graph:

@@ -218,6 +218,7 @@ class Compiled:
         self._forget_shortcut()
         with compiling:
             self._first = self._compile_for(examples, [])[0]
+            self._compiler.snapshot.include(tensors)
 
     def _forget_shortcut(self) -> None:
         """A call in another thread may still put its own, now outdated, into the old list."""
@@ -359,7 +360,7 @@ class Compiled:
         snapshot, state, tensors = self._compiler.snapshot, self._state, self._stored()
         kept = {id(t): snapshot.copy(Weight("", t)) for t in tensors.values() if snapshot.keeps(t)}
         values = {path: kept[id(t)] for path, t in tensors.items() if id(t) in kept}
-        weights = dict(snapshot.copies), dict(snapshot.kinds), self._compiler.store
+        weights = self._compiler.export_weights()
         sizes = self._declared, self._mode
         settings = self._compiler.options, self._autocast, dict(self._calls), sizes
         return values, (settings, weights, state.to_plain(), list(self._written()))
@@ -372,7 +373,7 @@ class Compiled:
         self._declared, self._mode = sizes
         self._model, examples = model, self._example.arguments()
         self._compiler = compiler = ModelCompiler(options, examples.tensors)
-        compiler.snapshot.copies, compiler.snapshot.kinds, compiler.store = weights
+        compiler.import_weights(weights)
         self._state = ModelState(root_module(model))
         self._state.restore(plain, values)
         if isinstance(model, ExportedProgram):

@@ -12,10 +12,10 @@ from torch import fx
 from torch._decomp import decomposition_table
 from torch._ops import HigherOrderOperator, OpOverload
 
-from mlirpipe.compiler.weights import Given, WeightStore
+from mlirpipe.compiler.weights import Given
 from mlirpipe.import_.constants import Constants, Snapshot
 from mlirpipe.import_.graph import Graph, Weight, weight
-from mlirpipe.import_.identity import content_key, is_plain, storage_of
+from mlirpipe.import_.identity import is_plain, storage_of
 from mlirpipe.import_.scopes import op_name
 from mlirpipe.import_.strides import reads_layout
 from mlirpipe.runtime.sizes import Symbolic
@@ -34,16 +34,17 @@ class Uncacheable(Exception):
 
 
 class Fingerprint:
-    """Taking it marks the graph's state in `snapshot`, and its weights in `store`."""
+    """Taking it marks the graph's state in `snapshot`, which must have admitted the graph."""
 
-    def __init__(self, graph: Graph, snapshot: Snapshot, store: WeightStore) -> None:
-        self._snapshot, self._store = snapshot, store
+    def __init__(self, graph: Graph, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
         self._numbers: dict[fx.Node, int] = {}
         self._storages: dict[Any, int] = {}
         self.weights: list[Weight] = []
         self.recipes: dict[str, Given] = {}
         """By key, of those of `weights` that are not state."""
-        self.text = repr(self._graph(graph))
+        # Only `mlirpipe.compile` gives a graph a signature, and it needs its program to have one.
+        self.text = repr([self._graph(graph), graph.signature is None])
 
     def _graph(self, graph: Graph) -> list[Any]:
         Constants(graph, self._snapshot)
@@ -107,12 +108,10 @@ class Fingerprint:
         if item.is_state:
             return facts
         name = snapshot.name(item)
-        recipe = self._store.weight_if_unchanged(name, tensor.detach())
         # The compiler would read the snapshot for some things, and the model for others.
-        if not recipe or (
-            name in snapshot.copies and content_key(snapshot.copies[name]) != recipe.key
-        ):
+        if name in snapshot.changed:
             raise Uncacheable(name)
+        recipe = Given(snapshot.key(item), name, tensor.detach())
         self.recipes[recipe.key] = recipe
         return [*facts, name, recipe.key]
 

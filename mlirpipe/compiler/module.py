@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch_mlir import ir
@@ -46,6 +46,21 @@ class CompiledModule:
     kernels: tuple[Kernel, ...]
     unread: Mapping[tuple[int, int], Recipe]
     """By step and operand, the weights that packing replaced. It holds no copy of them."""
+    key: str = ""
+    """The hash under which the tuning database keeps the rewrites to skip in this module."""
+
+
+def program_wide_names(modules: Sequence[CompiledModule]) -> dict[str, str]:
+    """By key, a distinct name for each kernel of a program.
+
+    Each module numbers its kernels from 0, so those that the first lacks get a prefix.
+    """
+    names: dict[str, str] = {}
+    for number, module in enumerate(modules):
+        for kernel in module.kernels:
+            prefix = f"{number}/" if number else ""
+            names.setdefault(kernel._use.source.key, prefix + kernel.name)
+    return names
 
 
 class OutlinedModule:
@@ -150,12 +165,12 @@ def compile_module(
     store: WeightStore | None = None,
 ) -> CompiledModule:
     """Compile the one function of `module`. `weights` has its constant arguments by name."""
-    stages = split(pipeline or target.pipeline(), target)
-    skip(module, recorded_skips(lambda: graph_key(module, *stages), database))
+    key = graph_key(module, *split(pipeline or target.pipeline(), target))
+    skip(module, recorded_skips(key, database))
     outlined = OutlinedModule(module, target, pipeline, weights)
     sources = [use.source for use in outlined.kernels]
     tuned = recorded_kernels(sources, outlined.builder, database)
-    return outlined.link(weights, tuned, store)
+    return replace(outlined.link(weights, tuned, store), key=key.kernel)
 
 
 def _schedules(use: KernelUse, built: Mapping[str, BuiltKernel]) -> list[Scheduled]:

@@ -2,8 +2,8 @@
 
 import itertools
 import warnings
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -12,9 +12,9 @@ from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx.node import map_aggregate
 from torch.utils._python_dispatch import _disable_current_modes
 
+from mlirpipe.compiler.subgraph_compiler import SubgraphCompiler
 from mlirpipe.errors import CompileError, InputError, OutOfRangeError
 from mlirpipe.import_.aliasing import Views
-from mlirpipe.import_.constants import Snapshot
 from mlirpipe.import_.failures import cause_of, reraise_interrupt
 from mlirpipe.import_.graph import Body, Graph, is_added, is_item, origin, sources, spec, weight
 from mlirpipe.import_.layouts import dense_in, memory_order
@@ -23,7 +23,7 @@ from mlirpipe.import_.preparing import prepare
 from mlirpipe.import_.reshapes import absorb_reshapes
 from mlirpipe.import_.scopes import op_name
 from mlirpipe.import_.strides import reads_layout
-from mlirpipe.import_.subgraph import Subgraph, lower_subgraph
+from mlirpipe.import_.subgraph import lower_subgraph
 from mlirpipe.import_.sym_numbers import Formula
 from mlirpipe.import_.updates import targets_by_result
 from mlirpipe.index_ir import functions
@@ -49,23 +49,12 @@ _PLAIN_CONTROL_FLOW = ("higher_order.cond", "higher_order.while_loop")
 """The ops whose bodies are compiled. The others call theirs under vmap, which kernels lack."""
 
 
-@dataclass
-class ProgramCompiler:
-    """Compiles the graphs of one model, which share its snapshot."""
-
-    compile_subgraph: Callable[[Subgraph], Plan]
-    device: torch.device
-    snapshot: Snapshot = field(default_factory=Snapshot)
-    fallback: bool = True
-    survives_faults: bool = True
-    """Whether the ops of a kernel that fails to compile fall back."""
-    is_for_cpu: bool = False
-    """Then Python can read a mask during a call, and a serial kernel is no disaster."""
-    exact: bool = False
-
-    def compile(self, graph: Graph) -> Program:
-        with torch.no_grad(), torch._C._DisableAutocast(), _disable_current_modes():
-            return _Builder(self, graph).build()
+def build_program(graph: Graph, compiler: SubgraphCompiler) -> tuple[Program, list[Any]]:
+    """The program, and for each of its plans what `compile_subgraph` returned."""
+    modules: dict[int, Any] = {}
+    with torch.no_grad(), torch._C._DisableAutocast(), _disable_current_modes():
+        program = _Builder(compiler, graph, modules).build()
+    return program, [modules[id(plan)] for plan in program.plans]
 
 
 class _Compiled(NamedTuple):
@@ -78,17 +67,24 @@ class _Compiled(NamedTuple):
 
 
 class _Builder:
-    def __init__(self, compiler: ProgramCompiler, graph: Graph, owner: str | None = None) -> None:
-        """`owner` is the op whose body the graph is."""
-        self._compiler, self._graph = compiler, graph
-        graph.symbols.may_fix = not compiler.fallback
+    def __init__(
+        self,
+        compiler: SubgraphCompiler,
+        graph: Graph,
+        modules: dict[int, Any],
+        owner: str | None = None,
+    ) -> None:
+        """`modules` is filled, by the id of each plan. `owner` is the op whose body this is."""
+        self._compiler, self._graph, self._modules = compiler, graph, modules
+        self._options, self._is_for_cpu = compiler.options, compiler.target.name == "cpu"
+        graph.symbols.may_fix = not self._options.fallback
         self._views = Views()
         self._constants, self._delegation = prepare(
             graph,
             compiler.snapshot,
             compiler.device,
-            is_for_cpu=compiler.is_for_cpu,
-            exact=compiler.exact,
+            is_for_cpu=self._is_for_cpu,
+            exact=self._options.exact,
             is_body=bool(owner),
         )
         if owner and owner not in _PLAIN_CONTROL_FLOW:
@@ -137,13 +133,13 @@ class _Builder:
         """After a compiler fault its ops fall back, and the graph is split again."""
         while True:
             reasons = self._delegation.reasons
-            if reasons and not self._compiler.fallback:
+            if reasons and not self._options.fallback:
                 nodes = [node for node in sorted(reasons) if node not in self._constants]
                 listed = "".join(f"\n  {self._delegation.record(node)}" for node in nodes)
                 raise CompileError(f"fallback=False, but PyTorch would have to run:{listed}")
             partition = Partition(self._graph, self._delegation, self._constants)
             partial = self._delegation.partial_writes
-            if partial or self._compiler.is_for_cpu:
+            if partial or self._is_for_cpu:
                 self._targets = targets_by_result(self._graph, partition, partial)
             if all(
                 self._compile(segment, partition)
@@ -169,9 +165,10 @@ class _Builder:
                 place: value_of(count, subgraph.sizes)
                 for place, (_, count) in flops_by_origin(main).items()
             }
-            plan = self._compiler.compile_subgraph(subgraph)
+            module = self._compiler.compile_subgraph(subgraph)
+            self._modules[id(module.plan)] = module
             self._plans[self._key(segment)] = _Compiled(
-                plan, subgraph.inputs, subgraph.sizes, subgraph.updates
+                module.plan, subgraph.inputs, subgraph.sizes, subgraph.updates
             )
         except (InputError, OutOfRangeError):
             raise
@@ -191,7 +188,8 @@ class _Builder:
         place = (
             str(origin(blamed[0])) if blamed else f"the subgraph that ends in {origin(nodes[-1])}"
         )
-        if not (self._compiler.fallback and self._compiler.survives_faults):
+        # A fault in the user's own pipeline is an error, not a fallback.
+        if not self._options.fallback or self._options.pipeline is not None:
             if isinstance(error, PassError):
                 raise error  # It has the place already, and the command that repeats it.
             raise CompileError(f"could not compile {place}: {cause}") from error
@@ -233,7 +231,7 @@ class _Builder:
         return self._append(number.function, [*map(self._computed, number.operands)])
 
     def _body(self, graph: Graph, owner: str) -> Program:
-        program = _Builder(self._compiler, graph, owner).build()
+        program = _Builder(self._compiler, graph, self._modules, owner).build()
         self._bodies.append(program.summary)
         return program
 

@@ -8,28 +8,25 @@ import contextlib
 import functools
 import io
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
 from mlirpipe.compiler import cache
 from mlirpipe.compiler.building import KernelBuilder
 from mlirpipe.compiler.fingerprint import Fingerprint, Uncacheable
 from mlirpipe.compiler.module import CompiledModule, split
+from mlirpipe.compiler.subgraph_compiler import SubgraphCompiler
 from mlirpipe.compiler.weights import Given, Recipe
 from mlirpipe.errors import InputError
 from mlirpipe.import_.graph import Graph
 from mlirpipe.import_.identity import is_plain, storage_of
-from mlirpipe.progress import showing
-from mlirpipe.records.database import Database
+from mlirpipe.records.database import Database, TuningRecord
+from mlirpipe.records.ranges import split_key
 from mlirpipe.runtime.program import Program
 from mlirpipe.runtime.sizes import Symbolic, parse, value_of
-
-if TYPE_CHECKING:
-    from mlirpipe.compiler.variants import ModelCompiler
 
 Result = tuple[Program, list[CompiledModule]]
 
@@ -37,41 +34,37 @@ _MOST_FOLDED_BYTES = cache.LIMIT_BYTES // 8
 """Of the constants that an entry holds itself, such as masks and position tables."""
 
 
-@showing("Compiling")
-def cached_program(graph: Graph, compiler: "ModelCompiler", build: Callable[[], Result]) -> Result:
-    """What `build` would return for `graph`."""
-    with torch.no_grad(), _disable_current_modes(), compiler.store.one_program() as forms:
-        try:
-            entry = _Entry(graph, compiler)
-        except Uncacheable:
-            entry = None
-        if entry and (result := entry.read()):
-            return result
-        result = build()
-        if entry:
-            with contextlib.suppress(Uncacheable):
-                entry.write(result, {id(form): recipe for recipe, form in forms})
-        return result
+def cache_entry(graph: Graph, compiler: SubgraphCompiler) -> "_Entry | None":
+    """The place of the graph's program in the cache, or None if it can have none."""
+    try:
+        return _Entry(graph, compiler)
+    except Uncacheable:
+        return None
 
 
-def _settings(compiler: "ModelCompiler") -> list[Any]:
-    """All that a program depends on besides its graph and the compiler's own version."""
-    options, target = compiler.options, compiler.target
+def _settings(compiler: SubgraphCompiler) -> list[Any]:
+    """All that a program depends on besides its graph, tuning and the compiler's own version."""
+    options, target, backends = compiler.options, compiler.target, torch.backends
     if options.pipeline is not None:
         raise Uncacheable("the user's passes may have been edited")
-    database = Database(options.database)
-    if options.database is not None and not database.path.exists():
+    # PyTorch's own kernels fold some constants, and these say how they round.
+    kinds = backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv
+    return [
+        *(vars(options), target.identity, str(target.pipeline())),
+        *(compiler.device, torch.__version__, torch.get_default_dtype()),
+        *(kind.fp32_precision for kind in kinds),
+        torch.are_deterministic_algorithms_enabled(),
+    ]
+
+
+def _all_records(compiler: SubgraphCompiler) -> list[TuningRecord]:
+    database = Database(compiler.options.database)
+    if compiler.options.database is not None and not database.path.exists():
         raise Uncacheable("the compiler has to say that the database is missing")
     try:
-        records = database.records(target=target.name) if database.path.exists() else []
+        return database.records(target=compiler.target.name) if database.path.exists() else []
     except InputError as error:
         raise Uncacheable("the compiler has to say that the database is damaged") from error
-    return [
-        *(vars(options) | {"database": None}, target.identity, str(target.pipeline())),
-        records and (records, target.hardware, torch.get_num_threads()),
-        *(compiler.device, torch.__version__, torch.get_default_dtype()),
-        *(torch.get_float32_matmul_precision(), torch.are_deterministic_algorithms_enabled()),
-    ]
 
 
 class _Writer(pickle.Pickler):
@@ -93,16 +86,20 @@ class _Reader(pickle.Unpickler):
 
 
 class _Entry:
-    def __init__(self, graph: Graph, compiler: "ModelCompiler") -> None:
+    def __init__(self, graph: Graph, compiler: SubgraphCompiler) -> None:
         self._graph, self._compiler, self._snapshot = graph, compiler, compiler.snapshot
         self._size, settings = functools.cache(parse), _settings(compiler)
-        self._fingerprint = Fingerprint(graph, compiler.snapshot, compiler.store)
+        self._records = _all_records(compiler)
+        self._fingerprint = Fingerprint(graph, compiler.snapshot)
         self._key = f"{settings} {self._fingerprint.text}"
 
     def read(self) -> Result | None:
         if (stored := cache.read(self._key, "programs")) is None:
             return None
-        copied, result = _Reader(io.BytesIO(stored), self._resolve).load()
+        tuned_keys, tuning = pickle.load(file := io.BytesIO(stored))
+        if tuning != self._tuning(tuned_keys):
+            return None
+        copied, result = _Reader(file, self._resolve).load()
         program, examples = result[0], tuple(self._graph.symbols.examples)
         examples += program.example_sizes[len(examples) :]  # The import may add symbols.
         if any(value_of(guard.margin, examples) < 0 for guard in program.guards):
@@ -116,8 +113,17 @@ class _Entry:
             self._snapshot.copy(self._fingerprint.weights[position])
         return result
 
-    def write(self, result: Result, recipes: dict[int, Recipe]) -> None:
-        """`recipes` is by the id of the form that each has made."""
+    def write(self, result: Result, forms: Sequence[tuple[Recipe, torch.Tensor]]) -> None:
+        """`forms` has the program's packed weights, each after its recipe."""
+        with contextlib.suppress(Uncacheable):
+            self._write(result, {id(form): recipe for recipe, form in forms})
+
+    def _tuning(self, keys: set[str]) -> Any:
+        """What the database says of these kernels and modules. Other records do not matter."""
+        own = [record for record in self._records if split_key(record.key.kernel)[0] in keys]
+        return own and (own, self._compiler.target.hardware, torch.get_num_threads())
+
+    def _write(self, result: Result, recipes: dict[int, Recipe]) -> None:
         program, snapshot = result[0], self._snapshot
         if any(
             op.reason.startswith("compiler fault") for op in program.summary.fallbacks if op.reason
@@ -155,7 +161,10 @@ class _Entry:
                 raise Uncacheable("it would push many others out of the cache")
             return None
 
-        _Writer(data := io.BytesIO(), reference).dump((list(copies), result))
+        keys = {kernel._use.source.key for module in result[1] for kernel in module.kernels}
+        keys |= {module.key for module in result[1]}
+        pickle.dump((keys, self._tuning(keys)), data := io.BytesIO())
+        _Writer(data, reference).dump((list(copies), result))
         cache.write(self._key, data.getvalue(), "programs")
 
     def _resolve(self, reference: tuple[Any, ...]) -> Any:

@@ -3,7 +3,7 @@
 import hashlib
 import re
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch_mlir import ir
@@ -61,13 +61,13 @@ def graph_key(module: ir.Module, forming: Pipeline, builder: KernelBuilder) -> K
     return key_of(KernelSource(GRAPH, digest, ""), builder)
 
 
-def recorded_skips(key: Callable[[], Key], path: DatabasePath) -> frozenset[str]:
-    """The rewrites that tuning found a loss. `key` is called only if some module has a record."""
+def recorded_skips(key: Key, path: DatabasePath) -> frozenset[str]:
+    """The rewrites that tuning found a loss."""
     try:
         records = Database(path).records(name=GRAPH)
     except InputError:
         return frozenset()  # `recorded_kernels` says what is wrong with the file.
-    record = _most_trusted(records, key(), False) if records else None
+    record = _most_trusted(records, key, False)
     return frozenset(record.choices if record else ())
 
 

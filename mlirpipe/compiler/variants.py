@@ -1,4 +1,8 @@
-"""What `compile` and the `torch.compile` backend share: options, and the programs of a model."""
+"""What `compile` and the `torch.compile` backend share: the programs of a model.
+
+`ModelCompiler.compile` is the top of the driver. It asks `program_cache` for a graph's program, and
+on a miss calls `program_builder`, which hands each subgraph to `subgraph_compiler`.
+"""
 
 import itertools
 import warnings
@@ -6,28 +10,21 @@ from collections import deque
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from os import PathLike
 from typing import Any
 
 import torch
-from torch_mlir import ir
+from torch.utils._python_dispatch import _disable_current_modes
 
-from mlirpipe.compiler import targets
 from mlirpipe.compiler.kernel import Kernel
-from mlirpipe.compiler.module import CompiledModule, compile_module, split
-from mlirpipe.compiler.program_builder import ProgramCompiler
-from mlirpipe.compiler.program_cache import cached_program
-from mlirpipe.compiler.weights import WeightStore
-from mlirpipe.errors import InputError
-from mlirpipe.import_.constants import Snapshot
-from mlirpipe.import_.graph import Graph, weight
+from mlirpipe.compiler.module import CompiledModule, program_wide_names, split
+from mlirpipe.compiler.program_builder import build_program
+from mlirpipe.compiler.program_cache import cache_entry
+from mlirpipe.compiler.subgraph_compiler import Options as Options
+from mlirpipe.compiler.subgraph_compiler import SubgraphCompiler
+from mlirpipe.import_.graph import Graph
 from mlirpipe.import_.isolation import compiling as compiling
-from mlirpipe.import_.subgraph import Subgraph
-from mlirpipe.index_ir import attributes as attrs
-from mlirpipe.index_ir import functions
-from mlirpipe.pipeline.pipeline import Pipeline
+from mlirpipe.progress import showing
 from mlirpipe.runtime.binding import Binder
-from mlirpipe.runtime.plan import Plan
 from mlirpipe.runtime.program import Program
 from mlirpipe.runtime.runner import Runner
 from mlirpipe.runtime.summary import Summary
@@ -46,23 +43,6 @@ def summaries() -> list[Summary]:
     return list(_summaries)
 
 
-@dataclass(frozen=True)
-class Options:
-    target: str = "auto"
-    emulate: bool = False
-    database: str | PathLike[str] | None = None
-    pipeline: Pipeline | None = None
-    fallback: bool = True
-    exact: bool = False
-    waits: bool = True
-    """Whether a call waits for the GPU to learn if an index was out of range."""
-
-    def __post_init__(self) -> None:
-        if self.pipeline is not None and not isinstance(self.pipeline, Pipeline):
-            kind = type(self.pipeline).__name__
-            raise InputError(f"pipeline must be a mlirpipe.Pipeline, not {kind}")
-
-
 @dataclass
 class Variant:
     """One compile of a model."""
@@ -78,13 +58,13 @@ class Variant:
     @property
     def kernels(self) -> list[Kernel]:
         """A kernel that several subgraphs call is listed once."""
-        distinct: dict[str, Kernel] = {}
+        names, distinct = program_wide_names(self.modules), dict[str, Kernel]()
         for kernel in (kernel for module in self.modules for kernel in module.kernels):
-            key = kernel._use.source.key
-            if earlier := distinct.get(key):
+            name = names[kernel._use.source.key]
+            if earlier := distinct.get(name):
                 scopes = tuple(dict.fromkeys(earlier.scopes + kernel.scopes))
                 kernel = replace(earlier, scopes=scopes, calls=earlier.calls + kernel.calls)
-            distinct[key] = kernel
+            distinct[name] = replace(kernel, name=name)
         return list(distinct.values())
 
     @cached_property
@@ -97,28 +77,30 @@ class Variant:
         return Runner(self.program, self.target.executor)
 
 
-class ModelCompiler:
+class ModelCompiler(SubgraphCompiler):
     """Compiles one model for any number of shapes, which share its snapshot of the weights."""
 
-    def __init__(self, options: Options, inputs: Sequence[Any]) -> None:
-        devices = [item.device for item in inputs if isinstance(item, torch.Tensor)]
-        gpu = next((device for device in devices if device.type == "cuda"), None)
-        name = options.target
-        if name == "auto":
-            name = "cpu" if gpu is None else "cuda"
-        self.options = options
-        self.target = targets.resolve(name, options.emulate, gpu and gpu.index, options.waits)
-        if gpu is not None and (name == "cpu" or options.emulate):
-            raise InputError(f"this target runs on the CPU, but an input is on {gpu}")
-        self.device = gpu or torch.device("cpu")
-        self.snapshot, self.store = Snapshot(), WeightStore()
+    @showing("Compiling")
+    def compile(self, graph: Graph) -> Variant:
+        with torch.no_grad(), _disable_current_modes(), self.store.one_program() as forms:
+            self.snapshot.admit(graph)
+            entry = cache_entry(graph, self)
+            if entry is None or (result := entry.read()) is None:
+                result = build_program(graph, self)
+                if entry is not None:
+                    entry.write(result, forms)
+        program, modules = result
+        _summaries.append(program.summary)
+        self.warn_of_idle_schedules(modules)
+        return Variant(program, modules, self.target, graph.moves)
 
-    def marked(self, module: ir.Module) -> ir.Module:
-        """`module`, with the options that passes read set as attributes of its function."""
-        if self.options.exact:
-            for function in functions.entry_points(module):
-                function.attributes[attrs.EXACT] = ir.UnitAttr.get(module.context)
-        return module
+    def export_weights(self) -> tuple[Any, ...]:
+        """What a copy of the model's compiler needs of the snapshot, for `import_weights`."""
+        return dict(self.snapshot.copies), dict(self.snapshot.kinds), self.store
+
+    def import_weights(self, weights: tuple[Any, ...]) -> None:
+        self.snapshot.copies, self.snapshot.kinds, self.store = weights
+        self.snapshot.keys = self.store.keys
 
     def warn_of_idle_schedules(self, modules: Sequence[CompiledModule]) -> None:
         """Or the author of a schedule that matches nothing would time the default unawares."""
@@ -129,46 +111,6 @@ class ModelCompiler:
             if not any(name in kernel.changed_by for kernel in kernels):
                 message = idle_schedule_message(name, "".join(kernel.ir() for kernel in kernels))
                 warnings.warn(f"mlirpipe: {message}", stacklevel=2)
-
-    def compile(self, graph: Graph) -> Variant:
-        modules = {}
-        for item in filter(None, map(weight, graph.writes)):
-            if isinstance(item.tensor, torch.nn.Parameter) and not self.snapshot.keeps(item.tensor):
-                # It becomes state with the value that it has now, which must be the compiled one.
-                self.store.weight(self.snapshot.name(item), item.tensor).make()
-
-        def compile_subgraph(subgraph: Subgraph) -> Plan:
-            module = compile_module(
-                self.marked(subgraph.module),
-                subgraph.weights,
-                self.target,
-                pipeline=self.options.pipeline,
-                database=self.options.database,
-                store=self.store,
-            )
-            modules[id(module.plan)] = module
-            return module.plan
-
-        # A fault in the user's own pipeline is an error, not a fallback.
-        fallback, is_default = self.options.fallback, self.options.pipeline is None
-        compiler = ProgramCompiler(
-            compile_subgraph,
-            self.device,
-            self.snapshot,
-            fallback,
-            survives_faults=is_default,
-            is_for_cpu=self.target.name == "cpu",
-            exact=self.options.exact,
-        )
-
-        def build() -> tuple[Program, list[CompiledModule]]:
-            program = compiler.compile(graph)
-            return program, [modules[id(plan)] for plan in program.plans]
-
-        program, used = cached_program(graph, self, build)
-        _summaries.append(program.summary)
-        self.warn_of_idle_schedules(used)
-        return Variant(program, used, self.target, graph.moves)
 
 
 class VariantCache:

@@ -15,8 +15,8 @@ from typing import Any, Protocol
 import torch
 
 from mlirpipe.compiler.building import KernelSource
-from mlirpipe.errors import InputError
-from mlirpipe.import_.identity import content_key, dense
+from mlirpipe.import_.constants import changed_weight_error
+from mlirpipe.import_.identity import content_key, dense, label
 from mlirpipe.index_ir.evaluate import evaluate
 from mlirpipe.index_ir.tensor import Graph
 from mlirpipe.progress import showing
@@ -45,10 +45,7 @@ class Given:
     def make(self) -> torch.Tensor:
         value = dense(self.tensor)
         if content_key(value) != self.key:
-            raise InputError(
-                f"these shapes need '{self.name}' in a new layout, but it has changed since the"
-                " model was compiled: compile the model again"
-            )
+            raise changed_weight_error(self.name)
         return value
 
 
@@ -81,31 +78,28 @@ class Derived:
 
 
 class WeightStore:
-    """The snapshot of a model's weights: what each held when it was first seen."""
+    """Makes and finds the forms of one model's weights, as each was when it was first seen."""
 
-    def __init__(self) -> None:
-        self._keys: dict[str, str] = {}
+    def __init__(self, keys: dict[str, str] | None = None) -> None:
+        self.keys = {} if keys is None else keys
+        """The `content_key` of each weight, by its `label`. A snapshot may share them."""
         self._latest: list[torch.Tensor] = []
         """The last program's forms, which the next may need when the weights have changed."""
         self._asked: list[tuple[Recipe, torch.Tensor]] | None = None
 
     def __getstate__(self) -> tuple[Any, ...]:
         latest = set(map(id, self._latest))
-        return self._keys, {key: form for key, form in _forms.items() if id(form) in latest}
+        return self.keys, {key: form for key, form in _forms.items() if id(form) in latest}
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         """Unpickled tensors are copied, since kernels need them aligned."""
-        (self._keys, forms), self._asked = state, None
+        (self.keys, forms), self._asked = state, None
         self._latest = [_forms.setdefault(key, _aligned(form)) for key, form in forms.items()]
 
     def weight(self, name: str, tensor: torch.Tensor) -> Given:
-        if (label := _label(name, tensor)) not in self._keys:
-            self._keys[label] = content_key(tensor)
-        return Given(self._keys[label], name, tensor)
-
-    def weight_if_unchanged(self, name: str, tensor: torch.Tensor) -> Given | None:
-        label, key = _label(name, tensor), content_key(tensor)
-        return Given(key, name, tensor) if self._keys.setdefault(label, key) == key else None
+        if (known := label(name, tensor)) not in self.keys:
+            self.keys[known] = content_key(tensor)
+        return Given(self.keys[known], name, tensor)
 
     @staticmethod
     def literal(value: torch.Tensor) -> Given:
@@ -128,10 +122,6 @@ class WeightStore:
         finally:
             self._asked = None
         self._latest = [form for _, form in asked]
-
-
-def _label(name: str, tensor: torch.Tensor) -> str:
-    return f"{name} {list(tensor.shape)} {tensor.dtype}"
 
 
 def _one_copy(form: torch.Tensor) -> torch.Tensor:

@@ -1,7 +1,7 @@
 """The snapshot of a model's weights, and the ops that can be computed before any input arrives."""
 
 import hashlib
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -9,11 +9,20 @@ import torch
 from torch import fx
 from torch._ops import OpOverload
 from torch.fx.node import map_arg
+from torch.nn import Parameter
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils.weak import WeakIdKeyDictionary
 
-from mlirpipe.errors import CompileError
+from mlirpipe.errors import CompileError, InputError
 from mlirpipe.import_.graph import Graph, Weight, is_item, origin, result_specs, symbols_of, weight
-from mlirpipe.import_.identity import identity, is_plain, shared_copy, storage_of
+from mlirpipe.import_.identity import (
+    content_key,
+    identity,
+    is_plain,
+    label,
+    shared_copy,
+    storage_of,
+)
 from mlirpipe.runtime.program import TensorSpec
 
 
@@ -22,6 +31,9 @@ class Snapshot:
 
     The compiler copies the layers' weights as it packs them. The rest are copied here: buffers and
     state by whole storages, so that tensors which share memory in the model still do.
+
+    A weight that only a later graph needs is read then, so a hash of each says whether it is still
+    the one that goes with the others.
     """
 
     def __init__(self) -> None:
@@ -30,7 +42,11 @@ class Snapshot:
         self.copies: dict[str, torch.Tensor] = {}
         self.kinds: dict[str, Hashable] = {}
         """The shape and dtype behind each name."""
-        self._names: dict[Hashable, tuple[str, torch.Tensor]] = {}
+        self.keys: dict[str, str] = {}
+        """By `label`, the `content_key` of each weight when it was first seen."""
+        self.changed: set[str] = set()
+        """The names of the latest graph's weights that the model has changed since then."""
+        self._names: dict[Hashable, tuple[str, torch.Tensor, torch.Tensor]] = {}
         self._storages = WeakIdKeyDictionary()
         self._is_written = WeakIdKeyDictionary()
         """For each storage that a graph has used, whether any graph writes it."""
@@ -43,8 +59,60 @@ class Snapshot:
             if not item.name or self.kinds.get(name, kind) != kind:
                 name = f"{name}#{len(self.kinds)}"
             # Holding on to the tensor keeps its address from reuse.
-            self._names[key], self.kinds[name] = (name, tensor), kind
+            self._names[key], self.kinds[name] = (name, tensor, item.tensor), kind
         return self._names[key][0]
+
+    def key(self, item: Weight) -> str:
+        """The hash of the weight's elements, as they were when this was first asked."""
+        if (known := label(self.name(item), item.tensor)) not in self.keys:
+            self.keys[known] = self._hash(item)
+        return self.keys[known]
+
+    def include(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        """Hash these tensors of the model now, by path, whether or not a graph has used them."""
+        for path, tensor in tensors.items():
+            if is_traceable_wrapper_subclass(tensor):
+                names = tensor.__tensor_flatten__()[0]
+                self.include({f"{path}.{name}": getattr(tensor, name) for name in names})
+            elif _has_elements(tensor) and not self.keeps(tensor):
+                self.key(Weight(path, tensor))
+
+    def admit(self, graph: Graph) -> None:
+        """Find `changed` for a graph that is about to be compiled. Refuse what would mix."""
+        known, self.changed = set(self.keys), set()
+        is_any_new = False
+        for item in graph.used_weights:
+            is_kept, is_parameter = self.keeps(item.tensor), isinstance(item.tensor, Parameter)
+            is_state = item.is_state or self.is_written(item.tensor)
+            if not _has_elements(item.tensor) or (is_state and (is_kept or not is_parameter)):
+                continue
+            if label(name := self.name(item), item.tensor) not in known:
+                is_any_new |= is_layer_weight(item) and not is_kept
+                self.key(item)
+            elif self._hash(item) != self.key(item):
+                if is_state:  # A parameter becomes state with the value that it has now.
+                    raise changed_weight_error(name)
+                self.changed.add(name)
+        # Nothing says what a new weight held earlier, so it goes only with unchanged ones.
+        if is_any_new and (name := self._first_changed(known)):
+            for unknown in self.keys.keys() - known:
+                del self.keys[unknown]
+            raise changed_weight_error(name)
+
+    def contents(self) -> dict[Hashable, str]:
+        """The `content_key` of each weight that was read from the model, by its `identity`."""
+        labels = {key: label(name, alias) for key, (name, alias, _) in self._names.items()}
+        return {key: self.keys[known] for key, known in labels.items() if known in self.keys}
+
+    def _first_changed(self, labels: set[str]) -> str | None:
+        for name, alias, tensor in self._names.values():
+            is_hashed = (known := label(name, alias)) in labels and not self.keeps(alias)
+            if is_hashed and content_key(tensor) != self.keys[known]:
+                return name
+        return None
+
+    def _hash(self, item: Weight) -> str:
+        return content_key(self.copy(item) if self.keeps(item.tensor) else item.tensor)
 
     def keep(self, tensor: torch.Tensor) -> None:
         """Copy the tensor's storage now, since the model may write it later."""
@@ -75,8 +143,21 @@ class Snapshot:
             if self.keeps(item.tensor):
                 return _view_like(item.tensor, self._storages[storage_of(item.tensor)])
             if (name := self.name(item)) not in self.copies:
+                if name in self.changed:
+                    raise changed_weight_error(name)
                 self.copies[name] = shared_copy(item.tensor)
             return self.copies[name]
+
+
+def changed_weight_error(name: str) -> InputError:
+    return InputError(
+        f"this call needs a new program, but '{name}' has changed since the model was compiled:"
+        " compile the model again"
+    )
+
+
+def _has_elements(tensor: torch.Tensor) -> bool:
+    return is_plain(tensor) and not tensor.is_meta
 
 
 def _view_like(tensor: torch.Tensor, storage: Any) -> torch.Tensor:
@@ -92,7 +173,7 @@ def is_layer_weight(item: Weight) -> bool:
     """Whether a weight is a learnt one, as opposed to a table such as position ids."""
     tensor = item.tensor
     is_number = tensor.is_floating_point() or tensor.dtype in (torch.int8, torch.uint8)
-    return isinstance(tensor, torch.nn.Parameter) or (is_number and tensor.dim() > 1)
+    return isinstance(tensor, Parameter) or (is_number and tensor.dim() > 1)
 
 
 def content_name(tensor: torch.Tensor) -> str:

@@ -106,6 +106,12 @@ class Graph:
         return [*self.output_nodes, *self.writes.values()]
 
     @property
+    def used_weights(self) -> list[Weight]:
+        """Those that a call reads or writes."""
+        needed = {*self.writes, *self.results}
+        return [item for n in self.nodes.nodes if (item := weight(n)) and (n.users or n in needed)]
+
+    @property
     def calls(self) -> list[fx.Node]:
         return [node for node in self.nodes.nodes if node.op == "call_function"]
 

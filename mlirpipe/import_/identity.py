@@ -45,6 +45,11 @@ def content_key(tensor: Tensor) -> str:
     return f"{xxhash.xxh3_128_hexdigest(elements.numpy().data)} {list(tensor.shape)} {tensor.dtype}"
 
 
+def label(name: str, tensor: Tensor) -> str:
+    """Tells apart the tensors of one name, which the subgraphs of a model may each have."""
+    return f"{name} {list(tensor.shape)} {tensor.dtype}"
+
+
 def shared_copy(tensor: Tensor) -> Tensor:
     """A copy that nothing may write, since equal tensors get the same one."""
     if not is_plain(tensor) or tensor.is_meta:

@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, field, replace
 from os import PathLike
 from typing import Any
 
+from mlirpipe.compiler.module import program_wide_names
 from mlirpipe.errors import InputError
 from mlirpipe.mlir.locations import Origin
 from mlirpipe.report import events as timing
@@ -205,10 +206,11 @@ class Profile:
         return text.table([headings, *([name, *row.values()] for name, row in cells.items())])
 
     def _label(self, event: Event) -> str:
-        """Each subgraph numbers its kernels from 0, so those after the first get a prefix."""
-        numbers = (n for n, plan in enumerate(self._plans) if plan is event.plan)
-        number = next(numbers, 0)
+        """As in `kernels`. A saved program knows only in which subgraph each kernel is."""
+        number = next((n for n, plan in enumerate(self._plans) if plan is event.plan), 0)
         name = f"{number}/{event.name}" if number else event.name
+        if kernel := self._kernels.get((id(event.plan), event.name)):
+            name = kernel.name
         is_library = event.plan is not None and event.plan.kernels[event.name].library
         return f"{name} (cuBLAS)" if is_library else name
 
@@ -251,7 +253,12 @@ def profile_program(
         events = timing.estimate(program, arguments.tensors)
     else:
         events = timing.measure(program, executor_for, arguments.tensors)
-    kernels = {(id(m.plan), kernel.name): kernel for m in modules for kernel in m.kernels}
+    names = program_wide_names(modules)
+    kernels = {
+        (id(module.plan), kernel.name): replace(kernel, name=names[kernel._use.source.key])
+        for module in modules
+        for kernel in module.kernels
+    }
     measured = executor_for is not None
     roofline = roofline_of(program, target, emulate=not measured)
     summary = program.summary.at(Binder(program).sizes(arguments.tensors) or program.example_sizes)

@@ -3,6 +3,7 @@
 import copy
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -11,21 +12,21 @@ from torch import nn
 from torch.nn import functional as F
 
 import mlirpipe
-from mlirpipe.compiler.program_builder import ProgramCompiler
-from mlirpipe.compiler.records import key_of
+from mlirpipe.compiler import variants
+from mlirpipe.compiler.records import GRAPH, key_of
 from mlirpipe.records.database import Database, TuningRecord
 
 
 @pytest.fixture
 def compiles(program_cache, monkeypatch):
     """The graphs that the cache did not have."""
-    graphs, compile_graph = [], ProgramCompiler.compile
+    graphs, build_program = [], variants.build_program
 
-    def counted(compiler, graph):
+    def counted(graph, compiler):
         graphs.append(graph)
-        return compile_graph(compiler, graph)
+        return build_program(graph, compiler)
 
-    monkeypatch.setattr(ProgramCompiler, "compile", counted)
+    monkeypatch.setattr(variants, "build_program", counted)
     return graphs
 
 
@@ -106,17 +107,51 @@ def test_numbers_shapes_and_options_are_in_the_key(compiles):
     assert len(compiles) == 7
 
 
-def test_a_new_tuning_record_is_seen(compiles, tmp_path):
+def test_only_a_programs_own_tuning_records_outdate_it(compiles, tmp_path):
     model, x, database = nn.Linear(8, 24), torch.randn(3, 8), tmp_path / "tuning.db"
     Database(database).create()
     options = {"database": database}
     (kernel,) = check(model, x, options=options).kernels
     key = key_of(kernel._use.source, kernel._builder)
-    check(model, x, options=options)
-    assert len(compiles) == 1
-    Database(database).adopt([TuningRecord(key, "", "matmul_0", {}, "", 1.0, 1.0, True, 0.0)])
-    check(model, x, options=options)
+    (module,) = check(model, x, options=options)._first.modules
+    for expected, kernel_key, name in (
+        (1, "another-kernel", "matmul_0"),
+        (1, "another-graph", GRAPH),
+        (2, key.kernel, "matmul_0"),
+        (3, f"{key.kernel} 10..", "matmul_0"),
+        (4, module.key, GRAPH),
+    ):
+        own = key._replace(kernel=kernel_key)
+        Database(database).adopt([TuningRecord(own, "", name, {}, "", 1.0, 1.0, True, 0.0)])
+        for _ in range(2):
+            check(model, x, options=options)
+        assert len(compiles) == expected
+
+
+@pytest.mark.parametrize("dynamo_first", [False, True])
+def test_each_entry_point_finds_its_own_program(compiles, dynamo_first):
+    def gate(x):
+        return x * torch.sigmoid(x)
+
+    x = torch.randn(3, 6)
+    for through_dynamo in (dynamo_first, not dynamo_first) * 2:
+        torch.compiler.reset()
+        if through_dynamo:
+            assert_same(torch.compile(gate, backend="mlirpipe")(x), gate(x))
+        else:
+            check(gate, x)
     assert len(compiles) == 2
+
+
+def test_tf32_as_the_manual_turns_it_on(compiles, request):
+    x, matmul = torch.randn(32, 32), torch.backends.cuda.matmul
+    request.addfinalizer(partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
+    before = mlirpipe.compile(torch.mm, (x, x), target="sm_80")
+    matmul.fp32_precision = "tf32"
+    after = mlirpipe.compile(torch.mm, (x, x), target="sm_80")
+    assert after.kernels[0].schedule != before.kernels[0].schedule
+    check(torch.mm, x, x)
+    assert_same(torch.compile(lambda x: x @ x, backend="mlirpipe")(x), x @ x)
 
 
 def test_an_edited_custom_op_is_compiled_again(compiles):

@@ -1,0 +1,72 @@
+"""The user's options, and what all the subgraphs of one model share while they are compiled."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from os import PathLike
+from typing import Any
+
+import torch
+from torch_mlir import ir
+
+from mlirpipe.compiler import targets
+from mlirpipe.compiler.module import compile_module
+from mlirpipe.compiler.weights import WeightStore
+from mlirpipe.errors import InputError
+from mlirpipe.import_.constants import Snapshot
+from mlirpipe.import_.subgraph import Subgraph
+from mlirpipe.index_ir import attributes as attrs
+from mlirpipe.index_ir import functions
+from mlirpipe.pipeline.pipeline import Pipeline
+
+
+@dataclass(frozen=True)
+class Options:
+    target: str = "auto"
+    emulate: bool = False
+    database: str | PathLike[str] | None = None
+    pipeline: Pipeline | None = None
+    fallback: bool = True
+    exact: bool = False
+    waits: bool = True
+    """Whether a call waits for the GPU to learn if an index was out of range."""
+
+    def __post_init__(self) -> None:
+        if self.pipeline is not None and not isinstance(self.pipeline, Pipeline):
+            kind = type(self.pipeline).__name__
+            raise InputError(f"pipeline must be a mlirpipe.Pipeline, not {kind}")
+
+
+class SubgraphCompiler:
+    """Compiles modules of linalg for one target, with one snapshot of the weights."""
+
+    def __init__(self, options: Options, inputs: Sequence[Any]) -> None:
+        devices = [item.device for item in inputs if isinstance(item, torch.Tensor)]
+        gpu = next((device for device in devices if device.type == "cuda"), None)
+        name = options.target
+        if name == "auto":
+            name = "cpu" if gpu is None else "cuda"
+        self.options = options
+        self.target = targets.resolve(name, options.emulate, gpu and gpu.index, options.waits)
+        if gpu is not None and (name == "cpu" or options.emulate):
+            raise InputError(f"this target runs on the CPU, but an input is on {gpu}")
+        self.device = gpu or torch.device("cpu")
+        self.snapshot = Snapshot()
+        self.store = WeightStore(self.snapshot.keys)
+
+    def marked(self, module: ir.Module) -> ir.Module:
+        """`module`, with the options that passes read set as attributes of its function."""
+        if self.options.exact:
+            for function in functions.entry_points(module):
+                function.attributes[attrs.EXACT] = ir.UnitAttr.get(module.context)
+        return module
+
+    def compile_subgraph(self, subgraph: Subgraph) -> Any:
+        """A `CompiledModule`. A subclass may return anything else that has a `plan`."""
+        return compile_module(
+            self.marked(subgraph.module),
+            subgraph.weights,
+            self.target,
+            pipeline=self.options.pipeline,
+            database=self.options.database,
+            store=self.store,
+        )
