@@ -132,8 +132,7 @@ class SizeEmitter:
 
     def _size_atom(self, atom: sizes.Atom) -> ir.Value:
         if isinstance(atom, Floor):
-            divisor = sizes.largest(1, atom.divisor)
-            return self._binary("arith.floordivsi", atom.numerator, divisor)
+            return self._binary("arith.floordivsi", atom.numerator, atom.divisor)
         if isinstance(atom, Largest):
             value = self.size(atom.parts[0])
             for part in atom.parts[1:]:

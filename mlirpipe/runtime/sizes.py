@@ -315,7 +315,8 @@ def _floor(size: Size, divisor: Size) -> Size:
             return quotient + (inner.numerator + others * inner.divisor) // (
                 inner.divisor * divisor
             )
-    return quotient + Symbolic({(Floor(rest, divisor),): 1})
+    # Often only a guard keeps the divisor positive. Spelt so, it is positive wherever it is read.
+    return quotient + Symbolic({(Floor(rest, largest(1, divisor)),): 1})
 
 
 @functools.lru_cache(maxsize=1 << 14)
