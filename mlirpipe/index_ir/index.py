@@ -349,7 +349,7 @@ def minimum(left: Index, right: Index) -> Index:
 def tile_size(left: Index, most: Size) -> Index:
     """`left.at_most(most)`, which keeps a static limit even if a run-time size never reaches it."""
     size = left.at_most(most)
-    if size.terms and is_static(most) and not is_static(size.bounds[1]):
+    if is_static(most) and not is_static(size.bounds[1]):
         return _single(Clamp(size, size.bounds[0], most))
     return size
 

@@ -249,7 +249,7 @@ class Reader:
 
 def _is_part(tensor: Computed) -> bool:
     """Whether it exists only because linalg cannot write it inside the op that reads it."""
-    return tensor.is_part or isinstance(tensor.body, Constant)
+    return tensor.is_part or (isinstance(tensor.body, Constant) and not tensor.name)
 
 
 def _cast_index(value: Expr, dtype: str, signed: bool) -> Expr:
