@@ -8,7 +8,7 @@ from typing import Any
 from torch.fx.node import map_aggregate
 
 from mlirpipe.import_.graph import Body, Graph, spec
-from mlirpipe.import_.sym_numbers import Formula
+from mlirpipe.import_.sym_numbers import Formula, formula
 from mlirpipe.runtime.program import TensorSpec
 from mlirpipe.runtime.sizes import Size, Symbol, Symbolic, is_static, symbol, symbols_in, value_of
 
@@ -69,7 +69,7 @@ def _substitute(graph: Graph, of_size: Callable[[Size], Size]) -> None:
         if isinstance(item, Body):
             _substitute(item.graph, of_size)
         if isinstance(item, Formula):
-            return Formula(item.function, tuple(map(new, item.operands)))
+            return formula(item.function, tuple(map(new, item.operands)))
         return of_size(item) if isinstance(item, Symbolic) else item
 
     for node in graph.nodes.nodes:

@@ -33,6 +33,12 @@ class Formula:
         return f"{self.function.__name__}{self.operands}"
 
 
+def formula(function: Callable[..., Any], operands: tuple[Any, ...]) -> Any:
+    """A `Formula`, or its value if none of the operands varies."""
+    varies = any(isinstance(operand, Formula | Symbolic) for operand in operands)
+    return Formula(function, operands) if varies else function(*operands)
+
+
 def sizes_in(value: Any) -> Iterator[Symbolic]:
     if isinstance(value, Formula):
         yield from (size for operand in value.operands for size in sizes_in(operand))
@@ -59,7 +65,7 @@ def from_torch(number: Any) -> Any:
         return number
     node = number.node
     if isinstance(node, _Bool):
-        return node.value >= 0 if node.is_constant() else Formula(operator.ge, (node.value, 0))
+        return formula(operator.ge, (node.value, 0))
     return node.value
 
 
@@ -125,7 +131,7 @@ class _Node:
         return repr(self.value)
 
     def _formula(self, function: Callable[..., Any], *others: "_Node") -> "_Float":
-        return self.wrap_float(Formula(function, tuple(n.value for n in (self, *others))))
+        return self.wrap_float(formula(function, tuple(n.value for n in (self, *others))))
 
     str = _graph_repr
 
@@ -245,7 +251,7 @@ class _Int(_Node):
 
 
 class _Float(_Node):
-    """Its value is a `Formula`, or a float that is about to be an operand of one."""
+    """Its value is a `Formula`, or a float if no size in it varies."""
 
     add = partialmethod(_Node._formula, operator.add)
     sub = partialmethod(_Node._formula, operator.sub)
@@ -292,7 +298,8 @@ class _Float(_Node):
 def _exact_ratio(value: Any, is_rounded: bool = False) -> tuple[Size, Size]:
     """A float as a numerator and a positive divisor, if Python computes it with no rounding.
 
-    With `is_rounded`, a last division may round: that never crosses a whole number.
+    With `is_rounded`, a last division may round: that never crosses a whole number. A division by
+    a power of two never rounds.
     """
     if isinstance(value, int | Symbolic):
         return value, 1
@@ -303,11 +310,17 @@ def _exact_ratio(value: Any, is_rounded: bool = False) -> tuple[Size, Size]:
         numerator, divisor = _exact_ratio(value.operands[0], is_rounded)
         return (numerator if value.function is float else -numerator), divisor
     elif isinstance(value, Formula) and len(value.operands) == 2:
+        if value.function is operator.truediv and value.operands[1] == 1:
+            return _exact_ratio(value.operands[0], is_rounded)
         (a, b), (c, d) = map(_exact_ratio, value.operands)
         if value.function is operator.mul:
             return a * c, b * d
         if value.function in (operator.add, operator.sub):
             return value.function(a * d, c * b), b * d
-        if value.function is operator.truediv and is_rounded and c > 0:
-            return a * d, b * c
+        is_halving = isinstance(c, int) and c.bit_count() == 1
+        if value.function is operator.truediv and (is_rounded or is_halving):
+            if c > 0:
+                return a * d, b * c
+            if c < 0:
+                return -a * d, -b * c
     raise Unsupported("it rounds a float that is computed from sizes")
