@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from mlirpipe.import_.graph import Graph, add_call, argument, spec, symbols_of
-from mlirpipe.import_.layouts import dense_in, memory_order
+from mlirpipe.import_.layouts import dense_in, order_of_copy
 from mlirpipe.runtime.drawing import kept_by_dropout
 from mlirpipe.runtime.program import TensorSpec
 
@@ -34,8 +34,9 @@ def _is_plain(node: fx.Node) -> bool:
 
 def _split(graph: Graph, node: fx.Node) -> None:
     tensor, kept = node.args[0], 1 - argument(node, "p")
-    # The numbers are drawn in the order of memory.
-    layout = dense_in(spec(tensor), memory_order(spec(tensor)))
+    # Eager draws into a tensor like its input, in the order of memory.
+    layout = dense_in(spec(tensor), order_of_copy(spec(tensor)))
+    graph.needs_strides = True
     arguments = list(layout.shape), list(layout.strides), kept
     mask = add_call(node, kept_by_dropout, arguments, layout._replace(dtype=torch.bool))
     mask.meta["is_added"] = False

@@ -2,6 +2,7 @@
 
 from typing import TypeAlias
 
+import torch
 from torch._prims_common import is_non_overlapping_and_dense_or_false
 
 from mlirpipe.runtime.program import TensorSpec
@@ -12,11 +13,20 @@ Order: TypeAlias = tuple[int, ...] | None
 
 def memory_order(tensor: TensorSpec) -> Order:
     """The dimensions from outermost to innermost in memory, if that is not their own order."""
-    shape, strides = (tuple(max(typical(n), 0) for n in s) for s in (tensor.shape, tensor.strides))
-    meta = tensor._replace(shape=shape, strides=strides).empty("meta")
+    meta = _at_typical_sizes(tensor)
     if meta.is_contiguous() or not is_non_overlapping_and_dense_or_false(meta):
         return None
-    return tuple(sorted(range(meta.dim()), key=lambda dim: -strides[dim]))
+    return tuple(sorted(range(meta.dim()), key=lambda dim: -meta.stride(dim)))
+
+
+def order_of_copy(tensor: TensorSpec) -> Order:
+    """That of `torch.empty_like(tensor)`, which keeps the order of a tensor that has gaps too."""
+    return memory_order(TensorSpec.of(torch.empty_like(_at_typical_sizes(tensor))))
+
+
+def _at_typical_sizes(tensor: TensorSpec) -> torch.Tensor:
+    shape, strides = (tuple(max(typical(n), 0) for n in s) for s in (tensor.shape, tensor.strides))
+    return tensor._replace(shape=shape, strides=strides).empty("meta")
 
 
 def dense_in(tensor: TensorSpec, order: Order) -> TensorSpec:

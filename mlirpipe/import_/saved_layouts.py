@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from mlirpipe.import_.aliasing import Views
-from mlirpipe.import_.graph import Graph, is_item, spec
+from mlirpipe.import_.graph import Graph, is_item, operands, spec
 from mlirpipe.import_.layouts import dense_in, memory_order
 from mlirpipe.import_.strides import reads_layout
 from mlirpipe.runtime.program import TensorSpec
@@ -36,7 +36,9 @@ def save_channels_last(graph: Graph, visible: int) -> None:
         ):
             images.update([node] if type(spec(node)) is tuple or _is_image(spec(node)) else [])
     shown = [item for item in graph.outputs[:visible] if isinstance(item, fx.Node)]
-    fixed = set().union(*map(views.aliased, [*shown, *graph.writes.values()]))
+    # Random numbers are drawn in the order of memory, so their layout must stay eager's.
+    drawn = [operand for node in graph.calls if _is_random(node) for operand in operands(node)]
+    fixed = set().union(*map(views.aliased, [*shown, *drawn, *graph.writes.values()]))
     for node in images.intersection(graph.output_nodes) - fixed:
         if _is_image(spec(node)):
             node.meta["spec"] = dense_in(spec(node), (0, *range(2, len(spec(node).shape)), 1))
@@ -47,6 +49,10 @@ def follow_input_layouts(graph: Graph, inputs: Sequence[Any]) -> None:
     for node, tensor in zip(graph.inputs, inputs, strict=True):
         if _is_image(spec(node)) and (order := memory_order(TensorSpec.of(tensor))):
             node.meta["spec"] = dense_in(spec(node), order)
+
+
+def _is_random(node: fx.Node) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
 
 def _is_image(item: Any) -> bool:
