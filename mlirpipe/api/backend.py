@@ -23,7 +23,6 @@ from mlirpipe.compiler.variants import (
 )
 from mlirpipe.errors import InputError
 from mlirpipe.import_.copying import copy_graph
-from mlirpipe.import_.decompositions.resizing import keeping_resizes_whole
 from mlirpipe.import_.double_backward import refusing_double_backward
 from mlirpipe.import_.dynamo import (
     has_graph_breaks,
@@ -45,6 +44,7 @@ from mlirpipe.import_.saved_layouts import (
     save_channels_last,
 )
 from mlirpipe.import_.scopes import ScopeNamer
+from mlirpipe.import_.whole_resizes import keeping_resizes_whole
 from mlirpipe.import_.wrapper_guards import guard_wrappers_once
 
 _OPTIONS = ("freeze", "budget", *(f.name for f in dataclasses.fields(Options) if f.name != "waits"))

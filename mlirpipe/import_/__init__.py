@@ -13,6 +13,7 @@ Read in this order:
 | `dynamic_shapes` | which sizes the user lets vary |
 | `copying`, `traced_sizes` | turn a trace and its sympy sizes into our graph |
 | `double_backward` | makes second derivatives through `torch.compile` an error |
+| `whole_resizes` | keeps AOTAutograd from decomposing resizes |
 | `isolation` | keeps a trace from changing the model or disturbing other threads |
 | `state`, `watcher` | follow the buffers that a model assigns, from call to call |
 | `aliasing`, `strides`, `layouts` | views, in-place ops, and results that depend on memory layout |

@@ -11,7 +11,7 @@ from torch._ops import OpOverload
 from torch.fx.node import map_aggregate
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from mlirpipe.import_.decompositions import DECOMPOSITIONS, FLOATS_ONLY, REFUSALS
+from mlirpipe.import_.decompositions import DECOMPOSITIONS, REFUSALS
 from mlirpipe.import_.primitives import Traced, Value, cast, current_symbols, dependencies, expand
 from mlirpipe.import_.primitives import value_of as current_value
 from mlirpipe.import_.sym_numbers import to_torch
@@ -116,8 +116,6 @@ class _Tracer(TorchDispatchMode):
             return DECOMPOSITIONS[op](*args, **kwargs)
         if op.overloadpacket in REFUSALS:
             raise Unsupported(REFUSALS[op.overloadpacket])
-        if op.overloadpacket in FLOATS_ONLY and not args[0].is_floating_point():
-            raise Unsupported("PyTorch rounds its integers in a way of its own")
         if op is torch.ops.aten.lstm.input:  # With oneDNN on, it stays one fused op.
             with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
                 return op.decompose(*args, **kwargs)

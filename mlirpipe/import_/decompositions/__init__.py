@@ -17,6 +17,6 @@ from mlirpipe.import_.decompositions import (  # noqa: F401 - importing fills th
     training,
     views,
 )
-from mlirpipe.import_.decompositions.table import DECOMPOSITIONS, FLOATS_ONLY, REFUSALS
+from mlirpipe.import_.decompositions.table import DECOMPOSITIONS, REFUSALS
 
-__all__ = ["DECOMPOSITIONS", "FLOATS_ONLY", "REFUSALS"]
+__all__ = ["DECOMPOSITIONS", "REFUSALS"]

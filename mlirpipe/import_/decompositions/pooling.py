@@ -136,9 +136,16 @@ def _covering_windows(slides: list[_Slide]) -> tuple[list[Tensor], list[Tensor]]
 
 
 def _max_pool_backward(rank: int, gradient: Tensor, tensor: Tensor, *rest: Any) -> Tensor:
-    """Each element collects from the windows in which it was the maximum."""
     *geometry, indices = rest
-    places, valid = _covering_windows(_slides(rank, tensor, *geometry))
+    windows = _covering_windows(_slides(rank, tensor, *geometry))
+    return _collect_as_maximum(gradient, tensor, indices, *windows)
+
+
+def _collect_as_maximum(
+    gradient: Tensor, tensor: Tensor, indices: Tensor, places: list[Tensor], valid: list[Tensor]
+) -> Tensor:
+    """Each element collects from those of its windows in which it was the maximum."""
+    rank = len(places)
     shares, inside, _ = _windows(widen(gradient), places, valid)
     sizes = tensor.shape[-rank:]
     own = p.reshape(p.iota(math.prod(sizes)), [*sizes] + [1] * rank)
@@ -228,6 +235,22 @@ def _adaptive_max_pool(rank: int, tensor: Tensor, counts: Sequence[int]) -> tupl
     return p.cast(best, tensor.dtype), index
 
 
+def _adaptive_average_pool_backward(rank: int, gradient: Tensor, tensor: Tensor) -> Tensor:
+    """The windows that an element lies in are its own window, in a pool that goes the other way."""
+    counts, each = gradient.shape[-rank:], widen(gradient)
+    for dim, valid in enumerate(_adaptive_windows(tensor, counts)[1]):
+        each = each / p.reshape(valid.sum(1), [counts[dim]] + [1] * (rank - 1 - dim))
+    shares, inside, _ = _windows(each, *_adaptive_windows(gradient, tensor.shape[-rank:]))
+    return p.cast(torch.where(inside, shares, 0).sum(list(range(-rank, 0))), tensor.dtype)
+
+
+def _adaptive_max_pool_backward(
+    rank: int, gradient: Tensor, tensor: Tensor, indices: Tensor
+) -> Tensor:
+    windows = _adaptive_windows(gradient, tensor.shape[-rank:])
+    return _collect_as_maximum(gradient, tensor, indices, *windows)
+
+
 for _rank in (1, 2, 3):
     for _name, _function in (
         ("max_pool{}d", _max_pool),
@@ -237,7 +260,9 @@ for _rank in (1, 2, 3):
         ("avg_pool{}d_backward", _average_pool_backward),
         ("adaptive_avg_pool{}d", _adaptive_average_pool),
         ("_adaptive_avg_pool{}d", _adaptive_average_pool),
+        ("_adaptive_avg_pool{}d_backward", _adaptive_average_pool_backward),
         ("adaptive_max_pool{}d", _adaptive_max_pool),
+        ("adaptive_max_pool{}d_backward", _adaptive_max_pool_backward),
     ):
         if hasattr(aten, _name.format(_rank)):
             decomposes(getattr(aten, _name.format(_rank)))(partial(_function, _rank))

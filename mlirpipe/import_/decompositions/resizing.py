@@ -1,16 +1,18 @@
-"""Nearest-neighbour and linear resizing.
+"""Nearest-neighbour, linear and cubic resizing, and their gradients, one dimension at a time.
 
 Which pixel is the nearest, in eager, depends on its rounding, and on shortcuts that only some of
-its kernels take. PyTorch's decomposition differs from them, so the picks are read off eager itself.
+its kernels take. So at fixed sizes the picks are read off eager itself. At run-time sizes they are
+computed, under guards that leave out the sizes at which those kernels disagree.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import partial, reduce
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKey
 from torch._ops import OpOverload
 
 from mlirpipe.import_ import primitives as p
@@ -19,141 +21,257 @@ from mlirpipe.import_.decompositions.table import decomposes, widen, with_size
 from mlirpipe.import_.primitives import aten
 from mlirpipe.import_.sym_numbers import likely, surely
 from mlirpipe.import_.symbols import Unsupported
+from mlirpipe.runtime.sizes import is_static
 
-_NEAREST = [
-    getattr(aten, name.format(rank))
-    for name in ("upsample_nearest{}d", "_upsample_nearest_exact{}d")
-    for rank in (1, 2, 3)
-]
-_LINEAR = [aten.upsample_linear1d, aten.upsample_bilinear2d, aten.upsample_trilinear3d]
 _EXACT_FACTORS = (1, 2, 4, 8, 16, 32)
 _VECTOR_CHANNELS = 4
 """From this many channels on, eager has a separate kernel for channels-last tensors."""
+_FIRST_DISPUTED_FACTOR = 20
+"""In the mode `nearest-exact`, eager's kernels break a tie differently at a factor of 20.5."""
+_CUBIC_SLOPE = -0.75
+"""The constant of cubic convolution that eager uses."""
 
 Scales = Sequence[float | None]
+Taps = list[tuple[Tensor, Tensor]]
+"""The positions that a result is made from, each with its weight."""
 
 
-def _nearest(op: OpOverload, tensor: Tensor, sizes: Sequence[int], *scales: float | None) -> Tensor:
-    scales += (None,) * (len(sizes) - len(scales))
+@dataclass(frozen=True)
+class _Line:
+    """How one dimension of `size` pixels becomes `count` pixels."""
+
+    dim: int
+    size: int
+    count: int
+    scale: float | None
+    align_corners: bool
+
+    def lengths(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        return p.full([], self.size, dtype), p.full([], self.count, dtype)
+
+    def step(self, dtype: torch.dtype) -> Tensor:
+        """How far apart in the source two neighbours of the result are."""
+        old, new = self.lengths(dtype)
+        if self.align_corners:
+            return (old - 1) / (new - 1).clamp(min=1)
+        return p.full([], 1 / self.scale, dtype) if self.scale else old / new
+
+    def places(self, at: Tensor, dtype: torch.dtype) -> Tensor:
+        """Where in the source the centres of the result's pixels `at` lie."""
+        at, step = p.cast(at, dtype), self.step(dtype)
+        return at * step if self.align_corners else (at + 0.5) * step - 0.5
+
+    def repeats(self) -> int | None:
+        """How often each pixel is the nearest, if no rounding can make that uneven."""
+        if surely(self.size == 1):
+            return self.count
+        exact = (n for n in _EXACT_FACTORS if self.scale in (None, n))
+        return next((n for n in exact if surely(self.count == n * self.size)), None)
+
+    def readers(self, span: int) -> Tensor:
+        """For each source pixel, a run of results that has all that read it, and some more.
+
+        A result reads `span` pixels. The run may go beyond either end of the result.
+        """
+        up, down, centre = self.count, self.size, 1
+        if self.align_corners:
+            up, down, centre = self.count - 1, torch.sym_max(self.size - 1, 1), 0
+        elif self.scale:
+            p.require(self.count == torch.sym_int(self.size * self.scale), "its scale does not fit")
+            up, down = Fraction(self.scale).limit_denominator().as_integer_ratio()
+        first = ((2 * p.iota(self.size) + centre - span) * up - centre * down) // (2 * down)
+        # Rounding can tip the nearest pixel. Other taps fade to nothing at the ends of the run.
+        return first[:, None] + p.iota(-(-span * up // down) + 1 + (span == 1))
+
+    def along(self, table: Tensor, tensor: Tensor) -> Tensor:
+        """`table`, shaped to broadcast over the later dimensions of `tensor`."""
+        return p.reshape(table, [*table.shape] + [1] * (tensor.dim() - 1 - self.dim))
+
+
+def _lines(
+    sizes: Sequence[int], counts: Sequence[int], scales: Scales, align_corners: bool = False
+) -> list[_Line]:
+    """`sizes` has the batch and the channels too. Scales may be left out."""
+    rows = zip(sizes[2:], counts, [*scales, *[None] * len(counts)], strict=False)
+    return [_Line(dim, *row, align_corners) for dim, row in enumerate(rows, 2)]
+
+
+def _nearest_taps(is_exact: bool, line: _Line, at: Tensor, dtype: torch.dtype) -> Taps:
+    step, steps = line.step(torch.float32), p.cast(at, torch.float32)
+    if line.scale and not is_exact:  # Eager ignores the scale if the size stays or doubles.
+        old, new = line.lengths(torch.float32)
+        step = torch.where((new == old) | (new == 2 * old), old / new, step)
+    places = (steps + 0.5 if is_exact else steps) * step
+    return [(p.cast(places, torch.int64).clamp(max=line.size - 1), p.full([], 1, dtype))]
+
+
+def _linear_taps(line: _Line, at: Tensor, dtype: torch.dtype) -> Taps:
+    keeps_size = torch.eq(*line.lengths(dtype))  # Eager then ignores the scale.
+    places = torch.where(keeps_size, p.cast(at, dtype), line.places(at, dtype).clamp(min=0))
+    below = p.cast(places, torch.int64).clamp(max=line.size - 1)
+    above = torch.where(keeps_size, below, below + 1).clamp(max=line.size - 1)
+    share = (places - below).clamp(0, 1)
+    return [(below, 1 - share), (above, share)]
+
+
+def _cubic_taps(line: _Line, at: Tensor, dtype: torch.dtype) -> Taps:
+    places, a = line.places(at, dtype), _CUBIC_SLOPE
+    below = p.cast(places.floor(), torch.int64).clamp(max=line.size - 1)
+    share = (places - below).clamp(0, 1)
+    near = [((a + 2) * x - (a + 3)) * x * x + 1 for x in (share, 1 - share)]
+    far = [((a * x - 5 * a) * x + 8 * a) * x - 4 * a for x in (share + 1, 2 - share)]
+    weights = enumerate([far[0], *near, far[1]], -1)
+    return [((below + offset).clamp(0, line.size - 1), weight) for offset, weight in weights]
+
+
+def _nearest(
+    op: OpOverload, is_exact: bool, tensor: Tensor, counts: Sequence[int], *scales: float | None
+) -> Tensor:
     result = tensor
-    for dim, size in enumerate(tensor.shape[2:], 2):
-        repeats = _exact_repeats(size, sizes[dim - 2], scales[dim - 2])
-        if not repeats:
-            with torch._C._DisableTorchDispatch(), torch._C._DisablePythonDispatcher():
-                picks = _picks(op, tensor, dim, [int(each) for each in sizes], scales)
-                line = torch.arange(int(size), device="cpu")
-                repeats = len(picks) // len(line)
-                repeats *= picks.equal(line.repeat_interleave(repeats))
-        if repeats:  # A view, which needs no table.
-            repeated = p.expand(
-                result.unsqueeze(dim + 1), with_size(result.shape, dim, size, repeats)
-            )
+    for line in _lines(tensor.shape, counts, scales):
+        dim, size, repeats = line.dim, line.size, line.repeats()
+        if repeats is None:
+            is_fixed = is_static(*p.sizes_of([size, *counts]))
+            if not is_fixed and _kernels_agree(line, is_exact, tensor.dtype):
+                ((picks, _),) = _nearest_taps(is_exact, line, p.iota(line.count), torch.float32)
+            else:
+                picks, repeats = _eager_picks(op, tensor, line, [*map(int, counts)])
+        if repeats is None:
+            result = select(result, dim, picks, check="")
+        else:  # A view, which needs no table.
+            copies = with_size(result.shape, dim, size, repeats)
+            repeated = p.expand(result.unsqueeze(dim + 1), copies)
             result = p.reshape(repeated, with_size(result.shape, dim, size * repeats))
-        else:
-            result = select(result, dim, p.literal(picks), check="")
     return result
 
 
-def _exact_repeats(size: int, result: int, scale: float | None) -> int:
-    """The factor, if it is a power of two: eager's float32 arithmetic is then exact. Or else 0."""
-    found = (n for n in _EXACT_FACTORS if scale in (None, n) and surely(result == n * size))
-    return 0 if isinstance(size, int) else next(found, 0)
+def _kernels_agree(line: _Line, is_exact: bool, dtype: torch.dtype) -> bool:
+    """Whether all of eager's kernels pick as `_nearest_taps` does."""
+    if dtype == torch.float64:  # Some of them then compute positions in float64.
+        return False
+    if is_exact:
+        return bool(line.count <= _FIRST_DISPUTED_FACTOR * line.size)
+    return not line.scale or all(line.scale == n or line.count != n * line.size for n in (1, 2))
 
 
-def _picks(
-    op: OpOverload, source: Tensor, dim: int, sizes: Sequence[int], scales: Scales
-) -> Tensor:
-    """For each position of the result along `dim`, the position that eager reads."""
-    shape = source.shape
-    rank, size = len(sizes), int(shape[dim])
+def _eager_picks(
+    op: OpOverload, source: Tensor, line: _Line, counts: list[int]
+) -> tuple[Tensor, int | None]:
+    """The position that eager reads for each result, and how often it reads each, if evenly."""
+    rank, dim, size = len(counts), line.dim, int(line.size)
     # Eager picks a 2-d kernel by the result's height and width. Elsewhere one line is enough.
-    sizes = sizes if rank == 2 else with_size([1] * rank, dim - 2, sizes[dim - 2])
-    scales = with_size([None] * rank, dim - 2, scales[dim - 2])  # type: ignore[arg-type, list-item]
+    counts = counts if rank == 2 else with_size([1] * rank, dim - 2, counts[dim - 2])
+    scales = [line.scale if each == dim else None for each in range(2, rank + 2)]
     dtype = torch.float64 if source.dtype == torch.float64 else torch.float32
-    line = torch.arange(size, dtype=dtype, device="cpu").view(
-        with_size([1] * (rank + 2), dim, size)
-    )
-    probes = [line]
-    if rank > 1 and shape[1] >= _VECTOR_CHANNELS:
-        probes.append(torch.stack([line[:, 0]] * _VECTOR_CHANNELS, -1).movedim(-1, 1))
-    place = tuple(slice(None) if each == dim else 0 for each in range(rank + 2))
-    first, *others = (op(probe, sizes, *scales)[place].long() for probe in probes)
-    if not all(first.equal(other) for other in others):
-        raise Unsupported("which pixels it picks depends on how its input is laid out in memory")
-    return first
+    may_be_vectorised = rank > 1 and not surely(source.shape[1] < _VECTOR_CHANNELS)
+    with torch._C._DisableTorchDispatch(), torch._C._DisablePythonDispatcher():
+        numbers = torch.arange(size, device="cpu")
+        probes = [numbers.to(dtype).view(with_size([1] * (rank + 2), dim, size))]
+        if may_be_vectorised:
+            probes.append(torch.stack([probes[0][:, 0]] * _VECTOR_CHANNELS, -1).movedim(-1, 1))
+        place = tuple(slice(None) if each == dim else 0 for each in range(rank + 2))
+        first, *others = (op(probe, counts, *scales)[place].long() for probe in probes)
+        if not all(first.equal(other) for other in others):
+            raise Unsupported(
+                "which pixels it picks depends on how its input is laid out in memory"
+            )
+        repeats = len(first) // size
+        is_even = first.equal(numbers.repeat_interleave(repeats))
+    return p.literal(first), repeats if is_even else None
 
 
-def _by_size_or_factors(
-    op: OpOverload, tensor: Tensor, sizes: Sequence[int] | None, factors: Sequence[float] | None
+def _in_cheapest_order(lines: list[_Line], shrinks: Callable[[_Line], Any]) -> list[_Line]:
+    """Only the last dim's pass gathers, so it gets the fewest pixels."""
+    *outer, last = lines
+    before = [line for line in outer if likely(shrinks(line))]
+    after = [line for line in outer if not likely(shrinks(line))]
+    return [*before, last, *reversed(after)]
+
+
+def _interpolate(
+    taps_of: Callable[..., Taps],
+    tensor: Tensor,
+    counts: Sequence[int],
+    align_corners: bool,
+    *scales: float | None,
 ) -> Tensor:
-    return _nearest(op, tensor, sizes or _scaled(tensor, factors), *(factors or ()))
-
-
-def _scaled(tensor: Tensor, factors: Sequence[float] | None) -> list[int]:
-    pairs = zip(tensor.shape[2:], factors or (), strict=False)
-    return [torch.sym_int(size * factor) for size, factor in pairs]
-
-
-for _packet in _NEAREST:
-    decomposes(_packet.default)(partial(_nearest, _packet.default))
-    decomposes(_packet.vec)(partial(_by_size_or_factors, _packet.default))
-
-
-def _linear(
-    tensor: Tensor, sizes: Sequence[int], align_corners: bool, *scales: float | None
-) -> Tensor:
-    """One dim at a time. Only the last dim's pass gathers, so it gets the fewest pixels."""
     p.require(tensor.is_floating_point(), "PyTorch rounds its integers in a way of its own")
-    result, scales = widen(tensor), scales + (None,) * (len(sizes) - len(scales))
-    *outer, last = range(2, tensor.dim())
-    shrinking = [dim for dim in outer if likely(sizes[dim - 2] < tensor.shape[dim])]
-    for dim in [*shrinking, last, *(dim for dim in reversed(outer) if dim not in shrinking)]:
-        size, count, scale = tensor.shape[dim], sizes[dim - 2], scales[dim - 2]
-        steps: Tensor = p.cast(p.iota(count), result.dtype)
-        old: Tensor = p.full([], size, result.dtype)
-        new: Tensor = p.full([], count, result.dtype)
-        if align_corners:
-            places = steps * ((old - 1) / (new - 1).clamp(min=1))
-        else:
-            places = ((steps + 0.5) * (1 / scale if scale else old / new) - 0.5).clamp(min=0)
-        places = torch.where(old == new, steps, places)  # Eager then ignores the scale.
-        below = p.cast(places, torch.int64).clamp(max=size - 1)
-        share = p.reshape((places - below).clamp(0, 1), [count] + [1] * (tensor.dim() - 1 - dim))
-        above = torch.where(old == new, below, below + 1).clamp(max=size - 1)
-        left, right = (select(result, dim, index, check="") for index in (below, above))
-        result = left * (1 - share) + right * share
+    result, lines = widen(tensor), _lines(tensor.shape, counts, scales, align_corners)
+    for line in _in_cheapest_order(lines, lambda line: line.count < line.size):
+        terms = [
+            select(result, line.dim, index, check="") * line.along(weight, result)
+            for index, weight in taps_of(line, p.iota(line.count), result.dtype)
+        ]
+        result = reduce(torch.add, terms)
     return p.cast(result, tensor.dtype)
 
 
-def _linear_by_size_or_factors(
-    tensor: Tensor,
-    sizes: Sequence[int] | None,
-    align_corners: bool,
-    factors: Sequence[float] | None,
+def _collect(taps_of: Callable[..., Taps], span: int, gradient: Tensor, line: _Line) -> Tensor:
+    """Each source pixel collects from the results that read it, so nothing is scattered."""
+    if span == 1 and (repeats := line.repeats()) is not None:
+        copies = with_size(gradient.shape, line.dim, line.size, repeats)
+        return p.reshape(gradient, copies).sum(line.dim + 1)
+    run, own = line.readers(span), p.iota(line.size)[:, None]
+    at = run.clamp(0, line.count - 1)
+    taps = [(index == own, weight) for index, weight in taps_of(line, at, gradient.dtype)]
+    is_read = reduce(torch.logical_or, (hits for hits, _ in taps)) & (at == run)
+    shares = select(gradient, line.dim, at, check="")
+    if span > 1:
+        weights = reduce(torch.add, (torch.where(hits, weight, 0) for hits, weight in taps))
+        shares = shares * line.along(weights, gradient)
+    return torch.where(line.along(is_read, gradient), shares, 0).sum(line.dim + 1)
+
+
+def _backward(
+    taps_of: Callable[..., Taps],
+    span: int,
+    gradient: Tensor,
+    counts: Sequence[int],
+    sizes: Sequence[int],
+    *options: Any,
 ) -> Tensor:
-    return _linear(tensor, sizes or _scaled(tensor, factors), align_corners, *(factors or ()))
+    align_corners, *scales = (False, *options) if span == 1 else options
+    result, lines = widen(gradient), _lines(sizes, counts, scales, align_corners)
+    # Eager's cubic gradient ignores the scales if no size changes, though its result did not.
+    if taps_of is _cubic_taps and any(scales) and all(line.count == line.size for line in lines):
+        return p.same(gradient)
+    for line in _in_cheapest_order(lines, lambda line: line.size < line.count):
+        result = _collect(taps_of, span, result, line)
+    return p.cast(result, gradient.dtype)
 
 
-for _packet in _LINEAR:
-    decomposes(_packet.default)(_linear)
-    decomposes(_packet.vec)(_linear_by_size_or_factors)
+def by_counts_or_factors(
+    resize: Callable[..., Tensor], tensor: Tensor, counts: Sequence[int] | None, *options: Any
+) -> Tensor:
+    """A `vec` overload, whose last option is the scale factors, in terms of the default one."""
+    *flags, factors = options
+    if factors:
+        pairs = zip(tensor.shape[2:], factors, strict=True)
+        counts = [size * int(n) if n == int(n) else torch.sym_int(size * n) for size, n in pairs]
+    return resize(tensor, counts, *flags, *(factors or ()))
 
 
-@contextmanager
-def keeping_resizes_whole() -> Iterator[None]:
-    """Around AOTAutograd's tracing, which would otherwise apply PyTorch's decomposition itself."""
-    # The gradient of PyTorch's linear decomposition compiles, and that of the whole op does not.
-    packets = _NEAREST if torch.is_grad_enabled() else _NEAREST + _LINEAR
-    ops = [op for packet in packets for op in (packet.default, packet.vec)]
-    keys = DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd
-    removed = [
-        (op, key, op.py_kernels.pop(key)) for op in ops for key in keys if key in op.py_kernels
-    ]
-    for op in ops:
-        op._dispatch_cache.clear()
-    try:
-        yield
-    finally:
-        for op, key, kernel in removed:
-            op.py_kernels[key] = kernel
-            op._dispatch_cache.clear()
+COMPILED_RESIZES: list[str] = []
+
+
+def _register(name: str, resize: Callable[..., Tensor], backward: Callable[..., Tensor]) -> None:
+    COMPILED_RESIZES.append(name)
+    decomposes(getattr(aten, name).default)(resize)
+    decomposes(getattr(aten, name).vec)(partial(by_counts_or_factors, resize))
+    decomposes(getattr(aten, f"{name}_backward").default)(backward)
+
+
+for _rank in (1, 2, 3):
+    for _name, _is_exact in ("upsample_nearest{}d", False), ("_upsample_nearest_exact{}d", True):
+        _register(
+            _name.format(_rank),
+            partial(_nearest, getattr(aten, _name.format(_rank)).default, _is_exact),
+            partial(_backward, partial(_nearest_taps, _is_exact), 1),
+        )
+for _name, _taps_of, _span in (
+    ("upsample_linear1d", _linear_taps, 2),
+    ("upsample_bilinear2d", _linear_taps, 2),
+    ("upsample_trilinear3d", _linear_taps, 2),
+    ("upsample_bicubic2d", _cubic_taps, 4),
+):
+    _register(_name, partial(_interpolate, _taps_of), partial(_backward, _taps_of, _span))

@@ -22,16 +22,14 @@ REFUSALS: dict[OpOverloadPacket, str] = {
 }
 """Ops that fall back although PyTorch may have a decomposition for them, with the reason."""
 
-FLOATS_ONLY = {aten.upsample_bilinear2d, aten.upsample_bicubic2d}
-"""Eager runs these on integers in a fixed-point arithmetic of its own."""
-
 
 def decomposes(*ops: OpOverload | OpOverloadPacket) -> Callable[[Function], Function]:
     """Enter a function in the table. A packet stands for its overloads that write nothing."""
 
     def register(function: Function) -> Function:
         for op in ops:
-            overloads = [op] if isinstance(op, OpOverload) else op.op_overloads()
+            is_one = isinstance(op, OpOverload)
+            overloads = [op] if is_one else [getattr(op, name) for name in op.overloads()]
             DECOMPOSITIONS.update({o: function for o in overloads if not o._schema.is_mutable})
         return function
 
