@@ -6,7 +6,7 @@ from torch_mlir import ir
 
 from mlirpipe.mlir.builder import compare, constant, create, like, select
 
-OEQ, OGT, OLT, ULT, UGE = 1, 2, 4, 11, 10  # Predicates of arith.cmpf.
+OEQ, OGT, OLT, OLE, ULT, UGE = 1, 2, 4, 5, 11, 10  # Predicates of arith.cmpf.
 
 
 def fma(left: ir.Value, right: ir.Value | float, addend: ir.Value | float) -> ir.Value:

@@ -27,6 +27,8 @@ _ROWS_TO_HIDE_MEMORY = 20
 """A matmul with fewer rows waits for its weights, and takes as long as one with this many."""
 _TRANSFORM_COST = 24
 """Of moving one element through a Winograd transform, in multiply-adds of a matmul."""
+_PIXELS_AT_A_TIME = 4
+"""Measuring a pixel is one chain of maxima, so several are needed to keep the processor busy."""
 
 
 @register_pass("mlirpipe-cpu-schedule", anchor="builtin.module")
@@ -144,6 +146,10 @@ def _winograd(s: Schedule, machine: Machine, size: int) -> None:
         sizes = dict(zip(tensor.axes[-3:], (side, side, lanes), strict=True))
         RegisterTile(tensor, lanes, sizes, {"write_out": size + 2}).share_among_threads(s)
 
+    magnitudes = operands.tensor_named(s.graph, winograd.MAGNITUDE)
+    lanes, pixels = tiles.lanes_for(magnitudes, machine), {magnitudes.axes[-1]: _PIXELS_AT_A_TIME}
+    RegisterTile(magnitudes, lanes, pixels, {"along_reduction": True}).share_among_threads(s)
+    RegisterTile(operands.tensor_named(s.graph, winograd.EXCESS), 1).share_among_threads(s)
     transform(winograd.INPUT, size + 2)
     finish_products()
     *_, last_but_one, result = s.stages

@@ -1,5 +1,8 @@
 """The transform op `mlirpipe.vectorize`."""
 
+import functools
+from typing import NamedTuple
+
 from torch_mlir import ir
 from torch_mlir.dialects import scf
 
@@ -17,7 +20,16 @@ from mlirpipe.index_ir import scalar
 from mlirpipe.index_ir.attributes import UnreadableError
 from mlirpipe.index_ir.axes import merge_reduction_axes
 from mlirpipe.index_ir.emitter import Lane, lane_of
-from mlirpipe.index_ir.expr import Expr, Reduce, guarded, outer_reductions
+from mlirpipe.index_ir.expr import (
+    Apply,
+    Expr,
+    Load,
+    Reduce,
+    find,
+    guarded,
+    outer_nodes,
+    outer_reductions,
+)
 from mlirpipe.index_ir.functions import blaming
 from mlirpipe.index_ir.index import Index, extent
 from mlirpipe.runtime.sizes import is_static
@@ -127,16 +139,52 @@ def _store(
         for value, address in zip(values, addresses, strict=True):
             emitter.write(emitter.value(value), tile.destination, address)
 
-    masks = [guarded(element) for element in elements]
-    visible = _any_visible([mask[0].index for mask in masks if mask]) if all(masks) else None
-    if visible is None:
+    fork = _past_hidden(elements) or _past_unused_sums(elements)
+    if fork is None:
         return store(elements)
-    branch = scf.IfOp(emitter.value(visible), has_else=True)
-    hidden: list[Expr] = [mask[2] for mask in masks if mask]
-    for block, values in ((branch.then_block, elements), (branch.else_block, hidden)):
+    branch = scf.IfOp(emitter.value(fork.condition), has_else=True)
+    for block, values in ((branch.then_block, fork.then), (branch.else_block, fork.otherwise)):
         with emitter.scope(block):
             store(values)
             scf.yield_([])
+
+
+class _Fork(NamedTuple):
+    """What a tile's elements come to where `condition` holds, and where it does not."""
+
+    condition: Expr
+    then: list[Expr]
+    otherwise: list[Expr]
+
+
+def _past_hidden(elements: list[Expr]) -> _Fork | None:
+    """Skips the work of a tile that a causal mask hides completely."""
+    masks = [guarded(element) for element in elements]
+    visible = _any_visible([mask[0].index for mask in masks if mask]) if all(masks) else None
+    return visible and _Fork(visible, elements, [mask[2] for mask in masks if mask])
+
+
+def _past_unused_sums(elements: list[Expr]) -> _Fork | None:
+    """Skips the reductions of `select(test, value, reduction)` where data says none is needed."""
+    choices = [
+        node
+        for node in outer_nodes(elements)
+        if isinstance(node, Apply)
+        and node.name == "arith.select"
+        and isinstance(node.operands[2], Reduce)
+        and find(node.operands[0], Load)
+        and not (find(node.operands[0], Reduce) or lane_of(node.operands[0].axes))
+    ]
+    tests = list(dict.fromkeys(choice.operands[0] for choice in choices))
+    if not tests or any(map(can_fail, choices)):
+        return None
+
+    def choosing(operand: int) -> list[Expr]:
+        chosen: dict[Expr, Expr] = {choice: choice.operands[operand] for choice in choices}
+        return [scalar.replace(element, chosen) for element in elements]
+
+    otherwise = choosing(2) if len(tests) == 1 else elements
+    return _Fork(functools.reduce(scalar.both, tests), choosing(1), otherwise)
 
 
 def _any_visible(guards: list[Index]) -> Expr | None:
