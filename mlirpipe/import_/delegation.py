@@ -11,7 +11,11 @@ from torch.fx.node import map_arg
 
 from mlirpipe.import_.constants import Constants
 from mlirpipe.import_.decompositions.attention import CUDA_ATTENTION
-from mlirpipe.import_.decompositions.contractions import product_with_shared_matrix
+from mlirpipe.import_.decompositions.contractions import (
+    TRANSPOSED_CONVOLUTIONS,
+    product_with_shared_matrix,
+    with_any_weights,
+)
 from mlirpipe.import_.decompositions.indexing import FEW_UPDATES
 from mlirpipe.import_.decompositions.reductions import CPU_SCANS
 from mlirpipe.import_.decompositions.table import DECOMPOSITIONS
@@ -30,7 +34,9 @@ from mlirpipe.import_.graph import (
     sources,
     spec,
     symbols_of,
+    weight,
 )
+from mlirpipe.import_.identity import is_plain
 from mlirpipe.import_.primitives import Value, aten, cast
 from mlirpipe.import_.strides import reads_layout
 from mlirpipe.import_.symbols import DEPENDS_ON_DATA, Symbols, Unsupported
@@ -57,13 +63,19 @@ class Delegation:
     """
 
     def __init__(
-        self, graph: Graph, constants: Constants, device: torch.device | None, is_for_cpu: bool
+        self,
+        graph: Graph,
+        constants: Constants,
+        device: torch.device | None,
+        is_for_cpu: bool,
+        exact: bool,
     ) -> None:
         self.reasons: dict[fx.Node, str] = {}
         self.expansions: dict[fx.Node, Expansion] = {}
         self.symbols = graph.symbols
         self.partial_writes = _partial_writes(graph)
         self._constants, self._device, self._is_for_cpu = constants, device, is_for_cpu
+        self._exact = exact
         self._known: dict[Hashable, Expansion | str] = {}
         self._masks: dict[Hashable, str] = {}
         self._estimates = Estimates(graph)
@@ -132,6 +144,8 @@ class Delegation:
             function = DECOMPOSITIONS[node.target]
         if node.target is aten.bmm.default and _repeats_one_matrix(spec(node.args[1])):
             function = product_with_shared_matrix
+        if _has_transposed_convolution(node) and self._may_be_infinite(argument(node, "weight")):
+            function = with_any_weights(function)
         if node.target in SCATTERS and spec(node).shape:
             is_direct = node in self.partial_writes or (self._is_for_cpu and _has_many_places(node))
             function = SCATTERS[node.target] if is_direct else function
@@ -141,6 +155,13 @@ class Delegation:
         if key not in self._known:
             self._known[key] = _expansion(function, node, hints)
         return self._known[key]
+
+    def _may_be_infinite(self, node: fx.Node) -> bool:
+        """Weights that are not constant count as finite, unless results must be exact."""
+        if node not in self._constants:
+            return self._exact
+        value = item.tensor if (item := weight(node)) else self._constants.value(node)
+        return is_plain(value) and not value.is_meta and not value.detach().isfinite().all()
 
     def _simplify_mask(self, node: fx.Node) -> str:
         """Drop a constant mask that hides nothing, and spell a causal one as `is_causal`."""
@@ -186,6 +207,14 @@ def _partial_writes(graph: Graph) -> set[fx.Node]:
 def _has_many_places(scatter: fx.Node) -> bool:
     indices = argument(scatter, "indices") or [argument(scatter, "index")]
     return not all(math.prod(spec(index).shape) <= FEW_UPDATES for index in indices if index)
+
+
+def _has_transposed_convolution(node: fx.Node) -> bool:
+    if node.target in (aten.convolution.default, aten._convolution.default):
+        return argument(node, "transposed")
+    if node.target is aten.convolution_backward.default:
+        return not argument(node, "transposed")
+    return node.target in TRANSPOSED_CONVOLUTIONS
 
 
 def _repeats_one_matrix(batch: TensorSpec) -> bool:

@@ -30,6 +30,6 @@ def prepare(
     simplify_attention(graph, reads_masks=is_for_cpu and not (exact or is_body))
     while True:
         constants = Constants(graph, snapshot)
-        delegation = Delegation(graph, constants, device, is_for_cpu)
+        delegation = Delegation(graph, constants, device, is_for_cpu, exact)
         if is_body or not substitute_equalities(graph):
             return constants, delegation

@@ -1,7 +1,9 @@
 """Matrix products and convolutions."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +16,13 @@ from mlirpipe.import_.decompositions.table import decomposes, per_dimension, rou
 from mlirpipe.import_.decompositions.views import pad, pad_dimension, take_slice
 from mlirpipe.import_.primitives import Number, aten
 from mlirpipe.import_.sym_numbers import surely
+
+TRANSPOSED_CONVOLUTIONS = (
+    aten.conv_transpose1d.default,
+    aten.conv_transpose2d.input,
+    aten.conv_transpose3d.input,
+)
+_weights_are_finite = ContextVar("weights_are_finite", default=True)
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:
@@ -120,7 +129,8 @@ def convolution(
         per_dimension(values, rank) for values in (strides, padding, dilations, output_padding)
     )
     if transposed:
-        result = _transposed(tensor, weight, strides, padding, dilations, output_padding, groups)
+        transpose = _transposed if _weights_are_finite.get() else _transposed_by_taps
+        result = transpose(tensor, weight, strides, padding, dilations, output_padding, groups)
     else:
         padded = pad(tensor, [amount for amount in reversed(padding) for _ in range(2)])
         result = _convolve(padded, weight, strides, dilations, groups)
@@ -248,6 +258,49 @@ def _convolve_phases(
     dilations = [each.dilation for each in chosen]
     result = _convolve(padded, weight, [1] * rank, dilations, groups)
     return result.unflatten(1, (channels, *(each.number for each in chosen)))
+
+
+@functools.cache
+def with_any_weights(op: Callable[..., Any]) -> Callable[..., Any]:
+    """`op`, with the transposed convolution in it in the form that suits an infinite weight."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        token = _weights_are_finite.set(False)
+        try:
+            return op(*args, **kwargs)
+        finally:
+            _weights_are_finite.reset(token)
+
+    return call
+
+
+def _transposed_by_taps(
+    tensor: Tensor,
+    weight: Tensor,
+    strides: list[int],
+    padding: list[int],
+    dilations: list[int],
+    output_padding: list[int],
+    groups: int,
+) -> Tensor:
+    """Multiplies each input by each tap, and then adds up the products that land on each output.
+
+    It is slower than `_transposed`, whose padding would make NaN of an infinite weight.
+    """
+    rank, kernel = len(strides), weight.shape[2:]
+    rows = weight.flatten(1).unflatten(0, (groups, -1)).mT.flatten(0, 1)
+    products = _convolve(tensor, rows[(..., *[None] * rank)], [1] * rank, [1] * rank, groups)
+    result = products.unflatten(1, (-1, *kernel))
+    for dim, (taps, size) in enumerate(zip(kernel, tensor.shape[2:], strict=True)):
+        stride, gap = strides[dim], dilations[dim]
+        length = (size - 1) * stride + gap * (taps - 1) + 1 - 2 * padding[dim] + output_padding[dim]
+        # This dim's taps and inputs go last. The inputs' dims before it have become outputs'.
+        result = result.movedim((2, 2 + rank), (-2, -1))
+        reach = p.iota(length) + padding[dim] - p.iota(taps)[:, None] * gap
+        source = reach.clamp(0, (size - 1) * stride) // stride
+        terms = result.gather(-1, source.expand(*result.shape[:-1], length))
+        result = torch.where(source * stride == reach, terms, 0).sum(-2).movedim(-1, 1 + rank)
+    return result
 
 
 @decomposes(aten.convolution_backward)
