@@ -38,8 +38,9 @@ def learnt():
         lambda: Filter(torch.rand(32, 32, 3, 3)),
         lambda: Filter((learnt() * 3).round()),
         lambda: Filter(learnt(), lambda w: -w.abs()),
+        lambda: Filter(learnt(), lambda w: w * torch.ones(3, 3).tril()),
     ],
-    ids=["one sign", "whole numbers", "derived"],
+    ids=["one sign", "whole numbers", "derived", "causal"],
 )
 def test_masks_and_counts_keep_their_exact_zeros(make):
     model, x = make(), impulse()
@@ -55,7 +56,7 @@ def test_frozen_weights_are_judged_alike():
         assert torch.equal(frozen(x), model(x))
 
 
-def test_exact_turns_winograd_off_so_that_an_infinite_pixel_stays_local():
+def test_exact_turns_winograd_off():
     model, x = Filter(learnt()), torch.randn(1, 32, 18, 18)
     assert uses_winograd(check(model, x, atol=1e-3, rtol=1e-3))
     x[0, 3, 7, 7] = torch.inf
@@ -86,6 +87,30 @@ def test_a_scale_that_could_overflow_is_not_folded(make):
     check(make(), torch.ones(2, 2))
 
 
+@pytest.mark.parametrize(
+    ("weight", "scales", "value"),
+    [
+        (1e30, [1e10], 1e-20),
+        (1e-30, [1e-20], 1e30),
+        (1e-30, [1e-20], torch.inf),
+        (1e20, [1e10, 1e10, 1e-10], 1e-20),
+        (1e-20, [1e-15, 1e-15], 1e30),
+    ],
+)
+def test_a_scale_is_not_folded_into_weights_that_it_takes_out_of_range(weight, scales, value):
+    first = Scaled([scales[0]] * 2)
+    first.weight.data = torch.rand(2, 2) * weight
+    model = nn.Sequential(first, *map(Times, scales[1:]))
+    check(model, torch.full((3, 2), value), atol=0, rtol=1e-5)
+
+
+def test_a_batch_norm_is_not_folded_into_filters_that_it_makes_zero():
+    model = nn.Sequential(nn.Conv2d(2, 3, 3), nn.BatchNorm2d(3)).eval()
+    model[0].weight.data = torch.rand(3, 2, 3, 3) * 1e-30
+    model[1].weight.data.fill_(1e-20)
+    check(model, torch.full((1, 2, 4, 4), 1e38), atol=0, rtol=1e-5)
+
+
 class Times(nn.Module):
     def __init__(self, number):
         super().__init__()
@@ -108,3 +133,29 @@ def test_exact_folds_no_scale():
     model, x = Scaled([0.1, 0.7]), torch.randn(5, 2)
     kernels = [mlirpipe.compile(model, (x,), exact=exact).kernels[0] for exact in (False, True)]
     assert [kernel.flops for kernel in kernels] == [2 * 5 * 2 * 2, 2 * 5 * 2 * 2 + 5 * 2]
+
+
+def with_infinite_weights(layer):
+    layer.weight.data.view(-1)[[0, -1]] = torch.inf
+    return layer
+
+
+@pytest.mark.parametrize(
+    ("make", "shape", "dynamic_shapes"),
+    [
+        (lambda: nn.ConvTranspose1d(4, 6, 5, 3, 1, 2, groups=2, dilation=2), (4, 7), False),
+        (lambda: nn.ConvTranspose2d(3, 5, (4, 3), (2, 1), 1), (2, 3, 5, 6), True),
+        (lambda: nn.ConvTranspose3d(2, 2, (2, 3, 1), (1, 2, 2)), (1, 2, 3, 4, 2), False),
+    ],
+)
+def test_a_transposed_convolution_gives_no_nan_for_an_infinite_weight(make, shape, dynamic_shapes):
+    model, x = with_infinite_weights(make()), torch.rand(shape) + 1
+    compiled = check(model, x, options={"dynamic_shapes": dynamic_shapes})
+    assert compiled(x).isinf().any() and not compiled(x).isnan().any()
+
+
+def test_exact_allows_for_an_infinite_live_weight_in_a_gradient():
+    model, x = with_infinite_weights(nn.Conv2d(2, 3, 3, 2)), torch.rand(1, 2, 8, 7).requires_grad_()
+    compiled = torch.compile(model, backend="mlirpipe", options={"exact": True, "fallback": False})
+    actual, expected = (torch.autograd.grad(each(x).sum(), x) for each in (compiled, model))
+    torch.testing.assert_close(actual, expected)
