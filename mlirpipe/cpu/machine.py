@@ -1,5 +1,6 @@
 """What schedules and the code generator know of a CPU."""
 
+import contextlib
 import functools
 import os
 import re
@@ -19,9 +20,10 @@ _AVX512 = (*_AVX2, "avx512f", "avx512vl", "avx512bw", "avx512dq")
 _EXTRAS = sorted({feature for dot in DOTS for feature in dot.features}.difference(_AVX512))
 LEVELS = {"x86-64-v2": _SSE, "x86-64-v3": _AVX2, "x86-64-v4": _AVX512}
 
-# glibc's numbers for _SC_LEVEL1_DCACHE_SIZE and _SC_LEVEL2_CACHE_SIZE, which Python does not name.
-_L1_SIZE, _L2_SIZE = 188, 191
-_USUAL_L1, _USUAL_L2 = 32 << 10, 1 << 20
+_CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
+_USUAL_CACHE_BYTES = {1: 32 << 10, 2: 1 << 20, 3: 32 << 20}
+_SYSCONF_NAMES = {1: 188, 2: 191}
+"""glibc's numbers for the caches' sizes. Its L3 is a whole socket's, which no core may reach."""
 
 
 @dataclass(frozen=True)
@@ -29,8 +31,8 @@ class Machine:
     features: tuple[str, ...]
     tuned_for: str
     """LLVM's name of the processor whose latencies it should schedule for."""
-    l1_bytes: int = _USUAL_L1
-    l2_bytes: int = _USUAL_L2
+    l1_bytes: int = _USUAL_CACHE_BYTES[1]
+    l2_bytes: int = _USUAL_CACHE_BYTES[2]
     extras: tuple[str, ...] = ()
     """Features that only the kernels with a dot instruction use, and so require."""
 
@@ -72,10 +74,29 @@ def machine_named(name: str) -> Machine:
     return Machine(
         tuple(feature for feature in _AVX512 if present.get(feature)),
         llvm.get_host_cpu_name(),
-        os.sysconf(_L1_SIZE) or _USUAL_L1,
-        os.sysconf(_L2_SIZE) or _USUAL_L2,
+        host_cache_bytes()[1],
+        host_cache_bytes()[2],
         tuple(feature for feature in _EXTRAS if present.get(feature)),
     )
+
+
+def host_cache_bytes() -> dict[int, int]:
+    """The size of each level of the first core's data caches.
+
+    sysconf is for where Linux lists none. It describes the core on which the process started, so
+    on a CPU with two kinds of core it can differ from one process to the next.
+    """
+    sizes = {}
+    for cache in _CACHES.glob("index*"):
+        with contextlib.suppress(OSError, ValueError):
+            kind, level, size = ((cache / name).read_text() for name in ("type", "level", "size"))
+            if kind.strip() != "Instruction":
+                sizes[int(level)] = int(size.strip("K\n")) << 10
+    for level, name in _SYSCONF_NAMES.items():
+        with contextlib.suppress(OSError):
+            sizes[level] = sizes.get(level) or os.sysconf(name)
+    known = {level: size for level, size in sizes.items() if size > 0}
+    return _USUAL_CACHE_BYTES | known
 
 
 @functools.cache

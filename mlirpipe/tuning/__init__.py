@@ -16,6 +16,7 @@ Read in this order:
 | `jobs`, `measuring.bench` | what a worker does: propose, build, check and time |
 | `measuring.roofline`, `measuring.peaks` | the least time that a kernel can take |
 | `workers` | child processes that may crash, on this machine or a cluster |
+| `workers.resources` | the cores and memory that they may use |
 | `racing` | the finalists, timed inside the whole model |
 | `report`, `display` | the result, and the live table |
 """

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 import pickle
 import random
 import sys
@@ -21,7 +20,7 @@ from mlirpipe.schedule.choices import InfeasibleError
 from mlirpipe.schedule.target import Target
 from mlirpipe.tuning.measuring.bench import Bench, Checked, Timing, Workload
 from mlirpipe.tuning.search.space import Proposals, Sampler, Space, Suggestion
-from mlirpipe.tuning.workers import faults, sandbox
+from mlirpipe.tuning.workers import faults, resources, sandbox
 from mlirpipe.tuning.workers.faults import Fault
 
 _BENCHES_KEPT = 12
@@ -39,7 +38,7 @@ class Setting:
     @classmethod
     def of(cls, builder: KernelBuilder) -> "Setting":
         threads = torch.get_num_threads()
-        cores = min(threads, _cores()) if builder.target.name == "cpu" else 1
+        cores = min(threads, resources.cores()) if builder.target.name == "cpu" else 1
         return cls(_pickled(builder), threads, cores, _machine(builder.target))
 
     @property
@@ -57,18 +56,14 @@ def _on_matching_machine(
     for here, wanted in zip(_machine(setting.builder.target), setting.machine, strict=True):
         if here != wanted:
             return Fault(faults.ABANDONED, f"it has {here}, not {wanted}")
-    if _cores() < setting.cores:
-        return Fault(faults.ABANDONED, f"it has {_cores()} of the {setting.cores} cores needed")
+    if (cores := resources.cores()) < setting.cores:
+        return Fault(faults.ABANDONED, f"it has {cores} of the {setting.cores} cores needed")
     torch.set_num_threads(1)
     return job(setting, *arguments)
 
 
 def _machine(target: Target) -> tuple[str, ...]:
     return target.hardware, target.identity, f"mlirpipe {mlirpipe.__version__}"
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0))
 
 
 def _pickled(builder: KernelBuilder) -> bytes:

@@ -7,12 +7,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-import psutil
 import torch
 
 from mlirpipe.tuning.measuring import values
 from mlirpipe.tuning.measuring.subject import LinkedModel, TunableModel
 from mlirpipe.tuning.search.task import WORTHWHILE, Candidate, Task
+from mlirpipe.tuning.workers import resources
 
 _FEWEST_ROUNDS, _USUAL_ROUNDS, _MOST_ROUNDS = 4, 16, 256
 _LONGEST_RACE_SECONDS = 30
@@ -145,7 +145,7 @@ class _Race:
         """Each linked model may pack all the weights in a layout of its own."""
         racing = 2 * _FEWEST_ROUNDS * models * _model_seconds(self._tasks)
         has_time = time.monotonic() + self._model.link_seconds + racing < deadline
-        free, device = psutil.virtual_memory().available, self._model.parts[0].target.device
+        free, device = resources.available_memory(), self._model.parts[0].target.device
         if device != "cpu":
             free = min(free, torch.cuda.mem_get_info(device)[0])
         return has_time and free > 3 * self._model.nbytes

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from mlirpipe.cpu.machine import machine_named
+from mlirpipe.cpu.machine import host_cache_bytes, machine_named
 from mlirpipe.cpu.target import CpuTarget
 from mlirpipe.errors import InputError
 from mlirpipe.records.folder import cache_folder
@@ -22,8 +22,6 @@ from mlirpipe.schedule.target import Peaks, Target
 from mlirpipe.tuning.measuring import peak_kernels
 
 _FORMAT = 2
-_CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
-_USUAL_L3 = 32 << 20
 _FITS_L2 = 128 << 10
 _PIECE = 4 << 20
 """What a thread reads from memory in one run: little enough that most runs are not interrupted."""
@@ -65,7 +63,7 @@ def _keep(peaks: Peaks, path: Path) -> None:
 
 
 def _measure(target: Target, threads: int) -> tuple[Peaks, bool]:
-    features, cache_bytes = target.features, _last_cache_bytes()
+    features, cache_bytes = target.features, max(host_cache_bytes().values())
     memory = allocate(min(max(8 * cache_bytes, 2 * threads * _PIECE), _MOST_BYTES)).zero_()
     pieces = memory[: len(memory) - len(memory) % (threads * _PIECE)].split(threads * _PIECE)
     streaming, streamed = peak_kernels.reads(features, _PIECE, 1)
@@ -93,12 +91,6 @@ def _flop_rate(target: Target, cores: int) -> float:
     multiplying, flops = peak_kernels.multiply_adds(target.features)
     memory = allocate(torch.get_num_threads() * _PIECE).zero_()
     return cores * flops / _quick(target, multiplying, [memory], 200)
-
-
-def _last_cache_bytes() -> int:
-    # sysconf adds up the caches of a whole socket, of which a core may reach only one.
-    sizes = [int(size.read_text().strip("K\n")) << 10 for size in _CACHES.glob("index*/size")]
-    return max(sizes, default=_USUAL_L3)
 
 
 def _quick(target: Target, code: KernelCode, buffers: Sequence[torch.Tensor], passes: int) -> float:

@@ -1,7 +1,6 @@
 """Hands jobs to this machine, to a `concurrent.futures.Executor` or to a Dask cluster."""
 
 import functools
-import os
 import pickle
 import threading
 import time
@@ -12,7 +11,7 @@ from concurrent import futures
 from typing import Any, Protocol
 
 from mlirpipe.errors import Error, InputError
-from mlirpipe.tuning.workers import faults, sandbox
+from mlirpipe.tuning.workers import faults, resources, sandbox
 from mlirpipe.tuning.workers.faults import Fault
 from mlirpipe.tuning.workers.sandbox import Job
 
@@ -37,7 +36,7 @@ class Pool(Protocol):
 
 class LocalPool:
     def __init__(self) -> None:
-        self._cores = min(len(os.sched_getaffinity(0)), MOST_LOCAL_WORKERS)
+        self._cores = min(resources.cores(), MOST_LOCAL_WORKERS)
         self._threads = futures.ThreadPoolExecutor(self._cores, "mlirpipe-tuner")
         self._stop = threading.Event()
 

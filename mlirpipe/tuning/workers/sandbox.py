@@ -1,6 +1,6 @@
 """Runs a job in a child process, where it may crash, hang or use up memory at no risk.
 
-This module imports neither torch nor MLIR, as the workers of a cluster load it too.
+A cluster's workers load this module only to start children, so it loads neither torch nor MLIR.
 """
 
 import atexit
@@ -21,16 +21,15 @@ from pathlib import Path
 from typing import IO
 
 import psutil
-import torch
 
-from mlirpipe.tuning.workers import faults
+from mlirpipe.tuning.workers import faults, resources
 from mlirpipe.tuning.workers.faults import Fault
 from mlirpipe.tuning.workers.fork_server import ForkServer
 
 IDLE_SECONDS = 30
 """The fork server takes seconds to start, so it waits this long for the next job."""
 MEMORY_SHARE = 0.5
-"""A child that takes more of the machine's memory than this is stopped."""
+"""A child that takes more of the machine's or the container's memory than this is stopped."""
 _START_SECONDS = 120
 _TICK_SECONDS = 0.1
 _NOTE, _RESULT, _FAULT = b"n", b"r", b"f"
@@ -157,7 +156,8 @@ class _Child:
 
     def _memory_share(self) -> float:
         with contextlib.suppress(psutil.NoSuchProcess):
-            return psutil.Process(self.pid).memory_percent() / 100 if self.pid else 0.0
+            if self.pid:
+                return psutil.Process(self.pid).memory_info().rss / resources.total_memory()
         return 0.0
 
     def _cause_of_death(self) -> Fault:
@@ -254,6 +254,8 @@ def work(connection: Connection) -> None:
 
 
 def _answer_to(call: bytes) -> bytes:
+    import torch  # Only a child gets here, and the fork server has loaded it.
+
     try:
         result = pickle.loads(call)()
     except Exception as error:
