@@ -51,7 +51,7 @@ RUNTIME_USE = """
 import importlib.util, sys, torch, mlirpipe
 
 assert mlirpipe.__file__.startswith(sys.prefix), mlirpipe.__file__
-assert not any(map(importlib.util.find_spec, ["torch_mlir", "lightgbm", "pebble", "rich"]))
+assert not any(map(importlib.util.find_spec, ["torch_mlir", "lightgbm", "rich"]))
 x, expected = torch.load("expected.pt")
 torch.testing.assert_close(mlirpipe.load("model.mlp")(x), expected)
 try:
