@@ -12,7 +12,7 @@ import torch
 import mlirpipe
 from mlirpipe.api import autotune
 from mlirpipe.cli.main import main
-from mlirpipe.errors import InputError
+from mlirpipe.errors import CompileError, InputError
 from mlirpipe.records.database import Database
 from mlirpipe.tuning import racing, session
 from mlirpipe.tuning.measuring.roofline import Roofline
@@ -86,6 +86,16 @@ def test_the_winner_is_reported_and_used_by_compile(tuned):
     assert lanes_used(path) == task.choices["lanes"] > 1
     assert "space spent" in str(report)
     json.dumps(report.to_dict(), allow_nan=False)
+
+
+def test_a_schedule_whose_default_fails_is_an_error_as_in_compile(database):
+    @mlirpipe.register_schedule("bad-default")
+    def bad_default(s):
+        s.require(s.knob("rows", [4, 5, 6]) != 4, "more than four rows")
+
+    pipeline = before_the_default(bad_default)
+    with pytest.raises(CompileError, match="more than four rows"):
+        mlirpipe.tune(elementwise, operands(), pipeline=pipeline, database=database)
 
 
 def test_a_second_run_repeats_no_trial_and_keeps_the_record(tuned):
