@@ -101,6 +101,11 @@ class Nest(Reader):
         earlier = threads_in(self.blocks)
         if not (threads or earlier) or earlier not in (None, threads or earlier):
             raise CompileError(f"an earlier step gave the block {earlier} threads, not {threads}")
+        if "mapping" not in self.blocks.attributes:
+            # Upstream's clean-up inlines a loop of one trip, unless that is mapped.
+            dims = reversed(range(len(self.blocks.attributes["staticStep"])))
+            mapping = ", ".join(f"#gpu.block<linear_dim_{dim}>" for dim in dims)
+            self.blocks.attributes["mapping"] = ir.Attribute.parse(f"[{mapping}]")
         thread = Thread(threads or earlier or 1, self.buffers)
         for axis, (variable, step) in list(self.variables.items())[:loops]:
             trip = variable if step == 1 else builder.binary("arith.divui", variable, step)
