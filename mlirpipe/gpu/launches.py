@@ -1,6 +1,6 @@
-"""Transform ops that turn a kernel's linalg into `gpu.launch` ops.
+"""Turns a whole kernel's linalg into `gpu.launch` ops, for work that is not tiled in steps.
 
-Each maps the kernel's result in its own way. A reduction that cannot be part of that launch gets
+The last launch computes the kernel's result. A reduction that cannot be part of that launch gets
 one of its own before it, and a buffer.
 """
 
@@ -42,45 +42,6 @@ PERSISTENT = "mlirpipe.persistent"
 _Work = TypeVar("_Work")
 _SMALLEST_GPU = spec_of("sm_86")
 """Sets the sizes of the launches that have no knobs."""
-
-
-@transform_op("map_elements", consumes=False)
-def map_elements_op(kernel: ir.Operation, threads: int = DEFAULT_THREADS, width: int = 1) -> None:
-    """Give each GPU thread `width` neighbouring elements of the result. Fits any kernel."""
-    tilings.require_block(threads)
-    tilings.require_width(width)
-    host = Host(kernel)
-    host.finish([map_elements(host.last, threads, width)])
-
-
-@transform_op("map_rows", consumes=False)
-def map_rows(kernel: ir.Operation, threads: int, lanes: int, width: int = 1) -> None:
-    """Share each row of a reduction, softmax or norm among `lanes` GPU threads."""
-    host = Host(kernel)
-    work = expected(RowWork.of(host.last), "reductions along rows")
-    host.finish([tilings.shared_rows(work, threads, lanes, width)])
-
-
-@transform_op("map_matrix", consumes=False)
-def map_matrix(
-    kernel: ir.Operation,
-    rows: int,
-    columns: int,
-    depth: int,
-    threads: int,
-    stages: int = 2,
-    splits: int = 1,
-    tf32: bool = False,
-) -> None:
-    """Give each GPU block a tile of a matmul or convolution, fed through shared memory.
-
-    A tile takes `depth` steps of K, `stages` tiles are in flight, and `splits` blocks share K.
-    Tensor cores do f16 and bf16, and f32 if `tf32` is set.
-    """
-    host = Host(kernel)
-    work = expected(MatrixWork.of(host.last), "a contraction")
-    choice = tilings.MatrixChoice(rows, columns, depth, threads, stages, splits)
-    host.finish(host.with_combining(tilings.tiled(work, choice, tf32)))
 
 
 @transform_op("map_attention", consumes=False)

@@ -9,7 +9,8 @@ from torch_mlir import ir
 from mlirpipe.gpu.architecture import ARCH_HELP, architecture_of, check_architecture
 from mlirpipe.gpu.block_work import refuse_leftover_loops
 from mlirpipe.gpu.host_work import launch_everything, pass_addresses
-from mlirpipe.gpu.launches import PERSISTENT, map_elements_op
+from mlirpipe.gpu.launches import DEFAULT_THREADS, PERSISTENT, Host
+from mlirpipe.gpu.mapping.elements import map_elements
 from mlirpipe.gpu.miscompiles import refuse_miscompiles
 from mlirpipe.gpu.updates import map_update, update_in
 from mlirpipe.index_ir import attributes as attrs
@@ -59,7 +60,8 @@ class MapTensors:
                     map_update(kernel, update)
             elif is_open and functions.try_read(kernel):
                 with kernel.location:
-                    map_elements_op(kernel)
+                    host = Host(kernel)
+                    host.finish([map_elements(host.last, DEFAULT_THREADS, width=1)])
             elif any(op.name == "scf.forall" and op.results for op in body(kernel).operations):
                 run_upstream(kernel, "canonicalize", "cse")
 

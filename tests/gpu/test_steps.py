@@ -92,28 +92,3 @@ def test_a_product_that_was_changed_is_refused_and_not_multiplied_as_before():
     pipeline = negating(default_script(with_epilogue, *args), "product", "multiply_tiles")
     with pytest.raises(CompileError, match="must only multiply and add"):
         check(with_epilogue, *args, pipeline=pipeline)
-
-
-@pytest.mark.parametrize(
-    ("model", "args", "name"),
-    [
-        (with_epilogue, operands(torch.half), "map_matrix"),
-        (nn.Linear(2000, 40), (randn(8, 2000),), "map_matrix"),
-        (nn.LayerNorm(200), (randn(50, 200),), "map_rows"),
-        (torch.add, (randn(97, 97), randn(97)), "map_elements"),
-        (lambda x: x.t().contiguous(), (randn(97, 70),), "map_elements"),
-    ],
-)
-def test_the_steps_do_no_more_than_the_single_op_with_the_same_knobs(model, args, name):
-    compiled, (steps,) = check(model, *args)
-    knobs = re.findall(r'knob<"(\w+)"> = (\d+)', compiled.kernels[0].schedule)
-
-    @mlirpipe.register_schedule(f"test-single-op-{len(knobs)}-{args[0].numel()}")
-    def single(s):
-        s.apply(name, s.function, **{key: int(value) for key, value in knobs})
-
-    _, (single_op,) = check(model, *args, pipeline=with_script(single))
-    # Before its loop, a thread may work out its addresses in a few more instructions.
-    assert steps.counts.instructions <= 1.05 * single_op.counts.instructions
-    for count in ("sectors", "shared_wavefronts", "barriers"):
-        assert getattr(steps.counts, count) <= getattr(single_op.counts, count)

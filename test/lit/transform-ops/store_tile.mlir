@@ -55,3 +55,22 @@ module attributes {transform.with_named_sequence} {
     transform.yield
   }
 }
+
+// -----
+
+func.func @main(%x: tensor<100xf32>) -> tensor<100xf32> {
+  %0 = math.exp %x : tensor<100xf32>
+  return %0 : tensor<100xf32>
+}
+
+module attributes {transform.with_named_sequence} {
+  transform.named_sequence @__transform_main(%root: !transform.any_op {transform.readonly}) {
+    %op = transform.structured.match attributes {mlirpipe.stage = "result"} in %root
+      : (!transform.any_op) -> !transform.any_op
+    %tile, %blocks = transform.structured.tile_using_forall %op tile_sizes [50]
+      : (!transform.any_op) -> (!transform.any_op, !transform.any_op)
+    // expected-error@+1 {{needs a block of 32, 64, ... or 1024 threads}}
+    "mlirpipe.store_tile"(%blocks) {threads = 4096} : (!transform.any_op) -> ()
+    transform.yield
+  }
+}
