@@ -63,9 +63,11 @@ class NarrowSchedule:
         """Whether each thread dequantises a panel just before it uses it."""
         if self.rows and not dot and products[0].contraction.reduction.dtype == "f32":
             self.by_panel = bool(self._knob("by_panel", [0, 1], count >= _ROWS_WORTH_A_PANEL))
+        self.nests = not (self.by_panel or s.graph.is_exact)
+        """Whether a group of weights that share a scale is summed first, and then scaled."""
         self.tile = self._choose_tile()
         before = s.stages
-        s.apply("pack_words", s.function, stage=name, nest=not self.by_panel, dots=bool(dot))
+        s.apply("pack_words", s.function, stage=name, nest=self.nests, dots=bool(dot))
         if operands.hoistable(s.graph):
             s.apply("hoist_constants", s.function)
         self.copies = [stage for stage in s.stages if stage not in before]
@@ -80,7 +82,7 @@ class NarrowSchedule:
         tensor, dot, products = self.tensor, self.dot, self.products
         tile = RegisterTile(tensor, dot.lanes if dot else self.machine.vector_bytes // 4)
         counts = [planned(axis.extent) for axis in self.rows]
-        is_nested = not self.by_panel and any(each.scale for each in products)
+        is_nested = self.nests and any(each.scale for each in products)
         needed = ceil_div(min(PANEL, tensor.shape[-1]), tile.lanes)
         options = [n for n in (1, 2, 4, 8, 16) if n < 2 * needed and self._most_rows(n) > 0]
         usual = self.machine.registers // 8 // len(products) // (2 if is_nested else 1)
@@ -102,7 +104,8 @@ class NarrowSchedule:
             tile.options |= {"dot": dot.name, "unroll": self._knob("unroll", [1, 2, 4], 4)}
         else:
             tile.options |= {"unroll": per_word, "unroll_edges": not self.by_panel}
-            if self._knob("unpack", [0, 1], 1):
+            # Unpacking bytes by a shuffle shrinks the inputs, so the least of them underflow.
+            if not self.s.graph.is_exact and self._knob("unpack", [0, 1], 1):
                 tile.options["unpack"] = (
                     "table" if "avx512f" in self.machine.features else "shuffle"
                 )

@@ -57,7 +57,8 @@ def _outline(
     is_filter = kind == "convolution" and any(
         t.is_constant and graph.must_be_exact(t) for t in operands
     )
-    if is_filter or (kind == "attention" and graph.is_exact):
+    is_quantized = kind in ("matmul", "convolution") and any(t.dtype == "i8" for t in operands)
+    if is_filter or (graph.is_exact and (kind == "attention" or is_quantized)):
         marks = (*marks, attrs.EXACT)
     origins = _heaviest_first(group)
     with fused_location(origins):

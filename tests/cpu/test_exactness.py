@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from eager import check, poisoned
+from eager import assert_near, check, poisoned
 from torch import nn
 
 import mlirpipe
@@ -159,3 +159,22 @@ def test_exact_allows_for_an_infinite_live_weight_in_a_gradient():
     compiled = torch.compile(model, backend="mlirpipe", options={"exact": True, "fallback": False})
     actual, expected = (torch.autograd.grad(each(x).sum(), x) for each in (compiled, model))
     torch.testing.assert_close(actual, expected)
+
+
+class Dequantized(nn.Module):
+    def __init__(self, groups, limit):
+        super().__init__()
+        shape = (64, groups, 128 // groups)
+        self.codes = nn.Buffer(torch.randint(-limit, limit, shape, dtype=torch.int8))
+        self.scales = nn.Buffer(torch.rand(64, groups, 1) * 1e-4)
+
+    def forward(self, x):
+        return F.linear(x, (self.codes.float() * self.scales).flatten(1))
+
+
+@pytest.mark.parametrize(("groups", "limit"), [(1, 127), (4, 127), (4, 8)])
+def test_exact_keeps_quantised_weights_right_for_huge_and_tiny_inputs(groups, limit):
+    model, x = Dequantized(groups, limit), torch.rand(2, 128)
+    compiled = mlirpipe.compile(model, (x,), exact=True, fallback=False)
+    for scale in (1e38, 1e-33):
+        assert_near(compiled(x * scale), model(x * scale), 1e-6)
