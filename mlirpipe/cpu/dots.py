@@ -13,7 +13,7 @@ from mlirpipe.mlir.builder import binary, create
 @dataclass(frozen=True)
 class Dot:
     name: str
-    """As `mlirpipe.vectorize` takes it."""
+    """The value of the option `dot` of `mlirpipe.vectorize` that selects this instruction."""
     dtype: str
     """`i8` is unsigned times signed bytes, added as i32. `bf16` is added as f32."""
     lanes: int
@@ -35,7 +35,7 @@ DOTS = (
     Dot("pmaddwd128", "i8", 4, (), "sse2.pmadd.wd"),
     Dot("bf16x512", "bf16", 16, ("avx512bf16",), "avx512bf16.dpbf16ps.512"),
 )
-"""The fastest first."""
+"""Every dot instruction that a schedule may use, the fastest first."""
 
 
 def add_products(dot: Dot, total: ir.Value, inputs: ir.Value, weights: ir.Value) -> ir.Value:
@@ -54,7 +54,7 @@ def add_products(dot: Dot, total: ir.Value, inputs: ir.Value, weights: ir.Value)
 
 
 def _by_halves(multiply: Callable[..., ir.Value], inputs: ir.Value, weights: ir.Value) -> ir.Value:
-    """Even and odd bytes are widened to 16 bits apart. `vpmaddubsw` would saturate."""
+    """Multiplies even and odd bytes separately, in 16 bits, since `vpmaddubsw` would saturate."""
     inputs, weights = cast_bits(inputs, "i16"), cast_bits(weights, "i16")
     even_weights = binary("arith.shrsi", binary("arith.shli", weights, 8), 8)
     even = multiply(binary("arith.andi", inputs, 0xFF), even_weights)

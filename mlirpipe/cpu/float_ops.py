@@ -26,7 +26,7 @@ def where(x: ir.Value, predicate: int, limit: float, then: float, otherwise: ir.
 
 
 def clamped(x: ir.Value, limit: float) -> ir.Value:
-    """Keeps NaN, and is two instructions, which `arith.maximumf` and `arith.minimumf` are not."""
+    """`x` within ±`limit`, or NaN. Two instructions, where `arith.maximumf` alone needs three."""
     x = where(x, OLT, -limit, -limit, x)
     return where(x, OGT, limit, limit, x)
 

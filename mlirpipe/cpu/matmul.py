@@ -19,15 +19,19 @@ from mlirpipe.runtime.sizes import typical
 from mlirpipe.schedule import operands
 from mlirpipe.schedule.schedule import Schedule
 
-_ROWS_WORTH_TRANSPOSING, _ROWS_WORTH_COPYING = 8, 32
-"""From this many uses of each weight, packing pays even if it is done in every call."""
+_ROWS_WORTH_TRANSPOSING = 8
+"""From this many rows, it pays to pack live weights in every call if their columns are strided."""
+_ROWS_WORTH_COPYING = 32
+"""From this many rows, packing live weights pays even if their columns are contiguous."""
 _REGISTERS_PER_VECTOR = 8
 """Each vector across the tile takes a register for the weights and accumulators for six rows."""
-_WHOLE_K, _LONG_K = 9, 128
-"""The loop over K is unrolled whole up to the first, 4 times up to the second, and then 8 times."""
+_WHOLE_K = 9
+"""A loop over K of up to this many steps is unrolled completely."""
+_LONG_K = 128
+"""A loop over K of at least this many steps is unrolled 8 times, and a shorter one 4 times."""
 _FMA_UNITS = 2
 _LOOP_CYCLES = 0.3
-"""What counting and branching add to one step of K."""
+"""The cycles that counting and branching add to one step of the loop over K."""
 
 
 def usual_vectors(machine: Machine) -> int:
@@ -61,7 +65,7 @@ class Matmul:
     machine: Machine
     inputs: Factor
     weights: list[Factor]
-    """One for each contraction. A gated MLP has two."""
+    """The weights of each contraction in the tensor. A gated MLP has two."""
 
     @classmethod
     def of(cls, tensor: Computed, machine: Machine) -> "Matmul | None":
@@ -108,7 +112,7 @@ class Matmul:
         return all(weight.is_constant for weight in self.weights)
 
     def choose_packing(self, s: Schedule) -> bool:
-        """Packing is a knob where it is done in every call, and vectors could do without it."""
+        """Whether to pack the weights. The tuner decides for live ones that are contiguous."""
         packs, last = wants_packing(self.tensor, self.machine), self.tensor.axes[-1]
         is_contiguous = all(load.address.stride(last) == 1 for load in self.weights)
         if packs and is_contiguous and not self.has_constant_weights:
@@ -124,12 +128,12 @@ class Matmul:
         usual = max(1, usual_vectors(self.machine) // products)
         default = needed if needed <= usual + 1 and products == 1 else min(usual, needed)
         if usual > 3 and needed % usual and needed % 3 == 0:
-            default = 3  # It is as fast, and leaves no narrow last panel.
+            default = 3  # Three vectors are as fast as four, and leave no narrow last panel.
         options = [n for n in (1, 2, 3, 4, 6) if n <= needed and 2 * n * products < registers]
         return s.knob(f"{self.tensor.name}.vectors", options, default)
 
     def choose_tile(self, s: Schedule, vectors: int, extents: Extents) -> RegisterTile:
-        """Rows of accumulators, beside one row of weights and one broadcast input."""
+        """The tile whose accumulators fit in registers beside a row of weights and one input."""
         tensor, rows, per_row = self.tensor, self.rows, vectors * len(self.weights)
         most = max(1, (self.machine.registers - 1 - per_row) // per_row)
         tile, height = RegisterTile(tensor, tiles.lanes_for(tensor, self.machine)), 1
@@ -151,7 +155,7 @@ class Matmul:
         k = typical(self.k_loops[-1].extent)
         unroll = k if k <= _WHOLE_K else 8 if k >= _LONG_K else 4
         if rows and (apart := abs(typical(self.inputs.address.stride(rows[-1]) or k))) < k:
-            # Steps that read the same input for different rows would hold it in a register.
+            # Where windows overlap, unrolled steps reread an input, which would take a register.
             unroll = max(n for n in range(1, min(unroll, apart) + 1) if k % n == 0)
         tile.options["unroll"] = s.knob(f"{tensor.name}.unroll", [1, 2, 4, 8], unroll)
         return tile

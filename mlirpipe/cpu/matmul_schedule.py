@@ -16,24 +16,30 @@ from mlirpipe.runtime.rounding import ceil_div
 from mlirpipe.runtime.sizes import is_static, typical
 from mlirpipe.schedule.schedule import Handle, Schedule
 
-_ROWS_IN_A_BLOCK, _FEWEST_ROWS_IN_A_BLOCK = 256, 96
-"""Up to the first, all rows stay in cache. With fewer than the second, weights stream too often."""
+_ROWS_IN_A_BLOCK = 256
+"""Up to this many rows, the whole left operand stays in cache, so rows are not cut into blocks."""
+_FEWEST_ROWS_IN_A_BLOCK = 96
+"""Each block of rows reads all the weights again, so a smaller block would wait for memory."""
 _ROWS_WORTH_PACKING_AHEAD = 512
-"""With more, packing all of a live operand once costs less than packing it for each block."""
+"""With more rows, packing live weights once costs less than doing so for each block of rows."""
 _ROWS_WORTH_BLOCKING = 24
-"""With fewer, a panel is read so seldom that it need not stay in cache."""
+"""With fewer rows, a panel of weights is read so seldom that it need not stay in cache."""
 _PANELS_IN_L2 = 4
-"""The one in use and the next, which is being fetched, leave half of L2 to the inputs."""
+"""A panel of weights may fill a quarter of L2. So may the next one; the inputs get the rest."""
 _STRIDED_K, _COLUMNS_WORTH_PACKING = 256, 128
-"""From these on, inputs whose K is not contiguous are transposed first."""
-_FEW_TILES, _ENOUGH_TILES = 32, 64
-"""With fewer register tiles than the first, K is split so that threads have about the second."""
+"""Inputs whose K is strided are transposed first if K and N are at least this large."""
+_FEW_TILES = 32
+"""A result with fewer register tiles cannot keep the threads busy, so K is split among them too."""
+_ENOUGH_TILES = 64
+"""Splitting K aims at this many pieces of work."""
 _SHORTEST_CHUNK = 128
-"""Steps of K. Adding up shorter chunks would cost a share of their time that shows."""
+"""The fewest steps of K in a chunk. With fewer, adding up the chunks costs too large a share."""
 _CHUNKS_FOR_FEW_ROWS = 4
+"""How many chunks of K the tuner is offered where the number of rows is known only at run time."""
 _ROWS_AHEAD = 8
+"""How many steps of K ahead the weights are prefetched when they are not packed."""
 _WORTH_SPLITTING = 1 << 20
-"""Bytes of weights. Less takes no longer than some tens of waits for other threads."""
+"""K is not split for fewer bytes of weights: the extra wait for other threads would show."""
 
 
 class MatmulSchedule:
@@ -44,10 +50,10 @@ class MatmulSchedule:
     """
 
     def __init__(self, s: Schedule, matmul: Matmul, packed_vectors: int = 0) -> None:
-        """With `packed_vectors`, the weights have been packed in panels of so many."""
+        """With `packed_vectors`, the weights are already in panels that many vectors wide."""
         self.s, self.matmul, self.name = s, matmul, matmul.tensor.name
         self.k = extent(matmul.k_loops)
-        """All of K. Once it is split, the matmul itself only sums the chunks."""
+        """The length of K before any split. After one, the matmul itself only adds up chunks."""
         self.vectors = packed_vectors or matmul.choose_vectors(s)
         self.tile = matmul.choose_tile(s, self.vectors, {})
         self.copies: list[Computed] = []
@@ -61,7 +67,7 @@ class MatmulSchedule:
         self.inputs = [] if is_chunk else self._pack_inputs()
         shared = 0 if is_chunk else self._choose_shared_chunk()
         self.shares_panels = is_packed = bool(packed_vectors)
-        """Whether this is the chunks of a K that was packed whole."""
+        """Whether this schedules the chunks of a split K, which read their parent's panels."""
         # Constant weights are packed whole, so that the same copy serves any number of rows.
         if not is_packed and (matmul.has_constant_weights or not shared):
             is_packed = self._pack_weights()
@@ -106,12 +112,12 @@ class MatmulSchedule:
         return True
 
     def _steps_in_cache(self) -> int:
-        """Of K, in a panel that stays in L2."""
+        """How many steps of K a panel of weights can have and still stay in L2."""
         width = sum(BYTES[weight.dtype] for weight in self.matmul.weights) * self.vectors
         return self.matmul.machine.l2_bytes // _PANELS_IN_L2 // (width * self.tile.lanes)
 
     def _choose_shared_chunk(self) -> int:
-        """For few results and a long K: steps of its outermost loop, or 0."""
+        """The steps of K's outermost loop in each chunk that threads share, or 0 for no split."""
         matmul, axes = self.matmul, self.matmul.tensor.axes
         count = math.prod(map(ceil_div, map(planned, matmul.tensor.shape), self.tile.along(axes)))
         k, most = self.k, self._steps_in_cache()
@@ -121,13 +127,13 @@ class MatmulSchedule:
         if count < _FEW_TILES and matmul.weight_bytes >= _WORTH_SPLITTING:
             steps = max(_SHORTEST_CHUNK, k // ceil_div(_ENOUGH_TILES, count))
             return self._chunk("split_k", min(steps, most))
-        # A thread that does a panel's blocks of K in turn takes all its rows, in one piece of work.
+        # With K in blocks, a whole panel is one piece of work, which may leave threads idle.
         rows, panels = (planned(extent(each)) for each in (matmul.rows, matmul.columns))
         pieces = ceil_div(panels, self.vectors * self.tile.lanes) * planned(extent(matmul.batch))
         if rows <= _ROWS_IN_A_BLOCK and pieces < _FEW_TILES and self._needs_blocks_of_k():
             return self._chunk("split_k", most)
         if not is_static(extent(matmul.rows)) and matmul.has_constant_weights:
-            # This pays only in calls with few rows, so it is left to tuning for a workload.
+            # Splitting K pays only in calls with few rows, so it is left to tuning for a workload.
             may_pay = pieces < _FEW_TILES and matmul.weight_bytes >= _WORTH_SPLITTING
             steps = min(most, max(_SHORTEST_CHUNK, k // _CHUNKS_FOR_FEW_ROWS))
             return self._chunk("split_k", steps, by_default=False) if may_pay else 0
@@ -142,7 +148,7 @@ class MatmulSchedule:
         return self._chunk("k_block", self._steps_in_cache()) if self._needs_blocks_of_k() else 0
 
     def _chunk(self, knob: str, steps: int, by_default: bool = True) -> int:
-        """A size for `split_k` of about so many steps of K. One that leaves none over is best."""
+        """A size for `split_k` that covers about `steps` of K, and divides K if it can."""
         outer, *inner = self.matmul.k_loops
         wanted = max(1, steps // max(1, typical(extent(inner))))
 
@@ -165,7 +171,7 @@ class MatmulSchedule:
         weight = matmul.weights[0]
         apart = rough_stride(weight.address, outer_reductions([tile.tensor.body])[0].over[-1])
         if not (has_panels or self.packs_by_panel) and matmul.has_large_weights and apart:
-            # The processor does not follow rows that are pages apart.
+            # The processor's prefetcher does not follow rows of weights that are pages apart.
             ahead = int(apart) * BYTES[weight.dtype] * _ROWS_AHEAD
             options["prefetch_ahead"] = self.s.knob(
                 f"{tile.tensor.name}.prefetch_ahead", [0, ahead], ahead
@@ -208,9 +214,10 @@ class MatmulSchedule:
         return None
 
     def _order_by_panel(self) -> list[Axis]:
-        """A panel's chunks of K follow each other in memory, and stream best if done in turn.
+        """The order of the loops when each panel of weights meets all rows before the next.
 
-        All of the inputs then pass for each panel, so they should fit in cache.
+        A panel's chunks of K are adjacent in memory, so they stream best one after another. That
+        reads all the inputs again for each panel, and is chosen only if they fit in cache.
         """
         matmul, chunk = self.matmul, self.matmul.tensor.axes[0]
         if self.shares_panels and chunk in matmul.batch:
@@ -221,11 +228,11 @@ class MatmulSchedule:
         return matmul.batch + matmul.columns + matmul.rows
 
     def _is_for_few_rows(self) -> bool:
-        """Whether these are chunks of constant weights, with a run-time number of rows."""
+        """Whether K was split for calls with few rows, whose number is known only at run time."""
         return self.shares_panels and not is_static(extent(self.matmul.rows))
 
     def _sum_of_chunks(self) -> RegisterTile:
-        """Unless steps of K are left over for it, this needs no large tile."""
+        """The tile that adds up the chunks of K: one row, unless it also does leftover steps."""
         tile = replace(self.tile, options={})
         if not contractions_along_last_axis(tile.tensor):
             tile.sizes = {tile.tensor.axes[-1]: tile.sizes[tile.tensor.axes[-1]]}
@@ -241,7 +248,7 @@ class MatmulSchedule:
             tile.loop_on_one_thread(s, loop)
 
     def _choose_block(self) -> dict[Axis, int]:
-        """The rows that stay in cache while all the panels pass; none, if a panel sees all rows."""
+        """A block of rows that stays in cache while it meets every panel. Empty for no blocks."""
         matmul, count = self.matmul, planned(extent(self.matmul.rows))
         if not matmul.rows:
             return {}

@@ -15,12 +15,13 @@ from mlirpipe.schedule import operands
 from mlirpipe.schedule.schedule import Handle, Schedule
 
 _ROWS_WORTH_PACKING = 16
-"""From this many uses of each weight, words pay even if they are packed in every call."""
+"""From this many rows, it pays to pack even live weights into 32-bit words in every call."""
 _ROWS_WORTH_A_PANEL = 24
-"""From this many, dequantising a panel once beats doing it again for each tile of rows."""
+"""From this many rows, dequantising a panel once beats doing it again for each register tile."""
 _FETCH_AHEAD = 2 << 10
+"""How many bytes ahead of their use the packed weights are prefetched."""
 _FEWEST_ROWS_IN_A_BLOCK = 96
-"""With fewer, the weights would stream past too often."""
+"""Each block of rows reads all the weights again, so a smaller block would wait for memory."""
 
 
 def pack_tables(s: Schedule) -> None:
@@ -30,7 +31,11 @@ def pack_tables(s: Schedule) -> None:
 
 
 class NarrowSchedule:
-    """Packing rewrites the kernel, so it is done first. `finish` follows the operands'."""
+    """Schedules a matmul with narrow weights over all threads.
+
+    Packing rewrites the kernel, so it is done first, here. Call `finish` when the tensors that the
+    matmul reads have been scheduled.
+    """
 
     @classmethod
     def of(cls, s: Schedule, tensor: Computed, machine: Machine) -> "NarrowSchedule | None":
@@ -122,7 +127,7 @@ class NarrowSchedule:
         return tile
 
     def _most_rows(self, vectors: int) -> int:
-        """Beside the accumulators there are weights, what they unpack to, and a broadcast input."""
+        """The rows of accumulators that fit beside packed and unpacked weights and one input."""
         per_row, spare = vectors * len(self.products), 1
         is_whole = self.by_panel or (self.dot and all(p.code.bits > 4 for p in self.products))
         if self.dot and not self.dot.is_fused:
@@ -156,7 +161,7 @@ class NarrowSchedule:
         return RegisterTile(copy, lanes, sizes, {"write_out": per_word})
 
     def _choose_block(self) -> dict[Axis, int]:
-        """The rows that stay in cache while all the panels pass; none, if a panel sees all rows."""
+        """A block of rows that stays in cache while it meets every panel. Empty for no blocks."""
         if not self.rows:
             return {}
         count = typical(extent(self.rows))

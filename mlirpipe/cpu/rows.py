@@ -13,11 +13,13 @@ from mlirpipe.runtime.rounding import ceil_div
 from mlirpipe.runtime.sizes import Size, is_static, typical
 from mlirpipe.schedule.schedule import Handle, Schedule
 
-_ROWS_AT_A_TIME, _MANY_ROWS = 4, 64
-"""So many rows overlap their latencies, if they fit in half of L1 and threads still have work."""
+_ROWS_AT_A_TIME = 4
+"""Rows that are done together, if they fit in half of L1, so that their latencies overlap."""
+_MANY_ROWS = 64
+"""With fewer rows than this, they are done one at a time, so that every thread has work."""
 _FEW_QUERIES, _QUERIES_AT_A_TIME = 8, 72
 _TILE_ROWS = 6
-"""Of a matmul's usual register tile. A block of queries is a whole number of tiles."""
+"""The rows of a matmul's usual register tile. A block of queries is a whole number of tiles."""
 
 
 def by_rows(s: Schedule, machine: Machine) -> None:
@@ -52,7 +54,7 @@ def _fuse_into_one_loop(s: Schedule, block: dict[Axis, int]) -> Handle:
         if outer_reductions([tensor.body]):
             loop = s.fuse(s.parts(tensor.name), loop)
     s.eliminate_duplicates()
-    # Its own loops go back to the order of memory.
+    # Inside the shared loop, the result's loops go back to the order of memory.
     s.interchange(s.stage(result.name, loop), [order.index(axis) for axis in result.axes])
     return loop
 
@@ -78,7 +80,7 @@ def _choose_block(s: Schedule, machine: Machine, rows: list[Axis]) -> dict[Axis,
 
 
 def _queries_at_a_time(s: Schedule, count: Size) -> int:
-    """Each block copies the keys again, but more blocks share out better among threads."""
+    """The queries in a block. Each block copies the keys again, but more suit more threads."""
     if tiles.planned(count) < _FEW_QUERIES:
         return count
     most = s.knob("rows_at_a_time", [24, 48, 72, 144, 288], _QUERIES_AT_A_TIME)

@@ -26,7 +26,7 @@ from mlirpipe.schedule.target import set_target, target_of
 _ROWS_TO_HIDE_MEMORY = 20
 """A matmul with fewer rows waits for its weights, and takes as long as one with this many."""
 _TRANSFORM_COST = 24
-"""Of moving one element through a Winograd transform, in multiply-adds of a matmul."""
+"""The cost of moving one element through a Winograd transform, in multiply-adds of a matmul."""
 _PIXELS_AT_A_TIME = 4
 """Measuring a pixel is one chain of maxima, so several are needed to keep the processor busy."""
 
@@ -103,7 +103,7 @@ def _directly(s: Schedule, machine: Machine) -> None:
 
 
 def _begin(s: Schedule, tensor: Computed, machine: Machine) -> Callable[[], None]:
-    """Pack the weights of `tensor`. Returns the rest of its schedule, to follow its operands'."""
+    """Pack the weights of `tensor`. Call the result once its operands are scheduled."""
     if narrow := NarrowSchedule.of(s, tensor, machine):
         return narrow.finish
     if product := Matmul.of(tensor, machine):

@@ -20,13 +20,14 @@ from mlirpipe.schedule.schedule import Handle, Option, Schedule
 BUSY_ACCUMULATORS = 8
 """Two FMA units with a latency of four cycles idle with fewer accumulators than this in flight."""
 _LIGHT_BODY = 12
-"""Nodes. A heavier element keeps the processor busy without being unrolled."""
+"""An element of more nodes than this keeps the processor busy without being unrolled."""
 _FETCH_AHEAD = 8 << 10
-"""Bytes. Far enough ahead to hide memory's latency, and near enough to stay in cache."""
+"""Bytes to prefetch ahead: enough to hide memory's latency, and few enough to stay in cache."""
 _MOST_PIXELS = 8
 _MANY_EDGES = 3
-"""With fewer, loading every part costs less than branching to the right one."""
+"""In a concatenation with fewer edges, loading every part costs less than a branch to one."""
 _EVEN_EXTENT = 5040 * 16
+"""Stands in for a run-time extent when a tile is chosen. The usual tile sizes all divide it."""
 _SHORTEST_VECTOR = 4
 """A shorter reduction is not worth the shuffles that combine its lanes."""
 
@@ -51,13 +52,13 @@ class RegisterTile:
     sizes: dict[Axis, int] = field(default_factory=dict)
     """Along axes that are not named, the tile has one element."""
     options: dict[str, Option] = field(default_factory=dict)
-    """For `mlirpipe.vectorize`."""
+    """The options to pass to `mlirpipe.vectorize`."""
 
     def along(self, axes: Sequence[Axis]) -> list[int]:
         return [at_most(self.sizes.get(axis, 1), axis.extent) for axis in axes]
 
     def block_of(self, axes: Sequence[Axis], points: int) -> dict[Axis, int]:
-        """Sizes along `axes`, in whole tiles, for even blocks of about so many points."""
+        """Sizes along `axes`, in whole tiles, for even blocks of about `points` elements."""
         block: dict[Axis, int] = {}
         for axis in reversed(axes) if points else ():
             step, usual = self.sizes.get(axis, 1), max(1, typical(axis.extent, TYPICAL_SIDE))
@@ -65,13 +66,13 @@ class RegisterTile:
                 pieces = ceil_div(axis.extent, max(points, step))
                 block[axis] = min(axis.extent, ceil_div(axis.extent, pieces * step) * step)
             else:
-                # A block's own memory is as large as this allows, whatever the size of the call.
+                # A block's private buffers are this large in every call, so the size is capped.
                 block[axis] = round_up(min(points, 2 * usual) if axes[1:] else points, step)
             points = max(1, points // usual)
         return block
 
     def offer_to_fetch_ahead(self, s: Schedule, operand: Tensor, machine: Machine) -> None:
-        """`operand` is the largest that the reduction reads."""
+        """Adds a knob to prefetch `operand`, the reduction's largest, if it overflows L2."""
         if typical(operand.nbytes) > machine.l2_bytes:
             name, options = (
                 f"{self.tensor.name}.prefetch_ahead",
@@ -159,7 +160,7 @@ def _along_reduction(s: Schedule, tile: RegisterTile, extents: Extents) -> None:
 
 
 def _window(s: Schedule, tile: RegisterTile, machine: Machine) -> None:
-    """A line of pixels, which share the loads of each line of the window."""
+    """Tiles a depthwise convolution or a pooling by a line of pixels, which share loads."""
     tensor = tile.tensor
     *_, pixel, last = tensor.axes
     width, count = (
@@ -188,7 +189,7 @@ def _along_last_axis(s: Schedule, tile: RegisterTile, extents: Extents) -> None:
     edges = Counter(axis for edge in edges_of(tensor.body) for axis in edge.axes)
     clamps = [a for load in tensor.loads for a in load.address.atoms() if isinstance(a, Clamp)]
     cut = [axis for axis in tensor.axes if any(axis in clamp.operand.terms for clamp in clamps)]
-    # The parts of a stack have one element along its axis, and so no clamp.
+    # The parts of a `stack` are one element thick, so they have edges but no clamped loads.
     cut += [axis for axis in tensor.axes[:-1] if edges[axis] >= _MANY_EDGES]
     if last in cut:
         # In one tile, the edges of a pad or a concatenation are at known lanes.

@@ -16,10 +16,9 @@ from mlirpipe.mlir.builder import binary, compare, constant, create, like, selec
 from mlirpipe.mlir.context import walk
 from mlirpipe.schedule.transform_ops import transform_op
 
-_LN2_HIGH, _LN2_LOW = (
-    0.693359375,
-    math.log(2) - 0.693359375,
-)  # The first has few bits: n * it is exact.
+_LN2_HIGH = 0.693359375
+"""Most of ln 2, in so few bits that its product with an exponent is exact."""
+_LN2_LOW = math.log(2) - _LN2_HIGH
 _MANTISSA_BITS, _BIAS = 23, 127
 
 _EXP = (1.0, 1.0, 0.5, 0.166665734, 0.0416665501, 0.00836377387, 0.00139269266)
@@ -46,13 +45,13 @@ def _exp(x: ir.Value) -> ir.Value:
 
 
 def exp_up_to_one(x: ir.Value) -> ir.Value:
-    """For an x that is not positive, where a denormal result may as well be zero."""
+    """A quicker e^x for an x that is not positive. A denormal result may come out as zero."""
     vanishes = -_BIAS * math.log(2)  # The exponent's bits are then those of zero.
     return _scaled(*_exp_in_parts(where(x, OLT, vanishes, vanishes, x), _BIAS))
 
 
 def _exp_in_parts(x: ir.Value, bias: int) -> tuple[ir.Value, ir.Value]:
-    """e^r, and an integer whose low bits are n + `bias`."""
+    """For x = n ln 2 + r: e^r, and an integer whose low bits are n + `bias`."""
     rounder = 1.5 * 2**_MANTISSA_BITS + bias
     shifted = fma(x, 1 / math.log(2), rounder)
     n = binary("arith.subf", shifted, rounder)
@@ -88,7 +87,7 @@ def _log(x: ir.Value) -> ir.Value:
 
 
 def _expm1(x: ir.Value) -> ir.Value:
-    """Near zero, where subtracting 1 would cancel, it is Taylor's series."""
+    """e^x - 1, by Taylor's series near zero, where subtracting 1 would cancel."""
     series = binary("arith.mulf", x, polynomial(x, [1 / math.factorial(k) for k in range(1, 10)]))
     is_small = compare("arith.cmpf", OLT, create("math.absf", x.type, [x]), 0.6)
     return select(is_small, series, binary("arith.subf", _exp(x), 1.0))

@@ -17,18 +17,18 @@ from mlirpipe.mlir.builder import any_lane, binary, compare, create, like, selec
 
 _MANTISSA_BITS, _BIAS = 52, 1023
 _ROUNDER = 1.5 * 2**_MANTISSA_BITS
-"""Adding this leaves the nearest integer in the low bits."""
+"""Adding this to an f64 leaves the nearest integer in the low bits of the sum."""
 _ROOT_OF_HALF = 0x3FE6A09E667F3BCD
 _HALF_PI_HIGH, _HALF_PI_LOW = 1.5707963267341256, 6.077100506506192e-11
-"""The first has 33 bits, so its product with a count of quarter turns is exact..."""
+"""Their sum is pi / 2. The high part has 33 bits, so its product with a small integer is exact."""
 _LARGEST_ANGLE = 2.0**20
-"""...for angles up to this."""
+"""Up to this angle, the count of quarter turns times `_HALF_PI_HIGH` is exact."""
 _ERFC = (
     *(-1.26556615419, 1.00154353814, 0.355926609061, 0.217605987117, -0.681973602284),
     *(1.59430450938, -3.43308518275, 4.11093283604, -2.70252407958, 0.939265145686),
     -0.136429602918,
 )
-"""A least-squares fit at Chebyshev's points, which is within 1e-8."""
+"""The polynomial in `erfc`: a least-squares fit at Chebyshev's points, good to 1e-8."""
 _REMAINDER = "arith.remf"
 
 _add, _subtract, _multiply, _divide = (
@@ -53,7 +53,7 @@ def _exp(x: ir.Value) -> ir.Value:
 
 
 def _log(x: ir.Value) -> ir.Value:
-    """Of a positive, finite number."""
+    """The logarithm of a positive, finite number."""
     bits = bitcast(x, "i64")
     from_one = binary("arith.addi", bits, (_BIAS << _MANTISSA_BITS) - _ROOT_OF_HALF)
     biased = binary("arith.shrui", from_one, _MANTISSA_BITS)
@@ -95,7 +95,7 @@ def _sine(x: ir.Value, quarter_turns: int = 0) -> ir.Value:
 
 
 def _angle(y: ir.Value, x: ir.Value) -> ir.Value:
-    """`atan2`, from the first eighth of the circle, of which the upper half is turned down."""
+    """`atan2`. Symmetry and a rotation by pi / 4 reduce it to a series for angles below pi / 8."""
     height, width = _math("absf", y), _math("absf", x)
     is_steep = _is(height, OGT, width)
     near, far = select(is_steep, width, height), select(is_steep, height, width)
@@ -134,7 +134,7 @@ def _asinh(x: ir.Value) -> ir.Value:
 
 
 def _remainder(x: ir.Value, y: ir.Value) -> ir.Value:
-    """It is exact while the quotient has no more bits than an f32."""
+    """The remainder of x / y, which is exact while the quotient has no more bits than an f32."""
     product = _multiply(_math("trunc", _divide(x, y)), y)
     return _math("copysign", _subtract(x, product), x)
 

@@ -22,9 +22,9 @@ from mlirpipe.schedule import operands
 from mlirpipe.schedule.transform_ops import graph_rewrite
 
 PANEL = 64
-"""Columns: four vectors of AVX-512, which is the widest tile."""
+"""The columns in a panel: four vectors of AVX-512, which is the widest register tile."""
 _LINE = 16
-"""Words in a cache line. A lone panel is only so many lines wide as it needs."""
+"""The words in a cache line. A matrix narrower than a panel is padded only to whole lines."""
 
 
 @dataclass(frozen=True)
@@ -34,11 +34,11 @@ class Code:
     expr: Expr
     bits: int
     offset: int = 0
-    """What is stored is less by this, and so is signed."""
+    """Subtracted from the number before it is stored, to make it signed."""
 
     @classmethod
     def around(cls, main: Load | None, element: Expr) -> "Code | None":
-        """One that is computed from `main`, and varies along no other axes."""
+        """The code in `element` that is computed from `main` and varies along no other axes."""
         if main is None or main.dtype != "i8":
             return None
         found = [
@@ -56,7 +56,7 @@ class Code:
     def packed(
         self, outer: list[Axis], column: Axis, over: list[Axis], at: Index, origin: Origin
     ) -> tuple[Computed, Expr]:
-        """The words, and `expr` read from them, with `at` for the last of `over`."""
+        """The tensor of words, and `expr` read back from it at position `at` along `over[-1]`."""
         *others, k = over
         step, within = Axis(ceil_div(k.extent, self.per_word)), Axis(self.per_word)
         position = step.index * self.per_word + within.index
@@ -127,11 +127,11 @@ class WordProduct:
 
     @property
     def dot_dtype(self) -> str | None:
-        """That of the dot instructions that can do its products, if any can."""
+        """The dtype of the dot instructions that can do these products, or None if none can."""
         lhs, code = self.contraction.lhs, self.code
         if self._dim_of_inputs() is None or lhs.load.children:
             return None
-        if code.bits == 16:  # Whatever lay beyond a ragged end could be infinite.
+        if code.bits == 16:  # An input beyond a ragged K could be infinite, and give NaN.
             return "bf16" if self.k.extent % code.per_word == 0 else None
         is_bare = code.expr.dtype == "i32" and code.expr in (self.steps, *self.steps.children[:1])
         is_bare &= code.expr is self.steps or getattr(self.steps, "name", "") == "arith.sitofp"
@@ -139,12 +139,12 @@ class WordProduct:
         return "i8" if unsigned_byte(lhs.element) and is_bare and fits and not code.offset else None
 
     def _dim_of_inputs(self) -> int | None:
-        """The one along which `k` steps through the inputs."""
+        """The dim of the inputs along which `k` steps, if there is exactly one."""
         strides = [index.stride(self.k) for index in self.contraction.lhs.load.indices]
         return strides.index(1) if strides.count(0) == len(strides) - 1 and 1 in strides else None
 
     def packed(self, names: "_Names", is_nested: bool, uses_dots: bool) -> Expr:
-        """What takes the place of the reduction."""
+        """The contraction's sum, rewritten to read its weights from words."""
         contraction, code, k = self.contraction, self.code, self.k
         *outer, column = (axis for axis in contraction.axes if axis in code.expr.axes)
         reduction, inputs = contraction.reduction, contraction.lhs.element
@@ -181,7 +181,10 @@ class WordProduct:
         return total(groups, inner, scalar.replace(self.scale, changes)) if self.scale else inner
 
     def _contiguous_inputs(self, longer: Axis, names: "_Names") -> Load:
-        """From a copy, unless whole words of them can be read as they are. The extra meet zeros."""
+        """The load of the inputs along `longer`, which is K rounded up to whole words.
+
+        It reads a copy if K is strided or ragged. Inputs beyond K meet weights of zero.
+        """
         load, dim = self.contraction.lhs.load, self._dim_of_inputs()
         indices = [index.substitute({self.k: longer.index}) for index in load.indices]
         source, extra = load.tensor, longer.extent - self.k.extent
@@ -235,9 +238,10 @@ def pack_words(graph: Graph, stage: str = "result", nest: bool = True, dots: boo
 
 
 def lookups(tensor: Computed) -> list[tuple[Load, Code]]:
-    """Where it reads rows of a constant table of integers, as a quantised embedding does.
+    """Where `tensor` reads rows of a constant table of integers, as a quantised embedding does.
 
-    A sum of many rows is bound by memory, so whole bytes stay in rows for it.
+    A table of int8 whose rows are summed is left out: such a sum is bound by memory, and reads
+    unpacked rows faster.
     """
     found, outer = [], outer_nodes([tensor.body])
     for load in (load for load in tensor.loads if load.tensor.is_constant and load.children):

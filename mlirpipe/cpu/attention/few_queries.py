@@ -25,13 +25,13 @@ from mlirpipe.runtime.rounding import ceil_div, round_up
 from mlirpipe.runtime.sizes import Size, is_static
 
 MOST_ROWS = 12
-"""With more, queries fill enough of a vector's lanes."""
+"""With more queries than this, they fill enough of a vector's lanes for `many_queries`."""
 _WHOLE_HEAD = 8
-"""Vectors, which most heads fit in."""
+"""How far the product of a query and a key is unrolled, in vectors. Most heads fit in that."""
 
 
 def emit(code: Loops, result: Stored, chunk: int, accumulators: int, enabled: Size) -> None:
-    """A run-time number of queries is taken to be 1. With `enabled` at 0, it does nothing."""
+    """Emits the loops, which run only if `enabled` is 1. A run-time number of queries must be 1."""
     work = code.work
     counts = [axis.extent if is_static(axis.extent) else 1 for axis in work.rows]
     batch, chunks = [axis.extent for axis in work.batch], ceil_div(work.keys.extent, chunk)

@@ -42,7 +42,7 @@ class Loops(RegisterEmitter):
         return Stored(buffer, shape)
 
     def values(self, elements: Sequence[Expr]) -> Values:
-        """Nothing is remembered, since a later store may change it."""
+        """Emits `elements` without caching them, since a later store may change what they load."""
         outer, self.known = self.known, dict(self.known)
         self.prepare(elements)
         values = [self.value(element) for element in elements]
@@ -50,7 +50,7 @@ class Loops(RegisterEmitter):
         return values
 
     def store(self, stores: Iterable[tuple[Load, Expr]]) -> None:
-        """Each element goes where its load would read."""
+        """For each pair, stores the element at the address that the load would read."""
         places, elements = zip(*stores, strict=True)
         for place, value in zip(places, self.values(elements), strict=True):
             self.put(place, value)
@@ -59,7 +59,7 @@ class Loops(RegisterEmitter):
         self.write(value, place.tensor, place.address)
 
     def bound(self, value: ir.Value, most: Size) -> Index:
-        """An `index` between 0 and `most`."""
+        """Lets expressions use `value`, an `index` that is known to lie between 0 and `most`."""
         self.known[axis := Axis(most + 1)] = value
         return axis.index
 
@@ -134,7 +134,7 @@ class Loops(RegisterEmitter):
         return self.bound(builder.binary("arith.minsi", end, self.index(count)), most)
 
     def weighted_sum(self, key: Axis, count: Index, weight: Expr, value: Expr) -> Expr:
-        """Over the first `count` values of `key`."""
+        """The sum of `weight * value` over the first `count` values of `key`."""
         origin = self.work.form.weighted.origin
         term = scalar.binary("arith.mulf", weight, value, origin)
         term = scalar.select(scalar.guard(count - key.index - 1), term, ZERO)
@@ -151,10 +151,10 @@ class Loops(RegisterEmitter):
 
 
 def larger(so_far: ir.Value, score: ir.Value) -> ir.Value:
-    """It ignores a NaN, which still reaches the result through its exponential."""
+    """The running maximum. It ignores a NaN, which still reaches the result through `exp`."""
     return builder.select(builder.compare("arith.cmpf", OGT, score, so_far), score, so_far)
 
 
 def shift_for(row_max: ir.Value) -> ir.Value:
-    """While every key is hidden, there is no maximum to subtract."""
+    """What to subtract from a row's scores: their maximum, or 0 while every key is hidden."""
     return where(row_max, OEQ, -math.inf, 0.0, row_max)

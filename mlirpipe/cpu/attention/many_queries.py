@@ -25,16 +25,16 @@ from mlirpipe.runtime.sizes import Size
 @dataclass(frozen=True)
 class Blocks:
     vectors: int
-    """Across a tile of queries."""
+    """The width of a tile of queries, in vectors."""
     tiles: int
-    """Of queries, that share one copy of each block of keys."""
+    """How many tiles of queries share one copy of each block of keys."""
     keys: int
     accumulators: int
     """The registers that a product may keep its sums in."""
 
 
 def emit(code: Loops, result: Stored, blocks: Blocks, enabled: Size) -> None:
-    """With `enabled` at 0 rather than 1, it does nothing."""
+    """Emits the loops, which run only in calls where `enabled` is 1 and not 0."""
     work, size = code.work, blocks.vectors * code.lanes * blocks.tiles
     *heads, queries = work.rows
     outer = [*work.batch, *heads]
@@ -68,7 +68,7 @@ class _Item:
         self.lanes = [code.lane.index + vector * code.lanes for vector in range(blocks.vectors)]
 
     def _at_queries(self, position: Index) -> AxisValues:
-        """A vector of them. One beyond the end repeats the last query."""
+        """A vector of queries from `position` on. Lanes beyond the end repeat the last query."""
         start = (self.first + position).at_most(self.query.extent - 1)
         return {**self.point, self.query: self.code.partial(start, self.query.extent)}
 
@@ -116,7 +116,7 @@ class _Item:
         code.fold(START, self.tiles, [code.index(START)], step)
 
     def _copy(self, first: Index, start: Index, end: Index) -> None:
-        """Rows of keys lie far apart, where they would compete for a few sets of the cache."""
+        """Copies keys and values together: far apart, they would compete for a few cache sets."""
         code, work = self.code, self.work
         with code.loop(end, start) as key:
             point = {**self.point, work.keys: first + key}
@@ -136,7 +136,7 @@ class _Item:
             )
 
     def _multiply(self, tile: Index, count: Index) -> None:
-        """The last tile of keys may be made up. Its scores are never read."""
+        """Multiplies keys by queries, in whole tiles. Scores beyond `count` are never read."""
         code, depth, origin = self.code, Axis(self.work.depth), self.work.form.dots.origin
 
         def dot(key: Index, lane: Index) -> Expr:

@@ -60,7 +60,11 @@ def has_few_queries(work: Work) -> bool:
 
 
 def _has_few(work: Work) -> Size:
-    """1 or 0. One query of a run-time number counts only if the keys can outnumber it."""
+    """1 if threads should share the keys rather than the queries, and otherwise 0.
+
+    With a run-time number of queries, it is 1 in calls with a single query, unless the keys are
+    always as many as the queries.
+    """
     varying = [axis.extent for axis in work.rows if not is_static(axis.extent)]
     fixed = extent(axis for axis in work.rows if is_static(axis.extent))
     if fixed > few_queries.MOST_ROWS or work.keys.extent in varying:

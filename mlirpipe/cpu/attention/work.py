@@ -20,17 +20,17 @@ ZERO = scalar.zero("f32")
 @dataclass(frozen=True)
 class Work:
     result: Computed
-    """With all the stages inlined. Its last axis runs along a value."""
+    """The kernel's result, with all stages inlined. Its last axis runs along a value vector."""
     form: OnlineForm
     query: Expr
     key: Expr
     keys: Axis
     axes: tuple[Axis, ...]
-    """Those of `result`, but with the queries of a window as one."""
+    """The axes of `result`. In attention over a window, its rows and columns are merged in one."""
     flat: AxisValues
-    """The axes that `keys` and `axes` have merged, in terms of those."""
+    """Each axis that was merged into `keys` or one of `axes`, as an index of the merged axis."""
     is_exact: bool
-    """If not, a NaN among hidden keys may go unseen, and a denormal weight may become zero."""
+    """When false, a NaN among hidden keys may go unseen, and a denormal weight may become zero."""
 
     @classmethod
     def of(cls, graph: Graph) -> "Work | None":

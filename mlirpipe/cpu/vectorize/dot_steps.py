@@ -17,11 +17,11 @@ DOT = "mlirpipe.dot"
 """`Apply(DOT, (total, first input, word))`. Its detail is the name of the instruction."""
 _HIGH_NIBBLES = 0xF0F0F0F0 - (1 << 32)
 _MOST_NIBBLES = 1 << 16
-"""They are multiplied where they are 16 times as large, and that sum must fit in an i32."""
+"""The longest sum of int4 that fits an i32, given that each is multiplied as 16 times itself."""
 
 
 def with_dots(element: Expr, dot: Dot, across: Axis) -> Expr:
-    """`across` is the axis that will run along the lanes."""
+    """`element` with `dot` in the sums that suit it. `across` will run along the lanes."""
 
     def change(node: Expr) -> Expr | None:
         return _by_words(node, dot, across) if isinstance(node, Reduce) else None
@@ -64,7 +64,7 @@ def _by_words(reduction: Reduce, dot: Dot, across: Axis) -> Expr | None:
 
 
 def _is_same(one: Expr, other: Expr) -> bool:
-    """Apart from where their ops came from."""
+    """Whether two expressions are equal apart from their source locations."""
     if isinstance(one, Apply) and isinstance(other, Apply) and one.name == other.name:
         return all(map(_is_same, one.operands, other.operands))
     return one is other

@@ -53,7 +53,7 @@ class MemoryEmitter(Emitter):
         return self._gather(tensor, address, lane)
 
     def _read_spaced(self, tensor: Tensor, address: Index, lane: Lane, stride: int) -> ir.Value:
-        """Whole vectors, shuffled. The last ends at the last element that is wanted."""
+        """A read with a small stride, as shuffled whole vectors that stay within its span."""
         span, size = (lane.extent - 1) * abs(stride) + 1, lane.extent
         low = at_lane(address, lane, 0 if stride > 0 else size - 1)
         wide = ir.VectorType.get([size], builder.element_type(tensor.dtype))
@@ -72,7 +72,7 @@ class MemoryEmitter(Emitter):
         return create("vector.load", wide, [self.buffer(tensor), self.index(start)])
 
     def _pointer(self, tensor: Tensor, start: Index) -> ir.Value:
-        """A vector of i1 is packed into bits, but a tensor of them takes a byte each."""
+        """The address of a bool. A tensor has a byte for each, but `vector.load` reads bits."""
         base = memref.extract_aligned_pointer_as_index(self.buffer(tensor))
         address = builder.binary("arith.addi", base, self.index(start))
         address = create("arith.index_cast", builder.element_type("i64"), [address])
@@ -197,7 +197,7 @@ class MemoryEmitter(Emitter):
 
 
 def can_fail(element: Expr) -> bool:
-    """Whether made-up operands could fail a check, or trap."""
+    """Whether `element` could fail a check or trap, given the filler in a vector's unused lanes."""
     return any(op.name.startswith((CHECK, *_DIVISIONS)) for op in find(element, Apply))
 
 

@@ -39,7 +39,7 @@ MOST_VECTORS = 256
 """A larger tile is almost surely an op that was not tiled, and would take minutes to compile."""
 
 _UNROLL_AT_EDGES = 2
-"""More would cost more time to compile than it saves."""
+"""Unrolling a ragged edge further would cost more time to compile than it saves."""
 
 
 @transform_op("vectorize", results=1)

@@ -85,7 +85,7 @@ class PrefetchingEmitter(RegisterEmitter):
     def _fetch_share(
         self, tensor: Tensor, panel: Index, passes: list[Axis], over: list[Axis], stride: int
     ) -> None:
-        """For a run-time number of passes."""
+        """Fetches one pass's share of the next panel, where the number of passes varies."""
         passed, count = index_constant(0), index_constant(1)
         for axis in passes:
             trips = self.index(self.trips[axis])
@@ -123,7 +123,7 @@ def fetch_epilogue(
 
 
 def _cache_lines(accesses: list[_Access]) -> list[_Access]:
-    """One element in each line, as far as the addresses tell."""
+    """One access for each cache line that `accesses` touch, as far as their addresses tell."""
     lines = {}
     for tensor, address in accesses:
         lane = lane_of(address.axes)

@@ -39,9 +39,9 @@ _VECTOR_KINDS = {"addf": "add", "addi": "add", "mulf": "mul", "muli": "mul"} | {
 }
 _FAR = 1 << 30
 _FEW_ACCUMULATORS = 8
-"""So many leave registers for the totals of their blocks, which then cost nothing."""
+"""Long sums are added in blocks. Up to this many sums, the totals also fit in registers."""
 _SPILLED_BLOCK, _LONGEST_SPILLED_SUM = 256, 768
-"""With more, the totals are in memory. Blocks then have about the size of a BLAS's K blocks."""
+"""With more accumulators the totals spill, so sums of over 768 terms use blocks of 256."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class _Fold:
     is_sum: list[bool]
 
     def block_sizes(self, trips: Size, terms: Size) -> list[int]:
-        """For a loop that adds `terms` to each accumulator in each of its `trips`."""
+        """The nested blocks in which to sum a loop of `trips` steps, each of `terms` terms."""
         block, longest = summation.FAN_IN, 2 * summation.FAN_IN
         if len(self.accumulators) > _FEW_ACCUMULATORS:
             block, longest = _SPILLED_BLOCK, _LONGEST_SPILLED_SUM
@@ -68,7 +68,7 @@ class RegisterEmitter(MemoryEmitter):
     """An emitter that also does reductions, keeping their accumulators in registers."""
 
     unpacks = ""
-    """As the option `unpack` of `mlirpipe.vectorize`."""
+    """How narrow integers become floats: the option `unpack` of `mlirpipe.vectorize`."""
 
     def __init__(self, unroll: int = 1) -> None:
         super().__init__()

@@ -18,7 +18,7 @@ class Segment(NamedTuple):
 
 
 def edges_of(element: Expr) -> list[Index]:
-    """Each is negative on one side of an edge."""
+    """For each edge of a pad or a concatenation, an index that is negative on one side of it."""
     edges, clamps = [], []
     for node in nodes([element]):
         if isinstance(node, Guard):

@@ -102,7 +102,7 @@ class Tile:
         self.loops: dict[Axis, tuple[ir.Value, int]] = {}
         """The trip counter of each loop around the tile, outermost first: its variable and step."""
         self.trips: dict[Axis, Index] = {}
-        """How often each of those runs, which at a ragged edge is less than its extent."""
+        """How often each of `loops` runs, which at a ragged edge is less than its extent."""
         for loop in _enclosing_loops(op):
             self._read_loop(loop)
         self.computed, *others = self._reader.structured(op)
@@ -114,7 +114,7 @@ class Tile:
         output = op.operands[len(op.operands) - 1]
         self.sizes = [self._reader.size(output, dim) for dim in range(len(self.axes))]
         self.destination: Stored
-        """On tensors, it is set by `allocate`."""
+        """The buffer that the tile is stored in. For an op on tensors, `allocate` sets it."""
         self._insertions: list[ir.Operation] = []
         """The ops that put this tile, and each larger piece that holds it, in their places."""
         if op.results:
@@ -126,7 +126,7 @@ class Tile:
         self.destination, self.position = store.tensor, list(store.indices)
 
     def _require_whole_reductions(self) -> None:
-        """A reduction runs as far as it can ever run, which is too far in a ragged tile of K."""
+        """Refuses a ragged tile of K, since a reduction is emitted for its greatest length."""
         *inputs, output = (mapping.value for mapping in linalg.get_indexing_maps(self.op))
         for operand, mapping in zip(self.op.operands, inputs, strict=False):
             for dim, expr in enumerate(mapping.results):
@@ -206,7 +206,7 @@ class Tile:
         self._read_pieces_from(buffer, full)
 
     def _read_pieces_from(self, buffer: ir.Value, full: ir.Type) -> None:
-        """A stage that is also a result has readers inside the loop that puts it together."""
+        """Points readers inside the tile's loops at `buffer`. A stage that is returned has such."""
         for depth, insertion in enumerate(self._insertions):
             piece = insertion.operands[0]
             readers = [use for use in piece.uses if use.owner.operation != insertion]

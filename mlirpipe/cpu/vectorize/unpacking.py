@@ -36,7 +36,8 @@ def unpacked(emitter: Emitter, expr: Expr, has_tables: bool) -> ir.Value | None:
     field = _field(weight)
     if not field or field[2] != 8 or field[1] % 8 or lane_of(factor.axes):
         return None
-    # One shuffle puts the byte on top, where its sign counts. The shared factor makes up for that.
+    # One shuffle moves the byte to the top of its lane, which keeps its sign but multiplies it by
+    # 2^24. The other factor, which all columns share, is divided by that.
     lane, octets = lane_of(weight.axes), cast_bits(emitter.value(field[0]), "i8")
     count = octets.type.shape[0]
     places = [n - 3 + field[1] // 8 if n % 4 == 3 else count for n in range(count)]

@@ -40,7 +40,7 @@ class Variants:
         self._by_width = functools.cache(Lane)
 
     def each(self, peel: int | None) -> Iterator[Variant]:
-        """With `peel`, so is each run of tiles along that dim that meets the same edges."""
+        """Yields each form. Along dim `peel`, the tiles between two edges are a form too."""
         tile = self._tile
         along = [a for a in tile.loops if peel is not None and a in tile.position[peel].axes]
         for loops in self._peeled(along[-1]) if along else [{}]:
@@ -94,7 +94,7 @@ class Variants:
                 yield self._positions(size - left, counts[choice], 1)
 
     def _loop(self, extent: int, start: Index, end: Index, step: int = 1) -> Iterator[Index]:
-        """Yields its variable, which is below `extent`."""
+        """Emits a loop, and yields its variable, which is below `extent`, once inside it."""
         emitter, axis = self._emitter, Axis(extent)
         loop = scf.ForOp(*map(emitter.index, (start, end, ix.constant(step))))
         with emitter.scope(loop.body):
