@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from eager import fenced, poisoned
+from eager import check, fenced, poisoned
 from random_kernels import choose_at_random
 from torch import nn
 
@@ -86,3 +86,11 @@ def test_ordinary_images_are_not_convolved_directly(monkeypatch):
     direct = compiled(x * 2.0**100) / 2.0**100  # So large that every tile fails its check.
     torch.testing.assert_close(direct, conv(x))
     assert (compiled(x) != direct).any(1).all()
+
+
+@pytest.mark.parametrize("share", [0, 0.5, 1])
+def test_the_branch_that_skips_the_direct_sum_also_serves_a_models_own_where(share):
+    def model(skips, x, w):
+        return torch.where(skips, x[:, :1], x @ w)
+
+    check(model, torch.rand(29, 1) < share, torch.randn(29, 8), torch.randn(8, 37))

@@ -161,7 +161,7 @@ def _past_hidden(elements: list[Expr]) -> _Fork | None:
     """Skips the work of a tile that a causal mask hides completely."""
     masks = [guarded(element) for element in elements]
     visible = _any_visible([mask[0].index for mask in masks if mask]) if all(masks) else None
-    return visible and _Fork(visible, elements, [mask[2] for mask in masks if mask])
+    return _Fork(visible, elements, [mask[2] for mask in masks if mask]) if visible else None
 
 
 def _past_unused_sums(elements: list[Expr]) -> _Fork | None:
