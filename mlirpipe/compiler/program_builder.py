@@ -2,6 +2,7 @@
 
 import itertools
 import warnings
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -25,6 +26,7 @@ from mlirpipe.import_.scopes import op_name
 from mlirpipe.import_.strides import reads_layout
 from mlirpipe.import_.subgraph import lower_subgraph
 from mlirpipe.import_.sym_numbers import Formula
+from mlirpipe.import_.symbols import DEPENDS_ON_DATA
 from mlirpipe.import_.updates import targets_by_result
 from mlirpipe.index_ir import functions
 from mlirpipe.mlir.diagnostics import PassError
@@ -107,7 +109,7 @@ class _Builder:
                 self._call(node)
             if segment.outputs:
                 self._run_plan(segment)
-        outputs = tuple(self._output(item) for item in graph.outputs)
+        outputs = self._outputs()
         # All the new values are taken first: one may be the old value of another's target.
         values = {t: self._new_value(t) for t, v in graph.writes.items() if v not in self._targets}
         for target, value in values.items():
@@ -209,11 +211,16 @@ class _Builder:
         self._instructions.append(RunPlan(plan, inputs, outputs, sizes))
 
     def _call(self, node: fx.Node) -> None:
+        self._registers[node] = self._call_on(node, {}).number
+
+    def _call_on(self, node: fx.Node, given: dict[fx.Node, Register]) -> Register:
+        """Have PyTorch run the node's op, with `given` in place of those operands."""
+
         def encode(arg: Any) -> Any:
             if isinstance(arg, Body):
                 return self._body(arg.graph, op_name(node.target))
             if isinstance(arg, fx.Node):
-                return self._operand(arg)
+                return given.get(arg) or self._operand(arg)
             if isinstance(arg, Formula):
                 return self._computed(arg)
             return _operator(arg) if isinstance(arg, OpOverload | HigherOrderOperator) else arg
@@ -223,7 +230,7 @@ class _Builder:
         function = aten.reshape.default if is_view else node.target
         args, kwargs = map_aggregate((node.args, node.kwargs), encode)
         record = self._delegation.record(node) if node in self._delegation.reasons else None
-        self._registers[node] = self._append(function, args, kwargs, record, sources(node)).number
+        return self._append(function, args, kwargs, record, sources(node))
 
     def _computed(self, number: Any) -> Any:
         if not isinstance(number, Formula):
@@ -266,13 +273,34 @@ class _Builder:
             self._call(node)
         return Register(self._registers[node])
 
+    def _outputs(self) -> tuple[Any, ...]:
+        """The caller may write to a result, so none may share the memory of a constant."""
+        nodes, copies = self._graph.output_nodes, dict[fx.Node, Register]()
+        chains = [self._views.aliased(node) for node in nodes]
+        counts = Counter(itertools.chain(*chains))
+        # Results that view one constant must view one copy of it, as a write to one shows in all.
+        for node in sorted(counts):
+            viewed = self._views.viewed(node) if node.op == "call_function" else None
+            if viewed and isinstance(node.target, HigherOrderOperator):
+                continue
+            if viewed and copies.keys() >= set(viewed):
+                copies[node] = self._call_on(node, copies)
+            elif viewed == [] and counts[node] > 1 and node in self._constants and _is_tensor(node):
+                copies[node] = self._append(aten.clone.default, (self._operand(node),))
+        return tuple(
+            copies[item] if isinstance(item, fx.Node) and item in copies else self._output(item)
+            for item in self._graph.outputs
+        )
+
+    def _views_constant(self, node: fx.Node) -> bool:
+        return _is_tensor(node) and any(n in self._constants for n in self._views.aliased(node))
+
     def _output(self, item: Any) -> Any:
         if not isinstance(item, fx.Node):
             return self._computed(item)
-        # The caller may write to a result, and a later call may write to a buffer.
-        is_tensor = isinstance(spec(item), TensorSpec)
+        # A later call may write to a buffer.
         memory = (self._targets.get(node, node) for node in self._views.aliased(item))
-        if item in self._constants or (is_tensor and any(map(_is_state, memory))):
+        if self._views_constant(item) or (_is_tensor(item) and any(map(_is_state, memory))):
             return self._append(aten.clone.default, (self._operand(item),))
         if item in self._graph.rebinds:
             return self._append(aten.alias.default, (self._operand(item),))
@@ -281,7 +309,7 @@ class _Builder:
     def _new_value(self, target: fx.Node) -> Register:
         graph, value = self._graph, self._graph.writes[target]
         if target in graph.rebinds:
-            is_copied = value in self._constants
+            is_copied = self._views_constant(value)
         else:
             is_copied = not self._views.bases(value).isdisjoint(graph.writes)
         if is_copied or value in graph.rebinds:
@@ -328,6 +356,11 @@ class _Builder:
         return frozenset(segment.compiled), tuple(
             (n, self._targets.get(n)) for n in segment.outputs
         )
+
+
+def _is_tensor(node: fx.Node) -> bool:
+    is_weight = weight(node) is not None
+    return is_weight or isinstance(spec(node), TensorSpec) or spec(node) == DEPENDS_ON_DATA
 
 
 def _is_state(node: fx.Node) -> bool:

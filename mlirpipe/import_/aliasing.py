@@ -13,31 +13,44 @@ from mlirpipe.import_.graph import (
     call_key,
     example_spec,
     is_item,
+    operands,
     run_on_meta,
     spec,
 )
 from mlirpipe.import_.tracer import is_composite, out_of_place
 from mlirpipe.runtime.program import TensorSpec
 
+aten = torch.ops.aten
+_UNMARKED_VIEWS = (
+    aten._unsafe_view.default,
+    aten.unsafe_split.Tensor,
+    aten.unsafe_split_with_sizes.default,
+)
+"""Their schemas hide from autograd that they return views."""
+
 
 class Views:
     """The set of nodes that return views."""
 
     def __init__(self) -> None:
-        self._known: dict[Hashable, bool] = {}
+        self._known: dict[Hashable, list[int]] = {}
 
     def __contains__(self, node: fx.Node) -> bool:
         """Whether the node's result may share memory with one of its operands."""
+        return bool(self.viewed(node))
+
+    def viewed(self, node: fx.Node) -> list[fx.Node]:
+        """The operands whose memory the node's result may share."""
         if is_item(node):
-            return node.args[0] in self
+            return [node.args[0]] if node.args[0] in self else []
         if not isinstance(node.target, OpOverload):
-            return True
+            return node.all_input_nodes
         if not is_composite(node.target):
-            return node.target.is_view
+            return node.all_input_nodes[:1] if node.target.is_view else []
         key = call_key(node)
         if key not in self._known:
-            self._known[key] = _shares_memory(node)
-        return self._known[key]
+            self._known[key] = _shared_operands(node)
+        return [operands(node)[position] for position in self._known[key]]
 
     def bases(self, node: fx.Node) -> set[fx.Node]:
         """The inputs and weights whose memory the node's result may share."""
@@ -48,22 +61,25 @@ class Views:
         found, pending = {node}, [node]
         while pending:
             current = pending.pop()
-            if current.op == "call_function" and current in self:
-                pending += set(current.all_input_nodes) - found
-                found.update(current.all_input_nodes)
+            if current.op == "call_function":
+                op = current.args[0] if is_item(current) else current
+                is_unmarked_view = op.target in _UNMARKED_VIEWS
+                viewed = current.all_input_nodes[:1] if is_unmarked_view else self.viewed(current)
+                pending += set(viewed) - found
+                found.update(viewed)
         return found
 
 
-def _shares_memory(node: fx.Node) -> bool:
+def _shared_operands(node: fx.Node) -> list[int]:
     """A composite op such as `reshape` or `dropout` copies or not, depending on its arguments."""
     try:
         inputs, returned = run_on_meta(node.target, node)
     except Exception as error:  # Any op may refuse tensors with no data, in any way.
         reraise_interrupt(error)
-        return True
+        return list(range(len(operands(node))))
     results = returned if isinstance(returned, tuple | list) else [returned]
     tensors = [result for result in results if isinstance(result, torch.Tensor)]
-    return any(torch._C._is_alias_of(result, tensor) for result in tensors for tensor in inputs)
+    return [n for n, x in enumerate(inputs) if any(torch._C._is_alias_of(r, x) for r in tensors)]
 
 
 def make_functional(graph: Graph) -> bool:
