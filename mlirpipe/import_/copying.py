@@ -8,7 +8,7 @@ import torch
 from torch import fx
 from torch._ops import OpOverload
 from torch._subclasses import FakeTensorMode
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, is_nested_int
 from torch.fx.node import map_aggregate, map_arg
 
 from mlirpipe.import_.graph import (
@@ -24,7 +24,7 @@ from mlirpipe.import_.graph import (
     spec_of,
     symbols_of,
 )
-from mlirpipe.import_.scopes import ScopeNamer, origin_of_node
+from mlirpipe.import_.scopes import ScopeNamer, module_stack, origin_of_node
 from mlirpipe.import_.sym_numbers import SYM_TYPES, Formula
 from mlirpipe.import_.symbols import DEPENDS_ON_DATA, Unsupported
 from mlirpipe.import_.traced_sizes import TracedSizes, numbers_in, sources_of
@@ -99,7 +99,10 @@ class _Copier:
         for node in module.graph.nodes:
             args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
             if node.op == "get_attr":
-                values[node] = self._attribute(operator.attrgetter(node.target)(module))
+                is_inlined = all(map(_is_nested_region, node.users))
+                found = operator.attrgetter(node.target)(module)
+                is_body = isinstance(found, fx.GraphModule)
+                values[node] = None if is_body and is_inlined else self._attribute(found)
             elif node.op == "call_function":
                 values[node] = self._call(node, args, kwargs)
         return map_arg(module.graph.output_node().args[0], values.__getitem__)
@@ -123,9 +126,10 @@ class _Copier:
         if is_item(node) and isinstance(args[0], tuple | list):
             return args[0][args[1]]
         if (position := _plain_region(node)) is not None:
-            module = operator.attrgetter(node.args[position].target)(node.graph.owning_module)
-            return self._inline(module, args[position + 1 :])
-        value = node.meta.get("val")
+            return self._inline(_attribute_of(node.args[position]), args[position + 1 :])
+        if _is_nested_region(node):
+            return self._inline_region(node, args[2:])
+        value = _traced_value(node)
         if self._fake_mode is not None and _has_symbols(value):
             value = self._with_known_sizes(node, args, kwargs)
         if isinstance(value, _NUMBERS):
@@ -142,6 +146,21 @@ class _Copier:
             self._sizes.symbols.assume(args[0].operands[0])
             self._givers |= dict.fromkeys(numbers_in(args[0]) & self._givers.keys(), copy)
         return copy if number is None else number
+
+    def _inline_region(self, node: fx.Node, inputs: Sequence[Any]) -> Any:
+        """All the calls of a region share one trace, whose scopes are those of the first."""
+        module, outer = _attribute_of(node.args[0]), self._name_scope
+        first, own = outer(_path_of_first_call(node, module)), origin_of_node(node, outer).scope
+
+        def name_scope(path: str) -> str:
+            scope = outer(path)
+            is_inside = first and f"{scope}.".startswith(f"{first}.")
+            return f"{own}{scope.removeprefix(first)}" if is_inside else scope
+
+        self._name_scope = name_scope
+        result = self._inline(module, inputs)
+        self._name_scope = outer
+        return result
 
     def _describe(self, copy: fx.Node, value: Any) -> Any:
         """Note the node's spec and the symbols that it needs or gives. Returns the size it is."""
@@ -219,7 +238,39 @@ class _Copier:
 
 
 def _traced_inputs(module: fx.GraphModule) -> list[Any]:
-    return [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
+    return list(map(_traced_value, module.graph.find_nodes(op="placeholder")))
+
+
+def _traced_value(node: fx.Node) -> Any:
+    """The ragged size of a jagged tensor is a `SymInt` but no number, so it only passes through."""
+    value = node.meta.get("val")
+    return object() if is_nested_int(value) else value
+
+
+def _attribute_of(node: fx.Node) -> Any:
+    return operator.attrgetter(node.target)(node.graph.owning_module)
+
+
+def _path_of_first_call(call: fx.Node, region: fx.GraphModule) -> str:
+    """Of the innermost module that holds all the region's ops and has the caller's class."""
+    caller = module_stack(call).values()
+    stacks = [
+        s.values() for n in region.graph.nodes if n.op != "placeholder" and (s := module_stack(n))
+    ]
+    shared = [entries[0] for entries in zip(*stacks, strict=False) if len(set(entries)) == 1]
+    paths = [path for path, kind in shared if caller and kind == [*caller][-1][1]]
+    return paths[-1] if paths else ""
+
+
+def _is_nested_region(node: fx.Node) -> bool:
+    """Whether the node calls a `nested_compile_region` that can be inlined.
+
+    A size that depends on data has one symbol in the shared trace, but a value for each call.
+    """
+    if node.target is not torch.ops.higher_order.invoke_subgraph:
+        return False
+    modules = (m for m in _attribute_of(node.args[0]).modules() if isinstance(m, fx.GraphModule))
+    return not any(n.meta.get("unbacked_bindings") for m in modules for n in m.graph.nodes)
 
 
 def _only_reads_sizes(node: fx.Node) -> bool:

@@ -24,8 +24,13 @@ ScopeNamer = Callable[[str], str]
 """Turns a module's path as the tracer recorded it into its name in `named_modules()`."""
 
 
+def module_stack(node: fx.Node) -> dict[str, tuple[str, Any]]:
+    """The path and class of each module around the node, from the outermost."""
+    return node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
+
+
 def origin_of_node(node: fx.Node, name_scope: ScopeNamer) -> Origin:
-    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
+    stack = module_stack(node)
     key, (path, _class) = next(reversed(stack.items())) if stack else ("", ("", None))
     scope, repeat = name_scope(path), _REPEAT.search(key)
     return Origin(
