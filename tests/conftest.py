@@ -1,8 +1,9 @@
-"""Keeps the tests out of the user's cache folder."""
+"""Keeps the tests out of the user's cache folder, and runs their programs from the cache."""
 
 import os
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -27,18 +28,34 @@ def seeded():
 
 
 @pytest.fixture(autouse=True)
-def compiler_always_runs(request):
-    """Tests plant faults in the compiler and count its work, which a cached program would skip."""
+def compiled_and_read_back(request):
+    """Each program is compiled and put in the cache, and the test gets what is read from there.
+
+    Tests plant faults in the compiler and count its work, so none may find an older entry.
+    """
     if "program_cache" in request.fixturenames:
         yield
         return
-    with mock.patch("mlirpipe.compiler.program_cache._Entry", lambda *_: None):
+    from mlirpipe.compiler import program_cache, variants
+
+    class Entry(program_cache._Entry):
+        def read(self):
+            built = variants.build_program(self._graph, self._compiler)
+            self.write(built, self._compiler.store._asked)
+            return super().read() or built
+
+    stored = {}
+    shelf = SimpleNamespace(
+        read=lambda key, _shelf: stored.pop(key, None),
+        write=lambda key, payload, _shelf: stored.update({key: payload}),
+    )
+    with mock.patch.multiple(program_cache, _Entry=Entry, cache=shelf):
         yield
 
 
 @pytest.fixture
 def program_cache(tmp_path, monkeypatch):
-    """Turns on the cache of whole programs, in an empty folder."""
+    """The cache of whole programs as users have it, in an empty folder."""
     kernels = Path(os.environ["MLIRPIPE_CACHE_DIR"], "kernels")
     kernels.mkdir(exist_ok=True)
     (tmp_path / "kernels").symlink_to(kernels)

@@ -176,9 +176,12 @@ class _Entry:
             case ("form", recipe):
                 return self._compiler.store.get(recipe)
             case ("view", position, dtype, place):
-                storage = storage_of(self._snapshot.copy(self._fingerprint.weights[position]))
+                copy = self._snapshot.copy(self._fingerprint.weights[position])
+                offset, shape, strides = place
                 with torch.inference_mode(False):
-                    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, *place)
+                    if copy.dtype == dtype:  # A true view keeps the copy there for others to share.
+                        return copy.as_strided(shape, strides, offset)
+                    return copy.new_empty(0, dtype=dtype).set_(storage_of(copy), *place)
             case ("signature",):
                 return self._graph.signature
         return self._builder
