@@ -4,6 +4,7 @@ import copy
 import ctypes
 import gc
 import sys
+import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -187,13 +188,10 @@ def test_two_instances_of_one_class(freeze):
 
 
 @torch.no_grad()
-def test_freezing_takes_a_snapshot_that_goes_with_the_model():
+def test_frozen_weights_go_with_the_model():
     model, x = nn.Sequential(nn.Linear(7, 3), nn.BatchNorm1d(3)).eval(), torch.randn(4, 7)
-    expected, compiled = model(x), fast(model, freeze=True)
-    compiled(x)
-    model[0].weight.mul_(2)
-    model[1].running_mean.add_(1)
-    assert_same(compiled(x), expected)
+    compiled = fast(model, freeze=True)
+    assert_same(compiled(x), model(x))
     weight = weakref.ref(model[0].weight)
     del model, compiled
     gc.collect()
@@ -284,3 +282,67 @@ def test_ten_thousand_calls_leak_nothing(through_dynamo):
     (memory, objects), (memory_after, objects_after) = usage_after(1000), usage_after(10_000)
     assert memory_after - memory < 2**18
     assert objects_after - objects < 100
+
+
+def test_jagged_inputs():
+    layer = nn.Linear(6, 5).requires_grad_(False)
+
+    def function(x):
+        y = nn.functional.gelu(layer(x))
+        return y, y.values().sum(0)
+
+    compiled = fast(function)
+    for lengths in ((3, 12, 5), (2, 7, 4), (1, 9)):
+        x = torch.nested.nested_tensor([torch.randn(n, 6) for n in lengths], layout=torch.jagged)
+        (actual, total), (expected, expected_total) = compiled(x), function(x)
+        assert actual.shape == expected.shape
+        assert_same((actual.unbind(), total), (expected.unbind(), expected_total))
+
+
+class Region(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.dense = nn.Linear(4, 4)
+
+    @torch.compiler.nested_compile_region
+    def forward(self, x):
+        return x + self.dense(x).tanh()
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_nested_regions_are_compiled_under_their_own_scopes(trains):
+    model = nn.Sequential(Region(), Region(), Region()).requires_grad_(trains)
+    compiled = fast(model, freeze=True, fallback=False)
+    for rows in (3, 5):
+        x = torch.randn(rows, 4)
+        results = compiled(x), model(x)
+        assert_same(*results)
+        if trains:
+            assert_same(*(torch.autograd.grad(y.sum(), [*model.parameters()]) for y in results))
+    assert {"0.dense", "1.dense", "2.dense"} <= mlirpipe.summaries()[0].by_scope().keys()
+
+
+class SharedForward(nn.Module):
+    def forward(self, x, mode="plain"):
+        return x + len(mode)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "reason"),
+    [
+        (lambda n: (torch.ones(n),), "dimension 0 of x went from 7 to 8; pass dynamic=True"),
+        (lambda n: (torch.ones(2), "a" * n), "mode is no longer 'aaaaaaa'"),
+    ],
+)
+def test_the_warning_of_recompiles_counts_one_model_and_says_what_to_do(arguments, reason):
+    first, second = (type(name, (SharedForward,), {})() for name in ("First", "Second"))
+    for model in (first, second):
+        model.compile(backend="mlirpipe", dynamic=False)
+    with torch._dynamo.config.patch(recompile_limit=20):
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "mlirpipe")
+            for n in range(2, 8):
+                first(*arguments(n))
+            second(*arguments(9))
+        with pytest.warns(UserWarning, match=f"First for the 7th time: {reason}"):
+            first(*arguments(8))

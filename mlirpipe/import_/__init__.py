@@ -18,6 +18,7 @@ Read in this order:
 | `state`, `watcher` | follow the buffers that a model assigns, from call to call |
 | `aliasing`, `strides`, `layouts` | views, in-place ops, and results that depend on memory layout |
 | `identity`, `constants` | which weights are the same, their snapshot, and the ops that fold |
+| `weight_stamp` | notices that frozen weights have changed |
 | `preparing` | rewrites the graph first, with `equalities`, `attention_operands` and `dropout` |
 | `saved_layouts` | the layout of what a forward graph saves for its backward graph |
 | `primitives`, `tracer`, `decompositions` | expand an ATen op into the few ops that reach MLIR |

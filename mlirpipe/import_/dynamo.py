@@ -2,13 +2,11 @@
 
 import inspect
 import re
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import fx
 from torch._dynamo.eval_frame import OptimizedModule
-from torch._dynamo.resume_execution import TORCH_DYNAMO_RESUME_IN_PREFIX
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.utils import guard_failures
 from torch.utils.weak import WeakIdKeyDictionary
@@ -17,7 +15,29 @@ from mlirpipe.import_.scopes import ScopeNamer
 
 _STEP = re.compile(r"\['(.*?)'\]|\[(\d+)\]|\.([^.\[]+)")
 _TABLES = ("_modules", "_parameters", "_buffers")
-_has_breaks = WeakIdKeyDictionary()
+_compiles = WeakIdKeyDictionary()
+"""For each model or function, by Dynamo's number for a frame, the ids of its compiles."""
+_ADVICE = {
+    r"tensor '(.+)' size mismatch at index (\d+)\. expected (\d+), actual (\d+)": (
+        r"dimension \2 of \1 went from \3 to \4; pass dynamic=True to torch.compile, which still"
+        " compiles sizes of 0 and 1 apart"
+    ),
+    r"tensor '(.+)' (rank|dtype|stride|requires_grad) mismatch": (
+        r"the \2 of \1 has changed; keep it the same in every call"
+    ),
+    r"tensor '(.+)' dispatch key set mismatch": (
+        r"\1 is on another device, or only some calls make it under inference_mode"
+    ),
+    r"GLOBAL_STATE changed: (.+)": r"torch's \1 has changed; keep it the same in every call",
+    r"___check_(?:type|obj)_id\((.+), \d+\)": (
+        r"\1 is another object, or of another class; pass the same one in every call"
+    ),
+    r"len\((.+)\) == (\d+)$": r"the length of \1 is no longer \2; pad it, or pass one tensor",
+    r"([^ ]+) (?:==|is) (.+)": (
+        r"\1 is no longer \2; Dynamo compiles for each value, so pass a tensor if it takes many"
+    ),
+}
+"""By the pattern of a guard's failure."""
 
 
 def scope_namer(module: fx.GraphModule) -> ScopeNamer:
@@ -35,7 +55,8 @@ def scope_namer(module: fx.GraphModule) -> ScopeNamer:
     if isinstance(model, torch.nn.Module):
         names = {id(submodule): name for name, submodule in model.named_modules()}
 
-    stacks = (node.meta.get("nn_module_stack") or {} for node in module.graph.nodes)
+    graphs = (each.graph for each in module.modules() if isinstance(each, fx.GraphModule))
+    stacks = (node.meta.get("nn_module_stack") or {} for graph in graphs for node in graph.nodes)
     paths = {path for stack in stacks for path, _class in stack.values()}
     known = {path: names.get(id(_follow(path, variables)), plain_path(path)) for path in paths}
     known[""] = names.get(id(owner), "")
@@ -52,30 +73,31 @@ def weight_names(module: fx.GraphModule, table: str) -> dict[int, str]:
     return {position: plain_path(path) for position, path in paths.items() if is_weight(path)}
 
 
-def has_graph_breaks(module: fx.GraphModule) -> Callable[[], bool]:
-    """Tells whether this graph, or any other of its model so far, is only a part of a call."""
-    frame, model = InstructionTranslator.current_tx(), _compiled_model()
-    is_cut = module.compile_subgraph_reason.graph_break
-    is_resumed = frame.f_code.co_name.startswith(TORCH_DYNAMO_RESUME_IN_PREFIX)
-    # Dynamo wraps PyTorch's own modules in a function, which holds them as `fn`.
-    owners = (frame.f_locals.get("self"), frame.f_locals.get("fn"))
-    is_outermost = model is None or any(getattr(o, "__self__", o) is model for o in owners)
-    # A function has no model, so its graphs are known only by the code that they were traced from.
-    seen = _has_breaks.setdefault(frame.f_code if model is None else model, [False])
-    seen[0] |= is_cut or is_resumed or not is_outermost
-    return lambda: seen[0]
-
-
 def recompiles() -> tuple[str, int, str]:
     """The model or function that is being compiled, how often it has been, and why it is again."""
-    code = InstructionTranslator.current_tx().f_code
-    count = torch._guards.CompileContext.current_compile_id().frame_compile_id + 1
-    # There is one for each earlier compile, the latest compile's first.
-    failures = guard_failures.get(code, [])[1 - count :] if count > 1 else []
-    reason = re.split("[#\n]", failures[0].partition(": ")[2])[0].strip() if failures else ""
-    model = _compiled_model()
+    code, model = InstructionTranslator.current_tx().f_code, _compiled_model()
     name = code.co_qualname if model is None else type(model).__name__
-    return name, count, reason or "TORCH_LOGS=recompiles shows what changed"
+    # Dynamo numbers the compiles of the code, which models of several classes may share.
+    own = _compiles.setdefault(code if model is None else model, {})
+    number = torch._guards.CompileContext.current_compile_id()
+    # After `torch.compiler.reset()` the numbers start again.
+    before = own.get(number.frame_id, ())
+    earlier = [each for each in before if each.frame_compile_id < number.frame_compile_id]
+    own[number.frame_id] = [*earlier, number]
+    failures = guard_failures.get(code, []) if earlier else []
+    latest = (text for text in reversed(failures) if text.startswith(f"{earlier[-1]}: "))
+    return name, len(earlier) + 1, _explained(next(latest, ""))
+
+
+def _explained(failure: str) -> str:
+    """The failure of one of Dynamo's guards, as what changed and what to do about it."""
+    guard = re.split("[#\n]", failure.partition(": ")[2])[0].strip()
+    guard = re.sub(r"\._(?:modules|parameters|buffers)\['([^']*)'\]", r".\1", guard)
+    for pattern, advice in _ADVICE.items():
+        if match := re.match(pattern, guard):
+            return match.expand(advice)
+    shown = f"Dynamo's condition `{guard}` no longer holds; " if guard else ""
+    return f"{shown}TORCH_LOGS=recompiles shows the line of the model that needs it"
 
 
 def reads_strides() -> bool:

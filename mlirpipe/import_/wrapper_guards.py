@@ -13,6 +13,11 @@ from torch import fx
 from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.source import SubclassAttrListSource
 from torch._guards import Guard
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+from torch.utils.weak import WeakIdKeyDictionary
+
+_wrappers = WeakIdKeyDictionary()
+"""For each tensor inside a frozen subclass, a weak reference to the subclass."""
 
 
 def guard_wrappers_once(module: fx.GraphModule, frozen: Collection[int]) -> None:
@@ -30,14 +35,30 @@ def guard_wrappers_once(module: fx.GraphModule, frozen: Collection[int]) -> None
             guards.inner.discard(guard)
 
 
+def wrapper_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The weight that holds `tensor`, and whose version counts writes to it. Or else itself."""
+    wrapper = _wrappers[tensor]() if tensor in _wrappers else None
+    return tensor if wrapper is None else wrapper
+
+
+def _note_parts(tensor: Any, wrapper: torch.Tensor) -> None:
+    for name in tensor.__tensor_flatten__()[0]:
+        if is_traceable_wrapper_subclass(part := getattr(tensor, name)):
+            _note_parts(part, wrapper)
+        else:
+            _wrappers[part] = weakref.ref(wrapper)
+
+
 def _is_flattened_alike(builder: GuardBuilder, guard: Guard) -> None:
     expected, seen = copy.deepcopy(builder.get(guard).__tensor_flatten__()), set[int]()
 
     def check(weight: Any) -> bool:
         if id(weight) not in seen and weight.__tensor_flatten__() == expected:
             seen.add(id(weight))
+            _note_parts(weight, weight)
             weakref.finalize(weight, seen.discard, id(weight))
         return id(weight) in seen
 
+    check(builder.get(guard))
     reason = [f"{guard.name} is quantised as it was"]
     builder.get_guard_manager(guard).add_lambda_guard(check, reason, guard.user_stack)
