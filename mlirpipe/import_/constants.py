@@ -94,10 +94,10 @@ class Snapshot:
                     raise changed_weight_error(name)
                 self.changed.add(name)
         # Nothing says what a new weight held earlier, so it goes only with unchanged ones.
-        if is_any_new and (name := self._first_changed(known)):
+        if is_any_new and (first := self._first_changed(known)):
             for unknown in self.keys.keys() - known:
                 del self.keys[unknown]
-            raise changed_weight_error(name)
+            raise changed_weight_error(first)
 
     def contents(self) -> dict[Hashable, str]:
         """The `content_key` of each weight that was read from the model, by its `identity`."""

@@ -50,7 +50,8 @@ class WeightStamp:
         places = np.array([_sample_addresses(self._aliases[n]) for n in self._sampled], np.intp)
         start, end = (int(places.min()), int(places.max()) + 1) if len(places) else (0, 0)
         # One array spans all the weights, so that one gather reads them. It touches nothing else.
-        self._memory = np.frombuffer((ctypes.c_uint8 * (end - start)).from_address(start), np.uint8)
+        span: Any = (ctypes.c_uint8 * (end - start)).from_address(start)
+        self._memory = np.frombuffer(span, np.uint8)
         self._offsets = places - start
         self._sample = self._memory.take(self._offsets).tobytes()
         if weights:

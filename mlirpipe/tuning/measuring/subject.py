@@ -169,7 +169,7 @@ class TunableModel:
         """With the kernels that `compile` forms when it is given `database`."""
 
         def recorded(part: Part) -> Part:
-            return part.skipping(recorded_skips(lambda: part.key, database), None)
+            return part.skipping(recorded_skips(part.key, database), None)
 
         return TunableModel(list(map(recorded, self.parts)))
 
