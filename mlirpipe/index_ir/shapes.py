@@ -16,13 +16,22 @@ from mlirpipe.runtime.sizes import Size
 if TYPE_CHECKING:
     from mlirpipe.index_ir.reader import Reader
 
-_LOOPS = ("scf.for", "scf.forall")
-_ALLOCATIONS = ("tensor.empty", "tensor.generate", "tensor.splat", "memref.alloc", "memref.view")
+_LOOPS = ("scf.for", "scf.forall", "affine.for")
+_ALLOCATIONS = (
+    "tensor.empty",
+    "tensor.generate",
+    "tensor.splat",
+    "memref.alloc",
+    "memref.alloca",
+    "memref.view",
+)
 _LIKE_OPERAND = {
     **dict.fromkeys(("tensor.cast", "tensor.bitcast", "memref.cast"), 0),
     **dict.fromkeys(("bufferization.to_tensor", "bufferization.to_buffer"), 0),
     **dict.fromkeys(("tensor.insert", "tensor.insert_slice", "tensor.scatter"), 1),
-    **dict.fromkeys(("linalg.pack", "linalg.unpack"), 1),
+    **dict.fromkeys(
+        ("linalg.pack", "linalg.unpack", "bufferization.materialize_in_destination"), 1
+    ),
 }
 
 
@@ -63,6 +72,8 @@ def inferred_size(reader: Reader, value: ir.Value, dim: int) -> Index:
         return reader.size(op.operands[_LIKE_OPERAND[name]], dim)
     if name in _LOOPS or name.startswith("linalg."):
         return reader.size(op.operands[value.result_number - len(op.results)], dim)
+    if name.startswith(("arith.", "math.")):
+        return reader.size(op.operands[-1], dim)
     if name in _ALLOCATIONS:
         return reader.index(op.operands[dynamic.index(dim) - len(dynamic)])
     match name.partition(".")[2]:

@@ -10,27 +10,29 @@ from torch_mlir import ir
 from torch_mlir._mlir_libs._mlirDialectsLinalg import get_indexing_maps
 
 from mlirpipe.errors import InputError
+from mlirpipe.index_ir.shapes import as_sizes, mixed
 from mlirpipe.mlir.context import body, walk
 from mlirpipe.mlir.diagnostics import remark
 from mlirpipe.mlir.locations import Origin, origin_of
-from mlirpipe.passes.symbolic_sizes import (
-    Size,
-    Sizes,
-    ceil_div,
-    is_plain,
-    maximum,
-    minimum,
-    simplest,
-    sympy,
-)
+from mlirpipe.passes.unknown_sizes import LenientReader
 from mlirpipe.pipeline.registry import register_pass
-from mlirpipe.runtime.sizes import Symbolic, parse, value_of
+from mlirpipe.runtime.rounding import ceil_div
+from mlirpipe.runtime.sizes import (
+    Size,
+    Symbolic,
+    largest,
+    parse,
+    smallest,
+    symbol,
+    symbols_in,
+    value_of,
+)
 
 FLOPS = "mlirpipe.flops"
 DECLARED = "mlirpipe.declared"
 
 Count = Size | None
-"""None when unknown."""
+"""None when unknown. A loop's sum that is no polynomial is sympy's, which is slow to import."""
 Root: TypeAlias = ir.Module | ir.Operation | ir.OpView
 
 _ARITHMETIC_DIALECTS = {"arith", "math", "complex"}
@@ -61,8 +63,17 @@ def count_flops(root: Root) -> Count:
     A multiply-add is 2 and any other arithmetic or math op is 1. Casts, selects, index arithmetic
     and data movement are free. A module counts the functions that nothing in it calls.
     """
-    count = _Counter().count(_operation(root), Sizes())
-    return count._sympy_() if isinstance(count, Symbolic) else count
+    counter = _Counter()
+    count = counter.count(_operation(root))
+    if count is None or isinstance(count, int):
+        return count
+    import sympy
+
+    names = {
+        symbol(number)._sympy_(): sympy.Symbol(name, integer=True, nonnegative=True)
+        for number, name in counter.sizes.names.items()
+    }
+    return sympy.sympify(count).xreplace(names)
 
 
 def flops_of(op: ir.Operation) -> Count:
@@ -77,17 +88,22 @@ def flops_of(op: ir.Operation) -> Count:
 def flops_by_origin(function: ir.Operation) -> dict[Origin, tuple[str, Count]]:
     """For each origin of ops that compute, the name of the last of them and the flops of all."""
     totals: dict[Origin, tuple[str, Count]] = {}
-    counter, sizes = _Counter(), Sizes()
+    counter = _Counter()
     for op in _ops(function):
-        if (flops := counter.count(op, sizes)) != 0:
+        if (flops := counter.count(op)) != 0:
             place = origin_of(op)
             totals[place] = op.name, _total([totals.get(place, ("", 0))[1], flops])
-    return {k: (name, n if is_plain(n) else None) for k, (name, n) in totals.items()}
+
+    def if_known(count: Count) -> Count:
+        is_known = counter.sizes.names.keys().isdisjoint(symbols_in(count))
+        return count if is_known and isinstance(count, int | Symbolic) else None
+
+    return {place: (name, if_known(count)) for place, (name, count) in totals.items()}
 
 
 def count_bytes(root: Root) -> Size:
     """The least traffic of an op, a function or a module: each tensor read or written once."""
-    op, sizes = _operation(root), Sizes()
+    op, sizes = _operation(root), LenientReader()
     if op.name == "builtin.module":
         return sum(count_bytes(function) for function in _entry_points(op))
     values = [*op.operands, *op.results]
@@ -97,7 +113,7 @@ def count_bytes(root: Root) -> Size:
     elif op.name.startswith("linalg.") and len(op.results):
         values = list(op.operands)  # The inits stand for the results.
     tensors = [value for value in dict.fromkeys(values) if isinstance(value.type, ir.ShapedType)]
-    return simplest(sum(sizes.elements(v) * _element_bytes(v.type.element_type) for v in tensors))
+    return sum(math.prod(sizes.extents(v)) * _element_bytes(v.type.element_type) for v in tensors)
 
 
 @register_pass("mlirpipe-count-flops")
@@ -118,57 +134,63 @@ class CountFlops:
     def run(self, root: ir.OpView) -> None:
         counter = _Counter(annotate=True)
         for function in walk(root, "func.func"):
-            counter.count(function, Sizes())
-        counter.count(root.operation, Sizes())
+            counter.count(function)
+        counter.count(root.operation)
 
 
 class _Counter:
     def __init__(self, annotate: bool = False) -> None:
         self._annotate = annotate
-        self._functions: dict[ir.Operation, tuple[Count, Sizes]] = {}
+        self._functions: dict[ir.Operation, Count] = {}
+        self.sizes = LenientReader()
         self._unfinished: set[ir.Operation] = set()
         self._symbols: dict[ir.Operation, dict[str, ir.Operation]] = {}
         self._size_values: set[ir.Value] = set()
         self._payload_depth = 0
 
-    def count(self, op: ir.Operation, sizes: Sizes) -> Count:
+    def count(self, op: ir.Operation) -> Count:
         name = op.name
         if name == "func.func":
-            return self._function(op)[0]
+            return self._function(op)
         if name == "builtin.module":
             others = [each for each in _ops(op) if each.name != "func.func"]
-            return _total(self.count(each, sizes) for each in (*_entry_points(op), *others))
+            return _total(self.count(each) for each in (*_entry_points(op), *others))
         if DECLARED in op.attributes:
             return self._declared(op)
-        flops = simplest(self._computed(op, name, sizes))
+        for result in () if self._payload_depth else op.results:
+            self.sizes.extents(result)  # In order, since a model's chain is deeper than the stack.
+        flops = self._computed(op, name)
         is_linalg = name.startswith("linalg.") and (len(op.regions) or flops != 0)
         if not self._payload_depth and (flops != 0 or is_linalg or name == "func.call"):
             self._record(op, flops)
         return flops
 
-    def _computed(self, op: ir.Operation, name: str, sizes: Sizes) -> Count:
+    def _computed(self, op: ir.Operation, name: str) -> Count:
         dialect, _, mnemonic = name.partition(".")
         if name in _PER_ELEMENT:
-            return _PER_ELEMENT[name] * sizes.elements(op.operands[0])
+            return _PER_ELEMENT[name] * self._elements(op.operands[0])
         if dialect in _ARITHMETIC_DIALECTS:
             if self._computes_a_size(op) or mnemonic in _FREE_ARITHMETIC:
                 return 0
-            return sizes.elements(op.results[0])
+            return self._elements(op.results[0])
         if dialect == "linalg" and len(op.regions):
-            return self._for_each_point(op, sizes)
+            return self._for_each_point(op)
         if name == "func.call":
-            return self._call(op, sizes)
+            return self._call(op)
         if name in ("scf.for", "scf.parallel", "scf.forall", "affine.for"):
-            return self._loop(op, sizes)
+            return self._loop(op)
         if name in ("vector.contract", "vector.outerproduct"):
-            return _vector_product(op, sizes)
+            return _vector_product(op, self.sizes)
         if name in ("tensor.generate", "tensor.pad"):
-            return self._generated(op, sizes)
+            return self._generated(op)
         if dialect == "transform":
             return 0
         if dialect not in _FREE_DIALECTS or name == "func.call_indirect" or "winograd" in name:
             return self._unknown(op, "mlirpipe has no rule for it")
-        return self._branches(op, sizes) if len(op.regions) else 0
+        return self._branches(op) if len(op.regions) else 0
+
+    def _elements(self, value: ir.Value) -> Size:
+        return math.prod(self.sizes.extents(value))
 
     def _computes_a_size(self, op: ir.Operation) -> bool:
         """Index arithmetic, including what Torch-MLIR does on sizes that it has cast to i64."""
@@ -184,52 +206,51 @@ class _Counter:
             self._size_values.update(op.results)
         return True
 
-    def _function(self, function: ir.Operation) -> tuple[Count, Sizes]:
+    def _function(self, function: ir.Operation) -> Count:
         if function in self._functions:
             return self._functions[function]
-        sizes = Sizes()
         if DECLARED in function.attributes or not _has_body(function):
-            return (self._declared(function) if FLOPS in function.attributes else None), sizes
+            return self._declared(function) if FLOPS in function.attributes else None
         self._unfinished.add(function)
         outer_depth, self._payload_depth = self._payload_depth, 0
-        flops = simplest(self._region(function, 0, sizes))
+        flops = self._region(function, 0)
         self._payload_depth = outer_depth
         self._unfinished.remove(function)
         self._record(function, flops)
-        self._functions[function] = flops, sizes
-        return flops, sizes
+        self._functions[function] = flops
+        return flops
 
-    def _region(self, op: ir.Operation, index: int, sizes: Sizes) -> Count:
+    def _region(self, op: ir.Operation, index: int) -> Count:
         blocks = op.regions[index].blocks
-        flops = _total(self.count(each.operation, sizes) for block in blocks for each in block)
+        flops = _total(self.count(each.operation) for block in blocks for each in block)
         if len(blocks) > 1 and flops not in (0, None):
             return self._unknown(op, "it has branches between blocks")
         return flops
 
-    def _payload(self, op: ir.Operation, sizes: Sizes) -> Count:
+    def _payload(self, op: ir.Operation) -> Count:
         """The flops for one element. The scalar ops that do them are not annotated."""
         self._payload_depth += 1
-        flops = self._region(op, 0, sizes)
+        flops = self._region(op, 0)
         self._payload_depth -= 1
         return flops
 
-    def _for_each_point(self, op: ir.Operation, sizes: Sizes) -> Count:
-        flops = self._payload(op, sizes)
+    def _for_each_point(self, op: ir.Operation) -> Count:
+        flops = self._payload(op)
         if flops in (0, None):
             return flops
         maps = [attribute.value for attribute in get_indexing_maps(op)]
         if _sums_products_of_bytes(op):
             flops = 2
-        return flops * _points(maps, op.operands, sizes)
+        return flops * _points(maps, op.operands, self.sizes)
 
-    def _generated(self, op: ir.Operation, sizes: Sizes) -> Count:
-        flops = self._payload(op, sizes)
+    def _generated(self, op: ir.Operation) -> Count:
+        flops = self._payload(op)
         if flops in (0, None):
             return flops
-        copied = sizes.elements(op.operands[0]) if op.name == "tensor.pad" else 0
-        return flops * (sizes.elements(op.results[0]) - copied)
+        copied = self._elements(op.operands[0]) if op.name == "tensor.pad" else 0
+        return flops * (self._elements(op.results[0]) - copied)
 
-    def _call(self, call: ir.Operation, sizes: Sizes) -> Count:
+    def _call(self, call: ir.Operation) -> Count:
         name = call.attributes["callee"].value
         callee = self._lookup(call, name)
         if callee in self._unfinished:
@@ -238,19 +259,17 @@ class _Counter:
             if FLOPS in call.attributes:
                 return self._declared(call)
             return self._unknown(call, f"'@{name}' is external and declares no '{FLOPS}'")
-        flops, inner = self._function(callee)
+        flops = self._function(callee)
         if flops is None or isinstance(flops, int):
             return flops
-        if isinstance(flops, Symbolic):
-            return value_of(flops, sizes.passed(call, callee))
-        actual = {
-            symbol: sizes.of(call.operands[number], dim)
-            for symbol, (number, dim) in inner.arguments.items()
-        }
-        # The callee's other symbols must not be taken for the caller's of the same name.
-        for symbol in flops.free_symbols - set(actual):
-            actual[symbol] = sympy().Symbol(f"{name}_{symbol}", integer=True, nonnegative=True)
-        return flops.subs(actual, simultaneous=True)
+        actual = dict(enumerate(self.sizes.passed(call, callee)))
+        for number in self.sizes.arguments.keys() & symbols_in(flops):
+            argument, dim = self.sizes.arguments[number]
+            given = call.operands[argument.arg_number]
+            actual[number] = (
+                self.sizes.number(given) if dim is None else self.sizes.size(given, dim).offset
+            )
+        return _substituted(flops, actual)
 
     def _lookup(self, op: ir.Operation, name: str) -> ir.Operation | None:
         while op.name != "builtin.module" and op.parent is not None:
@@ -260,19 +279,26 @@ class _Counter:
             self._symbols[op] = {_symbol_name(function): function for function in functions}
         return self._symbols[op].get(name)
 
-    def _loop(self, loop: ir.Operation, sizes: Sizes) -> Count:
-        flops = self._region(loop, 0, sizes)
+    def _loop(self, loop: ir.Operation) -> Count:
+        ranges = []
+        for variable, *bounds in zip(
+            body(loop).arguments, *_bounds(loop, self.sizes), strict=False
+        ):
+            lower, upper, step = bounds
+            trip = self.sizes.unknown(variable)  # Like every symbol, it counts from 1.
+            self.sizes.bind(variable, lower + (trip - 1) * step)
+            ranges.append((trip, upper - lower, step))
+        flops = self._region(loop, 0)
         if flops in (0, None):
             return flops
-        ranges = zip(body(loop).arguments, *_bounds(loop, sizes), strict=False)
-        for variable, lower, upper, step in reversed(list(ranges)):
+        for trip, span, step in reversed(ranges):
             if step == 0:
                 return self._unknown(loop, "its step is zero")
-            flops = _sum_over(flops, sizes.variable(variable), lower, upper, step)
+            flops = _sum_over(flops, trip, ceil_div(span, step))
         return flops
 
-    def _branches(self, op: ir.Operation, sizes: Sizes) -> Count:
-        counts = [self._region(op, index, sizes) for index in range(len(op.regions))]
+    def _branches(self, op: ir.Operation) -> Count:
+        counts = [self._region(op, index) for index in range(len(op.regions))]
         if None in counts or op.name in _RUN_ONCE or not any(count != 0 for count in counts):
             return _total(counts)
         if op.name in ("scf.if", "affine.if", "scf.index_switch") and len(set(counts)) == 1:
@@ -298,7 +324,7 @@ class _Counter:
         if isinstance(flops, int) and flops < 2**63:
             op.attributes[FLOPS] = ir.IntegerAttr.get(ir.IntegerType.get_signless(64), flops)
         elif flops is not None:
-            op.attributes[FLOPS] = ir.StringAttr.get(str(flops))
+            op.attributes[FLOPS] = ir.StringAttr.get(self.sizes.spelled(flops))
         elif FLOPS in op.attributes:
             del op.attributes[FLOPS]
 
@@ -336,7 +362,7 @@ def _entry_points(module: ir.Operation) -> list[ir.Operation]:
 
 def _total(counts: Iterable[Count]) -> Count:
     every = list(counts)  # All are counted, so that each unknown op gets its remark.
-    return None if any(count is None for count in every) else simplest(sum(every))
+    return None if any(count is None for count in every) else sum(every)
 
 
 def _is_constant(value: ir.Value) -> bool:
@@ -355,7 +381,7 @@ def _element_bytes(kind: ir.Type) -> int:
     return ceil_div(getattr(kind, "width", 64), 8)
 
 
-def _points(maps: list[ir.AffineMap], operands: Iterable[ir.Value], sizes: Sizes) -> Size:
+def _points(maps: list[ir.AffineMap], operands: Iterable[ir.Value], sizes: LenientReader) -> Size:
     """The size of the iteration space. A static size wins over a dynamic one for the same loop."""
     extents: dict[int, Size] = {}
     dynamic: dict[int, tuple[ir.Value, int]] = {}
@@ -368,47 +394,55 @@ def _points(maps: list[ir.AffineMap], operands: Iterable[ir.Value], sizes: Sizes
                 extents[result.position] = shape[dim]
             else:
                 dynamic.setdefault(result.position, (operand, dim))
-    unsized = [sizes.of(*source) for loop, source in dynamic.items() if loop not in extents]
+    unsized = [
+        sizes.extents(value)[dim] for loop, (value, dim) in dynamic.items() if loop not in extents
+    ]
     return math.prod([*extents.values(), *unsized])
 
 
-def _vector_product(op: ir.Operation, sizes: Sizes) -> Size:
+def _vector_product(op: ir.Operation, sizes: LenientReader) -> Size:
     if op.name == "vector.outerproduct":
-        return (len(op.operands) - 1) * sizes.elements(op.results[0])
+        return (len(op.operands) - 1) * math.prod(op.results[0].type.shape)
     maps = [attribute.value for attribute in op.attributes["indexing_maps"]]
     return 2 * _points(maps, op.operands, sizes)
 
 
-def _bounds(loop: ir.Operation, sizes: Sizes) -> tuple[list[Size], ...]:
+def _bounds(loop: ir.Operation, sizes: LenientReader) -> tuple[list[Size], ...]:
     """The lower bounds, upper bounds and steps of a loop's variables."""
     view = loop.opview
     if loop.name == "affine.for":
-        lower = sizes.apply(view.lowerBoundMap.value, view.lowerBoundOperands)
-        upper = sizes.apply(view.upperBoundMap.value, view.upperBoundOperands)
-        return [maximum(*lower)], [minimum(*upper)], [view.step.value]
+        lower = sizes.applied(view.lowerBoundMap.value, view.lowerBoundOperands)
+        upper = sizes.applied(view.upperBoundMap.value, view.upperBoundOperands)
+        return [largest(*lower)], [smallest(*upper)], [view.step.value]
     if loop.name == "scf.forall":
-        return (
-            sizes.mixed(list(view.staticLowerBound), view.dynamicLowerBound),
-            sizes.mixed(list(view.staticUpperBound), view.dynamicUpperBound),
-            sizes.mixed(list(view.staticStep), view.dynamicStep),
+        return tuple(
+            as_sizes(mixed(sizes, getattr(view, f"static{name}"), getattr(view, f"dynamic{name}")))
+            for name in ("LowerBound", "UpperBound", "Step")
         )
     if loop.name == "scf.for":
-        return tuple([sizes.of(bound)] for bound in loop.operands[:3])
-    return tuple([*map(sizes.of, part)] for part in (view.lowerBound, view.upperBound, view.step))
+        return tuple([sizes.number(bound)] for bound in loop.operands[:3])
+    return tuple([*map(sizes.number, b)] for b in (view.lowerBound, view.upperBound, view.step))
 
 
-def _sum_over(flops: Size, variable: Count, lower: Size, upper: Size, step: Size) -> Size:
-    trips = simplest(ceil_div(upper - lower, step))
-    trips = max(trips, 0) if isinstance(trips, int) else trips
-    if variable not in getattr(flops, "free_symbols", ()):
+def _sum_over(flops: Size, trip: Symbolic, trips: Size) -> Size:
+    """The sum for `trip` from 1 to `trips`."""
+    trips, (number,) = max(trips, 0) if isinstance(trips, int) else trips, symbols_in(trip)
+    if number not in symbols_in(flops):
         return flops * trips
     # The body depends on the loop's variable: a ragged last tile, or a triangular loop.
     if isinstance(trips, int) and trips <= _LONGEST_SUM:
-        terms = (flops.xreplace({variable: lower + trip * step}) for trip in range(trips))
-        return simplest(sum(terms))
-    each = flops.subs(variable, lower + variable * step)
-    total = sympy().Sum(each, (variable, 0, trips - 1))
-    return simplest(total.doit()) if each.is_polynomial(variable) else total
+        return sum(_substituted(flops, {number: each + 1}) for each in range(trips))
+    import sympy
+
+    total = sympy.Sum(flops, (trip._sympy_(), 1, trips))
+    return _substituted(total.doit(), {}) if total.function.is_polynomial(trip._sympy_()) else total
+
+
+def _substituted(count: Size, values: dict[int, Size]) -> Size:
+    if isinstance(count, int | Symbolic):
+        return value_of(count, {n: values.get(n, symbol(n)) for n in symbols_in(count)})
+    count = count.subs({symbol(n)._sympy_(): size for n, size in values.items()}, simultaneous=True)
+    return int(count.doit()) if count.is_number else count
 
 
 def _sums_products_of_bytes(op: ir.Operation) -> bool:

@@ -58,6 +58,37 @@ def test_scheduling_does_not_change_the_count(stages, rows):
     assert flops == 2 * 10 * 8 * 6
 
 
+@pytest.mark.parametrize("rows", [37, "?"])
+def test_ragged_tiles_inside_ragged_tiles(rows):
+    outer, inner = TILE.replace("4, 4, 3", "16, 5, 7"), TILE.replace("4, 4, 3", "3, 2, 2")
+    flops = count_flops(Pipeline(outer, inner).run(parse(MATMUL.replace("M", str(rows)))))
+    if rows == "?":
+        flops = flops.subs(*flops.free_symbols, 37).doit()
+    assert flops == 2 * 37 * 8 * 6
+
+
+def test_a_triangular_loop_of_a_run_time_length():
+    module = parse("""
+    func.func @f(%x: f32, %n: index) {
+      affine.for %i = 0 to %n {
+        affine.for %j = 0 to affine_map<(i) -> (i)>(%i) {
+          %0 = arith.negf %x : f32
+        }
+      }
+      return
+    }""")
+    (n,) = count_flops(module).free_symbols
+    assert (n.name, count_flops(module).subs(n, 10)) == ("arg1", 45)
+
+
+def test_a_chain_of_ops_deeper_than_the_stack():
+    kind = "tensor<?xf32>"
+    chain = (f"%x{n + 1} = tensor.insert %v into %x{n}[%i] : {kind}\n" for n in range(2000))
+    head = f"func.func @f(%x0: {kind}, %v: f32, %i: index)"
+    module = parse(f"{head} {{ {''.join(chain)} %0 = math.exp %x2000 : {kind}\n return }}")
+    assert str(count_flops(module)) == "arg0_dim0"
+
+
 def test_dynamic_sizes_are_traced_through_reshapes():
     module = parse("""
     func.func @f(%x: tensor<?x4xf32>, %n: index) {

@@ -101,7 +101,7 @@ func.func private @dynamic(%a: tensor<?x8xf32>, %b: tensor<8x8xf32>) -> tensor<?
 
 // A call puts the caller's sizes into the callee's count.
 // CHECK-LABEL: func @caller
-// CHECK-SAME: mlirpipe.flops = "128*arg1_dim0*arg2 + 1024"
+// CHECK-SAME: mlirpipe.flops = "128*arg2*arg1_dim0 + 1024"
 func.func @caller(%b: tensor<8x8xf32>, %a: tensor<?x8xf32>, %times: index) {
   %c0 = arith.constant 0 : index
   %c1 = arith.constant 1 : index
