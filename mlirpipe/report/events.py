@@ -42,6 +42,10 @@ class Event:
     """The part of `bytes` that is weights."""
     counts: dict[str, int] = field(default_factory=dict)
     """What the emulator and the assembler say of a GPU kernel."""
+    sizes: Sequence[int] = ()
+    """The values of its plan's symbols."""
+    limits: dict[str, float] = field(default_factory=dict)
+    """The least seconds that it needs for each of "compute", "memory" and "cache"."""
 
     @property
     def scope(self) -> str:
@@ -131,7 +135,8 @@ def _kernel_event(plan: Plan, step: Step, sizes: Sequence[int]) -> Event:
     read = [(space, min(nbytes, written) if code.checks else nbytes) for space, nbytes in read]
     weights = sum(nbytes for space, nbytes in read if space == "weight")
     moved = written + sum(nbytes for _, nbytes in read)
-    return Event(step.kernel, step.scopes, 0.0, value_of(step.flops, sizes), moved, plan, weights)
+    flops = value_of(step.flops, sizes)
+    return Event(step.kernel, step.scopes, 0.0, flops, moved, plan, weights, sizes=sizes)
 
 
 class _Recorder(Runner):

@@ -117,7 +117,7 @@ def render(profile: Profile, shows_progress: bool) -> str:
             total=profile.total,
             roofline=profile._roofline,
             tree=tree,
-            plot=RooflinePlot(rows, profile._roofline.peaks),
+            plot=RooflinePlot(rows, profile._peaks),
             kernels=kernels,
             ranks={name: number for number, name in enumerate(rows, 1)},
             module_numbers={scope: number for number, scope in enumerate(scopes)},

@@ -79,7 +79,13 @@ class RooflinePlot:
         }
         across = [0.2, top / slopes["memory"] * 8, *(x for x, _ in points.values())]
         self.x = Scale(*_powers(across), 62, self.width - 22)
-        up = [top * 1.5, plain / 30, *(y for _, y in points.values())]
+        roofs = {name: y / (rows[name].roofline_share or 1) for name, (_, y) in points.items()}
+        up = [
+            top * 1.5,
+            plain / 30,
+            max(roofs.values(), default=top),
+            *(y for _, y in points.values()),
+        ]
         self.y = Scale(*_powers(up), self.height - 46, 14)
 
         self.roofs = [self._slope(name, slope, top) for name, slope in slopes.items()]
@@ -91,7 +97,7 @@ class RooflinePlot:
             row, point = rows[name], self._at(x, y)
             size = (_LARGEST_RADIUS - _SMALLEST_RADIUS) * (row.seconds / most) ** 0.5
             radius = round(_SMALLEST_RADIUS + size, 1)
-            roof = self.y(y / (row.roofline_share or 1))
+            roof = self.y(roofs[name])
             self.dots.append(Dot(name, row, point, self._free_place(point, radius), radius, roof))
 
     def _slope(self, name: str, slope: float, top: float) -> Roof:

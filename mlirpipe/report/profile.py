@@ -8,6 +8,9 @@ from dataclasses import asdict, dataclass, field, replace
 from os import PathLike
 from typing import Any
 
+import torch
+
+from mlirpipe.compiler import targets
 from mlirpipe.compiler.module import program_wide_names
 from mlirpipe.errors import InputError
 from mlirpipe.mlir.locations import Origin
@@ -16,7 +19,6 @@ from mlirpipe.report import text
 from mlirpipe.report.events import Event
 from mlirpipe.report.layers import describe_layers, time_eager
 from mlirpipe.report.losses import Loss, largest_losses
-from mlirpipe.report.roofline import Roofline, roofline_of
 from mlirpipe.report.row import Row, count_cells
 from mlirpipe.report.trace import chrome_trace
 from mlirpipe.runtime.binding import Binder
@@ -25,6 +27,9 @@ from mlirpipe.runtime.plan import Executor, Plan
 from mlirpipe.runtime.program import Program
 from mlirpipe.runtime.runner import Arguments
 from mlirpipe.runtime.summary import OpRecord, Summary
+from mlirpipe.schedule.target import Peaks
+from mlirpipe.tuning.measuring.peaks import peaks_of
+from mlirpipe.tuning.measuring.roofline import limits, roofline_of
 
 _MOST_SCOPES_PRINTED = 40
 _LINE_WIDTH = 100
@@ -40,7 +45,8 @@ class Profile:
     """False when the times of kernels are estimates from the emulator's counts."""
     summary: Summary
     _events: Sequence[Event]
-    _roofline: Roofline
+    _hardware: str
+    _peaks: Peaks
     _plans: Sequence[Plan]
     _kernels: Mapping[tuple[int, str], Any]
     """By the id of the plan and the name. A saved program has none."""
@@ -82,7 +88,7 @@ class Profile:
             "model": self.name,
             "target": self.target,
             "measured": self.measured,
-            "roofline": self._roofline.to_dict(),
+            "roofline": {"hardware": self._hardware, **asdict(self._peaks)},
             "total": self.total.to_dict(),
             "losses": [asdict(loss) for loss in self.losses],
             "by_scope": {scope: row.to_dict() for scope, row in self.by_scope(depth).items()},
@@ -136,6 +142,19 @@ class Profile:
         """With the model's classes, and given `arguments`, with eager's times for those."""
         eager = time_eager(model, arguments) if arguments and self.measured else {}
         return replace(self, _layers=describe_layers(model), _eager=eager)
+
+    @property
+    def _roofline(self) -> str:
+        peaks = self._peaks
+        rates = [text.amount(peaks.flops_per_second, "FLOP/s")]
+        if peaks.half_flops_per_second != peaks.flops_per_second:
+            rates.append(f"{text.amount(peaks.half_flops_per_second, 'FLOP/s')} on tensor cores")
+        if peaks.int8_speedup > 1:
+            rates[0] += f" (times {peaks.int8_speedup:g} in int8, by its instructions)"
+        rates.append(f"{text.amount(peaks.bytes_per_second, 'B/s')} from memory")
+        rates.append(f"{text.amount(peaks.cache_bytes_per_second, 'B/s')} from cache")
+        basis = "measured" if peaks.measured else "data sheet"
+        return f"{', '.join(rates)} ({basis}; {self._hardware})"
 
     def _eager_by_scope(self, depth: int | None) -> dict[str, float]:
         seconds = defaultdict[str, float](float)
@@ -224,10 +243,14 @@ class Profile:
         seconds = sum(event.seconds for event in events)
         known = [event.flops for event in events if event.flops is not None]
         flops = sum(known) if len(known) == len(events) else None
-        floor = sum(map(self._roofline.least_seconds, events))
-        share = floor / seconds if seconds and flops is not None else None
+        least = defaultdict[str, float](float)  # By what sets it.
+        for event in events:
+            tightest = max(event.limits, key=event.limits.__getitem__)
+            least[tightest] += event.limits[tightest]
+        share = sum(least.values()) / seconds if seconds and flops is not None else None
         moved = sum(event.bytes for event in events)
-        bound = None if flops is None else self._roofline.bound(events)
+        is_bound = flops is not None and any(least.values())
+        bound = max(least, key=least.__getitem__) if is_bound else None
         return Row(seconds, flops, moved, len(events), share, tuple(events), bound)
 
 
@@ -238,6 +261,26 @@ def origin_of(record: OpRecord) -> Origin:
 
 def _cut(scope: str, depth: int | None) -> str:
     return ".".join(scope.split(".")[:depth])
+
+
+def _with_limits(
+    events: Sequence[Event], program: Program, kernels: Mapping[tuple[int, str], Any], peaks: Peaks
+) -> list[Event]:
+    weights = sum({id(w): w.nbytes for plan in program.plans for w in plan.weights}.values())
+    rates = {}
+    for key, event in {(id(event.plan), event.name): event for event in events}.items():
+        code = event.plan and event.plan.kernels[event.name]
+        rates[key] = peaks.for_products_in(code) if code else peaks.flops_per_second
+        if key in kernels:  # Its structure shows which flops are products, and which can be spared.
+            use = kernels[key]._use.at(event.sizes)
+            if seconds := roofline_of(use, peaks, frozenset(), 0, rates[key]).compute_seconds:
+                rates[key] = use.flops / seconds
+
+    def limits_of(event: Event) -> dict[str, float]:
+        seconds = (event.flops or 0) / rates[id(event.plan), event.name]
+        return limits(peaks, seconds, event.bytes, event.weight_bytes, weights)
+
+    return [replace(event, limits=limits_of(event)) for event in events]
 
 
 def profile_program(
@@ -260,6 +303,10 @@ def profile_program(
         for kernel in module.kernels
     }
     measured = executor_for is not None
-    roofline = roofline_of(program, target, emulate=not measured)
+    machine, threads = targets.resolve(target, emulate=not measured), torch.get_num_threads()
+    peaks, hardware = peaks_of(machine), machine.hardware
+    if target == "cpu":
+        hardware = f"{threads} thread{'s' * (threads != 1)} of {hardware}"
+    events = _with_limits(events, program, kernels, peaks)
     summary = program.summary.at(Binder(program).sizes(arguments.tensors) or program.example_sizes)
-    return Profile(name, target, measured, summary, events, roofline, program.plans, kernels)
+    return Profile(name, target, measured, summary, events, hardware, peaks, program.plans, kernels)

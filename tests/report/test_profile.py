@@ -15,10 +15,10 @@ import mlirpipe
 from mlirpipe.compiler.building import KernelBuilder
 from mlirpipe.report.events import Event
 from mlirpipe.report.profile import Profile
-from mlirpipe.report.roofline import Roofline
 from mlirpipe.report.text import scope_pattern
 from mlirpipe.runtime.summary import Summary
 from mlirpipe.schedule.target import Peaks
+from mlirpipe.tuning.measuring.roofline import limits, roofline_of
 
 
 @pytest.fixture(scope="module")
@@ -115,10 +115,9 @@ def test_each_row_says_what_binds_it():
     peaks = Peaks(100e9, 100e9, 10e9, 50e9, cache_bytes=1 << 20, measured=True)
 
     def bound(flops, moved, weights=0):
-        event = Event("op", (), 1.0, flops, moved, weight_bytes=weights)
-        profile = Profile(
-            "", "cpu", True, Summary(0, ()), [event], Roofline("", peaks, False), [], {}
-        )
+        least = limits(peaks, (flops or 0) / 100e9, moved, weights, model_bytes=1 << 30)
+        event = Event("op", (), 1.0, flops, moved, limits=least)
+        profile = Profile("", "cpu", True, Summary(0, ()), [event], "", peaks, [], {})
         return profile.total.bound, profile.total.flops_per_byte
 
     assert bound(5000, 1000) == ("compute", 5)
@@ -126,6 +125,22 @@ def test_each_row_says_what_binds_it():
     assert bound(5000, 1000, weights=900) == ("memory", 5)
     assert bound(5 << 22, 1 << 22) == ("memory", 5)
     assert bound(None, 1000) == (None, None)
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape", "spared"),
+    [(nn.Linear(96, 64), (50, 96), 1), (nn.Conv2d(32, 32, 3), (1, 32, 14, 14), 4)],
+)
+def test_the_profile_allows_a_kernel_the_compute_time_that_the_tuner_does(layer, shape, spared):
+    x = torch.randn(shape)
+    compiled = mlirpipe.compile(layer, (x,))
+    profile, kernel = compiled.profile(x), max(compiled.kernels, key=lambda kernel: kernel.flops)
+    (event,) = profile.by_kernel()[kernel.name].events
+    tuners = roofline_of(kernel._use, profile._peaks, frozenset(), 0).compute_seconds
+    assert event.limits["compute"] == pytest.approx(tuners)
+    assert tuners * profile._peaks.flops_per_second == pytest.approx(
+        kernel.flops / spared, rel=0.02
+    )
 
 
 def test_the_three_largest_losses_are_put_in_words():

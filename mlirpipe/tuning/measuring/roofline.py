@@ -1,4 +1,4 @@
-"""What a kernel's structure says before any timing: its bounds, and its cost-model features."""
+"""The least time that a kernel can take, for the tuner and the profile, and its features."""
 
 import math
 from collections import Counter
@@ -37,12 +37,31 @@ class Roofline:
     floor_seconds: float
     """A time below this is a fault of the kernel or the clock."""
     features: dict[str, float]
+    compute_seconds: float = 0.0
+    """The least time for its arithmetic alone."""
+
+
+def limits(
+    peaks: Peaks, compute_seconds: float, moved: int, cold: int, model_bytes: int
+) -> dict[str, float]:
+    """The least time that each resource needs, of which the longest is the roofline.
+
+    Of the bytes that are `moved`, the `cold` ones were last used in the call before. They come from
+    memory unless the whole model fits in the cache, and the others only if they do not fit.
+    """
+    from_memory = cold if model_bytes > peaks.cache_bytes else 0
+    from_memory += moved - cold if moved - cold > peaks.cache_bytes else 0
+    return {
+        "compute": compute_seconds,
+        "memory": from_memory / peaks.bytes_per_second,
+        "cache": moved / peaks.cache_bytes_per_second,
+    }
 
 
 def roofline_of(
     use: KernelUse, peaks: Peaks, cold: frozenset[int], model_bytes: int, wide_rate: float = 0.0
 ) -> Roofline:
-    """`cold` are the arguments that come from main memory, unless the whole model fits in cache.
+    """`cold` are the positions of the arguments that no earlier kernel has brought into the cache.
 
     `wide_rate` is the flops a second of f32 products, if tf32 takes them beyond the peak.
     """
@@ -52,20 +71,16 @@ def roofline_of(
         return Roofline(None, 0.0, features)
     read = _bytes_read(graph)
     moved = sum(read) + sum(result.nbytes for result in graph.results)
-    from_memory = sum(read[position] for position in cold) if model_bytes > peaks.cache_bytes else 0
     rates = replace(peaks, flops_per_second=max(peaks.flops_per_second, wide_rate))
     products = [_products(stage, reduced_flops[stage.name], rates) for stage in stages]
     other_flops = max(0, use.flops - sum(flops for flops, _ in products))
     product_seconds = sum(seconds for _, seconds in products)
-    cache_seconds = moved / peaks.cache_bytes_per_second
-    seconds = max(
-        product_seconds + other_flops / peaks.flops_per_second,
-        from_memory / peaks.bytes_per_second,
-        cache_seconds,
-    )
-    floor = max(product_seconds / _FLOP_MARGIN, cache_seconds / _BYTE_MARGIN)
-    features |= {"flops": math.log2(use.flops + 1), "from memory": from_memory / moved}
-    return Roofline(seconds, floor, features | _shape_features(stages))
+    compute_seconds = product_seconds + other_flops / peaks.flops_per_second
+    least = limits(peaks, compute_seconds, moved, sum(read[n] for n in cold), model_bytes)
+    floor = max(product_seconds / _FLOP_MARGIN, least["cache"] / _BYTE_MARGIN)
+    from_memory = least["memory"] * peaks.bytes_per_second / moved
+    features |= {"flops": math.log2(use.flops + 1), "from memory": from_memory}
+    return Roofline(max(least.values()), floor, features | _shape_features(stages), compute_seconds)
 
 
 def _read(use: KernelUse) -> tuple[Graph | None, Counter[str | None]]:
@@ -73,7 +88,7 @@ def _read(use: KernelUse) -> tuple[Graph | None, Counter[str | None]]:
     reduced_flops = Counter[str | None]()
     with parsed(use.source.text) as module:
         (kernel,) = functions.kernels(module)
-        if attrs.OPAQUE in kernel.attributes:
+        if attrs.OPAQUE in kernel.attributes or not functions.try_read(kernel):
             return None, reduced_flops
         for op in walk(kernel):
             marks = [mark for mark in (attrs.PART_OF, attrs.STAGE) if mark in op.attributes]
