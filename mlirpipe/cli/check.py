@@ -11,8 +11,7 @@ import torch
 import mlirpipe
 from mlirpipe.cli.options import compile_keywords
 from mlirpipe.cli.programs import Prepared
-from mlirpipe.cli.run import Outcome
-from mlirpipe.cli.terminal import progress
+from mlirpipe.cli.terminal import Outcome, progress
 from mlirpipe.import_.capture import root_module
 from mlirpipe.report.agreement import describe_error
 from mlirpipe.report.culprit import Comparison, Tapped, compare_kernels, compare_modules

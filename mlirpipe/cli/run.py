@@ -6,14 +6,13 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from mlirpipe.cli import options
 from mlirpipe.cli.programs import Prepared, prepare
-from mlirpipe.cli.terminal import print_json, progress, users_code
+from mlirpipe.cli.terminal import Outcome, print_json, progress, users_code
 from mlirpipe.errors import InputError
 from mlirpipe.report import text
 from mlirpipe.report.agreement import default_tolerance, describe_error, without_tf32, worst_error
@@ -38,16 +37,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=options.positive(float),
         help="the relative L2 error allowed (default: 1e-4; float16 1e-2, bfloat16 5e-2)",
     )
-
-
-@dataclass
-class Outcome:
-    """What the command has found, as JSON and in words."""
-
-    facts: dict[str, Any]
-    lines: list[str]
-    failure: str | None = None
-    hints: list[str] = field(default_factory=list)
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -6,6 +6,7 @@ import sysconfig
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,16 @@ _NOT_THE_USERS = (
     f"{Path(__file__).parent.parent}/",
     *map(sysconfig.get_path, ("stdlib", "purelib")),
 )
+
+
+@dataclass
+class Outcome:
+    """What a command has found, as JSON and in words."""
+
+    facts: dict[str, Any]
+    lines: list[str]
+    failure: str | None = None
+    hints: list[str] = field(default_factory=list)
 
 
 @contextmanager

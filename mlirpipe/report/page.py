@@ -17,9 +17,9 @@ from rich.progress import track
 from mlirpipe import __version__
 from mlirpipe.mlir.locations import Origin
 from mlirpipe.report import text
+from mlirpipe.report.breakdown import Breakdown, origin_of
 from mlirpipe.report.listing import Passage, listings
 from mlirpipe.report.plot import RooflinePlot
-from mlirpipe.report.profile import Profile, origin_of
 from mlirpipe.report.row import Row, count_cells
 from mlirpipe.runtime.summary import OpRecord
 
@@ -95,7 +95,7 @@ class Sources:
             yield file, [(n, code.rstrip(), names) for n, code, names in lines if code or names]
 
 
-def render(profile: Profile, shows_progress: bool) -> str:
+def render(profile: Breakdown, shows_progress: bool) -> str:
     rows = profile.by_kernel()
     built = [name for name, row in rows.items() if profile._kernel(row)]
     printed = {
@@ -153,7 +153,9 @@ def _environment() -> jinja2.Environment:
     return environment
 
 
-def _entry(profile: Profile, name: str, row: Row, printed: dict[str, list[Passage]]) -> KernelEntry:
+def _entry(
+    profile: Breakdown, name: str, row: Row, printed: dict[str, list[Passage]]
+) -> KernelEntry:
     scopes = defaultdict(list)
     for origin in profile._origins(row):
         scopes[Origin(None, origin.op, origin.file, origin.line)].append(origin.scope or "")
@@ -171,7 +173,7 @@ def _fallbacks(records: list[OpRecord]) -> list[tuple[Origin, str | None, list[s
     ]
 
 
-def _module_tree(profile: Profile) -> Module:
+def _module_tree(profile: Breakdown) -> Module:
     root = Module(profile.name, "")
     for record in profile.summary.records:
         for module in root.path_to(record.scope):

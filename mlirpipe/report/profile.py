@@ -2,9 +2,8 @@
 
 import json
 import textwrap
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, replace
 from os import PathLike
 from typing import Any
 
@@ -12,13 +11,11 @@ import torch
 
 from mlirpipe.compiler import targets
 from mlirpipe.compiler.module import program_wide_names
-from mlirpipe.errors import InputError
-from mlirpipe.mlir.locations import Origin
 from mlirpipe.report import events as timing
 from mlirpipe.report import text
+from mlirpipe.report.breakdown import Breakdown
 from mlirpipe.report.events import Event
 from mlirpipe.report.layers import describe_layers, time_eager
-from mlirpipe.report.losses import Loss, largest_losses
 from mlirpipe.report.row import Row, count_cells
 from mlirpipe.report.trace import chrome_trace
 from mlirpipe.runtime.binding import Binder
@@ -26,7 +23,6 @@ from mlirpipe.runtime.files import replacing
 from mlirpipe.runtime.plan import Executor, Plan
 from mlirpipe.runtime.program import Program
 from mlirpipe.runtime.runner import Arguments
-from mlirpipe.runtime.summary import OpRecord, Summary
 from mlirpipe.schedule.target import Peaks
 from mlirpipe.tuning.measuring.peaks import peaks_of
 from mlirpipe.tuning.measuring.roofline import limits, roofline_of
@@ -35,49 +31,8 @@ _MOST_SCOPES_PRINTED = 40
 _LINE_WIDTH = 100
 
 
-@dataclass(frozen=True, repr=False)
-class Profile:
+class Profile(Breakdown):
     """The result of `compiled.profile`. Print it for the tables."""
-
-    name: str
-    target: str
-    measured: bool
-    """False when the times of kernels are estimates from the emulator's counts."""
-    summary: Summary
-    _events: Sequence[Event]
-    _hardware: str
-    _peaks: Peaks
-    _plans: Sequence[Plan]
-    _kernels: Mapping[tuple[int, str], Any]
-    """By the id of the plan and the name. A saved program has none."""
-    _layers: Mapping[str, tuple[str, str]] = field(default_factory=dict)
-    """By scope, a module's class and settings."""
-    _eager: Mapping[str, float] = field(default_factory=dict)
-    """By scope, eager's seconds outside the modules in it."""
-
-    @property
-    def total(self) -> Row:
-        return replace(self._row(self._events), eager_seconds=self._eager_by_scope(0).get(""))
-
-    @property
-    def losses(self) -> list[Loss]:
-        """The three places that lose the most time, each with what to try."""
-        return largest_losses(self.by_kernel(), self.summary.fallbacks, self._origins)
-
-    def by_scope(self, depth: int | None = None) -> dict[str, Row]:
-        """In the order of running. With `depth`, only that many parts of each scope are kept.
-
-        A fused kernel counts under the scope that does most of its work.
-        """
-        if depth is not None and depth < 0:
-            raise InputError(f"depth must not be negative, but is {depth}")
-        rows, eager = self._rows(lambda e: _cut(e.scope, depth)), self._eager_by_scope(depth)
-        return {scope: replace(row, eager_seconds=eager.get(scope)) for scope, row in rows.items()}
-
-    def by_kernel(self) -> dict[str, Row]:
-        """Each distinct kernel and each operator that falls back, the slowest first."""
-        rows = self._rows(self._label)
-        return dict(sorted(rows.items(), key=lambda item: -item[1].seconds))
 
     def to_dict(self, depth: int | None = None) -> dict[str, Any]:
         def kernel(row: Row) -> dict[str, Any]:
@@ -143,35 +98,6 @@ class Profile:
         eager = time_eager(model, arguments) if arguments and self.measured else {}
         return replace(self, _layers=describe_layers(model), _eager=eager)
 
-    @property
-    def _roofline(self) -> str:
-        peaks = self._peaks
-        rates = [text.amount(peaks.flops_per_second, "FLOP/s")]
-        if peaks.half_flops_per_second != peaks.flops_per_second:
-            rates.append(f"{text.amount(peaks.half_flops_per_second, 'FLOP/s')} on tensor cores")
-        if peaks.int8_speedup > 1:
-            rates[0] += f" (times {peaks.int8_speedup:g} in int8, by its instructions)"
-        rates.append(f"{text.amount(peaks.bytes_per_second, 'B/s')} from memory")
-        rates.append(f"{text.amount(peaks.cache_bytes_per_second, 'B/s')} from cache")
-        basis = "measured" if peaks.measured else "data sheet"
-        return f"{', '.join(rates)} ({basis}; {self._hardware})"
-
-    def _eager_by_scope(self, depth: int | None) -> dict[str, float]:
-        seconds = defaultdict[str, float](float)
-        for scope, own in self._eager.items():
-            seconds[_cut(scope, depth)] += own
-        # Where no module was timed, all of the time is the model's, and none is its own.
-        return seconds if depth == 0 or len(self._eager) > 1 else {}
-
-    def _kernel(self, row: Row) -> Any:
-        return self._kernels.get((id(row.events[0].plan), row.events[0].name))
-
-    def _origins(self, row: Row) -> list[Origin]:
-        """The model's ops behind a row of `by_kernel`."""
-        if row.events[0].plan is None:
-            return [origin_of(op) for op in self.summary.fallbacks if op.op == row.events[0].name]
-        return list(kernel._use.origins) if (kernel := self._kernel(row)) else []
-
     def _loss_list(self) -> list[str]:
         items = [
             textwrap.fill(
@@ -223,44 +149,6 @@ class Profile:
         cells = {name: count_cells(row) for name, row in kernels.items()}
         headings = ["kernel (one call)", *next(iter(cells.values()))]
         return text.table([headings, *([name, *row.values()] for name, row in cells.items())])
-
-    def _label(self, event: Event) -> str:
-        """As in `kernels`. A saved program knows only in which subgraph each kernel is."""
-        number = next((n for n, plan in enumerate(self._plans) if plan is event.plan), 0)
-        name = f"{number}/{event.name}" if number else event.name
-        if kernel := self._kernels.get((id(event.plan), event.name)):
-            name = kernel.name
-        is_library = event.plan is not None and event.plan.kernels[event.name].library
-        return f"{name} (cuBLAS)" if is_library else name
-
-    def _rows(self, key: Callable[[Event], Hashable]) -> dict[Any, Row]:
-        groups = defaultdict(list)
-        for event in self._events:
-            groups[key(event)].append(event)
-        return {name: self._row(events) for name, events in groups.items()}
-
-    def _row(self, events: Sequence[Event]) -> Row:
-        seconds = sum(event.seconds for event in events)
-        known = [event.flops for event in events if event.flops is not None]
-        flops = sum(known) if len(known) == len(events) else None
-        least = defaultdict[str, float](float)  # By what sets it.
-        for event in events:
-            tightest = max(event.limits, key=event.limits.__getitem__)
-            least[tightest] += event.limits[tightest]
-        share = sum(least.values()) / seconds if seconds and flops is not None else None
-        moved = sum(event.bytes for event in events)
-        is_bound = flops is not None and any(least.values())
-        bound = max(least, key=least.__getitem__) if is_bound else None
-        return Row(seconds, flops, moved, len(events), share, tuple(events), bound)
-
-
-def origin_of(record: OpRecord) -> Origin:
-    file, _, line = (record.source or ":0").rpartition(":")
-    return Origin(record.scope, record.op, file or None, int(line))
-
-
-def _cut(scope: str, depth: int | None) -> str:
-    return ".".join(scope.split(".")[:depth])
 
 
 def _with_limits(
