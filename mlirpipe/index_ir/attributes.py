@@ -1,12 +1,11 @@
 """The names by which passes mark IR for each other, and conversions of types and attributes."""
 
-import re
-
 from torch_mlir import ir
 
 from mlirpipe.index_ir import dtypes
 from mlirpipe.index_ir.expr import Constant
 from mlirpipe.index_ir.index import Index, constant
+from mlirpipe.mlir import constants
 
 CONSTANT = "mlirpipe.constant"
 """On an argument: it is the same in every call. On a function: so are its results."""
@@ -88,15 +87,10 @@ def constant_of(attribute: ir.Attribute, dtype: str) -> Constant:
 def inline_resource(constant: ir.Operation) -> None:
     """Make a `dense_resource` constant `dense`: a kernel's text must hold all that it needs."""
     value = constant.attributes["value"]
-    if type(value) is not ir.Attribute or not str(value).startswith("dense_resource"):
-        return
-    # The bindings give a resource's bytes only in print, after four that hold its alignment.
-    holder = ir.Module.create(constant.location)
-    holder.operation.attributes["mlirpipe.resource"] = value
-    digits = re.search(r': "0x\w{8}(\w+)"', str(holder))
-    if digits is None:
-        raise UnreadableError("its elements have been elided")
-    constant.attributes["value"] = ir.Attribute.parse(f'dense<"0x{digits[1]}"> : {value.type}')
+    if constants.is_resource(value):
+        if (dense := constants.inlined(value, value.type)) is None:
+            raise UnreadableError("its elements have been elided")
+        constant.attributes["value"] = dense
 
 
 def affine_index(expr: ir.AffineExpr, dims: list[Index], symbols: list[Index]) -> Index:

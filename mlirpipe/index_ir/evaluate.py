@@ -25,8 +25,7 @@ from mlirpipe.index_ir.index import Axis, Index
 from mlirpipe.index_ir.integers import bounds, field_for
 from mlirpipe.index_ir.tensor import Computed, Graph, Literal, Tensor, in_order
 from mlirpipe.index_ir.torch_ops import DTYPES
-from mlirpipe.mlir import builder
-from mlirpipe.mlir.context import body, run_upstream
+from mlirpipe.mlir import builder, constants
 
 _WHOLE_REDUCTIONS = {
     "arith.addf": torch.sum,
@@ -56,24 +55,11 @@ def evaluate(graph: Graph, arguments: Sequence[torch.Tensor]) -> list[torch.Tens
 
 
 def literal_value(literal: Literal) -> torch.Tensor:
-    elements = _bits_of(literal) if literal.dtype == "bf16" else literal.elements
+    elements = literal.elements
+    if literal.dtype == "bf16":
+        with elements.context, ir.Location.unknown():
+            elements = constants.bits_of(elements, builder.tensor_type(literal.shape, "i16"))
     return torch.from_numpy(np.array(elements)).view(DTYPES[literal.dtype]).reshape(literal.shape)
-
-
-def _bits_of(literal: Literal) -> ir.Attribute:
-    """The bindings cannot read bf16 elements, but MLIR can fold them to their bits."""
-    with literal.elements.context, ir.Location.unknown():
-        module = ir.Module.create()
-        with ir.InsertionPoint(module.body):
-            function = builder.new_function("bits", [])
-        with ir.InsertionPoint(body(function)):
-            value = builder.create("arith.constant", literal.elements.type, value=literal.elements)
-            bits = builder.create(
-                "arith.bitcast", builder.tensor_type(literal.shape, "i16"), [value]
-            )
-        builder.finish_function(function, [bits])
-        run_upstream(module, "canonicalize")
-        return body(function).operations[0].attributes["value"]
 
 
 class _Evaluator:

@@ -1,13 +1,12 @@
 """From the LLVM dialect to LLVM IR that llvmlite can read."""
 
-import re
 import struct
 
 from torch_mlir import ir
 from torch_mlir.dialects import llvm as llvm_dialect
 
-from mlirpipe.mlir import builder
-from mlirpipe.mlir.context import body, run_upstream, walk
+from mlirpipe.mlir import constants
+from mlirpipe.mlir.context import walk
 from mlirpipe.mlir.locations import LocatedError, origin_of
 
 
@@ -58,35 +57,16 @@ def _store_as_bits(variable: ir.Operation) -> None:
     if not isinstance(element, ir.FloatType):
         return
     with variable.location:
-        variable.attributes["value"] = _bitcast(value, _retyped(kind, element))
+        read = constants.inlined if constants.is_resource(value) else constants.bits_of
+        if (bits := read(value, _retyped(kind, element))) is None:
+            raise LocatedError("the elements of a global have been elided", origin_of(variable))
+        variable.attributes["value"] = bits
         stored = variable.attributes["global_type"].value
         variable.attributes["global_type"] = ir.TypeAttr.get(_retyped(stored, element))
 
 
 def _retyped(kind: ir.Type, element: ir.Type) -> ir.Type:
     return ir.Type.parse(str(kind).replace(str(element), f"i{element.width}"))
-
-
-def _bitcast(value: ir.Attribute, integers: ir.Type) -> ir.Attribute:
-    """By MLIR's own folding, since the bindings cannot read the elements of every float type."""
-    holder = ir.Module.create()
-    if str(value).startswith("dense_resource"):
-        # The bindings give a resource's bytes only in print, after four that hold its alignment.
-        holder.operation.attributes["mlirpipe.resource"] = value
-        digits = re.search(r': "0x\w{8}(\w+)"', str(holder))
-        if digits is None:
-            raise LocatedError(
-                "the elements of a global have been elided", origin_of(holder.operation)
-            )
-        return ir.Attribute.parse(f'dense<"0x{digits[1]}"> : {integers}')
-    with ir.InsertionPoint(holder.body):
-        function = builder.new_function("bits", [])
-    with ir.InsertionPoint(body(function)):
-        constant = builder.create("arith.constant", value.type, value=value)
-        bits = builder.create("arith.bitcast", integers, [constant])
-    builder.finish_function(function, [bits])
-    run_upstream(holder, "canonicalize")
-    return body(function).operations[0].attributes["value"]
 
 
 def _elements(value: ir.DenseFPElementsAttr) -> list[float]:
