@@ -15,6 +15,7 @@ from mlirpipe.cli.main import main
 from mlirpipe.errors import CompileError, InputError
 from mlirpipe.records.database import Database
 from mlirpipe.tuning import racing, session
+from mlirpipe.tuning.measuring.bench import Timing
 from mlirpipe.tuning.measuring.roofline import Roofline
 from mlirpipe.tuning.measuring.subject import LinkedModel
 from mlirpipe.tuning.search import task as task_module
@@ -50,6 +51,33 @@ HAND_WRITTEN = """module attributes {transform.with_named_sequence} {
 }"""
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _made_up_times():
+    """Under the schedule `scalar-by-default`, a kernel takes 1 ms divided by its lanes."""
+    tell, link, time_model = task_module.Task.tell, LinkedModel.__init__, LinkedModel.time
+
+    def seconds_of(decisions):
+        is_scalar_by_default = [decision.name for decision in decisions] == ["lanes"]
+        return 1e-3 / decisions[0].selected if is_scalar_by_default else None
+
+    def tell_made_up(task, trace, result, built=None):
+        if isinstance(result, Timing) and seconds_of(trace):
+            result = dataclasses.replace(result, seconds=seconds_of(trace), default_seconds=1e-3)
+        return tell(task, trace, result, built)
+
+    def link_and_note(linked, model, kernels):
+        link(linked, model, kernels)
+        builds = {key: kernels.get(key, each.default) for key, each in model.kernels.items()}
+        times = {key: seconds_of(built.decisions) for key, built in builds.items()}
+        linked.made_up = {key: seconds for key, seconds in times.items() if seconds}
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(task_module.Task, "tell", tell_made_up)
+        patch.setattr(LinkedModel, "__init__", link_and_note)
+        patch.setattr(LinkedModel, "time", lambda linked: time_model(linked) | linked.made_up)
+        yield
+
+
 def tune_scalar(database, **options):
     pipeline = before_the_default("scalar-by-default")
     options = {"budget": None, "pipeline": pipeline} | options
@@ -81,9 +109,9 @@ def test_the_winner_is_reported_and_used_by_compile(tuned):
     assert report.measured
     assert (task.weight, task.flops, task.trials) == (1, 4 * 96 * 208, 2)
     assert task.status == "space spent"
-    assert task.best_seconds < task.default_seconds
-    assert report.tuned_seconds < report.untuned_seconds
-    assert lanes_used(path) == task.choices["lanes"] > 1
+    assert (task.default_seconds, task.best_seconds) == pytest.approx((1e-3, 1e-3 / 8))
+    assert (report.untuned_seconds, report.tuned_seconds) == pytest.approx((1e-3, 1e-3 / 8))
+    assert lanes_used(path) == task.choices["lanes"] == 8
     assert "space spent" in str(report)
     json.dumps(report.to_dict(), allow_nan=False)
 
