@@ -35,13 +35,19 @@ In a Python schedule, `s.apply("vectorize", tile, lanes=8, unroll=knob)` writes 
 
 A handle is stale once its ops have been rewritten, and using it is an error at that line.
 
-| Op | Its handle | Its result, which may be left out |
-|---|---|---|
-| `vectorize` | is consumed | the ops that take the tile's place |
-| `expect`, `split_work`, `flush_denormals` | stays valid, as do all others | the same ops |
-| the others | is consumed if the op has a result | the kernel, in which to match again |
+| Op | It takes | That handle | Its result, which is optional |
+|---|---|---|---|
+| `vectorize` | a tile | is consumed | the ops that take the tile's place |
+| `stage_operands` | a matmul's tile | stays valid, as do all others | the same op |
+| `multiply_tiles` | a matmul's tile | is consumed | the new loop along K |
+| `multiply_by_warpgroups` | a matmul's tile | is consumed | none |
+| `pipeline`, `sum_in_blocks` | the loop along K | is consumed | the new loop |
+| `store_tile`, `reduce_rows`, `transpose_tile` | the blocks' loop | is consumed | the new loop |
+| `expect` | any op | stays valid, as do all others | the same ops |
+| `split_work`, `flush_denormals` | a kernel | stays valid, as do all others | the same kernel |
+| the others | a kernel | is consumed if the op has a result | the kernel, to match in again |
 
-The others take a kernel, and make the handles to the ops inside it stale.
+The ops of the last row make the handles to the ops inside the kernel stale.
 [`transform_op`](index-ir.md#transform-ops-of-your-own) defines an op of your own.
 """
 
