@@ -60,16 +60,14 @@ def test_an_example_of_one_row_serves_many():
     assert compiles_for(compiled, model, rows(1, 5, 2)) == 1
 
 
-def test_a_trace_that_cannot_serve_one_row_is_not_finished():
-    finished = []
-
+def test_a_trace_that_cannot_serve_one_row_is_not_finished(capsys):
     def model(x):
         y = (x + 1 if x.shape[0] == 1 else x - 1).relu()
-        finished.append(isinstance(x.shape[0], torch.SymInt))
+        print("symbolic" if isinstance(x.shape[0], torch.SymInt) else "fixed")
         return y
 
     compiled = mlirpipe.compile(model, tuple(rows(1)), dynamic_shapes=True)
-    assert finished == [False]
+    assert capsys.readouterr().out == "fixed\n"
     assert compiles_for(compiled, model, rows(1, 3, 5)) == 2
 
 

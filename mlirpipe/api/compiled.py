@@ -36,6 +36,7 @@ from mlirpipe.import_.exported import with_tensors
 from mlirpipe.import_.graph import Graph, Weight
 from mlirpipe.import_.identity import identity, is_wrapper, overlap
 from mlirpipe.import_.state import ModelState
+from mlirpipe.import_.stores import without_stores
 from mlirpipe.pipeline.pipeline import Pipeline
 from mlirpipe.report.profile import Profile, profile_program
 from mlirpipe.runtime.program import TensorSpec, describe_call
@@ -175,7 +176,7 @@ class Compiled:
                 generation = self._compiler.snapshot.generation
                 variants = [self._variant(call.arguments()) for call in list(self._calls)]
             self._refuse_unsavable(variants)
-            programs = list({id(variant): variant.program for variant in variants}.values())
+            programs = list({id(v): without_stores(v.program) for v in variants}.values())
             write_saved(path, Saved(self._name, self._first.target.name, programs))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Compiled":

@@ -1,14 +1,13 @@
 """Captures a model with `torch.export`."""
 
-import copy
 import inspect
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch.export import ExportedProgram
 from torch.fx.experimental import _config as shape_config
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from mlirpipe.errors import CompileError, InputError
 from mlirpipe.import_.copying import is_dynamic
@@ -20,21 +19,18 @@ from mlirpipe.import_.exported import (
     placeholders_of,
 )
 from mlirpipe.import_.graph import Graph
-from mlirpipe.import_.isolation import private_attributes
 from mlirpipe.import_.layouts import dense_in, memory_order
-from mlirpipe.import_.scopes import record_source_lines
+from mlirpipe.import_.plain_sizes import sizes_looking_plain
+from mlirpipe.import_.rehearsal import Visit, refuse_if_symbols_show, rehearse
 from mlirpipe.import_.state import (
-    Assignments,
     ModelState,
-    modules_of,
     not_a_buffer,
 )
-from mlirpipe.import_.tracing import reported, tracing
-from mlirpipe.import_.watcher import Watcher
+from mlirpipe.import_.stores import Plan, with_stores
+from mlirpipe.import_.traced_call import Reads, TracedCall, export_with
 from mlirpipe.runtime.binding import Binder
 from mlirpipe.runtime.program import Signature, TensorSpec
 from mlirpipe.runtime.runner import Arguments
-from mlirpipe.runtime.structure import contents, flatten, flatten_contents
 
 Model: TypeAlias = torch.nn.Module | Callable[..., Any] | ExportedProgram
 
@@ -63,8 +59,8 @@ class Trace(NamedTuple):
     program: ExportedProgram
     """It takes and returns only tensors. Its last results are the new values of buffers."""
     signature: Signature
-    assignments: Assignments
-    watcher: Watcher
+    call: TracedCall
+    visit: Visit
 
 
 def capture(
@@ -85,12 +81,15 @@ def capture(
     # In this mode PyTorch does not take sizes to be above 1, so that its guards are complete.
     with shape_config.patch(backed_size_oblivious=bool(varying and varying.sizes)):
         trace = export(model, arguments, varying, state, serving)
-        _refuse_scalar_state(model, arguments, varying, state, trace)
+        if varying and varying.sizes and trace.call.python.asks_for_types:
+            refuse_if_symbols_show(model, root_module(model), state, trace.visit, varying)
+        if plan := rehearse(model, root_module(model), state, trace.visit):
+            trace = export(model, arguments, varying, state, serving, plan)
         graph = functional_graph(trace.program, without_wrapper)
-    state.follow(graph, trace.assignments)
+    state.follow(graph, trace.call.assignments)
     graph.signature = trace.signature
-    graph.trusts_traced_strides = trace.watcher.reads_strides
-    if trace.watcher.writes_view_or_copy:
+    graph.trusts_traced_strides = trace.call.watcher.reads_strides
+    if trace.call.watcher.writes_view_or_copy:
         depend_on_strides(graph)
     return graph
 
@@ -141,72 +140,41 @@ def _serves(graph: Graph, tensors: Sequence[torch.Tensor]) -> bool:
 def export(
     model: Callable[..., Any],
     arguments: Arguments,
-    varying: Varying | None = None,
-    state: ModelState | None = None,
-    serving: Shapes | None = None,
+    varying: Varying | None,
+    state: ModelState,
+    serving: Shapes | None,
+    plan: Plan | None = None,
 ) -> Trace:
-    root, failure = root_module(model), "torch.export could not capture the model"
-    calls: list[tuple[Signature, Assignments, Watcher]] = []
+    """`plan` says which changes to the user's objects the program is to repeat."""
+    root, varying = root_module(model), varying or Varying({})
+    calls: list[tuple[Signature, TracedCall, Visit]] = []
 
-    def run(tensors: Any) -> tuple[Any, ...]:
-        assignments = Assignments(root)
-        read.clear()
+    def body(tensors: Any, reads: Reads) -> tuple[Any, ...]:
         check = stopping_unless_serving(shapes_of(tensors), serving or ())
+        call = TracedCall(model, root, state, check)
         try:
-            # Export prints the graph so far for PyTorch's own errors, but not for ours.
-            with reported(failure), Watcher(check) as watcher:
-                for condition, _ in varying.conditions(shapes_of(tensors)) if varying else ():
-                    torch._check(condition)
-                signature, leaves = _trace_call(model, arguments, tensors)
-            calls.append((signature, assignments, watcher))
-            return *map(watcher.current, leaves), *assignments.settle(watcher, tensors, read)
+            for condition, _ in varying.conditions(shapes_of(tensors)):
+                torch._check(condition)
+            reads.clear()
+            with sizes_looking_plain(not varying.is_required) if shapes else nullcontext():
+                signature, leaves = call.run(arguments, tensors)
+            changes = call.python.changes()
+            signature, stored = with_stores(signature, changes, plan or {})
+            calls.append((signature, call, Visit.of(arguments, reads, changes)))
+            stored = [*map(call.watcher.current, stored)]
+            return *stored, *leaves, *call.assignments.settle(call.watcher, tensors)
         finally:
-            assignments.undo()
+            call.undo()
 
     # New tensors, or export would assume that examples which share memory always do.
     inputs = tuple(TensorSpec.of(tensor).empty() for tensor in arguments.tensors)
-    shapes = (varying.for_export(shapes_of(inputs)),) if varying and varying.sizes else None
-    state = state or ModelState(root)
-    modules = {id(m): m for m in (*modules_of(root).values(), *state.modules.values())}
-    with tracing(failure), private_attributes(modules.values()) as read:
-        state.install()
-        state.packed_layers.install()
-        flat = _FlatModel(root, run)
-        trace = Trace(
-            torch.export.export(flat, inputs, dynamic_shapes=shapes, strict=False), *calls[-1]
-        )
+    shapes = varying.for_export(shapes_of(inputs)) if varying.sizes else None
+    trace = Trace(export_with(body, root, state, inputs, shapes), *calls[-1])
     used = {item.target for node, item in placeholders_of(trace.program) if node.users}
-    constants = {id(value) for name, value in trace.program.constants.items() if name in used}
-    for path, old in trace.assignments.forgotten:
-        if id(old) in constants or f"model.{path}" in used:
+    for path in trace.call.assignments.forgotten:
+        if f"model.{path}" in used:
             raise not_a_buffer(path)
     return trace
-
-
-def _refuse_scalar_state(
-    model: Callable[..., Any],
-    arguments: Arguments,
-    varying: Varying | None,
-    state: ModelState,
-    trace: Trace,
-) -> None:
-    """A Python number that the model changes is harmless only if the next call is the same."""
-    scalars, assignments = trace.assignments.scalars, trace.assignments
-    is_resized = any(
-        is_buffer and getattr(state.buffers.get(paths[0]), "shape", None) != tensor.shape
-        for paths, tensor, is_buffer in assignments.targets
-    )
-    if not scalars or is_resized:  # The numbers then record the size of a cached table.
-        return
-
-    def text(program: ExportedProgram) -> Any:
-        tensors = [t for t in program.constants.values() if torch.is_tensor(t) and t.numel() == 1]
-        return str(program.graph), repr([tensor.item() for tensor in tensors])
-
-    later = copy.copy(state)
-    later.attributes = state.attributes | scalars
-    if text(export(model, arguments, varying, later).program) != text(trace.program):
-        raise not_a_buffer(" and ".join(scalars))
 
 
 def root_module(model: Model) -> torch.nn.Module | None:
@@ -224,39 +192,6 @@ def root_module(model: Model) -> torch.nn.Module | None:
     root = torch.nn.Module()
     root._modules.update(modules)
     return root
-
-
-class _FlatModel(torch.nn.Module):
-    """Takes and returns only tensors, so `torch.export` need not know the classes around them."""
-
-    def __init__(self, root: torch.nn.Module | None, run: Callable[..., Any]) -> None:
-        super().__init__()
-        self.model = root
-        self.run = run
-
-    def forward(self, *tensors: torch.Tensor) -> tuple[Any, ...]:
-        record_source_lines(get_proxy_mode().tracer)
-        return self.run(tensors)
-
-
-def _trace_call(model: Any, arguments: Arguments, tensors: Any) -> tuple[Signature, list[Any]]:
-    mutables: list[Any] = []
-    args, kwargs = arguments.with_tensors(tensors, mutables)
-    before = [contents(container) for container in mutables]
-    result = model(*args, **kwargs)
-
-    def identities(parts: Any) -> list[tuple[Any, int]]:
-        return [(key, id(item)) for part in parts for key, item in part]
-
-    changed = [
-        number
-        for number, old in enumerate(before)
-        if identities(old) != identities(contents(mutables[number]))
-    ]
-    leaves: list[Any] = []
-    structure = flatten(result, leaves, mutables)
-    updates = tuple((n, flatten_contents(mutables[n], leaves, mutables)) for n in changed)
-    return Signature(arguments.structure, arguments.keywords, structure, updates), leaves
 
 
 def without_wrapper(path: str) -> str:

@@ -9,24 +9,21 @@ the calls after that are traced again.
 import itertools
 import weakref
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch._subclasses import FakeTensor
-from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 from torch.nn import Module
 
 from mlirpipe.errors import CompileError, InputError
 from mlirpipe.import_.graph import Graph, Weight, add_weight, weight
 from mlirpipe.import_.identity import identity, overlap, storage_of
-from mlirpipe.import_.isolation import MODULE_INTERNALS, copy_attributes
+from mlirpipe.import_.isolation import copy_attributes
 from mlirpipe.import_.packed_layers import PackedLayers
+from mlirpipe.import_.places import SCALARS
 from mlirpipe.import_.watcher import Watcher
-from mlirpipe.runtime.structure import contents
-
-_SCALARS = (bool, int, float, str, type(None))
 
 
 def modules_of(root: Module | None) -> dict[str, Module]:
@@ -55,7 +52,7 @@ class ModelState:
         self.modules = modules_of(root)
         self._dicts = {prefix: copy_attributes(vars(m)) for prefix, m in self.modules.items()}
         attributes = _entries(root, "__dict__").items()
-        self.attributes = {p: v for p, v in attributes if isinstance(v, (Tensor, *_SCALARS))}
+        self.attributes = {p: v for p, v in attributes if isinstance(v, (Tensor, *SCALARS))}
         self.parameters: dict[str, Tensor | None] = _entries(root, "_parameters")
         self.packed_layers = PackedLayers(self.modules)
         self._assigned: set[str] = set()
@@ -65,6 +62,9 @@ class ModelState:
         for path, tensor in (self.parameters | buffers).items():
             if torch.nn.parameter.is_lazy(tensor):
                 raise InputError(f"{path} has no shape yet: call the lazy model once first")
+        self._originals = buffers
+        self.visits: dict[Hashable, Any] = {}
+        """What each kind of call does to Python objects: see `rehearsal`."""
         self._start_from(buffers)
 
     def _start_from(self, buffers: dict[str, Tensor | None]) -> None:
@@ -72,6 +72,7 @@ class ModelState:
         aliases = {id(t): t.detach() for t in buffers.values() if t is not None}
         self.buffers: dict[str, Tensor | None] = {}
         self.move({path: aliases.get(id(tensor)) for path, tensor in buffers.items()})
+        self._first_slots = self.buffers
         others = [*self.parameters.values(), *self.attributes.values()]
         users = Counter(storage_of(t) for t in (*aliases.values(), *others) if torch.is_tensor(t))
         self._slots = weakref.WeakValueDictionary[Hashable, Tensor]()
@@ -108,8 +109,26 @@ class ModelState:
                 name = path.rpartition(".")[2]
                 getattr(self.modules[path.removesuffix(name)], table)[name] = value
 
+    def held_buffers(self) -> dict[int, tuple[str, Tensor]]:
+        """By the id of one of the model's own buffers, its path and the tensor that is installed.
+
+        Other objects may hold the buffer too, as the layers of a transformers cache do.
+        """
+        found = {}
+        for path, original in self._originals.items():
+            if original is not None and self.buffers.get(path) is self._first_slots.get(path):
+                name = path.rpartition(".")[2]
+                found[id(original)] = path, self.modules[path.removesuffix(name)]._buffers[name]
+        return found
+
     def follow(self, graph: Graph, assignments: "Assignments") -> None:
         """Turn the graph's last outputs, which `Assignments.settle` gave, into writes."""
+        for path in assignments.used_directly:
+            if path in self._assigned:
+                raise CompileError(f"the model assigns {path}, and uses its old tensor elsewhere")
+            # An assignment must leave the old tensor to the object that holds it.
+            for key in [key for key, slot in self._slots.items() if slot is self.buffers[path]]:
+                del self._slots[key]
         self._refuse_lost_views(graph, assignments)
         count = len(graph.outputs) - len(assignments.targets)
         graph.outputs, values = graph.outputs[:count], graph.outputs[count:]
@@ -152,75 +171,49 @@ class Assignments:
         self._buffers, self._parameters, self._attributes = (
             _entries(root, table) for table in ("_buffers", "_parameters", "__dict__")
         )
-        self._containers = [
-            (path, container, container.copy())
-            for path, value in self._attributes.items()
-            if path.rpartition(".")[2] not in MODULE_INTERNALS
-            for container in _containers_in(value, [])
-        ]
-        self._hooks = self._count_hooks()
         self.targets: list[tuple[tuple[str, ...], Any, bool]] = []
         """For each new value: the paths that get it, a tensor, and whether they are buffers."""
         self.cleared: list[str] = []
         """The buffers that become None."""
         self.sharing: set[str] = set()
         """The buffers that are left as views of each other, or of a parameter."""
-        self.forgotten: list[tuple[str, Tensor]] = []
-        """The old values of the tensors that were assigned and are not buffers."""
-        self.scalars: dict[str, Any] = {}
-        """The new values of the Python numbers and flags that were read and then changed."""
+        self.forgotten: list[str] = []
+        """The parameters that were assigned."""
+        self.used_directly: set[str] = set()
 
-    def settle(
-        self, watcher: Watcher, inputs: Sequence[Tensor], read: set[tuple[int, str]]
-    ) -> list[Tensor]:
-        """The new value for each of `targets`. `read` is what `private_attributes` collected."""
+    def settle(self, watcher: Watcher, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """The new value for each of `targets`."""
         values = [*self._settle_buffers(watcher), *self._settle_data(watcher, inputs)]
         parameters = _entries(self._root, "_parameters")
-        self.forgotten += [
-            (p, t) for p, t in self._parameters.items() if parameters.get(p) is not t
-        ]
-        is_setup = self._count_hooks() != self._hooks
-        for prefix, module in modules_of(self._root).items():
-            for name, new in vars(module).items():
-                path, was_read = prefix + name, (id(module), name) in read
-                old = self._attributes.get(path)
-                if new is old:
-                    continue
-                self.forgotten += [(path, tensor) for tensor in _tensors_in(old)]
-                if _depends_on(_tensors_in(new), inputs):
-                    if was_read:
-                        raise not_a_buffer(path)
-                elif not isinstance(new, _SCALARS):
-                    is_setup = True
-                if was_read and isinstance(new, _SCALARS) and isinstance(old, _SCALARS):
-                    self.scalars |= {path: new} if new != old else {}
-        if is_setup:  # The numbers only record what is cached, and each trace makes that anew.
-            self.scalars = {}
+        self.forgotten = [p for p, t in self._parameters.items() if parameters.get(p) is not t]
+        self.used_directly = watcher.used_directly
         return values
 
-    def undo(self) -> None:
-        """Restore the model's own lists, dicts and attributes, and what export expects to find."""
-        for path, container, before in self._containers:
-            old, new = contents(before)[0], contents(container)[0]
-            if [(key, id(item)) for key, item in old] != [(key, id(item)) for key, item in new]:
-                kept = {(key, id(item)) for key, item in new}
-                lost = [item for key, item in old if (key, id(item)) not in kept]
-                self.forgotten += [(path, tensor) for tensor in _tensors_in(lost)]
-                container.clear()
-                (container.update if isinstance(container, dict) else container.extend)(before)
+    def buffers_now(self, watcher: Watcher) -> list[Tensor | None]:
+        return [*map(watcher.current, _entries(self._root, "_buffers").values())]
+
+    def rewind(self, varies: Callable[[Tensor], bool]) -> list[Tensor]:
+        """Put back and return the old buffers, but where a constant table has been resized."""
+        found = []
         for prefix, module in modules_of(self._root).items():
-            tables = (module._buffers, module._parameters, vars(module))
-            olds = (self._buffers, self._parameters, self._attributes)
-            for table, before in zip(tables, olds, strict=True):
+            for name, new in module._buffers.items():
+                old = self._buffers.get(prefix + name)
+                is_table = new is not None and new.shape != getattr(old, "shape", None)
+                if new is not old and not (is_table and not varies(new)):
+                    module._buffers[name] = old
+                    found += [] if old is None else [old]
+        return found
+
+    def undo(self) -> None:
+        """Restore the tensors that export expects to find."""
+        for prefix, module in modules_of(self._root).items():
+            tables = (module._buffers, module._parameters)
+            for table, before in zip(tables, (self._buffers, self._parameters), strict=True):
                 for name in list(table):
                     if prefix + name in before:
                         table[name] = before[prefix + name]
                     else:
                         del table[name]
-
-    def _count_hooks(self) -> int:
-        modules = modules_of(self._root).values()
-        return sum(len(m._forward_hooks) + len(m._forward_pre_hooks) for m in modules)
 
     def _settle_buffers(self, watcher: Watcher) -> Iterator[Tensor]:
         buffers, before = _entries(self._root, "_buffers"), _tied(self._buffers)
@@ -294,33 +287,3 @@ def _tied(buffers: dict[str, Any]) -> dict[tuple[str, ...], Tensor]:
 
 def _slot_key(paths: tuple[str, ...], tensor: Tensor) -> Hashable:
     return paths, tuple(tensor.shape), tensor.dtype, tensor.device
-
-
-def _containers_in(value: Any, found: list[Any]) -> list[Any]:
-    """The lists and dicts that are nested in `value`, added to `found`."""
-    if isinstance(value, tuple | list | dict) and not any(value is other for other in found):
-        found += [value] if not isinstance(value, tuple) else []
-        for _, item in contents(value)[0]:
-            _containers_in(item, found)
-    return found
-
-
-def _tensors_in(value: Any) -> list[Tensor]:
-    leaves = torch.utils._pytree.tree_leaves(value)
-    return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-
-
-def _depends_on(tensors: Sequence[Tensor], inputs: Sequence[Tensor]) -> bool:
-    """Whether the trace so far computes any of `tensors` from any of `inputs`."""
-
-    def nodes(values: Sequence[Tensor]) -> set[fx.Node]:
-        slots = (get_proxy_slot(value, get_proxy_mode().tracer, None) for value in values)
-        return {slot.proxy.node for slot in slots if slot is not None}
-
-    found = nodes(tensors)
-    pending = list(found)
-    while pending:
-        fresh = set(pending.pop().all_input_nodes) - found
-        found |= fresh
-        pending += fresh
-    return not found.isdisjoint(nodes(inputs))

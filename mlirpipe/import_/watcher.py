@@ -35,9 +35,18 @@ def _assigns_varying_rows(tensor: Tensor, index: Any, value: Any) -> bool:
 
 
 class Watcher(TorchFunctionMode):
-    def __init__(self, before_op: Callable[[], None]) -> None:
+    """`run_op` calls a function with its arguments. `held` is what `held_buffers` gives."""
+
+    def __init__(
+        self,
+        before_op: Callable[[], None],
+        run_op: Callable[..., Any],
+        held: dict[int, tuple[str, Tensor]],
+    ) -> None:
         super().__init__()
-        self._before_op = before_op
+        self._before_op, self._run_op, self._held = before_op, run_op, held
+        self.used_directly: set[str] = set()
+        """The buffers that the model has reached through some other object than their module."""
         self.new_data: dict[int, tuple[Tensor, Tensor]] = {}
         """By id, each tensor whose `.data` was assigned, and what stands for it since."""
         self.reads_strides = False
@@ -49,6 +58,9 @@ class Watcher(TorchFunctionMode):
         return any(tensor._version != version for tensor, version in self._versions)
 
     def current(self, value: Any) -> Any:
+        if id(value) in self._held:
+            path, value = self._held[id(value)]
+            self.used_directly.add(path)
         return self.new_data[id(value)][1] if id(value) in self.new_data else value
 
     def __torch_function__(
@@ -56,14 +68,18 @@ class Watcher(TorchFunctionMode):
     ) -> Any:
         if torch.compiler.is_dynamo_compiling():  # In a branch or loop, which has no side effects.
             return function(*args, **(kwargs or {}))
+        return self._run_op(self._call, function, args, kwargs or {})
+
+    def _call(self, function: Any, args: Any, kwargs: Any) -> Any:
         self._before_op()
         if function == Tensor.data.__set__:
             self.new_data[id(args[0])] = args[0], self.current(args[1]).detach()
             return None
         if function == Tensor.data.__get__:
             function = Tensor.detach
-        first, kwargs = next(iter(args), None), kwargs or {}
-        if self.new_data:
+        first = next(iter(args), None)
+        leaves = pytree.tree_leaves((args, kwargs)) if self.new_data or self._held else ()
+        if any(self.current(leaf) is not leaf for leaf in leaves):
             args, kwargs = pytree.tree_map(self.current, (args, kwargs))
         name = getattr(function, "__name__", "")
         if name == "__setitem__" and _assigns_varying_rows(*args):

@@ -6,17 +6,21 @@ transformers cache, and can repeat the changes that a model makes to one.
 
 import dataclasses
 import enum
+import functools
 import gc
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 
 from mlirpipe.errors import InputError
+from mlirpipe.runtime.closures import Blueprint, captured_by, new_function, set_captured
 
 _LEAF_TYPES = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
-_OPAQUE_TYPES = (type, enum.Enum, types.ModuleType, types.FunctionType, torch.nn.Module)
+_OPAQUE_TYPES = (type, enum.Enum, types.ModuleType)
+_PLAIN_TYPES = frozenset({type(None), bool, str})
+_BUILT_IN = frozenset({tuple, list, dict})
 
 
 class Literal(NamedTuple):
@@ -41,42 +45,88 @@ class Again(NamedTuple):
     number: int
 
 
-Structure = Literal | Container | Again | None
+class Stores(NamedTuple):
+    """A call's result, and the values that the call leaves in the user's objects, as hooks do."""
+
+    values: Container
+    stores: tuple[Callable[[Any], None], ...]
+    """For each of the values, what puts it in its place."""
+    leaves: int
+    """How many the values take. They come before the result's."""
+    result: "Structure"
+
+
+Structure = Literal | Container | Again | Stores | None
 """None stands for the next tensor."""
+
+
+@functools.lru_cache(maxsize=1024)
+def slots_of(kind: type) -> dict[str, Any]:
+    """By name, the descriptors of the `__slots__` of a class and its bases."""
+    tables = [vars(base) for base in reversed(kind.__mro__) if "__slots__" in vars(base)]
+    members = ((name, t.get(name)) for t in tables for name in (*t["__slots__"], *t))
+    return {name: item for name, item in members if isinstance(item, types.MemberDescriptorType)}
+
+
+def attributes_of(value: Any) -> list[tuple[str, Any]]:
+    found = list(_dict_of(value).items())
+    for name, slot in slots_of(type(value)).items():
+        try:
+            found.append((name, slot.__get__(value)))
+        except AttributeError:  # The slot is empty.
+            continue
+    return found
 
 
 def contents(value: Any) -> tuple[list[tuple[Any, Any]], list[tuple[str, Any]]]:
     """The items and the attributes of a container."""
-    items = []
-    if isinstance(value, dict | tuple | list):
+    kind, items = type(value), []
+    if isinstance(value, dict | tuple | list | set):
         items = list(value.items() if isinstance(value, dict) else enumerate(value))
-    if hasattr(value, "__dict__"):
-        return items, list(vars(value).items())
-    fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
-    return items, [(field.name, getattr(value, field.name)) for field in fields]
+    elif kind is types.FunctionType:
+        return [(0, Blueprint(value))], captured_by(value)
+    elif kind is types.MethodType:
+        return [(0, value.__func__), (1, value.__self__)], []
+    elif kind is functools.partial:
+        return [*enumerate((value.func, *value.args)), *value.keywords.items()], []
+    return items, [] if kind in _BUILT_IN else attributes_of(value)
 
 
 def flatten(value: Any, leaves: list[Any], mutables: list[Any]) -> Structure:
     """Describe `value`. Its tensors are added to `leaves`, its mutable containers to `mutables`."""
+    return _flatten(value, leaves, mutables, _numbered(mutables))
+
+
+def flatten_contents(value: Any, leaves: list[Any], mutables: list[Any]) -> Container:
+    return _flatten_contents(value, leaves, mutables, _numbered(mutables))
+
+
+def _numbered(mutables: list[Any]) -> dict[int, int]:
+    return {id(value): number for number, value in enumerate(mutables)} if mutables else {}
+
+
+def _flatten(value: Any, leaves: list[Any], mutables: list[Any], met: dict[int, int]) -> Structure:
     if isinstance(value, _LEAF_TYPES):
         leaves.append(value)
         return None
     if not _is_container(value):
         return _literal(value)
-    if not isinstance(value, tuple):
-        for number, earlier in enumerate(mutables):
-            if earlier is value:
-                return Again(number)
+    if not isinstance(value, tuple | types.MethodType | functools.partial):
+        if id(value) in met:
+            return Again(met[id(value)])
+        met[id(value)] = len(mutables)
         mutables.append(value)
-    return flatten_contents(value, leaves, mutables)
+    return _flatten_contents(value, leaves, mutables, met)
 
 
-def flatten_contents(value: Any, leaves: list[Any], mutables: list[Any]) -> Container:
+def _flatten_contents(
+    value: Any, leaves: list[Any], mutables: list[Any], met: dict[int, int]
+) -> Container:
     items, attributes = contents(value)
     return Container(
         type(value),
-        tuple([(key, flatten(item, leaves, mutables)) for key, item in items]),
-        tuple([(name, flatten(item, leaves, mutables)) for name, item in attributes]),
+        tuple([(key, _flatten(item, leaves, mutables, met)) for key, item in items]),
+        tuple([(name, _flatten(item, leaves, mutables, met)) for name, item in attributes]),
     )
 
 
@@ -87,11 +137,22 @@ def unflatten(structure: Structure, leaves: Iterator[Any], mutables: list[Any]) 
         return structure.value
     if isinstance(structure, Again):
         return mutables[structure.number]
+    if isinstance(structure, Stores):
+        values = unflatten(structure.values, leaves, [])
+        for store, value in zip(structure.stores, values, strict=True):
+            store(value)
+        return unflatten(structure.result, leaves, mutables)
     kind: Any = structure.kind
     if issubclass(kind, tuple):
         items = [unflatten(item, leaves, mutables) for _, item in structure.items]
         return kind._make(items) if hasattr(kind, "_make") else kind(items)
-    value = kind.__new__(kind)
+    if kind is types.MethodType or kind is functools.partial:
+        parts = {key: unflatten(item, leaves, mutables) for key, item in structure.items}
+        return kind(*[parts.pop(key) for key in list(parts) if isinstance(key, int)], **parts)
+    if kind is types.FunctionType:
+        value = new_function(unflatten(structure.items[0][1], leaves, mutables))
+    else:
+        value = kind.__new__(kind)
     mutables.append(value)
     refill(value, structure, leaves, mutables)
     return value
@@ -100,15 +161,30 @@ def unflatten(structure: Structure, leaves: Iterator[Any], mutables: list[Any]) 
 def refill(value: Any, structure: Container, leaves: Iterator[Any], mutables: list[Any]) -> None:
     """Replace the contents of a mutable container."""
     items = [(key, unflatten(item, leaves, mutables)) for key, item in structure.items]
+    attributes = [(name, unflatten(item, leaves, mutables)) for name, item in structure.attributes]
+    if isinstance(value, types.FunctionType):
+        return set_captured(value, attributes)
     if isinstance(value, list):
         value[:] = [item for _, item in items]
+    elif isinstance(value, set):
+        value.clear()
+        value.update(item for _, item in items)
     elif isinstance(value, dict):
         value.clear()
         for key, item in items:
             value[key] = item
-    getattr(value, "__dict__", {}).clear()
-    for name, item in structure.attributes:
-        object.__setattr__(value, name, unflatten(item, leaves, mutables))
+    if type(value) in _BUILT_IN:
+        return None
+    table, slots = _dict_of(value), slots_of(type(value))
+    table.clear()
+    for name, _ in attributes_of(value):
+        slots[name].__delete__(value)
+    for name, item in attributes:
+        if name in slots:
+            slots[name].__set__(value, item)
+        else:
+            table[name] = item
+    return None
 
 
 def describe(structure: Structure, leaves: Iterator[Any]) -> str:
@@ -119,6 +195,10 @@ def describe(structure: Structure, leaves: Iterator[Any]) -> str:
         return repr(structure.value)
     if isinstance(structure, Again):
         return "..."
+    assert isinstance(structure, Container)
+    if issubclass(structure.kind, torch.nn.Module):  # Most of its attributes are empty tables.
+        parts = [describe(item, leaves) for _, item in structure.attributes]
+        return f"{structure.kind.__name__}({', '.join(p for p in parts if not p.endswith('()'))})"
     keyed = issubclass(structure.kind, dict)
     parts = [f"{key}=" * keyed + describe(item, leaves) for key, item in structure.items]
     parts += [f"{name}={describe(item, leaves)}" for name, item in structure.attributes]
@@ -126,18 +206,47 @@ def describe(structure: Structure, leaves: Iterator[Any]) -> str:
     return f"{name}({', '.join(parts)})"
 
 
+def _dict_of(value: Any) -> dict[str, Any]:
+    """An object's own `__getattr__` is not asked."""
+    try:
+        return type(value).__getattribute__(value, "__dict__")
+    except AttributeError:
+        return {}
+
+
 def _is_container(value: Any) -> bool:
-    if isinstance(value, tuple | list | dict):
+    kind = type(value)
+    if isinstance(value, tuple | list | dict | set):
         return True
-    if isinstance(value, _OPAQUE_TYPES) or callable(value):
+    if kind in _PLAIN_TYPES or kind is int or kind is float or isinstance(value, _OPAQUE_TYPES):
         return False
-    return hasattr(value, "__dict__") or dataclasses.is_dataclass(value)
+    if callable(value):
+        return _has_state(value)
+    # With slots and a hash of its own it is a value, like a path or a fraction.
+    is_value = kind.__hash__ not in (None, object.__hash__)
+    has_slots = bool(slots_of(kind)) and not is_value
+    return has_slots or hasattr(value, "__dict__") or dataclasses.is_dataclass(value)
+
+
+def _has_state(function: Any) -> bool:
+    """Whether a callable holds values that may be different in the next call."""
+    if isinstance(function, types.FunctionType):
+        return bool(captured_by(function))
+    if type(function) is functools.partial or isinstance(function, types.MethodType):
+        return True
+    is_operator = type(function).__module__.startswith("torch._")
+    return isinstance(type(function).__call__, types.FunctionType) and not is_operator
 
 
 def _literal(value: Any) -> Literal:
     if isinstance(value, int | float | complex):
         return Literal(value, repr(value))
+    if type(value) in _PLAIN_TYPES:
+        return Literal(value, "")
+    kind = type(value).__name__
     if any(isinstance(part, torch.Tensor) for part in gc.get_referents(value)):
-        kind = type(value).__name__
         raise InputError(f"tensors cannot be passed in a {kind}; use a tuple, list or dict")
+    is_method = isinstance(value, types.BuiltinMethodType | types.MethodWrapperType)
+    if isinstance(value, Iterator) or (is_method and _is_container(value.__self__)):
+        raise InputError(f"cannot follow what the {kind} {value!r} holds; pass the values instead")
     return Literal(value, "")

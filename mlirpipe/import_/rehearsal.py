@@ -1,0 +1,340 @@
+"""Decides whether what a call changes in Python objects matters to the calls after it.
+
+A program is one call, replayed. So the model is traced a few times in a row, with nothing undone in
+between, and each call must compute what the first did. What they all leave in the user's own
+objects is then repeated by the program; what one sets up for the next is a cache, and is not kept.
+"""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+
+from mlirpipe.errors import CompileError, Error
+from mlirpipe.import_.dynamic_shapes import Varying, shapes_of
+from mlirpipe.import_.failures import reraise_interrupt
+from mlirpipe.import_.places import (
+    MISSING,
+    RANDOM_GENERATORS,
+    SCALARS,
+    Attributes,
+    Change,
+    Collection,
+    Opaque,
+    Table,
+    appended,
+)
+from mlirpipe.import_.plain_sizes import sizes_looking_plain
+from mlirpipe.import_.provenance import Provenance
+from mlirpipe.import_.state import ModelState, modules_of
+from mlirpipe.import_.stores import Plan, Repeat
+from mlirpipe.import_.traced_call import Reads, TracedCall, export_with
+from mlirpipe.runtime.program import TensorSpec
+from mlirpipe.runtime.runner import Arguments
+
+
+class Visit(NamedTuple):
+    """What one traced call did to Python objects."""
+
+    arguments: Arguments
+    """With a `TensorSpec` for each tensor."""
+    reads: Reads
+    writes: Reads | None
+    """The attributes of modules that it assigned, or None if it changed other things too."""
+
+    @classmethod
+    def of(cls, arguments: Arguments, reads: Reads, changes: list[Change]) -> "Visit":
+        specs: Any = [*map(TensorSpec.of, arguments.tensors)]
+        writes = {(id(change.table.owner), change.key) for change in changes}
+        is_known = all(map(_is_module_attribute, changes))
+        arguments = arguments._replace(tensors=specs, mutables=[])
+        return cls(arguments, set(reads), writes if is_known else None)
+
+    @property
+    def kind(self) -> Hashable:
+        """Models often treat one token and many apart, but seldom five and six."""
+        shapes = shapes_of(self.arguments.tensors)
+        return *self.arguments[:2], tuple(tuple(min(n, 2) for n in shape) for shape in shapes)
+
+    def may_affect(self, other: "Visit") -> bool:
+        return self.writes is None or not self.writes.isdisjoint(other.reads)
+
+
+def rehearse(model: Any, root: torch.nn.Module | None, state: ModelState, visit: Visit) -> Plan:
+    """How to repeat the call's changes. Raises if one call would depend on another."""
+    plan: Plan = {}
+    others = [other for kind, other in state.visits.items() if kind != visit.kind]
+
+    def check(stage: _Stage, _tensors: Any) -> None:
+        nonlocal visit
+        if visit.may_affect(visit):
+            with stage.undoing():
+                plan.update(_repeated(stage, visit))
+            if stage.only_sets_up:
+                visit = visit._replace(writes=set())
+        for other in others:
+            for first, second in ((visit, other), (other, visit)):
+                if first.may_affect(second):
+                    _compare_after(stage, first, second)
+
+    if any(visit.may_affect(v) or v.may_affect(visit) for v in (visit, *others)):
+        _staged(model, root, state, check)
+    state.visits[visit.kind] = visit
+    return plan
+
+
+def refuse_if_symbols_show(
+    model: Any, root: torch.nn.Module | None, state: ModelState, visit: Visit, varying: Varying
+) -> None:
+    """Raises if the model computes something else once its sizes are symbols."""
+
+    def check(stage: _Stage, tensors: Any) -> None:
+        with stage.undoing():
+            plain = stage.call(visit)
+        with stage.undoing():
+            with sizes_looking_plain(fixes_text=False):
+                symbolic = stage.call(visit, tensors)
+            if symbolic.outcome != plain.outcome:
+                raise CompileError("the model asks for the type of a size that varies")
+
+    inputs = _empty(visit)
+    _staged(model, root, state, check, inputs, varying.for_export(shapes_of(inputs)))
+
+
+class _Call(NamedTuple):
+    outcome: int
+    """The number of all that a program would compute."""
+    changes: dict[Hashable, Change]
+    values: dict[Hashable, int]
+    """For each place, the number of what was assigned or appended to it."""
+
+
+class _Stage:
+    """Calls the model in one trace, which is thrown away."""
+
+    def __init__(self, model: Any, root: torch.nn.Module | None, state: ModelState) -> None:
+        self._model, self._root, self._state = model, root, state
+        self._undo, self.provenance, self.only_sets_up = ExitStack(), Provenance(), False
+        self.tables: list[Table] = []
+        """Those that the last call could reach."""
+        self.is_for_inference = root is not None and not any(m.training for m in root.modules())
+        for module in modules_of(root).values():
+            for tensor in (*module._parameters.values(), *module._buffers.values()):
+                if tensor is not None:
+                    self.provenance.add_weight(tensor)
+
+    @contextmanager
+    def undoing(self) -> Iterator[None]:
+        with self._undo:
+            yield
+
+    def call(self, visit: Visit, tensors: Any = None, stand_ins: Sequence[Change] = ()) -> _Call:
+        """The changes to Python objects stay, for the next call to find."""
+        provenance = self.provenance
+        provenance.add_inputs(tensors := tensors or _empty(visit))
+        for change in stand_ins:
+            self._undo.callback(change.table.put, change.key, change.old)
+            change.table.put(change.key, change.new)
+        call = TracedCall(self._model, self._root, self._state)
+        self._undo.callback(call.undo)
+        self.tables = call.python.tables
+        with provenance:
+            signature, leaves = call.run(visit.arguments, tensors)
+        buffers = call.assignments.buffers_now(call.watcher)
+        outcome = provenance.number_of((repr(signature), leaves, list(tensors), buffers))
+        changes = {change.place: change for change in call.python.changes()}
+        values = {p: provenance.number_of(appended(c) or c.new) for p, c in changes.items()}
+        provenance.end_call(call.assignments.rewind(provenance.varies))
+        return _Call(outcome, changes, values)
+
+
+class _Over(Error):
+    """Ends a trace whose graph is not needed."""
+
+
+def _staged(
+    model: Any,
+    root: torch.nn.Module | None,
+    state: ModelState,
+    check: Callable[[_Stage, Any], None],
+    inputs: tuple[torch.Tensor, ...] = (),
+    shapes: Any = None,
+) -> None:
+    def body(tensors: Any, _reads: Reads) -> NoReturn:
+        check(_Stage(model, root, state), tensors)
+        raise _Over
+
+    with suppress(_Over):
+        export_with(body, root, state, inputs, shapes)
+
+
+def _repeated(stage: _Stage, visit: Visit) -> Plan:
+    first = stage.call(visit)
+    for change in first.changes.values():
+        # In inference, a model may draw a number to drop a layer, and never use it.
+        is_idle = stage.is_for_inference and isinstance(change.table.owner, RANDOM_GENERATORS)
+        if isinstance(change.table, Opaque) and not is_idle:
+            raise CompileError(
+                f"the model advances or writes {change.path}, which a compiled model cannot "
+                f"repeat; pass the value as an input, or use {_DYNAMO}"
+            )
+    with _blaming(first.changes):
+        second = stage.call(visit)
+    changes = {p: c for p, c in second.changes.items() if not isinstance(c.table, Opaque)}
+    if second.outcome != first.outcome:
+        raise _carried(changes or first.changes)
+    is_setup = any(_sets_up(c) for place, c in first.changes.items() if place not in changes)
+    stage.only_sets_up = is_setup and not changes
+    plan, moving = Plan(), {}
+    for place, change in changes.items():
+        is_new = place not in first.changes
+        if stage.provenance.is_stale(second.values[place]) or (
+            is_new and (change.old is MISSING or not change.table.is_own)
+        ):
+            raise _carried({place: change})
+        is_log, is_steady = bool(appended(change)), second.values[place] == first.values.get(place)
+        if is_log or not is_steady:
+            moving[place] = change
+        if not change.table.is_own:
+            is_number = isinstance(change.new, int | float)
+            if not (is_steady or is_number) or _shifts(change):
+                raise _carried({place: change})
+            plan[place] = Repeat(appends=is_log)
+    if moving:
+        plan |= _counted(stage, visit, first, moving)
+    for place, change in first.changes.items():
+        if place in changes or change.table.is_own or isinstance(change.table, Opaque):
+            continue
+        if stage.provenance.depends_on_inputs(first.values[place]):
+            raise _carried({place: change})
+        if not is_setup:
+            plan[place] = Repeat()
+    return plan
+
+
+def _counted(stage: _Stage, visit: Visit, first: _Call, moving: dict[Hashable, Change]) -> Plan:
+    """A counter or a log may matter only after many calls, so no call may read it at all."""
+    stand_ins = []
+    for change in moving.values():
+        if not appended(change):
+            stand_ins.append(Change(change.table, change.key, change.new, _Count()))
+            continue
+        log, count = _Log(), len(stand_ins)
+        for table in stage.tables:
+            holders = (key for key, item in table.read().items() if item is change.table.owner)
+            stand_ins += [Change(table, key, change.table.owner, log) for key in holders]
+        if len(stand_ins) == count:
+            raise _carried({change.place: change})
+    with _blaming(moving):
+        third = stage.call(visit, stand_ins=stand_ins)
+    if third.outcome != first.outcome:
+        raise _carried(moving)
+    plan = Plan()
+    for place, change in moving.items():
+        if not change.table.is_own and not appended(change):
+            counter = getattr(third.changes.get(place), "new", None)
+            if not isinstance(counter, _Count):
+                raise _carried({place: change})
+            plan[place] = Repeat(counts=True)
+    return plan
+
+
+def _compare_after(stage: _Stage, first: Visit, second: Visit) -> None:
+    with stage.undoing():
+        alone = stage.call(second)
+    with stage.undoing():
+        _, changes, values = stage.call(first)
+        with _blaming(changes):
+            after = stage.call(second)
+    # A table that was cached for other sizes is computed in another way, with the same result.
+    has_cache = any(
+        _sets_up(change) and not stage.provenance.depends_on_inputs(values[place])
+        for place, change in changes.items()
+    )
+    is_excused = has_cache and not stage.provenance.is_stale(after.outcome)
+    if after.outcome != alone.outcome and not is_excused:
+        raise _carried(changes)
+
+
+class _Count:
+    """Stands in for a counter. It can be added to and printed, and any other use is an error."""
+
+    def __add__(self, other: Any) -> "_Count":
+        return _Count() if isinstance(other, int | float | tuple | list) else NotImplemented
+
+    __radd__ = __add__
+
+    def __sub__(self, other: Any) -> "_Count":
+        return self + -other
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("the count is read")
+
+    def __eq__(self, other: object) -> NoReturn:
+        raise TypeError("the count is read")
+
+
+class _Log:
+    """Stands in for a list that grows. Only what this call has appended can be read."""
+
+    def __init__(self) -> None:
+        self._items: list[Any] = []
+        self.append = self.add = self._items.append
+        self.extend = self.update = self._items.extend
+
+    def __iadd__(self, items: Any) -> "_Log":
+        self.extend(items)
+        return self
+
+    def __getitem__(self, position: int) -> Any:
+        if not -len(self._items) <= position < 0:
+            raise TypeError("the log is read")
+        return self._items[position]
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("the log is read")
+
+
+_DYNAMO = 'torch.compile(model, backend="mlirpipe")'
+
+
+def _carried(changes: dict[Hashable, Change]) -> CompileError:
+    paths = list(dict.fromkeys(change.path for change in changes.values()))
+    names = " and ".join(paths[:3]) + (f" and {len(paths) - 3} more" if paths[3:] else "")
+    return CompileError(
+        f"the model reads and assigns {names}, so one call would depend on another; keep such "
+        f"state in a registered buffer or in an argument, or use {_DYNAMO}"
+    )
+
+
+@contextmanager
+def _blaming(changes: dict[Hashable, Change]) -> Iterator[None]:
+    """The same call has worked before these changes."""
+    try:
+        yield
+    except Exception as error:  # The user's code, which may raise anything.
+        reraise_interrupt(error)
+        raise _carried(changes) from error
+
+
+def _shifts(change: Change) -> bool:
+    """Whether a collection has lost some of its items and kept others."""
+    if change.key is not None or not isinstance(change.table, Collection) or appended(change):
+        return False
+    return not set(map(id, change.old)).isdisjoint(map(id, change.new))
+
+
+def _sets_up(change: Change) -> bool:
+    """Whether it leaves an object, such as a table or a hook, as opposed to a number or a flag."""
+    return not isinstance(change.new, SCALARS) and change.new is not MISSING
+
+
+def _is_module_attribute(change: Change) -> bool:
+    table = change.table
+    return isinstance(table, Attributes) and table.is_module
+
+
+def _empty(visit: Visit) -> tuple[torch.Tensor, ...]:
+    specs: Any = visit.arguments.tensors
+    return tuple(spec.empty() for spec in specs)
