@@ -167,7 +167,7 @@ def test_an_assigned_buffer_is_state_and_a_plain_attribute_is_refused():
 
     inner, x = Running(), torch.ones(2)
     inner.total = torch.zeros(2)
-    with pytest.raises(mlirpipe.Error, match=r"0\.total; register it as a buffer"):
+    with pytest.raises(mlirpipe.Error, match=r"assigns 0\.total.* registered buffer"):
         mlirpipe.compile(nn.Sequential(inner), (x,))
     del inner.total
     inner.register_buffer("total", torch.zeros(2))

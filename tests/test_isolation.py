@@ -38,7 +38,8 @@ def test_the_model_runs_in_one_thread_while_another_traces_it():
     model = Pausing(lambda: results.append(model(x).detach())).eval()
     compiled = mlirpipe.compile(model, (x[:2],))
     actual = compiled(x)
-    assert_same([actual, actual], results)
+    assert len(results) >= 2
+    assert_same([actual] * len(results), results)
     assert type(model.hidden) is torch.Tensor
     assert {"rnn", "norm"} == set(compiled.summary.by_scope())
 
@@ -56,7 +57,7 @@ def test_other_threads_keep_their_logs_stderr_and_warning_filters(caplog):
         seen.append(sys.stderr is stderr and gc.isenabled())
 
     mlirpipe.import_model(Pausing(meanwhile).eval(), (torch.randn(2, 3),))
-    assert seen == [True]
+    assert set(seen) == {True}
     assert {"from server", "from torch._subclasses.fake_tensor"} <= set(caplog.messages)
     assert any(rule[1] and rule[1].pattern == "added meanwhile" for rule in warnings.filters)
 

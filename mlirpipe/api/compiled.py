@@ -14,6 +14,7 @@ from torch_mlir import ir
 from mlirpipe.api.linalg import CompiledLinalg
 from mlirpipe.compiler.kernel import Kernel
 from mlirpipe.compiler.linalg import Linalg
+from mlirpipe.compiler.other_sides import OtherSides
 from mlirpipe.compiler.variants import (
     ModelCompiler,
     Options,
@@ -168,16 +169,22 @@ class Compiled:
     def save(self, path: str | PathLike[str]) -> None:
         """Write one file for `mlirpipe.load`, with every program that has been compiled so far.
 
-        Those that have left the cache are compiled again.
+        Those that have left the cache are compiled again. With `dynamic_shapes=True`, so are the
+        other sides of their conditions on sizes, and a warning names any sizes that are left out.
         """
         with compiling:
             generation = None
             while generation != self._compiler.snapshot.generation:
                 generation = self._compiler.snapshot.generation
-                variants = [self._variant(call.arguments()) for call in list(self._calls)]
+                found = (self._variant(call.arguments()) for call in list(self._calls))
+                variants = list({id(variant): variant for variant in found}.values())
+                self._refuse_unsavable(variants)
+                sides = OtherSides(self._general_graphs, self._compile)
+                variants = sides.added_to(variants) if self._mode else variants
             self._refuse_unsavable(variants)
-            programs = list({id(v): without_stores(v.program) for v in variants}.values())
+            programs = [without_stores(variant.program) for variant in variants]
             write_saved(path, Saved(self._name, self._first.target.name, programs))
+        sides.warn_of_gaps(self._name)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Compiled":
         """The copy has its own state. It shares the model and the weights, which it only reads."""
@@ -302,6 +309,12 @@ class Compiled:
             self._compiles += 1
             if found := self._variants.find(key, arguments.tensors):
                 return found
+
+    def _general_graphs(self, arguments: Arguments) -> Iterator[Graph]:
+        varying = everything(shapes_of(arguments.tensors))
+        graphs = captures(self._model, arguments, varying, self._state)
+        while True:
+            yield self._next(graphs)
 
     def _next(self, graphs: Iterator[Graph]) -> Graph:
         with self._autocasting():

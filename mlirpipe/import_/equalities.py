@@ -9,15 +9,22 @@ from torch.fx.node import map_aggregate
 
 from mlirpipe.import_.graph import Body, Graph, spec
 from mlirpipe.import_.sym_numbers import Formula, formula
+from mlirpipe.import_.symbols import equality
 from mlirpipe.runtime.program import TensorSpec
 from mlirpipe.runtime.sizes import Size, Symbol, Symbolic, is_static, symbol, symbols_in, value_of
 
-_MANY_INPUTS = 4
+MANY_INPUTS = 4
 """So many inputs of one shape are no accident. They are the layers of a cache, or the like."""
 
 
 def tie_like_inputs(graph: Graph) -> None:
     """Dynamo gives each input its own symbols, and then no two layers would be alike."""
+    for sizes in like_sizes(graph) if graph.ties_like_inputs else ():
+        graph.symbols.are_equal(*sizes)
+
+
+def like_sizes(graph: Graph) -> list[tuple[Size, Size]]:
+    """The pairs of sizes to tie, which are not known to be equal yet."""
     groups: dict[Any, list[tuple[Size, ...]]] = defaultdict(list)
     in_shapes = {source.symbol for source in graph.interface().sources if source.dim is not None}
     for size in dict.fromkeys(graph.int_inputs.values()):
@@ -27,10 +34,11 @@ def tie_like_inputs(graph: Graph) -> None:
         if isinstance(item, TensorSpec) and not item.is_static:
             fixed = tuple(isinstance(size, int) for size in item.shape)
             groups[item.at(graph.symbols.examples).shape, fixed].append(item.shape)
-    for first, *others in groups.values():
-        for other in others if len(others) + 1 >= _MANY_INPUTS else ():
-            for sizes in zip(first, other, strict=True):
-                graph.symbols.are_equal(*sizes)
+    many = [group for group in groups.values() if len(group) >= MANY_INPUTS]
+    pairs = (
+        p for first, *others in many for other in others for p in zip(first, other, strict=True)
+    )
+    return [pair for pair in pairs if not graph.symbols.knows(equality(*pair))]
 
 
 def substitute_equalities(graph: Graph) -> bool:

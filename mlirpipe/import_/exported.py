@@ -18,6 +18,7 @@ from torch.utils import _pytree as pytree
 from mlirpipe.errors import CompileError, InputError
 from mlirpipe.import_.aliasing import make_functional
 from mlirpipe.import_.copying import copy_graph, is_dynamic
+from mlirpipe.import_.exported_guards import add_guards, broken_condition
 from mlirpipe.import_.graph import Graph, Weight, remove_dead_calls, spec_of
 from mlirpipe.import_.identity import is_plain, is_wrapper, storage_of
 from mlirpipe.import_.scopes import ScopeNamer
@@ -98,6 +99,8 @@ def from_exported(program: ExportedProgram, arguments: Arguments, is_fixed: bool
         _check_input_constraints_for_graph(placeholders, with_paths, program.range_constraints)
     except (RuntimeError, ValueError) as error:
         raise InputError(f"the exported program does not take these inputs: {error}") from error
+    if condition := broken_condition(program, inputs):
+        raise InputError(f"the exported program does not take these inputs: it needs {condition}")
     for node, value in zip(placeholders, inputs, strict=True):
         if isinstance(value, torch.Tensor) and value.dtype != node.meta["val"].dtype:
             expected = node.meta["val"].dtype
@@ -114,6 +117,7 @@ def from_exported(program: ExportedProgram, arguments: Arguments, is_fixed: bool
     )
     is_fixed |= any(isinstance(node.meta["val"], torch.SymInt) for node in placeholders)
     graph = functional_graph(program, str, inputs, is_fixed=is_fixed, least=3)
+    add_guards(program, graph, inputs)
     if _writes_view_or_copy(program):
         depend_on_strides(graph)
     by_tensor = {id(value): node for value, node in zip(inputs, graph.inputs, strict=True)}

@@ -63,6 +63,8 @@ class Graph:
     """Whether some of the ops' arguments may have been computed from strides while tracing."""
     frees_inputs: bool = False
     """Whether nothing else holds most of the inputs, as with what a forward graph has saved."""
+    ties_like_inputs: bool = True
+    """Whether many inputs of one shape are taken to stay so: see `equalities`."""
     int_inputs: dict[int, Size] = field(default_factory=dict)
     """By position, the inputs that are sizes."""
 

@@ -17,6 +17,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
 from torch._subclasses import FakeTensor
 from torch.nn import Module
 
@@ -34,10 +35,19 @@ from mlirpipe.import_.places import (
     is_opaque,
 )
 
-_PLUMBING = sys.stdlib_module_names | {"torch", "mlirpipe", "sympy", "mpmath", "numpy"}
+_TRACERS = {"torch", "mlirpipe", "sympy", "mpmath"}
+"""Their objects change because the model is traced, and must not be put back."""
+_PLUMBING = sys.stdlib_module_names | _TRACERS | {"numpy"}
 _TRACED = (FakeTensor, torch.SymInt, torch.SymFloat, torch.SymBool)
-_INERT = (*SCALARS, bytes, torch.Tensor, *_TRACED, logging.Logger, io.IOBase, torch.fx.Graph)
-_NOT_STATE = (*_INERT, torch.jit.ScriptModule, torch.ScriptObject, torch._ops.OperatorBase)
+_INERT = (
+    *SCALARS,
+    bytes,
+    torch.Tensor,
+    *_TRACED,
+    logging.Logger,
+    io.IOBase,
+    torch.jit.ScriptModule,
+)
 _CODE = (type, types.ModuleType, types.FunctionType, types.FrameType, Module)
 _WAYS_TO_RANDOM = ("random", "numpy", "numpy.random")
 _LRU_CACHE = type(functools.cache(len))
@@ -151,13 +161,15 @@ class PythonState:
             table = self._globals[id(namespace)] = Globals(namespace, "", False)
             self.tables.append(table)
         for name in sorted(names - table.before.keys()):
+            if name.startswith("__"):  # Python's, or Dynamo's.
+                continue
             table.before[name] = namespace.get(name, MISSING)
             self._pending.append((table.before[name], name, False))
 
     def _reach_pending(self) -> None:
         while self._pending:
             value, path, is_own = self._pending.popleft()
-            if id(value) not in self._seen and not issubclass(type(value), _NOT_STATE):
+            if id(value) not in self._seen and not issubclass(type(value), _INERT):
                 self._seen[id(value)] = value
                 self._reach(value, path, is_own)
 
@@ -181,13 +193,18 @@ class PythonState:
                 self._pending += [(base, base.__name__, False) for base in value.__bases__]
         elif is_opaque(kind):
             self.tables.append(Opaque(value, path, is_own))
-        else:
+        elif issubclass(kind, Module) or str(kind.__module__).partition(".")[0] not in _TRACERS:
             self._reach_object(value, path, is_own)
 
     def _reach_function(self, function: types.FunctionType, path: str) -> None:
         code = function.__code__
         cells = zip(function.__closure__ or (), code.co_freevars, strict=True)
         found = [(cell, name, False) for cell, name in cells]
+        if not is_models_code(function.__globals__.get("__name__")):
+            # A decorator, of which only the function that it wraps is the model's.
+            wrapped = (item for cell, *_ in found for item in Cell(cell, "", False).before.values())
+            self._pending += [(item, path, False) for item in wrapped if callable(item)]
+            return
         for defaults in (function.__defaults__, function.__kwdefaults__):
             found.append((defaults, f"the defaults of {code.co_name}", False))
         (self._pending if id(code) in self._ran else self._waiting[id(code)]).extend(found)
@@ -216,6 +233,12 @@ class PythonState:
             is_used = name in self._names or type(item) is types.FunctionType
             found = item, table.path_of(name), is_own
             (self._pending if is_used else self._waiting[name]).append(found)
+
+
+# Dynamo traces the branches of `torch.cond`, and would compile the hook too.
+set_code_exec_strategy(
+    PythonState._on_event.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP)
+)
 
 
 def _imports_under_way(frame: Any) -> int:

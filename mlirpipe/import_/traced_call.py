@@ -1,12 +1,14 @@
 """Calls a model under `torch.export`, and leaves the model as it was."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
+from mlirpipe.import_.gradients import Differentiates, below_autograd, stopping_at_gradients
 from mlirpipe.import_.isolation import private_attributes
 from mlirpipe.import_.python_state import PythonState
 from mlirpipe.import_.scopes import record_source_lines
@@ -30,6 +32,7 @@ def export_with(
     state: ModelState,
     inputs: tuple[torch.Tensor, ...],
     shapes: Any,
+    differentiates: bool = False,
 ) -> ExportedProgram:
     """Export `body`, while the modules of `root` hold `state`. `shapes` is export's own."""
     modules = {id(m): m for m in (*modules_of(root).values(), *state.modules.values())}
@@ -37,13 +40,17 @@ def export_with(
 
         def run(tensors: Sequence[torch.Tensor]) -> tuple[Any, ...]:
             # Export prints the graph so far for PyTorch's own errors, but not for ours.
-            with reported(_FAILURE):
+            recorder = below_autograd if differentiates else stopping_at_gradients
+            with reported(_FAILURE), recorder():
                 return body(tensors, read)
 
         state.install()
         state.packed_layers.install()
         flat = _FlatModel(root, run)
-        return torch.export.export(flat, inputs, dynamic_shapes=shapes and (shapes,), strict=False)
+        with suppress(Differentiates):
+            dynamic = shapes and (shapes,)
+            return torch.export.export(flat, inputs, dynamic_shapes=dynamic, strict=False)
+    return export_with(body, root, state, inputs, shapes, differentiates=True)
 
 
 class TracedCall:

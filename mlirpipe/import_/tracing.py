@@ -14,6 +14,15 @@ from mlirpipe.import_.scopes import user_line
 
 _NEEDS_DATA = re.compile(r"numpy|data pointer|data.dependent|FakeTensor|meta tensor", re.IGNORECASE)
 """In the errors of code that wants the values of the tensors that it is traced with."""
+_ADVICE = (
+    "it branches on data or reads a tensor's values in Python, which mlirpipe.compile "
+    'cannot trace but torch.compile(model, backend="mlirpipe") can run. '
+)
+
+
+def needs_data(message: str) -> bool:
+    """Whether a trace has failed, with this message, where eager would not."""
+    return _ADVICE in message
 
 
 @contextmanager
@@ -33,9 +42,6 @@ def reported(failure: str) -> Iterator[None]:
         reraise_interrupt(error)
         kind, cause, advice = type(error).__name__, cause_of(error), ""
         if "DataDependent" in kind or _NEEDS_DATA.search(cause):
-            advice = (
-                "it branches on data or reads a tensor's values in Python, which mlirpipe.compile "
-                'cannot trace but torch.compile(model, backend="mlirpipe") can run. '
-            )
+            advice = _ADVICE
         file, line = user_line("".join(traceback.format_tb(error.__traceback__)))
         raise CompileError(f"{failure} at {file}:{line}: {advice}{kind}: {cause}") from error
