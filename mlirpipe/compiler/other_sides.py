@@ -156,12 +156,14 @@ def _moving_dimensions(program: Program) -> Iterator[_Probe]:
     for position, spec in enumerate(specs):
         for dim, size in enumerate(spec.shape):
             places[(dim, size) if isinstance(size, int) else size].append((position, dim))
-    groups = [group for key, group in places.items() if isinstance(key, tuple)]
-    if len(specs) < MANY_INPUTS:
-        groups += [[place] for group in places.values() if len(group) > 1 for place in group]
-    for number, group in enumerate(groups):
+    fixed = [group for key, group in places.items() if isinstance(key, tuple)]
+    tied = [
+        [place] for group in places.values() if group[1:] and group not in fixed for place in group
+    ]
+    for number, group in enumerate(fixed + tied if len(specs) < MANY_INPUTS else fixed):
         start = shapes[group[0][0]][group[0][1]]
-        for value in (start + 1, start + 2, start + 3, 1):
+        # A tied size may also be 1, and broadcast.
+        for value in (start + 1, start + 2, start + 3, *[1] * (group in tied)):
             moved = tuple(
                 tuple(value if (position, dim) in group else n for dim, n in enumerate(shape))
                 for position, shape in enumerate(shapes)

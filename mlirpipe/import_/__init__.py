@@ -8,6 +8,8 @@ Read in this order:
 | `symbols`, `sym_numbers` | sizes that vary, their guards, and how decompositions compute on them |
 | `capture`, `dynamo` | a trace from `torch.export`, and what Dynamo knows about its own |
 | `exported`, `tracing` | read an exported program; run a tracer and report its failure |
+| `traced_call`, `gradients` | call the model under export; below autograd, if it differentiates |
+| `exported_guards`, `plain_sizes` | an exported program's conditions; symbols that look like ints |
 | `wrappers`, `packed_layers` | the plain tensors inside quantised weights |
 | `wrapper_guards` | cheaper guards on such weights, if they are frozen |
 | `dynamic_shapes` | which sizes the user lets vary |
@@ -16,6 +18,8 @@ Read in this order:
 | `whole_resizes` | keeps AOTAutograd from decomposing resizes |
 | `isolation` | keeps a trace from changing the model or disturbing other threads |
 | `state`, `watcher` | follow the buffers that a model assigns, from call to call |
+| `places`, `python_state` | find and undo what a call changes in Python objects |
+| `provenance`, `rehearsal`, `stores` | refuse such changes if they matter, or repeat them |
 | `aliasing`, `strides`, `layouts` | views, in-place ops, and results that depend on memory layout |
 | `identity`, `constants` | which weights are the same, their snapshot, and the ops that fold |
 | `weight_stamp` | notices that frozen weights have changed |

@@ -126,9 +126,11 @@ class PythonState:
                 cache.cache_clear()
 
     def _on_event(self, frame: types.FrameType, event: str, _arg: Any) -> None:
-        is_new = event == "call" and id(frame.f_code) not in self._ran
+        if event != "call" or id(frame.f_code) in self._ran:
+            return
         # What an import does in the middle of a call must stay done.
-        if is_new and _imports_under_way(frame) == self._imports:
+        is_models = is_models_code(frame.f_globals.get("__name__"))
+        if not is_models or _imports_under_way(frame) == self._imports:
             self._enter(frame.f_code, frame.f_globals)
 
     def _enter(self, code: types.CodeType, namespace: dict[str, Any]) -> None:
@@ -212,6 +214,8 @@ class PythonState:
 
     def _reach_object(self, value: Any, path: str, is_own: bool) -> None:
         kind = type(value)
+        if kind is dict and "__builtins__" in value:  # Globals, which are watched by name.
+            return
         if issubclass(kind, dict):
             self._add_items(Table(value, path, is_own))
         elif issubclass(kind, list | deque | set):

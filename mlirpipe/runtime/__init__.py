@@ -6,7 +6,7 @@ Read in this order:
 |---|---|
 | `plan` | one compiled subgraph: kernels, their order, and where their operands live |
 | `program`, `summary` | a whole model: plans with PyTorch's ops between them, and what fell back |
-| `structure`, `named` | from nested Python values to tensors and back |
+| `structure`, `closures`, `named` | from nested Python values to tensors and back |
 | `sizes`, `binding` | sizes that vary, and reading them from a call's inputs |
 | `runner`, `plan_call`, `shortcut` | run a program: in general, and for a small call that repeats |
 | `masks`, `drawing` | what programs call in Python: a mask's extent, and dropout's numbers |
