@@ -92,9 +92,9 @@ def host_cache_bytes() -> dict[int, int]:
             kind, level, size = ((cache / name).read_text() for name in ("type", "level", "size"))
             if kind.strip() != "Instruction":
                 sizes[int(level)] = int(size.strip("K\n")) << 10
-    for level, name in _SYSCONF_NAMES.items():
+    for number, name in _SYSCONF_NAMES.items():
         with contextlib.suppress(OSError):
-            sizes[level] = sizes.get(level) or os.sysconf(name)
+            sizes[number] = sizes.get(number) or os.sysconf(name)
     known = {level: size for level, size in sizes.items() if size > 0}
     return _USUAL_CACHE_BYTES | known
 

@@ -361,7 +361,7 @@ def _entry_points(module: ir.Operation) -> list[ir.Operation]:
 
 
 def _total(counts: Iterable[Count]) -> Count:
-    every = list(counts)  # All are counted, so that each unknown op gets its remark.
+    every: list[Size] = list(counts)  # All are counted, so that each unknown op gets its remark.
     return None if any(count is None for count in every) else sum(every)
 
 
