@@ -62,6 +62,8 @@ class Scripted(nn.Module):
         ("type(self).calls += 1; y = x * self.calls", "Scripted.calls"),
         ("total += 1; y = x * (total // 50)", "total"),
         ("y = memory['h'] = memory.get('h', 0) + x", r"memory\['h'\]"),
+        ("y = self.frames[0][:].add_(x) * 2", r"writes frames\[0\] in place"),
+        ("y = self.kept.add_(x) * 2", "writes kept in place"),
         ("y = x * next(self.ticks)", "ticks"),
         ("y = x * next(self.signs)", "signs"),
         ("self.array += 1; y = x * float(self.array[0])", "array"),
@@ -85,7 +87,7 @@ def test_what_one_kind_of_call_keeps_for_another_is_refused(place, first):
     model = Scripted(f"if flag: {place} = x + 1\n else: y = x + {place}")
     model(torch.randn(3), True)
     compiled = mlirpipe.compile(model, (torch.randn(3), first))
-    with pytest.raises(mlirpipe.Error, match="reads and assigns (kept|cache|memory)"):
+    with pytest.raises(mlirpipe.Error, match=r"reads and assigns (kept|cache|memory)"):
         compiled(torch.randn(3), not first)
 
 
@@ -96,6 +98,7 @@ def test_what_one_kind_of_call_keeps_for_another_is_refused(place, first):
         "y = x + memory.setdefault(len(x), torch.arange(len(x)))",
         "self.steps += 1; self.past.append(y); y = self.past[-1] + 1",
         "self.past.clear(); self.past += [x, y]; y = sum(self.past)",
+        "self.lazy = getattr(self, 'lazy', []); self.lazy.append(x)",
         "self.helper.last = x + 1; y = self.helper.last * 2",
     ],
 )
@@ -104,8 +107,20 @@ def test_caches_and_scratch_space_compile(source):
     compiled = mlirpipe.compile(model, (torch.randn(3),))
     for x in map(torch.randn, (3, 3, 5, 3)):
         assert_same(compiled(x), eager(x))
-    assert not (model.past or model.cache or model.steps)
-    assert_same(model(x), eager(x))
+    assert not (model.cache or model.steps)
+    assert_same([model.past, vars(model.helper)], [eager.past, vars(eager.helper)])
+    assert type(model(x)) is torch.Tensor
+
+
+def test_no_shape_sees_a_setting_that_the_others_do_not():
+    model = Scripted("y = x * self.cache['scale']")
+    model.cache.update(scale=2.0, unused=0)
+    compiled = mlirpipe.compile(model, (torch.randn(3),), dynamic_shapes=False)
+    model.cache["unused"], x = 1, torch.randn(4)
+    assert_same(compiled(x), x * 2)
+    model.cache["scale"] = 3.0
+    with pytest.raises(mlirpipe.Error, match=r"cache\['scale'\].* changed since"):
+        compiled(torch.randn(5))
 
 
 def test_a_cached_function_is_left_with_no_traced_tensor():
@@ -147,6 +162,8 @@ def test_a_hook_records_each_call_and_nothing_of_the_trace(tmp_path):
         assert_same(actual.contents(), expected.contents())
         assert_same(compiled(x), eager(x))
     assert_same(actual.contents(), expected.contents())
+    (main,) = mlirpipe.import_model(model, (x,)).body.operations
+    assert len(main.type.results) == 1
     compiled.save(tmp_path / "model")
     assert_same(mlirpipe.load(tmp_path / "model")(x), eager(x))
 

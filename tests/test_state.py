@@ -1,8 +1,10 @@
 """State belongs to the model: whole sequences of calls must give what eager gives."""
 
 import copy
+import os
 import pickle
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ from torch import nn
 import mlirpipe
 from mlirpipe.compiler import variants
 
+DRAWS = int(os.environ.get("MLIRPIPE_TEST_DRAWS", 6))
 WAYS = ["compile", "dynamo", "freeze"]
 
 
@@ -258,7 +261,7 @@ def test_attributes_that_only_record_or_cache_are_accepted():
     model = module(forward)
     model.size, model.table, model.log = 0, None, []
     assert_follows_eager("compile", model, calls_with(0, size=5) + calls_with(0, size=3))
-    assert model.log == []
+    assert [len(entry) for entry in model.log] == [5, 3]
 
 
 def test_a_hook_that_the_first_call_installs_runs_once():
@@ -341,26 +344,82 @@ STATEMENTS = [
     "view = self.{0}[1]; self.{0}.sub_(1); out = out + view",
     "out = out + self.{0}.sum(0)",
     "self.h = row if self.h is None else self.h + row; out = out + self.h",
+    "self.helper.log.append(row.sum()); self.helper.calls += 1",
+    "self.helper.notes['{0}'] = self.{0} + row",
+    "out = out + self.helper.tables.setdefault('steps', torch.arange(3.0))",
 ]
+CARRIED = [
+    "self.helper.past.append(row); out = out + self.helper.past[0]",
+    "out = self.helper.tables['sum'] = out + self.helper.tables.get('sum', 0)",
+    "self.helper.turns += 1; out = out * (self.helper.turns // 3)",
+]
+"""State in containers, which `mlirpipe.compile` must refuse."""
+
+FAILED_CALLS_KEEP_STATE = False
+"""Whether the sequences include calls that fail, after which all must be as it was."""
 
 
-def random_model(rng):
+def random_model(rng, carried):
     """A few statements for each of three flags, of which the first only reads."""
-    lines = ["def forward(self, x, flag):", " row = x.sum(0); out = row + self.a[0] * self.b[1]"]
+    lines = ["def forward(self, x, rows, flag):", " row = x.sum(0) * self.w"]
+    lines.append(" out = row + self.a[0] * self.b[1]")
     for flag in (1, 2):
-        chosen = rng.sample(STATEMENTS, 3)
+        chosen = rng.sample(STATEMENTS, 4) + [rng.choice(CARRIED)] * (carried and flag == 2)
         lines += [f" if flag == {flag}:", *(f"  {s.format(*rng.sample('abc', 2))}" for s in chosen)]
-    source, scope = "\n".join([*lines, " return out + self.c"]), {}
+    source, scope = "\n".join([*lines, " return out + self.c[rows], self.d[1:]"]), {"torch": torch}
     print(source)
     exec(source, scope)
-    return module(scope["forward"], h=None, **{name: torch.randn(2, 3) for name in "abc"})
+    model = module(scope["forward"], h=None, **{name: torch.randn(2, 3) for name in "abcd"})
+    model.w = nn.Parameter(torch.randn(3))
+    model.helper = SimpleNamespace(log=[], notes={}, calls=0, tables={}, past=[], turns=0)
+    return model
 
 
-@pytest.mark.parametrize(("way", "seed"), [(WAYS[n % 3], n) for n in range(6)])
+def change_weight(rng, *models):
+    value = torch.randn(3)
+    change = rng.choice(
+        [
+            lambda model: model.w.mul_(value),
+            lambda model: model.load_state_dict({"w": value}, strict=False),
+            lambda model: setattr(model, "w", nn.Parameter(value.clone())),
+        ]
+    )
+    for model in models:
+        change(model)
+
+
+@pytest.mark.filterwarnings("ignore:mlirpipe is compiling")
+@pytest.mark.parametrize(("way", "seed"), [(WAYS[n % 3], n) for n in range(DRAWS)])
 def test_random_stateful_modules(way, seed):
-    rng = random.Random(seed)
+    """`compile` keeps its snapshot of the weights, and refuses rather than mix it with another."""
+    rng, is_carried = random.Random(seed), seed // 3 % 2 == 1
     kinds = [(2, 0), (2, 1), (3, 2), (3, 0)]
     order = [kinds[0], *rng.sample(kinds * 2, 8), kinds[0]]
-    calls = [(torch.randn(rows, 3), flag) for rows, flag in order]
+    calls = [(torch.randn(rows, 3), torch.randint(2, (2,)), flag) for rows, flag in order]
+    model = random_model(rng, is_carried)
+    eager, compiled, is_changed = copy.deepcopy(model), prepared(way, model, calls[0]), False
     with torch._dynamo.config.patch(recompile_limit=64):
-        assert_follows_eager(way, random_model(rng), calls)
+        for position, (x, rows, flag) in enumerate(calls):
+            if position > 4 and rng.random() < 0.4:
+                change_weight(rng, model, *[eager] * (way != "compile"))
+                is_changed = True
+            if way == "compile" and is_carried and flag == 2:
+                with pytest.raises(mlirpipe.Error, match=r"reads and assigns .*helper\."):
+                    compiled(x, rows, flag)
+                continue
+            try:
+                if FAILED_CALLS_KEEP_STATE and rng.random() < 0.3:
+                    with pytest.raises(IndexError):
+                        compiled(x, rows + 2, flag)
+                with poisoned():
+                    actual = compiled(x, rows, flag)
+            except mlirpipe.errors.InputError as error:
+                assert way == "compile" and is_changed and "has changed" in str(error)
+                continue
+            expected = eager(x, rows, flag)
+            assert_same(actual, expected)
+            for name in ("log", "notes", "calls"):
+                assert_same(getattr(model.helper, name), getattr(eager.helper, name))
+            # Under Dynamo a view of a buffer is the model's own, and `compile` returns a copy.
+            for result in (*actual, *expected * (way != "compile")):
+                result.add_(1)

@@ -14,6 +14,7 @@ from mlirpipe.import_.dynamic_shapes import declared, shapes_of
 from mlirpipe.import_.element_types import DTYPES, dtype_name
 from mlirpipe.import_.graph import Graph, spec, weight
 from mlirpipe.import_.preparing import prepare
+from mlirpipe.import_.stores import stored_outputs
 from mlirpipe.import_.subgraph import Subgraph, lower_subgraph
 from mlirpipe.index_ir import functions
 
@@ -37,7 +38,9 @@ def import_model(
         dynamic_shapes = args is None
     varying = declared(model, arguments, dynamic_shapes)
     varying.check(shapes_of(arguments.tensors))
-    whole = lower_whole(next(captures(model, arguments, varying)))
+    captured = next(captures(model, arguments, varying))
+    del captured.outputs[: stored_outputs(captured.signature)]
+    whole = lower_whole(captured)
     with whole.module.context, ir.Location.unknown():
         (main,) = functions.entry_points(whole.module)
         if graph := functions.try_read(main):

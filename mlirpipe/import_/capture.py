@@ -19,9 +19,15 @@ from mlirpipe.import_.exported import (
     placeholders_of,
 )
 from mlirpipe.import_.graph import Graph
+from mlirpipe.import_.identity import storage_of
 from mlirpipe.import_.layouts import dense_in, memory_order
 from mlirpipe.import_.plain_sizes import sizes_looking_plain
-from mlirpipe.import_.rehearsal import Visit, refuse_if_symbols_show, rehearse
+from mlirpipe.import_.rehearsal import (
+    Visit,
+    refuse_if_symbols_show,
+    refuse_other_settings,
+    rehearse,
+)
 from mlirpipe.import_.state import (
     ModelState,
     not_a_buffer,
@@ -83,9 +89,14 @@ def capture(
         trace = export(model, arguments, varying, state, serving)
         if varying and varying.sizes and trace.call.python.asks_for_types:
             refuse_if_symbols_show(model, root_module(model), state, trace.visit, varying)
+        refuse_other_settings(model, root_module(model), state, trace.visit, trace.call.python)
         if plan := rehearse(model, root_module(model), state, trace.visit):
             trace = export(model, arguments, varying, state, serving, plan)
-        graph = functional_graph(trace.program, without_wrapper)
+        try:
+            graph = functional_graph(trace.program, without_wrapper)
+        except CompileError:
+            _name_written_constant(trace)
+            raise
     state.follow(graph, trace.call.assignments)
     graph.signature = trace.signature
     graph.trusts_traced_strides = trace.call.watcher.reads_strides
@@ -159,6 +170,7 @@ def export(
             with sizes_looking_plain(not varying.is_required) if shapes else nullcontext():
                 signature, leaves = call.run(arguments, tensors)
             changes = call.python.changes()
+            state.changed_places |= {change.place for change in changes}
             signature, stored = with_stores(signature, changes, plan or {})
             calls.append((signature, call, Visit.of(arguments, reads, changes)))
             stored = [*map(call.watcher.current, stored)]
@@ -175,6 +187,19 @@ def export(
         if f"model.{path}" in used:
             raise not_a_buffer(path)
     return trace
+
+
+def _name_written_constant(trace: Trace) -> None:
+    """PyTorch refuses such a write, but knows no name for a tensor in a container or a global."""
+    inputs = placeholders_of(trace.program)
+    constants = {node: trace.program.constants.get(item.target) for node, item in inputs}
+    paths = {n: trace.call.python.tensor_paths.get(id(tensor)) for n, tensor in constants.items()}
+    bases = {storage_of(node.meta["val"]): path for node, path in paths.items() if path}
+    for node in trace.program.graph.nodes if bases else ():
+        schema = getattr(node.target, "_schema", None)
+        is_write = schema and schema.is_mutable and isinstance(node.args[0], torch.fx.Node)
+        if is_write and (path := bases.get(storage_of(node.args[0].meta["val"]))):
+            raise CompileError(f"the model writes {path} in place; register it as a buffer")
 
 
 def root_module(model: Model) -> torch.nn.Module | None:

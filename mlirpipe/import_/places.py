@@ -36,10 +36,10 @@ class Change(NamedTuple):
 
 
 class Table:
-    """The items of a dict. `is_own` says that it is a part of the model's modules."""
+    """The items of a dict. `is_private` says that each trace has its own copy of the owner."""
 
-    def __init__(self, owner: Any, path: str, is_own: bool) -> None:
-        self.owner, self.path, self.is_own = owner, path, is_own
+    def __init__(self, owner: Any, path: str, is_private: bool = False) -> None:
+        self.owner, self.path, self.is_private = owner, path, is_private
         self.before = self.read()
 
     def read(self) -> dict[Any, Any]:
@@ -63,9 +63,6 @@ class Table:
 class Attributes(Table):
     """Those of an object, in its `__dict__` or its slots, or those of a class."""
 
-    is_module = False
-    """Whether the object is one of the model's modules, of which it is known what is read."""
-
     def read(self) -> dict[Any, Any]:
         if isinstance(self.owner, type):
             return {n: v for n, v in vars(self.owner).items() if n != "__slotnames__"}
@@ -74,7 +71,7 @@ class Attributes(Table):
     def put(self, key: Any, value: Any) -> None:
         base: Any = type if isinstance(self.owner, type) else object
         if base is object and key not in slots_of(type(self.owner)):
-            Table(vars(self.owner), "", False).put(key, value)
+            Table(vars(self.owner), "").put(key, value)
         elif value is not MISSING:
             base.__setattr__(self.owner, key, value)
         elif key in self.read():

@@ -20,6 +20,7 @@ import torch
 from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
 from torch._subclasses import FakeTensor
 from torch.nn import Module
+from torch.nn.modules import module as module_hooks
 
 from mlirpipe.import_.isolation import MODULE_INTERNALS
 from mlirpipe.import_.places import (
@@ -74,18 +75,20 @@ class PythonState:
 
     def __init__(self, model: Any, modules: dict[str, Module]) -> None:
         self.tables: list[Table] = []
+        self.tensor_paths: dict[int, str] = {}
+        """By id, of the tensors that are neither parameters nor buffers."""
         self.asks_for_types = False
         """Whether any of the code that ran might compare a `type()` with `int`."""
         self._seen: dict[int, Any] = {id(module): module for module in modules.values()}
         self._ran: dict[int, types.CodeType] = {}
         self._names: set[str] = {"__call__"}
         self._models_names: set[str] = set()
-        self._waiting: dict[str | int, list[tuple[Any, str, bool]]] = defaultdict(list)
+        self._waiting: dict[str | int, list[tuple[Any, str]]] = defaultdict(list)
         """What to reach once code uses a name, or once the code with an id runs."""
         self._globals: dict[int, Globals] = {}
         self._python_modules: list[dict[str, Any]] = []
         self._caches: list[tuple[Any, int]] = []
-        self._pending: deque[tuple[Any, str, bool]] = deque()
+        self._pending: deque[tuple[Any, str]] = deque()
         self._imports = _imports_under_way(sys._getframe())
         # A debugger or a measure of coverage keeps its own hook.
         is_traced = sys.gettrace() is not None
@@ -93,7 +96,9 @@ class PythonState:
         self._other_hook: Any = sys.getprofile() if is_traced else None
         for prefix, module in modules.items():
             self._add_module(module, prefix.removesuffix("."))
-        self._pending.append((model, getattr(model, "__name__", "self"), False))
+        self._pending.append((model, getattr(model, "__name__", "self")))
+        for hooks in (module_hooks._global_forward_pre_hooks, module_hooks._global_forward_hooks):
+            self._pending += [(hook, type(hook).__name__) for hook in hooks.values()]
         self._reach_pending()
 
     @contextmanager
@@ -120,7 +125,7 @@ class PythonState:
         for change in changes:
             change.table.put(change.key, change.old)
         # A cached function may have set up what has just been undone.
-        is_undone = not all(change.table.is_own for change in changes)
+        is_undone = not all(change.table.is_private for change in changes)
         for cache, misses in self._caches:
             if cache.cache_info().misses != misses and (is_undone or _holds_traced(cache)):
                 cache.cache_clear()
@@ -148,94 +153,95 @@ class PythonState:
         self._reach_pending()
 
     def _add_module(self, module: Module, path: str) -> None:
-        self.tables.append(table := Attributes(module, path, True))
-        table.is_module = True
-        self._pending.append((type(module), type(module).__name__, False))
+        self.tables.append(table := Attributes(module, path, is_private=True))
+        self._pending.append((type(module), type(module).__name__))
         for name, value in table.before.items():
             if name not in MODULE_INTERNALS:
-                self._pending.append((value, table.path_of(name), True))
+                self._pending.append((value, table.path_of(name)))
             elif name in ("_modules", "_forward_hooks", "_forward_pre_hooks"):
-                self.tables.append(Table(value, table.path_of(name), True))
-                self._pending += [(hook, type(hook).__name__, False) for hook in value.values()]
+                self.tables.append(Table(value, table.path_of(name), is_private=True))
+                self._pending += [(hook, type(hook).__name__) for hook in value.values()]
 
     def _add_globals(self, namespace: dict[str, Any], names: set[str]) -> None:
         if (table := self._globals.get(id(namespace))) is None:
-            table = self._globals[id(namespace)] = Globals(namespace, "", False)
+            table = self._globals[id(namespace)] = Globals(namespace, "")
             self.tables.append(table)
         for name in sorted(names - table.before.keys()):
             if name.startswith("__"):  # Python's, or Dynamo's.
                 continue
             table.before[name] = namespace.get(name, MISSING)
-            self._pending.append((table.before[name], name, False))
+            self._pending.append((table.before[name], name))
 
     def _reach_pending(self) -> None:
         while self._pending:
-            value, path, is_own = self._pending.popleft()
+            value, path = self._pending.popleft()
+            if type(value) is torch.Tensor:
+                self.tensor_paths.setdefault(id(value), path)
             if id(value) not in self._seen and not issubclass(type(value), _INERT):
                 self._seen[id(value)] = value
-                self._reach(value, path, is_own)
+                self._reach(value, path)
 
-    def _reach(self, value: Any, path: str, is_own: bool) -> None:
+    def _reach(self, value: Any, path: str) -> None:
         kind = type(value)
         if kind is _LRU_CACHE:
             self._caches.append((value, value.cache_info().misses))
         if kind in _PARTS:
-            self._pending += [(getattr(value, name, None), path, is_own) for name in _PARTS[kind]]
+            self._pending += [(getattr(value, name, None), path) for name in _PARTS[kind]]
         elif kind is types.FunctionType:
             self._reach_function(value, path)
         elif kind is types.CellType:
-            self._add_items(Cell(value, path, False))
+            self._add_items(Cell(value, path))
         elif issubclass(kind, types.ModuleType):
             if is_models_code(value.__name__) or value.__name__ in _WAYS_TO_RANDOM:
                 self._python_modules.append(vars(value))
                 self._add_globals(vars(value), vars(value).keys() & self._models_names)
         elif issubclass(kind, type):
             if is_models_code(value.__module__):
-                self._add_attributes(value, path, False)
-                self._pending += [(base, base.__name__, False) for base in value.__bases__]
+                self._add_attributes(value, path)
+                self._pending += [(base, base.__name__) for base in value.__bases__]
         elif is_opaque(kind):
-            self.tables.append(Opaque(value, path, is_own))
+            self.tables.append(Opaque(value, path))
         elif issubclass(kind, Module) or str(kind.__module__).partition(".")[0] not in _TRACERS:
-            self._reach_object(value, path, is_own)
+            self._reach_object(value, path)
 
     def _reach_function(self, function: types.FunctionType, path: str) -> None:
         code = function.__code__
         cells = zip(function.__closure__ or (), code.co_freevars, strict=True)
-        found = [(cell, name, False) for cell, name in cells]
+        found = [(cell, name) for cell, name in cells]
         if not is_models_code(function.__globals__.get("__name__")):
             # A decorator, of which only the function that it wraps is the model's.
-            wrapped = (item for cell, *_ in found for item in Cell(cell, "", False).before.values())
-            self._pending += [(item, path, False) for item in wrapped if callable(item)]
+            wrapped = (item for cell, *_ in found for item in Cell(cell, "").before.values())
+            self._pending += [(item, path) for item in wrapped if callable(item)]
             return
         for defaults in (function.__defaults__, function.__kwdefaults__):
-            found.append((defaults, f"the defaults of {code.co_name}", False))
+            found.append((defaults, f"the defaults of {code.co_name}"))
         (self._pending if id(code) in self._ran else self._waiting[id(code)]).extend(found)
-        self._add_attributes(function, path, False)
+        self._add_attributes(function, path)
 
-    def _reach_object(self, value: Any, path: str, is_own: bool) -> None:
+    def _reach_object(self, value: Any, path: str) -> None:
         kind = type(value)
         if kind is dict and "__builtins__" in value:  # Globals, which are watched by name.
             return
         if issubclass(kind, dict):
-            self._add_items(Table(value, path, is_own))
+            self._add_items(Table(value, path))
         elif issubclass(kind, list | deque | set):
-            self._add_items(Collection(value, path, is_own))
+            self._add_items(Collection(value, path))
         elif issubclass(kind, tuple):
-            self._pending += [(item, f"{path}[{n}]", is_own) for n, item in enumerate(value)]
+            self._pending += [(item, f"{path}[{n}]") for n, item in enumerate(value)]
         if kind not in (dict, list, tuple, set):
-            self._add_attributes(value, path, is_own)
-            self._pending.append((kind, kind.__name__, False))
+            self._add_attributes(value, path)
+            self._pending.append((kind, kind.__name__))
 
     def _add_items(self, table: Table) -> None:
         self.tables.append(table)
         items = ((k, v) for k, v in table.before.items() if type(v) not in SCALARS)
-        self._pending += [(item, table.path_of(key), table.is_own) for key, item in items]
+        self._pending += [(item, table.path_of(key)) for key, item in items]
 
-    def _add_attributes(self, owner: Any, path: str, is_own: bool) -> None:
-        self.tables.append(table := Attributes(owner, path, is_own))
+    def _add_attributes(self, owner: Any, path: str) -> None:
+        self.tables.append(table := Attributes(owner, path))
         for name, item in table.before.items():
             is_used = name in self._names or type(item) is types.FunctionType
-            found = item, table.path_of(name), is_own
+            found = item, table.path_of(name)
             (self._pending if is_used else self._waiting[name]).append(found)
 
 

@@ -24,9 +24,11 @@ from mlirpipe.import_.places import (
     Opaque,
     Table,
     appended,
+    is_same,
 )
 from mlirpipe.import_.plain_sizes import sizes_looking_plain
 from mlirpipe.import_.provenance import Provenance
+from mlirpipe.import_.python_state import PythonState
 from mlirpipe.import_.state import ModelState, modules_of
 from mlirpipe.import_.stores import Plan, Repeat
 from mlirpipe.import_.traced_call import Reads, TracedCall, export_with
@@ -82,6 +84,36 @@ def rehearse(model: Any, root: torch.nn.Module | None, state: ModelState, visit:
         _staged(model, root, state, check)
     state.visits[visit.kind] = visit
     return plan
+
+
+def refuse_other_settings(
+    model: Any, root: torch.nn.Module | None, state: ModelState, visit: Visit, python: PythonState
+) -> None:
+    """Raises if the user has changed a value since an earlier trace, and the call depends on it.
+
+    The earlier programs would go on using the old value, and the shape would decide between them.
+    """
+    changed = {}
+    for table in (table for table in python.tables if not table.is_private):
+        first = state.settings.setdefault((id(table.owner), type(table)), (table.owner, {}))[1]
+        for key, value in table.before.items() if not isinstance(table, Opaque) else ():
+            if isinstance(value, (*SCALARS, torch.Tensor)):
+                back = Change(table, key, value, first.setdefault(key, value))
+                if not is_same(value, back.new) and back.place not in state.changed_places:
+                    changed[back.place] = back
+
+    def check(stage: _Stage, _tensors: Any) -> None:
+        with stage.undoing():
+            now = stage.call(visit)
+        with stage.undoing(), suppress(CompileError), _blaming(changed):
+            if stage.call(visit, stand_ins=[*changed.values()]).outcome == now.outcome:
+                return
+        raise CompileError(
+            f"{_listed(changed)} has changed since the model was compiled: compile it again"
+        )
+
+    if changed:
+        _staged(model, root, state, check)
 
 
 def refuse_if_symbols_show(
@@ -186,25 +218,30 @@ def _repeated(stage: _Stage, visit: Visit) -> Plan:
         raise _carried(changes or first.changes)
     is_setup = any(_sets_up(c) for place, c in first.changes.items() if place not in changes)
     stage.only_sets_up = is_setup and not changes
+    # An object that the first call puts into a module is as private as the module's attributes.
+    private = {id(change.new) for change in first.changes.values() if change.table.is_private}
     plan, moving = Plan(), {}
     for place, change in changes.items():
-        is_new = place not in first.changes
-        if stage.provenance.is_stale(second.values[place]) or (
-            is_new and (change.old is MISSING or not change.table.is_own)
-        ):
+        is_kept = change.table.is_private or id(change.table.owner) in private
+        is_new = place not in first.changes and (change.old is MISSING or not is_kept)
+        if is_new or stage.provenance.is_stale(second.values[place]):
             raise _carried({place: change})
         is_log, is_steady = bool(appended(change)), second.values[place] == first.values.get(place)
         if is_log or not is_steady:
             moving[place] = change
-        if not change.table.is_own:
+        if not is_kept:
             is_number = isinstance(change.new, int | float)
             if not (is_steady or is_number) or _shifts(change):
                 raise _carried({place: change})
             plan[place] = Repeat(appends=is_log)
     if moving:
-        plan |= _counted(stage, visit, first, moving)
+        counters = _counters(stage, visit, first, moving)
+        for place in (place for place in moving if place in plan and not plan[place].appends):
+            if place not in counters:
+                raise _carried({place: moving[place]})
+            plan[place] = Repeat(counts=True)
     for place, change in first.changes.items():
-        if place in changes or change.table.is_own or isinstance(change.table, Opaque):
+        if place in changes or change.table.is_private or isinstance(change.table, Opaque):
             continue
         if stage.provenance.depends_on_inputs(first.values[place]):
             raise _carried({place: change})
@@ -213,8 +250,13 @@ def _repeated(stage: _Stage, visit: Visit) -> Plan:
     return plan
 
 
-def _counted(stage: _Stage, visit: Visit, first: _Call, moving: dict[Hashable, Change]) -> Plan:
-    """A counter or a log may matter only after many calls, so no call may read it at all."""
+def _counters(
+    stage: _Stage, visit: Visit, first: _Call, moving: dict[Hashable, Change]
+) -> set[Hashable]:
+    """The places that are only added to.
+
+    A counter or a log may matter only after many calls, so it is an error to read one at all.
+    """
     stand_ins = []
     for change in moving.values():
         if not appended(change):
@@ -230,14 +272,7 @@ def _counted(stage: _Stage, visit: Visit, first: _Call, moving: dict[Hashable, C
         third = stage.call(visit, stand_ins=stand_ins)
     if third.outcome != first.outcome:
         raise _carried(moving)
-    plan = Plan()
-    for place, change in moving.items():
-        if not change.table.is_own and not appended(change):
-            counter = getattr(third.changes.get(place), "new", None)
-            if not isinstance(counter, _Count):
-                raise _carried({place: change})
-            plan[place] = Repeat(counts=True)
-    return plan
+    return {place for place, change in third.changes.items() if isinstance(change.new, _Count)}
 
 
 def _compare_after(stage: _Stage, first: Visit, second: Visit) -> None:
@@ -299,9 +334,13 @@ class _Log:
 _DYNAMO = 'torch.compile(model, backend="mlirpipe")'
 
 
-def _carried(changes: dict[Hashable, Change]) -> CompileError:
+def _listed(changes: dict[Hashable, Change]) -> str:
     paths = list(dict.fromkeys(change.path for change in changes.values()))
-    names = " and ".join(paths[:3]) + (f" and {len(paths) - 3} more" if paths[3:] else "")
+    return " and ".join(paths[:3]) + (f" and {len(paths) - 3} more" if paths[3:] else "")
+
+
+def _carried(changes: dict[Hashable, Change]) -> CompileError:
+    names = _listed(changes)
     return CompileError(
         f"the model reads and assigns {names}, so one call would depend on another; keep such "
         f"state in a registered buffer or in an argument, or use {_DYNAMO}"
@@ -331,8 +370,7 @@ def _sets_up(change: Change) -> bool:
 
 
 def _is_module_attribute(change: Change) -> bool:
-    table = change.table
-    return isinstance(table, Attributes) and table.is_module
+    return isinstance(change.table, Attributes) and change.table.is_private
 
 
 def _empty(visit: Visit) -> tuple[torch.Tensor, ...]:

@@ -65,6 +65,10 @@ class ModelState:
         self._originals = buffers
         self.visits: dict[Hashable, Any] = {}
         """What each kind of call does to Python objects: see `rehearsal`."""
+        self.settings: dict[Hashable, tuple[Any, dict[Any, Any]]] = {}
+        """Each Python object that a trace has reached, and the values that it held at first."""
+        self.changed_places: set[Hashable] = set()
+        """Those among them that the model itself changes."""
         self._start_from(buffers)
 
     def _start_from(self, buffers: dict[str, Tensor | None]) -> None:

@@ -35,6 +35,12 @@ def with_stores(
     return replace(signature, result=result), leaves
 
 
+def stored_outputs(signature: Signature | None) -> int:
+    """How many of the first outputs are not a part of the model's result."""
+    result = signature and signature.result
+    return result.leaves if isinstance(result, Stores) else 0
+
+
 def without_stores(program: Program) -> Program:
     """For a file: the objects belong to this process."""
     signature = program.signature

@@ -114,16 +114,16 @@ def compare_modules(
 ) -> list[Comparison]:
     """One comparison for the inputs and one for the outputs of each call of a module, in order."""
     compiled = compile_model(tapped, *fresh_inputs())
-    traced_places, results = tapped.latest.places, []
+    results = []
     for model in (compiled, tapped):
         args, kwargs = fresh_inputs()
         torch.manual_seed(0)
         with torch.no_grad(), without_tf32():
             results.append(model(*args, **kwargs))
-    actual = dict(zip(traced_places, results[0], strict=True))
+    actual, eager = results
     return [
         Comparison(scope, subject, None, worst_error(actual[scope, subject], expected), tolerance)
-        for (scope, subject), expected in zip(tapped.latest.places, results[1], strict=True)
+        for (scope, subject), expected in eager.items()
         if (scope, subject) in actual
     ]
 
@@ -135,11 +135,9 @@ class Tapped(torch.nn.Module):
         super().__init__()
         self.root = root or torch.nn.Module()
         self.call = lambda *args, **kwargs: model(*args, **kwargs)
-        # Export would put a plain attribute back as it was.
-        self.latest = SimpleNamespace(places=[])
-        """For each result of the latest call: the scope that answers for it, and what it is."""
 
-    def forward(self, *args: Any, **kwargs: Any) -> list[list[torch.Tensor]]:
+    def forward(self, *args: Any, **kwargs: Any) -> dict[tuple[str, str], list[torch.Tensor]]:
+        """Each key has the scope that answers for the tensors, and what they are."""
         values: dict[tuple[str, str], list[torch.Tensor]] = {}
         calls: Counter[str] = Counter()
         running = [""]
@@ -167,5 +165,4 @@ class Tapped(torch.nn.Module):
                 hooks.enter_context(before)
                 hooks.enter_context(module.register_forward_hook(leave))
             keep("its output against eager", self.call(*args, **kwargs))
-        self.latest.places = list(values)
-        return list(values.values())
+        return values
