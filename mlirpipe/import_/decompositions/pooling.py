@@ -205,7 +205,7 @@ def _adaptive_windows(tensor: Tensor, counts: Sequence[int]) -> tuple[list[Tenso
     places, valid = [], []
     for size, count in zip(tensor.shape[-len(counts) :], counts, strict=True):
         taps = size // count + 2
-        if isinstance(taps, int):
+        if is_static(*p.sizes_of([size, count])):
             taps = max(-(-(n + 1) * size // count) - n * size // count for n in range(count))
         index = p.iota(count)[:, None]
         places.append(index * size // count + p.iota(taps))
@@ -219,11 +219,10 @@ def _adaptive_average_pool(rank: int, tensor: Tensor, counts: Sequence[int]) -> 
         return p.full([*tensor.shape[:-rank], *counts], 0, tensor.dtype)
     if set(p.sizes_of(counts)) == {1}:
         return p.cast(mean_over(widen(tensor), range(tensor.dim())[-rank:]), tensor.dtype)
-    is_fixed = is_static(*p.sizes_of([*sizes, *counts]))
-    if is_fixed and not any(size % count for size, count in zip(sizes, counts, strict=True)):
-        return _average_pool(
-            rank, tensor, [n // count for n, count in zip(sizes, counts, strict=True)]
-        )
+    window = [size // count for size, count in zip(sizes, counts, strict=True)]
+    covered = [taps * count for taps, count in zip(window, counts, strict=True)]
+    if is_static(*p.sizes_of(window)) and p.same_shape(covered, sizes):
+        return _average_pool(rank, tensor, window)
     items, inside, _ = _windows(widen(tensor), *_adaptive_windows(tensor, counts))
     taps = list(range(-rank, 0))
     return p.cast(torch.where(inside, items, 0).sum(taps) / inside.sum(taps), tensor.dtype)
