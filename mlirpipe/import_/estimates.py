@@ -16,7 +16,9 @@ from mlirpipe.import_.failures import reraise_interrupt
 from mlirpipe.import_.graph import Graph, at_example, result_specs, run_on_meta, weight
 from mlirpipe.runtime.program import TensorSpec
 
-_MATRIX_OPS = re.compile(r"linalg|mm\b|matmul|linear|conv|attention|einsum|cholesky|solve|inverse")
+_MATRIX_OPS = re.compile(
+    r"linalg|mm\b|matmul|linear(?!\dd)|conv|attention|einsum|cholesky|solve|inverse"
+)
 """The names of ATen ops whose work grows faster than their tensors."""
 
 
@@ -54,6 +56,8 @@ class Estimates:
         def size(extent: Any) -> int:
             if isinstance(extent, int):
                 return extent
+            if extent.node.has_hint():  # It follows from the inputs' sizes.
+                return int(extent.node.hint)
             bound = extent.node.shape_env.bound_sympy(extent.node.expr).upper
             return int(bound) if bound.is_Integer and bound < 2**31 else self._most_rows
 
