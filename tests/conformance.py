@@ -3,13 +3,15 @@
     python tests/conformance.py --results results.json --page docs/supported-ops.md
 
 Results are added to the JSON file as they arrive, so a run can be resumed, or repeated for the ops
-that failed. The exit status is 1 if any op is wrong or crashed.
+that failed. The exit status is 1 if any op is wrong or crashed, or if fewer ops compile than
+the manual said before the run.
 """
 
 import argparse
 import json
 import multiprocessing
 import random
+import re
 import sys
 import textwrap
 import warnings
@@ -26,6 +28,8 @@ import mlirpipe
 DTYPES = ("float32", "int32", "uint8", "bool", "bfloat16")
 # From best to worst. An op gets the worst outcome of its samples.
 OUTCOMES = ("no kernel", "compiled", "fell back", "not captured", "crashed", "wrong")
+NATIVE = ("no kernel", "compiled")
+"""The outcomes in which nothing falls back."""
 FAILURES = ("crashed", "wrong")
 PARTLY = "with some arguments only: "
 """Starts the cause of a fallback, if another sample of the op was compiled."""
@@ -34,6 +38,7 @@ SECONDS_PER_OP = 600
 # Once resized, their offsets are not valid, and eager reads memory that is not its own.
 TAKE_OFFSETS = ("nn.functional.embedding_bag", "_segment_reduce")
 OPS = {op.full_name: op for op in op_db}
+MANUAL = Path(__file__).parents[1] / "docs" / "supported-ops.md"
 PAGE = """# Supported ops
 
 Any op runs: what mlirpipe does not compile falls back to PyTorch, and `compiled.summary` says why.
@@ -277,6 +282,33 @@ def page(results, samples):
     )
 
 
+def promised_ops(text):
+    """The ops that a page lists as needing no fallback in float32."""
+    sections = dict(re.findall(r"^## (.*)\n\n((?:.+\n)+)", text, re.MULTILINE))
+    listed = "".join(sections[f"{outcome.capitalize()} in float32"] for outcome in NATIVE)
+    return {re.sub(r"^F\.", "nn.functional.", name) for name in re.findall("`(.*?)`", listed)}
+
+
+def promised_count(text, dtype):
+    """How many ops need no fallback, by a page's table."""
+    (row,) = re.findall(rf"^\| {dtype} \| (\d+) \| (\d+) \|", text, re.MULTILINE)
+    return sum(map(int, row))
+
+
+def shortfalls(results, text):
+    """What a page promises and `results` do not keep. Counts are compared once all ops have run."""
+    found = [
+        f"{name} in float32: {': '.join(outcome)}"
+        for name in sorted(promised_ops(text))
+        if (outcome := results.get(name, {}).get("float32")) and outcome[0] not in NATIVE
+    ]
+    for dtype in DTYPES if results.keys() >= OPS.keys() else ():
+        counts, promised = tally(results, dtype), promised_count(text, dtype)
+        if counts and (count := sum(counts[outcome] for outcome in NATIVE)) < promised:
+            found.append(f"{count} ops need no fallback in {dtype}, not {promised}")
+    return found
+
+
 def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
@@ -309,12 +341,23 @@ def main():
             if outcome[0] in FAILURES or flags.ops:
                 print(f"{name} in {dtype}: {outcome[0]}: {outcome[1]}\n", flush=True)
 
+    # The manual is of the CPU, at fixed sizes, on these samples.
+    is_as_in_manual = (flags.target, flags.dynamic, flags.samples, flags.seed) == (
+        "cpu",
+        False,
+        3,
+        0,
+    )
+    missing = shortfalls(results, MANUAL.read_text()) if is_as_in_manual else []
+    for line in missing:
+        print(f"less than the manual says: {line}")
     if flags.page:
         flags.page.write_text(page(results, flags.samples))
     tallies = {dtype: tally(results, dtype) for dtype in flags.dtypes}
     for dtype, counts in tallies.items():
         print(f"{dtype}: " + ", ".join(f"{counts[outcome]} {outcome}" for outcome in OUTCOMES))
-    return any(counts[failure] for counts in tallies.values() for failure in FAILURES)
+    has_failed = any(counts[failure] for counts in tallies.values() for failure in FAILURES)
+    return has_failed or bool(missing)
 
 
 if __name__ == "__main__":
