@@ -7,6 +7,7 @@ error or meets a compiler fault. A program is Python source, which Dynamo traces
 """
 
 import argparse
+import gc
 import random
 import sys
 import traceback
@@ -21,9 +22,10 @@ from torch.nn import functional
 import mlirpipe
 from mlirpipe.compiler import variants
 
-WAYS = ("mlirpipe.compile", "inference", "training", "training")
+WAYS = ("mlirpipe.compile", "inference", "training")
 LINEAR = {1: "linear", 2: "bilinear", 3: "trilinear"}
 LARGEST = 30_000
+_TRIES = 20
 EAGER_ERRORS = (RuntimeError, IndexError, ValueError, ZeroDivisionError)
 
 
@@ -100,9 +102,6 @@ def coordinates(rng, rank):
     return f"x + torch.arange({bounds.format(n='x.shape[-1]')}) / x.shape[-1]"
 
 
-DRAWS = (resize, resize, resize, pool, pool, view, view, view, view, coordinates)
-
-
 @dataclass
 class Program:
     steps: list
@@ -125,30 +124,29 @@ class Program:
 
 
 def random_program(seed):
-    """Eager takes its first two calls. The third may be too small for it."""
+    """At most one resize or pool, among up to three steps. Eager takes its first two calls."""
     rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
-    rank = rng.choice([1, 1, 2, 2, 2, 2, 3])
+    rank = rng.choice([1, 1, 1, 2, 2, 2, 2, 2, 3])
     top = {1: 70, 2: 24, 3: 12}[rank]
     # Tracers take sizes that are equal in the example to be equal always.
     sides = [rng.sample(range(5, top), 2 * rank) for _ in range(2)]
-    # Tiny sizes break the most guards, and so cost the most compiles.
-    sides.append([rng.randint(1, 4 if seed % 4 == 0 else top) for _ in range(2 * rank)])
-    leading = [(2, 3), (3, 4), (2, rng.randint(2, 9))]
+    if rng.random() < 0.2:  # Tiny sizes break the most guards, and so cost the most compiles.
+        sides.append([rng.randint(1, 4) for _ in range(2 * rank)])
     calls = [
         [torch.randn(*lead, *part, generator=generator) for part in (side[:rank], side[rank:])]
-        for lead, side in zip(leading, sides, strict=True)
+        for lead, side in zip([(2, 3), (3, 4), (2, 2)], sides, strict=False)
     ]
     if rng.random() < 0.2:  # With the channels last in memory.
         calls = [[x.movedim(1, -1).contiguous().movedim(-1, 1), y] for x, y in calls]
-    program, count = Program([], rng.choice(WAYS), calls), rng.randint(1, 3)
-    while len(program.steps) < count:
-        step = rng.choice(DRAWS)(rng, rank)
-        # Resizing makes values that are equal but for rounding, which then picks the maximum.
-        is_tied = "max_pool" in step and any(
-            "interpolate" in s or "avg" in s for s in program.steps
-        )
-        program.steps.append(step)
-        if (is_tied and program.way == "training") or not _is_valid(program):
+    draws = [rng.choice([resize, resize, pool, view])]
+    draws += rng.choices([view, coordinates], [6, 1], k=rng.choice([0, 1, 1, 2]))
+    rng.shuffle(draws)
+    program = Program([], rng.choice(WAYS), calls)
+    for draw in draws:
+        for _ in range(_TRIES):
+            program.steps.append(draw(rng, rank))
+            if _is_valid(program):
+                break
             program.steps.pop()
     return program
 
@@ -203,6 +201,7 @@ def main():
     parser.add_argument("end", type=int, help="the seed after the last")
     flags = parser.parse_args()
     outcomes = Counter()
+    gc.freeze()  # Or each collection would go through all of torch.
     for seed in range(flags.first, flags.end):
         program = random_program(seed)
         try:
