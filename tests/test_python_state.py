@@ -1,12 +1,14 @@
 """What a model keeps in Python objects is followed or refused by name, and never frozen."""
 
 import collections
+import contextvars
 import copy
 import dataclasses
 import functools
 import itertools
 import numbers
 import random
+import time
 import types
 
 import numpy as np
@@ -37,6 +39,7 @@ class Scripted(nn.Module):
         self.ticks, self.signs = itertools.count(), itertools.cycle([1, 1, 1, -1])
         self.array, self.history = np.zeros(1), ()
         scope = {"torch": torch, "random": random, "np": np, "total": 0, "memory": {}}
+        scope |= {"time": time, "variable": contextvars.ContextVar("variable", default=0)}
         exec(f"def run(self, x, flag):\n global total\n y = x * 2\n {source}\n return y", scope)
         self.run = scope["run"]
 
@@ -64,6 +67,8 @@ class Scripted(nn.Module):
         ("y = memory['h'] = memory.get('h', 0) + x", r"memory\['h'\]"),
         ("y = self.frames[0][:].add_(x) * 2", r"writes frames\[0\] in place"),
         ("y = self.kept.add_(x) * 2", "writes kept in place"),
+        ("variable.set(variable.get() + x); y = variable.get()", "variable"),
+        ("y = x * time.perf_counter()", "time"),
         ("y = x * next(self.ticks)", "ticks"),
         ("y = x * next(self.signs)", "signs"),
         ("self.array += 1; y = x * float(self.array[0])", "array"),
@@ -112,6 +117,18 @@ def test_caches_and_scratch_space_compile(source):
     assert type(model(x)) is torch.Tensor
 
 
+def test_a_buffer_may_cache_a_table_whose_size_an_attribute_records():
+    source = (
+        "if len(x) > self.steps: self.steps, self.table = len(x), torch.arange(len(x))\n"
+        " y = x * self.table[: len(x)]"
+    )
+    model = Scripted(source)
+    model.register_buffer("table", None)
+    compiled = mlirpipe.compile(model, (torch.randn(2),))
+    for x in map(torch.randn, (2, 2, 3, 2)):
+        assert_same(compiled(x), x * torch.arange(len(x)))
+
+
 def test_no_shape_sees_a_setting_that_the_others_do_not():
     model = Scripted("y = x * self.cache['scale']")
     model.cache.update(scale=2.0, unused=0)
@@ -146,6 +163,7 @@ class Recorder:
     def record(self, _module, _args, output):
         self.by_name.update(hidden=output.detach(), shape=output.shape)
         self.outputs.append(output.sum())
+        self.by_name.setdefault("all", []).append(output.max())
         self.recent.append(output.mean())
         self.last, self.calls = output, self.calls + 1
 

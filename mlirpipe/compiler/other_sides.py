@@ -83,11 +83,11 @@ class OtherSides:
                 self._variants.append(self._compile(graph))
 
     def _explore(self, program: Program, probes: Iterator[_Probe]) -> None:
-        compiled, closed = Counter[Hashable](), set[Hashable]()
+        compiled, closed, examples = Counter[Hashable](), set[Hashable](), _shapes(program)
         for shapes, side in probes:
-            if side in closed or min(size for shape in shapes for size in shape) < 1:
-                continue
-            if self._serves(program, shapes):
+            sizes = (zip(*pair, strict=True) for pair in zip(shapes, examples, strict=True))
+            is_emptied = any(new < min(old, 1) for pairs in sizes for new, old in pairs)
+            if side in closed or is_emptied or self._serves(program, shapes):
                 continue
             is_affordable = (
                 compiled[side] < _PROGRAMS_FOR_A_SIDE

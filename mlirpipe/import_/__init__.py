@@ -19,7 +19,8 @@ Read in this order:
 | `isolation` | keeps a trace from changing the model or disturbing other threads |
 | `state`, `watcher` | follow the buffers that a model assigns, from call to call |
 | `places`, `python_state` | find and undo what a call changes in Python objects |
-| `provenance`, `rehearsal`, `stores` | refuse such changes if they matter, or repeat them |
+| `provenance`, `stage` | tell whether two traced calls compute the same |
+| `rehearsal`, `stores` | refuse such changes if they matter, or repeat them |
 | `aliasing`, `strides`, `layouts` | views, in-place ops, and results that depend on memory layout |
 | `identity`, `constants` | which weights are the same, their snapshot, and the ops that fold |
 | `weight_stamp` | notices that frozen weights have changed |

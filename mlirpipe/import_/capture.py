@@ -23,11 +23,11 @@ from mlirpipe.import_.identity import storage_of
 from mlirpipe.import_.layouts import dense_in, memory_order
 from mlirpipe.import_.plain_sizes import sizes_looking_plain
 from mlirpipe.import_.rehearsal import (
-    Visit,
     refuse_if_symbols_show,
     refuse_other_settings,
     rehearse,
 )
+from mlirpipe.import_.stage import Visit
 from mlirpipe.import_.state import (
     ModelState,
     not_a_buffer,

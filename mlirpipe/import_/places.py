@@ -2,9 +2,10 @@
 
 import operator
 import random
+import time
 from collections import deque
-from collections.abc import Hashable, Iterator
-from types import CellType, GeneratorType
+from collections.abc import Iterator
+from types import GeneratorType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,7 +28,7 @@ class Change(NamedTuple):
     new: Any
 
     @property
-    def place(self) -> Hashable:
+    def place(self) -> Any:
         return id(self.table.owner), type(self.table), self.key
 
     @property
@@ -94,8 +95,6 @@ class Globals(Table):
 class Cell(Table):
     """A variable of a closure."""
 
-    owner: CellType
-
     def read(self) -> dict[Any, Any]:
         try:
             return {None: self.owner.cell_contents}
@@ -110,6 +109,19 @@ class Cell(Table):
 
     def path_of(self, key: Any) -> str:
         return self.path
+
+
+class Variable(Cell):
+    """A `ContextVar`. One that has no value counts as None, since it cannot be unset again."""
+
+    def read(self) -> dict[Any, Any]:
+        try:
+            return {None: self.owner.get()}
+        except LookupError:
+            return {None: None}
+
+    def put(self, key: Any, value: Any) -> None:
+        self.owner.set(value)
 
 
 class Collection(Table):
@@ -160,8 +172,8 @@ def is_opaque(kind: type) -> bool:
 
 def _progress_of(value: Any) -> str:
     match value:
-        case random.SystemRandom():
-            return ""
+        case random.SystemRandom() | ModuleType():  # The module is `time`.
+            return str(time.perf_counter_ns())
         case random.Random():
             return str(hash(value.getstate()))
         case np.random.RandomState():

@@ -102,7 +102,7 @@ class Provenance(TorchFunctionMode):
             self._hold(tensor, self._number(position, number))
         return result
 
-    def _number(self, label: Hashable, *operands: int) -> int:
+    def _number(self, label: Any, *operands: int) -> int:
         number = self._numbers.setdefault((label, operands), len(self._operands))
         if number == len(self._operands):
             self._operands.append(operands)

@@ -10,10 +10,12 @@ import gc
 import io
 import logging
 import sys
+import time
 import types
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -33,6 +35,7 @@ from mlirpipe.import_.places import (
     Globals,
     Opaque,
     Table,
+    Variable,
     is_opaque,
 )
 
@@ -83,7 +86,7 @@ class PythonState:
         self._ran: dict[int, types.CodeType] = {}
         self._names: set[str] = {"__call__"}
         self._models_names: set[str] = set()
-        self._waiting: dict[str | int, list[tuple[Any, str]]] = defaultdict(list)
+        self._waiting: dict[object, list[tuple[Any, str]]] = defaultdict(list)
         """What to reach once code uses a name, or once the code with an id runs."""
         self._globals: dict[int, Globals] = {}
         self._python_modules: list[dict[str, Any]] = []
@@ -191,6 +194,10 @@ class PythonState:
             self._reach_function(value, path)
         elif kind is types.CellType:
             self._add_items(Cell(value, path))
+        elif kind is ContextVar:
+            self._add_items(Variable(value, path))
+        elif value is time:
+            self.tables.append(Opaque(value, "time"))
         elif issubclass(kind, types.ModuleType):
             if is_models_code(value.__name__) or value.__name__ in _WAYS_TO_RANDOM:
                 self._python_modules.append(vars(value))
@@ -207,7 +214,7 @@ class PythonState:
     def _reach_function(self, function: types.FunctionType, path: str) -> None:
         code = function.__code__
         cells = zip(function.__closure__ or (), code.co_freevars, strict=True)
-        found = [(cell, name) for cell, name in cells]
+        found: list[tuple[Any, str]] = [(cell, name) for cell, name in cells]
         if not is_models_code(function.__globals__.get("__name__")):
             # A decorator, of which only the function that it wraps is the model's.
             wrapped = (item for cell, *_ in found for item in Cell(cell, "").before.values())

@@ -5,62 +5,32 @@ between, and each call must compute what the first did. What they all leave in t
 objects is then repeated by the program; what one sets up for the next is a cache, and is not kept.
 """
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from typing import Any, NamedTuple, NoReturn
+import math
+import time
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, NoReturn
 
 import torch
 
-from mlirpipe.errors import CompileError, Error
+from mlirpipe.errors import CompileError
 from mlirpipe.import_.dynamic_shapes import Varying, shapes_of
 from mlirpipe.import_.failures import reraise_interrupt
 from mlirpipe.import_.places import (
     MISSING,
     RANDOM_GENERATORS,
     SCALARS,
-    Attributes,
     Change,
     Collection,
     Opaque,
-    Table,
     appended,
     is_same,
 )
 from mlirpipe.import_.plain_sizes import sizes_looking_plain
-from mlirpipe.import_.provenance import Provenance
 from mlirpipe.import_.python_state import PythonState
-from mlirpipe.import_.state import ModelState, modules_of
+from mlirpipe.import_.stage import Call, Stage, Visit, staged
+from mlirpipe.import_.state import ModelState
 from mlirpipe.import_.stores import Plan, Repeat
-from mlirpipe.import_.traced_call import Reads, TracedCall, export_with
-from mlirpipe.runtime.program import TensorSpec
-from mlirpipe.runtime.runner import Arguments
-
-
-class Visit(NamedTuple):
-    """What one traced call did to Python objects."""
-
-    arguments: Arguments
-    """With a `TensorSpec` for each tensor."""
-    reads: Reads
-    writes: Reads | None
-    """The attributes of modules that it assigned, or None if it changed other things too."""
-
-    @classmethod
-    def of(cls, arguments: Arguments, reads: Reads, changes: list[Change]) -> "Visit":
-        specs: Any = [*map(TensorSpec.of, arguments.tensors)]
-        writes = {(id(change.table.owner), change.key) for change in changes}
-        is_known = all(map(_is_module_attribute, changes))
-        arguments = arguments._replace(tensors=specs, mutables=[])
-        return cls(arguments, set(reads), writes if is_known else None)
-
-    @property
-    def kind(self) -> Hashable:
-        """Models often treat one token and many apart, but seldom five and six."""
-        shapes = shapes_of(self.arguments.tensors)
-        return *self.arguments[:2], tuple(tuple(min(n, 2) for n in shape) for shape in shapes)
-
-    def may_affect(self, other: "Visit") -> bool:
-        return self.writes is None or not self.writes.isdisjoint(other.reads)
 
 
 def rehearse(model: Any, root: torch.nn.Module | None, state: ModelState, visit: Visit) -> Plan:
@@ -68,7 +38,7 @@ def rehearse(model: Any, root: torch.nn.Module | None, state: ModelState, visit:
     plan: Plan = {}
     others = [other for kind, other in state.visits.items() if kind != visit.kind]
 
-    def check(stage: _Stage, _tensors: Any) -> None:
+    def check(stage: Stage, _tensors: Any) -> None:
         nonlocal visit
         if visit.may_affect(visit):
             with stage.undoing():
@@ -81,7 +51,7 @@ def rehearse(model: Any, root: torch.nn.Module | None, state: ModelState, visit:
                     _compare_after(stage, first, second)
 
     if any(visit.may_affect(v) or v.may_affect(visit) for v in (visit, *others)):
-        _staged(model, root, state, check)
+        staged(model, root, state, check)
     state.visits[visit.kind] = visit
     return plan
 
@@ -95,14 +65,16 @@ def refuse_other_settings(
     """
     changed = {}
     for table in (table for table in python.tables if not table.is_private):
-        first = state.settings.setdefault((id(table.owner), type(table)), (table.owner, {}))[1]
+        first = state.settings.setdefault(
+            (id(table.owner), type(table).__name__), (table.owner, {})
+        )[1]
         for key, value in table.before.items() if not isinstance(table, Opaque) else ():
             if isinstance(value, (*SCALARS, torch.Tensor)):
                 back = Change(table, key, value, first.setdefault(key, value))
                 if not is_same(value, back.new) and back.place not in state.changed_places:
                     changed[back.place] = back
 
-    def check(stage: _Stage, _tensors: Any) -> None:
+    def check(stage: Stage, _tensors: Any) -> None:
         with stage.undoing():
             now = stage.call(visit)
         with stage.undoing(), suppress(CompileError), _blaming(changed):
@@ -113,7 +85,7 @@ def refuse_other_settings(
         )
 
     if changed:
-        _staged(model, root, state, check)
+        staged(model, root, state, check)
 
 
 def refuse_if_symbols_show(
@@ -121,7 +93,7 @@ def refuse_if_symbols_show(
 ) -> None:
     """Raises if the model computes something else once its sizes are symbols."""
 
-    def check(stage: _Stage, tensors: Any) -> None:
+    def check(stage: Stage, tensors: Any) -> None:
         with stage.undoing():
             plain = stage.call(visit)
         with stage.undoing():
@@ -130,83 +102,16 @@ def refuse_if_symbols_show(
             if symbolic.outcome != plain.outcome:
                 raise CompileError("the model asks for the type of a size that varies")
 
-    inputs = _empty(visit)
-    _staged(model, root, state, check, inputs, varying.for_export(shapes_of(inputs)))
+    inputs = visit.inputs()
+    staged(model, root, state, check, inputs, varying.for_export(shapes_of(inputs)))
 
 
-class _Call(NamedTuple):
-    outcome: int
-    """The number of all that a program would compute."""
-    changes: dict[Hashable, Change]
-    values: dict[Hashable, int]
-    """For each place, the number of what was assigned or appended to it."""
-
-
-class _Stage:
-    """Calls the model in one trace, which is thrown away."""
-
-    def __init__(self, model: Any, root: torch.nn.Module | None, state: ModelState) -> None:
-        self._model, self._root, self._state = model, root, state
-        self._undo, self.provenance, self.only_sets_up = ExitStack(), Provenance(), False
-        self.tables: list[Table] = []
-        """Those that the last call could reach."""
-        self.is_for_inference = root is not None and not any(m.training for m in root.modules())
-        for module in modules_of(root).values():
-            for tensor in (*module._parameters.values(), *module._buffers.values()):
-                if tensor is not None:
-                    self.provenance.add_weight(tensor)
-
-    @contextmanager
-    def undoing(self) -> Iterator[None]:
-        with self._undo:
-            yield
-
-    def call(self, visit: Visit, tensors: Any = None, stand_ins: Sequence[Change] = ()) -> _Call:
-        """The changes to Python objects stay, for the next call to find."""
-        provenance = self.provenance
-        provenance.add_inputs(tensors := tensors or _empty(visit))
-        for change in stand_ins:
-            self._undo.callback(change.table.put, change.key, change.old)
-            change.table.put(change.key, change.new)
-        call = TracedCall(self._model, self._root, self._state)
-        self._undo.callback(call.undo)
-        self.tables = call.python.tables
-        with provenance:
-            signature, leaves = call.run(visit.arguments, tensors)
-        buffers = call.assignments.buffers_now(call.watcher)
-        outcome = provenance.number_of((repr(signature), leaves, list(tensors), buffers))
-        changes = {change.place: change for change in call.python.changes()}
-        values = {p: provenance.number_of(appended(c) or c.new) for p, c in changes.items()}
-        provenance.end_call(call.assignments.rewind(provenance.varies))
-        return _Call(outcome, changes, values)
-
-
-class _Over(Error):
-    """Ends a trace whose graph is not needed."""
-
-
-def _staged(
-    model: Any,
-    root: torch.nn.Module | None,
-    state: ModelState,
-    check: Callable[[_Stage, Any], None],
-    inputs: tuple[torch.Tensor, ...] = (),
-    shapes: Any = None,
-) -> None:
-    def body(tensors: Any, _reads: Reads) -> NoReturn:
-        check(_Stage(model, root, state), tensors)
-        raise _Over
-
-    with suppress(_Over):
-        export_with(body, root, state, inputs, shapes)
-
-
-def _repeated(stage: _Stage, visit: Visit) -> Plan:
+def _repeated(stage: Stage, visit: Visit) -> Plan:
     first = stage.call(visit)
     for change in first.changes.values():
         # In inference, a model may draw a number to drop a layer, and never use it.
         is_idle = stage.is_for_inference and isinstance(change.table.owner, RANDOM_GENERATORS)
-        if isinstance(change.table, Opaque) and not is_idle:
+        if isinstance(change.table, Opaque) and not is_idle and change.table.owner is not time:
             raise CompileError(
                 f"the model advances or writes {change.path}, which a compiled model cannot "
                 f"repeat; pass the value as an input, or use {_DYNAMO}"
@@ -220,9 +125,20 @@ def _repeated(stage: _Stage, visit: Visit) -> Plan:
     stage.only_sets_up = is_setup and not changes
     # An object that the first call puts into a module is as private as the module's attributes.
     private = {id(change.new) for change in first.changes.values() if change.table.is_private}
+    new_lists = {
+        id(change.new): place
+        for place, change in first.changes.items()
+        if change.old is MISSING and type(change.new) is list
+    }
     plan, moving = Plan(), {}
     for place, change in changes.items():
         is_kept = change.table.is_private or id(change.table.owner) in private
+        if not is_kept and appended(change) and id(change.table.owner) in new_lists:
+            # As with `features.setdefault(name, []).append(x)`.
+            parent = new_lists[id(change.table.owner)]
+            if second.values[place] == first.values[parent]:
+                plan[parent], moving[place] = Repeat(appends=True), change
+                continue
         is_new = place not in first.changes and (change.old is MISSING or not is_kept)
         if is_new or stage.provenance.is_stale(second.values[place]):
             raise _carried({place: change})
@@ -237,11 +153,16 @@ def _repeated(stage: _Stage, visit: Visit) -> Plan:
     if moving:
         counters = _counters(stage, visit, first, moving)
         for place in (place for place in moving if place in plan and not plan[place].appends):
-            if place not in counters:
+            if place not in counters or not _have_one_step(first.changes[place], moving[place]):
                 raise _carried({place: moving[place]})
             plan[place] = Repeat(counts=True)
     for place, change in first.changes.items():
-        if place in changes or change.table.is_private or isinstance(change.table, Opaque):
+        if (
+            place in changes
+            or place in plan
+            or change.table.is_private
+            or isinstance(change.table, Opaque)
+        ):
             continue
         if stage.provenance.depends_on_inputs(first.values[place]):
             raise _carried({place: change})
@@ -251,7 +172,7 @@ def _repeated(stage: _Stage, visit: Visit) -> Plan:
 
 
 def _counters(
-    stage: _Stage, visit: Visit, first: _Call, moving: dict[Hashable, Change]
+    stage: Stage, visit: Visit, first: Call, moving: dict[Hashable, Change]
 ) -> set[Hashable]:
     """The places that are only added to.
 
@@ -275,7 +196,7 @@ def _counters(
     return {place for place, change in third.changes.items() if isinstance(change.new, _Count)}
 
 
-def _compare_after(stage: _Stage, first: Visit, second: Visit) -> None:
+def _compare_after(stage: Stage, first: Visit, second: Visit) -> None:
     with stage.undoing():
         alone = stage.call(second)
     with stage.undoing():
@@ -357,6 +278,12 @@ def _blaming(changes: dict[Hashable, Change]) -> Iterator[None]:
         raise _carried(changes) from error
 
 
+def _have_one_step(first: Change, second: Change) -> bool:
+    old = 0 if first.old is MISSING else first.old
+    is_number = isinstance(old, int | float)
+    return is_number and math.isclose(first.new - old, second.new - second.old)
+
+
 def _shifts(change: Change) -> bool:
     """Whether a collection has lost some of its items and kept others."""
     if change.key is not None or not isinstance(change.table, Collection) or appended(change):
@@ -367,12 +294,3 @@ def _shifts(change: Change) -> bool:
 def _sets_up(change: Change) -> bool:
     """Whether it leaves an object, such as a table or a hook, as opposed to a number or a flag."""
     return not isinstance(change.new, SCALARS) and change.new is not MISSING
-
-
-def _is_module_attribute(change: Change) -> bool:
-    return isinstance(change.table, Attributes) and change.table.is_private
-
-
-def _empty(visit: Visit) -> tuple[torch.Tensor, ...]:
-    specs: Any = visit.arguments.tensors
-    return tuple(spec.empty() for spec in specs)

@@ -76,7 +76,7 @@ class ModelState:
         aliases = {id(t): t.detach() for t in buffers.values() if t is not None}
         self.buffers: dict[str, Tensor | None] = {}
         self.move({path: aliases.get(id(tensor)) for path, tensor in buffers.items()})
-        self._first_slots = self.buffers
+        self.first_slots = self.buffers
         others = [*self.parameters.values(), *self.attributes.values()]
         users = Counter(storage_of(t) for t in (*aliases.values(), *others) if torch.is_tensor(t))
         self._slots = weakref.WeakValueDictionary[Hashable, Tensor]()
@@ -120,7 +120,7 @@ class ModelState:
         """
         found = {}
         for path, original in self._originals.items():
-            if original is not None and self.buffers.get(path) is self._first_slots.get(path):
+            if original is not None and self.buffers.get(path) is self.first_slots.get(path):
                 name = path.rpartition(".")[2]
                 found[id(original)] = path, self.modules[path.removesuffix(name)]._buffers[name]
         return found
@@ -196,13 +196,13 @@ class Assignments:
     def buffers_now(self, watcher: Watcher) -> list[Tensor | None]:
         return [*map(watcher.current, _entries(self._root, "_buffers").values())]
 
-    def rewind(self, varies: Callable[[Tensor], bool]) -> list[Tensor]:
-        """Put back and return the old buffers, but where a constant table has been resized."""
+    def rewind(self, varies: Callable[[Tensor], bool], first: dict[str, Any]) -> list[Tensor]:
+        """Put back and return the old buffers, but for constant tables, resized since `first`."""
         found = []
         for prefix, module in modules_of(self._root).items():
             for name, new in module._buffers.items():
-                old = self._buffers.get(prefix + name)
-                is_table = new is not None and new.shape != getattr(old, "shape", None)
+                old = self._buffers.get(path := prefix + name)
+                is_table = new is not None and new.shape != getattr(first.get(path), "shape", None)
                 if new is not old and not (is_table and not varies(new)):
                     module._buffers[name] = old
                     found += [] if old is None else [old]

@@ -53,13 +53,21 @@ def without_stores(program: Program) -> Program:
 def _repeat(change: Change, how: Repeat) -> tuple[Callable[[Any], None], Any]:
     table, key = change.table, change.key
     if how.appends:
-        assert isinstance(table, Collection)
-        return table.add, appended(change)
+        if isinstance(table, Collection):
+            return table.add, appended(change)
+        return partial(_extend, table, key), change.new
     if how.counts:
         return partial(_count, table, key), change.new - (
             0 if change.old is MISSING else change.old
         )
     return partial(table.put, key), change.new
+
+
+def _extend(table: Table, key: Any, items: list[Any]) -> None:
+    if (old := table.read().get(key, MISSING)) is MISSING:
+        table.put(key, items)
+    else:
+        old.extend(items)
 
 
 def _count(table: Table, key: Any, step: Any) -> None:

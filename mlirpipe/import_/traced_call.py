@@ -15,7 +15,7 @@ from mlirpipe.import_.scopes import record_source_lines
 from mlirpipe.import_.state import Assignments, ModelState, modules_of
 from mlirpipe.import_.tracing import reported, tracing
 from mlirpipe.import_.watcher import Watcher
-from mlirpipe.runtime.closures import Blueprint
+from mlirpipe.runtime.closures import FunctionCode
 from mlirpipe.runtime.program import Signature
 from mlirpipe.runtime.runner import Arguments
 from mlirpipe.runtime.structure import contents, flatten, flatten_contents
@@ -89,7 +89,7 @@ class TracedCall:
 def _differ(old: Any, new: Any) -> bool:
     def identities(parts: Any) -> list[tuple[Any, Any]]:
         pairs = (pair for part in parts for pair in part)
-        return [(key, item if isinstance(item, Blueprint) else id(item)) for key, item in pairs]
+        return [(key, item if isinstance(item, FunctionCode) else id(item)) for key, item in pairs]
 
     return identities(old) != identities(new)
 

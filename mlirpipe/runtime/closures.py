@@ -11,7 +11,7 @@ _DATA = (int, float, str, torch.Tensor, torch.nn.Module)
 """The globals that count as a function's own. The rest are code, or belong to its library."""
 
 
-class Blueprint:
+class FunctionCode:
     """A function without the values that it has captured. Equal for all of one `def`."""
 
     __slots__ = ("code", "namespace")
@@ -20,7 +20,7 @@ class Blueprint:
         self.code, self.namespace = function.__code__, function.__globals__
 
     def __eq__(self, other: object) -> bool:
-        is_alike = isinstance(other, Blueprint) and self.namespace is other.namespace
+        is_alike = isinstance(other, FunctionCode) and self.namespace is other.namespace
         return is_alike and self.code is other.code  # type: ignore[attr-defined]
 
     def __hash__(self) -> int:
@@ -53,10 +53,10 @@ def captured_by(function: types.FunctionType) -> list[tuple[str, Any]]:
     return found + [(name, value) for name, value in defaults if value]
 
 
-def new_function(blueprint: Blueprint) -> types.FunctionType:
+def new_function(source: FunctionCode) -> types.FunctionType:
     """With cells and globals of its own, which `set_captured` fills."""
-    cells = tuple(types.CellType() for _ in blueprint.code.co_freevars)
-    function = types.FunctionType(blueprint.code, dict(blueprint.namespace), closure=cells)
+    cells = tuple(types.CellType() for _ in source.code.co_freevars)
+    function = types.FunctionType(source.code, dict(source.namespace), closure=cells)
     function.__qualname__ = f"<copy of {function.__qualname__}>"
     return function
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from mlirpipe.errors import InputError
-from mlirpipe.runtime.closures import Blueprint, captured_by, new_function, set_captured
+from mlirpipe.runtime.closures import FunctionCode, captured_by, new_function, set_captured
 
 _LEAF_TYPES = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 _OPAQUE_TYPES = (type, enum.Enum, types.ModuleType)
@@ -60,12 +60,14 @@ Structure = Literal | Container | Again | Stores | None
 """None stands for the next tensor."""
 
 
-@functools.lru_cache(maxsize=1024)
-def slots_of(kind: type) -> dict[str, Any]:
+def _slots_of(kind: type) -> dict[str, Any]:
     """By name, the descriptors of the `__slots__` of a class and its bases."""
     tables = [vars(base) for base in reversed(kind.__mro__) if "__slots__" in vars(base)]
     members = ((name, t.get(name)) for t in tables for name in (*t["__slots__"], *t))
     return {name: item for name, item in members if isinstance(item, types.MemberDescriptorType)}
+
+
+slots_of: Callable[[Any], dict[str, Any]] = functools.lru_cache(maxsize=1024)(_slots_of)
 
 
 def attributes_of(value: Any) -> list[tuple[str, Any]]:
@@ -84,7 +86,7 @@ def contents(value: Any) -> tuple[list[tuple[Any, Any]], list[tuple[str, Any]]]:
     if isinstance(value, dict | tuple | list | set):
         items = list(value.items() if isinstance(value, dict) else enumerate(value))
     elif kind is types.FunctionType:
-        return [(0, Blueprint(value))], captured_by(value)
+        return [(0, FunctionCode(value))], captured_by(value)
     elif kind is types.MethodType:
         return [(0, value.__func__), (1, value.__self__)], []
     elif kind is functools.partial:
@@ -143,12 +145,11 @@ def unflatten(structure: Structure, leaves: Iterator[Any], mutables: list[Any]) 
             store(value)
         return unflatten(structure.result, leaves, mutables)
     kind: Any = structure.kind
+    if kind is types.MethodType or kind is functools.partial:
+        return _bound(structure, leaves, mutables)
     if issubclass(kind, tuple):
         items = [unflatten(item, leaves, mutables) for _, item in structure.items]
         return kind._make(items) if hasattr(kind, "_make") else kind(items)
-    if kind is types.MethodType or kind is functools.partial:
-        parts = {key: unflatten(item, leaves, mutables) for key, item in structure.items}
-        return kind(*[parts.pop(key) for key in list(parts) if isinstance(key, int)], **parts)
     if kind is types.FunctionType:
         value = new_function(unflatten(structure.items[0][1], leaves, mutables))
     else:
@@ -156,6 +157,12 @@ def unflatten(structure: Structure, leaves: Iterator[Any], mutables: list[Any]) 
     mutables.append(value)
     refill(value, structure, leaves, mutables)
     return value
+
+
+def _bound(structure: Container, leaves: Iterator[Any], mutables: list[Any]) -> Any:
+    """A method or a partial function, whose items are the arguments that make it."""
+    parts = {key: unflatten(item, leaves, mutables) for key, item in structure.items}
+    return structure.kind(*[parts.pop(key) for key in list(parts) if isinstance(key, int)], **parts)
 
 
 def refill(value: Any, structure: Container, leaves: Iterator[Any], mutables: list[Any]) -> None:
@@ -208,8 +215,9 @@ def describe(structure: Structure, leaves: Iterator[Any]) -> str:
 
 def _dict_of(value: Any) -> dict[str, Any]:
     """An object's own `__getattr__` is not asked."""
+    kind: Any = type(value)
     try:
-        return type(value).__getattribute__(value, "__dict__")
+        return kind.__getattribute__(value, "__dict__")
     except AttributeError:
         return {}
 
