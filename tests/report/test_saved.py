@@ -12,7 +12,7 @@ import sys
 import pytest
 import torch
 from eager import assert_same
-from saved_fixture import FOLDER, DynamicFixture, Fixture, inputs
+from saved_fixture import FOLDER, DecodingFixture, DynamicFixture, Fixture, inputs
 from torch import nn
 
 import mlirpipe
@@ -79,6 +79,16 @@ def test_the_fixture_with_run_time_sizes():
         assert_same(loaded(ids, scale=0.5), model(ids, scale=0.5))
     with pytest.raises(mlirpipe.Error, match="s0 = 7"):
         loaded(torch.zeros(7, dtype=int), scale=0.5)
+
+
+def test_the_fixture_that_names_functions_of_the_runtime():
+    loaded, model = mlirpipe.load(FOLDER / "v2-decoding.mlp"), DecodingFixture()
+    for at in range(6):
+        args, results = (torch.randn(1, 1, 1, 4), torch.tensor([at])), []
+        for function in (loaded, model):
+            torch.manual_seed(at)
+            results.append(function(*args))
+        assert_same(*results)
 
 
 def test_loading_and_running_need_no_mlir():
