@@ -29,11 +29,12 @@ from gpu_cases import VOCABULARY, Case, cases
 
 import mlirpipe
 from mlirpipe.errors import OutOfRangeError
+from mlirpipe.report.events import observed
+from mlirpipe.runtime.arguments import Arguments
 from mlirpipe.runtime.gpu.driver import attached_architecture
 from mlirpipe.runtime.gpu.executors import emulate_steps, executor_for
 from mlirpipe.runtime.gpu.specs import spec_of
 from mlirpipe.runtime.plan import Plan
-from mlirpipe.runtime.runner import Arguments, Runner
 
 VERSION = 3
 MANIFEST = "bundle.json"
@@ -87,8 +88,8 @@ def _microseconds_of_steps(
     program: Any, args: tuple, time_steps: Callable[..., list[float]]
 ) -> float:
     arguments, seconds = Arguments.of(args, {}), list[float]()
-    runner, sizes = program._runner(arguments)
-    Runner(runner.program, lambda plan: _Timing(plan, time_steps, seconds)).call(arguments, sizes)
+    timed = observed(program._serve(arguments), lambda plan: _Timing(plan, time_steps, seconds))
+    timed.run(arguments.tensors)
     return sum(seconds) * 1e6
 
 

@@ -15,8 +15,9 @@ import torch
 from gpu_stand_in import StandIn
 
 import mlirpipe
+from mlirpipe.report.events import observed
+from mlirpipe.runtime.arguments import Arguments
 from mlirpipe.runtime.gpu.launcher import CudaExecutor
-from mlirpipe.runtime.runner import Runner
 
 ROUNDS, CALLS = 15, 200
 
@@ -42,7 +43,9 @@ def main() -> None:
         compiled = mlirpipe.compile(case.model.bfloat16(), args, target="sm_90a")
         variant = compiled._first
         with StandIn(records=False).installed() as driver:
-            variant.runner = Runner(variant.program, lambda plan: CudaExecutor(plan, driver))
+            entry = observed(variant.program, lambda plan: CudaExecutor(plan, driver))
+            compiled._programs.clear()
+            compiled._programs.add(compiled._key(Arguments.of(args, {})), entry, variant)
             still, moving = (microseconds(compiled, args, kept) for kept in (0, 3))
         steps = sum(len(plan.steps) for plan in variant.program.plans)
         print(f"{name}: {steps} kernels, {still:.0f} us; {moving:.0f} us when the outputs move")

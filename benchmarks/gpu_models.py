@@ -20,9 +20,10 @@ from mlirpipe.index_ir import structure
 from mlirpipe.index_ir.contraction import contraction_of
 from mlirpipe.index_ir.expr import outer_reductions
 from mlirpipe.index_ir.index import extent
+from mlirpipe.report.events import observed
+from mlirpipe.runtime.arguments import Arguments
 from mlirpipe.runtime.gpu.executors import StepReport, Tensors, emulate_steps
 from mlirpipe.runtime.plan import Plan
-from mlirpipe.runtime.runner import Runner
 
 
 @dataclass
@@ -56,9 +57,9 @@ class _Reporting:
 def run_with_reports(compiled, args) -> tuple[object, list[StepReport]]:
     """Calls `compiled` in the emulator, with its outputs filled with NaN first."""
     steps: list[StepReport] = []
-    variant = compiled._first
-    variant.runner = Runner(variant.program, lambda plan: _Reporting(plan, steps))
-    return compiled(*args), steps
+    arguments = Arguments.of(args, {})
+    entry = observed(compiled._first.program, lambda plan: _Reporting(plan, steps))
+    return entry.run(arguments.tensors, arguments.mutables), steps
 
 
 def contraction_flops(kernel) -> int:

@@ -24,8 +24,10 @@ import torch
 
 import mlirpipe
 from mlirpipe.api.compiled import Compiled
-from mlirpipe.runtime import cpu_workers as workers
 from mlirpipe.runtime.cpu import CpuExecutor
+from mlirpipe.runtime.linker import linker
+from mlirpipe.runtime.plan import CPU_ENTRY
+from mlirpipe.runtime.specs import TensorSpec
 
 THREADS, WAIT_SECONDS, ROUNDS = (16, 64), 1e-6, 7
 
@@ -40,20 +42,20 @@ class Phase(NamedTuple):
 def phases_of(compiled: Compiled, args: tuple) -> list[Phase]:
     """The rows of the runtime's job. Asked for no iterations, a kernel counts its tiles."""
     (run,) = compiled._last.program.instructions
-    executor, outputs = CpuExecutor(run.plan), [each.spec.empty() for each in run.outputs]
-    clocks = np.zeros(
-        (ROUNDS, 1 + sum(len(run.plan.kernels[s.kernel].phases) for s in run.plan.steps))
-    )
-    for clock in clocks:
-        executor._run(args, outputs, (), clock.ctypes.data)
-    rows = np.array(executor._idle[0].job)[workers.FIRST_ROW :].reshape(-1, workers.ROW_WORDS)
-    entry = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 6)
-    return [
-        Phase(seconds, entry(code)(table, 0, phase, 0, 0), chunks, follows)
-        for seconds, (code, table, phase, chunks, follows) in zip(
-            np.diff(clocks).min(0), rows.tolist(), strict=True
-        )
-    ]
+    executor, plan = CpuExecutor(run.plan), run.plan
+    outputs = [TensorSpec.from_layout(each.spec).empty() for each in run.outputs]
+    timed = [executor.time_rows(args, outputs) for _ in range(ROUNDS)]
+    starts, seconds = timed[0][0], np.diff([ends for _, ends in timed]).min(0)
+    phases: list[Phase] = []
+    for number, step in enumerate(plan.steps):
+        kernel = linker().load(plan.kernels[step.kernel].code)
+        entry = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 6)(kernel[CPU_ENTRY])
+        table = np.zeros(len(step.slots) + 1, np.int64)
+        for phase, chunks in enumerate(plan.kernels[step.kernel].phases):
+            follows = len(phases) if phase else starts[max(0, number - step.overlaps)]
+            tiles = entry(table.ctypes.data, 0, phase, 0, 0)
+            phases.append(Phase(seconds[len(phases)], tiles, chunks, follows))
+    return phases
 
 
 def simulate(phases: list[Phase], threads: int) -> float:

@@ -7,6 +7,7 @@ mlirpipe its arena too.
 """
 
 import copy
+import gc
 import statistics
 from collections.abc import Callable
 from functools import partial
@@ -19,7 +20,7 @@ import torch
 import transformers as hf
 from peers import OURS
 
-from mlirpipe.runtime import cpu
+from mlirpipe.runtime.plan import Plan
 
 ROUNDS, BATCH, TOKENS, VOCABULARY = 7, 8, 128, 8192
 GRADIENT_ERROR_LIMIT = 1e-2
@@ -80,7 +81,9 @@ def gradient_error(steps: dict[str, Callable[[], list[torch.Tensor]]]) -> float:
 
 def peak_megabytes(run: Callable[[], object], has_arena: bool) -> float:
     footprint.peak_bytes(run)
-    arena = sum(memory.nbytes for memory in cpu._shared_memories()) if has_arena else 0
+    # All plans share one arena, which is not from torch's allocator.
+    plans = (each for each in gc.get_objects() if type(each) is Plan and has_arena)
+    arena = max((plan.arena_bytes for plan in plans), default=0)
     return (footprint.peak_bytes(run) + arena) / 1e6
 
 

@@ -30,7 +30,7 @@ def build():
 """
 
 LIBRARY_USE = """
-import sys, torch
+import sys, numpy, torch
 from model import build
 
 model, args = build()
@@ -44,16 +44,16 @@ mlirpipe.compile(model, args).profile(*args).to_html("report.html")
 open("model.mlir", "w").write(str(mlirpipe.import_model(model, args)))
 mlirpipe.compile(model, args, dynamic_shapes=True).save("model.mlp")
 x = torch.randn(7, 5)
-torch.save((x, model(x).detach()), "expected.pt")
+numpy.savez("expected.npz", x=x.numpy(), y=model(x).detach().numpy())
 """
 
 RUNTIME_USE = """
-import importlib.util, sys, torch, mlirpipe
+import importlib.util, sys, numpy, mlirpipe
 
 assert mlirpipe.__file__.startswith(sys.prefix), mlirpipe.__file__
-assert not any(map(importlib.util.find_spec, ["torch_mlir", "lightgbm", "rich"]))
-x, expected = torch.load("expected.pt")
-torch.testing.assert_close(mlirpipe.load("model.mlp")(x), expected)
+assert not any(map(importlib.util.find_spec, ["torch", "torch_mlir", "lightgbm", "rich"]))
+expected = numpy.load("expected.npz")
+assert numpy.allclose(mlirpipe.load("model.mlp")(expected["x"]), expected["y"], atol=1e-6)
 try:
     mlirpipe.compile
 except ModuleNotFoundError as error:

@@ -24,6 +24,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils import _pytree as pytree
 
 import mlirpipe
+from mlirpipe.runtime.binding import sizes_for
 
 DTYPES = ("float32", "int32", "uint8", "bool", "bfloat16")
 # From best to worst. An op gets the worst outcome of its samples.
@@ -155,7 +156,7 @@ def run_sample(op, sample, options):
     for old, new in zip(sizes * 2, (19, 1), strict=False) if may_resize else ():
         other = resized(tensors, old, new)
         # Only the one program is on trial, not another compile for these sizes.
-        if outcome[0] not in FAILURES and compiled._first.binder.sizes(other) is not None:
+        if outcome[0] not in FAILURES and sizes_for(compiled._first.program, other) is not None:
             found = compare(op, function, compiled, other)
             if found and found[0] in FAILURES:
                 return found[0], f"with size {old} made {new}: {found[1]}"

@@ -338,7 +338,7 @@ def test_an_index_out_of_range_is_an_error(index):
         (lambda y: y.view(6, 5).unsqueeze(0).unflatten(1, (3, 2)), 1),
         (lambda y: (y, y.flatten()), 2),
         (lambda y: (y.flatten(), y.view(6, 5)), 3),
-        (lambda y: y.mT.unsqueeze(0), 3),
+        (lambda y: y.mT.unsqueeze(0), 2),
     ],
     ids=["one", "several", "with its source", "two of one source", "transposed"],
 )
@@ -354,7 +354,7 @@ def test_a_result_is_written_in_the_shape_that_it_is_returned_in(finish, instruc
     assert len({tensor.data_ptr() for tensor in actual}) == 1
 
 
-def test_a_repeated_small_call_takes_the_shortcut_only_where_it_is_right():
+def test_a_repeated_call_with_other_tensors():
     table = torch.randn(5, 4)
 
     def model(x, ids):
@@ -363,7 +363,6 @@ def test_a_repeated_small_call_takes_the_shortcut_only_where_it_is_right():
     x, ids = torch.randn(3, 4), torch.tensor([4, 0, 2])
     compiled = mlirpipe.compile(model, (x, ids), dynamic_shapes=False)
     first = compiled(x, ids)
-    assert compiled._latest[0]((x, ids)) is not None
     for other in (-x, x._neg_view(), torch.randn(4, 3).t(), nn.Parameter(x), x[:1], x):
         assert_same(compiled(other, ids), model(other, ids))
     assert_same(first, model(x, ids))
@@ -374,7 +373,7 @@ def test_a_repeated_small_call_takes_the_shortcut_only_where_it_is_right():
     assert_same(compiled(x, ids), first, check_stride=True)
 
 
-def test_the_shortcut_writes_inputs_and_calls_pytorch():
+def test_a_repeated_call_writes_inputs_and_calls_pytorch():
     def model(cache, new):
         cache[1:3] = new
         return torch.lgamma(cache * cache + 1), cache.t()
@@ -385,6 +384,5 @@ def test_the_shortcut_writes_inputs_and_calls_pytorch():
         twin, version = cache.clone(), cache._version
         assert_same((compiled(cache, new * scale), cache), (model(twin, new * scale), twin))
         assert cache._version > version
-    assert compiled._latest[0]((cache, new)) is not None
     with pytest.raises(mlirpipe.Error, match="shares memory"):
         compiled(cache, cache[3:])

@@ -267,7 +267,7 @@ def test_a_random_graph_at_random_sizes(seed):
 
 
 @pytest.mark.parametrize("is_saved", [False, True])
-def test_the_shortcut_serves_other_sizes_only_where_it_is_right(is_saved, tmp_path):
+def test_the_native_path_serves_other_sizes_only_where_it_is_right(is_saved, tmp_path):
     table = torch.randn(5, 4)
 
     def model(x, ids):
@@ -282,16 +282,16 @@ def test_the_shortcut_serves_other_sizes_only_where_it_is_right(is_saved, tmp_pa
         compiled.save(tmp_path / "model")
         compiled = mlirpipe.load(tmp_path / "model")
     compiled(*call(6))
-    shortcut = compiled._shortcut if is_saved else compiled._latest[0]
-    for x, ids in map(call, (6, 49, 4, 17)):
-        assert_same(shortcut((x, ids)), model(x, ids), check_stride=True)
-    for other in (x._neg_view(), torch.randn(4, 17).t(), torch.randn(17, 8)[:, ::2]):
-        assert shortcut((other, ids)) is None
-        assert_same(compiled(other, ids), model(other, ids))
+    compiled._call = lambda *_: NotImplemented  # What native code cannot serve goes there.
+    calls = [call(count) for count in (6, 49, 4, 17)]
+    x, ids = calls[-1]
+    others = x._neg_view(), torch.randn(4, 17).t(), torch.randn(17, 8)[:, ::2]
+    for args in calls + [(other, ids) for other in others]:
+        assert_same(compiled(*args), model(*args))
     for refused in (call(51), (x, ids[1:]), (x[:, :3].clone(), ids), (x.double(), ids), (x,)):
-        assert shortcut(refused) is None
+        assert compiled(*refused) is NotImplemented
     with pytest.raises(IndexError):
-        shortcut((x, ids + 5))
+        compiled(x, ids + 5)
 
 
 def test_a_built_in_takes_an_entry_for_each_argument():
@@ -307,7 +307,9 @@ def test_a_call_goes_to_the_same_program_whatever_came_before():
     compiled = mlirpipe.compile(torch.exp, (torch.randn(6),))
     for count in (7, 8):
         compiled(torch.randn(count))
-    assert compiled._latest[0]((torch.randn(6),)) is None
+    compiled(torch.randn(6))
+    first, later = (member.entry for member in compiled._programs.contents.members)
+    assert first.last_use > later.last_use
 
 
 @pytest.mark.parametrize("columns", [3, 16, 70])

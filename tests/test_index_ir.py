@@ -14,7 +14,7 @@ from mlirpipe.compiler.whole_module import lower_whole
 from mlirpipe.import_.capture import capture
 from mlirpipe.index_ir import function_writer, functions
 from mlirpipe.mlir.context import new_context, walk
-from mlirpipe.runtime.runner import Arguments
+from mlirpipe.runtime.arguments import Arguments
 
 
 def read_then_write(module):

@@ -4,7 +4,6 @@ import copy
 import os
 import pickle
 import random
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -355,8 +354,12 @@ CARRIED = [
 ]
 """State in containers, which `mlirpipe.compile` must refuse."""
 
-FAILED_CALLS_KEEP_STATE = False
-"""Whether the sequences include calls that fail, after which all must be as it was."""
+
+class Helper:
+    """Dynamo would break its graph at a `SimpleNamespace`, and what ran before a break stays."""
+
+    def __init__(self):
+        self.log, self.notes, self.calls, self.tables, self.past, self.turns = [], {}, 0, {}, [], 0
 
 
 def random_model(rng, carried):
@@ -371,7 +374,7 @@ def random_model(rng, carried):
     exec(source, scope)
     model = module(scope["forward"], h=None, **{name: torch.randn(2, 3) for name in "abcd"})
     model.w = nn.Parameter(torch.randn(3))
-    model.helper = SimpleNamespace(log=[], notes={}, calls=0, tables={}, past=[], turns=0)
+    model.helper = Helper()
     return model
 
 
@@ -408,7 +411,7 @@ def test_random_stateful_modules(way, seed):
                     compiled(x, rows, flag)
                 continue
             try:
-                if FAILED_CALLS_KEEP_STATE and rng.random() < 0.3:
+                if rng.random() < 0.3:
                     with pytest.raises(IndexError):
                         compiled(x, rows + 2, flag)
                 with poisoned():

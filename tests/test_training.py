@@ -2,6 +2,7 @@
 
 import copy
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,8 +12,11 @@ from torch.nn import functional as F
 
 import mlirpipe
 from mlirpipe.compiler import variants
+from mlirpipe.compiler.variants import Variant
 from mlirpipe.import_ import partition
-from mlirpipe.runtime.plan_call import PlanCall
+from mlirpipe.runtime.cpu import CpuExecutor
+from mlirpipe.runtime.entry import Entry
+from mlirpipe.runtime.torch_adapter import TORCH
 
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
 
@@ -59,19 +63,21 @@ def test_images_are_saved_channels_last_but_returned_as_eager_does():
 def test_saved_tensors_are_freed_during_the_backward_pass(monkeypatch):
     monkeypatch.setattr(partition, "_LEAST_FREED_BYTES", 1)
     model = nn.Sequential(*(layer for _ in range(4) for layer in (nn.Linear(6, 6), nn.Tanh())))
-    x, seen, alive, call = torch.randn(50, 6), [], [], PlanCall.__call__
-    assert_same_step(model, [x], list(model.parameters()))
+    x, seen, alive = torch.randn(50, 6), [], []
 
-    def watched(self, registers, symbols):
-        alive.append(sum(storage() is not None for storage in seen))
-        call(self, registers, symbols)
-        if not seen:
-            tensors = (t for t in registers.values() if torch.is_tensor(t) and t.shape == x.shape)
-            seen.extend(weakref.ref(t.untyped_storage()) for t in tensors)
+    def watching(plan):
+        def run(inputs, outputs, sizes):
+            alive.append(sum(storage() is not None for storage in seen))
+            CpuExecutor(plan).run(inputs, outputs, sizes)
+            if not seen:
+                seen.extend(weakref.ref(t.untyped_storage()) for t in outputs if t.shape == x.shape)
 
-    monkeypatch.setattr(PlanCall, "__call__", watched)
+        return SimpleNamespace(run=run)
+
+    monkeypatch.setattr(Variant, "entry", lambda self: Entry(self.program, TORCH, watching))
     torch.compile(model, backend="mlirpipe")(x).sum().backward()
     assert alive[-1] < alive[1]
+    assert_same_step(model, [x], list(model.parameters()))
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])

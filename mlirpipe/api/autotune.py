@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import dataclasses
 import itertools
 import time
 from collections.abc import Sequence
@@ -28,10 +27,11 @@ from mlirpipe.import_.subgraph import Subgraph
 from mlirpipe.index_ir import functions
 from mlirpipe.pipeline.pipeline import Pipeline
 from mlirpipe.records.database import Database, DatabasePath
-from mlirpipe.runtime.binding import Binder
+from mlirpipe.report.events import observed
+from mlirpipe.runtime.arguments import Arguments
+from mlirpipe.runtime.binding import complaint, sizes_for
 from mlirpipe.runtime.plan import Plan
 from mlirpipe.runtime.program import Program, RunPlan
-from mlirpipe.runtime.runner import Arguments, Runner
 from mlirpipe.runtime.sizes import value_of
 from mlirpipe.schedule.target import Target
 from mlirpipe.tuning import display, session
@@ -179,10 +179,10 @@ def _of_graph(
 def _sizes_of(program: Program, calls: Sequence[Sequence[Any]]) -> list[list[int]]:
     if len(calls) == 1 and not program.example_sizes:
         return [[]]
-    binder, found = Binder(program), []
+    found = []
     for number, inputs in enumerate(calls):
-        if (sizes := binder.sizes(inputs)) is None:
-            reason = binder.complaint(inputs)
+        if (sizes := sizes_for(program, inputs)) is None:
+            reason = complaint(program, inputs)
             raise InputError(f"one program cannot serve call {number} of the workload: {reason}")
         found.append(sizes)
     return found
@@ -215,7 +215,5 @@ def _hand_out_inputs(
     def cloned(item: Any) -> Any:
         return item.detach().clone() if isinstance(item, torch.Tensor) else item
 
-    constants = {number: cloned(constant) for number, constant in program.constants.items()}
-    runner = Runner(dataclasses.replace(program, constants=constants), executor_for)
     with torch.no_grad(), torch.random.fork_rng([] if target.device == "cpu" else None):
-        runner.run([cloned(item) for item in inputs])
+        observed(program, executor_for).run([cloned(item) for item in inputs])

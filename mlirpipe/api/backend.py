@@ -12,11 +12,10 @@ from torch._functorch._aot_autograd.descriptors import SubclassGetAttrAOTInput
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
-from mlirpipe.compiler.freezing import FrozenWeights
+from mlirpipe.compiler.freezing import Folded, FrozenWeights
 from mlirpipe.compiler.variants import (
     ModelCompiler,
     Options,
-    Variant,
     compiling,
     warn_of_recompiles,
 )
@@ -171,13 +170,15 @@ class _CompiledGraph:
     def run(self, inputs: list[Any]) -> list[Any]:
         if self._written_weights:
             note_writes(map(inputs.__getitem__, self._written_weights))
-        if (found := self._frozen.find(inputs)) is None:
+        while (outputs := self._frozen.run(inputs)) is NotImplemented:
             with compiling:
-                found = self._frozen.find(inputs) or self._compile(inputs)
-        return found[0].runner.run(inputs, found[1], takes_inputs=True)
+                folded = self._frozen.fold(inputs)
+                if folded.programs.find(None, inputs) is None:
+                    self._compile(inputs, folded)
+        return list(outputs)
 
-    def _compile(self, inputs: Sequence[Any]) -> tuple[Variant, list[int]]:
-        folded, options = self._frozen.fold(inputs), self._settings.options
+    def _compile(self, inputs: Sequence[Any], folded: Folded) -> None:
+        options = self._settings.options
         frozen = self._frozen.positions
         kind = frozen, tuple(getattr(item, "shape", None) for item in inputs)
         # New values of the same weights need no new tuning.
@@ -188,9 +189,7 @@ class _CompiledGraph:
             self._tuned.add(kind)
         compiler = ModelCompiler(options, inputs)
         folded.add(compiler.compile(self._graph(inputs, frozen)), compiler.snapshot.contents())
-        found = folded.variants.find(None, inputs)
-        assert found is not None
-        return found
+        assert folded.programs.find(None, inputs), "the program does not serve its own example"
 
     def _graph(self, inputs: Sequence[Any], frozen: Sequence[int]) -> Graph:
         graph = copy_graph(self._module, self._settings.name_scope, inputs)

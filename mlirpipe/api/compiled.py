@@ -2,7 +2,8 @@
 
 import io
 import itertools
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from os import PathLike
 from typing import Any, NamedTuple
@@ -16,10 +17,10 @@ from mlirpipe.compiler.kernel import Kernel
 from mlirpipe.compiler.linalg import Linalg
 from mlirpipe.compiler.other_sides import OtherSides
 from mlirpipe.compiler.variants import (
+    CACHED_VARIANTS,
     ModelCompiler,
     Options,
     Variant,
-    VariantCache,
     compiling,
     warn_of_recompiles,
 )
@@ -40,10 +41,13 @@ from mlirpipe.import_.state import ModelState
 from mlirpipe.import_.stores import without_stores
 from mlirpipe.pipeline.pipeline import Pipeline
 from mlirpipe.report.profile import Profile, profile_program
-from mlirpipe.runtime.program import TensorSpec, describe_call
-from mlirpipe.runtime.runner import Arguments
+from mlirpipe.runtime.arguments import Arguments
+from mlirpipe.runtime.binding import complaint, sizes_for
+from mlirpipe.runtime.library import export_library
+from mlirpipe.runtime.program import Program, describe_call
+from mlirpipe.runtime.program_set import CalledLikeTheModel, ProgramSet
 from mlirpipe.runtime.saved import Saved, write_saved
-from mlirpipe.runtime.shortcut import Shortcut, no_shortcut
+from mlirpipe.runtime.specs import TensorSpec
 from mlirpipe.runtime.structure import Structure, unflatten
 from mlirpipe.runtime.summary import Summary
 
@@ -111,7 +115,7 @@ class _NotCaptured(CompileError):
     """The model cannot be traced for a later call's inputs."""
 
 
-class Compiled:
+class Compiled(CalledLikeTheModel):
     """A compiled model. Call it as you call the model. It compiles new shapes as needed."""
 
     def __init__(
@@ -138,24 +142,10 @@ class Compiled:
         """The distinct kernels for the example inputs."""
         return self._first.kernels
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        latest = self._latest
-        if not kwargs and (result := latest[0](args)) is not None:
-            return result
-        arguments = Arguments.of(args, kwargs)
-        variant, sizes = self._serving(arguments)
-        result = variant.runner.call(arguments, sizes)
-        if variant.moves:
-            self._state.move(variant.moves)
-            self._forget_shortcut()
-        else:
-            latest[0] = variant.runner.shortcut(arguments.tensors, variant is self._first)
-        return result
-
     def profile(self, *args: Any, **kwargs: Any) -> Profile:
         """Time each kernel and fallback op of a call. The inputs and buffers stay as they are."""
         arguments = Arguments.of(args, kwargs)
-        variant = self._variant(arguments)
+        variant = self._serve(arguments)
         executor_for = None if self._compiler.options.emulate else variant.target.executor
         target, modules = variant.target.name, variant.modules
         profile = profile_program(
@@ -166,25 +156,24 @@ class Compiled:
         with self._autocasting():
             return profile._beside(self._model, None if has_state else arguments)
 
-    def save(self, path: str | PathLike[str]) -> None:
+    def save(self, path: str | PathLike[str], also_for: Sequence[str] = ()) -> None:
         """Write one file for `mlirpipe.load`, with every program that has been compiled so far.
 
         Those that have left the cache are compiled again. With `dynamic_shapes=True`, so are the
         other sides of their conditions on sizes, and a warning names any sizes that are left out.
+        `also_for` names further levels of CPU, of which `load` takes the highest that it can run.
         """
+        names = [also_for] if isinstance(also_for, str) else also_for
+        twins = [self._for_level(name) for name in names]
         with compiling:
-            generation = None
-            while generation != self._compiler.snapshot.generation:
-                generation = self._compiler.snapshot.generation
-                found = (self._variant(call.arguments()) for call in list(self._calls))
-                variants = list({id(variant): variant for variant in found}.values())
-                self._refuse_unsavable(variants)
-                sides = OtherSides(self._general_graphs, self._compile)
-                variants = sides.added_to(variants) if self._mode else variants
-            self._refuse_unsavable(variants)
-            programs = [without_stores(variant.program) for variant in variants]
-            write_saved(path, Saved(self._name, self._first.target.name, programs))
-        sides.warn_of_gaps(self._name)
+            levels = [each._programs_to_save() for each in (self, *twins)]
+            write_saved(path, Saved(self._name, self._first.target.name, levels))
+
+    def export_library(self, folder: str | PathLike[str], name: str = "model") -> None:
+        """Write `model.o`, `model.h` and `model.weights` for C, of what `save` would write."""
+        with compiling:
+            saved = Saved(self._name, self._first.target.name, [self._programs_to_save()])
+            export_library(saved, folder, name)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Compiled":
         """The copy has its own state. It shares the model and the weights, which it only reads."""
@@ -222,32 +211,45 @@ class Compiled:
         tensors = self._stored()
         for path in self._buffer_paths():
             self._compiler.snapshot.keep(tensors[path])
-        self._variants, self._compiles = VariantCache(), 0
-        self._forget_shortcut()
+        self._use(ProgramSet(CACHED_VARIANTS))
+        self._compiles = 0
         with compiling:
-            self._first = self._compile_for(examples, [])[0]
+            self._first = self._compile_for(examples, [])
             self._compiler.snapshot.include(tensors)
 
-    def _forget_shortcut(self) -> None:
-        """A call in another thread may still put its own, now outdated, into the old list."""
-        self._latest: list[Shortcut] = [no_shortcut]
+    def _programs_to_save(self) -> list[Program]:
+        generation = None
+        while generation != self._compiler.snapshot.generation:
+            generation = self._compiler.snapshot.generation
+            found = (self._serve(call.arguments()) for call in list(self._calls))
+            variants = list({id(variant): variant for variant in found}.values())
+            self._refuse_unsavable(variants)
+            sides = OtherSides(self._general_graphs, self._compile)
+            variants = sides.added_to(variants) if self._mode else variants
+        self._refuse_unsavable(variants)
+        sides.warn_of_gaps(self._name)
+        return [without_stores(variant.program) for variant in variants]
+
+    def _for_level(self, name: str) -> "Compiled":
+        """A twin that has the same state and weights, and compiles for another CPU."""
+        twin = Compiled.__new__(Compiled)
+        vars(twin).update(vars(self), _calls=dict(self._calls), _compiles=1)
+        twin._use(ProgramSet())
+        twin._compiler = self._compiler.for_level(name)
+        return twin
 
     def _key(self, arguments: Arguments) -> Any:
         kinds = tuple([(tensor.dtype, tensor.device) for tensor in arguments.tensors])
         return arguments.structure, arguments.keywords, kinds, self._state.key
 
-    def _variant(self, arguments: Arguments) -> Variant:
-        return self._serving(arguments)[0]
-
-    def _serving(self, arguments: Arguments) -> tuple[Variant, list[int]]:
-        """The variant for a call, and the values of its symbols."""
-        if found := self._variants.find(self._key(arguments), arguments.tensors):
+    def _serve(self, arguments: Arguments) -> Variant:
+        if found := self._programs.find(self._key(arguments), arguments.tensors):
             return found
         with compiling:
-            found = self._variants.find(self._key(arguments), arguments.tensors)
+            found = self._programs.find(self._key(arguments), arguments.tensors)
             return found or self._compile_again(arguments)
 
-    def _compile_again(self, arguments: Arguments) -> tuple[Variant, list[int]]:
+    def _compile_again(self, arguments: Arguments) -> Variant:
         call, example = _Call.of(arguments), self._example
         mismatch = f"compiled for {example}, but called with {call}"
         if call[:2] == example[:2]:
@@ -266,13 +268,9 @@ class Compiled:
     def _change(self, call: _Call, arguments: Arguments) -> str:
         last = next(reversed(self._calls))
         text = f"it was compiled for {last}, and is now called with {call}"
-        binder = self._last.binder
-        if (
-            self._last.program.sources
-            and call[:2] == last[:2]
-            and binder.sizes(arguments.tensors) is None
-        ):
-            return f"{text}, but {binder.complaint(arguments.tensors)}"
+        program, tensors = self._last.program, arguments.tensors
+        if program.sources and call[:2] == last[:2] and sizes_for(program, tensors) is None:
+            return f"{text}, but {complaint(program, tensors)}"
         return text if call != last else "its buffers have changed, or it has left the cache"
 
     def _varying(self, arguments: Arguments, earlier: list[Shapes]) -> Varying:
@@ -291,24 +289,33 @@ class Compiled:
             return self._declared
         return changed(shapes, earlier)
 
-    def _compile_for(
-        self, arguments: Arguments, earlier: list[Shapes]
-    ) -> tuple[Variant, list[int]]:
+    def _compile_for(self, arguments: Arguments, earlier: list[Shapes]) -> Variant:
         """`earlier` has the shapes of the like calls that were compiled before."""
         key = self._key(arguments)
 
         def is_new(tensors: list[torch.Tensor]) -> bool:
-            return self._variants.find(key, tensors) is None
+            return self._programs.find(key, tensors) is None
 
         graphs = captures(
             self._model, arguments, self._varying(arguments, earlier), self._state, is_new
         )
         while True:
             self._last = self._compile(self._next(graphs))
-            self._variants.add(key, self._last)
+            self._programs.add(key, self._last.entry(self._moving(self._last)), self._last)
             self._compiles += 1
-            if found := self._variants.find(key, arguments.tensors):
+            if found := self._programs.find(key, arguments.tensors):
                 return found
+
+    def _moving(self, variant: Variant) -> Callable[[], None] | None:
+        """What follows each call of a program that leaves buffers in other slots."""
+        state, programs, moves = self._state, weakref.ref(self._programs), variant.moves
+
+        def move() -> None:
+            state.move(moves)
+            if (alive := programs()) is not None:
+                alive.forget_kinds()
+
+        return move if moves else None
 
     def _general_graphs(self, arguments: Arguments) -> Iterator[Graph]:
         varying = everything(shapes_of(arguments.tensors))
@@ -338,8 +345,7 @@ class Compiled:
         finally:
             if self._compiler.snapshot.generation != generation:
                 # This graph writes a weight that the earlier programs took for a constant.
-                self._variants.clear()
-                self._forget_shortcut()
+                self._programs.clear()
 
     def _stored(self) -> dict[str, torch.Tensor]:
         """By path, the tensors that the model is traced with."""

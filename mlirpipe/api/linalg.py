@@ -1,7 +1,7 @@
 """What `mlirpipe.compile` returns for a module of linalg."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from os import PathLike
 from typing import Any
 
@@ -15,10 +15,13 @@ from mlirpipe.compiler.variants import ModelCompiler, Options, Variant
 from mlirpipe.errors import InputError
 from mlirpipe.index_ir import functions
 from mlirpipe.report.profile import Profile, profile_program
-from mlirpipe.runtime.program import TensorSpec
-from mlirpipe.runtime.runner import Arguments
+from mlirpipe.runtime.arguments import Arguments
+from mlirpipe.runtime.binding import complaint
+from mlirpipe.runtime.library import export_library
+from mlirpipe.runtime.program_set import CalledLikeTheModel, ProgramSet
 from mlirpipe.runtime.saved import Saved, write_saved
 from mlirpipe.runtime.sizes import is_static
+from mlirpipe.runtime.specs import TensorSpec
 from mlirpipe.runtime.summary import Summary
 from mlirpipe.tuning.measuring.values import random_operands
 
@@ -26,7 +29,7 @@ _EXAMPLE_SIZE = 37
 """For run-time sizes, when there are no `args`. It leaves a ragged edge to any tile."""
 
 
-class CompiledLinalg:
+class CompiledLinalg(CalledLikeTheModel):
     """Call it with a tensor for each argument of the function; a scalar is a tensor of rank 0.
 
     Arguments marked `mlirpipe.constant` are packed, and again when other tensors are passed.
@@ -46,8 +49,10 @@ class CompiledLinalg:
             args = [x.to(self._compiler.device) for x in next(random_operands(examples))]
         self._specs = [spec_of(tensor, self._compiler.device) for tensor in self._arguments]
         self._examples = tuple(args)
-        self._packed: tuple[Any, list[torch.Tensor], Variant] | None = None
-        self._first = self._variant(Arguments.of(self._examples, {}))
+        self._constants = [n for n, kind in enumerate(self._arguments) if kind.is_constant]
+        self._use(ProgramSet())
+        self._packed: tuple[Hashable, Sequence[Any]] | None = None
+        self._first = self._serve(Arguments.of(self._examples, {}))
 
     @property
     def summary(self) -> Summary:
@@ -61,13 +66,9 @@ class CompiledLinalg:
         """The `args` that it was compiled with, or random ones, and no `kwargs`."""
         return self._examples, {}
 
-    def __call__(self, *args: Any) -> Any:
-        arguments = Arguments.of(args, {})
-        return self._variant(arguments).runner.call(arguments)
-
     def profile(self, *args: Any) -> Profile:
         arguments = Arguments.of(args, {})
-        variant, name = self._variant(arguments), self._source.name
+        variant, name = self._serve(arguments), self._source.name
         executor_for = None if self._compiler.options.emulate else variant.target.executor
         return profile_program(
             name, variant.program, arguments, variant.target.name, executor_for, variant.modules
@@ -75,13 +76,32 @@ class CompiledLinalg:
 
     def save(self, path: str | PathLike[str]) -> None:
         """The saved program reads every argument in every call, since it cannot pack them again."""
-        program = compile_linalg(self._source, self._compiler, None).program
-        write_saved(path, Saved(self._source.name, self._compiler.target.name, [program]))
+        write_saved(path, self._saved())
+
+    def export_library(self, folder: str | PathLike[str], name: str = "model") -> None:
+        export_library(self._saved(), folder, name)
 
     def __repr__(self) -> str:
         return f"<mlirpipe.Compiled {self._source.name}({', '.join(map(str, self._specs))})>"
 
-    def _variant(self, arguments: Arguments) -> Variant:
+    def _saved(self) -> Saved:
+        program = compile_linalg(self._source, self._compiler, None).program
+        return Saved(self._source.name, self._compiler.target.name, [[program]])
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        try:
+            return super()._call(args, kwargs)
+        finally:
+            if self._constants:  # Only Python sees whether they have changed.
+                self._programs.forget_kinds()
+
+    def _key(self, arguments: Arguments) -> Hashable:
+        """An inference tensor has no version."""
+        weights = [x for n, x in enumerate(arguments.tensors) if n in self._constants]
+        stamps = tuple((id(weight), weight.is_inference() or weight._version) for weight in weights)
+        return arguments.structure, arguments.keywords, stamps
+
+    def _serve(self, arguments: Arguments) -> Variant:
         tensors = arguments.tensors
         kinds = [(t.dtype, t.device, t.dim()) for t in tensors]
         fits = kinds == [
@@ -91,16 +111,21 @@ class CompiledLinalg:
             for spec, tensor in zip(self._specs, tensors, strict=True)
             for size, given in zip(spec.shape, tensor.shape, strict=True)
         )
-        if not fits or arguments.structure != Arguments.of(tuple(tensors), {}).structure:
+        if (
+            not fits
+            or arguments.keywords
+            or arguments.structure != Arguments.of(tuple(tensors), {}).structure
+        ):
             given, expected = (
                 ", ".join(map(str, specs)) for specs in (map(TensorSpec.of, tensors), self._specs)
             )
             raise InputError(f"{self._source.name} takes the tensors ({expected}), not ({given})")
-        weights = [x for x, kind in zip(tensors, self._arguments, strict=True) if kind.is_constant]
-        # Holding the weights keeps their ids from reuse. An inference tensor has no version.
-        key = [(id(weight), weight.is_inference() or weight._version) for weight in weights]
-        packed = self._packed
-        if packed is None or packed[0] != key:
+        if self._packed is None or self._packed[0] != self._key(arguments):
             variant = compile_linalg(self._source, self._compiler, tensors)
-            packed = self._packed = key, weights, variant
-        return packed[2]
+            self._programs.clear()
+            self._programs.add(self._key(arguments), variant.entry(), variant)
+            # Holding the weights keeps their ids from reuse.
+            self._packed = self._key(arguments), [tensors[n] for n in self._constants]
+        if (found := self._programs.find(self._key(arguments), tensors)) is None:
+            raise InputError(complaint(self._programs.contents.members[0].entry.program, tensors))
+        return found

@@ -1,22 +1,34 @@
-"""`mlirpipe.load`, and the object that it returns. Nothing here imports MLIR."""
+"""`mlirpipe.load`, and the object that it returns. It needs neither MLIR nor PyTorch."""
 
+import functools
 from collections.abc import Hashable
-from functools import partial
+from importlib.util import find_spec
 from os import PathLike
 from typing import Any
 
-import torch
+import numpy as np
 
 from mlirpipe.errors import InputError, needing_the_compiler
+from mlirpipe.runtime import forks
+from mlirpipe.runtime.adapter import (
+    NUMPY,
+    Adapter,
+    NeedsTorch,
+    present_adapter,
+    span,
+    torch_adapter,
+)
+from mlirpipe.runtime.arguments import Arguments
+from mlirpipe.runtime.binding import complaint, sizes_for
+from mlirpipe.runtime.entry import Entry
+from mlirpipe.runtime.image import kind_of
 from mlirpipe.runtime.named import name_of
 from mlirpipe.runtime.plan import Executor, Plan
-from mlirpipe.runtime.program import Program, TensorSpec, describe_call
-from mlirpipe.runtime.runner import Arguments, Runner
+from mlirpipe.runtime.program import Layout, Program, describe_call
+from mlirpipe.runtime.program_set import CalledLikeTheModel, ProgramSet
 from mlirpipe.runtime.saved import Saved, from_plain_data, read_saved, to_plain_data, write_saved
-from mlirpipe.runtime.shortcut import Shortcut, no_shortcut
-from mlirpipe.runtime.structure import Container, Literal, Structure, unflatten
+from mlirpipe.runtime.structure import Container, Literal, Structure, flatten, unflatten
 from mlirpipe.runtime.summary import Summary
-from mlirpipe.runtime.switching import switching
 
 
 def load(path: str | PathLike[str], *, emulate: bool = False) -> "Loaded":
@@ -27,100 +39,135 @@ def load(path: str | PathLike[str], *, emulate: bool = False) -> "Loaded":
     return Loaded(read_saved(path, emulate), emulate)
 
 
-class Loaded:
-    """A saved program. Call it as you called the model, with any shapes it was compiled for."""
+class Loaded(CalledLikeTheModel):
+    """A saved program. Call it as you called the model, with torch's tensors or NumPy's arrays."""
 
     def __init__(self, saved: Saved, emulate: bool) -> None:
-        self._saved, self._emulate = saved, emulate
-        # Not a method: runners that held `self` would keep it alive until the next collection.
-        self._executor = partial(_executor, emulate=emulate)
-        self._shortcut: Shortcut = no_shortcut
-        self._runners: dict[Hashable, list[Runner]] = {}
-        for program in saved.programs:
-            assert program.signature is not None
-            key = _key(program.signature.arguments, program.signature.keywords, program.inputs)
-            self._runners.setdefault(key, []).append(Runner(program, self._executor))
+        self._saved, self._all, self._emulate = saved, saved.programs, emulate
+        self._use(ProgramSet())
+        self._adapters: set[Adapter] = set()
+        self._needs_torch = saved.target != "cpu"
+        try:
+            self._link(torch_adapter() if self._needs_torch else present_adapter())
+        except NeedsTorch:
+            if not find_spec("torch"):
+                raise
+            self._needs_torch = True
+            self._link(torch_adapter())
 
     @property
     def summary(self) -> Summary:
         """What was compiled for the example inputs, and what falls back."""
-        return self._saved.programs[0].summary
+        return self._all[0].summary
 
     @property
     def target(self) -> str:
         return self._saved.target
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not kwargs and (result := self._shortcut(args)) is not None:
-            return result
-        arguments = Arguments.of(args, kwargs)
-        runner, sizes = self._runner(arguments)
-        result = runner.call(arguments, sizes)
-        is_oldest = runner.program is self._saved.programs[0]
-        self._shortcut = runner.shortcut(arguments.tensors, is_oldest)
-        return result
+        if (file := self._saved.file) and not file.is_safe:
+            file.check()
+        return super().__call__(*args, **kwargs)
 
     def save(self, path: str | PathLike[str]) -> None:
         write_saved(path, self._saved)
 
+    def export_library(self, folder: str | PathLike[str], name: str = "model") -> None:
+        """Write `model.o`, `model.h` and `model.weights`, for a program in C."""
+        from mlirpipe.runtime.library import export_library
+
+        export_library(self._saved, folder, name)
+
     def profile(self, *args: Any, **kwargs: Any) -> Any:
         """As `compiled.profile`, with no IR in the report. Unlike a call, this needs MLIR."""
-        arguments = Arguments.of(args, kwargs)
         with needing_the_compiler("profiling"):
             from mlirpipe.report.profile import profile_program
 
-        return profile_program(
-            self._saved.name,
-            self._runner(arguments)[0].program,
-            arguments,
-            self.target,
-            None if self._emulate else self._executor,
-        )
+        arguments = _with_tensors(Arguments.of(args, kwargs, takes_arrays=True))
+        executor_for = None if self._emulate else functools.partial(_executor, emulate=False)
+        program = self._serve(arguments)
+        return profile_program(self._saved.name, program, arguments, self.target, executor_for)
 
     def example_inputs(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """`args` and `kwargs` that it takes: random floats, and zeros, which are valid indices."""
-        program = self._saved.programs[0]
+        """`args` and `kwargs` that it takes: random floats, and zeros, which are valid indices.
+
+        They are NumPy's arrays unless torch has been imported.
+        """
+        program, adapter = self._all[0], present_adapter()
         assert program.signature is not None
-        keywords = program.signature.keywords
-        specs = (spec and spec.at(program.example_sizes) for spec in program.inputs)
-        values = unflatten(program.signature.arguments, map(_example, specs), [])
-        count = len(values) - len(keywords)
-        return values[:count], dict(zip(keywords, values[count:], strict=True))
+        specs = (spec.at(program.example_sizes) for spec in program.inputs if spec)
+        call = Arguments(program.signature.arguments, program.signature.keywords, [], [])
+        return call.with_tensors([_example(spec, adapter) for spec in specs], [])
 
     def __repr__(self) -> str:
-        call = _describe(self._saved.programs[0])
-        return f"<mlirpipe.Loaded {self._saved.name}{call} for {self.target}>"
+        return f"<mlirpipe.Loaded {self._saved.name}{_describe(self._all[0])} for {self.target}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy starts from the buffers' present values, and then has its own."""
         return _unpickle, (*to_plain_data(self._saved), self._emulate)
 
-    def _runner(self, arguments: Arguments) -> tuple[Runner, list[int]]:
-        """The first that serves the call, and the values of its symbols."""
-        tensors = arguments.tensors
-        runners = self._runners.get(_key(arguments.structure, arguments.keywords, tensors), [])
-        for runner in runners:
-            sizes = runner.binder.sizes(tensors)
-            if sizes is not None and runner.binder.has_strides(tensors, sizes):
-                return runner, sizes
-        raise InputError(self._complaint(arguments, runners))
+    def _link(self, adapter: Adapter) -> None:
+        is_native = self.target == "cpu"
+        executor_for = None if is_native else functools.partial(_executor, emulate=self._emulate)
+        with forks.native_state:
+            fresh = [] if adapter in self._adapters else self._all
+            for entry in [Entry(program, adapter, executor_for) for program in fresh]:
+                program, signature = entry.program, entry.program.signature
+                assert signature is not None
+                key = _key(signature.arguments, signature.keywords, program.inputs, adapter)
+                self._programs.add(key, entry, program)
+            self._adapters.add(adapter)
 
-    def _complaint(self, arguments: Arguments, runners: list[Runner]) -> str:
-        """`runners` take arguments of this kind, and none of them takes these."""
-        tensors = arguments.tensors
-        for runner in runners:
-            if (sizes := runner.binder.sizes(tensors)) is not None:
-                wanted = [spec and spec.at(sizes).strides for spec in runner.program.inputs]
-                return (
-                    f"the program's results depend on its inputs' strides, which must be "
-                    f"{wanted}, not {[tensor.stride() for tensor in tensors]}"
-                )
-        expected = " or ".join(dict.fromkeys(map(_describe, self._saved.programs)))
-        given = describe_call(arguments.structure, arguments.keywords, map(TensorSpec.of, tensors))
-        reasons = [runner.binder.complaint(tensors) for runner in runners if runner.program.sources]
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        arguments = Arguments.of(args, kwargs, takes_arrays=True)
+        if _adapter_of(arguments) is not NUMPY:
+            return self._call_with(arguments)
+        for position in (n for program in self._all for n in program.written_inputs):
+            if not all(x.flags.writeable for x in arguments.tensors[position : position + 1]):
+                raise InputError(f"the model writes to input {position}, which is read-only")
+        try:
+            if not self._needs_torch:
+                self._link(NUMPY)
+        except NeedsTorch:
+            self._needs_torch = True
+        if not self._needs_torch:
+            return self._call_with(arguments)
+        tensors: list[Any] = []
+        structure = flatten(self._call_with(_with_tensors(arguments)), tensors, [])
+        return unflatten(structure, (tensor.numpy(force=True) for tensor in tensors), [])
+
+    def _key(self, arguments: Arguments) -> Hashable:
+        adapter = _adapter_of(arguments)
+        layouts = list(map(adapter.layout, arguments.tensors))
+        return _key(arguments.structure, arguments.keywords, layouts, adapter)
+
+    def _serve(self, arguments: Arguments) -> Program:
+        self._link(adapter := _adapter_of(arguments))
+        key, tensors = self._key(arguments), arguments.tensors
+        if program := self._programs.find(key, tensors):
+            return program
+        alike = [member.owner for member in self._programs.contents.by_key.get(key, ())]
+        for program in alike:
+            if sizes_for(program, tensors) is not None:
+                given = [adapter.layout(tensor).strides for tensor in tensors]
+                raise InputError(f"{complaint(program, tensors)}, not {given}")
+        expected = " or ".join(dict.fromkeys(map(_describe, self._all)))
+        call = describe_call(arguments.structure, arguments.keywords, map(adapter.layout, tensors))
+        reasons = [complaint(program, tensors) for program in alike if program.sources]
         advice = "compile it with dynamic_shapes=True (--dynamic) to serve other sizes"
-        ending = f": {reasons[-1] if reasons else advice}" if runners else ""
-        return f"the program was saved for {expected}, but called with {given}{ending}"
+        ending = f": {reasons[0] if reasons else advice}" if alike else ""
+        raise InputError(f"the program was saved for {expected}, but called with {call}{ending}")
+
+
+def _adapter_of(arguments: Arguments) -> Adapter:
+    kinds = {isinstance(tensor, np.ndarray) for tensor in arguments.tensors}
+    if len(kinds) > 1:
+        raise InputError("the inputs must be all torch's tensors or all NumPy's arrays")
+    return NUMPY if True in kinds else present_adapter()
+
+
+def _with_tensors(arguments: Arguments) -> Arguments:
+    return arguments._replace(tensors=list(map(torch_adapter().from_array, arguments.tensors)))
 
 
 def _unpickle(contents: Any, blocks: list[bytes], emulate: bool) -> Loaded:
@@ -132,15 +179,15 @@ def _executor(plan: Plan, emulate: bool) -> Executor:
     if plan.target == "cpu":
         from mlirpipe.runtime.cpu import CpuExecutor
 
-        return switching(plan, CpuExecutor)
+        return CpuExecutor(plan)
     from mlirpipe.runtime.gpu.executors import executor_for
 
     return executor_for(plan, emulate)
 
 
-def _key(structure: Structure, keywords: tuple[str, ...], tensors: Any) -> Hashable:
-    kinds = tuple([(tensor.dtype, tensor.device) for tensor in tensors])
-    return _by_name(structure), keywords, kinds
+def _key(structure: Structure, keywords: Any, layouts: Any, adapter: Adapter) -> Hashable:
+    kinds = tuple([(layout.dtype, layout.device) for layout in layouts])
+    return _by_name(structure), keywords, kinds, adapter
 
 
 def _by_name(structure: Structure) -> Hashable:
@@ -158,9 +205,10 @@ def _describe(program: Program) -> str:
     return describe_call(program.signature.arguments, program.signature.keywords, program.inputs)
 
 
-def _example(spec: Any) -> torch.Tensor:
-    tensor = spec.empty()
-    # Elements of an expanded tensor share memory, so it is filled through its storage.
-    elements = tensor.new_empty(0).set_(tensor.untyped_storage())
-    elements.normal_() if tensor.is_floating_point() else elements.zero_()
-    return tensor
+def _example(spec: Layout, adapter: Adapter) -> Any:
+    """Elements of an expanded tensor share memory, so it is a view of the numbers."""
+    count = span(spec.shape, spec.strides)
+    numbers = np.random.default_rng().standard_normal(count) * ("float" in spec.dtype)
+    memory = adapter.make([count], [1], kind_of(spec.dtype, spec.device))
+    memory[:] = numbers if adapter is NUMPY else torch_adapter().from_array(numbers)
+    return adapter.view(spec.shape, spec.strides, (memory, 0))

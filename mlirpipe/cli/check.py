@@ -15,7 +15,7 @@ from mlirpipe.cli.terminal import Outcome, progress
 from mlirpipe.import_.capture import root_module
 from mlirpipe.report.agreement import describe_error
 from mlirpipe.report.culprit import Comparison, Tapped, compare_kernels, compare_modules
-from mlirpipe.runtime.runner import Arguments
+from mlirpipe.runtime.arguments import Arguments
 
 
 def check(
@@ -24,7 +24,7 @@ def check(
     """Kernels come first. Modules are compared if the result is wrong and no kernel is."""
     with progress("Checking each kernel"):
         inputs = Arguments.of(*program.fresh_inputs())
-        kernels = compare_kernels(program.compiled._variant(inputs), inputs, arguments.tolerance)
+        kernels = compare_kernels(program.compiled._serve(inputs), inputs, arguments.tolerance)
     culprit, modules = _first_that_differs(kernels), []
     if culprit is None:
         worst = describe_error(max((kernel.error for kernel in kernels), default=0.0))

@@ -20,7 +20,7 @@ _COMMANDS = {
     "tune": ("tune", "search for faster schedules, and store the best"),
     "profile": ("profile", "show time, flops and share of the roofline by scope"),
     "import": ("import_", "print a model as linalg, for mlirpipe-opt"),
-    "compile": ("compile", "write a saved program"),
+    "compile": ("compile", "write a saved program, or a library for C"),
     "records": ("records", "show and manage the tuning database"),
 }
 

@@ -23,7 +23,7 @@ from mlirpipe.cli.terminal import progress, users_code
 from mlirpipe.compiler import targets
 from mlirpipe.errors import InputError
 from mlirpipe.import_.capture import example_arguments, root_module
-from mlirpipe.runtime.runner import Arguments
+from mlirpipe.runtime.arguments import Arguments
 
 _FORMS = "MODEL is model.pt2, file.py:function, hf:NAME or model.mlir"
 

@@ -1,12 +1,12 @@
 """Gets a runnable program for MODEL: compiled now, or loaded with no compiler."""
 
 import argparse
+import os
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
-
-import torch
 
 import mlirpipe
 from mlirpipe.cli.options import compile_keywords
@@ -60,7 +60,9 @@ def _load_saved(arguments: argparse.Namespace) -> Prepared:
             flag = "--" + option.replace("_", "-")
             raise InputError(f"{flag} applies to compiling, and {arguments.model} is compiled")
     if arguments.threads:
-        torch.set_num_threads(arguments.threads)
+        os.environ["OMP_NUM_THREADS"] = str(arguments.threads)
+        if torch := sys.modules.get("torch"):
+            torch.set_num_threads(arguments.threads)
     start = time.perf_counter()
     with progress(f"Loading {arguments.model}"):
         loaded = mlirpipe.load(arguments.model, emulate=arguments.emulate)

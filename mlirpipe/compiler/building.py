@@ -1,15 +1,13 @@
 """Takes one kernel from linalg to machine code."""
 
-import base64
-import dataclasses
 import hashlib
 import json
+import pickle
 import threading
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 from torch_mlir import ir
 
@@ -28,8 +26,8 @@ from mlirpipe.pipeline.registry import info_of
 from mlirpipe.pipeline.stages import Nested, Stage, name_of
 from mlirpipe.pipeline.upstream import Upstream
 from mlirpipe.records.decisions import Choices, Decision
-from mlirpipe.runtime.plan import KernelCode, Launch, LibraryCall, Scalar, TensorMap
-from mlirpipe.runtime.sizes import Size, Symbolic, parse
+from mlirpipe.runtime.plan import KernelCode
+from mlirpipe.runtime.sizes import Size
 from mlirpipe.schedule.apply_schedule import ApplySchedule
 from mlirpipe.schedule.choices import Chooser, InfeasibleError, Record, recording
 from mlirpipe.schedule.target import Target
@@ -93,51 +91,9 @@ class BuiltKernel:
     changed_by: tuple[str, ...] = ()
     """The user's schedules that did something to it."""
 
-    def to_json(self) -> bytes:
-        return json.dumps(dataclasses.asdict(self), default=_as_json).encode()
-
-    @classmethod
-    def from_json(cls, text: bytes) -> "BuiltKernel":
-        fields = json.loads(text, object_hook=_from_json)
-        code = fields["code"]
-        code["code"] = base64.b64decode(code["code"])
-        code["features"] = tuple(code["features"])
-        code["launches"] = tuple(map(_launch, code["launches"]))
-        code["library"] = code["library"] and LibraryCall(**code["library"])
-        return cls(
-            KernelCode(**code),
-            fields["scripts"],
-            tuple(Decision(**decision) for decision in fields["decisions"]),
-            tuple(Prepared(KernelSource(**p["source"]), p["operands"]) for p in fields["prepared"]),
-            fields["unread"],
-            fields["changed_by"],
-        )
-
 
 Pending = Callable[[], BuiltKernel]
 """What is left of a build after MLIR's part. Any thread may do it."""
-
-
-def _launch(fields: dict[str, Any]) -> Launch:
-    arguments = (
-        each if isinstance(each, int) else (Scalar if "value" in each else TensorMap)(**each)
-        for each in fields["arguments"]
-    )
-    return dataclasses.replace(Launch(**fields), arguments=tuple(arguments))
-
-
-def _as_json(value: bytes | Symbolic) -> object:
-    return base64.b64encode(value).decode() if isinstance(value, bytes) else {"size": str(value)}
-
-
-def _from_json(fields: dict[str, Any]) -> Any:
-    if fields.keys() == {"size"}:
-        return parse(fields["size"])
-    return {name: _frozen(value) for name, value in fields.items()}
-
-
-def _frozen(value: object) -> object:
-    return tuple(map(_frozen, value)) if isinstance(value, list) else value
 
 
 def is_schedule(stage: Stage) -> bool:
@@ -226,12 +182,12 @@ class KernelBuilder:
             return self.start(source, choices)
         key = repr([source.key, self.target.identity, str(pipeline), sorted(choices.items())])
         if stored := cache.read(key):
-            return lambda: BuiltKernel.from_json(stored)
+            return lambda: pickle.loads(stored)
         pending = self.start(source, choices)
 
         def finish_and_store() -> BuiltKernel:
             built = pending()
-            cache.write(key, built.to_json())
+            cache.write(key, pickle.dumps(built))
             return built
 
         return finish_and_store

@@ -13,8 +13,9 @@ from typing import Any
 
 from torch import Tensor
 
-from mlirpipe.compiler.variants import Variant, VariantCache
+from mlirpipe.compiler.variants import CACHED_VARIANTS, Variant
 from mlirpipe.import_.weight_stamp import WeightStamp, has_version
+from mlirpipe.runtime.program_set import ProgramSet
 
 FEW_CALLS = 100
 """Folding takes seconds, which fewer calls than this do not win back."""
@@ -29,7 +30,7 @@ class Folded:
     """The programs for one set of weights."""
 
     stamp: WeightStamp
-    variants: VariantCache = field(default_factory=lambda: VariantCache(checks_strides=False))
+    programs: ProgramSet[Variant] = field(default_factory=lambda: ProgramSet(CACHED_VARIANTS))
     contents: dict[Hashable, str] = field(default_factory=dict)
     """As `Snapshot.contents` gave them."""
 
@@ -37,10 +38,10 @@ class Folded:
         """A compile reads the weights whole, so it may show a write that stamps have missed."""
         for other in (each for graph in _graphs for each in list(graph._folded.values())):
             if any(contents.get(weight, key) != key for weight, key in other.contents.items()):
-                other.variants.clear()
+                other.programs.clear()
                 other.contents = {}
         self.contents |= contents
-        self.variants.add(None, variant)
+        self.programs.add(None, variant.entry(), variant)
 
 
 class FrozenWeights:
@@ -55,12 +56,12 @@ class FrozenWeights:
         """The weights that were folded last."""
         self._calls, self._quick_changes = 0, Counter[int]()
 
-    def find(self, inputs: Sequence[Any]) -> tuple[Variant, list[int]] | None:
-        """The program for a call and the values of its symbols, if there is one. Takes no lock."""
+    def run(self, inputs: list[Any]) -> Any:
+        """The outputs of a call, or `NotImplemented` if it has no program yet. Takes no lock."""
         if (folded := self.current(inputs)) is None:
-            return None
+            return NotImplemented
         self._calls += 1
-        return folded.variants.find(None, inputs)
+        return folded.programs.run(inputs)
 
     def current(self, inputs: Sequence[Any]) -> Folded | None:
         """The check of every call. A model has hundreds of weights, so its loops are in C."""

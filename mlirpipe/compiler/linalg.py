@@ -25,17 +25,9 @@ from mlirpipe.passes.flops import flops_by_origin
 from mlirpipe.passes.fuse import Fuse
 from mlirpipe.passes.name_sizes import unnamed_arguments
 from mlirpipe.runtime.binding import symbol_from
-from mlirpipe.runtime.program import (
-    Buffer,
-    Guard,
-    Program,
-    Register,
-    RunPlan,
-    Signature,
-    Source,
-    TensorSpec,
-)
+from mlirpipe.runtime.program import Buffer, Guard, Program, Register, RunPlan, Signature, Source
 from mlirpipe.runtime.sizes import TYPICAL, divided, is_static, parse, symbol
+from mlirpipe.runtime.specs import TensorSpec
 from mlirpipe.runtime.structure import flatten
 from mlirpipe.runtime.summary import OpRecord, Summary
 
@@ -109,7 +101,9 @@ def compile_linalg(
         module, weights, target, pipeline=options.pipeline, database=options.database
     )
     compiler.warn_of_idle_schedules([compiled])
-    buffers = [Buffer(i, spec_of(t, compiler.device)) for i, t in enumerate(arguments + results)]
+    buffers = [
+        Buffer(i, spec_of(t, compiler.device).layout) for i, t in enumerate(arguments + results)
+    ]
     inputs, outputs = buffers[: len(arguments)], tuple(buffers[len(arguments) :])
     live = tuple(buffer for buffer in inputs if str(buffer.register) not in weights)
     outputs = tuple(

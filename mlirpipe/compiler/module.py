@@ -15,7 +15,7 @@ from mlirpipe.compiler.bounds import MarkBounds
 from mlirpipe.compiler.building import BuiltKernel, KernelBuilder, KernelSource, is_schedule
 from mlirpipe.compiler.exactness import MarkExactWeights
 from mlirpipe.compiler.kernel import Kernel, KernelUse
-from mlirpipe.compiler.ordering import siblings_together
+from mlirpipe.compiler.ordering import checks_first, siblings_together
 from mlirpipe.compiler.planner import Planner, Scheduled
 from mlirpipe.compiler.records import graph_key, recorded_kernels, recorded_skips
 from mlirpipe.compiler.weights import Recipe, WeightStore
@@ -126,9 +126,8 @@ class OutlinedModule:
         schedules = {use.source.name: _schedules(use, by_key) for use in self.kernels}
         recipes = {t: store.weight(name, weights[name]) for t, name in self._weight_names.items()}
         planner = Planner(self._graph, recipes, self._constant_kernels, store)
-        steps = planner.steps(
-            self._calls, schedules, {u.source.name: u.flops for u in self.kernels}
-        )
+        calls = checks_first(self._calls, {name for name in built if built[name].code.checks})
+        steps = planner.steps(calls, schedules, {u.source.name: u.flops for u in self.kernels})
         code = {each.name: each.built.code for group in schedules.values() for each in group}
         plan = Plan(
             target.name,

@@ -1,9 +1,11 @@
 """Orders a module's calls, and finds those that may run at the same time."""
 
-from collections.abc import Sequence
+import functools
+import operator
+from collections.abc import Container, Sequence
 
 from mlirpipe.compiler.arena import Place
-from mlirpipe.index_ir.tensor import Call, Tensor, storage_of
+from mlirpipe.index_ir.tensor import Call, CallResult, Tensor, storage_of
 from mlirpipe.runtime.plan import Slot
 
 Memory = Sequence[Slot | Place]
@@ -24,6 +26,28 @@ def siblings_together(calls: Sequence[Call]) -> list[Call]:
             later = (each for each in calls[position + 1 : position + _REACH] if not each.updates)
             ordered |= {each: None for each in later if set() < _variables(each) <= read}
     return list(ordered)
+
+
+def checks_first(calls: Sequence[Call], checking: Container[str]) -> Sequence[Call]:
+    """Calls of the kernels in `checking` come before each update that they do not depend on.
+
+    No update is run after a failed check, so a bad index then leaves all state as it was.
+    """
+    updates = [call for call in calls if call.updates]
+    checks = [call for call in calls if call.callee in checking]
+    if not updates or not checks:
+        return calls
+    bits, needs = {call: 1 << n for n, call in enumerate(calls)}, dict[Call, int]()
+    for call in calls:
+        sources = (storage_of(operand) for operand in call.after + call.operands)
+        earlier = (needs.get(each.call, 0) for each in sources if isinstance(each, CallResult))
+        needs[call] = functools.reduce(operator.or_, earlier, bits[call])
+    updating, ordered = sum(map(bits.__getitem__, updates)), dict[Call, None]()
+    # Up to the first update nothing needs to move.
+    ordered |= dict.fromkeys(calls[: calls.index(updates[0])])
+    for check in sorted(checks, key=lambda call: (needs[call] & updating).bit_count()):
+        ordered |= {call: None for call in calls if bits[call] & needs[check]}
+    return list(ordered | dict.fromkeys(calls))
 
 
 def _variables(call: Call) -> set[Tensor]:

@@ -18,9 +18,11 @@ from mlirpipe.import_.equalities import MANY_INPUTS, like_sizes
 from mlirpipe.import_.graph import Graph
 from mlirpipe.import_.layouts import dense_in, memory_order
 from mlirpipe.import_.tracing import needs_data
-from mlirpipe.runtime.program import Program, TensorSpec, describe_call
-from mlirpipe.runtime.runner import Arguments
+from mlirpipe.runtime.arguments import Arguments
+from mlirpipe.runtime.binding import sizes_for
+from mlirpipe.runtime.program import Program, describe_call
 from mlirpipe.runtime.sizes import value_of
+from mlirpipe.runtime.specs import TensorSpec
 
 MOST_PROGRAMS = 12
 """Each takes about as long to compile as the example did."""
@@ -124,7 +126,7 @@ class OtherSides:
     def _serves(self, like: Program, shapes: Shapes) -> bool:
         inputs = [spec._replace(shape=s) for spec, s in zip(_specs(like), shapes, strict=True)]
         alike = (v for v in self._variants if _kind(v.program) == _kind(like))
-        return any(variant.binder.sizes(inputs) is not None for variant in alike)
+        return any(sizes_for(variant.program, inputs) is not None for variant in alike)
 
 
 def _is_our_refusal(error: BaseException | None) -> bool:
@@ -172,7 +174,7 @@ def _moving_dimensions(program: Program) -> Iterator[_Probe]:
 
 
 def _specs(program: Program) -> list[TensorSpec]:
-    return [spec for spec in program.inputs if spec]
+    return [TensorSpec.from_layout(spec) for spec in program.inputs if spec]
 
 
 def _shapes(program: Program, sizes: list[int] | None = None) -> Shapes:

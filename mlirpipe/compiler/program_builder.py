@@ -16,13 +16,15 @@ from torch.utils._python_dispatch import _disable_current_modes
 from mlirpipe.compiler.subgraph_compiler import SubgraphCompiler
 from mlirpipe.errors import CompileError, InputError, OutOfRangeError
 from mlirpipe.import_.aliasing import Views
+from mlirpipe.import_.delegation import is_control_flow
 from mlirpipe.import_.failures import cause_of, reraise_interrupt
 from mlirpipe.import_.graph import Body, Graph, is_added, is_item, origin, sources, spec, weight
+from mlirpipe.import_.identity import is_plain
 from mlirpipe.import_.layouts import dense_in, memory_order
 from mlirpipe.import_.partition import Partition, Segment, is_empty
 from mlirpipe.import_.preparing import prepare
-from mlirpipe.import_.reshapes import absorb_reshapes
 from mlirpipe.import_.scopes import op_name
+from mlirpipe.import_.strided_views import Placement, placed, without_needless_views
 from mlirpipe.import_.strides import reads_layout
 from mlirpipe.import_.subgraph import lower_subgraph
 from mlirpipe.import_.sym_numbers import Formula
@@ -34,21 +36,21 @@ from mlirpipe.mlir.locations import Origin
 from mlirpipe.passes.flops import flops_by_origin
 from mlirpipe.runtime.plan import Plan
 from mlirpipe.runtime.program import (
+    CONTROL_FLOW,
     Buffer,
     CallOp,
+    Instruction,
     Operator,
     Program,
     Register,
     RunPlan,
     Source,
-    TensorSpec,
 )
 from mlirpipe.runtime.sizes import Size, value_of
+from mlirpipe.runtime.specs import TensorSpec
 from mlirpipe.runtime.summary import OpRecord, Summary
 
 aten = torch.ops.aten
-_PLAIN_CONTROL_FLOW = ("higher_order.cond", "higher_order.while_loop")
-"""The ops whose bodies are compiled. The others call theirs under vmap, which kernels lack."""
 
 
 def build_program(graph: Graph, compiler: SubgraphCompiler) -> tuple[Program, list[Any]]:
@@ -89,13 +91,18 @@ class _Builder:
             exact=self._options.exact,
             is_body=bool(owner),
         )
-        if owner and owner not in _PLAIN_CONTROL_FLOW:
+        if owner and owner not in CONTROL_FLOW:  # It may call its body under vmap.
             refusal = f"it is inside {owner}"
             self._delegation.reasons |= dict.fromkeys(self._delegation.expansions, refusal)
         self._registers = {node: number for number, node in enumerate(graph.inputs)}
         self._numbers = itertools.count(len(graph.inputs))
         self._stored: dict[int, torch.Tensor] = {}
-        self._instructions: list[RunPlan | CallOp] = []
+        self._instructions: list[Instruction] = []
+        self._places: dict[int, Placement] = {}
+        """By register, where that is known. A call with a signature has its strides checked."""
+        for number, node in enumerate(graph.inputs if graph.signature else ()):
+            self._note_layout(number, spec(node))
+        self._has_view_of_input = False
         self._bodies: list[Summary] = []
         self._flops: dict[Any, dict[Origin, Size | None]] = {}
         self._plans: dict[Any, _Compiled] = {}
@@ -115,15 +122,10 @@ class _Builder:
         for target, value in values.items():
             write = aten.set_.source_Tensor if target in graph.rebinds else aten.copy_.default
             self._append(write, (self._operand(target), value))
-        views = {
-            number: _buffer(number, spec(node))
-            for node, number in self._registers.items()
-            if node in partition.views and isinstance(spec(node), TensorSpec)
-        }
         return replace(
             graph.interface(),
             constants=self._stored,
-            instructions=absorb_reshapes(self._instructions, outputs, views),
+            instructions=without_needless_views(self._instructions, outputs),
             outputs=outputs,
             summary=self._summary(partition),
             written_inputs=tuple(i for i, node in enumerate(graph.inputs) if node in graph.writes),
@@ -209,12 +211,44 @@ class _Builder:
             for position, node in enumerate(segment.outputs)
         )
         self._instructions.append(RunPlan(plan, inputs, outputs, sizes))
+        for buffer in outputs:
+            if buffer.updates is None:
+                self._places[buffer.register] = Placement.whole(buffer)
+            elif place := self._places.get(inputs[buffer.updates].register):
+                base = replace(place.base, register=buffer.register)
+                self._places[buffer.register] = Placement.whole(base)
+
+    def _note_layout(self, register: int, tensor: Any) -> None:
+        if isinstance(tensor, TensorSpec):
+            self._places[register] = Placement.whole(Buffer(register, tensor.layout))
+
+    def _view(self, node: fx.Node, given: dict[fx.Node, Register]) -> Register | None:
+        """The node as a `View`, if it is one of a tensor whose layout is known."""
+        op = node.args[0] if is_item(node) else node
+        viewed = self._views.viewed(op) if self._delegation.compiles(node) else []
+        if (
+            not viewed
+            or viewed != op.all_input_nodes
+            or len(viewed) > 1
+            or not isinstance(spec(node), TensorSpec)
+        ):
+            return None
+        source = self._places.get((given.get(viewed[0]) or self._operand(viewed[0])).number)
+        value = self._delegation.expansions[op].results[node.args[1] if is_item(node) else 0]
+        if not (source and value and (place := placed(value, source))):
+            return None
+        self._places[number := next(self._numbers)] = place
+        self._instructions.append(place.view(number, spec(node)))
+        self._has_view_of_input |= place.base.register < len(self._graph.inputs)
+        return Register(number)
 
     def _call(self, node: fx.Node) -> None:
         self._registers[node] = self._call_on(node, {}).number
 
     def _call_on(self, node: fx.Node, given: dict[fx.Node, Register]) -> Register:
-        """Have PyTorch run the node's op, with `given` in place of those operands."""
+        """Run the node's op outside any plan, with `given` in place of those operands."""
+        if view := self._view(node, given):
+            return view
 
         def encode(arg: Any) -> Any:
             if isinstance(arg, Body):
@@ -230,7 +264,18 @@ class _Builder:
         function = aten.reshape.default if is_view else node.target
         args, kwargs = map_aggregate((node.args, node.kwargs), encode)
         record = self._delegation.record(node) if node in self._delegation.reasons else None
-        return self._append(function, args, kwargs, record, sources(node))
+        result = self._append(function, args, kwargs, record, sources(node))
+        if is_item(node) and is_control_flow(node.args[0]) and isinstance(spec(node), TensorSpec):
+            self._places[result.number] = Placement.whole(_buffer(result.number, spec(node)))
+        return result
+
+    def _clone(self, node: fx.Node) -> Register:
+        copy = self._append(aten.clone.default, (source := self._operand(node),))
+        if source.number in self._stored and source.number in self._places:
+            self._note_layout(
+                copy.number, TensorSpec.of(torch.empty_like(self._stored[source.number]))
+            )
+        return copy
 
     def _computed(self, number: Any) -> Any:
         if not isinstance(number, Formula):
@@ -263,7 +308,9 @@ class _Builder:
             return Register(self._registers[node])
         if node in self._constants or weight(node):
             self._registers[node] = number = next(self._numbers)
-            self._stored[number] = self._constants.value(node)
+            self._stored[number] = value = self._constants.value(node)
+            if torch.is_tensor(value) and is_plain(value):
+                self._note_layout(number, TensorSpec.of(value))
         elif isinstance(spec(node), TensorSpec) and is_empty(node):
             shape, dtype, strides, device = spec(node)
             options = {"dtype": dtype, "device": device}
@@ -286,7 +333,7 @@ class _Builder:
             if viewed and copies.keys() >= set(viewed):
                 copies[node] = self._call_on(node, copies)
             elif viewed == [] and counts[node] > 1 and node in self._constants and _is_tensor(node):
-                copies[node] = self._append(aten.clone.default, (self._operand(node),))
+                copies[node] = self._clone(node)
         return tuple(
             copies[item] if isinstance(item, fx.Node) and item in copies else self._output(item)
             for item in self._graph.outputs
@@ -301,7 +348,7 @@ class _Builder:
         # A later call may write to a buffer.
         memory = (self._targets.get(node, node) for node in self._views.aliased(item))
         if self._views_constant(item) or (_is_tensor(item) and any(map(_is_state, memory))):
-            return self._append(aten.clone.default, (self._operand(item),))
+            return self._clone(item)
         if item in self._graph.rebinds:
             return self._append(aten.alias.default, (self._operand(item),))
         return self._operand(item)
@@ -319,7 +366,7 @@ class _Builder:
 
     def _needs_strides(self, partition: Partition) -> bool:
         called = [node for node in self._registers if node.op == "call_function"]
-        if self._graph.needs_strides or any(map(reads_layout, called)):
+        if self._graph.needs_strides or self._has_view_of_input or any(map(reads_layout, called)):
             return True
         inputs = set(self._graph.inputs)
         if not inputs.isdisjoint([*self._graph.writes, *self._graph.output_nodes]):
@@ -372,7 +419,7 @@ def _buffer(register: int, tensor: TensorSpec) -> Buffer:
     order = memory_order(tensor)
     if order is None or not tensor.is_static:
         tensor = dense_in(tensor, order)
-    return Buffer(register, tensor, order)
+    return Buffer(register, tensor.layout, order)
 
 
 def _operator(function: Any) -> Operator:

@@ -4,12 +4,10 @@
 on a miss calls `program_builder`, which hands each subgraph to `subgraph_compiler`.
 """
 
-import itertools
 import warnings
 from collections import deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -21,13 +19,14 @@ from mlirpipe.compiler.program_builder import build_program
 from mlirpipe.compiler.program_cache import cache_entry
 from mlirpipe.compiler.subgraph_compiler import Options as Options
 from mlirpipe.compiler.subgraph_compiler import SubgraphCompiler
+from mlirpipe.errors import InputError
 from mlirpipe.import_.graph import Graph
 from mlirpipe.import_.isolation import compiling as compiling
 from mlirpipe.progress import showing
-from mlirpipe.runtime.binding import Binder
+from mlirpipe.runtime.entry import Entry
 from mlirpipe.runtime.program import Program
-from mlirpipe.runtime.runner import Runner
 from mlirpipe.runtime.summary import Summary
+from mlirpipe.runtime.torch_adapter import TORCH
 from mlirpipe.schedule.interpreter import idle_schedule_message
 from mlirpipe.schedule.target import Target
 
@@ -53,7 +52,6 @@ class Variant:
     target: Target
     moves: dict[str, torch.Tensor | None] = field(default_factory=dict)
     """The buffers that are in another slot after a call."""
-    last_use: int = 0
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -67,14 +65,10 @@ class Variant:
             distinct[name] = replace(kernel, name=name)
         return list(distinct.values())
 
-    @cached_property
-    def binder(self) -> Binder:
-        return Binder(self.program)
-
-    @cached_property
-    def runner(self) -> Runner:
-        """Made on the first call, so that a GPU program compiles where it cannot run."""
-        return Runner(self.program, self.target.executor)
+    def entry(self, after: Callable[[], None] | None = None) -> Entry:
+        """A GPU's plans are loaded at their first call, so it compiles where it cannot run."""
+        executor_for = None if self.target.name == "cpu" else self.target.executor
+        return Entry(self.program, TORCH, executor_for, after)
 
 
 class ModelCompiler(SubgraphCompiler):
@@ -94,6 +88,14 @@ class ModelCompiler(SubgraphCompiler):
         self.warn_of_idle_schedules(modules)
         return Variant(program, modules, self.target, graph.moves)
 
+    def for_level(self, name: str) -> "ModelCompiler":
+        """A twin for another CPU, with the same snapshot."""
+        twin = ModelCompiler(replace(self.options, target=name), ())
+        if {twin.target.name, self.target.name} != {"cpu"}:
+            raise InputError("one file can hold several levels of CPU, but only one kind of GPU")
+        twin.snapshot, twin.store = self.snapshot, self.store
+        return twin
+
     def export_weights(self) -> tuple[Any, ...]:
         """What a copy of the model's compiler needs of the snapshot, for `import_weights`."""
         return dict(self.snapshot.copies), dict(self.snapshot.kinds), self.store
@@ -111,40 +113,6 @@ class ModelCompiler(SubgraphCompiler):
             if not any(name in kernel.changed_by for kernel in kernels):
                 message = idle_schedule_message(name, "".join(kernel.ir() for kernel in kernels))
                 warnings.warn(f"mlirpipe: {message}", stacklevel=2)
-
-
-class VariantCache:
-    """Keeps the first variant and those used last. A hit never waits for another's compile."""
-
-    def __init__(self, checks_strides: bool = True) -> None:
-        self._checks_strides = checks_strides
-        self._variants: dict[Hashable, tuple[Variant, ...]] = {}
-        self._clock = itertools.count()
-
-    def find(self, key: Hashable, inputs: Sequence[Any]) -> tuple[Variant, list[int]] | None:
-        """The oldest variant that serves the inputs, and the values of its symbols.
-
-        `key` has all that a program depends on besides the inputs' sizes and strides.
-        """
-        for variant in self._variants.get(key, ()):
-            sizes = variant.binder.sizes(inputs)
-            if sizes is not None and (
-                not self._checks_strides or variant.binder.has_strides(inputs, sizes)
-            ):
-                variant.last_use = next(self._clock)
-                return variant, sizes
-        return None
-
-    def add(self, key: Hashable, variant: Variant) -> None:
-        """Call it under `compiling`. Readers take no lock, so nothing is changed in place."""
-        variant.last_use = next(self._clock)
-        pairs = [(k, v) for k, kept in self._variants.items() for v in kept] + [(key, variant)]
-        if len(pairs) > 1 + CACHED_VARIANTS:
-            pairs.pop(min(range(1, len(pairs)), key=lambda n: pairs[n][1].last_use))
-        self._variants = {k: tuple(v for other, v in pairs if other == k) for k in dict(pairs)}
-
-    def clear(self) -> None:
-        self._variants = {}
 
 
 def warn_of_recompiles(name: str, count: int, change: str) -> None:

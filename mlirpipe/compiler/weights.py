@@ -20,7 +20,7 @@ from mlirpipe.import_.identity import content_key, dense, label
 from mlirpipe.index_ir.evaluate import evaluate
 from mlirpipe.index_ir.tensor import Graph
 from mlirpipe.progress import showing
-from mlirpipe.runtime.memory import allocate
+from mlirpipe.runtime.specs import allocate
 
 _forms: weakref.WeakValueDictionary[str, torch.Tensor] = weakref.WeakValueDictionary()
 

@@ -15,7 +15,6 @@ from mlirpipe.pipeline.pipeline import Pipeline
 from mlirpipe.pipeline.registry import register_pass
 from mlirpipe.runtime.plan import CPU_ENTRY, Executor, KernelCode, Plan
 from mlirpipe.runtime.sizes import parse
-from mlirpipe.runtime.switching import switching
 from mlirpipe.schedule.target import kernel_forming_passes
 
 
@@ -67,7 +66,7 @@ class CpuTarget:
         # The executor needs torch, which `mlirpipe-opt` starts without.
         from mlirpipe.runtime.cpu import CpuExecutor
 
-        return switching(plan, CpuExecutor)
+        return CpuExecutor(plan)
 
     def estimate(self, plan: Plan, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[float]:
         return self.executor(plan).time_steps(inputs, outputs)

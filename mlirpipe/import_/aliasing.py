@@ -18,7 +18,7 @@ from mlirpipe.import_.graph import (
     spec,
 )
 from mlirpipe.import_.tracer import is_composite, out_of_place
-from mlirpipe.runtime.program import TensorSpec
+from mlirpipe.runtime.specs import TensorSpec
 
 aten = torch.ops.aten
 _UNMARKED_VIEWS = (

@@ -21,9 +21,10 @@ from mlirpipe.import_.graph import (
     remove_dead_calls,
     spec,
 )
-from mlirpipe.runtime.masks import visible_keys
-from mlirpipe.runtime.program import Source, TensorSpec
+from mlirpipe.import_.layouts import dense_in
+from mlirpipe.runtime.program import Source
 from mlirpipe.runtime.sizes import Size, is_static
+from mlirpipe.runtime.specs import TensorSpec
 
 aten = torch.ops.aten
 _ATTENTION = aten.scaled_dot_product_attention.default
@@ -31,6 +32,8 @@ _FUSED = aten._scaled_dot_product_flash_attention_for_cpu.default
 _RESHAPES = (aten.view, aten._unsafe_view, aten.reshape, aten.flatten)
 _COPIES = (aten.clone, aten.contiguous, aten._to_copy, aten.to)
 _WRITES = (aten.index_copy, aten.index_put, aten.scatter, aten.slice_scatter, aten.select_scatter)
+_NEGLIGIBLE = 1e30
+"""A bias so far below its row's greatest gives a weight of zero, whatever the scores are."""
 _SHORT_CACHE = 128
 """Up to this many keys, reading them all costs less than finding out how many are filled."""
 
@@ -45,7 +48,7 @@ def tie_keys_to_values(graph: Graph) -> None:
 
 
 def simplify_attention(graph: Graph, reads_masks: bool) -> None:
-    """With `reads_masks`, Python may look at a mask in the middle of a call."""
+    """With `reads_masks`, a size may be read from a mask in the middle of a call."""
     calls = [node for node in graph.calls if node.target in (_ATTENTION, _FUSED)]
     rewriter = _Rewriter(graph, reads_masks)
     changed = [rewriter.rewrite(node) for node in calls if _is_plain(node)]
@@ -132,7 +135,12 @@ class _Rewriter:
     def _filled_parts(self, key: fx.Node, value: fx.Node, mask: fx.Node) -> list[fx.Node]:
         if mask not in self._filled:
             symbols, capacity = self._graph.symbols, spec(mask).shape[-1]
-            counter = add_call(self._user, visible_keys, (mask,), "it is a size")
+            counter = add_call(
+                self._user,
+                aten._local_scalar_dense.default,
+                (self._visible_keys(mask),),
+                "it is a size",
+            )
             counter.meta["sources"] = [Source(len(symbols.examples), 0)]
             count = symbols.new(min(symbols.example(capacity), _SHORT_CACHE), from_data=True)
             symbols.assume(capacity - count)
@@ -146,6 +154,28 @@ class _Rewriter:
             parts.append(add_call(self._user, aten.slice.Tensor, (node, dim, 0, count), part))
             parts[-1].meta["after"] = [counter]
         return parts
+
+    def _visible_keys(self, mask: fx.Node) -> fx.Node:
+        """How many keys there are up to the last one that any query attends to. At least 1."""
+        shape, dtype, _, device = spec(mask)
+
+        def call(op: Any, args: Any, dtype: Any, shape: Any = shape) -> fx.Node:
+            result = dense_in(TensorSpec(tuple(shape), dtype, (), device), None)
+            return add_call(self._user, op, args, result)
+
+        if dtype.is_floating_point:
+            # A row that is all `finfo.min` hides nothing, and attends to every key alike.
+            wide = torch.promote_types(dtype, torch.float32)
+            bias = call(aten.to.dtype, (mask, wide), wide)
+            most = call(aten.amax.default, (bias, [-1], True), wide, (*shape[:-1], 1))
+            least = call(aten.sub.Tensor, (most, _NEGLIGIBLE), wide, (*shape[:-1], 1))
+            is_low = call(aten.lt.Tensor, (bias, least), torch.bool)
+            is_infinite = call(aten.eq.Scalar, (bias, -math.inf), torch.bool)
+            is_hidden = call(aten.logical_or.default, (is_low, is_infinite), torch.bool)
+            mask = call(aten.logical_not.default, (is_hidden,), torch.bool)
+        counts = call(aten.arange.start, (1, shape[-1] + 1), torch.int64, shape[-1:])
+        shown = call(aten.where.ScalarOther, (mask, counts, 1), torch.int64)
+        return call(aten.amax.default, (shown, list(range(len(shape)))), torch.int64, ())
 
     def _first_like(self, node: fx.Node) -> fx.Node:
         """The first node seen that computes the same, since each layer may make its own mask."""

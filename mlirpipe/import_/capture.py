@@ -34,9 +34,10 @@ from mlirpipe.import_.state import (
 )
 from mlirpipe.import_.stores import Plan, with_stores
 from mlirpipe.import_.traced_call import Reads, TracedCall, export_with
-from mlirpipe.runtime.binding import Binder
-from mlirpipe.runtime.program import Signature, TensorSpec
-from mlirpipe.runtime.runner import Arguments
+from mlirpipe.runtime.arguments import Arguments
+from mlirpipe.runtime.binding import sizes_for
+from mlirpipe.runtime.program import Signature
+from mlirpipe.runtime.specs import TensorSpec
 
 Model: TypeAlias = torch.nn.Module | Callable[..., Any] | ExportedProgram
 
@@ -145,7 +146,7 @@ def _resized(tensor: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
 
 def _serves(graph: Graph, tensors: Sequence[torch.Tensor]) -> bool:
     """Whether the guards so far allow these inputs. The import may add more."""
-    return Binder(graph.interface()).sizes(tensors) is not None
+    return sizes_for(graph.interface(), tensors) is not None
 
 
 def export(

@@ -23,7 +23,7 @@ from mlirpipe.import_.identity import (
     shared_copy,
     storage_of,
 )
-from mlirpipe.runtime.program import TensorSpec
+from mlirpipe.runtime.specs import TensorSpec
 
 
 class Snapshot:

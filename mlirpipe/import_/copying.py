@@ -29,7 +29,8 @@ from mlirpipe.import_.sym_numbers import SYM_TYPES, Formula
 from mlirpipe.import_.symbols import DEPENDS_ON_DATA, Unsupported
 from mlirpipe.import_.traced_sizes import TracedSizes, numbers_in, sources_of
 from mlirpipe.mlir.locations import Origin
-from mlirpipe.runtime.program import Signature, TensorSpec
+from mlirpipe.runtime.program import Signature
+from mlirpipe.runtime.specs import TensorSpec
 from mlirpipe.runtime.structure import flatten
 
 aten = torch.ops.aten

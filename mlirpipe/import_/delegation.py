@@ -38,13 +38,15 @@ from mlirpipe.import_.graph import (
 )
 from mlirpipe.import_.identity import is_plain
 from mlirpipe.import_.primitives import Value, aten, cast
+from mlirpipe.import_.scopes import op_name
 from mlirpipe.import_.strides import reads_layout
 from mlirpipe.import_.symbols import DEPENDS_ON_DATA, Symbols, Unsupported
 from mlirpipe.import_.tracer import Expansion, trace
 from mlirpipe.mlir.locations import Origin
 from mlirpipe.runtime.drawing import kept_by_dropout
-from mlirpipe.runtime.program import TensorSpec
+from mlirpipe.runtime.program import CONTROL_FLOW
 from mlirpipe.runtime.sizes import Size, is_static, typical
+from mlirpipe.runtime.specs import TensorSpec
 from mlirpipe.runtime.summary import OpRecord
 
 _ATTENTION = (
@@ -84,6 +86,8 @@ class Delegation:
                 continue
             if is_added(node) and sources(node):  # It reads a size, and is no op of the model.
                 continue
+            if is_control_flow(node):  # The program runs it, and its bodies are compiled.
+                continue
             outcome = self._refusal(node) or self._expand(node)
             if isinstance(outcome, Expansion):
                 self.expansions[node] = outcome
@@ -98,7 +102,7 @@ class Delegation:
         """`counts` are the flops of the linalg, which the first op of each origin takes out."""
         place = origin(node)
         flops: Size | None = 0
-        if node not in self._constants:
+        if node not in self._constants and not is_control_flow(node):
             flops = (counts or {}).pop(place, 0) if self.compiles(node) else _fixed_flops(node)
         specs = [*result_specs(node), *map(spec, node.all_input_nodes)]
         sizes = [math.prod(item.shape) for item in specs if isinstance(item, TensorSpec)]
@@ -115,7 +119,7 @@ class Delegation:
 
     def _refusal(self, node: fx.Node) -> str | None:
         if isinstance(node.target, HigherOrderOperator):
-            return "it is control flow, or wraps another op"
+            return "it calls a function of the model in a way of its own"
         if node.target is kept_by_dropout:
             return "its mask is drawn from PyTorch's random number generator"
         if not isinstance(node.target, OpOverload):
@@ -183,6 +187,10 @@ class Delegation:
             node.args = node.args[:3]
             node.kwargs = given | {"attn_mask": None, "is_causal": kind == "causal"}
         return kind
+
+
+def is_control_flow(node: fx.Node) -> bool:
+    return isinstance(node.target, HigherOrderOperator) and op_name(node.target) in CONTROL_FLOW
 
 
 def _fixed_flops(node: fx.Node) -> int | None:

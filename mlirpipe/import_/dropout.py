@@ -10,7 +10,7 @@ from torch import fx
 from mlirpipe.import_.graph import Graph, add_call, argument, spec, symbols_of
 from mlirpipe.import_.layouts import dense_in, order_of_copy
 from mlirpipe.runtime.drawing import kept_by_dropout
-from mlirpipe.runtime.program import TensorSpec
+from mlirpipe.runtime.specs import TensorSpec
 
 aten = torch.ops.aten
 

@@ -11,7 +11,7 @@ from torch.export import Dim, ExportedProgram
 from torch.export.dynamic_shapes import _DerivedDim, _DimHint, _DimHintType
 
 from mlirpipe.errors import CompileError, InputError
-from mlirpipe.runtime.runner import Arguments
+from mlirpipe.runtime.arguments import Arguments
 from mlirpipe.runtime.structure import contents
 
 Shapes = tuple[tuple[int, ...], ...]

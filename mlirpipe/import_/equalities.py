@@ -10,8 +10,8 @@ from torch.fx.node import map_aggregate
 from mlirpipe.import_.graph import Body, Graph, spec
 from mlirpipe.import_.sym_numbers import Formula, formula
 from mlirpipe.import_.symbols import equality
-from mlirpipe.runtime.program import TensorSpec
 from mlirpipe.runtime.sizes import Size, Symbol, Symbolic, is_static, symbol, symbols_in, value_of
+from mlirpipe.runtime.specs import TensorSpec
 
 MANY_INPUTS = 4
 """So many inputs of one shape are no accident. They are the layers of a cache, or the like."""

@@ -14,7 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from mlirpipe.import_.failures import reraise_interrupt
 from mlirpipe.import_.graph import Graph, at_example, result_specs, run_on_meta, weight
-from mlirpipe.runtime.program import TensorSpec
+from mlirpipe.runtime.specs import TensorSpec
 
 _MATRIX_OPS = re.compile(
     r"linalg|mm\b|matmul|linear(?!\dd)|conv|attention|einsum|cholesky|solve|inverse"

@@ -28,8 +28,9 @@ from mlirpipe.import_.state import (
 from mlirpipe.import_.tracing import tracing
 from mlirpipe.import_.watcher import is_view_or_copy
 from mlirpipe.import_.wrappers import open_wrappers, with_wrappers_traced
-from mlirpipe.runtime.program import Signature, TensorSpec
-from mlirpipe.runtime.runner import Arguments
+from mlirpipe.runtime.arguments import Arguments
+from mlirpipe.runtime.program import Signature
+from mlirpipe.runtime.specs import TensorSpec
 from mlirpipe.runtime.structure import flatten
 
 

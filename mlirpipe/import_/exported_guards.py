@@ -14,8 +14,8 @@ from mlirpipe.errors import InputError
 from mlirpipe.import_.graph import Graph, spec
 from mlirpipe.import_.sym_numbers import to_torch
 from mlirpipe.import_.symbols import Unsupported
-from mlirpipe.runtime.program import TensorSpec
 from mlirpipe.runtime.sizes import symbol
+from mlirpipe.runtime.specs import TensorSpec
 
 _NAMES = {**SYMPY_INTERP, "math": math, "inf": math.inf, "max": torch.sym_max, "min": torch.sym_min}
 

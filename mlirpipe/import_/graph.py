@@ -20,8 +20,9 @@ from mlirpipe.import_.sym_numbers import evaluate
 from mlirpipe.import_.symbols import DEPENDS_ON_DATA, Symbols, Unsupported
 from mlirpipe.import_.traced_sizes import TracedSizes, numbers_in, sources_of
 from mlirpipe.mlir.locations import Origin
-from mlirpipe.runtime.program import Program, Signature, Source, TensorSpec
+from mlirpipe.runtime.program import Program, Signature, Source
 from mlirpipe.runtime.sizes import Size
+from mlirpipe.runtime.specs import TensorSpec
 from mlirpipe.runtime.summary import Summary
 
 aten = torch.ops.aten
@@ -81,7 +82,7 @@ class Graph:
         found = [s for n, sizes in [*shapes, *ints] for s in sources_of(sizes, n, bound)]
         guards = (guard for guard in self.symbols.guards if numbers_in(guard.margin) <= bound)
         return Program(
-            tuple(specs),
+            tuple(item and item.layout for item in specs),
             {},
             (),
             (),

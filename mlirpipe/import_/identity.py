@@ -10,7 +10,7 @@ from torch import Tensor
 from torch._subclasses import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
-from mlirpipe.runtime.program import TensorSpec, byte_range
+from mlirpipe.runtime.specs import TensorSpec, byte_range
 
 _copies: weakref.WeakValueDictionary[Hashable, Tensor] = weakref.WeakValueDictionary()
 

@@ -5,8 +5,8 @@ from typing import TypeAlias
 import torch
 from torch._prims_common import is_non_overlapping_and_dense_or_false
 
-from mlirpipe.runtime.program import TensorSpec
 from mlirpipe.runtime.sizes import Size, is_static, largest, typical
+from mlirpipe.runtime.specs import TensorSpec
 
 Order: TypeAlias = tuple[int, ...] | None
 

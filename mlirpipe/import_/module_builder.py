@@ -15,8 +15,8 @@ from mlirpipe.import_.size_arguments import SizeArguments
 from mlirpipe.import_.symbols import Symbols
 from mlirpipe.mlir.context import body, run_upstream
 from mlirpipe.mlir.locations import LocatedError, Origin, origins
-from mlirpipe.runtime.program import TensorSpec
 from mlirpipe.runtime.sizes import Size, Symbolic, is_static, value_of
+from mlirpipe.runtime.specs import TensorSpec
 
 TO_LINALG = "torch-backend-to-linalg-on-tensors-backend-pipeline"
 

@@ -12,7 +12,7 @@ from mlirpipe.import_.aliasing import Views
 from mlirpipe.import_.constants import Constants
 from mlirpipe.import_.delegation import Delegation, used_results
 from mlirpipe.import_.graph import Graph, example_spec, is_item, predecessors, spec
-from mlirpipe.runtime.program import TensorSpec
+from mlirpipe.runtime.specs import TensorSpec
 
 aten = torch.ops.aten
 _CONTRACTIONS = (aten.mm, aten.addmm, aten.convolution_backward)
@@ -88,7 +88,11 @@ class Partition:
             if node in self.views:
                 for_kernels[node], for_pytorch[node] = kernel_segment, pytorch_segment
             elif self._delegation.compiles(node):
-                kernel_segment = max(kernel_segment, first_open)
+                # A write in place must not get ahead of an earlier op that may fail.
+                is_write = node in self._delegation.partial_writes
+                kernel_segment = max(
+                    kernel_segment, first_open, is_write * (len(self.segments) - 1)
+                )
                 self._segment(kernel_segment).compiled.add(node)
                 self._segment_of[node] = for_kernels[node] = kernel_segment
                 for_pytorch[node] = kernel_segment + 1

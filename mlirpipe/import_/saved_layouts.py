@@ -13,7 +13,7 @@ from mlirpipe.import_.aliasing import Views
 from mlirpipe.import_.graph import Graph, is_item, operands, spec
 from mlirpipe.import_.layouts import dense_in, memory_order
 from mlirpipe.import_.strides import reads_layout
-from mlirpipe.runtime.program import TensorSpec
+from mlirpipe.runtime.specs import TensorSpec
 
 
 def has_free_layouts(joint: fx.GraphModule) -> bool:

@@ -17,8 +17,8 @@ from mlirpipe.import_.places import (
 from mlirpipe.import_.provenance import Provenance
 from mlirpipe.import_.state import ModelState, modules_of
 from mlirpipe.import_.traced_call import Reads, TracedCall, export_with
-from mlirpipe.runtime.program import TensorSpec
-from mlirpipe.runtime.runner import Arguments
+from mlirpipe.runtime.arguments import Arguments
+from mlirpipe.runtime.specs import TensorSpec
 
 
 class Visit(NamedTuple):

@@ -26,7 +26,7 @@ from mlirpipe.import_.graph import (
     symbols_of,
 )
 from mlirpipe.import_.layouts import laid_out_like
-from mlirpipe.runtime.program import TensorSpec
+from mlirpipe.runtime.specs import TensorSpec
 
 aten = torch.ops.aten
 _READS_LAYOUT = {

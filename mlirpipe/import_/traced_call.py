@@ -15,9 +15,9 @@ from mlirpipe.import_.scopes import record_source_lines
 from mlirpipe.import_.state import Assignments, ModelState, modules_of
 from mlirpipe.import_.tracing import reported, tracing
 from mlirpipe.import_.watcher import Watcher
+from mlirpipe.runtime.arguments import Arguments
 from mlirpipe.runtime.closures import FunctionCode
 from mlirpipe.runtime.program import Signature
-from mlirpipe.runtime.runner import Arguments
 from mlirpipe.runtime.structure import contents, flatten, flatten_contents
 
 _FAILURE = "torch.export could not capture the model"

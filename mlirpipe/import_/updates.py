@@ -15,6 +15,7 @@ def targets_by_result(
     """For each result of a subgraph that can go straight to an input or a buffer: which one.
 
     `partial` has the ops that change only a part of one. Nothing may need the old value later.
+    A whole one is overwritten only by the last plan, so a call that fails leaves it as it was.
     """
     if graph.rebinds or not graph.writes:
         return {}
@@ -23,6 +24,7 @@ def targets_by_result(
     read_later = set().union(*map(views.bases, graph.results))
     found = {}
     for segment in reversed(partition.segments):
+        is_last = segment is partition.segments[-1]
         read = {operand for node in segment.compiled for operand in node.all_input_nodes}
         # A view that PyTorch has made would reach the plan as a tensor of its own.
         made = (node for node in read - segment.compiled if node.op == "call_function")
@@ -33,7 +35,7 @@ def targets_by_result(
             if (
                 is_alike
                 and target not in read_later
-                and (value in partial or value not in returned)
+                and (value in partial or (value not in returned and is_last))
             ):
                 found[value] = target
         read.update(operand for node in segment.fallbacks for operand in node.all_input_nodes)

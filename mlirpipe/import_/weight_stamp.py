@@ -15,7 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from mlirpipe.import_.identity import overlap, storage_of
 from mlirpipe.import_.wrapper_guards import wrapper_of
-from mlirpipe.runtime.program import byte_range
+from mlirpipe.runtime.specs import byte_range
 
 SAMPLE_BYTES = 8
 """Of each weight. They lie together, so that a sample costs one miss of the cache."""

@@ -19,9 +19,9 @@ from mlirpipe.compiler.variants import Variant
 from mlirpipe.index_ir.evaluate import evaluate
 from mlirpipe.index_ir.torch_ops import DTYPES
 from mlirpipe.report.agreement import default_tolerance, describe_error, without_tf32, worst_error
-from mlirpipe.report.events import with_own_state
+from mlirpipe.report.events import observed
+from mlirpipe.runtime.arguments import Arguments
 from mlirpipe.runtime.plan import Plan
-from mlirpipe.runtime.runner import Arguments, Runner
 from mlirpipe.runtime.stepping import ReadyStep, Stepper
 
 Tensors = Sequence[torch.Tensor]
@@ -56,14 +56,14 @@ def compare_kernels(
     found: list[Comparison] = []
 
     def checking(plan: Plan) -> Any:
-        def run(inputs: Tensors, outputs: Tensors) -> None:
+        def run(inputs: Tensors, outputs: Tensors, sizes: Sequence[int] = ()) -> None:
             stepper = Stepper(plan, variant.target.executor, outputs[0].device)
-            for position, ready in enumerate(stepper.steps(inputs, outputs)):
+            for position, ready in enumerate(stepper.steps(inputs, outputs, sizes)):
                 found.append(_compare_step(modules[id(plan)], position, ready, tolerance))
 
         return SimpleNamespace(run=run)
 
-    Runner(with_own_state(variant.program), checking).run(arguments.tensors)
+    observed(variant.program, checking).run(arguments.tensors)
     return found
 
 

@@ -14,11 +14,12 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from mlirpipe.errors import OutOfRangeError
-from mlirpipe.runtime.binding import Binder
+from mlirpipe.runtime.binding import sizes_for
+from mlirpipe.runtime.entry import Entry, ExecutorFor
 from mlirpipe.runtime.plan import Executor, Plan, Step
-from mlirpipe.runtime.program import CallOp, Program, Register, RunPlan
-from mlirpipe.runtime.runner import SIZES, Runner
+from mlirpipe.runtime.program import CallOp, Program
 from mlirpipe.runtime.sizes import value_of
+from mlirpipe.runtime.torch_adapter import TORCH
 
 _SECONDS, _FEWEST_RUNS, _MOST_RUNS = 1.0, 5, 200
 _SAMPLED_ABOVE_FLOPS, _SAMPLED_BLOCKS = 1e9, 4
@@ -75,7 +76,7 @@ def measure(
 
 def estimate(program: Program, inputs: Tensors) -> list[Event]:
     """The events of one call in the emulator. A large program runs only a sample of its blocks."""
-    summary = program.summary.at(Binder(program).sizes(inputs) or program.example_sizes)
+    summary = program.summary.at(sizes_for(program, inputs) or program.example_sizes)
     flops = sum(record.flops or 0 for record in summary.records)
     # Sampling leaves values unwritten, and neither PyTorch's ops nor checks may depend on those.
     may_sample = flops > _SAMPLED_ABOVE_FLOPS and not program.summary.fallbacks
@@ -139,7 +140,7 @@ def _kernel_event(plan: Plan, step: Step, sizes: Sequence[int]) -> Event:
     return Event(step.kernel, step.scopes, 0.0, flops, moved, plan, weights, sizes=sizes)
 
 
-class _Recorder(Runner):
+class _Recorder(Entry):
     """Runs a program on copies of whatever it writes to, and keeps the events."""
 
     def __init__(self, program: Program, observer_for: Callable[[Plan], _Observer]) -> None:
@@ -147,8 +148,8 @@ class _Recorder(Runner):
         self._visits: Counter[Hashable] = Counter()
         self._seconds_in_plans = 0.0
         self._observer_for = observer_for
-        self._on_gpu = any(spec and spec.device.type == "cuda" for spec in program.inputs)
-        super().__init__(with_own_state(program), self._observed)
+        self._on_gpu = any(spec and spec.device != "cpu" for spec in program.inputs)
+        super().__init__(_with_own_state(program), TORCH, self._observed, checks_strides=False)
 
     def record(self, inputs: Tensors) -> dict[Hashable, Event]:
         self._events, self._visits = {}, Counter()
@@ -177,54 +178,38 @@ class _Recorder(Runner):
 
         return SimpleNamespace(run=run)
 
-    def _op_step(self, instruction: CallOp) -> Callable[[dict[int, Any]], None]:
-        step, record = super()._op_step(instruction), instruction.record
-        if instruction.operator.name.endswith(":getitem"):
-            return step
+    def _function(self, call: CallOp) -> tuple[Callable[[tuple[Any, ...]], Any], list[Any]]:
+        (function, operands), record = super()._function(call), call.record
+        if call.operator.name.endswith(":getitem"):
+            return function, operands
         scopes, flops = ((record.scope,), record.flops) if record else ((), 0)
 
-        def timed(registers: dict[int, Any]) -> None:
+        def timed(given: tuple[Any, ...]) -> Any:
             start = self._clock()
-            step(registers)
-            seconds = self._clock() - start
-            moved = _bytes_moved(instruction, registers)
-            self._add(
-                id(instruction),
-                Event(
-                    instruction.operator.name,
-                    scopes,
-                    seconds,
-                    value_of(flops, registers[SIZES]),
-                    moved,
-                ),
-            )
+            result = function(given[:-1])
+            seconds, moved = self._clock() - start, _bytes_moved(given, result)
+            self._add(id(call), Event(call.operator.name, scopes, seconds, given[-1], moved))
+            return result
 
-        return timed
+        return timed, [*operands, flops]
 
 
-def _bytes_moved(instruction: CallOp, registers: dict[int, Any]) -> int:
+def _bytes_moved(operands: Any, result: Any) -> int:
     def tensors(value: Any) -> list[torch.Tensor]:
         leaves = (leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor))
         return [leaf for leaf in leaves if leaf.layout == torch.strided]
 
-    operands = tree_leaves((instruction.args, instruction.kwargs))
-    read = tensors([registers[arg.number] for arg in operands if isinstance(arg, Register)])
+    read, results = tensors(operands), tensors(result)
     sources = {tensor.untyped_storage().data_ptr() for tensor in read}
-    results = tensors(registers[instruction.result])
     is_view = all(tensor.untyped_storage().data_ptr() in sources for tensor in results)
     return 0 if is_view else sum(tensor.nbytes for tensor in read + results)
 
 
-def with_own_state(program: Program) -> Program:
-    """A program that updates copies of this one's buffers."""
-    calls = [item for item in program.instructions if isinstance(item, CallOp)]
-    written = {call.args[0] for call in calls if call.operator.name == "aten.copy_.default"}
-    for item in program.instructions:
-        if isinstance(item, RunPlan):
-            updated = (item.inputs[b.updates] for b in item.outputs if b.updates is not None)
-            written |= {Register(buffer.register) for buffer in updated}
-    constants = {
-        number: tensor.clone() if Register(number) in written else tensor
-        for number, tensor in program.constants.items()
-    }
-    return dataclasses.replace(program, constants=constants)
+def observed(program: Program, executor_for: ExecutorFor) -> Entry:
+    """An entry that hands each plan to an executor, and updates copies of the program's state."""
+    return Entry(_with_own_state(program), TORCH, executor_for, checks_strides=False)
+
+
+def _with_own_state(program: Program) -> Program:
+    copies = {n: TORCH.constant(program.constants[n]).clone() for n in program.state}
+    return dataclasses.replace(program, constants=program.constants | copies)

@@ -16,7 +16,7 @@ from torch.nn import Module
 from mlirpipe.import_.capture import root_module
 from mlirpipe.import_.failures import cause_of
 from mlirpipe.import_.state import modules_of
-from mlirpipe.runtime.runner import Arguments
+from mlirpipe.runtime.arguments import Arguments
 from mlirpipe.runtime.structure import unflatten
 
 _SECONDS, _FEWEST_RUNS, _MOST_RUNS = 1.0, 3, 200

@@ -18,11 +18,11 @@ from mlirpipe.report.events import Event
 from mlirpipe.report.layers import describe_layers, time_eager
 from mlirpipe.report.row import Row, count_cells
 from mlirpipe.report.trace import chrome_trace
-from mlirpipe.runtime.binding import Binder
+from mlirpipe.runtime.arguments import Arguments
+from mlirpipe.runtime.binding import sizes_for
 from mlirpipe.runtime.files import replacing
 from mlirpipe.runtime.plan import Executor, Plan
 from mlirpipe.runtime.program import Program
-from mlirpipe.runtime.runner import Arguments
 from mlirpipe.schedule.target import Peaks
 from mlirpipe.tuning.measuring.peaks import peaks_of
 from mlirpipe.tuning.measuring.roofline import limits, roofline_of
@@ -196,5 +196,5 @@ def profile_program(
     if target == "cpu":
         hardware = f"{threads} thread{'s' * (threads != 1)} of {hardware}"
     events = _with_limits(events, program, kernels, peaks)
-    summary = program.summary.at(Binder(program).sizes(arguments.tensors) or program.example_sizes)
+    summary = program.summary.at(sizes_for(program, arguments.tensors) or program.example_sizes)
     return Profile(name, target, measured, summary, events, hardware, peaks, program.plans, kernels)

@@ -1,13 +1,13 @@
-"""Reads a program's symbols from a call's inputs, and checks that the program serves them."""
+"""A program's sizes and guards in Python: for the compiler, and to say why a call is refused.
 
-from collections.abc import Callable, Sequence
-from operator import attrgetter, eq
+A call itself does all this in its native entry.
+"""
+
+from collections.abc import Sequence
 from typing import Any
 
 from mlirpipe.runtime.program import Program, Source
-from mlirpipe.runtime.sizes import evaluator, symbols_in, value_of
-
-_shape = attrgetter("shape")
+from mlirpipe.runtime.sizes import symbols_in, value_of
 
 
 def symbol_from(source: Source, item: Any) -> int:
@@ -15,67 +15,45 @@ def symbol_from(source: Source, item: Any) -> int:
     return (number - source.offset) // source.scale
 
 
-class Binder:
-    """The caller has checked the inputs' number, dtypes and devices."""
+def sizes_for(program: Program, inputs: Sequence[Any]) -> list[int] | None:
+    """The value of each symbol, or None if the program is not for these shapes."""
+    return None if _shape_complaint(program, inputs) else _symbols(program, inputs)
 
-    def __init__(self, program: Program) -> None:
-        self._program = program
-        specs = {position: spec for position, spec in enumerate(program.inputs) if spec}
-        numbers = {s: n for n, s in enumerate(dict.fromkeys(s.shape for s in specs.values()))}
-        self._tensors, self._shapes = list(specs), [numbers[s.shape] for s in specs.values()]
-        margins = dict.fromkeys(guard.margin for guard in program.guards)
-        self._evaluate: Any = evaluator([list(margins), *numbers])
-        reads = [str(int(size)) for size in program.example_sizes]
-        for source in program.sources:
-            dim = "" if source.dim is None else f".shape[{source.dim:d}]"
-            reads[source.symbol] = (
-                f"(inputs[{source.register:d}]{dim} - {source.offset:d}) // {source.scale:d}"
-            )
-        self._read: Callable[[Any], list[int]] = eval(f"lambda inputs: [{', '.join(reads)}]", {})
 
-    def sizes(self, inputs: Sequence[Any]) -> list[int] | None:
-        """The value of each symbol, or None if the program is not for these shapes."""
-        try:
-            sizes = self._read(inputs)
-            margins, *shapes = self._evaluate(sizes)
-        except (IndexError, ZeroDivisionError):
-            return None
-        if (sizes and min(sizes) < 1) or (margins and min(margins) < 0):
-            return None
-        given = map(_shape, map(inputs.__getitem__, self._tensors))
-        return sizes if all(map(eq, given, map(shapes.__getitem__, self._shapes))) else None
+def complaint(program: Program, inputs: Sequence[Any]) -> str:
+    """Why the program does not serve inputs whose number, dtypes and devices are right."""
+    if found := _shape_complaint(program, inputs):
+        return found
+    wanted = [spec and spec.at(_symbols(program, inputs)).strides for spec in program.inputs]
+    return f"the program's results depend on its inputs' strides, which must be {wanted}"
 
-    def has_strides(self, inputs: Sequence[Any], sizes: Sequence[int]) -> bool:
-        """Whether the inputs are laid out as the program expects, where that matters."""
-        if not self._program.needs_strides:
-            return True
-        for spec, tensor in zip(self._program.inputs, inputs, strict=True):
-            if spec is None or tensor.stride() == spec.strides:
-                continue
-            steps = zip(tensor.shape, tensor.stride(), spec.at(sizes).strides, strict=True)
-            if not sizes or any(size > 1 and given != wanted for size, given, wanted in steps):
-                return False
-        return True
 
-    def complaint(self, inputs: Sequence[Any]) -> str:
-        """Why `sizes` is None."""
-        specs = [(n, spec) for n, spec in enumerate(self._program.inputs) if spec]
+def _symbols(program: Program, inputs: Sequence[Any]) -> list[int]:
+    sizes = list(map(int, program.example_sizes))
+    for source in program.sources:
+        sizes[source.symbol] = symbol_from(source, inputs[source.register])
+    return sizes
+
+
+def _shape_complaint(program: Program, inputs: Sequence[Any]) -> str | None:
+    specs = [(n, spec) for n, spec in enumerate(program.inputs) if spec]
+    for position, spec in specs:
+        if len(inputs[position].shape) != len(spec.shape):
+            return _mismatch(position, spec.shape, inputs[position], [])
+    sizes = _symbols(program, inputs)
+    for source in program.sources:
+        if sizes[source.symbol] < 1:
+            what = "it" if source.dim is None else f"its dimension {source.dim}"
+            limit = f"at {'least' if source.scale > 0 else 'most'} {source.scale + source.offset}"
+            return f"for input {source.register}, {what} must be {limit}"
+    try:
         for position, spec in specs:
-            if inputs[position].dim() != len(spec.shape):
-                return _mismatch(position, spec.shape, inputs[position], [])
-        sizes = self._read(inputs)
-        for source in self._program.sources:
-            if sizes[source.symbol] < 1:
-                what = "it" if source.dim is None else f"its dimension {source.dim}"
-                limit = (
-                    f"at {'least' if source.scale > 0 else 'most'} {source.scale + source.offset}"
-                )
-                return f"for input {source.register}, {what} must be {limit}"
-        for position, spec in specs:
-            if inputs[position].shape != spec.at(sizes).shape:
+            if tuple(inputs[position].shape) != tuple(value_of(n, sizes) for n in spec.shape):
                 return _mismatch(position, spec.shape, inputs[position], sizes)
-        broken = next(g for g in self._program.guards if value_of(g.margin, sizes) < 0)
-        return f"it needs {broken.text}{_where(broken.margin, sizes)}"
+        broken = next((g for g in program.guards if value_of(g.margin, sizes) < 0), None)
+    except ZeroDivisionError:
+        return "it would divide by a size of zero"
+    return f"it needs {broken.text}{_where(broken.margin, sizes)}" if broken else None
 
 
 def _mismatch(position: int, shape: Sequence[Any], tensor: Any, sizes: Sequence[int]) -> str:

@@ -5,10 +5,7 @@ import functools
 import types
 from typing import Any
 
-import torch
-
-_DATA = (int, float, str, torch.Tensor, torch.nn.Module)
-"""The globals that count as a function's own. The rest are code, or belong to its library."""
+from mlirpipe.runtime.named import of_torch
 
 
 class FunctionCode:
@@ -41,7 +38,9 @@ def captured_by(function: types.FunctionType) -> list[tuple[str, Any]]:
     code, namespace = function.__code__, function.__globals__
     if str(function.__module__).partition(".")[0] == "torch":
         return []
-    found = [(n, namespace[n]) for n in _globals_of(code) if isinstance(namespace.get(n), _DATA)]
+    # Other globals are code, or belong to its library.
+    data = (int, float, str, *of_torch("Tensor", "nn.Module"))
+    found = [(n, namespace[n]) for n in _globals_of(code) if isinstance(namespace.get(n), data)]
     if not found and "<" not in function.__qualname__:
         return []
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):

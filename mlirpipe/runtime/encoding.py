@@ -7,11 +7,12 @@ import dataclasses
 import enum
 import functools
 import math
+import sys
 import types
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-import torch
+import numpy as np
 
 from mlirpipe.errors import InputError
 from mlirpipe.runtime import named, plan, program, sizes, structure, summary
@@ -22,15 +23,20 @@ _RECORDS = {
     for kind in vars(module).values()
     if isinstance(kind, type) and kind.__module__ == module.__name__
     if dataclasses.is_dataclass(kind) or issubclass(kind, tuple)
+    if kind is not program.Stored
 }
 """The runtime's own data classes, which are stored by the names of their fields."""
 
+_MOVED = {
+    "mlirpipe.runtime.masks:visible_keys": "mlirpipe.runtime.drawing:visible_keys",
+}
+"""Functions that files of version 2 call by an import path that they no longer have."""
 _COLLECTIONS = {"tuple": tuple, "set": set, "frozenset": frozenset}
 
 
 class Encoder:
     def __init__(self) -> None:
-        self.blocks: list[torch.Tensor] = []
+        self.blocks: list[np.ndarray] = []
         self._numbers: dict[Hashable, int] = {}
 
     def encode(self, value: Any) -> Any:
@@ -66,38 +72,31 @@ class Encoder:
             case slice():
                 return "slice", self._each([value.start, value.stop, value.step])
             case bytes():
-                return "bytes", self._block(value, lambda: torch.tensor(list(value)).byte())
-            case torch.Tensor():
-                return "tensor", self._tensor(value)
-            case torch.device():
-                return "device", str(value)
-            case torch.dtype() | torch.layout() | torch.memory_format():
-                return "named", str(value).replace(".", ":")
+                return "bytes", self._block(value, lambda: np.frombuffer(value, np.uint8))
+            case program.Stored(layout, memory):
+                block = self._block((memory.ctypes.data, len(memory)), lambda: memory)
+                return "tensor", {"block": block, "spec": self.encode(layout)}
             case types.EllipsisType():
                 return "named", "builtins:Ellipsis"
             case type():
                 return "class", [named.name_of(value), named.base_of(value), _tuple_fields(value)]
             case types.FunctionType() if "<" not in value.__qualname__:
                 return "named", named.name_of(value)
+        if (torch := sys.modules.get("torch")) and (found := self._of_torch(torch, value)):
+            return found
         raise InputError(f"cannot save a program that takes or holds a {type(value).__name__}")
 
-    def _tensor(self, tensor: torch.Tensor) -> dict[str, Any]:
-        if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_meta:
-            raise InputError("cannot save a program that holds a sparse, quantized or meta tensor")
-        steps = zip(tensor.shape, tensor.stride(), strict=True)
-        span = 1 + sum((size - 1) * stride for size, stride in steps) if tensor.numel() else 0
+    def _of_torch(self, torch: Any, value: Any) -> tuple[str, Any] | None:
+        from mlirpipe.runtime.torch_adapter import TORCH, memory_of, place_of
 
-        def memory() -> torch.Tensor:
-            elements = tensor.detach().as_strided([span], [1])
-            return elements.resolve_conj().resolve_neg().cpu().view(torch.uint8)
+        if isinstance(value, torch.Tensor):
+            block = self._block(place_of(value), lambda: memory_of(value))
+            return "tensor", {"block": block, "spec": self.encode(TORCH.layout(value))}
+        if isinstance(value, torch.dtype | torch.layout | torch.memory_format):
+            return "named", str(value).replace(".", ":")
+        return ("device", str(value)) if isinstance(value, torch.device) else None
 
-        place = tensor.device, tensor.data_ptr(), span, tensor.dtype
-        return {
-            "block": self._block((*place, tensor.is_conj(), tensor.is_neg()), memory),
-            "spec": self.encode(program.TensorSpec.of(tensor)),
-        }
-
-    def _block(self, key: Hashable, make: Callable[[], torch.Tensor]) -> int:
+    def _block(self, key: Hashable, make: Callable[[], np.ndarray]) -> int:
         """Code and weights that several plans or shapes share are stored once."""
         if key not in self._numbers:
             self._numbers[key] = len(self.blocks)
@@ -118,14 +117,16 @@ def _tuple_fields(kind: type) -> list[str] | None:
 
 
 class Decoder:
-    """`devices` says where to put what was on each device when it was saved."""
+    """`devices` says where to put what was on each device when it was saved. It needs no torch.
 
-    def __init__(
-        self, blocks: Sequence[torch.Tensor], devices: dict[torch.device, torch.device]
-    ) -> None:
+    An op's dtype or the like is left as an `Operator`, which is found when the op is.
+    """
+
+    def __init__(self, blocks: Sequence[np.ndarray], devices: dict[str, str]) -> None:
         self._blocks, self._devices = blocks, devices
-        self._moved: dict[Hashable, torch.Tensor] = {}
+        self._moved: dict[Hashable, Any] = {}
         self._size = functools.cache(sizes.parse)
+        self._is_in_op = False
 
     def decode(self, data: Any) -> Any:
         if isinstance(data, list):
@@ -137,8 +138,28 @@ class Decoder:
             return _COLLECTIONS[tag](self.decode(contents))
         if tag == "Plan":
             # A plan's weights stay on the CPU until its executor takes them.
-            return Decoder(self._blocks, {})._record(tag, contents)
+            return self._with(_devices={})._record(tag, contents)
+        if tag == "CallOp":
+            return self._with(_is_in_op=True)._record(tag, contents)
+        if tag == "Operator":
+            return program.Operator(_MOVED.get(contents["name"], contents["name"]))
+        if tag == "TensorSpec":  # What versions 1 and 2 have in place of a layout.
+            dtype, device = (
+                contents["dtype"]["named"].partition(":")[2],
+                contents["device"]["device"],
+            )
+            tag, contents = "Layout", contents | {"dtype": dtype, "device": device}
+        if tag == "Layout":
+            contents = contents | {"device": self._device(contents["device"])}
         return self._record(tag, contents) if tag[0].isupper() else self._value(tag, contents)
+
+    def _with(self, **changes: Any) -> "Decoder":
+        twin = Decoder.__new__(Decoder)
+        vars(twin).update(vars(self), **changes)
+        return twin
+
+    def _device(self, name: str) -> str:
+        return self._devices.get(name, name)
 
     def _record(self, tag: str, contents: dict[str, Any]) -> Any:
         fields = {name: self.decode(item) for name, item in contents.items()}
@@ -160,23 +181,29 @@ class Decoder:
             case "dict":
                 return dict(self.decode(contents))
             case "bytes":
-                return self._blocks[contents].numpy().tobytes()
+                return self._blocks[contents].tobytes()
             case "tensor":
                 return self._tensor(contents["block"], self.decode(contents["spec"]))
+            case "device" if self._is_in_op:
+                return self._device(contents)
             case "device":
-                return self._devices.get(torch.device(contents), torch.device(contents))
+                return named.find("torch:device")(self._device(contents))
+            case "named" if self._is_in_op and contents.startswith("torch:"):
+                return program.Operator(contents)
             case "named":
                 return named.find(contents)
             case "class":
                 return named.find_class(*contents)
         raise _from_the_future(tag)
 
-    def _tensor(self, block: int, spec: program.TensorSpec) -> torch.Tensor:
-        if 0 in spec.shape:
-            return spec.empty()
-        if (block, spec.device) not in self._moved:
-            self._moved[block, spec.device] = self._blocks[block].to(spec.device)
-        return self._moved[block, spec.device].view(spec.dtype).as_strided(spec.shape, spec.strides)
+    def _tensor(self, block: int, layout: program.Layout) -> Any:
+        if layout.device == "cpu":
+            return program.Stored(layout, self._blocks[block])
+        from mlirpipe.runtime.torch_adapter import laid_out, on_device
+
+        if (block, layout.device) not in self._moved:
+            self._moved[block, layout.device] = on_device(self._blocks[block], layout.device)
+        return laid_out(self._moved[block, layout.device], layout)
 
 
 def _from_the_future(tag: str) -> InputError:

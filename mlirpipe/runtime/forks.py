@@ -37,9 +37,11 @@ def fork_safe_lock() -> "threading.RLock":
 
 
 def openmp() -> ctypes.CDLL | None:
-    """The very libgomp that torch uses, reached through torch's library. None before torch."""
+    """The very OpenMP that torch uses: one that was preloaded, or its own. None before torch."""
     if (file := getattr(sys.modules.get("torch"), "__file__", None)) is None:
         return None
+    if hasattr(process := ctypes.CDLL(None), "GOMP_parallel"):
+        return process
     return ctypes.CDLL(str(Path(file).parent / "lib" / "libtorch_cpu.so"))
 
 

@@ -1,40 +1,30 @@
-"""Memory for weights, activations and results."""
+"""Memory for weights, and for what tools run kernels on."""
 
-import ctypes
+import contextlib
 import mmap
-from collections.abc import Callable, Sequence
-from math import prod
+from typing import Any
 
-import torch
-from torch._C._dynamo.guards import _empty_strided_cpu
+import numpy as np
 
-_HUGE_PAGE = 2 << 20
-_madvise = ctypes.CDLL(None).madvise
-_madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+from mlirpipe.runtime.native.layout import HUGE_PAGE
+from mlirpipe.runtime.plan import ALIGNMENT
 
 
-def allocate(nbytes: int) -> torch.Tensor:
-    """Uninitialised bytes. Many of them come in huge pages, where streaming misses the TLB less."""
-    if nbytes < _HUGE_PAGE:
-        return torch.empty(nbytes, dtype=torch.uint8, device="cpu")
-    mapping = mmap.mmap(-1, nbytes + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    start = -torch.frombuffer(mapping, dtype=torch.uint8).data_ptr() % _HUGE_PAGE
-    return _in_huge_pages(torch.frombuffer(mapping, dtype=torch.uint8, offset=start, count=nbytes))
+def aligned_bytes(nbytes: int) -> np.ndarray:
+    """Uninitialised. Many of them come in huge pages, where streaming misses the TLB less."""
+    if nbytes < HUGE_PAGE:
+        memory, alignment = np.empty(nbytes + ALIGNMENT, np.uint8), ALIGNMENT
+    else:
+        mapping = mmap.mmap(-1, nbytes + HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        memory, alignment = np.frombuffer(mapping, np.uint8), HUGE_PAGE
+    start = -memory.ctypes.data % alignment
+    if nbytes >= HUGE_PAGE:
+        with contextlib.suppress(OSError):  # A Linux that was built without them refuses.
+            mapping.madvise(mmap.MADV_HUGEPAGE, start, nbytes // HUGE_PAGE * HUGE_PAGE)
+    return memory[start : start + nbytes]
 
 
-def result_maker(shape: Sequence[int], dtype: torch.dtype) -> Callable[..., torch.Tensor]:
-    """A function of shape, strides and dtype that gives a result its uninitialised memory.
-
-    A large result is often new memory, whose faults take longer than filling it.
-    """
-    if prod(shape) * dtype.itemsize < 2 * _HUGE_PAGE:
-        return _empty_strided_cpu
-    return lambda *layout: _in_huge_pages(_empty_strided_cpu(*layout))
-
-
-def _in_huge_pages(tensor: torch.Tensor) -> torch.Tensor:
-    """It is only advice, which a kernel that was built without them refuses."""
-    skipped = -tensor.data_ptr() % _HUGE_PAGE
-    length = (tensor.nbytes - skipped) // _HUGE_PAGE * _HUGE_PAGE
-    _madvise(tensor.data_ptr() + skipped, length, mmap.MADV_HUGEPAGE)
-    return tensor
+def aligned_copy(data: Any) -> np.ndarray:
+    memory = aligned_bytes(len(data))
+    memory[:] = np.frombuffer(data, np.uint8)
+    return memory

@@ -3,6 +3,7 @@
 import collections
 import functools
 import importlib
+import operator
 import sys
 from collections.abc import Sequence
 from typing import Any, cast
@@ -20,6 +21,24 @@ def find(name: str) -> Any:
         return functools.reduce(getattr, path.split("."), importlib.import_module(module))
     except (ImportError, AttributeError) as error:
         raise InputError(f"the program needs {name}, which is missing: {error}") from None
+
+
+def of_torch(*paths: str) -> tuple[type, ...]:
+    """torch's classes of these names. If it has not been imported, no value is of them."""
+    torch = sys.modules.get("torch")
+    return tuple(operator.attrgetter(path)(torch) for path in paths) if torch else ()
+
+
+def find_operator(name: str) -> Any:
+    """`name` is that of a `program.Operator`."""
+    module, _, path = name.rpartition(":")
+    root = importlib.import_module(module) if module else importlib.import_module("torch").ops
+    try:
+        return functools.reduce(getattr, path.split("."), root)
+    except AttributeError:
+        raise InputError(
+            f"the program calls {name}; import the library that defines it first"
+        ) from None
 
 
 def base_of(kind: type) -> str:

@@ -2,15 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, Protocol
+from typing import Any, Literal, Protocol
 
 from mlirpipe.errors import OutOfRangeError
 from mlirpipe.runtime.sizes import Size
 
-if TYPE_CHECKING:
-    import torch
-
-Tensors = Sequence["torch.Tensor"]
+Tensors = Sequence[Any]
+"""torch's."""
 
 ALIGNMENT = 256
 """Bytes to which the arena, and every slot in it, is aligned."""
@@ -21,8 +19,6 @@ CPU_ENTRY = "entry"
 It does those iterations of that phase, and returns how many the phase has. A kernel with no
 `phases` shares out its own work: `entry(pointers, thread_scratch, thread, threads, claims)`.
 """
-CLAIMS_PER_THREAD = 8
-"""For the latter: the 64-bit counters, one cache line of them, by which work is taken."""
 
 
 @dataclass(frozen=True)
@@ -125,7 +121,7 @@ class Step:
     overlaps: int = 0
     """How many of the steps just before it may still be running."""
     alternatives: "tuple[Alternative, ...]" = ()
-    """The first that holds for a call's sizes is done in its place: see `switching`."""
+    """The first that holds for a call's sizes is done in its place."""
 
     @property
     def slots(self) -> tuple[Slot, ...]:
@@ -154,8 +150,8 @@ class Plan:
     """CPU features that the code uses, as LLVM spells them."""
     kernels: dict[str, KernelCode]
     steps: tuple[Step, ...]
-    weights: "tuple[torch.Tensor, ...]"
-    """Folded and packed, on the CPU."""
+    weights: tuple[Any, ...]
+    """Folded and packed, on the CPU: torch's tensors, or `Stored` in a loaded program."""
     arena_bytes: Size
 
     def raise_failed_check(self, status_words: Sequence[int]) -> None:

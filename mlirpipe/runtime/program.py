@@ -4,34 +4,25 @@ A program is plain data. Its instructions read and write numbered registers, of 
 hold the inputs. Its sizes may hold symbols, which each call reads from registers.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch
-from torch.fx.node import map_aggregate
-
 from mlirpipe.runtime.plan import Plan
-from mlirpipe.runtime.sizes import Size, is_static, value_of
+from mlirpipe.runtime.sizes import Size, value_of
 from mlirpipe.runtime.structure import Container, Structure, describe
 from mlirpipe.runtime.summary import OpRecord, Summary
 
 
-class TensorSpec(NamedTuple):
+class Layout(NamedTuple):
+    """A tensor without its elements. Dtypes and devices have torch's names: `float32`, `cuda:0`."""
+
     shape: tuple[Size, ...]
-    dtype: torch.dtype
+    dtype: str
     strides: tuple[Size, ...]
-    device: torch.device
+    device: str = "cpu"
 
-    @classmethod
-    def of(cls, tensor: torch.Tensor) -> "TensorSpec":
-        return cls(tuple(tensor.shape), tensor.dtype, tensor.stride(), tensor.device)
-
-    @property
-    def is_static(self) -> bool:
-        return is_static(*self.shape, *self.strides)
-
-    def at(self, symbols: Sequence[Size]) -> "TensorSpec":
+    def at(self, symbols: Sequence[Size]) -> "Layout":
         """With these values for the symbols."""
         shape, strides = (
             tuple([value_of(size, symbols) for size in sizes])
@@ -39,21 +30,18 @@ class TensorSpec(NamedTuple):
         )
         return self._replace(shape=shape, strides=strides)
 
-    def empty(self, device: torch.device | str | None = None) -> torch.Tensor:
-        device = device or self.device
-        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
-
     def __str__(self) -> str:
-        where = "" if self.device.type == "cpu" else f" on {self.device}"
-        return f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)}{where}"
+        where = "" if self.device == "cpu" else f" on {self.device}"
+        return f"{self.dtype}{list(self.shape)}{where}"
 
 
-def byte_range(tensor: torch.Tensor) -> tuple[int, int]:
-    """Where the tensor starts and ends in its storage."""
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    length = 1 + sum((size - 1) * stride for size, stride in steps) if tensor.numel() else 0
-    start = int(tensor.storage_offset()) * tensor.element_size()
-    return start, start + length * tensor.element_size()
+@dataclass(frozen=True, eq=False)
+class Stored:
+    """A tensor of a saved program. The compiler's programs hold torch's tensors in its place."""
+
+    layout: Layout
+    memory: Any
+    """A NumPy vector of bytes, from its first element to its last."""
 
 
 @dataclass(frozen=True)
@@ -61,10 +49,21 @@ class Register:
     number: int
 
 
+def map_leaves(value: Any, function: Callable[[Any], Any]) -> Any:
+    """Apply `function` to all that nested lists, tuples, dicts and slices hold."""
+    if isinstance(value, list | tuple):
+        items = [map_leaves(item, function) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    if isinstance(value, dict):
+        return {key: map_leaves(item, function) for key, item in value.items()}
+    if isinstance(value, slice):
+        return slice(*map_leaves([value.start, value.stop, value.step], function))
+    return function(value)
+
+
 def registers_in(arguments: Any) -> list[int]:
-    """The numbers of the registers among nested lists, tuples and dicts."""
     leaves: list[Any] = []
-    map_aggregate(arguments, leaves.append)
+    map_leaves(arguments, leaves.append)
     return [leaf.number for leaf in leaves if isinstance(leaf, Register)]
 
 
@@ -94,7 +93,7 @@ class Buffer:
     """A tensor that a plan reads or writes."""
 
     register: int
-    spec: TensorSpec
+    spec: Layout
     order: tuple[int, ...] | None = None
     """The plan sees the dimensions in this order, which spares channels-last tensors a copy."""
     updates: int | None = None
@@ -111,15 +110,26 @@ class RunPlan:
 
 
 @dataclass(frozen=True)
+class View:
+    """Other sizes and strides for a tensor's memory. If `base` is not as expected, for a copy's."""
+
+    result: int
+    base: Buffer
+    spec: Layout
+    offset: Size
+    """In elements."""
+
+
+@dataclass(frozen=True)
 class Operator:
-    """A function by name: `aten.add.Tensor`, `higher_order.cond`, or `math:ceil` for Python's."""
+    """By name, an op such as `aten.add.Tensor`, or a part of a module, such as `math:ceil`."""
 
     name: str
 
 
 @dataclass(frozen=True)
 class CallOp:
-    """An op that PyTorch runs.
+    """An op that PyTorch runs, unless it is a copy, a branch, a loop or a check of sizes.
 
     Arguments nest lists, tuples and dicts of: None, numbers, strings, torch's dtypes, devices,
     layouts and memory formats, `Symbolic`, `Register`, `Operator`, and `Program` for a branch or
@@ -136,6 +146,20 @@ class CallOp:
     """The symbols that are read from its result: sizes that depend on data."""
 
 
+Instruction = RunPlan | View | CallOp
+CONTROL_FLOW = ("higher_order.cond", "higher_order.while_loop")
+"""The ops with bodies that a native entry runs itself."""
+
+
+def registers_of(item: Instruction) -> list[int]:
+    """Those that it reads or writes."""
+    if isinstance(item, RunPlan):
+        return [buffer.register for buffer in item.inputs + item.outputs]
+    if isinstance(item, View):
+        return [item.result, item.base.register]
+    return [item.result, *registers_in((item.args, item.kwargs))]
+
+
 @dataclass(frozen=True)
 class Signature:
     """How a call's Python values map to a program's tensors."""
@@ -150,11 +174,11 @@ class Signature:
 
 @dataclass(frozen=True)
 class Program:
-    inputs: tuple[TensorSpec | None, ...]
+    inputs: tuple[Layout | None, ...]
     """None for an input that is not a tensor of a known shape."""
-    constants: dict[int, torch.Tensor]
+    constants: dict[int, Any]
     """By register: weights that PyTorch's ops read, and the buffers that the model updates."""
-    instructions: tuple[RunPlan | CallOp, ...]
+    instructions: "tuple[Instruction, ...]"
     outputs: tuple[Any, ...]
     """Each is a `Register`, a `Symbolic` or a plain value."""
     summary: Summary
@@ -176,10 +200,22 @@ class Program:
         for instruction in self.instructions:
             if isinstance(instruction, RunPlan):
                 found.append(instruction.plan)
-                continue
-            bodies = [arg for arg in instruction.args if isinstance(arg, Program)]
-            found += [plan for body in bodies for plan in body.plans]
+            elif isinstance(instruction, CallOp):
+                bodies = [arg for arg in instruction.args if isinstance(arg, Program)]
+                found += [plan for body in bodies for plan in body.plans]
         return found
+
+    @property
+    def state(self) -> set[int]:
+        """The registers of the constants that a call writes."""
+        written = set()
+        for item in self.instructions:
+            if isinstance(item, RunPlan):
+                updated = (buffer.updates for buffer in item.outputs)
+                written |= {item.inputs[n].register for n in updated if n is not None}
+            elif isinstance(item, CallOp) and item.operator.name == "aten.copy_.default":
+                written.add(item.args[0].number)
+        return written & self.constants.keys()
 
 
 def describe_call(arguments: Structure, keywords: tuple[str, ...], specs: Any) -> str:

@@ -8,10 +8,12 @@ from typing import NamedTuple
 import torch
 from torch.autograd import profiler
 
-from mlirpipe.runtime.memory import allocate
+from mlirpipe.runtime.cpu import CpuExecutor
 from mlirpipe.runtime.plan import Executor, Plan, Slot, Step
 from mlirpipe.runtime.sizes import value_of
+from mlirpipe.runtime.specs import allocate
 from mlirpipe.runtime.switching import by_sizes
+from mlirpipe.runtime.torch_adapter import as_tensor
 
 Tensors = Sequence[torch.Tensor]
 
@@ -26,7 +28,7 @@ class ReadyStep(NamedTuple):
     sizes: Sequence[int] = ()
 
     def run(self) -> None:
-        _run_of(self.executor)(self.reads, self.writes, self.sizes)
+        self.executor.run(self.reads, self.writes, self.sizes)
 
 
 class Stepper:
@@ -40,7 +42,7 @@ class Stepper:
         )
         self._arena_bytes, self._device = plan.arena_bytes, device
         self._arena = allocate(0).to(device)
-        self._weights = [weight.to(device) for weight in plan.weights]
+        self._weights = [as_tensor(weight).to(device) for weight in plan.weights]
 
     def steps(
         self, inputs: Tensors, outputs: Tensors, sizes: Sequence[int] = ()
@@ -61,33 +63,22 @@ class Stepper:
             yield ReadyStep(step, reads, writes, executor, sizes)
 
 
-def visible_to_profiler(
-    plan: Plan, executor_for: Callable[[Plan], Executor]
-) -> Callable[[Tensors, Tensors, Sequence[int]], None]:
-    """Runs `plan`: in one native call, but under `torch.profiler` with a span for each kernel."""
-    run_whole = _run_of(executor_for(plan))
-    if plan.target != "cpu":  # The CUDA launcher is in Python, and makes its own spans.
-        return run_whole
-    idle: list[Stepper] = []
+class SpannedExecutor:
+    """Runs a CPU plan under `torch.profiler`, with a span for each kernel."""
 
-    def run(inputs: Tensors, outputs: Tensors, sizes: Sequence[int]) -> None:
-        if not profiler._is_profiler_enabled:
-            return run_whole(inputs, outputs, sizes)
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._idle = plan, list[Stepper]()
+        self.time_steps = CpuExecutor(plan).time_steps
+
+    def run(self, inputs: Tensors, outputs: Tensors, sizes: Sequence[int] = ()) -> None:
         try:
-            stepper = idle.pop()
+            stepper = self._idle.pop()
         except IndexError:
-            stepper = Stepper(plan, executor_for, torch.device("cpu"))
+            stepper = Stepper(self._plan, CpuExecutor, torch.device("cpu"))
         for ready in stepper.steps(inputs, outputs, sizes):
             with profiler_span(ready.step):
                 ready.run()
-        idle.append(stepper)
-
-    return run
-
-
-def _run_of(executor: Executor) -> Callable[[Tensors, Tensors, Sequence[int]], None]:
-    run: Callable[..., None] = executor.run
-    return lambda reads, writes, sizes: run(reads, writes, sizes) if sizes else run(reads, writes)
+        self._idle.append(stepper)
 
 
 def profiler_span(step: Step) -> AbstractContextManager[object]:

@@ -12,12 +12,11 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-import torch
-
 from mlirpipe.errors import InputError
 from mlirpipe.runtime.closures import FunctionCode, captured_by, new_function, set_captured
+from mlirpipe.runtime.named import of_torch
 
-_LEAF_TYPES = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
+_LEAVES = ("Tensor", "SymInt", "SymFloat", "SymBool")
 _OPAQUE_TYPES = (type, enum.Enum, types.ModuleType)
 _PLAIN_TYPES = frozenset({type(None), bool, str})
 _BUILT_IN = frozenset({tuple, list, dict})
@@ -94,42 +93,59 @@ def contents(value: Any) -> tuple[list[tuple[Any, Any]], list[tuple[str, Any]]]:
     return items, [] if kind in _BUILT_IN else attributes_of(value)
 
 
-def flatten(value: Any, leaves: list[Any], mutables: list[Any]) -> Structure:
+def flatten(
+    value: Any, leaves: list[Any], mutables: list[Any], more_leaves: tuple[type, ...] = ()
+) -> Structure:
     """Describe `value`. Its tensors are added to `leaves`, its mutable containers to `mutables`."""
-    return _flatten(value, leaves, mutables, _numbered(mutables))
+    return _Flattener(leaves, mutables, more_leaves).flatten(value)
 
 
 def flatten_contents(value: Any, leaves: list[Any], mutables: list[Any]) -> Container:
-    return _flatten_contents(value, leaves, mutables, _numbered(mutables))
+    return _Flattener(leaves, mutables, ()).flatten_contents(value)
 
 
-def _numbered(mutables: list[Any]) -> dict[int, int]:
-    return {id(value): number for number, value in enumerate(mutables)} if mutables else {}
+class _Flattener:
+    def __init__(self, leaves: list[Any], mutables: list[Any], more: tuple[type, ...]) -> None:
+        self._leaves, self._mutables = leaves, mutables
+        self._leaf_types = of_torch(*_LEAVES) + more
+        self._met = {id(value): number for number, value in enumerate(mutables)}
+
+    def flatten(self, value: Any) -> Structure:
+        if isinstance(value, self._leaf_types):
+            self._leaves.append(value)
+            return None
+        if not _is_container(value):
+            return _literal(value)
+        if not isinstance(value, tuple | types.MethodType | functools.partial):
+            if id(value) in self._met:
+                return Again(self._met[id(value)])
+            self._met[id(value)] = len(self._mutables)
+            self._mutables.append(value)
+        return self.flatten_contents(value)
+
+    def flatten_contents(self, value: Any) -> Container:
+        items, attributes = contents(value)
+        return Container(
+            type(value),
+            tuple([(key, self.flatten(item)) for key, item in items]),
+            tuple([(name, self.flatten(item)) for name, item in attributes]),
+        )
 
 
-def _flatten(value: Any, leaves: list[Any], mutables: list[Any], met: dict[int, int]) -> Structure:
-    if isinstance(value, _LEAF_TYPES):
-        leaves.append(value)
-        return None
-    if not _is_container(value):
-        return _literal(value)
-    if not isinstance(value, tuple | types.MethodType | functools.partial):
-        if id(value) in met:
-            return Again(met[id(value)])
-        met[id(value)] = len(mutables)
-        mutables.append(value)
-    return _flatten_contents(value, leaves, mutables, met)
-
-
-def _flatten_contents(
-    value: Any, leaves: list[Any], mutables: list[Any], met: dict[int, int]
-) -> Container:
-    items, attributes = contents(value)
-    return Container(
-        type(value),
-        tuple([(key, _flatten(item, leaves, mutables, met)) for key, item in items]),
-        tuple([(name, _flatten(item, leaves, mutables, met)) for name, item in attributes]),
-    )
+def is_plain_structure(structure: Structure) -> bool:
+    """Whether native code can take it apart: each container has items or a `__dict__`, not both."""
+    if not isinstance(structure, Container):
+        # A function that captures nothing now may do so later.
+        return not isinstance(getattr(structure, "value", None), types.FunctionType)
+    kind = structure.kind
+    if issubclass(kind, tuple | list | dict | set):
+        is_plain = kind in _BUILT_IN or (issubclass(kind, tuple) and not kind.__dictoffset__)
+    else:
+        is_plain = kind.__dictoffset__ != 0 and not slots_of(kind)
+        is_plain &= kind not in (types.FunctionType, types.MethodType, functools.partial)
+        is_plain &= isinstance(kind.__getattribute__, types.WrapperDescriptorType)
+    parts = structure.items + structure.attributes
+    return is_plain and all(is_plain_structure(item) for _, item in parts)
 
 
 def unflatten(structure: Structure, leaves: Iterator[Any], mutables: list[Any]) -> Any:
@@ -203,7 +219,9 @@ def describe(structure: Structure, leaves: Iterator[Any]) -> str:
     if isinstance(structure, Again):
         return "..."
     assert isinstance(structure, Container)
-    if issubclass(structure.kind, torch.nn.Module):  # Most of its attributes are empty tables.
+    if issubclass(
+        structure.kind, of_torch("nn.Module")
+    ):  # Most of its attributes are empty tables.
         parts = [describe(item, leaves) for _, item in structure.attributes]
         return f"{structure.kind.__name__}({', '.join(p for p in parts if not p.endswith('()'))})"
     keyed = issubclass(structure.kind, dict)
@@ -252,7 +270,7 @@ def _literal(value: Any) -> Literal:
     if type(value) in _PLAIN_TYPES:
         return Literal(value, "")
     kind = type(value).__name__
-    if any(isinstance(part, torch.Tensor) for part in gc.get_referents(value)):
+    if any(isinstance(part, of_torch("Tensor")) for part in gc.get_referents(value)):
         raise InputError(f"tensors cannot be passed in a {kind}; use a tuple, list or dict")
     is_method = isinstance(value, types.BuiltinMethodType | types.MethodWrapperType)
     if isinstance(value, Iterator) or (is_method and _is_container(value.__self__)):

@@ -8,8 +8,9 @@ from eager import assert_same, poisoned
 from torch.export import Dim
 
 import mlirpipe
-from mlirpipe.runtime import cpu_workers as workers
-from mlirpipe.runtime.cpu import CpuExecutor
+from mlirpipe.runtime.linker import linker
+from mlirpipe.runtime.plan import CPU_ENTRY
+from mlirpipe.runtime.sizes import value_of
 
 BLOCK, TILE, PANEL, PANELS = 20, 2, 16, 3
 BIAS = torch.randn(PANELS * PANEL)
@@ -35,11 +36,11 @@ def in_blocks():
 def iterations(compiled, rows):
     """Asked to do none of them, a kernel counts them."""
     (plan,) = compiled._first.program.plans
-    executor, x = CpuExecutor(plan), torch.randn(rows, PANELS * PANEL)
-    executor.run([x], [torch.empty_like(x)], [rows])
-    row = executor._idle[0].job[workers.FIRST_ROW :]
-    entry = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 6)(row[workers.CODE])
-    return entry(row[workers.TABLE], 0, row[workers.PHASE], 0, 0)
+    ((step,), (code,)) = plan.steps, plan.kernels.values()
+    words = [0] * (len(step.slots) + 1) + [value_of(size, [rows]) for size in step.sizes]
+    kernel, table = linker().load(code.code), (ctypes.c_int64 * len(words))(*words)
+    entry = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 6)(kernel[CPU_ENTRY])
+    return entry(ctypes.addressof(table), 0, 0, 0, 0)
 
 
 def test_every_row_is_done_however_short_the_last_block(in_blocks):

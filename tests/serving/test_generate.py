@@ -11,7 +11,6 @@ from torch.nn import functional as F
 
 import mlirpipe
 from mlirpipe.compiler import variants
-from mlirpipe.runtime.masks import visible_keys
 
 SHARED = {"vocab_size": 61, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 
@@ -87,18 +86,22 @@ def test_attention_reads_only_the_filled_part_of_a_cache(through_dynamo, queries
     assert len(mlirpipe.summaries()) == 1
 
 
-def test_a_steps_work_and_memory_do_not_depend_on_the_capacity():
-    totals = []
+def test_a_steps_work_and_memory_hardly_depend_on_the_capacity():
+    """Only the kernel that finds the last visible key reads the whole mask."""
+    flops, arenas = [], []
     for capacity in (256, 4096):
         args = step_inputs(capacity, 20, 1, False)
         compiled = mlirpipe.compile(decoding_step, args)
-        arenas = [plan.arena_bytes for plan in compiled._first.program.plans]
-        totals.append((compiled.profile(*args).total.flops, arenas))
-    assert totals[0] == totals[1]
+        arenas.append([plan.arena_bytes for plan in compiled._first.program.plans])
+        flops.append(compiled.profile(*args).total.flops)
+    assert flops[1] - flops[0] <= 3 * (4096 - 256)
+    assert arenas[0] == arenas[1]
 
 
 def test_a_row_of_the_least_float_hides_nothing():
-    mask = torch.full((2, 9), torch.finfo(torch.float32).min)
-    mask[0, :3] = 0
-    assert (visible_keys(mask[:1]), visible_keys(mask)) == (3, 9)
-    assert visible_keys(torch.zeros(2, 9, dtype=torch.bool)) == 1
+    args = step_inputs(300, 9, 2, True)
+    args[-1].clamp_(min=torch.finfo(torch.float32).min)
+    compiled = mlirpipe.compile(decoding_step, args)
+    for row in (None, torch.finfo(torch.float32).min):
+        args[-1][1] = row or args[-1][1]
+        assert_same(compiled(*copy.deepcopy(args)), decoding_step(*copy.deepcopy(args)))

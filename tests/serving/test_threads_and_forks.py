@@ -1,6 +1,7 @@
 """Loaded and compiled programs among threads, forks and other users of OpenMP."""
 
 import ctypes
+import functools
 import gc
 import os
 import signal
@@ -17,7 +18,7 @@ from eager import poisoned
 
 import mlirpipe
 from mlirpipe.mlir.context import new_context, walk
-from mlirpipe.runtime import cpu_team, forks
+from mlirpipe.runtime import forks, linker
 
 HANG_SECONDS = 120
 LARGE, SMALL = (301, 1031), (4, 25)
@@ -64,10 +65,10 @@ def threads_of_process():
 
 def test_first_calls_from_several_threads_share_one_linker(saved, monkeypatch):
     made, start, x = [], threading.Barrier(4), torch.randn(LARGE)
-    create = cpu_team.llvm.create_lljit_compiler
-    monkeypatch.setattr(cpu_team, "_the_team", cpu_team.functools.cache(cpu_team.Team))
+    create = linker.llvm.create_lljit_compiler
+    monkeypatch.setattr(linker, "_the_linker", functools.cache(linker._the_linker.__wrapped__))
     monkeypatch.setattr(
-        cpu_team.llvm, "create_lljit_compiler", lambda **kw: made.append(kw) or create(**kw)
+        linker.llvm, "create_lljit_compiler", lambda **kw: made.append(kw) or create(**kw)
     )
 
     def first_call(_):
@@ -124,7 +125,7 @@ def test_a_lock_that_another_thread_holds_is_free_in_the_child(held, saved, tmp_
 
     lock = {
         "linker": forks.native_state,
-        "llvm": cpu_team.llvm.ffi.lib._lock,
+        "llvm": linker.llvm.ffi.lib._lock,
         "database": forks.databases,
     }[held]
     taken, forked = threading.Event(), threading.Event()
@@ -182,7 +183,7 @@ def test_dropped_kernels_are_unmapped(saved):
         return sum(int(end, 16) - int(start, 16) for start, end in spans)
 
     fixture = Path(__file__).parent.parent / "report" / "fixtures" / "v1-cpu.mlp"
-    cpu_team.team()
+    linker.linker()
     gc.collect()
     before = executable_bytes()
     for _ in range(3):

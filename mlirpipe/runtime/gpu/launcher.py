@@ -18,6 +18,7 @@ from mlirpipe.runtime.gpu.driver import DeviceError, Driver, Function
 from mlirpipe.runtime.gpu.limits import POINTER_ALIGNMENT
 from mlirpipe.runtime.gpu.replay import LoadedPlan, Replay
 from mlirpipe.runtime.plan import KernelCode, Plan
+from mlirpipe.runtime.torch_adapter import as_tensor
 
 Tensors = Sequence[torch.Tensor]
 
@@ -67,11 +68,12 @@ class CudaExecutor:
             limits.check_arena_slots(step, plan.arena_bytes)
         with driver.current():
             functions = {name: self._load(name, code) for name, code in plan.kernels.items()}
-            self._weights = list(map(self._upload, plan.weights))
+            self._weights = list(map(self._upload, map(as_tensor, plan.weights)))
         self._loaded = LoadedPlan(plan, driver, functions, [w.on_device for w in self._weights])
         self._has_checks = any(code.checks for code in plan.kernels.values())
         changed = (step.reads[0] for step in plan.steps if step.reads and not step.writes)
         self._updated = {slot.position for slot in changed if slot.space == "input"}
+        self._gates = _gates(plan)
         self._replays: OrderedDict[Hashable, Replay] = OrderedDict()
         self._streams: set[int] = set()
 
@@ -97,11 +99,21 @@ class CudaExecutor:
                 replay = self._replay(arena, stream, tuple(sizes))
                 replay.point_at(inputs, outputs, arena.at_least(replay.arena_bytes))
                 try:
-                    # Only a launch from Python can be given a span with its kernel's scope.
-                    replay.launch_each() if profiler._is_profiler_enabled else replay.launch(stream)
+                    self._launch(replay, stream)
                 finally:
                     replay.release()
                 self._report_failed_check(replay, self._waits)
+
+    def _launch(self, replay: Replay, stream: int) -> None:
+        gates = self._gates if self._waits else []
+        # Only a launch from Python can be given a span with its kernel's scope.
+        by_steps = profiler._is_profiler_enabled or len(gates) > 1
+        for number in range(len(self.plan.steps) if by_steps else sum(gates) + len(gates)):
+            replay.launch_step(number, stream)
+            if number in gates:
+                self._report_failed_check(replay, waits=True)
+        if not by_steps:  # The steps up to the first gate change nothing, so they can be repeated.
+            replay.launch(stream)
 
     def time_steps(
         self, inputs: Tensors, outputs: Tensors, sizes: Sequence[int] = ()
@@ -175,6 +187,16 @@ class CudaExecutor:
             if any(_overlap(output, other) for other in (*inputs, *outputs[:position])):
                 raise InputError(f"output {position} shares memory with another argument")
         return list(map(_aligned, inputs))
+
+
+def _gates(plan: Plan) -> list[int]:
+    """The last step with checks before each update, which must not run if one has failed."""
+    gates, last = dict[int, None](), None
+    for number, step in enumerate(plan.steps):
+        if last is not None and not step.writes:
+            gates[last] = None
+        last = number if plan.kernels[step.kernel].checks else last
+    return list(gates)
 
 
 def _aligned(tensor: torch.Tensor) -> torch.Tensor:

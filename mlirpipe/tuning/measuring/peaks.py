@@ -16,8 +16,8 @@ from mlirpipe.cpu.target import CpuTarget
 from mlirpipe.errors import InputError
 from mlirpipe.records.folder import cache_folder
 from mlirpipe.runtime.files import replacing
-from mlirpipe.runtime.memory import allocate
 from mlirpipe.runtime.plan import KernelCode, Plan, Slot, Step
+from mlirpipe.runtime.specs import allocate
 from mlirpipe.schedule.target import Peaks, Target
 from mlirpipe.tuning.measuring import peak_kernels
 
