@@ -30,11 +30,11 @@ from gpu_cases import VOCABULARY, Case, cases
 import mlirpipe
 from mlirpipe.errors import OutOfRangeError
 from mlirpipe.report.events import observed
-from mlirpipe.runtime.arguments import Arguments
 from mlirpipe.runtime.gpu.driver import attached_architecture
 from mlirpipe.runtime.gpu.executors import emulate_steps, executor_for
 from mlirpipe.runtime.gpu.specs import spec_of
-from mlirpipe.runtime.plan import Plan
+from mlirpipe.runtime.program.arguments import Arguments
+from mlirpipe.runtime.program.plan import Plan
 
 VERSION = 3
 MANIFEST = "bundle.json"

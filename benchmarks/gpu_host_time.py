@@ -16,8 +16,8 @@ from gpu_stand_in import StandIn
 
 import mlirpipe
 from mlirpipe.report.events import observed
-from mlirpipe.runtime.arguments import Arguments
 from mlirpipe.runtime.gpu.launcher import CudaExecutor
+from mlirpipe.runtime.program.arguments import Arguments
 
 ROUNDS, CALLS = 15, 200
 

@@ -21,7 +21,7 @@ from mlirpipe.runtime.gpu.assembler import assemble
 from mlirpipe.runtime.gpu.emulator import Counts, EmulatedDriver
 from mlirpipe.runtime.gpu.launcher import CudaExecutor
 from mlirpipe.runtime.gpu.specs import spec_of
-from mlirpipe.runtime.plan import Plan
+from mlirpipe.runtime.program.plan import Plan
 
 SIDE, HEADS, HEAD_SIZE = 4096, 32, 64
 MATMUL_TILES = [

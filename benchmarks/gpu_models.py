@@ -21,9 +21,9 @@ from mlirpipe.index_ir.contraction import contraction_of
 from mlirpipe.index_ir.expr import outer_reductions
 from mlirpipe.index_ir.index import extent
 from mlirpipe.report.events import observed
-from mlirpipe.runtime.arguments import Arguments
 from mlirpipe.runtime.gpu.executors import StepReport, Tensors, emulate_steps
-from mlirpipe.runtime.plan import Plan
+from mlirpipe.runtime.program.arguments import Arguments
+from mlirpipe.runtime.program.plan import Plan
 
 
 @dataclass

@@ -7,7 +7,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from mlirpipe.runtime.plan import KernelCode, Launch, Plan, Scalar, Slot, Step, TensorMap
+from mlirpipe.runtime.program.plan import KernelCode, Launch, Plan, Scalar, Slot, Step, TensorMap
 
 _TYPES = {
     torch.half: "fp16",

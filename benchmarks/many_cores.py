@@ -24,10 +24,10 @@ import torch
 
 import mlirpipe
 from mlirpipe.api.compiled import Compiled
-from mlirpipe.runtime.cpu import CpuExecutor
-from mlirpipe.runtime.linker import linker
-from mlirpipe.runtime.plan import CPU_ENTRY
-from mlirpipe.runtime.specs import TensorSpec
+from mlirpipe.runtime.cpu.linker import linker
+from mlirpipe.runtime.program.plan import CPU_ENTRY
+from mlirpipe.runtime.torch.executor import CpuExecutor
+from mlirpipe.runtime.torch.specs import TensorSpec
 
 THREADS, WAIT_SECONDS, ROUNDS = (16, 64), 1e-6, 7
 

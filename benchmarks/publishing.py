@@ -33,7 +33,7 @@ class Table:
     def publish(self) -> None:
         """Replaces the table that follows `<!-- table: NAME -->`, and the name of its CPU."""
         # Benchmarks of start-up import this module before they start their clock.
-        from mlirpipe.cpu.machine import host_model
+        from mlirpipe.cpu.machines.machine import host_model
 
         marker = f"<!-- table: {self.name} -->\n"
         (page,) = (p for p in DOCS.glob("*.md") if marker in p.read_text(encoding="utf-8"))

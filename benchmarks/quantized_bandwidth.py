@@ -18,8 +18,8 @@ from torch import nn
 
 import mlirpipe
 from mlirpipe.compiler import targets
-from mlirpipe.runtime.plan import Plan, Slot, Step
-from mlirpipe.runtime.specs import allocate
+from mlirpipe.runtime.program.plan import Plan, Slot, Step
+from mlirpipe.runtime.torch.specs import allocate
 from mlirpipe.tuning.measuring import peak_kernels, peaks
 
 WIDTH, LAYERS = 4096, 16

@@ -28,8 +28,8 @@ import torch
 import transformers as hf
 
 import mlirpipe
-from mlirpipe.runtime.arguments import Arguments
-from mlirpipe.runtime.linker import object_code
+from mlirpipe.runtime.cpu.linker import object_code
+from mlirpipe.runtime.program.arguments import Arguments
 
 STARTS, ROUNDS = 9, 21
 IDS = list(range(2000, 2016))

@@ -20,7 +20,7 @@ import torch
 import transformers as hf
 from peers import OURS
 
-from mlirpipe.runtime.plan import Plan
+from mlirpipe.runtime.program.plan import Plan
 
 ROUNDS, BATCH, TOKENS, VOCABULARY = 7, 8, 128, 8192
 GRADIENT_ERROR_LIMIT = 1e-2

@@ -24,7 +24,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils import _pytree as pytree
 
 import mlirpipe
-from mlirpipe.runtime.binding import sizes_for
+from mlirpipe.runtime.program.binding import sizes_for
 
 DTYPES = ("float32", "int32", "uint8", "bool", "bfloat16")
 # From best to worst. An op gets the worst outcome of its samples.

@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 
 import mlirpipe
-from mlirpipe.runtime.arguments import Arguments
+from mlirpipe.runtime.program.arguments import Arguments
 
 
 @contextmanager

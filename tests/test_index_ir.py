@@ -11,10 +11,10 @@ from torch_mlir.execution_engine import ExecutionEngine
 
 import mlirpipe
 from mlirpipe.compiler.whole_module import lower_whole
-from mlirpipe.import_.capture import capture
+from mlirpipe.import_.capture.capture import capture
 from mlirpipe.index_ir import function_writer, functions
 from mlirpipe.mlir.context import new_context, walk
-from mlirpipe.runtime.arguments import Arguments
+from mlirpipe.runtime.program.arguments import Arguments
 
 
 def read_then_write(module):

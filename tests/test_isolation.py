@@ -14,7 +14,7 @@ from torch import nn
 
 import mlirpipe
 from mlirpipe.compiler import subgraph_compiler
-from mlirpipe.import_ import delegation
+from mlirpipe.import_.graph import delegation
 
 
 class Pausing(nn.Module):

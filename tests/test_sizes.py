@@ -7,8 +7,8 @@ import random
 
 import pytest
 
+from mlirpipe import sizes
 from mlirpipe.errors import InputError
-from mlirpipe.runtime import sizes
 
 A, B = sizes.symbol(0), sizes.symbol(1)
 POINTS = list(itertools.product((1, 2, 3, 7, 24), repeat=2))

@@ -13,10 +13,10 @@ from torch.nn import functional as F
 import mlirpipe
 from mlirpipe.compiler import variants
 from mlirpipe.compiler.variants import Variant
-from mlirpipe.import_ import partition
-from mlirpipe.runtime.cpu import CpuExecutor
-from mlirpipe.runtime.entry import Entry
-from mlirpipe.runtime.torch_adapter import TORCH
+from mlirpipe.import_.graph import partition
+from mlirpipe.runtime.calls.entry import Entry
+from mlirpipe.runtime.torch.adapter import TORCH
+from mlirpipe.runtime.torch.executor import CpuExecutor
 
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
 

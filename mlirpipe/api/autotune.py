@@ -20,20 +20,20 @@ from mlirpipe.compiler.subgraph_compiler import SubgraphCompiler
 from mlirpipe.compiler.variants import Options, compiling
 from mlirpipe.compiler.weights import WeightStore
 from mlirpipe.errors import InputError
-from mlirpipe.import_.capture import Model, captures, example_arguments
-from mlirpipe.import_.dynamic_shapes import changed, declared, shapes_of
-from mlirpipe.import_.graph import Graph
-from mlirpipe.import_.subgraph import Subgraph
+from mlirpipe.import_.capture.capture import Model, captures, example_arguments
+from mlirpipe.import_.capture.dynamic_shapes import changed, declared, shapes_of
+from mlirpipe.import_.graph.graph import Graph
+from mlirpipe.import_.linalg.subgraph import Subgraph
 from mlirpipe.index_ir import functions
 from mlirpipe.pipeline.pipeline import Pipeline
 from mlirpipe.records.database import Database, DatabasePath
 from mlirpipe.report.events import observed
-from mlirpipe.runtime.arguments import Arguments
-from mlirpipe.runtime.binding import complaint, sizes_for
-from mlirpipe.runtime.plan import Plan
-from mlirpipe.runtime.program import Program, RunPlan
-from mlirpipe.runtime.sizes import value_of
+from mlirpipe.runtime.program.arguments import Arguments
+from mlirpipe.runtime.program.binding import complaint, sizes_for
+from mlirpipe.runtime.program.plan import Plan
+from mlirpipe.runtime.program.program import Program, RunPlan
 from mlirpipe.schedule.target import Target
+from mlirpipe.sizes import value_of
 from mlirpipe.tuning import display, session
 from mlirpipe.tuning.measuring.subject import Part, TunableModel
 from mlirpipe.tuning.report import Report

@@ -20,20 +20,20 @@ from mlirpipe.compiler.variants import (
     warn_of_recompiles,
 )
 from mlirpipe.errors import InputError
-from mlirpipe.import_.copying import copy_graph
-from mlirpipe.import_.double_backward import refusing_double_backward
-from mlirpipe.import_.dynamo import reads_strides, recompiles, scope_namer, weight_names
-from mlirpipe.import_.graph import Graph, Weight, extract_writes, remove_dead_calls
-from mlirpipe.import_.identity import is_plain
-from mlirpipe.import_.saved_layouts import (
+from mlirpipe.import_.capture.copying import copy_graph
+from mlirpipe.import_.capture.dynamo import reads_strides, recompiles, scope_namer, weight_names
+from mlirpipe.import_.capture.patches.double_backward import refusing_double_backward
+from mlirpipe.import_.capture.patches.whole_resizes import keeping_resizes_whole
+from mlirpipe.import_.capture.patches.wrapper_guards import guard_wrappers_once
+from mlirpipe.import_.capture.saved_layouts import (
     follow_input_layouts,
     has_free_layouts,
     save_channels_last,
 )
-from mlirpipe.import_.scopes import ScopeNamer
-from mlirpipe.import_.weight_stamp import note_writes
-from mlirpipe.import_.whole_resizes import keeping_resizes_whole
-from mlirpipe.import_.wrapper_guards import guard_wrappers_once
+from mlirpipe.import_.capture.state.weight_stamp import note_writes
+from mlirpipe.import_.graph.graph import Graph, Weight, extract_writes, remove_dead_calls
+from mlirpipe.import_.graph.identity import is_plain
+from mlirpipe.import_.graph.scopes import ScopeNamer
 
 _OPTIONS = ("freeze", "budget", *(f.name for f in dataclasses.fields(Options) if f.name != "waits"))
 _TUNING_MODES = ("max-autotune", "max-autotune-no-cudagraphs")

@@ -25,8 +25,8 @@ from mlirpipe.compiler.variants import (
     warn_of_recompiles,
 )
 from mlirpipe.errors import CompileError, InputError
-from mlirpipe.import_.capture import Model, captures, example_arguments, root_module
-from mlirpipe.import_.dynamic_shapes import (
+from mlirpipe.import_.capture.capture import Model, captures, example_arguments, root_module
+from mlirpipe.import_.capture.dynamic_shapes import (
     Shapes,
     Varying,
     changed,
@@ -34,22 +34,22 @@ from mlirpipe.import_.dynamic_shapes import (
     everything,
     shapes_of,
 )
-from mlirpipe.import_.exported import with_tensors
-from mlirpipe.import_.graph import Graph, Weight
-from mlirpipe.import_.identity import identity, is_wrapper, overlap
-from mlirpipe.import_.state import ModelState
-from mlirpipe.import_.stores import without_stores
+from mlirpipe.import_.capture.exported import with_tensors
+from mlirpipe.import_.capture.state.buffers import ModelState
+from mlirpipe.import_.capture.state.stores import without_stores
+from mlirpipe.import_.graph.graph import Graph, Weight
+from mlirpipe.import_.graph.identity import identity, is_wrapper, overlap
 from mlirpipe.pipeline.pipeline import Pipeline
 from mlirpipe.report.profile import Profile, profile_program
-from mlirpipe.runtime.arguments import Arguments
-from mlirpipe.runtime.binding import complaint, sizes_for
-from mlirpipe.runtime.library import export_library
-from mlirpipe.runtime.program import Program, describe_call
-from mlirpipe.runtime.program_set import CalledLikeTheModel, ProgramSet
-from mlirpipe.runtime.saved import Saved, write_saved
-from mlirpipe.runtime.specs import TensorSpec
-from mlirpipe.runtime.structure import Structure, unflatten
-from mlirpipe.runtime.summary import Summary
+from mlirpipe.runtime.calls.program_set import CalledLikeTheModel, ProgramSet
+from mlirpipe.runtime.files.saved import Saved, write_saved
+from mlirpipe.runtime.library.export import export_library
+from mlirpipe.runtime.program.arguments import Arguments
+from mlirpipe.runtime.program.binding import complaint, sizes_for
+from mlirpipe.runtime.program.program import Program, describe_call
+from mlirpipe.runtime.program.structure import Structure, unflatten
+from mlirpipe.runtime.program.summary import Summary
+from mlirpipe.runtime.torch.specs import TensorSpec
 
 
 def compile(

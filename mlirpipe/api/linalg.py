@@ -15,14 +15,14 @@ from mlirpipe.compiler.variants import ModelCompiler, Options, Variant
 from mlirpipe.errors import InputError
 from mlirpipe.index_ir import functions
 from mlirpipe.report.profile import Profile, profile_program
-from mlirpipe.runtime.arguments import Arguments
-from mlirpipe.runtime.binding import complaint
-from mlirpipe.runtime.library import export_library
-from mlirpipe.runtime.program_set import CalledLikeTheModel, ProgramSet
-from mlirpipe.runtime.saved import Saved, write_saved
-from mlirpipe.runtime.sizes import is_static
-from mlirpipe.runtime.specs import TensorSpec
-from mlirpipe.runtime.summary import Summary
+from mlirpipe.runtime.calls.program_set import CalledLikeTheModel, ProgramSet
+from mlirpipe.runtime.files.saved import Saved, write_saved
+from mlirpipe.runtime.library.export import export_library
+from mlirpipe.runtime.program.arguments import Arguments
+from mlirpipe.runtime.program.binding import complaint
+from mlirpipe.runtime.program.summary import Summary
+from mlirpipe.runtime.torch.specs import TensorSpec
+from mlirpipe.sizes import is_static
 from mlirpipe.tuning.measuring.values import random_operands
 
 _EXAMPLE_SIZE = 37

@@ -10,7 +10,7 @@ import numpy as np
 
 from mlirpipe.errors import InputError, needing_the_compiler
 from mlirpipe.runtime import forks
-from mlirpipe.runtime.adapter import (
+from mlirpipe.runtime.calls.adapter import (
     NUMPY,
     Adapter,
     NeedsTorch,
@@ -18,17 +18,23 @@ from mlirpipe.runtime.adapter import (
     span,
     torch_adapter,
 )
-from mlirpipe.runtime.arguments import Arguments
-from mlirpipe.runtime.binding import complaint, sizes_for
-from mlirpipe.runtime.entry import Entry
-from mlirpipe.runtime.image import kind_of
-from mlirpipe.runtime.named import name_of
-from mlirpipe.runtime.plan import Executor, Plan
-from mlirpipe.runtime.program import Layout, Program, describe_call
-from mlirpipe.runtime.program_set import CalledLikeTheModel, ProgramSet
-from mlirpipe.runtime.saved import Saved, from_plain_data, read_saved, to_plain_data, write_saved
-from mlirpipe.runtime.structure import Container, Literal, Structure, flatten, unflatten
-from mlirpipe.runtime.summary import Summary
+from mlirpipe.runtime.calls.entry import Entry
+from mlirpipe.runtime.calls.program_set import CalledLikeTheModel, ProgramSet
+from mlirpipe.runtime.cpu.image import kind_of
+from mlirpipe.runtime.files.saved import (
+    Saved,
+    from_plain_data,
+    read_saved,
+    to_plain_data,
+    write_saved,
+)
+from mlirpipe.runtime.program.arguments import Arguments
+from mlirpipe.runtime.program.binding import complaint, sizes_for
+from mlirpipe.runtime.program.named import name_of
+from mlirpipe.runtime.program.plan import Executor, Plan
+from mlirpipe.runtime.program.program import Layout, Program, describe_call
+from mlirpipe.runtime.program.structure import Container, Literal, Structure, flatten, unflatten
+from mlirpipe.runtime.program.summary import Summary
 
 
 def load(path: str | PathLike[str], *, emulate: bool = False) -> "Loaded":
@@ -74,7 +80,7 @@ class Loaded(CalledLikeTheModel):
 
     def export_library(self, folder: str | PathLike[str], name: str = "model") -> None:
         """Write `model.o`, `model.h` and `model.weights`, for a program in C."""
-        from mlirpipe.runtime.library import export_library
+        from mlirpipe.runtime.library.export import export_library
 
         export_library(self._saved, folder, name)
 
@@ -177,7 +183,7 @@ def _unpickle(contents: Any, blocks: list[bytes], emulate: bool) -> Loaded:
 def _executor(plan: Plan, emulate: bool) -> Executor:
     # A machine needs only the libraries of the target that it runs.
     if plan.target == "cpu":
-        from mlirpipe.runtime.cpu import CpuExecutor
+        from mlirpipe.runtime.torch.executor import CpuExecutor
 
         return CpuExecutor(plan)
     from mlirpipe.runtime.gpu.executors import executor_for

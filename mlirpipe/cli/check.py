@@ -12,10 +12,10 @@ import mlirpipe
 from mlirpipe.cli.options import compile_keywords
 from mlirpipe.cli.programs import Prepared
 from mlirpipe.cli.terminal import Outcome, progress
-from mlirpipe.import_.capture import root_module
+from mlirpipe.import_.capture.capture import root_module
 from mlirpipe.report.agreement import describe_error
 from mlirpipe.report.culprit import Comparison, Tapped, compare_kernels, compare_modules
-from mlirpipe.runtime.arguments import Arguments
+from mlirpipe.runtime.program.arguments import Arguments
 
 
 def check(

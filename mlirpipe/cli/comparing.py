@@ -11,7 +11,7 @@ from mlirpipe.cli.programs import Prepared
 from mlirpipe.cli.terminal import Outcome, progress, users_code
 from mlirpipe.report import text
 from mlirpipe.report.agreement import default_tolerance, describe_error, without_tf32, worst_error
-from mlirpipe.runtime.structure import flatten
+from mlirpipe.runtime.program.structure import flatten
 
 
 def compare_with_eager(program: Prepared, arguments: argparse.Namespace, outcome: Outcome) -> None:

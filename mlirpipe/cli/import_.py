@@ -12,7 +12,7 @@ from mlirpipe.compiler.whole_module import import_model
 from mlirpipe.errors import InputError
 from mlirpipe.index_ir import functions
 from mlirpipe.passes.flops import count_flops
-from mlirpipe.runtime.files import replacing
+from mlirpipe.runtime.files.replacing import replacing
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -22,8 +22,8 @@ from mlirpipe.cli.quantizing import quantize
 from mlirpipe.cli.terminal import progress, users_code
 from mlirpipe.compiler import targets
 from mlirpipe.errors import InputError
-from mlirpipe.import_.capture import example_arguments, root_module
-from mlirpipe.runtime.arguments import Arguments
+from mlirpipe.import_.capture.capture import example_arguments, root_module
+from mlirpipe.runtime.program.arguments import Arguments
 
 _FORMS = "MODEL is model.pt2, file.py:function, hf:NAME or model.mlir"
 

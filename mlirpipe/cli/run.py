@@ -12,9 +12,9 @@ from mlirpipe.cli.programs import Prepared, prepare
 from mlirpipe.cli.terminal import Outcome, print_json, progress
 from mlirpipe.errors import InputError
 from mlirpipe.report import text
-from mlirpipe.runtime.adapter import present_adapter
-from mlirpipe.runtime.arguments import Arguments
-from mlirpipe.runtime.program import describe_call
+from mlirpipe.runtime.calls.adapter import present_adapter
+from mlirpipe.runtime.program.arguments import Arguments
+from mlirpipe.runtime.program.program import describe_call
 
 _TIMING_SECONDS, _FEWEST_ROUNDS, _MOST_ROUNDS = 2.0, 5, 500
 

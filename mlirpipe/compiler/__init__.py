@@ -1,1 +1,15 @@
-"""The driver: from a captured model, or a module of linalg, to a program."""
+"""The driver: from a captured model, or a module of linalg, to a program.
+
+Read in this order:
+
+| Module | Its job |
+|---|---|
+| `variants`, `targets` | the top: a program for each graph of a model |
+| `program_cache`, `fingerprint`, `cache` | programs and kernels on disk |
+| `program_builder`, `subgraph_compiler` | subgraphs, strung together with the other ops |
+| `module`, `exactness`, `bounds`, `records` | one module, into distinct kernels |
+| `building`, `kernel` | one kernel, into machine code |
+| `planner`, `ordering`, `arena`, `weights` | a module's calls, buffers and packed weights |
+| `freezing`, `other_sides` | programs for changed weights, and for other sizes |
+| `linalg`, `whole_module` | linalg as a model, and a model as linalg |
+"""

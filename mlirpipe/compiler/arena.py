@@ -4,9 +4,9 @@ import itertools
 from dataclasses import dataclass
 from typing import Any
 
-from mlirpipe.runtime.plan import ALIGNMENT, Slot
-from mlirpipe.runtime.rounding import round_up
-from mlirpipe.runtime.sizes import Size, is_static, largest, typical
+from mlirpipe.rounding import round_up
+from mlirpipe.runtime.program.plan import ALIGNMENT, Slot
+from mlirpipe.sizes import Size, is_static, largest, typical
 
 
 @dataclass(eq=False)

@@ -26,12 +26,12 @@ from mlirpipe.pipeline.registry import info_of
 from mlirpipe.pipeline.stages import Nested, Stage, name_of
 from mlirpipe.pipeline.upstream import Upstream
 from mlirpipe.records.decisions import Choices, Decision
-from mlirpipe.runtime.plan import KernelCode
-from mlirpipe.runtime.sizes import Size
+from mlirpipe.runtime.program.plan import KernelCode
 from mlirpipe.schedule.apply_schedule import ApplySchedule
 from mlirpipe.schedule.choices import Chooser, InfeasibleError, Record, recording
 from mlirpipe.schedule.target import Target
 from mlirpipe.schedule.transform_ops import load_transform_ops, transform_ops
+from mlirpipe.sizes import Size
 
 _per_thread = threading.local()
 

@@ -9,7 +9,7 @@ from typing import Literal
 
 from mlirpipe.errors import InputError
 from mlirpipe.records.folder import cache_folder
-from mlirpipe.runtime.files import replacing
+from mlirpipe.runtime.files.replacing import replacing
 
 LIMIT_BYTES = 256 << 20
 """For each shelf."""

@@ -13,12 +13,12 @@ from torch._decomp import decomposition_table
 from torch._ops import HigherOrderOperator, OpOverload
 
 from mlirpipe.compiler.weights import Given
-from mlirpipe.import_.constants import Constants, Snapshot
-from mlirpipe.import_.graph import Graph, Weight, weight
-from mlirpipe.import_.identity import is_plain, storage_of
-from mlirpipe.import_.scopes import op_name
-from mlirpipe.import_.strides import reads_layout
-from mlirpipe.runtime.sizes import Symbolic
+from mlirpipe.import_.graph.constants import Constants, Snapshot
+from mlirpipe.import_.graph.graph import Graph, Weight, weight
+from mlirpipe.import_.graph.identity import is_plain, storage_of
+from mlirpipe.import_.graph.scopes import op_name
+from mlirpipe.import_.graph.strides import reads_layout
+from mlirpipe.sizes import Symbolic
 
 _PLAIN = (
     *(type(None), bool, int, float, complex, str, types.EllipsisType, Symbolic),

@@ -14,8 +14,8 @@ from typing import Any
 from torch import Tensor
 
 from mlirpipe.compiler.variants import CACHED_VARIANTS, Variant
-from mlirpipe.import_.weight_stamp import WeightStamp, has_version
-from mlirpipe.runtime.program_set import ProgramSet
+from mlirpipe.import_.capture.state.weight_stamp import WeightStamp, has_version
+from mlirpipe.runtime.calls.program_set import ProgramSet
 
 FEW_CALLS = 100
 """Folding takes seconds, which fewer calls than this do not win back."""

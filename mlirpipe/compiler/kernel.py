@@ -11,7 +11,7 @@ from mlirpipe.errors import InputError
 from mlirpipe.mlir.context import body, walk
 from mlirpipe.mlir.locations import Origin
 from mlirpipe.records.decisions import Choices
-from mlirpipe.runtime.sizes import Size, is_static, value_of
+from mlirpipe.sizes import Size, is_static, value_of
 
 _STAGES = ("linalg", "scheduled", "llvm", "asm")
 _GPU_STAGES = ("gpu", "ptx")

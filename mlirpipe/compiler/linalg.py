@@ -24,12 +24,20 @@ from mlirpipe.mlir.parsing import parse_module
 from mlirpipe.passes.flops import flops_by_origin
 from mlirpipe.passes.fuse import Fuse
 from mlirpipe.passes.name_sizes import unnamed_arguments
-from mlirpipe.runtime.binding import symbol_from
-from mlirpipe.runtime.program import Buffer, Guard, Program, Register, RunPlan, Signature, Source
-from mlirpipe.runtime.sizes import TYPICAL, divided, is_static, parse, symbol
-from mlirpipe.runtime.specs import TensorSpec
-from mlirpipe.runtime.structure import flatten
-from mlirpipe.runtime.summary import OpRecord, Summary
+from mlirpipe.runtime.program.binding import symbol_from
+from mlirpipe.runtime.program.program import (
+    Buffer,
+    Guard,
+    Program,
+    Register,
+    RunPlan,
+    Signature,
+    Source,
+)
+from mlirpipe.runtime.program.structure import flatten
+from mlirpipe.runtime.program.summary import OpRecord, Summary
+from mlirpipe.runtime.torch.specs import TensorSpec
+from mlirpipe.sizes import TYPICAL, divided, is_static, parse, symbol
 
 Linalg: TypeAlias = ir.Module | str | PathLike[str]
 

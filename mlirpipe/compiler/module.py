@@ -27,14 +27,14 @@ from mlirpipe.index_ir.tensor import Call, CallResult, Computed, in_order
 from mlirpipe.mlir import builder
 from mlirpipe.mlir.diagnostics import PassError
 from mlirpipe.passes.flops import FLOPS, CountFlops, count_bytes, flops_of
-from mlirpipe.passes.memory import order_updates
-from mlirpipe.passes.skipping import skip
+from mlirpipe.passes.forming.memory import order_updates
+from mlirpipe.passes.forming.skipping import skip
 from mlirpipe.pipeline.pipeline import Pipeline
 from mlirpipe.pipeline.reproducer import leave_reproducer
 from mlirpipe.pipeline.stages import name_of
 from mlirpipe.progress import showing
 from mlirpipe.records.ranges import split_key
-from mlirpipe.runtime.plan import Plan
+from mlirpipe.runtime.program.plan import Plan
 from mlirpipe.schedule.target import Target
 
 _OUTLINING = "mlirpipe-outline-kernels"

@@ -6,7 +6,7 @@ from collections.abc import Container, Sequence
 
 from mlirpipe.compiler.arena import Place
 from mlirpipe.index_ir.tensor import Call, CallResult, Tensor, storage_of
-from mlirpipe.runtime.plan import Slot
+from mlirpipe.runtime.program.plan import Slot
 
 Memory = Sequence[Slot | Place]
 

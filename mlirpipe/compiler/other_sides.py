@@ -13,16 +13,16 @@ from typing import Any, NamedTuple
 
 from mlirpipe.compiler.variants import Variant
 from mlirpipe.errors import CompileError, InputError
-from mlirpipe.import_.dynamic_shapes import Place, Shapes
-from mlirpipe.import_.equalities import MANY_INPUTS, like_sizes
-from mlirpipe.import_.graph import Graph
-from mlirpipe.import_.layouts import dense_in, memory_order
-from mlirpipe.import_.tracing import needs_data
-from mlirpipe.runtime.arguments import Arguments
-from mlirpipe.runtime.binding import sizes_for
-from mlirpipe.runtime.program import Program, describe_call
-from mlirpipe.runtime.sizes import value_of
-from mlirpipe.runtime.specs import TensorSpec
+from mlirpipe.import_.capture.dynamic_shapes import Place, Shapes
+from mlirpipe.import_.capture.tracing import needs_data
+from mlirpipe.import_.graph.graph import Graph
+from mlirpipe.import_.graph.layouts import dense_in, memory_order
+from mlirpipe.import_.graph.rewrites.equalities import MANY_INPUTS, like_sizes
+from mlirpipe.runtime.program.arguments import Arguments
+from mlirpipe.runtime.program.binding import sizes_for
+from mlirpipe.runtime.program.program import Program, describe_call
+from mlirpipe.runtime.torch.specs import TensorSpec
+from mlirpipe.sizes import value_of
 
 MOST_PROGRAMS = 12
 """Each takes about as long to compile as the example did."""

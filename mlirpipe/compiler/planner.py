@@ -15,9 +15,9 @@ from mlirpipe.compiler.weights import ConstantKernel, Derived, Recipe, WeightSto
 from mlirpipe.index_ir.dtypes import BYTES
 from mlirpipe.index_ir.evaluate import literal_value
 from mlirpipe.index_ir.tensor import Call, CallResult, Graph, Literal, Tensor, storage_of
-from mlirpipe.passes.memory import first_value
-from mlirpipe.runtime.plan import Alternative, Slot, Step
-from mlirpipe.runtime.sizes import Size, largest, value_of
+from mlirpipe.passes.forming.memory import first_value
+from mlirpipe.runtime.program.plan import Alternative, Slot, Step
+from mlirpipe.sizes import Size, largest, value_of
 
 _NOTHING = Slot("arena", 0, 0)
 

@@ -15,27 +15,36 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from mlirpipe.compiler.subgraph_compiler import SubgraphCompiler
 from mlirpipe.errors import CompileError, InputError, OutOfRangeError
-from mlirpipe.import_.aliasing import Views
-from mlirpipe.import_.delegation import is_control_flow
 from mlirpipe.import_.failures import cause_of, reraise_interrupt
-from mlirpipe.import_.graph import Body, Graph, is_added, is_item, origin, sources, spec, weight
-from mlirpipe.import_.identity import is_plain
-from mlirpipe.import_.layouts import dense_in, memory_order
-from mlirpipe.import_.partition import Partition, Segment, is_empty
-from mlirpipe.import_.preparing import prepare
-from mlirpipe.import_.scopes import op_name
-from mlirpipe.import_.strided_views import Placement, placed, without_needless_views
-from mlirpipe.import_.strides import reads_layout
-from mlirpipe.import_.subgraph import lower_subgraph
-from mlirpipe.import_.sym_numbers import Formula
-from mlirpipe.import_.symbols import DEPENDS_ON_DATA
-from mlirpipe.import_.updates import targets_by_result
+from mlirpipe.import_.graph.aliasing import Views
+from mlirpipe.import_.graph.delegation import is_control_flow
+from mlirpipe.import_.graph.graph import (
+    Body,
+    Graph,
+    is_added,
+    is_item,
+    origin,
+    sources,
+    spec,
+    weight,
+)
+from mlirpipe.import_.graph.identity import is_plain
+from mlirpipe.import_.graph.layouts import dense_in, memory_order
+from mlirpipe.import_.graph.partition import Partition, Segment, is_empty
+from mlirpipe.import_.graph.rewrites.preparing import prepare
+from mlirpipe.import_.graph.scopes import op_name
+from mlirpipe.import_.graph.strided_views import Placement, placed, without_needless_views
+from mlirpipe.import_.graph.strides import reads_layout
+from mlirpipe.import_.graph.updates import targets_by_result
+from mlirpipe.import_.linalg.subgraph import lower_subgraph
+from mlirpipe.import_.sizes.sym_numbers import Formula
+from mlirpipe.import_.sizes.symbols import DEPENDS_ON_DATA
 from mlirpipe.index_ir import functions
 from mlirpipe.mlir.diagnostics import PassError
 from mlirpipe.mlir.locations import Origin
 from mlirpipe.passes.flops import flops_by_origin
-from mlirpipe.runtime.plan import Plan
-from mlirpipe.runtime.program import (
+from mlirpipe.runtime.program.plan import Plan
+from mlirpipe.runtime.program.program import (
     CONTROL_FLOW,
     Buffer,
     CallOp,
@@ -46,9 +55,9 @@ from mlirpipe.runtime.program import (
     RunPlan,
     Source,
 )
-from mlirpipe.runtime.sizes import Size, value_of
-from mlirpipe.runtime.specs import TensorSpec
-from mlirpipe.runtime.summary import OpRecord, Summary
+from mlirpipe.runtime.program.summary import OpRecord, Summary
+from mlirpipe.runtime.torch.specs import TensorSpec
+from mlirpipe.sizes import Size, value_of
 
 aten = torch.ops.aten
 

@@ -21,12 +21,12 @@ from mlirpipe.compiler.module import CompiledModule, split
 from mlirpipe.compiler.subgraph_compiler import SubgraphCompiler
 from mlirpipe.compiler.weights import Given, Recipe
 from mlirpipe.errors import InputError
-from mlirpipe.import_.graph import Graph
-from mlirpipe.import_.identity import is_plain, storage_of
+from mlirpipe.import_.graph.graph import Graph
+from mlirpipe.import_.graph.identity import is_plain, storage_of
 from mlirpipe.records.database import Database, TuningRecord
 from mlirpipe.records.ranges import split_key
-from mlirpipe.runtime.program import Program
-from mlirpipe.runtime.sizes import Symbolic, parse, value_of
+from mlirpipe.runtime.program.program import Program
+from mlirpipe.sizes import Symbolic, parse, value_of
 
 Result = tuple[Program, list[CompiledModule]]
 

@@ -12,8 +12,8 @@ from mlirpipe.compiler import targets
 from mlirpipe.compiler.module import compile_module
 from mlirpipe.compiler.weights import WeightStore
 from mlirpipe.errors import InputError
-from mlirpipe.import_.constants import Snapshot
-from mlirpipe.import_.subgraph import Subgraph
+from mlirpipe.import_.graph.constants import Snapshot
+from mlirpipe.import_.linalg.subgraph import Subgraph
 from mlirpipe.index_ir import attributes as attrs
 from mlirpipe.index_ir import functions
 from mlirpipe.pipeline.pipeline import Pipeline

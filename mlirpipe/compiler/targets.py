@@ -4,7 +4,7 @@ import re
 
 from torch_mlir import ir
 
-from mlirpipe.cpu.machine import LEVELS, NATIVE
+from mlirpipe.cpu.machines.machine import LEVELS, NATIVE
 from mlirpipe.cpu.target import CpuTarget
 from mlirpipe.errors import CompileError, InputError
 from mlirpipe.gpu.target import gpu_target

@@ -20,13 +20,13 @@ from mlirpipe.compiler.program_cache import cache_entry
 from mlirpipe.compiler.subgraph_compiler import Options as Options
 from mlirpipe.compiler.subgraph_compiler import SubgraphCompiler
 from mlirpipe.errors import InputError
-from mlirpipe.import_.graph import Graph
-from mlirpipe.import_.isolation import compiling as compiling
+from mlirpipe.import_.capture.patches.isolation import compiling as compiling
+from mlirpipe.import_.graph.graph import Graph
 from mlirpipe.progress import showing
-from mlirpipe.runtime.entry import Entry
-from mlirpipe.runtime.program import Program
-from mlirpipe.runtime.summary import Summary
-from mlirpipe.runtime.torch_adapter import TORCH
+from mlirpipe.runtime.calls.entry import Entry
+from mlirpipe.runtime.program.program import Program
+from mlirpipe.runtime.program.summary import Summary
+from mlirpipe.runtime.torch.adapter import TORCH
 from mlirpipe.schedule.interpreter import idle_schedule_message
 from mlirpipe.schedule.target import Target
 

@@ -15,12 +15,12 @@ from typing import Any, Protocol
 import torch
 
 from mlirpipe.compiler.building import KernelSource
-from mlirpipe.import_.constants import changed_weight_error
-from mlirpipe.import_.identity import content_key, dense, label
+from mlirpipe.import_.graph.constants import changed_weight_error
+from mlirpipe.import_.graph.identity import content_key, dense, label
 from mlirpipe.index_ir.evaluate import evaluate
 from mlirpipe.index_ir.tensor import Graph
 from mlirpipe.progress import showing
-from mlirpipe.runtime.specs import allocate
+from mlirpipe.runtime.torch.specs import allocate
 
 _forms: weakref.WeakValueDictionary[str, torch.Tensor] = weakref.WeakValueDictionary()
 

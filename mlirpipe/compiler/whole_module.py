@@ -8,14 +8,14 @@ from torch_mlir import ir
 
 from mlirpipe.compiler.exactness import MarkExactWeights
 from mlirpipe.errors import CompileError
-from mlirpipe.import_.capture import Model, captures, example_arguments
-from mlirpipe.import_.constants import Snapshot
-from mlirpipe.import_.dynamic_shapes import declared, shapes_of
-from mlirpipe.import_.element_types import DTYPES, dtype_name
-from mlirpipe.import_.graph import Graph, spec, weight
-from mlirpipe.import_.preparing import prepare
-from mlirpipe.import_.stores import stored_outputs
-from mlirpipe.import_.subgraph import Subgraph, lower_subgraph
+from mlirpipe.import_.capture.capture import Model, captures, example_arguments
+from mlirpipe.import_.capture.dynamic_shapes import declared, shapes_of
+from mlirpipe.import_.capture.state.stores import stored_outputs
+from mlirpipe.import_.graph.constants import Snapshot
+from mlirpipe.import_.graph.graph import Graph, spec, weight
+from mlirpipe.import_.graph.rewrites.preparing import prepare
+from mlirpipe.import_.linalg.element_types import DTYPES, dtype_name
+from mlirpipe.import_.linalg.subgraph import Subgraph, lower_subgraph
 from mlirpipe.index_ir import functions
 
 

@@ -6,16 +6,17 @@ from typing import Any
 
 from torch_mlir import ir
 
-from mlirpipe.cpu import codegen, lowering
-from mlirpipe.cpu.machine import NATIVE, host_model, machine_named
-from mlirpipe.cpu.schedules import CpuSchedule
-from mlirpipe.cpu.vectorize import op as _registers_its_transform_op  # noqa: F401
+from mlirpipe.cpu.lowering import codegen
+from mlirpipe.cpu.lowering import passes as lowering
+from mlirpipe.cpu.machines.machine import NATIVE, host_model, machine_named
+from mlirpipe.cpu.ops.vectorize import op as _registers_its_transform_op  # noqa: F401
+from mlirpipe.cpu.schedules.default import CpuSchedule
 from mlirpipe.errors import InputError
 from mlirpipe.pipeline.pipeline import Pipeline
 from mlirpipe.pipeline.registry import register_pass
-from mlirpipe.runtime.plan import CPU_ENTRY, Executor, KernelCode, Plan
-from mlirpipe.runtime.sizes import parse
+from mlirpipe.runtime.program.plan import CPU_ENTRY, Executor, KernelCode, Plan
 from mlirpipe.schedule.target import kernel_forming_passes
+from mlirpipe.sizes import parse
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class CpuTarget:
 
     def executor(self, plan: Plan) -> Executor:
         # The executor needs torch, which `mlirpipe-opt` starts without.
-        from mlirpipe.runtime.cpu import CpuExecutor
+        from mlirpipe.runtime.torch.executor import CpuExecutor
 
         return CpuExecutor(plan)
 

@@ -18,8 +18,8 @@ from mlirpipe.index_ir.index import Axis, extent
 from mlirpipe.index_ir.tensor import Computed, Tensor
 from mlirpipe.mlir import builder
 from mlirpipe.passes.flops import DECLARED, FLOPS
-from mlirpipe.runtime.sizes import Size, is_static, parse
 from mlirpipe.schedule.transform_ops import transform_op
+from mlirpipe.sizes import Size, is_static, parse
 
 SHAPE, STRIDES = "mlirpipe.shape", "mlirpipe.strides"
 """On each argument of the external function: how to see it as a batch of matrices."""

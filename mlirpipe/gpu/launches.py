@@ -15,7 +15,7 @@ from torch_mlir.dialects import gpu
 
 from mlirpipe.errors import CompileError
 from mlirpipe.gpu import tilings
-from mlirpipe.gpu.launch_buffers import place_buffers
+from mlirpipe.gpu.lowering.launch_buffers import place_buffers
 from mlirpipe.gpu.mapping.attention import FusedAttention
 from mlirpipe.gpu.mapping.contraction import MatrixWork, Tiled
 from mlirpipe.gpu.mapping.elements import Task, map_elements
@@ -31,10 +31,10 @@ from mlirpipe.index_ir.writer import as_type
 from mlirpipe.mlir import builder, rewriting
 from mlirpipe.mlir.builder import create
 from mlirpipe.mlir.context import body
-from mlirpipe.passes import pass_by_address
+from mlirpipe.passes.buffers import pass_by_address
 from mlirpipe.runtime.gpu.specs import GpuSpec, spec_of
-from mlirpipe.runtime.sizes import Size, is_static
 from mlirpipe.schedule.transform_ops import transform_op
+from mlirpipe.sizes import Size, is_static
 
 DEFAULT_THREADS = 128
 PERSISTENT = "mlirpipe.persistent"

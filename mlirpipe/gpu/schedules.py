@@ -25,10 +25,10 @@ from mlirpipe.index_ir.contraction import contractions_along_last_axis
 from mlirpipe.index_ir.index import extent
 from mlirpipe.pipeline.registry import register_pass
 from mlirpipe.runtime.gpu.specs import GpuSpec, spec_of
-from mlirpipe.runtime.sizes import Size, is_multiple
 from mlirpipe.schedule import operands as _defines_pack_and_hoist  # noqa: F401
 from mlirpipe.schedule.choices import current_record, decide
 from mlirpipe.schedule.schedule import Handle, Schedule, schedule_kernels
+from mlirpipe.sizes import Size, is_multiple
 
 Cublas = Literal["never", "recorded", "tuned", "large", "always"]
 CUBLAS_HELP = "when a plain matmul is left to cuBLAS"

@@ -9,9 +9,11 @@ from typing import Any
 from torch_mlir import ir
 
 from mlirpipe.errors import InputError
-from mlirpipe.gpu import codegen, cublas, lowering, nvvm
+from mlirpipe.gpu import cublas
 from mlirpipe.gpu.architecture import ARCH_HELP, check_architecture
 from mlirpipe.gpu.launches import PERSISTENT
+from mlirpipe.gpu.lowering import codegen, nvvm
+from mlirpipe.gpu.lowering import passes as lowering
 from mlirpipe.gpu.schedules import CUBLAS_HELP, Cublas, GpuSchedule
 from mlirpipe.gpu.tensor_maps import described_by, is_tensor_map
 from mlirpipe.index_ir import functions
@@ -21,13 +23,21 @@ from mlirpipe.index_ir.shapes import as_sizes
 from mlirpipe.index_ir.symbols import data_arguments
 from mlirpipe.mlir.context import walk
 from mlirpipe.mlir.locations import LocatedError, origin_of
-from mlirpipe.passes import bufferize
+from mlirpipe.passes.buffers import bufferize
 from mlirpipe.pipeline.pipeline import Pipeline
 from mlirpipe.pipeline.registry import register_pass
 from mlirpipe.runtime.gpu.specs import CACHE_BYTES_PER_CLOCK, nearest_known, spec_of
-from mlirpipe.runtime.plan import Executor, KernelCode, Launch, LibraryCall, Plan, Scalar, TensorMap
-from mlirpipe.runtime.sizes import Size
+from mlirpipe.runtime.program.plan import (
+    Executor,
+    KernelCode,
+    Launch,
+    LibraryCall,
+    Plan,
+    Scalar,
+    TensorMap,
+)
 from mlirpipe.schedule.target import Peaks, kernel_forming_passes
+from mlirpipe.sizes import Size
 
 _VIEWS = ("memref.reinterpret_cast", "memref.cast", "builtin.unrealized_conversion_cast")
 

@@ -4,8 +4,8 @@ import dataclasses
 
 from torch_mlir import ir
 
-from mlirpipe.runtime.plan import TensorMap
-from mlirpipe.runtime.sizes import parse
+from mlirpipe.runtime.program.plan import TensorMap
+from mlirpipe.sizes import parse
 
 TENSOR_MAP = "mlirpipe.tensor_map"
 _FIELDS = [field.name for field in dataclasses.fields(TensorMap)][1:]

@@ -11,10 +11,10 @@ from mlirpipe.gpu.mapping.products import HALVES, MMA_ROWS
 from mlirpipe.gpu.mapping.rows import ELEMENTS_IN_REGISTERS, Rows, RowWork
 from mlirpipe.index_ir import dtypes
 from mlirpipe.index_ir.index import extent
+from mlirpipe.rounding import ceil_div
 from mlirpipe.runtime.gpu.specs import WARP_SIZE, GpuSpec
-from mlirpipe.runtime.rounding import ceil_div
-from mlirpipe.runtime.sizes import Size, is_static, typical
 from mlirpipe.schedule.choices import InfeasibleError
+from mlirpipe.sizes import Size, is_static, typical
 
 TILE_SIDES = (16, 32, 64, 128, 256)
 THREADS = (32, 64, 128, 256, 512)

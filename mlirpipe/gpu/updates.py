@@ -22,8 +22,8 @@ from mlirpipe.index_ir.tensor import Tensor
 from mlirpipe.index_ir.tensor_ops import clamped, kept_dims
 from mlirpipe.mlir import builder, rewriting
 from mlirpipe.mlir.context import body
-from mlirpipe.runtime.rounding import ceil_div
-from mlirpipe.runtime.sizes import Size
+from mlirpipe.rounding import ceil_div
+from mlirpipe.sizes import Size
 
 _GLOBAL_POINTER = "!llvm.ptr<1>"
 

@@ -13,8 +13,8 @@ from mlirpipe.index_ir.attention import attention_of
 from mlirpipe.index_ir.expr import Expr, Load, Reduce, identity, outer_reductions, reduce
 from mlirpipe.index_ir.index import Axis, extent
 from mlirpipe.index_ir.tensor import Computed, Graph, Tensor, storage_of
-from mlirpipe.runtime.rounding import ceil_div
-from mlirpipe.runtime.sizes import common_factor, typical
+from mlirpipe.rounding import ceil_div
+from mlirpipe.sizes import common_factor, typical
 
 Work = MatrixWork | RowWork | Task
 

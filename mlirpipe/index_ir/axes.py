@@ -9,7 +9,7 @@ from mlirpipe.index_ir import scalar
 from mlirpipe.index_ir.expr import Expr, Guard, Load, Position, Reduce, find, nodes
 from mlirpipe.index_ir.index import Axis, Index
 from mlirpipe.index_ir.tensor import Computed, reshaped
-from mlirpipe.runtime.sizes import Size, is_multiple, typical
+from mlirpipe.sizes import Size, is_multiple, typical
 
 Regrouping = tuple[tuple[Axis, ...], dict[Axis, Index]]
 """New axes, and the old ones in terms of them."""

@@ -17,7 +17,7 @@ from mlirpipe.index_ir.expr import (
 from mlirpipe.index_ir.index import Axis, Index, extent
 from mlirpipe.index_ir.quantized import unsigned_byte
 from mlirpipe.index_ir.tensor import Computed, Tensor
-from mlirpipe.runtime.sizes import Size
+from mlirpipe.sizes import Size
 
 _MULTIPLY_FOR = {"arith.addf": "arith.mulf", "arith.addi": "arith.muli"}
 

@@ -15,7 +15,7 @@ from mlirpipe.index_ir.symbols import SizeEmitter
 from mlirpipe.mlir import builder
 from mlirpipe.mlir.builder import create
 from mlirpipe.mlir.locations import Origin
-from mlirpipe.runtime.sizes import Size, constant_term, is_multiple, largest
+from mlirpipe.sizes import Size, constant_term, is_multiple, largest
 
 
 class Lane(Axis):

@@ -12,7 +12,7 @@ from mlirpipe.index_ir import index as ix
 from mlirpipe.index_ir.caching import cached_property
 from mlirpipe.index_ir.index import Axis, Index
 from mlirpipe.mlir.locations import Origin
-from mlirpipe.runtime.sizes import Symbolic
+from mlirpipe.sizes import Symbolic
 
 if TYPE_CHECKING:
     from mlirpipe.index_ir.tensor import Tensor

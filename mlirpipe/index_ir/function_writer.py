@@ -24,7 +24,7 @@ from mlirpipe.mlir import builder, rewriting
 from mlirpipe.mlir.builder import create, tensor_type
 from mlirpipe.mlir.context import body, walk
 from mlirpipe.mlir.locations import fused_location
-from mlirpipe.runtime.sizes import Size, value_of
+from mlirpipe.sizes import Size, value_of
 
 
 def cast_index(value: ir.Value, wanted: ir.Type) -> ir.Value:

@@ -33,7 +33,7 @@ from mlirpipe.index_ir.views import inline_views
 from mlirpipe.mlir import builder
 from mlirpipe.mlir.context import body, walk
 from mlirpipe.mlir.locations import LocatedError, origin_of
-from mlirpipe.runtime.sizes import Size, value_of
+from mlirpipe.sizes import Size, value_of
 
 _CHEAP_TO_COPY = ("arith.constant", "tensor.empty")
 # What upstream can and cannot turn into loops.

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from mlirpipe.index_ir.caching import cached_property
-from mlirpipe.runtime.sizes import (
+from mlirpipe.sizes import (
     Size,
     Symbolic,
     common_factor,

@@ -6,7 +6,7 @@ from mlirpipe.index_ir import integers, scalar
 from mlirpipe.index_ir.dtypes import BYTES, FLOATS
 from mlirpipe.index_ir.expr import Apply, Constant, Expr, Load, find, nodes
 from mlirpipe.index_ir.integers import as_i32, with_number
-from mlirpipe.runtime.sizes import typical
+from mlirpipe.sizes import typical
 
 TO_FLOAT = ("arith.sitofp", "arith.uitofp")
 _ZERO_POINTS = (-128, 255)

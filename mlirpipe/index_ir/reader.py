@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from torch_mlir import ir
 from torch_mlir.dialects import linalg
 
+from mlirpipe import sizes
 from mlirpipe.index_ir import attributes as attrs
 from mlirpipe.index_ir import index as ix
 from mlirpipe.index_ir import scalar, shapes, symbols, tensor_ops
@@ -15,8 +16,7 @@ from mlirpipe.index_ir.index import Axis, Index
 from mlirpipe.index_ir.tensor import Computed, Tensor
 from mlirpipe.mlir.context import body
 from mlirpipe.mlir.locations import Origin, origins
-from mlirpipe.runtime import sizes
-from mlirpipe.runtime.sizes import Size, is_static
+from mlirpipe.sizes import Size, is_static
 
 # Dropping these keeps the strict meaning of the op, which is always allowed.
 _HINTS = frozenset({"fastmath", "overflowFlags", "isExact", "nonNeg", "predicate"})

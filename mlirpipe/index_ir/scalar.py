@@ -20,7 +20,7 @@ from mlirpipe.index_ir.expr import (
 )
 from mlirpipe.index_ir.index import Index
 from mlirpipe.mlir.locations import Origin
-from mlirpipe.runtime.sizes import Size, is_static
+from mlirpipe.sizes import Size, is_static
 
 TRUE, FALSE = Constant(1, "i1"), Constant(0, "i1")
 _NOWHERE = Origin()

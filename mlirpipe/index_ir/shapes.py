@@ -11,7 +11,7 @@ from torch_mlir import ir
 from mlirpipe.index_ir import index as ix
 from mlirpipe.index_ir.attributes import UnreadableError
 from mlirpipe.index_ir.index import Index
-from mlirpipe.runtime.sizes import Size
+from mlirpipe.sizes import Size
 
 if TYPE_CHECKING:
     from mlirpipe.index_ir.reader import Reader

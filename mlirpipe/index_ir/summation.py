@@ -12,7 +12,7 @@ from torch_mlir.dialects import scf
 from mlirpipe.index_ir import dtypes
 from mlirpipe.index_ir.expr import Reduce
 from mlirpipe.mlir import builder
-from mlirpipe.runtime.sizes import Size
+from mlirpipe.sizes import Size
 
 Values = list[ir.Value]
 

@@ -6,12 +6,12 @@ from typing import TypeAlias
 
 from torch_mlir import ir
 
+from mlirpipe import sizes
 from mlirpipe.index_ir import attributes as attrs
 from mlirpipe.index_ir.attributes import UnreadableError
 from mlirpipe.mlir import builder
 from mlirpipe.mlir.context import body
-from mlirpipe.runtime import sizes
-from mlirpipe.runtime.sizes import Floor, Largest, Monomial, Size, Symbol
+from mlirpipe.sizes import Floor, Largest, Monomial, Size, Symbol
 
 Marks: TypeAlias = ir.DictAttr | Mapping[str, ir.Attribute]
 

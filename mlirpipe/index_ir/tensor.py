@@ -14,7 +14,7 @@ from mlirpipe.index_ir.expr import Expr, Load, find, is_constant, sizes_in
 from mlirpipe.index_ir.index import Axis, Index
 from mlirpipe.index_ir.scalar import rewrite
 from mlirpipe.mlir.locations import Origin
-from mlirpipe.runtime.sizes import Size, is_static, value_of
+from mlirpipe.sizes import Size, is_static, value_of
 
 
 class Tensor:

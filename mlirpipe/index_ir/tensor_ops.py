@@ -18,7 +18,7 @@ from mlirpipe.index_ir.shapes import as_sizes, slice_operands
 from mlirpipe.index_ir.tensor import Computed, Literal, Tensor, reshaped
 from mlirpipe.mlir.context import body
 from mlirpipe.mlir.locations import origin_of
-from mlirpipe.runtime.sizes import Size, largest
+from mlirpipe.sizes import Size, largest
 
 if TYPE_CHECKING:
     from mlirpipe.index_ir.reader import Reader

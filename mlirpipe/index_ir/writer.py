@@ -17,7 +17,7 @@ from mlirpipe.index_ir.tensor import Call, CallResult, Computed, Literal, Tensor
 from mlirpipe.mlir import builder
 from mlirpipe.mlir.builder import create, tensor_type
 from mlirpipe.mlir.locations import fused_location
-from mlirpipe.runtime.sizes import Size, is_static, value_of
+from mlirpipe.sizes import Size, is_static, value_of
 
 Operand = tuple[ir.Value, Sequence[Index]]
 """A tensor that a generic op reads, and at which indices."""

@@ -7,7 +7,7 @@ from torch_mlir import ir
 from torch_mlir.dialects import func, scf
 
 from mlirpipe.mlir.context import body
-from mlirpipe.runtime.sizes import Size
+from mlirpipe.sizes import Size
 
 _FLOATS = {"f16": ir.F16Type, "bf16": ir.BF16Type, "f32": ir.F32Type, "f64": ir.F64Type}
 

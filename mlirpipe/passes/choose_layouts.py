@@ -9,10 +9,10 @@ from mlirpipe.index_ir.contraction import contraction_of, has_window
 from mlirpipe.index_ir.expr import Expr, Load, Reduce, find, outer_reductions
 from mlirpipe.index_ir.index import Axis
 from mlirpipe.index_ir.tensor import Computed, Graph, Tensor, storage_of
-from mlirpipe.passes.skipping import LAYOUT, Skips
+from mlirpipe.passes.forming.skipping import LAYOUT, Skips
 from mlirpipe.pipeline.graph_pass import GraphPass
 from mlirpipe.pipeline.registry import register_pass
-from mlirpipe.runtime.sizes import typical
+from mlirpipe.sizes import typical
 
 _SHORT_COLUMNS, _SHORT_SUM, _LONG_ROW, _FEW_TAPS = 16, 32, 64, 3
 

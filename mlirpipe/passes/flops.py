@@ -14,10 +14,10 @@ from mlirpipe.index_ir.shapes import as_sizes, mixed
 from mlirpipe.mlir.context import body, walk
 from mlirpipe.mlir.diagnostics import remark
 from mlirpipe.mlir.locations import Origin, origin_of
-from mlirpipe.passes.unknown_sizes import LenientReader
+from mlirpipe.passes.forming.unknown_sizes import LenientReader
 from mlirpipe.pipeline.registry import register_pass
-from mlirpipe.runtime.rounding import ceil_div
-from mlirpipe.runtime.sizes import (
+from mlirpipe.rounding import ceil_div
+from mlirpipe.sizes import (
     Size,
     Symbolic,
     largest,

@@ -8,7 +8,7 @@ from mlirpipe.index_ir import attributes as attrs
 from mlirpipe.index_ir.tensor import (
     Graph,
 )
-from mlirpipe.passes.outlining import outline_groups
+from mlirpipe.passes.forming.outlining import outline_groups
 from mlirpipe.pipeline.graph_pass import GraphPass
 from mlirpipe.pipeline.registry import register_pass
 

@@ -21,13 +21,13 @@ from mlirpipe.index_ir.index import extent
 from mlirpipe.index_ir.tensor import Computed, Graph, Tensor
 from mlirpipe.index_ir.views import inline
 from mlirpipe.mlir.context import run_upstream, walk
+from mlirpipe.passes.forming.narrow import keep_narrow
+from mlirpipe.passes.forming.skipping import EPILOGUE, Skips
+from mlirpipe.passes.forming.tm_tensor import expand_tm_tensor_ops
 from mlirpipe.passes.name_sizes import name_sizes
-from mlirpipe.passes.narrow import keep_narrow
-from mlirpipe.passes.skipping import EPILOGUE, Skips
-from mlirpipe.passes.tm_tensor import expand_tm_tensor_ops
 from mlirpipe.pipeline.graph_pass import GraphPass
 from mlirpipe.pipeline.registry import register_pass
-from mlirpipe.runtime.sizes import TYPICAL, Size, is_static, typical
+from mlirpipe.sizes import TYPICAL, Size, is_static, typical
 
 _CHEAP_OPS = ("arith.negf", "arith.addf", "arith.subf", "arith.mulf")
 _CHEAP_REPEATS = 2

@@ -9,7 +9,7 @@ from mlirpipe.index_ir.reader import Reader
 from mlirpipe.index_ir.symbols import data_arguments, size_arguments
 from mlirpipe.mlir.context import body
 from mlirpipe.mlir.locations import LocatedError, origin_of
-from mlirpipe.runtime.sizes import Size, divided, symbol, symbols_in, value_of
+from mlirpipe.sizes import Size, divided, symbol, symbols_in, value_of
 
 
 def name_sizes(function: ir.Operation) -> None:

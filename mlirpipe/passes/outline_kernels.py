@@ -7,10 +7,10 @@ from torch_mlir import ir
 from mlirpipe.index_ir.tensor import (
     Graph,
 )
-from mlirpipe.passes.grouping import group_tensors
-from mlirpipe.passes.memory import copy_where_needed
-from mlirpipe.passes.outlining import outline_groups
-from mlirpipe.passes.skipping import Skips
+from mlirpipe.passes.forming.grouping import group_tensors
+from mlirpipe.passes.forming.memory import copy_where_needed
+from mlirpipe.passes.forming.outlining import outline_groups
+from mlirpipe.passes.forming.skipping import Skips
 from mlirpipe.pipeline.graph_pass import GraphPass
 from mlirpipe.pipeline.registry import register_pass
 

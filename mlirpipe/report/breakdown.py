@@ -11,8 +11,8 @@ from mlirpipe.report import text
 from mlirpipe.report.events import Event
 from mlirpipe.report.losses import Loss, largest_losses
 from mlirpipe.report.row import Row
-from mlirpipe.runtime.plan import Plan
-from mlirpipe.runtime.summary import OpRecord, Summary
+from mlirpipe.runtime.program.plan import Plan
+from mlirpipe.runtime.program.summary import OpRecord, Summary
 from mlirpipe.schedule.target import Peaks
 
 

@@ -20,9 +20,9 @@ from mlirpipe.index_ir.evaluate import evaluate
 from mlirpipe.index_ir.torch_ops import DTYPES
 from mlirpipe.report.agreement import default_tolerance, describe_error, without_tf32, worst_error
 from mlirpipe.report.events import observed
-from mlirpipe.runtime.arguments import Arguments
-from mlirpipe.runtime.plan import Plan
-from mlirpipe.runtime.stepping import ReadyStep, Stepper
+from mlirpipe.runtime.program.arguments import Arguments
+from mlirpipe.runtime.program.plan import Plan
+from mlirpipe.runtime.torch.stepping import ReadyStep, Stepper
 
 Tensors = Sequence[torch.Tensor]
 _POISON = 0xFF

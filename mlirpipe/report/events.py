@@ -14,12 +14,12 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from mlirpipe.errors import OutOfRangeError
-from mlirpipe.runtime.binding import sizes_for
-from mlirpipe.runtime.entry import Entry, ExecutorFor
-from mlirpipe.runtime.plan import Executor, Plan, Step
-from mlirpipe.runtime.program import CallOp, Program
-from mlirpipe.runtime.sizes import value_of
-from mlirpipe.runtime.torch_adapter import TORCH
+from mlirpipe.runtime.calls.entry import Entry, ExecutorFor
+from mlirpipe.runtime.program.binding import sizes_for
+from mlirpipe.runtime.program.plan import Executor, Plan, Step
+from mlirpipe.runtime.program.program import CallOp, Program
+from mlirpipe.runtime.torch.adapter import TORCH
+from mlirpipe.sizes import value_of
 
 _SECONDS, _FEWEST_RUNS, _MOST_RUNS = 1.0, 5, 200
 _SAMPLED_ABOVE_FLOPS, _SAMPLED_BLOCKS = 1e9, 4

@@ -13,11 +13,11 @@ import torch
 from torch.export import ExportedProgram
 from torch.nn import Module
 
-from mlirpipe.import_.capture import root_module
+from mlirpipe.import_.capture.capture import root_module
+from mlirpipe.import_.capture.state.buffers import modules_of
 from mlirpipe.import_.failures import cause_of
-from mlirpipe.import_.state import modules_of
-from mlirpipe.runtime.arguments import Arguments
-from mlirpipe.runtime.structure import unflatten
+from mlirpipe.runtime.program.arguments import Arguments
+from mlirpipe.runtime.program.structure import unflatten
 
 _SECONDS, _FEWEST_RUNS, _MOST_RUNS = 1.0, 3, 200
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from mlirpipe.mlir.locations import Origin
 from mlirpipe.report import text
 from mlirpipe.report.row import Row
-from mlirpipe.runtime.summary import OpRecord
+from mlirpipe.runtime.program.summary import OpRecord
 
 _MOST_LOSSES = 3
 _SMALLEST_SHARE = 0.01

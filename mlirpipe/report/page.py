@@ -21,7 +21,7 @@ from mlirpipe.report.breakdown import Breakdown, origin_of
 from mlirpipe.report.listing import Passage, listings
 from mlirpipe.report.plot import RooflinePlot
 from mlirpipe.report.row import Row, count_cells
-from mlirpipe.runtime.summary import OpRecord
+from mlirpipe.runtime.program.summary import OpRecord
 
 _CONTEXT_LINES = 3
 _TORCH = os.path.dirname(torch.__file__) + os.sep

@@ -18,11 +18,11 @@ from mlirpipe.report.events import Event
 from mlirpipe.report.layers import describe_layers, time_eager
 from mlirpipe.report.row import Row, count_cells
 from mlirpipe.report.trace import chrome_trace
-from mlirpipe.runtime.arguments import Arguments
-from mlirpipe.runtime.binding import sizes_for
-from mlirpipe.runtime.files import replacing
-from mlirpipe.runtime.plan import Executor, Plan
-from mlirpipe.runtime.program import Program
+from mlirpipe.runtime.files.replacing import replacing
+from mlirpipe.runtime.program.arguments import Arguments
+from mlirpipe.runtime.program.binding import sizes_for
+from mlirpipe.runtime.program.plan import Executor, Plan
+from mlirpipe.runtime.program.program import Program
 from mlirpipe.schedule.target import Peaks
 from mlirpipe.tuning.measuring.peaks import peaks_of
 from mlirpipe.tuning.measuring.roofline import limits, roofline_of

@@ -9,9 +9,9 @@ from mlirpipe.index_ir.index import Axis, Index, constant
 from mlirpipe.index_ir.quantized import widens
 from mlirpipe.index_ir.tensor import Computed, Graph, Prepared
 from mlirpipe.mlir.locations import Origin
-from mlirpipe.runtime.rounding import ceil_div
-from mlirpipe.runtime.sizes import Size
+from mlirpipe.rounding import ceil_div
 from mlirpipe.schedule.transform_ops import graph_rewrite
+from mlirpipe.sizes import Size
 
 
 def tensor_named(graph: Graph, name: str) -> Computed:

@@ -16,7 +16,7 @@ from mlirpipe.passes.fuse import Fuse
 from mlirpipe.passes.merge_kernels import MergeKernels
 from mlirpipe.passes.outline_kernels import OutlineKernels
 from mlirpipe.pipeline.pipeline import Pipeline
-from mlirpipe.runtime.plan import Executor, KernelCode, Plan
+from mlirpipe.runtime.program.plan import Executor, KernelCode, Plan
 
 
 @dataclass(frozen=True)

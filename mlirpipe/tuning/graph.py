@@ -13,7 +13,7 @@ from dataclasses import replace
 from mlirpipe.compiler.records import GRAPH, recorded_kernels
 from mlirpipe.errors import Error
 from mlirpipe.index_ir import attributes as attrs
-from mlirpipe.passes.skipping import ATTENTION, EPILOGUE, LAYOUT, rewrite_of
+from mlirpipe.passes.forming.skipping import ATTENTION, EPILOGUE, LAYOUT, rewrite_of
 from mlirpipe.records.database import Database, Trial, TuningRecord
 from mlirpipe.records.decisions import Decision
 from mlirpipe.tuning import racing

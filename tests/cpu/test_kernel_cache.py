@@ -107,7 +107,7 @@ def test_an_edit_of_any_module_changes_the_compilers_version(tmp_path, monkeypat
     shutil.copytree(Path(mlirpipe.__file__).parent, package, ignore=lambda *_: ["__pycache__"])
     monkeypatch.setattr(cache, "__file__", str(package / "compiler" / "cache.py"))
     versions = [cache._hash_the_compiler()]
-    for name in ("runtime/plan.py", "errors.py", "index_ir/index.py"):
+    for name in ("runtime/program/plan.py", "errors.py", "index_ir/index.py"):
         with (package / name).open("a") as source:
             source.write("\n")
         versions.append(cache._hash_the_compiler())

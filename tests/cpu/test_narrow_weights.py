@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import mlirpipe
-from mlirpipe.cpu.machine import NATIVE, Machine, machine_named
+from mlirpipe.cpu.machines.machine import NATIVE, Machine, machine_named
 
 LEVELS = ("cpu", "x86-64-v2", "x86-64-v3", "x86-64-v4")
 HOST = machine_named(NATIVE)

@@ -8,9 +8,9 @@ from eager import assert_same, poisoned
 from torch.export import Dim
 
 import mlirpipe
-from mlirpipe.runtime.linker import linker
-from mlirpipe.runtime.plan import CPU_ENTRY
-from mlirpipe.runtime.sizes import value_of
+from mlirpipe.runtime.cpu.linker import linker
+from mlirpipe.runtime.program.plan import CPU_ENTRY
+from mlirpipe.sizes import value_of
 
 BLOCK, TILE, PANEL, PANELS = 20, 2, 16, 3
 BIAS = torch.randn(PANELS * PANEL)

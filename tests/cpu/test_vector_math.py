@@ -1,4 +1,4 @@
-"""Vector math is as accurate as `cpu/vector_math.py` says, over all of f32."""
+"""Vector math is as accurate as `cpu/lowering/vector_math.py` says, over all of f32."""
 
 import pytest
 import torch

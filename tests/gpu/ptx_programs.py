@@ -5,7 +5,7 @@ import torch
 from mlirpipe.runtime.gpu.assembler import assemble
 from mlirpipe.runtime.gpu.emulator import EmulatedDriver
 from mlirpipe.runtime.gpu.launcher import CudaExecutor
-from mlirpipe.runtime.plan import KernelCode, Launch, Plan, Slot, Step
+from mlirpipe.runtime.program.plan import KernelCode, Launch, Plan, Slot, Step
 
 
 def ptx(body, pointers):

@@ -14,8 +14,8 @@ from mlirpipe.runtime.gpu.cuda import CudaDriver
 from mlirpipe.runtime.gpu.driver import DeviceError, attached_architecture
 from mlirpipe.runtime.gpu.emulator import EmulatedDriver
 from mlirpipe.runtime.gpu.launcher import CudaExecutor
-from mlirpipe.runtime.plan import KernelCode, LibraryCall, Scalar, Slot, Step
-from mlirpipe.runtime.sizes import symbol
+from mlirpipe.runtime.program.plan import KernelCode, LibraryCall, Scalar, Slot, Step
+from mlirpipe.sizes import symbol
 
 ADD_ONE = """mad.lo.u64 %a0, %t, 4, %p0; ld.global.u32 %r1, [%a0]; add.u32 %r1, %r1, 1;
     mad.lo.u64 %a0, %t, 4, %p1; st.global.u32 [%a0], %r1;

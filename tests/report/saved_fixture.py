@@ -62,7 +62,7 @@ class DecodingFixture(nn.Module):
 
 if __name__ == "__main__":
     import mlirpipe
-    from mlirpipe.runtime.archive import VERSION
+    from mlirpipe.runtime.files.archive import VERSION
 
     # Source lines are stored, and should not hold the path of whoever ran this.
     for forward in (Fixture.forward, DynamicFixture.forward, DecodingFixture.forward):

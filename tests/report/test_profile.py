@@ -16,7 +16,7 @@ from mlirpipe.compiler.building import KernelBuilder
 from mlirpipe.report.events import Event
 from mlirpipe.report.profile import Profile
 from mlirpipe.report.text import scope_pattern
-from mlirpipe.runtime.summary import Summary
+from mlirpipe.runtime.program.summary import Summary
 from mlirpipe.schedule.target import Peaks
 from mlirpipe.tuning.measuring.roofline import limits, roofline_of
 

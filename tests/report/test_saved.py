@@ -16,9 +16,9 @@ from saved_fixture import FOLDER, DecodingFixture, DynamicFixture, Fixture, inpu
 from torch import nn
 
 import mlirpipe
-from mlirpipe.runtime import archive
-from mlirpipe.runtime.encoding import Decoder, Encoder
-from mlirpipe.runtime.torch_adapter import as_tensor
+from mlirpipe.runtime.files import archive
+from mlirpipe.runtime.files.encoding import Decoder, Encoder
+from mlirpipe.runtime.torch.adapter import as_tensor
 
 CPU_FILE, GPU_FILE = FOLDER / "v1-cpu.mlp", FOLDER / "v1-sm_80.mlp"
 Pair = collections.namedtuple("Pair", "low high")

@@ -16,10 +16,10 @@ from eager import assert_near, tensors_in
 from torch import nn
 
 import mlirpipe
-from mlirpipe.runtime import library
-from mlirpipe.runtime.image import DTYPES
-from mlirpipe.runtime.native import language
-from mlirpipe.runtime.native.c_host import Status
+from mlirpipe.runtime.cpu.image import DTYPES
+from mlirpipe.runtime.cpu.native import language
+from mlirpipe.runtime.cpu.native.c_host import Status
+from mlirpipe.runtime.library import export as library
 
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="there is no C compiler")
 HERE = Path(__file__).parent

@@ -23,7 +23,7 @@ from mlirpipe.compiler import cache
 from mlirpipe.errors import InputError
 from mlirpipe.records.database import Database
 from mlirpipe.records.folder import NOWHERE, cache_folder
-from mlirpipe.runtime import files
+from mlirpipe.runtime.files import replacing as files
 
 TESTS = Path(__file__).parent.parent
 NOBODY = 54321

@@ -11,7 +11,7 @@ import transformers as hf
 from eager import assert_same, check, poisoned, tensors_in
 
 import mlirpipe
-from mlirpipe.runtime.program import CONTROL_FLOW, CallOp
+from mlirpipe.runtime.program.program import CONTROL_FLOW, CallOp
 
 
 def python_functions(call):

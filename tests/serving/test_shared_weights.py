@@ -11,7 +11,7 @@ from torch import nn
 
 import mlirpipe
 from mlirpipe.compiler import variants, weights
-from mlirpipe.import_ import identity
+from mlirpipe.import_.graph import identity
 
 
 @pytest.fixture

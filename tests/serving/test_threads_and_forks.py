@@ -18,7 +18,8 @@ from eager import poisoned
 
 import mlirpipe
 from mlirpipe.mlir.context import new_context, walk
-from mlirpipe.runtime import forks, linker
+from mlirpipe.runtime import forks
+from mlirpipe.runtime.cpu import linker
 
 HANG_SECONDS = 120
 LARGE, SMALL = (301, 1031), (4, 25)

@@ -17,7 +17,8 @@ from test_threads_and_forks import in_a_child
 from torch import nn
 
 import mlirpipe
-from mlirpipe.runtime import archive, linker, mapping
+from mlirpipe.runtime.cpu import linker
+from mlirpipe.runtime.files import archive, mapping
 
 FIXTURES = Path(__file__).parents[1] / "report" / "fixtures"
 

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 import mlirpipe
 from mlirpipe.cli.main import main
-from mlirpipe.passes.skipping import noting_sites, rewrite_of, skip
+from mlirpipe.passes.forming.skipping import noting_sites, rewrite_of, skip
 from mlirpipe.records.database import Database
 from mlirpipe.tuning import racing, session
 from mlirpipe.tuning.search.task import Task

@@ -9,7 +9,7 @@ import sys
 import psutil
 import pytest
 
-from mlirpipe.cpu import machine
+from mlirpipe.cpu.machines import machine
 from mlirpipe.tuning.workers import faults, resources, sandbox
 from mlirpipe.tuning.workers.pool import LocalPool
 

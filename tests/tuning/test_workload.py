@@ -14,7 +14,7 @@ from mlirpipe.compiler.variants import Options
 from mlirpipe.errors import InputError
 from mlirpipe.records.database import Database, TuningRecord
 from mlirpipe.records.ranges import Range, ranged_key, split_key
-from mlirpipe.runtime.switching import by_sizes
+from mlirpipe.runtime.gpu.switching import by_sizes
 from mlirpipe.tuning.workload import representatives
 
 

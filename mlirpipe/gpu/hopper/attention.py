@@ -24,10 +24,10 @@ from mlirpipe.index_ir import index as ix
 from mlirpipe.index_ir import scalar
 from mlirpipe.index_ir.expr import Expr
 from mlirpipe.index_ir.index import Index, extent
+from mlirpipe.rounding import ceil_div, round_up
 from mlirpipe.runtime.gpu.specs import GpuSpec
-from mlirpipe.runtime.rounding import ceil_div, round_up
-from mlirpipe.runtime.sizes import Size
 from mlirpipe.schedule.transform_ops import transform_op
+from mlirpipe.sizes import Size
 
 SIDES, STAGES = (64, 128), (2, 3, 4)
 _LARGEST_HEAD, _DEFAULT_STAGES = 128, 3

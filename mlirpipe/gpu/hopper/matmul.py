@@ -26,10 +26,10 @@ from mlirpipe.index_ir.attributes import UnreadableError
 from mlirpipe.index_ir.functions import blaming
 from mlirpipe.index_ir.index import Axis, Index, extent
 from mlirpipe.mlir import builder
+from mlirpipe.rounding import ceil_div
 from mlirpipe.runtime.gpu.specs import GpuSpec
-from mlirpipe.runtime.rounding import ceil_div
-from mlirpipe.runtime.sizes import Size
 from mlirpipe.schedule.transform_ops import transform_op
+from mlirpipe.sizes import Size
 
 HEIGHTS, WIDTHS, DEPTHS, STAGES = (64, 128), (64, 128, 256), (64, 128), (2, 3, 4, 5, 6)
 _DEFAULT_STAGES = 4

@@ -15,7 +15,7 @@ from mlirpipe.index_ir import scalar
 from mlirpipe.index_ir.index import Axis, Index
 from mlirpipe.mlir import builder
 from mlirpipe.runtime.gpu.specs import WARP_SIZE, WARPGROUP_SIZE
-from mlirpipe.runtime.sizes import Size
+from mlirpipe.sizes import Size
 
 ROWS = 64
 """Of a tile, for each consumer."""

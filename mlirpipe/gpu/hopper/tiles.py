@@ -15,8 +15,8 @@ from mlirpipe.index_ir import scalar
 from mlirpipe.index_ir.expr import Load
 from mlirpipe.index_ir.index import Axis, Index, extent
 from mlirpipe.mlir import builder
-from mlirpipe.runtime.plan import TensorMap
-from mlirpipe.runtime.sizes import is_multiple
+from mlirpipe.runtime.program.plan import TensorMap
+from mlirpipe.sizes import is_multiple
 
 ELEMENT_BYTES, SWIZZLE_BYTES = 2, 128
 SPAN = SWIZZLE_BYTES // ELEMENT_BYTES

@@ -30,8 +30,8 @@ from mlirpipe.index_ir.expr import Expr, Reduce, find
 from mlirpipe.index_ir.index import Axis, Index, extent
 from mlirpipe.index_ir.scalar import zero
 from mlirpipe.index_ir.tensor import Tensor
-from mlirpipe.runtime.rounding import ceil_div, round_up
-from mlirpipe.runtime.sizes import Size, is_static
+from mlirpipe.rounding import ceil_div, round_up
+from mlirpipe.sizes import Size, is_static
 
 SIZE_STEP = 16
 """Head sizes are padded to a multiple of this."""

@@ -9,7 +9,7 @@ from mlirpipe.index_ir import index as ix
 from mlirpipe.index_ir import scalar
 from mlirpipe.index_ir.expr import CHECK, Apply, Expr, Guard, Load
 from mlirpipe.index_ir.index import Atom, Index
-from mlirpipe.runtime.sizes import common_factor
+from mlirpipe.sizes import common_factor
 
 Facts = frozenset[Index]
 """Indices that are known not to be negative."""

@@ -30,9 +30,9 @@ from mlirpipe.index_ir.index import Axis, Index, extent
 from mlirpipe.index_ir.integers import bounds, lies_within
 from mlirpipe.index_ir.scalar import zero
 from mlirpipe.index_ir.tensor import Tensor
+from mlirpipe.rounding import ceil_div
 from mlirpipe.runtime.gpu.specs import WARP_SIZE
-from mlirpipe.runtime.rounding import ceil_div
-from mlirpipe.runtime.sizes import Size, is_static
+from mlirpipe.sizes import Size, is_static
 
 _PRODUCT_SUMS = Blocking(longest=1024, block=256, fan_in=128)
 """Each level doubles the accumulators. PyTorch's CPU matmul adds up about 256 terms at a time, and

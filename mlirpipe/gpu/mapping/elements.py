@@ -15,8 +15,8 @@ from mlirpipe.index_ir import scalar
 from mlirpipe.index_ir.expr import Expr, Load, find, outer_nodes
 from mlirpipe.index_ir.index import Axis, Index
 from mlirpipe.index_ir.tensor import Tensor
-from mlirpipe.runtime.rounding import ceil_div
-from mlirpipe.runtime.sizes import (
+from mlirpipe.rounding import ceil_div
+from mlirpipe.sizes import (
     Size,
     common_factor,
     largest,

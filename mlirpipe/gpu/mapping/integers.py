@@ -9,7 +9,7 @@ from mlirpipe.index_ir.expr import Expr, Guard, Position
 from mlirpipe.index_ir.index import Atom, Axis, Index
 from mlirpipe.mlir import builder
 from mlirpipe.mlir.builder import create
-from mlirpipe.runtime.sizes import Size, is_static, terms_of
+from mlirpipe.sizes import Size, is_static, terms_of
 
 
 def dtype_for(index: Index) -> str:

@@ -15,7 +15,7 @@ from mlirpipe.index_ir import scalar
 from mlirpipe.index_ir.expr import Load
 from mlirpipe.index_ir.index import Axis, Index, extent
 from mlirpipe.index_ir.tensor import Tensor
-from mlirpipe.runtime.rounding import ceil_div
+from mlirpipe.rounding import ceil_div
 
 PADDING = 8
 """Elements after each row in shared memory, which move the next row to other banks."""

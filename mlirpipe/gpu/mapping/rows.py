@@ -26,9 +26,9 @@ from mlirpipe.index_ir.expr import Expr, Load, Reduce, find, identity
 from mlirpipe.index_ir.index import Axis, Index, extent
 from mlirpipe.index_ir.summation import is_float_sum
 from mlirpipe.mlir import builder
+from mlirpipe.rounding import ceil_div
 from mlirpipe.runtime.gpu.specs import SECTOR_BYTES, WARP_SIZE
-from mlirpipe.runtime.rounding import ceil_div
-from mlirpipe.runtime.sizes import Size, common_factor, is_static, typical
+from mlirpipe.sizes import Size, common_factor, is_static, typical
 
 ELEMENTS_IN_REGISTERS = 32
 """How much of a row one thread holds. Longer rows are read again in each pass."""

@@ -6,7 +6,7 @@ from mlirpipe.gpu.mapping.integers import constant_part
 from mlirpipe.index_ir import dtypes
 from mlirpipe.index_ir.expr import Expr, Load, find
 from mlirpipe.index_ir.index import Axis, Index
-from mlirpipe.runtime.sizes import Size, is_multiple, typical
+from mlirpipe.sizes import Size, is_multiple, typical
 
 VECTOR_BYTES = 16
 MAX_WIDTH = 8

@@ -20,9 +20,9 @@ from mlirpipe.index_ir.summation import is_float_sum
 from mlirpipe.index_ir.tensor import Tensor
 from mlirpipe.mlir import builder
 from mlirpipe.mlir.builder import create
+from mlirpipe.rounding import ceil_div
 from mlirpipe.runtime.gpu.specs import WARP_SIZE
-from mlirpipe.runtime.rounding import ceil_div
-from mlirpipe.runtime.sizes import Size, common_factor, is_static, typical
+from mlirpipe.sizes import Size, common_factor, is_static, typical
 
 Values = list[ir.Value]
 _UNROLLED_STEPS = 9

@@ -18,8 +18,8 @@ from mlirpipe.index_ir.index import Axis, Index, extent
 from mlirpipe.index_ir.scalar import zero
 from mlirpipe.index_ir.tensor import Tensor
 from mlirpipe.mlir import builder
-from mlirpipe.runtime.rounding import ceil_div
-from mlirpipe.runtime.sizes import Size, common_factor, is_static
+from mlirpipe.rounding import ceil_div
+from mlirpipe.sizes import Size, common_factor, is_static
 
 _BANK_CHUNKS = 8
 """The 16-byte chunks that one pass through the banks can serve."""

@@ -7,8 +7,8 @@ from torch_mlir import ir
 from torch_mlir.dialects import linalg
 
 from mlirpipe.errors import CompileError
-from mlirpipe.gpu.block_work import threads_in
 from mlirpipe.gpu.launches import buffer_of, flattened
+from mlirpipe.gpu.lowering.block_work import threads_in
 from mlirpipe.gpu.mapping.integers import dtype_for, resized
 from mlirpipe.gpu.mapping.thread import Thread
 from mlirpipe.index_ir import index as ix
@@ -22,8 +22,8 @@ from mlirpipe.index_ir.tensor import Computed, Tensor
 from mlirpipe.mlir import builder, rewriting
 from mlirpipe.mlir.context import body, walk
 from mlirpipe.mlir.locations import origin_of
-from mlirpipe.runtime.rounding import ceil_div
-from mlirpipe.runtime.sizes import Size
+from mlirpipe.rounding import ceil_div
+from mlirpipe.sizes import Size
 
 _WITHOUT_EFFECTS = ("linalg.", "tensor.", "arith.", "affine.", "bufferization.to_tensor")
 

@@ -20,7 +20,7 @@ from mlirpipe.index_ir.functions import blaming
 from mlirpipe.index_ir.index import Axis, Index
 from mlirpipe.mlir import builder, rewriting
 from mlirpipe.mlir.context import body, walk
-from mlirpipe.passes.bufferize import nbytes
+from mlirpipe.passes.buffers.bufferize import nbytes
 from mlirpipe.schedule.transform_ops import transform_op
 
 FETCH = "mlirpipe.fetch"

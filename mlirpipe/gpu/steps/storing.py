@@ -26,9 +26,9 @@ from mlirpipe.index_ir.index import Axis, Index, extent
 from mlirpipe.index_ir.tensor import Tensor
 from mlirpipe.index_ir.writer import as_type
 from mlirpipe.mlir.context import body
-from mlirpipe.runtime.rounding import ceil_div
-from mlirpipe.runtime.sizes import typical
+from mlirpipe.rounding import ceil_div
 from mlirpipe.schedule.transform_ops import transform_op
+from mlirpipe.sizes import typical
 
 Groups = list[tuple[Axis, ...]]
 """For each dim of a tiled tensor, the axes of the output that it stands for."""

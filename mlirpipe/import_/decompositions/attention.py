@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from mlirpipe.import_ import primitives as p
 from mlirpipe.import_.decompositions.contractions import batch_product, linear
 from mlirpipe.import_.decompositions.reductions import reduce
 from mlirpipe.import_.decompositions.table import decomposes, widen
-from mlirpipe.import_.primitives import aten
-from mlirpipe.import_.sym_numbers import surely
-from mlirpipe.import_.symbols import Unsupported
+from mlirpipe.import_.linalg import primitives as p
+from mlirpipe.import_.linalg.primitives import aten
+from mlirpipe.import_.sizes.sym_numbers import surely
+from mlirpipe.import_.sizes.symbols import Unsupported
 
 _PADDING_MASK = 1
 

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mlirpipe.import_ import linalg_ops
-from mlirpipe.import_ import primitives as p
 from mlirpipe.import_.decompositions.reductions import total
 from mlirpipe.import_.decompositions.table import decomposes, per_dimension, rounds_once
 from mlirpipe.import_.decompositions.views import pad, pad_dimension, take_slice
-from mlirpipe.import_.primitives import Number, aten
-from mlirpipe.import_.sym_numbers import surely
+from mlirpipe.import_.linalg import linalg_ops
+from mlirpipe.import_.linalg import primitives as p
+from mlirpipe.import_.linalg.primitives import Number, aten
+from mlirpipe.import_.sizes.sym_numbers import surely
 
 TRANSPOSED_CONVOLUTIONS = (
     aten.conv_transpose1d.default,

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 from torch._decomp import decompositions
 
-from mlirpipe.import_ import primitives as p
 from mlirpipe.import_.decompositions.pointwise import as_tensor, common_dtype
 from mlirpipe.import_.decompositions.reductions import PAIRWISE, combiner, reduce
 from mlirpipe.import_.decompositions.table import axis, decomposes, widen, with_size
 from mlirpipe.import_.decompositions.views import cat, flip, narrow
-from mlirpipe.import_.primitives import Number, aten
-from mlirpipe.import_.sym_numbers import affordable, surely
-from mlirpipe.import_.symbols import Unsupported
+from mlirpipe.import_.linalg import primitives as p
+from mlirpipe.import_.linalg.primitives import Number, aten
+from mlirpipe.import_.sizes.sym_numbers import affordable, surely
+from mlirpipe.import_.sizes.symbols import Unsupported
 
 Indices = Sequence[Tensor | None]
 

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mlirpipe.import_ import primitives as p
 from mlirpipe.import_.decompositions.reductions import accurate_sum, mean_over, reduce
 from mlirpipe.import_.decompositions.table import axis, decomposes, widen
-from mlirpipe.import_.primitives import aten
-from mlirpipe.import_.symbols import Unsupported
-from mlirpipe.runtime.sizes import is_static
+from mlirpipe.import_.linalg import primitives as p
+from mlirpipe.import_.linalg.primitives import aten
+from mlirpipe.import_.sizes.symbols import Unsupported
+from mlirpipe.sizes import is_static
 
 _BAND_SIZES = range(128, 2048)
 

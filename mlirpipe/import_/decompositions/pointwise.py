@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
 
-from mlirpipe.import_ import linalg_ops
 from mlirpipe.import_.decompositions.table import decomposes, rounds_once
-from mlirpipe.import_.element_types import compute_dtype
-from mlirpipe.import_.primitives import (
+from mlirpipe.import_.linalg import linalg_ops
+from mlirpipe.import_.linalg.element_types import compute_dtype
+from mlirpipe.import_.linalg.primitives import (
     Number,
     aligned,
     aten,
@@ -23,7 +23,7 @@ from mlirpipe.import_.primitives import (
     same,
     value_of,
 )
-from mlirpipe.import_.sym_numbers import surely
+from mlirpipe.import_.sizes.sym_numbers import surely
 
 Operand: TypeAlias = Tensor | Number
 

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mlirpipe.import_ import linalg_ops
-from mlirpipe.import_ import primitives as p
 from mlirpipe.import_.decompositions.reductions import combiner, mean_over, reduce
 from mlirpipe.import_.decompositions.table import decomposes, per_dimension, widen
 from mlirpipe.import_.decompositions.views import pad
-from mlirpipe.import_.primitives import aten
-from mlirpipe.runtime.sizes import is_static
+from mlirpipe.import_.linalg import linalg_ops
+from mlirpipe.import_.linalg import primitives as p
+from mlirpipe.import_.linalg.primitives import aten
+from mlirpipe.sizes import is_static
 
 
 @dataclass(frozen=True)

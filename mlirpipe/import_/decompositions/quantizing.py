@@ -7,7 +7,7 @@ import torch.ao.quantization.fx._decomposed  # It defines the ops.
 from torch import Tensor
 
 from mlirpipe.import_.decompositions.table import decomposes, widen
-from mlirpipe.import_.primitives import Number, aten, cast
+from mlirpipe.import_.linalg.primitives import Number, aten, cast
 
 ops = torch.ops.quantized_decomposed
 

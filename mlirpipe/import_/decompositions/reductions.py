@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mlirpipe.import_ import linalg_ops
-from mlirpipe.import_ import primitives as p
 from mlirpipe.import_.decompositions.table import axis, decomposes, widen, with_size
 from mlirpipe.import_.decompositions.views import narrow, pad_dimension
-from mlirpipe.import_.primitives import Number, aten
-from mlirpipe.import_.sym_numbers import likely, surely
+from mlirpipe.import_.linalg import linalg_ops
+from mlirpipe.import_.linalg import primitives as p
+from mlirpipe.import_.linalg.primitives import Number, aten
+from mlirpipe.import_.sizes.sym_numbers import likely, surely
 
 Dims = int | Sequence[int] | None
 

@@ -15,13 +15,13 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from mlirpipe.import_ import primitives as p
 from mlirpipe.import_.decompositions.indexing import select
 from mlirpipe.import_.decompositions.table import decomposes, widen, with_size
-from mlirpipe.import_.primitives import aten
-from mlirpipe.import_.sym_numbers import likely, surely
-from mlirpipe.import_.symbols import Unsupported
-from mlirpipe.runtime.sizes import is_static
+from mlirpipe.import_.linalg import primitives as p
+from mlirpipe.import_.linalg.primitives import aten
+from mlirpipe.import_.sizes.sym_numbers import likely, surely
+from mlirpipe.import_.sizes.symbols import Unsupported
+from mlirpipe.sizes import is_static
 
 _EXACT_FACTORS = (1, 2, 4, 8, 16, 32)
 _VECTOR_CHANNELS = 4

@@ -5,12 +5,12 @@ import math
 import torch
 from torch import Tensor
 
-from mlirpipe.import_ import primitives as p
 from mlirpipe.import_.decompositions.reductions import combiner, first_true, reduce
 from mlirpipe.import_.decompositions.table import axis, decomposes, widen, with_size
-from mlirpipe.import_.primitives import aten
-from mlirpipe.import_.sym_numbers import affordable, surely
-from mlirpipe.import_.symbols import Unsupported
+from mlirpipe.import_.linalg import primitives as p
+from mlirpipe.import_.linalg.primitives import aten
+from mlirpipe.import_.sizes.sym_numbers import affordable, surely
+from mlirpipe.import_.sizes.symbols import Unsupported
 
 _LONGEST_ROW = 128
 _FEW = 4

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload, OpOverloadPacket
 
-from mlirpipe.import_.element_types import compute_dtype
-from mlirpipe.import_.primitives import aten, cast
+from mlirpipe.import_.linalg.element_types import compute_dtype
+from mlirpipe.import_.linalg.primitives import aten, cast
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mlirpipe.import_ import primitives as p
 from mlirpipe.import_.decompositions.indexing import select
 from mlirpipe.import_.decompositions.table import decomposes
-from mlirpipe.import_.primitives import aten
+from mlirpipe.import_.linalg import primitives as p
+from mlirpipe.import_.linalg.primitives import aten
 
 _MEAN = 1
 

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from mlirpipe.import_ import linalg_ops
-from mlirpipe.import_ import primitives as p
 from mlirpipe.import_.decompositions import indexing
 from mlirpipe.import_.decompositions.pointwise import as_tensor
 from mlirpipe.import_.decompositions.table import axis, with_size
-from mlirpipe.import_.primitives import Number, aten
+from mlirpipe.import_.linalg import linalg_ops
+from mlirpipe.import_.linalg import primitives as p
+from mlirpipe.import_.linalg.primitives import Number, aten
 
 
 def _scattered(tensor: Tensor, places: dict[int, Tensor], updates: Tensor) -> Tensor:

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from torch._prims_common import infer_size
 
-from mlirpipe.import_ import linalg_ops
-from mlirpipe.import_ import primitives as p
 from mlirpipe.import_.decompositions.pointwise import as_tensor, common_dtype
 from mlirpipe.import_.decompositions.table import axis, decomposes, with_size
-from mlirpipe.import_.primitives import Number, aten
-from mlirpipe.import_.sym_numbers import surely
-from mlirpipe.import_.symbols import Unsupported
+from mlirpipe.import_.linalg import linalg_ops
+from mlirpipe.import_.linalg import primitives as p
+from mlirpipe.import_.linalg.primitives import Number, aten
+from mlirpipe.import_.sizes.sym_numbers import surely
+from mlirpipe.import_.sizes.symbols import Unsupported
 
 prims = torch.ops.prims
 _MANY_PARTS = 64

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from mlirpipe.errors import Error, InputError
-from mlirpipe.runtime.plan import Launch, Step, TensorMap
+from mlirpipe.runtime.program.plan import Launch, Step, TensorMap
 
 _WITHOUT_A_GPU = (
     'use target="cpu", or name an architecture such as target="sm_80", which compiles with no '

@@ -12,9 +12,9 @@ from mlirpipe.runtime.gpu.driver import require_gpu
 from mlirpipe.runtime.gpu.emulator import Counts, EmulatedDriver
 from mlirpipe.runtime.gpu.emulator.estimate import estimate_library_seconds
 from mlirpipe.runtime.gpu.launcher import CudaExecutor
-from mlirpipe.runtime.plan import Executor, Plan, Step
-from mlirpipe.runtime.sizes import value_of
-from mlirpipe.runtime.switching import by_sizes, switching
+from mlirpipe.runtime.gpu.switching import by_sizes, switching
+from mlirpipe.runtime.program.plan import Executor, Plan, Step
+from mlirpipe.sizes import value_of
 
 Tensors = Sequence[torch.Tensor]
 

@@ -17,8 +17,8 @@ from mlirpipe.runtime.gpu import limits
 from mlirpipe.runtime.gpu.driver import DeviceError, Driver, Function
 from mlirpipe.runtime.gpu.limits import POINTER_ALIGNMENT
 from mlirpipe.runtime.gpu.replay import LoadedPlan, Replay
-from mlirpipe.runtime.plan import KernelCode, Plan
-from mlirpipe.runtime.torch_adapter import as_tensor
+from mlirpipe.runtime.program.plan import KernelCode, Plan
+from mlirpipe.runtime.torch.adapter import as_tensor
 
 Tensors = Sequence[torch.Tensor]
 

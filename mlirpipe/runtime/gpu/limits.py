@@ -6,8 +6,8 @@ from itertools import combinations
 
 from mlirpipe.errors import InputError
 from mlirpipe.runtime.gpu.driver import DeviceError, Driver, Function
-from mlirpipe.runtime.plan import Launch, Step
-from mlirpipe.runtime.sizes import Size, is_static
+from mlirpipe.runtime.program.plan import Launch, Step
+from mlirpipe.sizes import Size, is_static
 
 POINTER_ALIGNMENT = 16
 """Kernels are compiled on the promise that every buffer is aligned to this many bytes."""

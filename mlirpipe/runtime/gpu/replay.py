@@ -27,9 +27,9 @@ from mlirpipe.runtime.gpu.driver import (
     MappedBuffer,
 )
 from mlirpipe.runtime.gpu.limits import POINTER_ALIGNMENT, check_grid, resident_blocks
-from mlirpipe.runtime.plan import Launch, LibraryCall, Plan, Scalar, Slot, TensorMap
-from mlirpipe.runtime.sizes import Size, Symbolic, evaluator
-from mlirpipe.runtime.stepping import profiler_span
+from mlirpipe.runtime.program.plan import Launch, LibraryCall, Plan, Scalar, Slot, TensorMap
+from mlirpipe.runtime.torch.stepping import profiler_span
+from mlirpipe.sizes import Size, Symbolic, evaluator
 
 Tensors = Sequence[torch.Tensor]
 

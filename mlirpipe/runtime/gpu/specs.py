@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from mlirpipe.errors import InputError
-from mlirpipe.runtime.rounding import ceil_div, round_up
+from mlirpipe.rounding import ceil_div, round_up
 
 WARP_SIZE = 32
 WARPGROUP_SIZE = 4 * WARP_SIZE

@@ -16,10 +16,10 @@ from mlirpipe.index_ir import attributes as attrs
 from mlirpipe.index_ir import functions
 from mlirpipe.index_ir.evaluate import evaluate
 from mlirpipe.index_ir.torch_ops import DTYPES
-from mlirpipe.runtime.plan import ALIGNMENT, Executor, Plan, Slot, Step
-from mlirpipe.runtime.sizes import value_of
-from mlirpipe.runtime.specs import allocate
+from mlirpipe.runtime.program.plan import ALIGNMENT, Executor, Plan, Slot, Step
+from mlirpipe.runtime.torch.specs import allocate
 from mlirpipe.schedule.target import Target
+from mlirpipe.sizes import value_of
 from mlirpipe.tuning.measuring import values
 from mlirpipe.tuning.workers import faults
 from mlirpipe.tuning.workers.faults import Fault

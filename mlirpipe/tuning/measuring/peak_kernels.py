@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import llvmlite.binding as llvm
 from llvmlite import ir
 
-from mlirpipe.runtime.plan import CPU_ENTRY, KernelCode
+from mlirpipe.runtime.program.plan import CPU_ENTRY, KernelCode
 
 _I64, _POINTER = ir.IntType(64), ir.PointerType()
 _SUMS = 12

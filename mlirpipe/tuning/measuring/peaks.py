@@ -11,13 +11,13 @@ from pathlib import Path
 import psutil
 import torch
 
-from mlirpipe.cpu.machine import host_cache_bytes, machine_named
+from mlirpipe.cpu.machines.machine import host_cache_bytes, machine_named
 from mlirpipe.cpu.target import CpuTarget
 from mlirpipe.errors import InputError
 from mlirpipe.records.folder import cache_folder
-from mlirpipe.runtime.files import replacing
-from mlirpipe.runtime.plan import KernelCode, Plan, Slot, Step
-from mlirpipe.runtime.specs import allocate
+from mlirpipe.runtime.files.replacing import replacing
+from mlirpipe.runtime.program.plan import KernelCode, Plan, Slot, Step
+from mlirpipe.runtime.torch.specs import allocate
 from mlirpipe.schedule.target import Peaks, Target
 from mlirpipe.tuning.measuring import peak_kernels
 

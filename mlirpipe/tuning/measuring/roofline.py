@@ -8,7 +8,7 @@ from torch_mlir.dialects import linalg
 
 from mlirpipe.compiler.building import parsed
 from mlirpipe.compiler.kernel import KernelUse
-from mlirpipe.cpu import winograd
+from mlirpipe.cpu.ops import winograd
 from mlirpipe.index_ir import attributes as attrs
 from mlirpipe.index_ir import functions, structure
 from mlirpipe.index_ir.contraction import contraction_of, factors
@@ -19,8 +19,8 @@ from mlirpipe.index_ir.quantized import unsigned_byte
 from mlirpipe.index_ir.tensor import Computed, Graph, Tensor
 from mlirpipe.mlir.context import walk
 from mlirpipe.passes.flops import FLOPS, flops_of
-from mlirpipe.runtime.sizes import value_of
 from mlirpipe.schedule.target import Peaks
+from mlirpipe.sizes import value_of
 
 _WINOGRAD_SAVING = 4
 """F(4, 3) needs a quarter of a convolution's products."""

@@ -22,13 +22,13 @@ from mlirpipe.index_ir import functions
 from mlirpipe.index_ir.symbols import argument_attributes, size_arguments
 from mlirpipe.index_ir.torch_ops import DTYPES
 from mlirpipe.mlir import builder
-from mlirpipe.passes.skipping import noting_sites, skip
+from mlirpipe.passes.forming.skipping import noting_sites, skip
 from mlirpipe.pipeline.pipeline import Pipeline
 from mlirpipe.records.database import DatabasePath
 from mlirpipe.records.ranges import Range, ranged_key, split_key
-from mlirpipe.runtime.plan import Plan
-from mlirpipe.runtime.sizes import TYPICAL, value_of
+from mlirpipe.runtime.program.plan import Plan
 from mlirpipe.schedule.target import Target
+from mlirpipe.sizes import TYPICAL, value_of
 from mlirpipe.tuning.measuring import values
 
 Kernels = Mapping[str, BuiltKernel]

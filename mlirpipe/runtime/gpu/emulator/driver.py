@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
+from mlirpipe.rounding import ceil_div
 from mlirpipe.runtime.gpu.assembler import assemble
 from mlirpipe.runtime.gpu.driver import Call, DeviceError, Function, Graph, Limits
 from mlirpipe.runtime.gpu.emulator import ptx
@@ -16,8 +17,7 @@ from mlirpipe.runtime.gpu.emulator.counts import Counts
 from mlirpipe.runtime.gpu.emulator.estimate import estimate_seconds
 from mlirpipe.runtime.gpu.emulator.machine import Kernel, buffers_in
 from mlirpipe.runtime.gpu.specs import SECTOR_BYTES, spec_of
-from mlirpipe.runtime.plan import Launch
-from mlirpipe.runtime.rounding import ceil_div
+from mlirpipe.runtime.program.plan import Launch
 
 _DEFAULT_SHARED_BYTES = 48 * 1024
 """What a block gets unless its function has been allowed more."""

@@ -7,12 +7,12 @@ sets the time. With few resident warps, waiting for memory is not hidden and add
 import math
 from collections.abc import Sequence
 
+from mlirpipe.rounding import ceil_div
 from mlirpipe.runtime.gpu.assembler import Resources
 from mlirpipe.runtime.gpu.emulator.counts import Counts
 from mlirpipe.runtime.gpu.specs import CACHE_BYTES_PER_CLOCK, SECTOR_BYTES, WARP_SIZE, GpuSpec
-from mlirpipe.runtime.plan import Launch, LibraryCall
-from mlirpipe.runtime.rounding import ceil_div
-from mlirpipe.runtime.sizes import value_of
+from mlirpipe.runtime.program.plan import Launch, LibraryCall
+from mlirpipe.sizes import value_of
 
 LAUNCH_SECONDS = 2e-6
 SCHEDULERS = 4

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from mlirpipe.rounding import ceil_div, round_up
 from mlirpipe.runtime.gpu.driver import Argument, Buffer, MappedBuffer
 
 # Importing these fills HANDLERS.
@@ -27,8 +28,7 @@ from mlirpipe.runtime.gpu.emulator.ptx import Fault, Module
 from mlirpipe.runtime.gpu.emulator.shared import SharedMemory
 from mlirpipe.runtime.gpu.emulator.threads import Threads
 from mlirpipe.runtime.gpu.emulator.warpgroup import Products, check_registers
-from mlirpipe.runtime.plan import Launch
-from mlirpipe.runtime.rounding import ceil_div, round_up
+from mlirpipe.runtime.program.plan import Launch
 
 BATCH_THREADS = 16384
 """Enough to spread the cost of a numpy call, few enough for registers to stay in the cache."""

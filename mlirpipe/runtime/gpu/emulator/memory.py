@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from mlirpipe.rounding import ceil_div, round_up
 from mlirpipe.runtime.gpu.driver import Buffer
 from mlirpipe.runtime.gpu.emulator import counts, races
 from mlirpipe.runtime.gpu.emulator.ptx import Fault
 from mlirpipe.runtime.gpu.emulator.threads import Threads
 from mlirpipe.runtime.gpu.specs import SECTOR_BYTES
-from mlirpipe.runtime.rounding import ceil_div, round_up
 
 if TYPE_CHECKING:
     from mlirpipe.runtime.gpu.emulator.shared import SharedMemory

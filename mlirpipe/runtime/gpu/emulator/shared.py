@@ -4,12 +4,12 @@ from collections.abc import Callable
 
 import numpy as np
 
+from mlirpipe.rounding import round_up
 from mlirpipe.runtime.gpu.emulator import counts, memory, races
 from mlirpipe.runtime.gpu.emulator.ordering import ASYNC
 from mlirpipe.runtime.gpu.emulator.ptx import Fault
 from mlirpipe.runtime.gpu.emulator.threads import Groups, Threads
 from mlirpipe.runtime.gpu.specs import WARP_SIZE
-from mlirpipe.runtime.rounding import round_up
 
 CHUNK_BYTES = 16
 """What the async proxy moves and swizzles as one."""

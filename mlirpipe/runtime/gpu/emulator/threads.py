@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from mlirpipe.rounding import ceil_div
 from mlirpipe.runtime.gpu.driver import MappedBuffer
 from mlirpipe.runtime.gpu.emulator.ordering import Ordering
 from mlirpipe.runtime.gpu.emulator.ptx import (
@@ -18,7 +19,6 @@ from mlirpipe.runtime.gpu.emulator.ptx import (
     Register,
 )
 from mlirpipe.runtime.gpu.specs import WARP_SIZE
-from mlirpipe.runtime.rounding import ceil_div
 
 if TYPE_CHECKING:
     from mlirpipe.runtime.gpu.emulator.barriers import Barriers

@@ -1,0 +1,1 @@
+"""A CPU's features, caches and dot instructions."""

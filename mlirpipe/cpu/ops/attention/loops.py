@@ -1,0 +1,160 @@
+"""Writes loops over buffers that change, around the index IR's vector code."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+from torch_mlir import ir
+from torch_mlir.dialects import memref, scf
+
+from mlirpipe.cpu.lowering.float_ops import OEQ, OGT, where
+from mlirpipe.cpu.lowering.vector_math import exp_up_to_one
+from mlirpipe.cpu.ops.attention.work import ZERO, Work
+from mlirpipe.cpu.ops.vectorize.memory import can_fail, flat_buffer
+from mlirpipe.cpu.ops.vectorize.registers import RegisterEmitter, Values
+from mlirpipe.cpu.ops.vectorize.tile import Stored
+from mlirpipe.index_ir import index as ix
+from mlirpipe.index_ir import scalar
+from mlirpipe.index_ir.emitter import Lane, PartialLane
+from mlirpipe.index_ir.expr import AxisValues, Expr, Load, reduce
+from mlirpipe.index_ir.index import Axis, Index
+from mlirpipe.index_ir.tensor import Tensor
+from mlirpipe.mlir import builder
+from mlirpipe.mlir.locations import Origin
+from mlirpipe.sizes import Size
+
+_CACHE_LINE = 64
+_UNROLL = 2
+START = ix.constant(0)
+
+
+class Loops(RegisterEmitter):
+    def __init__(self, work: Work, arguments: Mapping[Tensor, ir.Value], lanes: int) -> None:
+        super().__init__(_UNROLL)
+        self.work, self.lanes, self.lane = work, lanes, Lane(lanes)
+        self.repeats_last_lane = can_fail(work.result.body)
+        for tensor, value in arguments.items():
+            self.known[tensor] = flat_buffer(Stored(value, tensor.shape), self)
+
+    def allocate(self, *shape: Size, dtype: str = "f32") -> Stored:
+        kind = ir.MemRefType.get(builder.static_part(shape), builder.element_type(dtype))
+        buffer = memref.alloc(kind, self.dynamic_part(shape), [], alignment=_CACHE_LINE)
+        return Stored(buffer, shape)
+
+    def values(self, elements: Sequence[Expr]) -> Values:
+        """Emits `elements` without caching them, since a later store may change what they load."""
+        outer, self.known = self.known, dict(self.known)
+        self.prepare(elements)
+        values = [self.value(element) for element in elements]
+        self.known = outer
+        return values
+
+    def store(self, stores: Iterable[tuple[Load, Expr]]) -> None:
+        """For each pair, stores the element at the address that the load would read."""
+        places, elements = zip(*stores, strict=True)
+        for place, value in zip(places, self.values(elements), strict=True):
+            self.put(place, value)
+
+    def put(self, place: Load, value: ir.Value) -> None:
+        self.write(value, place.tensor, place.address)
+
+    def bound(self, value: ir.Value, most: Size) -> Index:
+        """Lets expressions use `value`, an `index` that is known to lie between 0 and `most`."""
+        self.known[axis := Axis(most + 1)] = value
+        return axis.index
+
+    def fold(
+        self, start: Index, end: Index, inits: Values, step: Callable[[Index, Values], Values]
+    ) -> Values:
+        loop = scf.ForOp(self.index(start), self.index(end), builder.index_constant(1), inits)
+        with self.scope(loop.body):
+            position = self.bound(loop.induction_variable, end.bounds[1] - 1)
+            scf.yield_(step(position, list(loop.inner_iter_args)))
+        return list(loop.results)
+
+    @contextmanager
+    def loop(self, end: Index, start: Index = START) -> Iterator[Index]:
+        loop = scf.ForOp(self.index(start), self.index(end), builder.index_constant(1))
+        with self.scope(loop.body):
+            yield self.bound(loop.induction_variable, end.bounds[1] - 1)
+            scf.yield_([])
+
+    @contextmanager
+    def shared_loop(self, extents: Sequence[Size]) -> Iterator[list[Index]]:
+        counts = [n if isinstance(n, int) else self.size(n) for n in extents]
+        loop = scf.ForallOp([0] * len(counts), counts, [1] * len(counts))
+        with self.scope(loop.body):
+            pairs = zip(loop.body.arguments, extents, strict=True)
+            yield [self.bound(variable, extent - 1) for variable, extent in pairs]
+            loop.terminator()
+
+    @contextmanager
+    def only_if(self, condition: Expr) -> Iterator[None]:
+        with self.scope(scf.IfOp(self.value(condition)).then_block):
+            yield
+            scf.yield_([])
+
+    @contextmanager
+    def unrolling(self, steps: int) -> Iterator[None]:
+        outer, self.unroll = self.unroll, steps
+        yield
+        self.unroll = outer
+
+    def vectors(self, length: int) -> list[Index]:
+        """The lanes that cover a row."""
+        return [
+            Lane(min(self.lanes, length - at)).index + at for at in range(0, length, self.lanes)
+        ]
+
+    def partial(self, start: Index, end: Index | Size) -> Index:
+        """Lanes from `start`, which stop before `end`."""
+        return start + PartialLane(self.lanes, last=start * -1 + end - 1).index
+
+    def visible_keys(self, points: Sequence[AxisValues], first: Index, most: int) -> Index:
+        """How many of the `most` keys from `first` matter, in whole vectors, to these rows.
+
+        A point may hold an axis that no loop has bound, and then stands for all its values.
+        """
+        work = self.work
+        count = (first * -1 + work.keys.extent).clamp(0, most)
+        if work.keys not in work.visible.axes:
+            return count
+
+        def step(vector: Index, ends: Values) -> Values:
+            keys = {work.keys: self.partial(first + vector * self.lanes, work.keys.extent)}
+            seen: Expr = scalar.FALSE
+            for test in dict.fromkeys(scalar.rewrite(work.visible, {**p, **keys}) for p in points):
+                free = [a for a in test.axes if a not in self.known and not isinstance(a, Lane)]
+                test = reduce("arith.ori", free, test, Origin()) if free else test
+                seen = scalar.apply("arith.ori", (seen, test), "i1")
+            is_seen = builder.any_lane(self.values([seen])[0])
+            return [builder.select(is_seen, self.index((vector + 1) * self.lanes), ends[0])]
+
+        (end,) = self.fold(START, (count + self.lanes - 1) // self.lanes, [self.index(START)], step)
+        return self.bound(builder.binary("arith.minsi", end, self.index(count)), most)
+
+    def weighted_sum(self, key: Axis, count: Index, weight: Expr, value: Expr) -> Expr:
+        """The sum of `weight * value` over the first `count` values of `key`."""
+        origin = self.work.form.weighted.origin
+        term = scalar.binary("arith.mulf", weight, value, origin)
+        term = scalar.select(scalar.guard(count - key.index - 1), term, ZERO)
+        return reduce("arith.addf", [key], term, origin)
+
+    def exp_of_gap(self, score: ir.Value, shift: ir.Value) -> ir.Value:
+        gap = builder.binary("arith.subf", score, shift)
+        if self.work.is_exact:
+            return builder.create("math.exp", score.type, [gap])
+        return exp_up_to_one(gap)
+
+    def splat(self, number: float) -> ir.Value:
+        return builder.constant(ir.VectorType.get([self.lanes], ir.F32Type.get()), number)
+
+
+def larger(so_far: ir.Value, score: ir.Value) -> ir.Value:
+    """The running maximum. It ignores a NaN, which still reaches the result through `exp`."""
+    return builder.select(builder.compare("arith.cmpf", OGT, score, so_far), score, so_far)
+
+
+def shift_for(row_max: ir.Value) -> ir.Value:
+    """What to subtract from a row's scores: their maximum, or 0 while every key is hidden."""
+    return where(row_max, OEQ, -math.inf, 0.0, row_max)

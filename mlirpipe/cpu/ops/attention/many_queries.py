@@ -1,0 +1,236 @@
+"""Attention for a block of queries, which pass over the keys a block at a time.
+
+Queries run across the lanes, so a softmax needs no shuffle, and any number of keys needs no mask.
+The running maximum rescales what has been summed so far. All that a block needs stays in cache.
+"""
+
+import functools
+import math
+from dataclasses import dataclass
+
+from mlirpipe.cpu.ops.attention.loops import START, Loops, larger, shift_for
+from mlirpipe.cpu.ops.attention.work import ZERO
+from mlirpipe.cpu.ops.vectorize.registers import Values
+from mlirpipe.cpu.ops.vectorize.tile import Stored
+from mlirpipe.index_ir import index as ix
+from mlirpipe.index_ir import scalar
+from mlirpipe.index_ir.attention import HIDDEN
+from mlirpipe.index_ir.expr import AxisValues, Expr, Load, find, reduce
+from mlirpipe.index_ir.index import Axis, Index
+from mlirpipe.mlir import builder
+from mlirpipe.rounding import ceil_div, round_up
+from mlirpipe.sizes import Size
+
+
+@dataclass(frozen=True)
+class Blocks:
+    vectors: int
+    """The width of a tile of queries, in vectors."""
+    tiles: int
+    """How many tiles of queries share one copy of each block of keys."""
+    keys: int
+    accumulators: int
+    """The registers that a product may keep its sums in."""
+
+
+def emit(code: Loops, result: Stored, blocks: Blocks, enabled: Size) -> None:
+    """Emits the loops, which run only in calls where `enabled` is 1 and not 0."""
+    work, size = code.work, blocks.vectors * code.lanes * blocks.tiles
+    *heads, queries = work.rows
+    outer = [*work.batch, *heads]
+    extents = [*(axis.extent for axis in outer), ceil_div(queries.extent, size) * enabled]
+    with code.shared_loop(extents) as (*indices, block):
+        item = _Item(code, blocks, dict(zip(outer, indices, strict=True)), block * size)
+        with code.loop(item.tiles) as tile:
+            item.begin(tile)
+        with code.loop(ix.constant(ceil_div(work.keys.extent, blocks.keys))) as key_block:
+            item.add_keys(key_block * blocks.keys)
+        item.finish(result)
+
+
+class _Item:
+    """One thread's block of queries, of one head."""
+
+    def __init__(self, code: Loops, blocks: Blocks, point: AxisValues, first: Index) -> None:
+        self.code, self.work, self.blocks = code, code.work, blocks
+        self.point, self.first, self.query = point, first, code.work.rows[-1]
+        self.width = width = blocks.vectors * code.lanes
+        self.count = (first * -1 + self.query.extent).clamp(0, width * blocks.tiles)
+        self.tiles = (self.count + width - 1) // width
+        self.key_rows = blocks.accumulators // blocks.vectors
+        keys, depth = round_up(blocks.keys, self.key_rows), self.work.depth
+        columns = round_up(self.work.column.extent, code.lanes)
+        self.queries = code.allocate(blocks.tiles, depth, width)
+        self.keys, self.values = code.allocate(keys, depth), code.allocate(keys, columns)
+        self.scores, self.rescale = code.allocate(keys, width), code.allocate(width)
+        self.row_max, self.row_sum = (code.allocate(blocks.tiles * width) for _ in range(2))
+        self.sums = code.allocate(blocks.tiles * width, columns)
+        self.lanes = [code.lane.index + vector * code.lanes for vector in range(blocks.vectors)]
+
+    def _at_queries(self, position: Index) -> AxisValues:
+        """A vector of queries from `position` on. Lanes beyond the end repeat the last query."""
+        start = (self.first + position).at_most(self.query.extent - 1)
+        return {**self.point, self.query: self.code.partial(start, self.query.extent)}
+
+    def begin(self, tile: Index) -> None:
+        code, work, lanes = self.code, self.work, self.code.lanes
+        with code.loop(ix.constant(self.blocks.vectors)) as vector:
+            position, lane = tile * self.width + vector * lanes, code.lane.index
+            query = scalar.rewrite(work.query, self._at_queries(position))
+
+            def transpose(start: Index, count: int) -> None:
+                code.store(
+                    (
+                        self.queries.load([tile, start + n, vector * lanes + lane]),
+                        scalar.rewrite(query, work.at_depth(start + n)),
+                    )
+                    for n in range(count)
+                )
+
+            with code.loop(ix.constant(work.depth // lanes)) as square:
+                transpose(square * lanes, lanes)
+            if work.depth % lanes:
+                transpose(ix.constant(work.depth // lanes * lanes), work.depth % lanes)
+            totals = ((self.row_max, HIDDEN), (self.row_sum, ZERO))
+            code.store((each.load([position + lane]), start) for each, start in totals)
+        with code.loop(ix.constant(self.width)) as row:
+            columns = code.vectors(work.column.extent)
+            code.store((self.sums.load([tile * self.width + row, at]), ZERO) for at in columns)
+
+    def add_keys(self, first: Index) -> None:
+        code, most = self.code, self.blocks.keys
+
+        def step(tile: Index, copied: Values) -> Values:
+            row = (self.first + tile * self.width + Axis(self.width).index).at_most(
+                self.query.extent - 1
+            )
+            count = code.visible_keys([{**self.point, self.query: row}], first, most)
+            with code.only_if(scalar.guard(count - 1)):
+                self._copy(first, code.bound(copied[0], most), count)
+                self._multiply(tile, count)
+                maxima = self._score(tile, first, count)
+                self._exponentiate(tile, count, maxima)
+                self._accumulate(tile, count)
+            return [builder.binary("arith.maxsi", copied[0], code.index(count))]
+
+        code.fold(START, self.tiles, [code.index(START)], step)
+
+    def _copy(self, first: Index, start: Index, end: Index) -> None:
+        """Copies keys and values together: far apart, they would compete for a few cache sets."""
+        code, work = self.code, self.work
+        with code.loop(end, start) as key:
+            point = {**self.point, work.keys: first + key}
+            code.store(
+                (
+                    self.keys.load([key, at]),
+                    scalar.rewrite(work.key, {**point, **work.at_depth(at)}),
+                )
+                for at in code.vectors(work.depth)
+            )
+            code.store(
+                (
+                    self.values.load([key, at]),
+                    scalar.rewrite(work.form.value, {**point, work.column: at}),
+                )
+                for at in code.vectors(work.column.extent)
+            )
+
+    def _multiply(self, tile: Index, count: Index) -> None:
+        """Multiplies keys by queries, in whole tiles. Scores beyond `count` are never read."""
+        code, depth, origin = self.code, Axis(self.work.depth), self.work.form.dots.origin
+
+        def dot(key: Index, lane: Index) -> Expr:
+            pair = self.keys.load([key, depth.index]), self.queries.load([tile, depth.index, lane])
+            return reduce("arith.addf", [depth], scalar.binary("arith.mulf", *pair, origin), origin)
+
+        with code.loop((count + self.key_rows - 1) // self.key_rows) as step:
+            keys = [step * self.key_rows + n for n in range(self.key_rows)]
+            code.store((self.scores.load([k, at]), dot(k, at)) for k in keys for at in self.lanes)
+
+    def _score(self, tile: Index, first: Index, count: Index) -> Values:
+        """Apply the scale and the mask. Returns the new maxima."""
+        code, work = self.code, self.work
+        starts = [tile * self.width + vector * code.lanes for vector in range(len(self.lanes))]
+        points = list(map(self._at_queries, starts))
+
+        def step(group: Index, maxima: Values, size: int) -> Values:
+            keys, larger_ones = [group * size + n for n in range(size)], []
+            for point, lane, so_far in zip(points, self.lanes, maxima, strict=True):
+                places = [self.scores.load([key, lane]) for key in keys]
+                pairs = zip(places, keys, strict=True)
+                scores = code.values(
+                    [work.score(p, {**point, work.keys: first + k}) for p, k in pairs]
+                )
+                for place, score in zip(places, scores, strict=True):
+                    code.put(place, score)
+                larger_ones.append(functools.reduce(larger, scores, so_far))
+            return larger_ones
+
+        # A mask or a bias with a row for each query is transposed a square at a time.
+        loads = find(work.score(ZERO, {}), Load)
+        size = code.lanes if any({self.query, work.keys} <= load.axes for load in loads) else 1
+        maxima = code.values([self.row_max.load([at + code.lane.index]) for at in starts])
+        maxima = code.fold(START, count // size, maxima, functools.partial(step, size=size))
+        if size > 1:
+            maxima = code.fold(count // size * size, count, maxima, functools.partial(step, size=1))
+        return maxima
+
+    def _exponentiate(self, tile: Index, count: Index, maxima: Values) -> None:
+        code, shifts = self.code, list(map(shift_for, maxima))
+
+        def step(key: Index, totals: Values) -> Values:
+            places = [self.scores.load([key, lane]) for lane in self.lanes]
+            weights = list(map(code.exp_of_gap, code.values(places), shifts))
+            for place, weight in zip(places, weights, strict=True):
+                code.put(place, weight)
+            return [
+                builder.binary("arith.addf", *pair) for pair in zip(totals, weights, strict=True)
+            ]
+
+        totals = code.fold(START, count, [code.splat(0.0)] * len(shifts), step)
+        for lane, new_max, shift, total in zip(self.lanes, maxima, shifts, totals, strict=True):
+            places = [
+                each.load([tile * self.width + lane]) for each in (self.row_max, self.row_sum)
+            ]
+            old_max, old_sum = code.values(places)
+            rescale = code.exp_of_gap(old_max, shift)
+            code.put(self.rescale.load([lane]), rescale)
+            code.put(places[0], new_max)
+            code.put(places[1], builder.create("math.fma", total.type, [old_sum, rescale, total]))
+
+    def _accumulate(self, tile: Index, count: Index) -> None:
+        code, key = self.code, Axis(self.blocks.keys)
+        origin, columns = self.work.form.weighted.origin, code.vectors(self.work.column.extent)
+        # The registers that hold no sums, a third as many, hold a row of values and one weight.
+        widest = min(math.isqrt(self.blocks.accumulators) + 1, self.blocks.accumulators // 3 - 1)
+        across = ceil_div(len(columns), ceil_div(len(columns), widest))
+        most = self.blocks.accumulators // across
+        height = max(n for n in range(1, most + 1) if self.width % n == 0)
+
+        def updated(row: Index, at: Index) -> tuple[Load, Expr]:
+            place = self.sums.load([tile * self.width + row, at])
+            pair = self.scores.load([key.index, row]), self.values.load([key.index, at])
+            old = scalar.binary("arith.mulf", place, self.rescale.load([row]), origin)
+            return place, scalar.binary(
+                "arith.addf", code.weighted_sum(key, count, *pair), old, origin
+            )
+
+        rows = (self.count - tile * self.width).clamp(0, self.width)
+        for start in range(0, len(columns), across):
+            with code.loop((rows + height - 1) // height) as step:
+                group = columns[start : start + across]
+                code.store(updated(step * height + n, at) for n in range(height) for at in group)
+
+    def finish(self, result: Stored) -> None:
+        code, work = self.code, self.work
+        with code.loop(self.count) as row:
+            totals = self.row_max.load([row]), self.row_sum.load([row])
+            code.store(
+                work.stored(
+                    result,
+                    {**self.point, self.query: self.first + row, work.column: at},
+                    self.sums.load([row, at]),
+                    *totals,
+                )
+                for at in code.vectors(work.column.extent)
+            )

@@ -1,0 +1,274 @@
+"""Transform ops that pack narrow weights into 32-bit words: 8 nibbles, 4 bytes or 2 bf16 each.
+
+The layout is [N / 64, K / numbers in a word, 64]. It is the same for every tile, instruction and
+batch size, and for an embedding, so that one copy serves them all.
+"""
+
+from dataclasses import dataclass, replace
+
+from mlirpipe.index_ir import index as ix
+from mlirpipe.index_ir import integers, scalar, structure
+from mlirpipe.index_ir.contraction import Contraction, contractions_along_last_axis
+from mlirpipe.index_ir.dtypes import FLOATS
+from mlirpipe.index_ir.expr import Apply, Constant, Expr, Load, find, nodes, outer_nodes, reduce
+from mlirpipe.index_ir.index import Axis, Index
+from mlirpipe.index_ir.integers import WORD_BITS, as_i32, with_number
+from mlirpipe.index_ir.quantized import as_f32, largest_load, unsigned_byte
+from mlirpipe.index_ir.tensor import Computed, Graph, Tensor
+from mlirpipe.mlir.locations import Origin
+from mlirpipe.rounding import ceil_div, round_up
+from mlirpipe.schedule import operands
+from mlirpipe.schedule.transform_ops import graph_rewrite
+from mlirpipe.sizes import is_static
+
+PANEL = 64
+"""The columns in a panel: four vectors of AVX-512, which is the widest register tile."""
+_LINE = 16
+"""The words in a cache line. A matrix narrower than a panel is padded only to whole lines."""
+
+
+@dataclass(frozen=True)
+class Code:
+    """The narrowest number in an expression from which the rest of it can be computed."""
+
+    expr: Expr
+    bits: int
+    offset: int = 0
+    """Subtracted from the number before it is stored, to make it signed."""
+
+    @classmethod
+    def around(cls, main: Load | None, element: Expr) -> "Code | None":
+        """The code in `element` that is computed from `main` and varies along no other axes."""
+        if main is None or main.dtype != "i8":
+            return None
+        found = [
+            cls(node, *field)
+            for node in nodes([element])
+            if node.axes == main.axes and node.dtype not in ("i1", *FLOATS)
+            if main in nodes([node]) and (field := integers.field_for(integers.bounds(node)))
+        ]
+        return min(reversed(found), key=lambda code: code.bits, default=None)
+
+    @property
+    def per_word(self) -> int:
+        return WORD_BITS // self.bits
+
+    def packed(
+        self, outer: list[Axis], column: Axis, over: list[Axis], at: Index, origin: Origin
+    ) -> tuple[Computed, Expr]:
+        """The tensor of words, and `expr` read back from it at position `at` along `over[-1]`."""
+        *others, k = over
+        step, within = Axis(ceil_div(k.extent, self.per_word)), Axis(self.per_word)
+        position = step.index * self.per_word + within.index
+        value = (
+            self.expr if self.bits == 16 else with_number("subi", as_i32(self.expr), self.offset)
+        )
+        value = scalar.rewrite(value, {k: position.clamp(0, k.extent - 1)})
+        part = integers.in_place(value, within.index, self.bits)
+        part = scalar.select(scalar.inside(position, k.extent), part, Constant(0, "i32"))
+        word = reduce("arith.addi", [within], part, origin)
+        width = min(PANEL, round_up(column.extent, _LINE))
+        load = operands.panels_of(word, outer, column, [*others, step], width, [origin])
+        field = integers.field_of(scalar.rewrite(load, {step: at // self.per_word}), at, self.bits)
+        assert isinstance(load.tensor, Computed)
+        if self.bits == 16:
+            return load.tensor, field
+        field = with_number("addi", field, self.offset)
+        if self.expr.dtype != "i32":
+            cast = "arith.extsi" if self.expr.dtype == "i64" else "arith.trunci"
+            field = scalar.apply(cast, (field,), self.expr.dtype)
+        return load.tensor, field
+
+
+@dataclass(frozen=True)
+class WordProduct:
+    """A contraction whose weights can be packed into words."""
+
+    contraction: Contraction
+    code: Code
+    k: Axis
+    """The axis of the reduction that runs through each word."""
+    scale: Expr | None
+    """A factor of the weights that is the same along `k`, as a group's scale is."""
+
+    @classmethod
+    def of(cls, contraction: Contraction) -> "WordProduct | None":
+        lhs, rhs, reduction = contraction.lhs, contraction.rhs, contraction.reduction
+        if reduction.dtype not in ("f32", "i32") or not is_static(ix.extent(rhs.axes)):
+            return None
+        if reduction.inits[0] is not scalar.zero(reduction.dtype):
+            return None
+        if getattr((reduction.combining or ("", None))[1], "name", "") == "arith.select":
+            return None
+        code = Code.around(largest_load(rhs.element), rhs.element)
+        if all(_is_widened_bf16(side.element) for side in (lhs, rhs)):
+            code = Code(rhs.load, 16)
+        if code is None or not code.expr.axes.issuperset([*reduction.over, contraction.axes[-1]]):
+            return None
+        scale = None
+        if isinstance(rhs.element, Apply) and rhs.element.name == "arith.mulf":
+            scale = rhs.element.operands[1]
+
+        def merit(axis: Axis) -> tuple[bool | int, ...]:
+            is_whole = axis.extent % code.per_word == 0
+            is_scaled = scale is not None and axis in scale.axes
+            return not is_scaled, is_whole, lhs.address.stride(axis) == 1, axis.extent
+
+        k = max(reduction.over, key=merit)
+        is_apart = scale is not None and k not in scale.axes
+        is_apart = is_apart and scale is not None and not scale.axes.isdisjoint(reduction.over)
+        return cls(contraction, code, k, scale if is_apart else None)
+
+    @property
+    def steps(self) -> Expr:
+        """The weight without `scale`."""
+        weight = self.contraction.rhs.element
+        return weight.children[0] if self.scale else weight
+
+    @property
+    def dot_dtype(self) -> str | None:
+        """The dtype of the dot instructions that can do these products, or None if none can."""
+        lhs, code = self.contraction.lhs, self.code
+        if self._dim_of_inputs() is None or lhs.load.children:
+            return None
+        if code.bits == 16:  # An input beyond a ragged K could be infinite, and give NaN.
+            return "bf16" if self.k.extent % code.per_word == 0 else None
+        is_bare = code.expr.dtype == "i32" and code.expr in (self.steps, *self.steps.children[:1])
+        is_bare &= code.expr is self.steps or getattr(self.steps, "name", "") == "arith.sitofp"
+        fits = self.contraction.reduction.dtype == "i32" or self.contraction.k <= 1 << 16
+        return "i8" if unsigned_byte(lhs.element) and is_bare and fits and not code.offset else None
+
+    def _dim_of_inputs(self) -> int | None:
+        """The dim of the inputs along which `k` steps, if there is exactly one."""
+        strides = [index.stride(self.k) for index in self.contraction.lhs.load.indices]
+        return strides.index(1) if strides.count(0) == len(strides) - 1 and 1 in strides else None
+
+    def packed(self, names: "_Names", is_nested: bool, uses_dots: bool) -> Expr:
+        """The contraction's sum, rewritten to read its weights from words."""
+        contraction, code, k = self.contraction, self.code, self.k
+        *outer, column = (axis for axis in contraction.axes if axis in code.expr.axes)
+        reduction, inputs = contraction.reduction, contraction.lhs.element
+        groups = [axis for axis in reduction.over if self.scale and axis in self.scale.axes]
+        rest = [axis for axis in reduction.over if axis not in groups and axis is not k]
+        uses_dots = uses_dots and self.dot_dtype is not None
+        longer = Axis(round_up(k.extent, code.per_word)) if uses_dots else k
+        origin, over = reduction.origin, [*groups, *rest, k]
+        words, field = code.packed(outer, column, over, longer.index, origin)
+        names.give(words)
+        changes = {code.expr if code.bits < 16 else self.steps: field}
+        for load in operands.loads_along_sum(
+            scalar.replace(contraction.rhs.element, changes), contraction
+        ):
+            if load.tensor is not words:
+                changes[load] = copy = operands.in_panels(load, contraction, words.shape[-1])
+                names.give(copy.tensor)
+
+        def total(axes: list[Axis], left: Expr, right: Expr) -> Expr:
+            kind = "i" if right.dtype == "i32" else "f"
+            term = scalar.binary(f"arith.mul{kind}", left, right, origin)
+            return reduce(f"arith.add{kind}", axes, term, origin)
+
+        if uses_dots:
+            load = self._contiguous_inputs(longer, names)
+            is_float = code.bits == 16
+            inputs = scalar.apply("arith.extf", (load,), "f32") if is_float else as_i32(load, False)
+            inner = total([*rest, longer], inputs, field)
+            inner = inner if reduction.dtype == "i32" else as_f32(inner)
+        elif is_nested and self.scale:
+            inner = total([*rest, k], inputs, scalar.replace(self.steps, changes))
+        else:
+            return total(over, inputs, scalar.replace(contraction.rhs.element, changes))
+        return total(groups, inner, scalar.replace(self.scale, changes)) if self.scale else inner
+
+    def _contiguous_inputs(self, longer: Axis, names: "_Names") -> Load:
+        """The load of the inputs along `longer`, which is K rounded up to whole words.
+
+        It reads a copy if K is strided or ragged. Inputs beyond K meet weights of zero.
+        """
+        load, dim = self.contraction.lhs.load, self._dim_of_inputs()
+        indices = [index.substitute({self.k: longer.index}) for index in load.indices]
+        source, extra = load.tensor, longer.extent - self.k.extent
+        if not extra and load.address.stride(self.k) == 1:
+            return source.load(indices)
+        assert dim is not None
+
+        def element(at: tuple[Index, ...]) -> Expr:
+            inside = [*at[:dim], at[-1].clamp(0, source.shape[dim] - 1), *at[dim:-1]]
+            return source.load(inside)
+
+        if (key := (source, dim, extra)) not in names.copies:
+            shape = [*source.shape[:dim], *source.shape[dim + 1 :], source.shape[dim] + extra]
+            names.copies[key] = Computed.of(shape, element, [self.contraction.reduction.origin])
+            names.give(names.copies[key])
+        return names.copies[key].load([*indices[:dim], *indices[dim + 1 :], indices[dim]])
+
+
+def _is_widened_bf16(element: Expr) -> bool:
+    match element:
+        case Apply("arith.extf", (Load() as load,)):
+            return load.dtype == "bf16"
+    return False
+
+
+class _Names:
+    """Names the stages that are added for one stage."""
+
+    def __init__(self, stage: str) -> None:
+        self._stage, self._count = stage, 0
+        self.copies: dict[tuple[Tensor, int, int], Computed] = {}
+
+    def give(self, tensor: Tensor) -> None:
+        assert isinstance(tensor, Computed)
+        tensor.name, self._count = f"{self._stage}.packed{self._count}", self._count + 1
+
+
+@graph_rewrite("pack_words")
+def pack_words(graph: Graph, stage: str = "result", nest: bool = True, dots: bool = False) -> None:
+    """Copy a stage's int4, int8 or bf16 weights into words, in stages `<stage>.packed0` and so on.
+
+    With `nest`, a group of weights that share a scale is summed first, and then scaled. With
+    `dots`, sums are put in the form that `mlirpipe.vectorize` has dot instructions for.
+    """
+    reader, names = operands.tensor_named(graph, stage), _Names(stage)
+    products = filter(None, map(WordProduct.of, contractions_along_last_axis(reader)))
+    sums: dict[Expr, Expr] = {
+        p.contraction.reduction: p.packed(names, nest, dots) for p in products
+    }
+    reader.body = scalar.replace(reader.body, sums)
+
+
+def lookups(tensor: Computed) -> list[tuple[Load, Code]]:
+    """Where `tensor` reads rows of a constant table of integers, as a quantised embedding does.
+
+    A table of int8 whose rows are summed is left out: such a sum is bound by memory, and reads
+    unpacked rows faster.
+    """
+    found, outer = [], outer_nodes([tensor.body])
+    for load in (load for load in tensor.loads if load.tensor.is_constant and load.children):
+        is_by_row = len(load.indices) > 1 and not any(index.data for index in load.indices[1:])
+        code = Code.around(load, tensor.body) if is_by_row else None
+        if code and (code.bits == 4 or load in outer):
+            row = Axis(load.tensor.shape[0])
+            alone = scalar.replace(code.expr, {load: load.tensor.load_flat(row.index)})
+            found += [(load, code)] if alone.axes <= {row} and len(find(alone, Load)) == 1 else []
+    return found
+
+
+@graph_rewrite("pack_tables")
+def pack_tables(graph: Graph) -> None:
+    """Copy each table of int4 or int8 into words, as `mlirpipe.pack_words` would for a matmul.
+
+    An embedding so shares its memory with an output layer that is tied to it.
+    """
+    for tensor in structure.stages(graph):
+        names, changes = _Names(f"{tensor.name}.table"), {}
+        for load, code in lookups(tensor):
+            table, origin = load.tensor, next(iter(tensor.origins), Origin())
+            row, k = Axis(table.shape[0]), Axis(table.size // table.shape[0])
+            source = table.load_flat(row.index * k.extent + k.index)
+            whole = replace(code, expr=scalar.replace(code.expr, {load: source}))
+            at = ix.linearize(load.indices[1:], table.shape[1:])
+            words, field = whole.packed([], row, [k], at, origin)
+            names.give(words)
+            changes[code.expr] = scalar.rewrite(field, {row: load.indices[0]})
+        tensor.body = scalar.replace(tensor.body, changes)

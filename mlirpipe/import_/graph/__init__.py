@@ -1,0 +1,14 @@
+"""The user's graph, and which of its ops are compiled.
+
+Read in this order:
+
+| Module | Its job |
+|---|---|
+| `graph`, `scopes` | the FX graph that the rest reads, and where each of its ops came from |
+| `aliasing`, `strides`, `layouts` | views, in-place ops, and results that depend on memory layout |
+| `identity`, `constants` | which weights are the same, their snapshot, and the ops that fold |
+| `rewrites` | change the graph before its ops are expanded |
+| `delegation`, `estimates` | which ops are compiled, and the work of those that are not |
+| `partition` | splits the graph around fallbacks |
+| `strided_views`, `updates` | results that are views, and those that are written in place |
+"""

@@ -1,0 +1,1 @@
+"""Rewrites of a captured graph. `preparing` runs them in their order."""

@@ -1,0 +1,38 @@
+"""Runs the rewrites of a captured graph, in their order, and expands its ops."""
+
+import torch
+
+from mlirpipe.import_.graph.constants import Constants, Snapshot
+from mlirpipe.import_.graph.delegation import Delegation
+from mlirpipe.import_.graph.graph import Graph
+from mlirpipe.import_.graph.rewrites.attention_operands import (
+    simplify_attention,
+    tie_keys_to_values,
+)
+from mlirpipe.import_.graph.rewrites.dropout import split_dropout
+from mlirpipe.import_.graph.rewrites.equalities import substitute_equalities, tie_like_inputs
+from mlirpipe.import_.graph.strides import use_eager_strides
+
+
+def prepare(
+    graph: Graph,
+    snapshot: Snapshot,
+    device: torch.device | None,
+    *,
+    is_for_cpu: bool = False,
+    exact: bool = False,
+    is_body: bool = False,
+) -> tuple[Constants, Delegation]:
+    """A body's symbols are also its owner's, which is partly compiled, so they stay as they are."""
+    if not is_body:
+        tie_like_inputs(graph)
+        tie_keys_to_values(graph)
+        substitute_equalities(graph)
+    use_eager_strides(graph)
+    split_dropout(graph)
+    simplify_attention(graph, reads_masks=is_for_cpu and not (exact or is_body))
+    while True:
+        constants = Constants(graph, snapshot)
+        delegation = Delegation(graph, constants, device, is_for_cpu, exact)
+        if is_body or not substitute_equalities(graph):
+            return constants, delegation

@@ -1,0 +1,1 @@
+"""The part of lowering that targets share: from tensors to buffers."""

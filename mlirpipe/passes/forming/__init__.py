@@ -1,0 +1,1 @@
+"""The rewrites and analyses that the kernel-forming passes call."""

@@ -1,0 +1,101 @@
+"""Makes a graph's values fit its memory: each result has its own, and updates are in place."""
+
+from collections import defaultdict
+
+from torch_mlir import ir
+
+from mlirpipe.index_ir import function_writer
+from mlirpipe.index_ir.tensor import (
+    Call,
+    CallResult,
+    Computed,
+    Graph,
+    Tensor,
+    in_order,
+    reshaped,
+    storage_of,
+)
+from mlirpipe.mlir import builder
+from mlirpipe.passes.forming.outlining import RESULT
+
+
+def copy_where_needed(graph: Graph, function: ir.Operation) -> None:
+    """Afterwards, every update can be made in place once `order_updates` has ordered the calls."""
+    readers, calls = _readers(graph), _updating_calls(graph)
+    returned = set(map(storage_of, graph.results))
+    # For each value that may be made in an argument's memory, that argument.
+    homes = {storage_of(graph.results[n]): target for n, target in graph.updates.items()}
+    for call in reversed(calls):
+        old, (new,) = storage_of(call.operands[0]), call.results
+        others = [reader for reader in readers[old] if reader is not new]
+        is_writable = homes.get(new) is old if _is_given(old) else old not in returned
+        is_needed = old in map(storage_of, call.operands[1:]) or new in in_order(others)
+        if is_writable and not is_needed:
+            call.after = others
+            homes |= {old: homes[new]} if new in homes else {}
+        else:
+            call.operands[0] = _copy(call.operands[0])
+    _give_results_their_own_memory(graph)
+    for position, target in graph.updates.items():
+        if first_value(graph.results[position]) is not target:
+            graph.results[position] = _written_over(target, graph.results[position], function)
+
+
+def order_updates(graph: Graph) -> None:
+    """Make each call that changes a tensor wait for the other readers of that tensor."""
+    calls = _updating_calls(graph)
+    readers = _readers(graph) if calls else {}
+    for call in calls:
+        call.after = [r for r in readers[storage_of(call.operands[0])] if r not in call.results]
+
+
+def _updating_calls(graph: Graph) -> list[Call]:
+    tensors = in_order(graph.results)
+    return [t.call for t in tensors if isinstance(t, CallResult) and t.call.updates]
+
+
+def _readers(graph: Graph) -> dict[Tensor, list[Tensor]]:
+    readers: dict[Tensor, list[Tensor]] = defaultdict(list)
+    for tensor in in_order(graph.results) if _updating_calls(graph) else ():
+        if storage_of(tensor) is tensor:
+            for operand in dict.fromkeys(map(storage_of, tensor.operands)):
+                readers[operand].append(tensor)
+    return readers
+
+
+def _is_given(storage: Tensor) -> bool:
+    return storage.is_constant or not isinstance(storage, Computed | CallResult)
+
+
+def first_value(tensor: Tensor) -> Tensor:
+    """What the memory of `tensor` held before any updates."""
+    while isinstance(tensor := storage_of(tensor), CallResult) and tensor.call.updates:
+        tensor = tensor.call.operands[0]
+    return tensor
+
+
+def _copy(tensor: Tensor) -> Computed:
+    storage, origins = storage_of(tensor), tensor.origins if isinstance(tensor, Computed) else []
+    copy = Computed.of(storage.shape, storage.load, origins)
+    copy.name, copy.is_constant = RESULT, False
+    return reshaped(copy, tensor.shape, origins)
+
+
+def _give_results_their_own_memory(graph: Graph) -> None:
+    seen: set[Tensor] = set()
+    for position in sorted(range(len(graph.results)), key=lambda n: n not in graph.updates):
+        storage = storage_of(result := graph.results[position])
+        is_unchanged = storage is graph.updates.get(position)
+        if (storage in seen or _is_given(storage)) and not is_unchanged:
+            graph.results[position] = _copy(result)
+        seen.add(storage)
+
+
+def _written_over(target: Tensor, value: Tensor, function: ir.Operation) -> Tensor:
+    with ir.InsertionPoint(function), function.location:
+        kernel, sizes = function_writer.write_overwriting_kernel(
+            target, ir.SymbolTable(function.parent)
+        )
+    origins = value.origins if isinstance(value, Computed) else []
+    call = Call(builder.name_of(kernel), [target, value], origins, sizes, updates=True)
+    return call.add_result(target.shape, target.dtype, is_constant=False)

@@ -1,0 +1,322 @@
+"""A C program as the interpreter's host: the functions that `model.h` declares.
+
+There are no objects, so every tensor's memory is from `malloc` or in the file of weights.
+"""
+
+from __future__ import annotations
+
+import enum
+import mmap
+import os
+
+from mlirpipe.runtime.cpu.native import arenas, interpreter, pool, tensors
+from mlirpipe.runtime.cpu.native.checksum import checksum
+from mlirpipe.runtime.cpu.native.language import (
+    Static,
+    Struct,
+    Trailing,
+    Word,
+    address,
+    atomic_add,
+    atomic_load,
+    atomic_swap,
+    c,
+    cpuid,
+    int32,
+    load32,
+    saved_registers,
+    stack,
+    store32,
+)
+from mlirpipe.runtime.cpu.native.layout import CPU, DEVICE_SHIFT, INT, Failure, Frame, Image, Tensor
+
+MAX_RANK = 8
+ONE_LANE_ON_CPU = 1 << 16 | CPU << DEVICE_SHIFT
+"""What a tensor's kind has besides the dtype's code and bits, which are all that C gives."""
+CPUID_WORDS = ((1, 0, 2), (7, 0, 1), (7, 0, 2), (7, 0, 3), (7, 1, 0))
+"""The leaf, subleaf and register of each word that `Library.cpu_bits` has a mask for."""
+_OSXSAVE = 1 << 27
+_READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
+_STAT_WORDS, _MUTEX_WORDS, _CPU_SET_WORDS = 32, 8, 16
+_SIZE, _SECONDS, _NANOSECONDS = 6, 11, 12
+"""The words of Linux's `struct stat` with the size and the time of the last write."""
+
+_open_models = Static(1)
+
+
+class Status(enum.IntEnum):
+    OK, CANNOT_READ, DAMAGED, WRONG_CPU, BAD_INPUT, OUT_OF_RANGE, OUT_OF_MEMORY = range(7)
+
+
+class Library(Struct):
+    """What `export_library` writes into the object file."""
+
+    file_bytes: Word
+    file_checksum: Word
+    cpu_bits: Word
+    """Masks for `CPUID_WORDS`, and then one for XCR0."""
+    cpu_complaint: Word
+    programs: Word
+    program_count: Word
+    output_count: Word
+    has_state: Word
+
+
+class Exported(Struct):
+    template: Word
+    """An `Image`, in whose initial values a weight is an offset into the file."""
+    weight_positions: Word
+    weight_count: Word
+    failures: Word
+    """A `Status` and a message for each."""
+
+
+class Model(Struct):
+    mapping: Word
+    descriptor: Word
+    written_at: Word
+    thread_limit: Word
+    images: Word
+    lock: Trailing
+
+
+class Argument(Struct):
+    """`model_tensor`."""
+
+    elements: Word
+    dtype_and_rank: Word
+    shape: Trailing
+
+
+_ARGUMENT_BYTES = 8 * (Argument.WORDS + MAX_RANK)
+
+
+def open_model(path: Word, result: Word, message: Word) -> Word:
+    library, result[0] = _library(), 0
+    if not _has_features(library.cpu_bits):
+        return _report(message, Status.WRONG_CPU, library.cpu_complaint)
+    model = c.calloc(Model.WORDS + _MUTEX_WORDS, 8)
+    if not model:
+        return _report(message, Status.OUT_OF_MEMORY, "there is not enough memory")
+    atomic_add(_open_models, 1)
+    c.pthread_mutex_init(model.lock, 0)
+    model.thread_limit = _usable_cpus()
+    status = _map_weights(model, path, message)
+    if not status and not _link_programs(model):
+        status = _report(message, Status.OUT_OF_MEMORY, "there is not enough memory")
+    if status:
+        close_model(model)
+        return status
+    result[0] = model
+    return Status.OK
+
+
+def set_threads(model: Word, threads: Word) -> Word:
+    atomic_swap(
+        address(model.thread_limit), int32(threads) if int32(threads) > 0 else _usable_cpus()
+    )
+
+
+def run_model(model: Word, inputs: Word, outputs: Word, message: Word) -> Word:
+    library = _library()
+    c.memset(outputs, 0, library.output_count * _ARGUMENT_BYTES)
+    if library.has_state:
+        c.pthread_mutex_lock(model.lock)
+    status = _check_file(model, message)
+    if not status:
+        status = _run_first(model, inputs, outputs, message)
+    if library.has_state:
+        c.pthread_mutex_unlock(model.lock)
+    if status:
+        free_outputs(outputs)
+    return status
+
+
+def free_outputs(outputs: Word) -> Word:
+    for n in range(_library().output_count):
+        output = outputs + n * _ARGUMENT_BYTES
+        c.free(output.elements)
+        output.elements = 0
+
+
+def reset_model(model: Word) -> Word:
+    """State is the pages that have been written. Dropped, they are read from the file again."""
+    c.pthread_mutex_lock(model.lock)
+    if _library().has_state:
+        c.madvise(model.mapping, _library().file_bytes, mmap.MADV_DONTNEED)
+    c.pthread_mutex_unlock(model.lock)
+
+
+def close_model(model: Word) -> Word:
+    if not model:
+        return
+    for n in range(_library().program_count if model.images else 0):
+        c.free(model.images[n])
+    if model.mapping:
+        c.munmap(model.mapping, _library().file_bytes)
+    if model.descriptor >= 0:
+        c.close(model.descriptor)
+    c.free(model.images)
+    c.free(model)
+    if atomic_add(_open_models, -1) == 1:
+        pool.end_pool()
+        arenas.free_arenas((1 << 63) - 1)
+
+
+def _library() -> Word:
+    return c.mlirpipe_library
+
+
+def _report(message: Word, status: Word, text: Word) -> Word:
+    if message:
+        message[0] = text
+    return status
+
+
+def _has_features(masks: Word) -> Word:
+    found = stack(6)
+    c.memset(found, 0, 48)
+    found[0] = cpuid(1, 0, 2)
+    if cpuid(0, 0, 0) >= 7:
+        found[1], found[2], found[3] = cpuid(7, 0, 1), cpuid(7, 0, 2), cpuid(7, 0, 3)
+        found[4] = cpuid(7, 1, 0) if cpuid(7, 0, 0) >= 1 else 0
+    found[5] = saved_registers() if found[0] & _OSXSAVE else 0
+    lacking = 0
+    for n in range(6):
+        lacking |= masks[n] & (found[n] ^ -1)
+    return not lacking
+
+
+def _usable_cpus() -> Word:
+    cpus, count = stack(_CPU_SET_WORDS), 0
+    if int32(c.sched_getaffinity(0, 8 * _CPU_SET_WORDS, cpus)):
+        return int32(c.get_nprocs())
+    for bit in range(64 * _CPU_SET_WORDS):
+        count += cpus[bit // 64] >> bit % 64 & 1
+    return count
+
+
+def _map_weights(model: Word, path: Word, message: Word) -> Word:
+    nbytes = _library().file_bytes
+    model.descriptor = int32(c.open(path, os.O_RDONLY | os.O_CLOEXEC))
+    if model.descriptor < 0:
+        return _report(message, Status.CANNOT_READ, "cannot open the file of weights; see errno")
+    pages = c.mmap(0, nbytes, _READ_WRITE, mmap.MAP_PRIVATE, model.descriptor, 0)
+    if pages == -1:
+        return _report(message, Status.CANNOT_READ, "cannot map the file of weights; see errno")
+    model.mapping, model.written_at = pages, -1
+    return _check_file(model, message)
+
+
+def _check_file(model: Word, message: Word) -> Word:
+    """A file that has been written since it was last checked is read whole."""
+    library, status = _library(), stack(_STAT_WORDS)
+    is_whole = not int32(c.fstat(model.descriptor, status)) and status[_SIZE] == library.file_bytes
+    written_at = status[_SECONDS] * 1_000_000_000 + status[_NANOSECONDS] if is_whole else 0
+    if is_whole and written_at == atomic_load(address(model.written_at)):
+        return Status.OK
+    # The model's own mapping would show the state that calls have written.
+    pages = -1
+    if is_whole:
+        pages = c.mmap(0, status[_SIZE], mmap.PROT_READ, mmap.MAP_SHARED, model.descriptor, 0)
+    if pages != -1:
+        is_whole = checksum(pages, library.file_bytes) == library.file_checksum
+        c.munmap(pages, library.file_bytes)
+    if pages == -1 or not is_whole:
+        text = "the file of weights is damaged, was overwritten, or belongs to another export"
+        return _report(message, Status.DAMAGED, text)
+    atomic_swap(address(model.written_at), written_at)
+    return Status.OK
+
+
+def _link_programs(model: Word) -> Word:
+    library = _library()
+    model.images = c.calloc(library.program_count, 8)
+    for n in range(library.program_count if model.images else 0):
+        program = library.programs + 8 * Exported.WORDS * n
+        count = program.template.initial_count
+        image = c.malloc(8 * (Image.WORDS + count))
+        if not image:
+            return False
+        model.images[n] = c.memcpy(image, program.template, 8 * Image.WORDS)
+        image.initial = c.memcpy(image + 8 * Image.WORDS, program.template.initial, 8 * count)
+        for weight in range(program.weight_count):
+            image.initial[program.weight_positions[weight]] += model.mapping
+    return model.images
+
+
+def _run_first(model: Word, inputs: Word, outputs: Word, message: Word) -> Word:
+    """If no program serves the call, the first one says why."""
+    library, frame, reason = _library(), stack(Frame.WORDS), _library().programs
+    for n in range(library.program_count):
+        c.memset(frame, 0, 8 * Frame.WORDS)
+        frame.image, frame.inputs, frame.outputs = model.images[n], inputs, outputs
+        frame.threads = atomic_load(address(model.thread_limit))
+        program = library.programs + 8 * Exported.WORDS * n
+        failure = interpreter.run(frame)
+        if not failure:
+            return Status.OK
+        if frame.is_accepted or n == 0:
+            reason = program.failures + 16 * failure
+        if frame.is_accepted:
+            break
+    return _report(message, reason[0], reason[1])
+
+
+def _row_major(tensor: Word) -> Word:
+    stride = 1
+    for n in range(tensor.rank):
+        dim = tensor.rank - 1 - n
+        tensor.dims[2 * dim + 1], stride = stride, stride * max(tensor.dims[2 * dim], 1)
+
+
+def take_input(frame: Word, tensor: Word, position: Word) -> Word:
+    """One that cannot be a tensor keeps a kind of 0, which no program takes."""
+    given = frame.inputs + position * _ARGUMENT_BYTES
+    rank = int32(load32(given + 12))
+    if rank < 0 or rank > min(MAX_RANK, (frame.image.tensor_words - Tensor.WORDS) // 2):
+        return 0
+    tensor.rank = rank
+    for dim in range(rank):
+        tensor.dims[2 * dim] = given.shape[dim]
+    _row_major(tensor)
+    tensors.set_data(tensor, given.elements)
+    if given.elements or not tensors.element_count(tensor):
+        tensor.kind = load32(given + 8) | ONE_LANE_ON_CPU
+    return 0
+
+
+def give_results(frame: Word, operands: Word, count: Word) -> Word:
+    """Each is row-major, in memory of its own. A size is an int64 of rank 0."""
+    result = stack(frame.image.tensor_words)
+    for n in range(count):
+        output, source = frame.outputs + n * _ARGUMENT_BYTES, frame.values + 8 * operands[n]
+        c.memset(result, 0, 8 * Tensor.WORDS)
+        result.kind = INT | 64 << 8 | ONE_LANE_ON_CPU
+        if operands[n] > 0:
+            result.kind, result.rank = source.kind, source.rank
+            c.memcpy(result.dims, source.dims, 16 * source.rank)
+            _row_major(result)
+        is_row_major = not int32(c.memcmp(result.dims, source.dims, 16 * result.rank))
+        if operands[n] > 0 and source.block and is_row_major:
+            result.block, source.block = source.block, 0
+        elif tensors.make(frame, result, False):
+            return Failure.OUT_OF_MEMORY
+        elif operands[n] > 0:
+            tensors.copy(frame, result, source)
+        else:
+            result.block[0] = frame.values[-operands[n]]
+        output.elements = result.block
+        store32(output + 8, result.kind & 0xFFFF)
+        store32(output + 12, result.rank)
+        for dim in range(result.rank):
+            output.shape[dim] = result.dims[2 * dim]
+    return 0
+
+
+def run_on_team(frame: Word, job: Word, threads: Word) -> Word:
+    return pool.run_on_pool(job, threads)
+
+
+def copy_object(frame: Word, tensor: Word, source: Word) -> Word:
+    return Failure.IN_HOST

@@ -1,0 +1,192 @@
+"""Exports programs as a library for C: an object file, a header, and a file of weights."""
+
+import re
+from collections.abc import Hashable, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from mlirpipe.errors import InputError, OutOfRangeError
+from mlirpipe.rounding import round_up
+from mlirpipe.runtime.cpu.assembly import assemble
+from mlirpipe.runtime.cpu.linker import CORE, object_code
+from mlirpipe.runtime.cpu.native import c_host, host
+from mlirpipe.runtime.cpu.native import checksum as summing
+from mlirpipe.runtime.cpu.native.c_host import MAX_RANK, Exported, Library, Status
+from mlirpipe.runtime.cpu.native.language import Translation
+from mlirpipe.runtime.cpu.native.layout import PAGE, Image
+from mlirpipe.runtime.files.archive import checksum, on_pages
+from mlirpipe.runtime.files.replacing import replacing
+from mlirpipe.runtime.files.saved import Saved, features_of, to_stored
+from mlirpipe.runtime.library import elf
+from mlirpipe.runtime.library.header import header_for
+from mlirpipe.runtime.program.plan import CPU_ENTRY, KernelCode
+from mlirpipe.runtime.program.program import CallOp, Program, RunPlan, Stored
+
+_FUNCTIONS = {
+    "open_model": "open",
+    "set_threads": "set_threads",
+    "run_model": "run",
+    "free_outputs": "free_outputs",
+    "reset_model": "reset",
+    "close_model": "close",
+}
+_STATUSES = {MemoryError: Status.OUT_OF_MEMORY, OutOfRangeError: Status.OUT_OF_RANGE}
+_FEATURE_BITS: tuple[dict[str, int], ...] = (
+    {"sse3": 0, "ssse3": 9, "fma": 12, "sse4.1": 19, "sse4.2": 20, "avx": 28, "f16c": 29},
+    {"bmi": 3, "avx2": 5, "bmi2": 8, "avx512f": 16, "avx512dq": 17, "avx512bw": 30, "avx512vl": 31},
+    {"avx512vnni": 11},
+    {},
+    {"avxvnni": 4, "avx512bf16": 5},
+)
+"""In each of `c_host.CPUID_WORDS`."""
+_REGISTER_BITS = {"avx": 0x6, "avx512f": 0xE0}
+
+
+def export_library(saved: Saved, folder: str | PathLike[str], name: str = "model") -> None:
+    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name):
+        raise InputError(f"the library's name must be an identifier of C, not {name!r}")
+    if saved.target != "cpu":
+        raise InputError(f"only CPU programs can be exported for C; this is for {saved.target}")
+    programs = _with_one_signature(to_stored(saved).levels[0])
+    exporter = _Exporter()
+    records = [word for program in programs for word in exporter.record(program)]
+    blocks = list(exporter.blocks.values()) or [np.zeros(1, np.uint8)]
+    path = Path(folder)
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot write {folder}: {error.strerror}") from error
+    with replacing(weights := path / f"{name}.weights") as file:
+        file.writelines(on_pages(blocks))
+    written, features = np.memmap(weights, mode="r"), features_of(programs)
+    complaint = f"the model needs a CPU with {', '.join(features)}"
+    library = Library.words(
+        file_bytes=len(written),
+        file_checksum=checksum(written),
+        cpu_bits=exporter.words(_cpu_masks(features)),
+        cpu_complaint=exporter.text(complaint),
+        programs=exporter.words(records),
+        program_count=len(programs),
+        output_count=len(programs[0].outputs),
+        has_state=any(program.state for program in programs),
+    )
+    with replacing(path / f"{name}.o") as file:
+        file.write(exporter.object_file(library, name))
+    with replacing(path / f"{name}.h") as file:
+        file.write(header_for(programs, name).encode())
+
+
+def _with_one_signature(programs: Sequence[Program]) -> list[Program]:
+    """C has no keywords or flags, so it gets the programs that are called as the first is."""
+
+    def signature(program: Program) -> Any:
+        given = program.signature
+        return given and (given.arguments, given.keywords, len(program.outputs))
+
+    return [program for program in programs if signature(program) == signature(programs[0])]
+
+
+def _cpu_masks(features: Sequence[str]) -> list[int]:
+    if unknown := set(features).difference(*_FEATURE_BITS):
+        raise InputError(f"a library cannot test a CPU for {', '.join(sorted(unknown))}")
+    masks = [sum(1 << bits[name] for name in features if name in bits) for bits in _FEATURE_BITS]
+    return [*masks, sum(_REGISTER_BITS.get(name, 0) for name in features)]
+
+
+class _InFile(NamedTuple):
+    offset: int
+
+
+def translation(name: str) -> Translation:
+    exported = {own: f"{name}_{suffix}" for own, suffix in _FUNCTIONS.items()}
+    return Translation((*CORE, summing, host, c_host), exported | {"barrier": "GOMP_barrier"})
+
+
+class _Exporter:
+    """The assembler's host. An address is the text of an LLVM constant, or a place in the file."""
+
+    count_writes: int | None = None
+
+    def __init__(self) -> None:
+        self.blocks: dict[int, np.ndarray] = {}
+        self._places: dict[int, _InFile] = {}
+        self._end = 0
+        self._kernels: dict[bytes, str] = {}
+        self._globals: list[str] = []
+
+    def kernel_address(self, code: KernelCode) -> Hashable:
+        name = self._kernels.setdefault(code.code, f"mlirpipe_kernel_{len(self._kernels)}")
+        return f"ptrtoint (ptr @{name} to i64)"
+
+    def data_address(self, tensor: Stored) -> Hashable:
+        if (key := id(tensor.memory)) not in self.blocks:
+            self.blocks[key], self._places[key] = tensor.memory, _InFile(self._end)
+            self._end += round_up(len(tensor.memory), PAGE)
+        return self._places[key]
+
+    def constant(self, value: Any) -> Stored:
+        if not isinstance(value, Stored):
+            raise InputError(f"a library for C takes and returns only tensors, not {value!r}")
+        return value
+
+    def operator(self, call: CallOp) -> NoReturn:
+        work = call.record or call.operator.name
+        raise InputError(f"a library for C has no PyTorch, which would have to run {work}")
+
+    def executor(self, call: RunPlan) -> None:
+        return None
+
+    def record(self, program: Program) -> list[Any]:
+        """The words of an `Exported`."""
+        _refuse_unusable(program)
+        image = assemble(program, self)
+        code, fields = image.finish()
+        weights = [n for n, word in enumerate(image.initial) if isinstance(word, _InFile)]
+        initial = [word.offset if isinstance(word, _InFile) else word for word in image.initial]
+        failures = [
+            word
+            for kind, text in image.failures
+            for word in (_STATUSES.get(kind, Status.BAD_INPUT), self.text(text))
+        ]
+        template = Image.words(code=self.words(code), initial=self.words(initial), **fields)
+        return Exported.words(
+            template=self.words(template),
+            weight_positions=self.words(weights),
+            weight_count=len(weights),
+            failures=self.words(failures),
+        )
+
+    def words(self, words: Sequence[Any], name: str | None = None) -> Any:
+        listed = ", ".join(f"i64 {w if isinstance(w, str) else int(w)}" for w in words)
+        return self._define(f"[{len(words)} x i64] [{listed}]", name)
+
+    def text(self, text: str) -> Any:
+        data = text.encode() + b"\0"
+        return self._define(f'[{len(data)} x i8] c"\\{data.hex(chr(92))}"')
+
+    def object_file(self, library: list[Any], name: str) -> bytes:
+        self.words(library, "mlirpipe_library")
+        declared = [f"declare void @{kernel}()" for kernel in self._kernels.values()]
+        modules = str(translation(name)), "\n".join(self._globals + declared)
+        parts = [(object_code(text, level=2), dict[str, str]()) for text in modules]
+        parts += [(code, {CPU_ENTRY: kernel}) for code, kernel in self._kernels.items()]
+        return elf.join(parts, [f"{name}_{suffix}" for suffix in _FUNCTIONS.values()])
+
+    def _define(self, constant: str, name: str | None = None) -> str:
+        linkage, name = "" if name else "private ", name or f"data.{len(self._globals)}"
+        self._globals.append(f"@{name} = {linkage}constant {constant}, align 8")
+        return f"ptrtoint (ptr @{name} to i64)"
+
+
+def _refuse_unusable(program: Program) -> None:
+    for position, spec in enumerate(program.inputs):
+        if spec is None or len(spec.shape) > MAX_RANK:
+            raise InputError(f"input {position} is no tensor of at most {MAX_RANK} dimensions")
+        shape, _, strides, _ = spec.at(program.example_sizes)
+        row_major = np.cumprod([1, *shape[:0:-1]])[::-1]
+        pairs = zip(shape, strides, row_major, strict=False)
+        if program.needs_strides and any(n > 1 and given != own for n, given, own in pairs):
+            raise InputError(f"C passes input {position} row-major: compile with such an example")
