@@ -25,7 +25,7 @@ Size: TypeAlias = Any
 TYPICAL = 128
 """What a heuristic takes a symbol to be."""
 TYPICAL_SIDE = 224
-"""Likewise, where it is known to be the side of an image."""
+"""What a heuristic takes a symbol to be if it is the side of an image."""
 
 
 @dataclass(frozen=True)
@@ -164,7 +164,7 @@ def constant_term(size: Size) -> int:
 
 
 def symbols_in(*sizes: Size) -> list[int]:
-    """Their numbers, in the order in which they are printed."""
+    """The numbers of the symbols in `sizes`, in the order in which they are printed."""
     return list(dict.fromkeys(map(int, re.findall(r"s(\d+)", str(sizes)))))
 
 
@@ -196,7 +196,7 @@ def common_factor(left: Size, right: Size) -> Size:
 
 
 def is_multiple(size: Size, factor: Size) -> bool:
-    """Whether it is one for all values of the symbols."""
+    """Whether `size` is a multiple of `factor` for all values of the symbols."""
     if type(size) is int and type(factor) is int:
         return size % factor == 0
     return divided(size, factor)[1] == 0
@@ -223,7 +223,7 @@ def value_of(size: Size, symbols: Sequence[Size] | Mapping[int, Size]) -> Size:
 
 
 def typical(size: Size, symbols: int = TYPICAL) -> int:
-    """For heuristics, which must choose one way for all sizes."""
+    """`size` at a typical value of each symbol, for heuristics that choose once for all sizes."""
     return (
         size if isinstance(size, int) else value_of(size, dict.fromkeys(symbols_in(size), symbols))
     )
@@ -326,7 +326,7 @@ def _is_at_least(size: Size, other: Size) -> bool:
 
 @functools.lru_cache(maxsize=1 << 14)
 def _is_never_negative(size: Size) -> bool:
-    """False may also mean that no proof was found."""
+    """Whether `size >= 0` can be proved for all values of the symbols."""
     if isinstance(size, int):
         return size >= 0
     for monomial in size.terms:

@@ -21,7 +21,7 @@ from mlirpipe.runtime.program.arguments import Arguments
 def check(
     program: Prepared, arguments: argparse.Namespace, tolerance: float, outcome: Outcome
 ) -> None:
-    """Kernels come first. Modules are compared if the result is wrong and no kernel is."""
+    """Find what is wrong: compare each kernel with its linalg, and then each module with eager."""
     with progress("Checking each kernel"):
         inputs = Arguments.of(*program.fresh_inputs())
         kernels = compare_kernels(program.compiled._serve(inputs), inputs, arguments.tolerance)

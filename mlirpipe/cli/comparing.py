@@ -64,7 +64,7 @@ def compare_with_eager(program: Prepared, arguments: argparse.Namespace, outcome
 def _tensors_of_call(
     model: Callable[..., Any], program: Prepared
 ) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-    """Those of the result, and those of the inputs afterwards."""
+    """Call `model`. Returns the tensors of its result, and those of its inputs afterwards."""
     args, kwargs = program.fresh_inputs()
     torch.manual_seed(0)
     with torch.no_grad(), without_tf32():

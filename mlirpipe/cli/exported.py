@@ -37,7 +37,7 @@ def load_exported(path: Path, name: str | None) -> ExportedProgram:
 
 
 def _register(container: str, path: Path) -> None:
-    """A library registers its classes with torch as it defines them, or as it first makes one."""
+    """Import the library of the class `container`, which then registers it with torch's pytree."""
     if container in pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE:
         return
     module, _, name = container.rpartition(".")

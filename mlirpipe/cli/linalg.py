@@ -43,7 +43,7 @@ def read_linalg(path: str) -> tuple[list[torch.Tensor], Callable[..., Any] | Non
 
 
 def _graph(path: str) -> Graph:
-    """Before any pass that could change a result."""
+    """The file's entry function as a graph, before any pass that could change a result."""
     source = read_source(path)
     check_limits(source)
     module = parse_module(source.content, source.name, new_context())

@@ -37,7 +37,7 @@ class Example:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     evaluation: Callable[..., Any] | None = None
-    """Of a file of linalg, if torch can evaluate it. Then `model` is the file's path."""
+    """For a file of linalg, whose path is `model`: its evaluation by torch, if there is one."""
     original: Any = None
     """The model before `--quantize`, if the command compares with it."""
 
@@ -59,7 +59,7 @@ class Example:
 
     @property
     def dtypes(self) -> set[torch.dtype]:
-        """Those of its weights."""
+        """The dtypes of its weights."""
         root = None if self.is_linalg else root_module(self.eager)
         return set() if root is None else {weight.dtype for weight in root.parameters()}
 
@@ -70,7 +70,7 @@ class Example:
 
 
 def load_model(arguments: argparse.Namespace, on_device: bool = True) -> Example:
-    """`arguments` has `options.add_model_options`. `on_device` moves it to the target's GPU."""
+    """Load MODEL, given the options of `add_model_options`. `on_device` moves it to its GPU."""
     name, target = arguments.model, arguments.target
     emulate = getattr(arguments, "emulate", False)
     is_for_gpu = targets.resolve("cpu" if target == "auto" else target, emulate).name != "cpu"

@@ -10,11 +10,11 @@ from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 from mlirpipe.errors import InputError
 
 _GROUP = 32
-"""Weights of int4 that share a scale."""
+"""How many int4 weights share a scale."""
 
 
 def quantize(model: Any, recipe: str) -> None:
-    """In place. Under `int4-weights`, a layer whose rows are not whole groups gets int8."""
+    """Quantise in place. Under `int4-weights`, rows that are not whole groups get int8."""
     if not isinstance(model, nn.Module):
         raise InputError(f"--quantize needs an nn.Module, not a {type(model).__name__}")
     if not any(map(_can_be_quantized, model.modules())):
@@ -29,7 +29,7 @@ def quantize(model: Any, recipe: str) -> None:
 
 
 def _can_be_quantized(layer: nn.Module) -> bool:
-    """`nn.MultiheadAttention` reads its layer's weight itself, and so may other embeddings."""
+    """Not if other code reads its weight, as `nn.MultiheadAttention` or a subclass may."""
     is_linear = isinstance(layer, nn.Linear) and type(layer) is not NonDynamicallyQuantizableLinear
     return is_linear or type(layer) is nn.Embedding
 

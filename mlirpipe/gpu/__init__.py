@@ -6,7 +6,7 @@ Read in this order:
 |---|---|
 | `target`, `architecture` | the pipeline, and the GPU that it is for |
 | `work`, `schedules`, `tilings` | pick a mapping by a kernel's structure |
-| `steps` | the transform ops of a tiled matmul, a step each |
+| `steps` | the transform ops of the default schedules, a step each |
 | `launches`, `updates`, `cublas` | kernels that are not tiled in steps |
 | `mapping`, `hopper`, `tensor_maps` | what each thread then does |
 | `lowering` | from a scheduled kernel to PTX |

@@ -16,7 +16,7 @@ def check_architecture(option: str) -> None:
 
 
 def architecture_of(module: ir.OpView, option: str) -> str:
-    """What a pass with this `option` compiles for. Any but the default is noted on the module."""
+    """The architecture that `option` selects. Any but the default is recorded on the module."""
     marked = target_of(module) or ""
     is_gpu = marked.startswith("sm_")
     arch = spec_of(option or (marked if is_gpu else _DEFAULT)).arch

@@ -38,7 +38,7 @@ from mlirpipe.sizes import Size, is_static
 
 DEFAULT_THREADS = 128
 PERSISTENT = "mlirpipe.persistent"
-"""On a launch that does all its work with any smaller grid too."""
+"""Marks a launch whose blocks loop over the tiles, so that the launcher may shrink its grid."""
 _Work = TypeVar("_Work")
 _SMALLEST_GPU = spec_of("sm_86")
 """Sets the sizes of the launches that have no knobs."""
@@ -129,7 +129,7 @@ class Host:
         return buffer
 
     def _launch_earlier(self, first: Callable[[], None] | None = None) -> dict[Tensor, ir.Value]:
-        """Returns the buffers of the workspace."""
+        """Allocate the workspace, and launch every task but the last. Returns the workspace."""
         self.workspace[:0] = [task.output for task in self.earlier]
         before = [m for task in self.earlier for m in self._by_default(task, _SMALLEST_GPU)]
         for tensor, argument in zip(
@@ -194,7 +194,7 @@ def block_number(blocks: Size) -> ir.Value:
 def launch(
     mapping: Mapping, buffers: dict[Tensor, ir.Value], is_persistent: bool = False
 ) -> ir.Operation:
-    """A persistent launch gets only the blocks that the GPU holds at once."""
+    """Emit `mapping` as a `gpu.launch`. A persistent one gets only the blocks that fit at once."""
     op = gpu.LaunchOp((SizeEmitter().size(mapping.blocks), 1, 1), (mapping.threads, 1, 1))
     op.attributes[attrs.SCHEDULED] = ir.UnitAttr.get()
     if is_persistent:

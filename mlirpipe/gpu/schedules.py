@@ -33,7 +33,7 @@ from mlirpipe.sizes import Size, is_multiple
 Cublas = Literal["never", "recorded", "tuned", "large", "always"]
 CUBLAS_HELP = "when a plain matmul is left to cuBLAS"
 _LARGE_FLOPS = 1 << 32
-"""About 10 us on an H100: from here on, cuBLAS's lead outweighs a call of it between two graphs."""
+"""cuBLAS is the default from these flops on (10 us on an H100): it repays cutting a CUDA graph."""
 
 
 @register_pass("mlirpipe-gpu-schedule", anchor="builtin.module")
@@ -96,7 +96,7 @@ def _pack_weights(schedule: Schedule) -> None:
 
 
 def _prefers_cublas(work: MatrixWork, cublas: Cublas) -> bool:
-    """The script shows only the outcome, so a record applies with and without a GPU."""
+    """Whether to call cuBLAS. It is no knob op, so that a record applies with or without a GPU."""
     if cublas == "recorded" and not current_record().choices.get("cublas"):
         return False
     if cublas == "never" or not operands_of(work):
@@ -171,7 +171,7 @@ def _store_flat(schedule: Schedule, threads: int, width: int) -> None:
 
 
 def _to_blocks(schedule: Schedule, stage: str, sizes: list[int]) -> tuple[Handle, Handle]:
-    """The tile and the loop."""
+    """Tile a stage by a loop that is mapped to blocks. Returns the tile and the loop."""
     names = "xyz" if len(sizes) <= 3 else [f"linear_dim_{n}" for n in range(len(sizes))]
     mapping = [f"#gpu.block<{name}>" for name in names[len(sizes) - 1 :: -1]]
     return schedule.tile_parallel(schedule.stage(stage), sizes, mapping)
@@ -203,7 +203,7 @@ def _attention(
 
 
 def _has_one_running_total(work: MatrixWork | AttentionWork, terms: Size) -> bool:
-    """Hopper's kernels have no registers to spare for sums in blocks."""
+    """Whether a sum of `terms` needs no blocks, for which Hopper's kernels lack the registers."""
     blocking = product_sums(work.task, "f16", tensor_cores=True)
     return blocking is None or not blocking.cuts(terms)
 

@@ -52,7 +52,7 @@ class GpuTarget:
     gpu: int | None = None
     """Which of this machine's GPUs; by default the current one."""
     waits: bool = True
-    """If not, a failed check is an assertion on the device, and no call waits for it."""
+    """Whether a call waits to raise a failed check. If not, that is an assertion on the device."""
     features = ()
 
     @property

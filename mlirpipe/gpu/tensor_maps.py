@@ -12,7 +12,7 @@ _FIELDS = [field.name for field in dataclasses.fields(TensorMap)][1:]
 
 
 def tensor_map(buffer: ir.Value, described: TensorMap) -> ir.Value:
-    """For the launch around the insertion point, which gets it as a parameter."""
+    """A TMA descriptor of `buffer`, which the enclosing launch gets as a parameter."""
     values = {name: getattr(described, name) for name in _FIELDS}
     texts = {
         k: ir.StringAttr.get(str(list(v) if isinstance(v, tuple) else v)) for k, v in values.items()

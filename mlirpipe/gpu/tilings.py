@@ -25,18 +25,18 @@ _K_BYTES = (32, 64, 128)
 """A tile's extent along K: from one `mma.sync` to one row of shared memory's banks."""
 
 _ACCUMULATOR_REGISTERS = 128
-"""Half of the most that a thread can have. FMA code needs as many again for its operands."""
+"""The most registers for a thread's sums: half of all. FMA code gets half of this."""
 _SCORE_REGISTERS = 16
-"""What attention may use beyond that, since its scores die before the next keys arrive."""
+"""The further registers that attention may use, since scores die before the next keys arrive."""
 _THREADS_WITH_ALL_REGISTERS = 256
-"""In a larger block, each thread gets a smaller share of the 64K registers."""
+"""Up to this block size a thread may have 255 registers. Larger blocks share out the 64K."""
 
 # The default tiles. None of these has been calibrated on hardware.
 _LARGEST_DEFAULT_SIDE = 128
 _USUAL_SYMBOL = 512
 """Tiles for a run-time size are chosen as for this one, such as the tokens of a batch."""
 _RESULTS_PER_THREAD = 16
-"""A small tile gets fewer threads, so that each still reuses what it reads."""
+"""The fewest results for a thread, so that it reuses what it reads. Small tiles get few threads."""
 _LARGE_TILE = 128 * 64
 """From this many results on, a block has 256 threads and not 128."""
 _DEFAULT_STAGES = 3
@@ -52,10 +52,10 @@ _IDLE_GPU_QUERIES = 32
 _STRIDED_ROW_THREADS, _STRIDED_ROW_LANES = 256, 8
 """For rows that run across memory, whose lanes have to combine through shared memory."""
 _STEPS_IN_A_SPLIT = 2
-"""Fewer tiles of keys would not pay for the launch that combines the splits."""
+"""The fewest tiles of keys in a split that pay for the launch that combines the splits."""
 _FEWEST_ROW_THREADS = 128
 _SECTOR_RUNS = 8
-"""The most runs that a 32-byte sector holds, in 32-bit types."""
+"""The most accesses that a 32-byte sector holds, which is of single 32-bit elements."""
 
 
 class MatrixChoice(NamedTuple):
@@ -70,7 +70,7 @@ class MatrixChoice(NamedTuple):
 
 _LARGE_MATMUL_SIDE = 1024
 _LARGE_MATMUL_CHOICE = MatrixChoice(128, 256, 64, 256, _DEFAULT_STAGES, 1)
-"""Takes all the registers and shared memory of a multiprocessor, and loads the least."""
+"""For large 16-bit matmuls. It fills a multiprocessor's registers, and so loads the least."""
 
 
 class AttentionChoice(NamedTuple):
@@ -108,7 +108,7 @@ def k_sizes(dtype: str) -> list[int]:
 
 
 def padded(size: int, least: int) -> int:
-    """The next power of two."""
+    """`size` rounded up to a power of two, and to `least`."""
     require(is_static(size), "a tile whose sides are constants")
     return max(1 << (size - 1).bit_length(), least)
 
@@ -175,7 +175,7 @@ def default_matrix_choice(work: MatrixWork, spec: GpuSpec, tf32: bool) -> Matrix
 
 
 def _rough_clocks(mapping: Tiled, spec: GpuSpec) -> float:
-    """Large tiles reuse more of what they load, and small or split ones fill more of the GPU."""
+    """Estimate a tiling's time: large tiles load less, and small or split ones fill the GPU."""
     tiling, work = mapping.tiling, mapping.work
     size, count = dtypes.BYTES[work.dtype], len(work.rights)
     rate = spec.tensor_fma_per_clock * 2 / size if tiling.tensor_cores else spec.fma_per_clock

@@ -91,7 +91,7 @@ class _Update:
     element: Expr
     place: Load
     may_collide: bool
-    """Of pieces that go to one place any may win, as in PyTorch on a GPU."""
+    """Whether two pieces may go to one place. Any of them may win, as in PyTorch on a GPU."""
     threads = DEFAULT_THREADS
 
     def _address(self, position: Index) -> Index:
@@ -118,7 +118,7 @@ class _Update:
 
 
 def _write_racing(buffer: ir.Value, position: ir.Value, values: Values, dtype: str) -> None:
-    """To PTX, volatile stores to one place are no data race."""
+    """Write with a volatile store, so that several writes to one place are no data race in PTX."""
     if dtype == "i1":
         values = [builder.create("arith.extui", stored_type(dtype), [value]) for value in values]
     offset = builder.binary("arith.muli", position, dtypes.BYTES[dtype])

@@ -20,15 +20,15 @@ Work = MatrixWork | RowWork | Task
 
 _SHORTEST_SHARED_ROW = 32
 _ENOUGH_OUTPUTS = 1 << 15
-"""With this many, a thread for each keeps a GPU busy."""
+"""From this many rows on, one thread for each keeps a GPU busy."""
 _LONG_ROW, _PIECE, _ENOUGH_ROWS = 1 << 15, 1 << 12, 64
-"""Fewer rows than enough, if they are long, are cut into pieces that each get a block."""
+"""With under `_ENOUGH_ROWS` rows, those of `_LONG_ROW` or more get a block for each `_PIECE`."""
 _SMALLEST_MATRIX = (2, 8, 4)
 """The shorter side, the longer side and the K below which tiles would be nearly all padding."""
 
 
 def split_into_launches(graph: Graph) -> list[Task]:
-    """As few launches as can be without repeating a reduction. The last computes the result."""
+    """Cut a kernel into the fewest launches that repeat no reduction. The last is its result."""
     result, reducing = _result_and_reducing(graph)
     stored: list[Computed] = []
     for tensor in reducing:
@@ -104,7 +104,7 @@ def _inlined(tensor: Computed, stored: list[Computed]) -> Task:
 
 
 def classify(task: Task) -> Work:
-    """The kind of mapping that suits `task`; itself for a thread for each few elements."""
+    """`task` as a matmul or as rows if that pays, and otherwise itself, to map by elements."""
     matrix = MatrixWork.of(task)
     if matrix and _is_worth_tiling(matrix):
         return matrix

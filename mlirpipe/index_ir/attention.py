@@ -28,7 +28,7 @@ from mlirpipe.index_ir.tensor import Computed, Tensor
 Dim = dict[Computed, Axis]
 """One dim of attention, as the axis that stands for it in each tensor."""
 Masked = tuple[Guard, float]
-"""Where the guard is false, the value is this: minus infinity or zero."""
+"""A causal mask's guard, and the value where that is false: minus infinity or zero."""
 
 HIDDEN = Constant(-math.inf, "f32")
 """The score of a key that a mask hides."""
@@ -137,7 +137,7 @@ def masked(expr: Expr, tensors: Sequence[Computed] = ()) -> Masked | None:
 
 
 def visibility(score: Expr) -> Expr:
-    """A condition that needs no product, and where it is false, `score` is minus infinity."""
+    """A condition, cheap as it needs no product, that is false only where `score` is -inf."""
     match score:
         case Apply("arith.select", (test, then, otherwise)) if not find(test, Reduce):
             if isinstance(otherwise, Constant) and otherwise.value == -math.inf:
@@ -168,9 +168,9 @@ class OnlineForm:
     weight: Expr
     value: Expr
     divisor: Expr | None
-    """None if the division comes after the sum."""
+    """What each weight is divided by. None if the division comes after the sum."""
     score: Expr
-    """Of the product `dots`: scaled, masked, and whatever else the model does."""
+    """The product `dots` after scaling, masking and whatever else the model does to it."""
     dots: Reduce
     row_max: Reduce
     row_sum: Reduce

@@ -43,7 +43,7 @@ SIZE = "mlirpipe.size"
 SHAPE = "mlirpipe.shape"
 """On an argument or a kernel's result that has a `?`: its shape, in the function's symbols."""
 REQUIRES = "mlirpipe.requires"
-"""On a function: sizes that its caller must see to it are not negative."""
+"""On a function: expressions of its sizes that the caller must keep at 0 or more."""
 UPDATES = "mlirpipe.updates"
 """On a result: the position of the argument whose memory it takes over."""
 
@@ -65,7 +65,7 @@ def dtype_of(element: ir.Type) -> str:
 
 
 def declared_shape(tensor: ir.Type) -> list[int]:
-    """Negative where the type has a `?`."""
+    """The shape of a tensor type that the index IR supports, with a negative size for each `?`."""
     if not isinstance(tensor, ir.RankedTensorType | ir.MemRefType):
         raise UnreadableError(f"{tensor} is not a ranked tensor")
     if getattr(tensor, "encoding", None) is not None:

@@ -71,7 +71,7 @@ class Contraction:
 
     @classmethod
     def of(cls, axes: tuple[Axis, ...], reduction: Reduce) -> "Contraction | None":
-        """Any sum of products, with the factors in the order that they are written in."""
+        """`reduction` if it is any sum of products, with its factors in their written order."""
         pair = factors(reduction)
         return pair and cls(axes, reduction, *pair)
 

@@ -40,7 +40,7 @@ class Emitter(SizeEmitter):
         self.known: dict[object, ir.Value] = {}
         """The value of each axis, index and expression so far. Callers bind axes here."""
         self.steps: dict[Axis, int] = {}
-        """For an axis that is bound to a multiple of itself, the factor."""
+        """For an axis whose value in `known` counts in steps greater than 1, that step."""
         self._locations: dict[Origin, ir.Location] = {}
 
     def load(self, load: Load) -> ir.Value:
@@ -111,7 +111,7 @@ class Emitter(SizeEmitter):
         return create(expr.name, result, operands)
 
     def _lane_of_operands(self, expr: Apply) -> Lane | None:
-        """An accumulator can be a vector although it names no axis."""
+        """A lane for an op on vectors that depends on no lane axis, such as an accumulator's."""
         types = (self.value(operand).type for operand in expr.operands)
         wide = next((kind for kind in types if isinstance(kind, ir.VectorType)), None)
         return None if wide is None else Lane(wide.shape[0])
@@ -155,7 +155,7 @@ class Emitter(SizeEmitter):
         return max(map(self.depth, ix.atom_axes(atom)), default=-1), type(atom).__name__
 
     def depth(self, axis: Axis) -> int:
-        """Greater for the axes of inner loops."""
+        """A rank for `axis`, which is greater for inner loops."""
         return ix.HIGHEST if isinstance(axis, Lane) else axis.serial
 
     def _term(self, atom: Atom, coefficient: Size) -> ir.Value:

@@ -247,7 +247,7 @@ def outer_reductions(roots: Iterable[Expr]) -> list[Reduce]:
 
 
 def accumulators(update: Expr) -> list[Accumulator]:
-    """Those that an update reads, and not those of the reductions inside it."""
+    """The accumulators that `update` reads, apart from those of the reductions inside it."""
     return [node for node in outer_nodes([update]) if isinstance(node, Accumulator)]
 
 

@@ -110,7 +110,7 @@ def write_overwriting_kernel(
 
 
 def mark_as_update(kernel: ir.Operation) -> None:
-    """It only copies, which the lowering does as well as any schedule."""
+    """Mark a kernel as writing into its first operand. It only copies, so it needs no schedule."""
     mark_result(kernel, 0, {attrs.UPDATES: builder.integer_attribute(0)})
     kernel.attributes[attrs.SCHEDULED] = ir.UnitAttr.get()
 

@@ -76,7 +76,7 @@ def try_read(function: ir.Operation) -> Graph | None:
 
 
 def mark_scheduled(root: ir.Operation) -> None:
-    """After a schedule. A kernel that is still linalg on tensors is left to the next one."""
+    """Mark the kernels that are no longer linalg on tensors, so that later schedules skip them."""
     for kernel in walk(root, "func.func"):
         if awaits_a_schedule(kernel) and try_read(kernel) is None:
             kernel.attributes[attrs.SCHEDULED] = ir.UnitAttr.get(kernel.context)

@@ -355,7 +355,7 @@ def tile_size(left: Index, most: Size) -> Index:
 
 
 def differ_by_numbers(indices: Sequence[Index]) -> bool:
-    """Whether their offsets alone put them in order."""
+    """Whether `indices` differ only by constants, and so can be sorted."""
     gaps = [index - indices[0] for index in indices]
     return not any(gap.terms or gap.sizes for gap in gaps)
 

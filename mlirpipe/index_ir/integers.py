@@ -9,7 +9,7 @@ Bounds = tuple[int, int]
 
 WORD_BITS = 32
 _DEEPEST = 12
-"""Ops. What narrows a value is close to it, and a deeper search could take exponential time."""
+"""How many ops deep `bounds` looks. A deeper search could take exponential time."""
 
 
 def bounds(expr: Expr, depth: int = _DEEPEST) -> Bounds:
@@ -83,7 +83,7 @@ def field_for(values: Bounds) -> tuple[int, int] | None:
 
 
 def as_i32(value: Expr, is_signed: bool = True) -> Expr:
-    """`value` must fit."""
+    """An integer as an i32, which must be able to hold it."""
     if isinstance(value, Constant):
         return Constant(
             value.value if is_signed else value.value % 2 ** dtypes.bits(value.dtype), "i32"
@@ -105,7 +105,7 @@ def with_number(name: str, value: Expr, number: int) -> Expr:
 
 
 def first_bit(position: Index, bits: int) -> Index:
-    """Where the number at `position` of a run lies in its word.
+    """The first bit, in its 32-bit word, of the number at `position` among those packed.
 
     Four in a row are in the four bytes, as dot instructions want them. So of eight nibbles, the
     first four are the low halves of the bytes.
@@ -116,7 +116,7 @@ def first_bit(position: Index, bits: int) -> Index:
 
 
 def in_place(value: Expr, position: Index, bits: int) -> Expr:
-    """A word with only `value`, an i32 or a bf16, at its place for `position` of a run."""
+    """A word that holds only `value`, an i32 or a bf16, as the packed number at `position`."""
     if value.dtype == "bf16":
         value = as_i32(scalar.apply("arith.bitcast", (value,), "i16"))
     shift = scalar.position(first_bit(position, bits), "i32")
@@ -124,7 +124,7 @@ def in_place(value: Expr, position: Index, bits: int) -> Expr:
 
 
 def field_of(word: Expr, position: Index, bits: int) -> Expr:
-    """The number at `position` of a run, out of its word: an i32, or for 16 bits an f32."""
+    """Unpack the number at `position` from its word: as an i32, or for 16 bits as an f32."""
     above = scalar.position(first_bit(position, bits) * -1 + (WORD_BITS - bits), "i32")
     on_top = scalar.apply("arith.shli", (word, above), "i32")
     if bits == 16:

@@ -67,7 +67,7 @@ def generalize(root: ir.Operation) -> None:
 
 
 def generalize_for(script: str, root: ir.Operation) -> None:
-    """A script that asks for none of the named ops is written for generic ones, and gets those."""
+    """Make named ops generic, unless the transform `script` matches one by its name."""
     if not any(f'"{name}"' in script for name in NAMES):
         generalize(root)
 

@@ -15,13 +15,13 @@ _ZERO_POINTS = (-128, 255)
 @dataclass(frozen=True)
 class Quantized:
     code: Expr
-    """An i32 that 8 bits can hold."""
+    """The stored integer, as an i32 whose value fits 8 bits."""
     zero: Expr | None = None
-    """An i32 if it is known to be an integer of 8 bits, and otherwise an f32."""
+    """The zero point: an i32 if it is known to be an integer of 8 bits, and otherwise an f32."""
     scales: tuple[Expr, ...] = ()
 
     def moved(self, code: Expr, distance: int) -> "Quantized":
-        """The same value by `code`, which is greater by `distance`."""
+        """The same value from a `code` that is greater by `distance`: the zero point moves too."""
         zero = self.zero or Constant(0, "i32")
         if zero.dtype == "i32":
             zero = with_number("addi", zero, distance)
@@ -30,7 +30,7 @@ class Quantized:
         return replace(self, code=code, zero=None if zero is Constant(0, "i32") else zero)
 
     def centred(self) -> "Quantized":
-        """With a signed code, of 4 bits if that is enough."""
+        """The same value from a signed code, of 4 bits if that is enough."""
         _, offset = integers.field_for(integers.bounds(self.code)) or (0, 0)
         return self.moved(with_number("subi", self.code, offset), -offset)
 

@@ -29,9 +29,9 @@ class Reader:
     def __init__(self) -> None:
         self.shapes: dict[ir.Value, list[Index]] = {}
         self.equal: list[tuple[Size, Size]] = []
-        """The sizes that must be equal for the IR to be valid, and are not so already."""
+        """Pairs of sizes that valid IR needs to be equal, and that are not provably so."""
         self.natural: list[Size] = []
-        """Likewise, those that must not be negative."""
+        """Sizes that valid IR needs to be at least 0, and that are not provably so."""
         self.tensors: dict[ir.Value, Tensor] = {}
         self.scalars: dict[ir.Value, Expr] = {}
         self._origins: dict[ir.Attribute, list[Origin]] = {}

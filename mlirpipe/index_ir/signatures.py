@@ -35,7 +35,7 @@ def mark_result(function: ir.Operation, position: int, marks: dict[str, ir.Attri
 
 
 def append_arguments(function: ir.Operation, types: Sequence[ir.Type]) -> list[ir.Value]:
-    """They come after the other arguments, except for the sizes, which stay last."""
+    """Add arguments after the others, but before the sizes, which stay last."""
     block, sizes = body(function), size_arguments(function)
     marks = [each for _, each in data_arguments(function)] + [ir.DictAttr.get({})] * len(types)
     added = [block.add_argument(kind, function.location) for kind in types]

@@ -19,7 +19,7 @@ Values = list[ir.Value]
 FAN_IN = 32
 """The partial sums that one total adds up. PyTorch's own `sum` uses 16 to 64."""
 _LONGEST_EXPECTED = 1 << 21
-"""The iterations that a loop of unknown length gets its levels of blocks for."""
+"""A loop of run-time length gets as many levels of blocks as one of this length."""
 
 
 def is_float_sum(reduction: Reduce) -> bool:

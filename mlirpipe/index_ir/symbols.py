@@ -30,7 +30,7 @@ def result_attributes(function: ir.Operation) -> list[ir.DictAttr]:
 
 
 def size_arguments(function: ir.Operation) -> list[ir.BlockArgument]:
-    """The values of `s0`, `s1` and so on."""
+    """The trailing `index` arguments, which hold `s0`, `s1` and so on."""
     if "arg_attrs" not in function.attributes:
         return []
     marked = zip(body(function).arguments, argument_attributes(function), strict=True)
@@ -44,7 +44,7 @@ def size_arguments(function: ir.Operation) -> list[ir.BlockArgument]:
 
 
 def data_arguments(function: ir.Operation) -> list[tuple[ir.BlockArgument, ir.DictAttr]]:
-    """All the other arguments, with their attributes."""
+    """The arguments that are not sizes, with their attributes."""
     marked = zip(body(function).arguments, argument_attributes(function), strict=True)
     return [(value, marks) for value, marks in marked if attrs.SIZE not in marks]
 

@@ -43,7 +43,7 @@ class Tensor:
         return []
 
     def at_sizes(self, symbols: Sequence[Size] | Mapping[int, Size]) -> Tensor:
-        """A given tensor of its type, with these values for the symbols."""
+        """A new argument of this type, with these values put in for the symbols."""
         return Tensor([value_of(n, symbols) for n in self.shape], self.dtype, self.is_constant)
 
     def load(self, indices: Iterable[Index]) -> Load:
@@ -211,7 +211,7 @@ class Graph:
         return [tensor for tensor in in_order(self.results) if isinstance(tensor, Computed)]
 
     def sizes(self) -> list[Size]:
-        """Those of its shapes and indices, in an order that does not depend on chance."""
+        """The sizes in its shapes and indices, in an order that is the same in every process."""
         computed = self.computed()
         shapes = [size for tensor in (*self.arguments, *computed) for size in tensor.shape]
         return shapes + sorted({n for tensor in computed for n in sizes_in(tensor.body)}, key=str)

@@ -27,7 +27,7 @@ Indices = tuple[Index, ...]
 
 
 def clamped(tensor: Tensor, indices: Sequence[Index]) -> list[Index]:
-    """Even an empty tensor has memory for the indices that this gives."""
+    """`indices`, clamped into `tensor`. Even an empty one has memory for the element at 0."""
     pairs = zip(indices, tensor.shape, strict=True)
     return [
         i if i.bounds[0] >= 0 and i.bounds[1] < n else i.clamp(0, largest(0, n - 1))

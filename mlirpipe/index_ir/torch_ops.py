@@ -24,7 +24,7 @@ _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 def _unsigned(x: Tensor) -> Tensor:
-    """As an int64. Values from 2^63 on stay negative."""
+    """The unsigned value of `x`, as an int64. Values from 2^63 on stay negative."""
     width = bits(_NAMES[x.dtype])
     return x.long() & (2**width - 1) if width < 64 else x
 

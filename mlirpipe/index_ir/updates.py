@@ -15,7 +15,7 @@ _RESHAPES = ("tensor.cast", "tensor.collapse_shape", "tensor.expand_shape", "ten
 
 
 def updated_arguments(function: ir.Operation) -> dict[int, int]:
-    """By the position of a result, that of the argument which it updates."""
+    """Maps the position of each result that updates an argument to that argument's position."""
     if "res_attrs" not in function.attributes:
         return {}
     marked = enumerate(result_attributes(function))

@@ -6,7 +6,7 @@ from mlirpipe.index_ir.tensor import Computed, Graph
 
 _WIDENING = ("arith.extf", "arith.extsi", "arith.extui")
 _FREE_NODES = 6
-"""An expression of indices alone, such as a mask, that is no larger is as cheap as a load."""
+"""An expression with no load, such as a mask, of at most so many nodes is as cheap as a load."""
 
 
 def inline(reader: Computed, sources: set[Computed]) -> None:

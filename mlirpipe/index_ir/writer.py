@@ -52,7 +52,7 @@ class Writer:
         names_ops: bool = True,
         symbols: Mapping[int, Size] | None = None,
     ) -> None:
-        """`symbols` has what the graph's symbols are in the function's, if they are not its own."""
+        """`symbols` maps the graph's symbols to the function's, where those differ."""
         self.values = {t: as_type(v, tensor_type(t.shape, t.dtype)) for t, v in arguments.items()}
         self.names_ops = names_ops
         self.sizes, self._symbols = SizeEmitter(), symbols
@@ -190,7 +190,7 @@ class Writer:
 
 
 def as_type(value: ir.Value, wanted: ir.Type) -> ir.Value:
-    """A type may have a `?` for a size that is known."""
+    """`value`, cast if need be: `wanted` may differ in which of its dims are `?`."""
     return value if value.type == wanted else create("tensor.cast", wanted, [value])
 
 

@@ -22,7 +22,7 @@ def inlined(resource: ir.Attribute, kind: ir.Type) -> ir.Attribute | None:
 
 
 def bits_of(floats: ir.Attribute, integers: ir.Type) -> ir.Attribute:
-    """By MLIR's own folding, since the bindings cannot read the elements of every float type."""
+    """A dense constant's floats as bits, by MLIR's folding: the bindings cannot read every type."""
     holder = ir.Module.create()
     with ir.InsertionPoint(holder.body):
         function = builder.new_function("bits", [])

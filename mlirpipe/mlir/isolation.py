@@ -14,7 +14,7 @@ from mlirpipe.errors import CompileError
 Result = TypeVar("Result")
 
 _LAST_WORDS = 600
-"""Characters of what the child printed, which hold the assertion that failed."""
+"""How much of a crashed child's output to report. Its end has the assertion that failed."""
 
 
 def in_child(work: Callable[[], Result], what: str) -> Result:

@@ -11,7 +11,7 @@ from mlirpipe.mlir.locations import LocatedError, origin_of
 
 
 def translate(module: ir.Operation) -> str:
-    """Changes `module`, though not what it computes."""
+    """`module` as LLVM IR. It rewrites the module's float constants on the way."""
     for op in walk(module)[1:]:
         # A failed translation crashes the process, so nothing doubtful may reach it.
         if not op.name.startswith(("llvm.", "nvvm.")):
@@ -50,7 +50,7 @@ def _spell_as_bits(constant: ir.Operation) -> None:
 
 
 def _store_as_bits(variable: ir.Operation) -> None:
-    """Give a global of floats the integer type of that width. Pointers have no type to follow."""
+    """Give a global of floats the integer type of that width. Opaque pointers to it stay valid."""
     value = variable.attributes["value"]
     kind = getattr(value, "type", None)
     element = kind.element_type if isinstance(kind, ir.ShapedType) else kind

@@ -1,4 +1,4 @@
-"""The target-independent passes, one to a file.
+"""The target-independent passes.
 
 Read in this order:
 

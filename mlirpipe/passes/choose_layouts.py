@@ -74,7 +74,7 @@ def _best_order(tensor: Computed) -> tuple[Axis, ...]:
 
 
 def _long_last(columns: tuple[Axis, ...]) -> tuple[Axis, ...]:
-    """Vectors run along the last, so it is not left to one as short as a transposed stride."""
+    """Vectors run along the last axis, so if that is short, move the longest column axis there."""
     longest = max(reversed(columns), key=lambda axis: typical(axis.extent))
     if typical(columns[-1].extent) >= _SHORT_COLUMNS:
         return columns

@@ -32,7 +32,7 @@ FLOPS = "mlirpipe.flops"
 DECLARED = "mlirpipe.declared"
 
 Count = Size | None
-"""None when unknown. A loop's sum that is no polynomial is sympy's, which is slow to import."""
+"""None when unknown. Only a loop's sum that is no polynomial needs sympy, which is slow to load."""
 Root: TypeAlias = ir.Module | ir.Operation | ir.OpView
 
 _ARITHMETIC_DIALECTS = {"arith", "math", "complex"}
@@ -77,7 +77,7 @@ def count_flops(root: Root) -> Count:
 
 
 def flops_of(op: ir.Operation) -> Count:
-    """What `mlirpipe-count-flops` wrote on `op`, if that is a size of the runtime's."""
+    """The count that `mlirpipe-count-flops` wrote on `op`, if it is an int or a polynomial."""
     attribute = op.attributes.get(FLOPS)
     if isinstance(attribute, ir.StringAttr):
         with contextlib.suppress(InputError):
@@ -446,7 +446,7 @@ def _substituted(count: Size, values: dict[int, Size]) -> Size:
 
 
 def _sums_products_of_bytes(op: ir.Operation) -> bool:
-    """Then what leads up to each factor is dequantising, which is as free as any other cast."""
+    """Whether `op` is a quantised contraction. Dequantising its factors counts as a free cast."""
     *ops, terminator = body(op).operations
     *inputs, total = body(op).arguments
     if len(ops) < 2 or list(terminator.operands) != list(ops[-1].results):

@@ -15,7 +15,7 @@ from mlirpipe.pipeline.graph_pass import GraphPass
 from mlirpipe.pipeline.registry import register_pass
 
 LARGEST_SCALE = 2.0**40
-"""With a larger one, a scaled weight could overflow where the scaled sum does not."""
+"""The largest scale to fold. Beyond it a scaled weight could overflow where the sum does not."""
 
 
 @register_pass("mlirpipe-fold-batch-norm", anchor="builtin.module")
@@ -66,7 +66,7 @@ def _fold(tensor: Computed, graph: Graph) -> None:
 
 
 def _is_safe(scale: Expr, graph: Graph) -> bool:
-    """An infinite scale on weights of both signs would make NaN of a sum that is infinite."""
+    """Whether `scale` may be folded: an infinite one would turn an infinite sum into NaN."""
     if isinstance(scale, Load):
         return not graph.must_be_exact(scale.tensor)
     return isinstance(scale, Constant) and abs(scale.value) <= LARGEST_SCALE

@@ -33,11 +33,11 @@ _CHEAP_OPS = ("arith.negf", "arith.addf", "arith.subf", "arith.mulf")
 _CHEAP_REPEATS = 2
 """How often a cheap op may be computed for each element, rather than stored once."""
 _PADDING_SHARE = 64
-"""A reader may be larger by one part in so many, as a little padding makes it."""
+"""A fused reader may exceed its operand by one part in so many, as when it pads a little."""
 _CHEAP_NODES = 3
-"""One op and its operands."""
+"""The most nodes in a cheap tensor's expression: one op and its operands."""
 _LARGEST_BODY = 160
-"""Nodes. Beyond this, registers run out and compile time grows, so a tensor is stored."""
+"""The most nodes in a fused expression. Beyond this, registers run out and compile time grows."""
 
 
 @register_pass("mlirpipe-fuse", anchor="builtin.module")

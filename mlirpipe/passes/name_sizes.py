@@ -53,7 +53,7 @@ def unnamed_arguments(function: ir.Operation) -> list[ir.BlockArgument]:
 
 
 def _read(function: ir.Operation, shapes: dict[ir.Value, list[Size]]) -> Reader:
-    """Reading may add opaque kernels, so it is done on a copy of the module."""
+    """Read `function` with these argument shapes, on a copy, as reading may add opaque kernels."""
     copy, reader = function.parent.clone(ip=False), Reader()
     twin = ir.SymbolTable(copy)[function.attributes["sym_name"].value].operation
     for value, shape in shapes.items():

@@ -43,7 +43,7 @@ _NUMBER_COLUMNS: dict[str, Any] = {
 
 
 class Key(NamedTuple):
-    """What a timing holds for."""
+    """All that a timing depends on, under which trials and records are stored."""
 
     kernel: str
     """A hash of its structure."""
@@ -66,7 +66,7 @@ class Trial:
     reason: str = ""
     seconds: float | None = None
     default_seconds: float | None = None
-    """Of the default schedule, timed in turns with this one."""
+    """The time of the default schedule, which was timed in turns with this one."""
 
     @property
     def choices(self) -> Choices:
@@ -97,7 +97,7 @@ class TuningRecord:
     """When, in seconds since 1970."""
 
     def improves_on(self, other: "TuningRecord") -> bool:
-        """Which to keep when two databases are merged."""
+        """Whether to keep this one rather than `other` when two databases are merged."""
         if self.measured != other.measured:
             return self.measured
         if self.revision != other.revision:
@@ -207,7 +207,7 @@ class Database:
             raise InputError(f"'{self.path}' is not a tuning database of mlirpipe")
 
     def _version(self, connection: sqlite3.Connection) -> int:
-        """0 for an empty file."""
+        """The database's format version, or 0 for an empty file. A newer one is refused."""
         (version,) = connection.execute("PRAGMA user_version").fetchone()
         if version > VERSION:
             raise InputError(

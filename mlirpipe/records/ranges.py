@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 
 class Range(NamedTuple):
-    """Of a kernel's work: its flops if they depend on the sizes, and otherwise its bytes."""
+    """A range of a kernel's work: of its flops if they depend on the sizes, or else its bytes."""
 
     least: int = 0
     below: int | None = None
 
     @classmethod
     def around(cls, work: int, all_work: Sequence[int]) -> "Range":
-        """It ends halfway, as a ratio, to each neighbour in `all_work`."""
+        """The range of `work`, up to its geometric mean with each neighbour in `all_work`."""
         less = max((each for each in all_work if each < work), default=None)
         more = min((each for each in all_work if each > work), default=None)
         return cls(

@@ -30,7 +30,7 @@ class Breakdown:
     _peaks: Peaks
     _plans: Sequence[Plan]
     _kernels: Mapping[tuple[int, str], Any]
-    """By the id of the plan and the name. A saved program has none."""
+    """The compiler's kernels, by their plan's id and their name. A saved program has none."""
     _layers: Mapping[str, tuple[str, str]] = field(default_factory=dict)
     """By scope, a module's class and settings."""
     _eager: Mapping[str, float] = field(default_factory=dict)
@@ -90,7 +90,7 @@ class Breakdown:
         return list(kernel._use.origins) if (kernel := self._kernel(row)) else []
 
     def _label(self, event: Event) -> str:
-        """As in `kernels`. A saved program knows only in which subgraph each kernel is."""
+        """A kernel's name as in `compiled.kernels`. A saved program's has its subgraph's number."""
         number = next((n for n, plan in enumerate(self._plans) if plan is event.plan), 0)
         name = f"{number}/{event.name}" if number else event.name
         if kernel := self._kernels.get((id(event.plan), event.name)):

@@ -26,7 +26,7 @@ from mlirpipe.runtime.torch.stepping import ReadyStep, Stepper
 
 Tensors = Sequence[torch.Tensor]
 _POISON = 0xFF
-"""As a float of any width, a NaN."""
+"""The byte that fills a kernel's outputs before it runs. As a float of any width it is NaN."""
 
 
 @dataclass(frozen=True)
@@ -137,7 +137,7 @@ class Tapped(torch.nn.Module):
         self.call = lambda *args, **kwargs: model(*args, **kwargs)
 
     def forward(self, *args: Any, **kwargs: Any) -> dict[tuple[str, str], list[torch.Tensor]]:
-        """Each key has the scope that answers for the tensors, and what they are."""
+        """The tensors, by the scope that produced them and a description of which they are."""
         values: dict[tuple[str, str], list[torch.Tensor]] = {}
         calls: Counter[str] = Counter()
         running = [""]

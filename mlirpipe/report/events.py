@@ -33,7 +33,7 @@ class Event:
 
     name: str
     scopes: tuple[str, ...]
-    """The event counts under the first, which does most of its work."""
+    """The scopes of its ops. It counts under the first, which does most of its work."""
     seconds: float
     flops: int | None
     bytes: int

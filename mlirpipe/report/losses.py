@@ -10,10 +10,10 @@ from mlirpipe.runtime.program.summary import OpRecord
 
 _MOST_LOSSES = 3
 _SMALLEST_SHARE = 0.01
-"""Of the model's time. A smaller loss is within the noise of a profile."""
+"""The least share of the model's time to report as a loss. Less is within a profile's noise."""
 _NEAR_THE_ROOF = 0.9
 _SHORT_CALL = 5e-6
-"""Seconds. Starting and joining the threads is a large part of so short a kernel."""
+"""A kernel of fewer seconds than this is largely the cost of starting and joining its threads."""
 _MOST_OPS_NAMED = 3
 
 _TUNE = "`mlirpipe tune`"

@@ -38,7 +38,7 @@ class Dot:
     name: str
     row: Row
     point: Point
-    """Where its numbers put it."""
+    """Its true place, from its flops per byte and its rate."""
     centre: Point
     """Where it is drawn: there, or as near as the slower kernels' dots leave room."""
     radius: float
@@ -114,7 +114,7 @@ class RooflinePlot:
         return self.x(x), self.y(y)
 
     def _free_place(self, point: Point, radius: float) -> Point:
-        """The nearest that is inside the plot and on no dot; `point` itself if the plot is full."""
+        """The nearest place to `point` that is in the plot and on no dot, or else `point`."""
 
         def is_free(place: Point) -> bool:
             x, y = place

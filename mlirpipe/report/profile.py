@@ -179,7 +179,7 @@ def profile_program(
     executor_for: Callable[[Plan], Executor] | None,
     modules: Sequence[Any] = (),
 ) -> Profile:
-    """With no `executor_for` it runs in the emulator. `modules` are the compiler's results."""
+    """Profile one call, in the emulator if there is no `executor_for`. `modules` have the IR."""
     if executor_for is None:
         events = timing.estimate(program, arguments.tensors)
     else:

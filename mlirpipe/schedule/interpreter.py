@@ -49,7 +49,7 @@ def _diagnostics(report: str, payload: ir.Operation) -> list[Diagnostic]:
 
 @contextmanager
 def noting_changes(payload: ir.Operation, schedule: str) -> Iterator[None]:
-    """Around a user's schedule. If it changes nothing, its author times the default unawares."""
+    """Warn if the user's schedule inside changes nothing, or its author would time the default."""
     before, record = named_ops.generic_text(payload), current_record()
     text = payload.get_asm(assume_verified=True)
     yield

@@ -47,7 +47,7 @@ def pack(graph: Graph, stage: str = "result", width: int = 0) -> None:
 
 
 def loads_along_sum(weight: Expr, contraction: Contraction) -> list[Load]:
-    """Those that would not be read in order if they were left as they are."""
+    """The loads in `weight` that vary along both K and N, and so are worth packing."""
     last, over = contraction.axes[-1], contraction.reduction.over
     loads = [load for load in find(weight, Load) if not load.children]
     return [load for load in loads if last in load.axes and not load.axes.isdisjoint(over)]

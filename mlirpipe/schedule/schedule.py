@@ -256,7 +256,7 @@ def schedule_kernel(
 
 
 def _drop_unused_handles(sequence: ir.OpView) -> None:
-    """So that a script, which a tuning record must match, has only what its author asked for."""
+    """Drop unused results of our ops, so that scripts go on matching their tuning records."""
     for op in walk(sequence, *transform_ops()):
         if op.results and not any(next(iter(result.uses), None) for result in op.results):
             attributes = {key: op.attributes[key] for key in op.attributes}

@@ -37,7 +37,7 @@ class Peaks:
     int8_speedup: float = 1.0
     """How many products of bytes it does in the time of one in f32."""
     bf16_speedup: float = 1.0
-    """The same for a CPU's products of bf16."""
+    """How many products of bf16 a CPU does in the time of one in f32."""
 
     def for_products_in(self, code: KernelCode) -> float:
         """The flops a second of the unit that a kernel does its matrix products on."""

@@ -189,7 +189,7 @@ def _apply(op: ir.Operation, results: Any, state: Any) -> None:
 
 
 def _refuse_stale_handles(op: ir.Operation, targets: list[ir.Operation], state: Any) -> None:
-    """With no result, the op keeps its own handle valid, so upstream's check does not apply."""
+    """Refuse later uses of handles to ops inside `targets`. Upstream checks only consumed ones."""
 
     def is_inside(payload: ir.Operation) -> bool:
         return payload.parent is not None and (

@@ -5,6 +5,7 @@ Read in this order:
 | Module | Its job |
 |---|---|
 | `session` | one run: rounds of proposing, building and timing, then adopting records |
+| `workload` | the few calls at which a model with run-time sizes is tuned |
 | `graph` | the search for which kernels exist, which comes first |
 | `measuring.subject` | the model being tuned, which can be linked with any builds of its kernels |
 | `search.task` | one distinct kernel, with its trials and best candidates |
@@ -13,10 +14,10 @@ Read in this order:
 | `search.cost_model`, `search.gaussian_process` | predict a candidate's time |
 | `search.transfer` | what won on similar kernels, to try first |
 | `search.budget` | which tasks get the next trials |
-| `jobs`, `measuring.bench` | what a worker does: propose, build, check and time |
-| `measuring.roofline`, `measuring.peaks` | the least time that a kernel can take |
-| `workers` | child processes that may crash, on this machine or a cluster |
-| `workers.resources` | the cores and memory that they may use |
+| `jobs`, `measuring.bench`, `measuring.values` | workers propose, build, check and time |
+| `measuring.roofline`, `measuring.peaks`, `measuring.peak_kernels` | a kernel's least time |
+| `workers.pool`, `workers.cluster`, `workers.resources` | where jobs go, and what they may use |
+| `workers.sandbox`, `workers.fork_server`, `workers.faults` | child processes, which may crash |
 | `racing` | the finalists, timed inside the whole model |
 | `report`, `display` | the result, and the live table |
 """

@@ -23,11 +23,11 @@ from mlirpipe.tuning.workers import faults
 from mlirpipe.tuning.workers.faults import Fault
 
 _REWRITES = (LAYOUT, ATTENTION, EPILOGUE)
-"""A wrong layout can cost several times a kernel's time, and a wrong fusion a few percent."""
+"""In the order to try: a wrong layout can multiply a kernel's time, and a wrong fusion cannot."""
 _LEAST_ROOM = 0.3
-"""A kernel that is nearer to its roofline than this has the layout and the fusion that suit it."""
+"""A kernel must lose this share of its time to its roofline for its rewrites to be questioned."""
 _LEAST_SHARE = 0.02
-"""Of the model's time. A trial forms all the kernels again, which a smaller loss does not repay."""
+"""The share of the model's time that a rewrite must lose to repay a trial, which is a recompile."""
 _DUEL_SECONDS, _DUEL_CALLS = 0.5, 24
 
 
@@ -37,7 +37,7 @@ class CandidateError(Exception):
 
 
 class GraphSearch:
-    """Climbs from the recorded graph, by skipping or restoring rewrites where time is lost."""
+    """Hill-climbs from the recorded graph, by skipping or restoring rewrites where time is lost."""
 
     def __init__(
         self,
@@ -56,7 +56,7 @@ class GraphSearch:
         self.trials = 0
 
     def search(self, tasks: Sequence[Task], build: Build, deadline: float, most: float) -> None:
-        """`tasks` are those of `best`. `build` raises `CandidateError`."""
+        """Try at most `most` changes of `best`, whose kernels are `tasks`. `build` may raise."""
         earlier = self._database.trials(**self._key._asdict())
         tried = {frozenset(), self.best.skipped, *(frozenset(t.choices) for t in earlier)}
         seconds = max(_DUEL_SECONDS, _DUEL_CALLS * sum(task.seconds for task in tasks))
@@ -124,7 +124,7 @@ class GraphSearch:
         return seconds, others
 
     def _linked(self, model: TunableModel) -> LinkedModel:
-        """With the schedules that earlier runs adopted, which a new graph must beat too."""
+        """Link `model` with the schedules of earlier runs, which a new graph must beat too."""
         sources = [kernel.use.source for kernel in model.kernels.values()]
         builder = model.parts[0].outlined.builder
         return LinkedModel(model, recorded_kernels(sources, builder, self._database.path))

@@ -67,7 +67,7 @@ def _machine(target: Target) -> tuple[str, ...]:
 
 
 def _pickled(builder: KernelBuilder) -> bytes:
-    """The user's own passes go whole, as a worker may have no way to import them."""
+    """Pickle the builder, and the user's passes by value: a worker may be unable to import them."""
     homes = {type(stage).__module__ for stage in builder.scheduling + builder.lowering}
     shipped = cloudpickle.list_registry_pickle_by_value()
     with contextlib.ExitStack() as registrations:
@@ -85,7 +85,7 @@ _unpickled = functools.lru_cache(maxsize=4)(pickle.loads)
 
 
 def probe(setting: Setting) -> None:
-    """Nothing: that it runs at all shows that the worker matches."""
+    """An empty job. `Setting.call` makes it fail on a worker whose machine does not match."""
 
 
 def propose(
@@ -117,7 +117,7 @@ def build(setting: Setting, source: KernelSource, choices: Choices) -> BuiltKern
 
 
 def build_and_check(setting: Setting, source: KernelSource) -> BuiltKernel | Fault:
-    """The default schedule of a kernel that no model has run yet."""
+    """Build a new kernel with its default schedule, and check its values."""
     built = setting.builder.start_cached(source, {})()
     checked = Bench(Workload(source, built, 0, frozenset(), 0), setting.builder.target).check(built)
     return checked if isinstance(checked, Fault) else built

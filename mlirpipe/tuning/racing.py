@@ -36,7 +36,7 @@ _Times = list[dict[str, float]]
 @dataclass(frozen=True)
 class Verdict:
     picks: Picks
-    """For each task that has been judged, with its ratio as found here."""
+    """The winner of each task that was judged, with its time as measured in the races."""
     untuned_seconds: float | None
     tuned_seconds: float | None
     remark: str = ""
@@ -92,7 +92,7 @@ class _Race:
         self._fits_cache = model.fits(cache_bytes)
 
     def of_finalists(self, deadline: float) -> Picks:
-        """The nth model has the nth rival of every kernel, so one race judges all kernels."""
+        """Race the finalists. Model n has every kernel's nth rival, so one race judges them all."""
         rivals = {task: _rivals(task) for task in self._tasks}
         models = [self._untuned]
         for rank in range(max(map(len, rivals.values()))):
@@ -142,7 +142,7 @@ class _Race:
         return Verdict(confirmed, untuned_seconds, ratio * untuned_seconds, remark)
 
     def _has_room(self, models: int, deadline: float) -> bool:
-        """Each linked model may pack all the weights in a layout of its own."""
+        """Whether there is time and memory for another model, which may pack all weights anew."""
         racing = 2 * _FEWEST_ROUNDS * models * _model_seconds(self._tasks)
         has_time = time.monotonic() + self._model.link_seconds + racing < deadline
         free, device = resources.available_memory(), self._model.parts[0].target.device
@@ -158,7 +158,7 @@ class _Race:
 def _take_turns(
     models: Sequence[LinkedModel], warms_up: bool, deadline: float, spread: float = 0.0
 ) -> list[_Times]:
-    """Rounds come in heats. If they are quick, pauses stretch them over `spread` seconds."""
+    """Time the models in turns, in heats. Pauses stretch quick heats over `spread` seconds."""
     times: list[_Times] = [[] for _ in models]
     turns, round_seconds = list(zip(models, times, strict=True)), 0.0
     first = time.monotonic()

@@ -32,12 +32,12 @@ class TaskReport:
     scopes: tuple[str, ...]
     flops: int | None
     weight: float
-    """Its calls in one call of the model, or in the mean call of a workload."""
+    """How often one call of the model calls it, or the mean call of a workload."""
     trials: int
     """The trials of this run alone, as with `failures`."""
     default_seconds: float | None
     best_seconds: float | None
-    """With `choices`, which `compile` now uses. While tuning goes on, the best so far."""
+    """Its time with `choices`, which `compile` now uses. While tuning goes on, the best so far."""
     roofline_seconds: float | None
     status: str
     choices: Choices

@@ -45,7 +45,7 @@ HANG_SECONDS = 10.0
 """A job that takes this much longer than its kernel's size explains has hung."""
 _RUNS_IN_A_JOB = 200
 _SLOWEST_BUILD, _SLOWEST_EVALUATION = 1e3, 2e7
-"""Bytes a second on a slow and busy core: of the default's code, and of a kernel's operands."""
+"""The bytes a second, on a slow and busy core, of code compiled and of operands evaluated."""
 _JUDGING_SHARE = 0.4
 """The most of the budget that is kept for judging the finalists."""
 _GRAPH_SHARE, _GRAPH_RACE_SHARE = 0.3, 0.1
@@ -91,7 +91,7 @@ def run(
     started: float,
     watcher: Watcher | None = None,
 ) -> Report:
-    """`started`, of `time.monotonic`, is when the budget began: importing the model counts."""
+    """Tune `model`. The budget began at the `time.monotonic` of `started`, before its import."""
     if not model.kernels:
         return Report([], not target.is_estimated, time.monotonic() - started)
     return _Session(model, database, settings, started).run(watcher or (lambda _: None))
@@ -186,7 +186,7 @@ class _Session:
         return {key: statistics.median(run[key] for run in runs[1:]) for key in runs[0]}
 
     def _recall(self) -> None:
-        """What the database knows of these very kernels."""
+        """Resume each task from the database's trials and record for its kernel."""
         records = {record.key: record for record in self.database.records(target=self.target.name)}
         sources = [task.use.source for task in self.tasks if task.key in records]
         built = recorded_kernels(sources, self.builder, self.database.path)
@@ -323,7 +323,7 @@ class _Session:
     def _check(
         self, candidates: Sequence[tuple[Task, Candidate]], deadline: float
     ) -> list[tuple[Task, Candidate]]:
-        """Those that prove right by `deadline`. The trial of one that is wrong is corrected."""
+        """The candidates that prove right by `deadline`. A wrong one's trial is marked failed."""
         passed = []
         work = [(task, candidate.built) for task, candidate in candidates]
         for position, result in self._on_bench(jobs.check, work, deadline):
@@ -404,7 +404,7 @@ def _build_limit(task: Task) -> float:
 
 
 def _bench_limit(task: Task, is_timing: bool) -> float:
-    """A worker first evaluates the kernel with torch, to have results to check against."""
+    """The seconds before a job has hung. They allow for torch's evaluation of the kernel."""
     runs = _RUNS_IN_A_JOB * task.workload.seconds if is_timing else 4 * _emulation_seconds(task)
     return HANG_SECONDS + task.use.bytes / _SLOWEST_EVALUATION + runs
 

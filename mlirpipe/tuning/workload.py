@@ -14,11 +14,11 @@ class Representative(NamedTuple):
     call: int
     """Its position in the workload."""
     frequency: float
-    """So many calls like it have the flops that its range adds to the mean call."""
+    """Its weight: so many such calls have the flops that its range adds to the mean call."""
 
 
 def representatives(flops: Sequence[int]) -> list[Representative]:
-    """`flops` has those of each call, and none is 0."""
+    """One call for each range of `flops`, which has a positive count for each call."""
     ranges = [(each, each) for each in sorted(set(flops))]
     while len(ranges) > 1:
         spreads = [high / low for (low, _), (_, high) in itertools.pairwise(ranges)]

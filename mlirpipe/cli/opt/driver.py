@@ -179,7 +179,7 @@ class _Job:
         return None
 
     def _may_meet_transform_ops(self, chunk: Source) -> bool:
-        """In the input, or in a library that one of upstream's `transform-*` passes reads."""
+        """Whether our transform ops may be in the input, or in a library that a pass reads."""
         content = chunk.content
         text = content if isinstance(content, str) else content.decode("latin-1")
         return "transform" in str(self._pipeline) or ("transform" in text and "mlirpipe" in text)

@@ -16,7 +16,7 @@ class _DeferredNumpy(ModuleType):
 
 
 def import_bindings() -> None:
-    """They import numpy for a few attribute builders, which takes longer than all the rest."""
+    """Import MLIR's bindings, but put off their import of numpy, which takes most of the time."""
     deferred = sys.modules.setdefault("numpy", _DeferredNumpy("numpy"))
     try:
         import_module("torch_mlir.ir")
@@ -26,12 +26,12 @@ def import_bindings() -> None:
 
 
 def register_everything() -> None:
-    """Every pass and transform op of mlirpipe."""
+    """Register every pass and transform op of mlirpipe."""
     import_module("mlirpipe.compiler.targets")
 
 
 def register_passes(names: Iterable[str]) -> None:
-    """At least these passes. The targets are imported last, and only if one is still unknown."""
+    """Register the passes in `names`. The targets are slow to import, and so come last."""
     from mlirpipe import passes
     from mlirpipe.pipeline.registry import find_pass, upstream_names
 

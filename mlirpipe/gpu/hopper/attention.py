@@ -32,7 +32,7 @@ from mlirpipe.sizes import Size
 SIDES, STAGES = (64, 128), (2, 3, 4)
 _LARGEST_HEAD, _DEFAULT_STAGES = 128, 3
 _SPARE_BYTES = 2048
-"""For the mbarriers, each row's maximum and sum, and alignment."""
+"""Shared memory beside the tiles: for the mbarriers, each row's maximum and sum, and alignment."""
 _START = ix.constant(0)
 
 

@@ -21,7 +21,7 @@ _CONSTRAINTS = {"i32": "r", "i64": "l", "!llvm.ptr": "l"}
 def _ptx(
     text: str, *operands: ir.Value, updated: Sequence[ir.Value] = (), written: int = 0
 ) -> Values:
-    """`$0`, `$1` and so on are its results, `updated` or `written`, then `operands`."""
+    """Emit inline PTX. `$0`, `$1`, ... are its f32 results, updated or new, and then `operands`."""
     kinds = [builder.element_type("f32")] * (len(updated) + written)
     constraints = ["=f"] * len(kinds) + [_CONSTRAINTS[str(value.type)] for value in operands]
     constraints += [*map(str, range(len(updated))), "~{memory}"]
@@ -41,12 +41,12 @@ def init_mbarrier(address: ir.Value, arrivals: int) -> None:
 
 
 def fence_async_proxy() -> None:
-    """Shows this thread's writes to the copy engine."""
+    """Make this thread's writes to shared memory visible to TMA."""
     _ptx("fence.proxy.async.shared::cta;")
 
 
 def arrive(address: ir.Value, lane: ir.Value) -> None:
-    """Where `lane` is 0. A predicate, since a branch would make the assembler serialise `wgmma`."""
+    """Arrive at an mbarrier if `lane` is 0. A branch there would make ptxas serialise `wgmma`."""
     arrival = "mbarrier.arrive.shared::cta.b64 _, [$0];"
     _ptx(f"{{ .reg .pred first; setp.eq.b32 first, $1, 0; @first {arrival} }}", address, lane)
 
@@ -56,7 +56,7 @@ def arrive_expecting(address: ir.Value, nbytes: int) -> None:
 
 
 def wait(address: ir.Value, parity: ir.Value) -> None:
-    """Until the phase of that parity has completed."""
+    """Spin until the mbarrier at `address` has completed its phase of that parity."""
     attempt = "mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1;"
     _ptx(f"{{ .reg .pred done; again: {attempt} @!done bra again; }}", address, parity)
 
@@ -74,14 +74,14 @@ class Product(NamedTuple):
     """The operands of some `wgmma`s that add to the same sums, each for 16 of K."""
 
     lefts: Sequence[Values]
-    """For each, a descriptor or four registers."""
+    """Each `wgmma`'s left operand: a descriptor of shared memory, or four registers."""
     rights: Values
     turned: tuple[bool, bool]
     """Whether each side is contiguous along M or N, and not along K."""
 
 
 def multiply(products: Sequence[Product], dtype: str, columns: int, sums: Values | None) -> Values:
-    """Start one group, which adds to `sums` or to zero. Nothing may use its sums until `finish`."""
+    """Start a group of `wgmma`s that add to `sums`, or to zero. Read its sums after `finish`."""
     name, count = f"wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{dtype}.{dtype}", columns // 2
     lines, operands = ["wgmma.fence.sync.aligned;"], list[ir.Value]()
     for number, (lefts, rights, turned) in enumerate(products):
@@ -96,12 +96,12 @@ def multiply(products: Sequence[Product], dtype: str, columns: int, sums: Values
 
 
 def finish(sums: Values, groups_left: int = 0) -> Values:
-    """Wait for all but the latest groups. Passing `sums` through keeps their readers after it."""
+    """Wait for all but `groups_left` groups. `sums` pass through, so no read moves above it."""
     return _ptx(f"wgmma.wait_group.sync.aligned {groups_left};", updated=sums)
 
 
 def divide(dividend: ir.Value, divisor: ir.Value) -> ir.Value:
-    """In f32, corrected by its remainder. `div.rn` has a call, which can serialise `wgmma`."""
+    """An f32 quotient, refined once. `div.rn` has a call, which can make ptxas serialise wgmma."""
 
     def roughly(value: ir.Value) -> ir.Value:
         return llvm.inline_asm(value.type, [value, divisor], "div.full.f32 $0, $1, $2;", "=f,f,f")

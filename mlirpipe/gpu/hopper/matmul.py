@@ -34,7 +34,7 @@ from mlirpipe.sizes import Size
 HEIGHTS, WIDTHS, DEPTHS, STAGES = (64, 128), (64, 128, 256), (64, 128), (2, 3, 4, 5, 6)
 _DEFAULT_STAGES = 4
 _SPARE_BYTES = 1024
-"""For the mbarriers, and for alignment."""
+"""Shared memory beside the tiles: for the mbarriers, and for alignment."""
 
 
 def suits(work: MatrixWork) -> bool:
@@ -49,7 +49,7 @@ def shared_bytes(work: MatrixWork, rows: int, columns: int, depth: int, stages: 
 
 
 def default_choice(work: MatrixWork, spec: GpuSpec) -> tuple[int, int, int, int]:
-    """The rows, columns, depth and stages. Not calibrated on hardware."""
+    """The default tile's rows, columns and depth, and the stages. Not calibrated on hardware."""
     (height, width, _), count = map(tilings.usual, work.sizes), len(work.rights)
 
     def clocks(tile: tuple[int, int]) -> float:
@@ -116,7 +116,7 @@ class _Input:
     source: Strided
     shape: tuple[int, int]
     corner: tuple[Index, Index]
-    """In the trip counters of the loops."""
+    """Where the tile starts in its matrix, in terms of the loops' trip counters."""
 
 
 @dataclass(frozen=True)
@@ -133,7 +133,7 @@ class _Matmul:
 
     @property
     def _loops(self) -> list[Axis]:
-        """Those over blocks, then the one along K."""
+        """The trip counters of the loops over blocks, and then that of the loop along K."""
         return list(self.tiled.nest.variables)
 
     @property
@@ -199,7 +199,7 @@ class _Matmul:
     def _multiply(
         self, product: WarpgroupProduct, tiles: list[BulkTile], ring: Ring, turn: Values
     ) -> tuple[list[Values], Values]:
-        """One step's products run while the next are started, so a slot is freed a step late."""
+        """The loop along K. Each step overlaps the next, so its slot is freed one step late."""
         thread, count = product.thread, self._shape[1] // 2
 
         def each(sums: Values) -> list[Values]:

@@ -21,11 +21,11 @@ from mlirpipe.runtime.gpu.specs import WARP_SIZE, WARPGROUP_SIZE
 
 Slotted = tuple[BulkTile, Index]
 _PIECE = 32
-"""The columns that go through shared memory at a time. The ring needs the rest of it."""
+"""The result columns that pass through shared memory at a time. Operand tiles need the rest."""
 
 
 class WarpgroupProduct:
-    """Each warp has 16 whole rows, laid out as the results of `mma.sync` side by side."""
+    """A product by `wgmma`. Each warp holds 16 whole rows, in the layout of `mma.sync` results."""
 
     row_lanes = 4
     column_run = 2
@@ -45,7 +45,7 @@ class WarpgroupProduct:
         return [[v for n, v in enumerate(accumulators) if n // 2 % 2 == half] for half in (0, 1)]
 
     def start(self, pairs: Sequence[tuple[Slotted, Slotted]], sums: Values | None = None) -> Values:
-        """Each pair of tiles has its own part of `sums`."""
+        """Start multiplying each pair of tiles into its own part of `sums`."""
         products = [
             instructions.Product(
                 [[each] for each in left.descriptors(left_slot, self.thread.id // WARPGROUP_SIZE)],
@@ -57,7 +57,7 @@ class WarpgroupProduct:
         return instructions.multiply(products, self.dtype, self.columns, sums)
 
     def start_held(self, left: Grid, right: Slotted, sums: Values) -> Values:
-        """The left is a result of the same rows, in 16 bits, and stays in its registers."""
+        """As `start`, where `left` is an earlier product's 16-bit result, still in registers."""
         values, (tile, slot) = self.pack(left), right
         words = [_word(values[at : at + 2]) for at in range(0, len(values), 2)]
         product = instructions.Product(
@@ -89,7 +89,7 @@ def store_by_warps(
     point: dict[Axis, Index],
     tasks: Callable[[list[Expr], Index], list[Task]],
 ) -> None:
-    """Each warp takes its rows through its own part of the staging tensors, a piece at a time.
+    """Store results: each warp passes its rows through shared memory, `_PIECE` columns at a time.
 
     `tasks` gets the loads of an element of each result, and its row in the tile.
     """

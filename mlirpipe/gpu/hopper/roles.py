@@ -18,10 +18,10 @@ from mlirpipe.runtime.gpu.specs import WARP_SIZE, WARPGROUP_SIZE
 from mlirpipe.sizes import Size
 
 ROWS = 64
-"""Of a tile, for each consumer."""
+"""The rows of a tile that each consumer warpgroup computes."""
 MBARRIER_BYTES = 8
 _PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 40, 232
-"""With two consumers: three warpgroups start with 168 each."""
+"""Registers per thread, once the producer has handed some of its 168 to two consumers."""
 _GROUP = 8
 """Blocks that run together cover this many rows of tiles, so they share operands in the L2."""
 
@@ -38,7 +38,7 @@ class Turn(NamedTuple):
 
 
 class Ring:
-    """Slots that each have two mbarriers: one says that it is full, and one that it is free."""
+    """A ring of slots in shared memory, each with an mbarrier for being full and one for free."""
 
     def __init__(self, thread: Thread, slots: int) -> None:
         self.thread, self.slots = thread, slots
@@ -71,7 +71,7 @@ class Ring:
         tiles: Sequence[tuple[BulkTile, tuple[Index, Index]]],
         batch: dict[Axis, Index],
     ) -> Values:
-        """For the producer. Returns the next turn. In the first lap, every slot counts as free."""
+        """The producer waits until a slot is free, and fetches into it. Returns the next turn."""
         instructions.wait(_at(self._free, turn.slot), builder.binary("arith.xori", turn.parity, 1))
         full, slot = _at(self._full, turn.slot), self.thread.bind(turn.slot, self.slots)
         instructions.arrive_expecting(full, sum(tile.nbytes for tile, _ in tiles))
@@ -80,12 +80,12 @@ class Ring:
         return self.after(turn)
 
     def take(self, turn: Turn) -> Index:
-        """For a consumer. Returns the slot, once it is full."""
+        """A consumer waits until the turn's slot is full. Returns the slot."""
         instructions.wait(_at(self._full, turn.slot), turn.parity)
         return self.thread.bind(turn.slot, self.slots)
 
     def release(self, slot: ir.Value, unless: ir.Value | None = None) -> None:
-        """Each warp says that it has done with a slot, `unless` that i32 is not 0."""
+        """A consumer warp marks a slot as free, except where the i32 `unless` is nonzero."""
         lane = self.thread.index(self.thread.id % WARP_SIZE)
         lane = lane if unless is None else builder.binary("arith.ori", lane, unless)
         instructions.arrive(_at(self._free, slot), lane)
@@ -96,13 +96,13 @@ def _at(first: ir.Value, slot: ir.Value) -> ir.Value:
 
 
 Role = Callable[[Index, Values], Values]
-"""Does its part of the tile of that number. It gets and returns its turns in all the rings."""
+"""Emits the producer's or a consumer's work on one tile. It gets and returns each ring's turn."""
 
 
 def take_roles(
     thread: Thread, rings: Sequence[Ring], tiles: Size, produce: Role, consume: Role
 ) -> None:
-    """The last warpgroup has the producer. In `consume`, `thread` is one of the consumers alone."""
+    """Split a block: one thread of the last warpgroup produces, and the others' threads consume."""
     consumers, thread.divide = thread.threads - WARPGROUP_SIZE, instructions.divide
     with thread.when(scalar.inside(thread.id, 1)):
         for ring in rings:

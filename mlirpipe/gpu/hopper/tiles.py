@@ -20,7 +20,7 @@ from mlirpipe.sizes import is_multiple
 
 ELEMENT_BYTES, SWIZZLE_BYTES = 2, 128
 SPAN = SWIZZLE_BYTES // ELEMENT_BYTES
-"""The elements in a line of one box. A longer line takes several boxes."""
+"""The elements in a line of a box, which is what one TMA copy moves. Longer lines take several."""
 K_STEP = 16
 _PATTERN_BYTES = 8 * SWIZZLE_BYTES
 """The swizzle repeats after eight lines, so tiles are aligned to this."""
@@ -56,7 +56,7 @@ class Strided:
 
 
 class BulkTile:
-    """`slots` outer-by-K tiles. Each is boxes of lines of `SPAN` elements, one after another."""
+    """Shared memory for `slots` tiles of an operand, each stored as TMA boxes one after another."""
 
     def __init__(self, thread: Thread, source: Strided, shape: tuple[int, int], slots: int) -> None:
         self.thread, self.source, (self.outer, self.k_size) = thread, source, shape
@@ -80,7 +80,7 @@ class BulkTile:
     def fetch(
         self, slot: Index, start: tuple[Index, Index], batch: dict[Axis, Index], mbarrier: ir.Value
     ) -> None:
-        """By one thread. What lies beyond the operand's edges arrives as zeros."""
+        """Start a tile's TMA copies, from one thread. Beyond the operand's edges come zeros."""
         line, column = start if self.source.is_k_major else start[::-1]
         others = [line, *(batch[axis] for axis in self.source.dims[2:])]
         for first in range(0, self.line_length, SPAN):
@@ -89,7 +89,7 @@ class BulkTile:
             instructions.load_box(target, self._map, corner, mbarrier)
 
     def descriptors(self, slot: Index, spans: Index) -> list[ir.Value]:
-        """For `wgmma`, one for each step along K. They skip `spans` times 64 of the outer side."""
+        """A `wgmma` descriptor for each step along K, from `spans * SPAN` along M or N on."""
         box_bytes = self.lines * SWIZZLE_BYTES
         skipped = spans * (SPAN * SWIZZLE_BYTES if self.source.is_k_major else box_bytes)
         start = builder.binary("arith.shrui", self._address(slot * self.nbytes + skipped), 4)

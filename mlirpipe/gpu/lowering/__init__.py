@@ -4,8 +4,8 @@ Read in this order:
 
 | Module | Its job |
 |---|---|
-| `passes` | the steps |
-| `host_work`, `parallel_loops`, `block_work`, `launch_buffers` | finish what is left |
+| `passes` | the passes, in order |
+| `host_work`, `parallel_loops`, `block_work`, `launch_buffers` | map what a schedule left |
 | `miscompiles` | finds transforms that went wrong in silence |
 | `nvvm`, `codegen` | NVVM, LLVM IR and PTX |
 """

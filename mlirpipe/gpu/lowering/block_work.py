@@ -33,14 +33,14 @@ _WRITES = {
     **dict.fromkeys(("vector.maskedstore", "vector.scatter", "vector.compressstore"), _VALUE_LAST),
     **dict.fromkeys(("memref.atomic_rmw", "memref.generic_atomic_rmw"), slice(None)),
 }
-"""The operands of which one must differ between threads, if all of them are to do the write."""
+"""For each op that writes: operands such that, if none varies, all threads repeat one write."""
 _THREAD_IDS = ("gpu.thread_id", "gpu.lane_id", "gpu.subgroup_id", "gpu.global_id")
 _LOOP_BOUNDS = 3
 """The operands of `scf.for` that come before the values that it carries."""
 
 
 def finish_launch(launch: ir.Operation, holds_block_buffers: bool = False) -> None:
-    """With `holds_block_buffers`, a buffer outside the parallel loops serves the whole block."""
+    """Share out a launch's work. With `holds_block_buffers`, its outer buffers are the block's."""
     is_shared = block_size(launch) != 1
     with launch.location:
         launch = place_buffers(launch, holds_block_buffers and is_shared, is_shared)
@@ -62,7 +62,7 @@ def share_among_all_threads(loop: ir.Operation, blocks: Size, threads: int) -> N
 
 
 def refuse_leftover_loops(launch: ir.Operation) -> None:
-    """Upstream would lower a loop that is still to be mapped as one that every thread runs whole.
+    """Refuse a parallel loop that is still unmapped: upstream would have each thread run it all.
 
     An `scf.parallel` with no mapping is by now the work of one thread, such as its tile's elements.
     """

@@ -50,7 +50,7 @@ _WITHOUT_EFFECTS = (
     *("vector.broadcast", "vector.step", "vector.create_mask", "vector.constant_mask"),
     *(f"memref.{name}" for name in _VIEWS),
 )
-"""Any other op counts as work, so that none is ever dropped."""
+"""Ops that may stay on the host. Any other counts as work, so that none is ever dropped."""
 
 
 def launch_everything(kernel: ir.Operation) -> None:
@@ -104,7 +104,7 @@ def _unfinished_launches(kernel: ir.Operation) -> list[ir.Operation]:
 
 
 def _launch_blocks(loop: ir.Operation, threads: int) -> None:
-    """For a loop over blocks whose body already says what each thread does."""
+    """Replace a loop over blocks, whose body already is one thread's code, by a launch."""
     nest = Nest(loop)
     extents = [axis.extent for axis in nest.variables]
     with ir.InsertionPoint(loop):
@@ -143,7 +143,7 @@ def _launch_alone(op: ir.Operation) -> None:
 
 
 def _launch_together(kernel: ir.Operation, work: list[ir.Operation], is_serial: bool) -> None:
-    """In one block, for work whose parts hand each other values that are not in memory."""
+    """Launch all the work as one block, since its ops hand each other values outside memory."""
     *ops, terminator = _ops_of(kernel)
     if any(op.name in ("gpu.launch", "gpu.launch_func", "func.call") for op in ops):
         culprit = next((op for op in work if op.results), work[0])
@@ -165,7 +165,7 @@ def _launch_together(kernel: ir.Operation, work: list[ir.Operation], is_serial: 
 
 
 def _threads_for(ops: list[ir.Operation]) -> int:
-    """A thread for each iteration that a schedule mapped to one; else at most the default."""
+    """A block's size: a thread for each iteration of a mapped loop, or else the default at most."""
 
     def wanted(loop: ir.Operation) -> int:
         if is_over_warps(loop):
@@ -197,7 +197,7 @@ def _launch(
 
 
 def pass_addresses(kernel: ir.Operation) -> None:
-    """With run-time sizes, give each launch only those, and buffers of a static shape."""
+    """With run-time sizes, make launches take only those sizes and buffers of static shapes."""
     if not size_arguments(kernel):
         return
     reader = size_reader(kernel)

@@ -22,11 +22,11 @@ from mlirpipe.rounding import ceil_div, round_up
 from mlirpipe.runtime.gpu.specs import WARP_SIZE
 
 SAME_IN_A_WARP = "mlirpipe.same_in_a_warp"
-"""On the number of a warp, by which its lanes find the buffer that they share."""
+"""Marks the op that computes a warp's number, which selects the buffer that its lanes share."""
 _ALLOCATIONS = ("memref.alloc", "memref.alloca")
 _NVVM_SHARED_SPACE = "3 : i64"
 _SHARED_SIZE_SEGMENT = 10
-"""Among the operands of `gpu.launch`, it follows the tokens and three triples of sizes."""
+"""The operand segment of `gpu.launch` that has its bytes of dynamic shared memory."""
 
 
 def replace(op: ir.Operation, value: ir.Value) -> None:

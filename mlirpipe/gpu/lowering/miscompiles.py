@@ -16,7 +16,7 @@ def refuse_miscompiles(kernel: ir.Operation) -> None:
 
 
 def _misaligned_copy(copy: ir.Operation) -> str:
-    """From `create_async_groups`, which does not look at strides."""
+    """`create_async_groups` ignores strides, so it can make a `cp.async` of unaligned rows."""
     view = copy.opview
     count = view.dstElements.value
     for buffer in (view.src, view.dst):
@@ -32,7 +32,7 @@ def _misaligned_copy(copy: ir.Operation) -> str:
 
 
 def _dropped_elements(mask: ir.Operation) -> str:
-    """From `vectorize`, which trusts its `vector_sizes` where a tile's size is not constant."""
+    """`vectorize` trusts its `vector_sizes` for a ragged tile, and so can mask elements off."""
     for size, lanes in zip(mask.operands, mask.result.type.shape, strict=True):
         if (most := largest_tile(size)) > lanes:
             return f"a vector of {lanes} would drop elements of a tile of up to {most}"
@@ -40,7 +40,7 @@ def _dropped_elements(mask: ir.Operation) -> str:
 
 
 def _wrong_lanes(launch: ir.Operation) -> str:
-    """From `rewrite_matmul_as_mma_sync`, which takes a thread's `x` for its lane."""
+    """`rewrite_matmul_as_mma_sync` takes a thread's `x` for its lane, even in a wider block."""
     if attrs.SCHEDULED in launch.attributes or not walk(launch, "nvgpu.mma.sync"):
         return ""
     users = (use.owner for op in walk(launch, "gpu.thread_id") for use in op.result.uses)

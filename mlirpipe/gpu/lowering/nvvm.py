@@ -16,7 +16,7 @@ from mlirpipe.pipeline.registry import register_pass
 from mlirpipe.runtime.gpu.specs import REGISTERS_PER_MULTIPROCESSOR
 
 _STATUS = "mlirpipe_status"
-"""Declared and never defined: it stands for the word that the launcher provides."""
+"""A global that is never defined: it stands for the status word that the launcher passes."""
 _SHARED_ALIGNMENT = 1024
 """What TMA's widest swizzle needs."""
 _TENSOR_MAP = "{llvm.byval = !llvm.array<128 x i8>, llvm.align = 64, nvvm.grid_constant}"

@@ -13,7 +13,7 @@ neighbouring elements that one wide instruction moves. Read in this order:
 | `products` | the product of two such tiles, by FMA or on tensor cores |
 | `results` | from the accumulators through the epilogue to global memory |
 | `contraction` | matmul and convolution, from those three |
-| `attention` | two products with an online softmax between them |
+| `attention`, `softmax` | two products with an online softmax between them |
 
 These serve the others: `runs` finds wide accesses, `clamps` keeps padded loads wide, and
 `integers` does index arithmetic in 32 bits.

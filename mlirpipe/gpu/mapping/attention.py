@@ -50,7 +50,7 @@ class AttentionWork:
 
     @classmethod
     def of(cls, task: Task, attention: Attention) -> "AttentionWork | None":
-        """`task` has the tensors of `attention` inlined."""
+        """None if an online softmax cannot do it. `task` has the tensors of `attention` inlined."""
         form = online_form(attention, task.body)
         if form is None or not (scoring := matrix_product(task.axes, form.dots)):
             return None
@@ -94,7 +94,7 @@ class AttentionWork:
         return mask.index + keys[0].index if is_diagonal else None
 
     def needed_steps(self, first_row: Index, rows: int, keys: int) -> Index | None:
-        """Tiles of `keys` that a causal mask hides from all these `rows` are skipped."""
+        """How many tiles of `keys` a causal mask lets these `rows` see. None with no such mask."""
         if self.last_visible_key is None:
             return None
         last_row = dict.fromkeys(self.query.outer, first_row + (rows - 1))
@@ -104,7 +104,7 @@ class AttentionWork:
 
 @dataclass(frozen=True)
 class FusedAttention:
-    """`tiling.columns` is the keys in a tile. A row's threads must lie within one warp.
+    """Attention's launch. A tile has `tiling.columns` keys, and a row's threads lie in one warp.
 
     With several splits, each takes some of the keys, and `combining` is left for a second launch.
     """

@@ -12,7 +12,7 @@ from mlirpipe.index_ir.index import Atom, Index
 from mlirpipe.sizes import common_factor
 
 Facts = frozenset[Index]
-"""Indices that are known not to be negative."""
+"""Indices that the guards around an expression show to be at least 0."""
 
 
 def clamp_whole_runs(root: Expr) -> Expr:

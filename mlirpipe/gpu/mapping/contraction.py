@@ -38,11 +38,11 @@ _PRODUCT_SUMS = Blocking(longest=1024, block=256, fan_in=128)
 """Each level doubles the accumulators. PyTorch's CPU matmul adds up about 256 terms at a time, and
 one running total of 1,024 has 3.6 times its error."""
 _COARSE_PRODUCT_SUMS = Blocking(longest=1 << 16, block=1 << 13, fan_in=1 << 10, levels=0)
-"""For tf32, or a sum that is rounded to 16 bits: either hides the sum's own error for longer."""
+"""Longer blocks for tf32 and 16-bit results, whose own rounding exceeds the sum's error."""
 
 
 def product_sums(task: Task, dtype: str, tensor_cores: bool) -> Blocking | None:
-    """How products of `dtype` are added up, counted in terms. Integers are exact."""
+    """The blocks, in terms, in which products of `dtype` are summed. Integers need none."""
     if dtype not in dtypes.FLOATS:
         return None
     is_rounded = any(n.dtype in HALVES and find(n, Reduce) for n in outer_nodes([task.body]))
@@ -71,7 +71,7 @@ def narrowed(left: Expr, right: Expr) -> tuple[Expr, Expr]:
 
 
 def _narrowed(value: Expr, half: str) -> Expr | None:
-    """The same number as a `half`, if it comes from one or from a byte, or is padded with zeros."""
+    """`value` in the 16-bit type `half` if that is exact: a widened half, a byte, or a zero."""
     match value:
         case Apply("arith.sitofp", (code,)) if _is_a_byte(code):
             return scalar.apply("arith.sitofp", (code,), half, origin=value.origin)
@@ -90,12 +90,12 @@ def accumulator_dtype(dtype: str) -> str:
 
 
 def _is_a_byte(code: Expr) -> bool:
-    """Signed or not. Both 16-bit floats hold those exactly."""
+    """Whether an integer fits 8 bits, signed or not. Both 16-bit floats hold those exactly."""
     return any(lies_within(bounds(code), byte) for byte in ((-128, 127), (0, 255)))
 
 
 def _in_bytes(left: Operand, rights: tuple[Operand, ...]) -> tuple[Operand, tuple[Operand, ...]]:
-    """For tensor cores, if all are integers that fit. `ldmatrix` cannot turn bytes."""
+    """Narrow the operands to bytes if all fit. Those go K-major: `ldmatrix` cannot turn bytes."""
     if not all(side.dtype == "i32" and _is_a_byte(side.element) for side in (left, *rights)):
         return left, rights
     first, *others = (
@@ -128,7 +128,7 @@ def adder(dtype: str) -> str:
 
 
 def split_k(k: Size, depth: int, splits: int) -> tuple[Size, int]:
-    """The steps of each split, and the splits that then have any work."""
+    """Cut K among blocks: the steps of `depth` in each split, and how many splits have work."""
     steps = ceil_div(ceil_div(k, depth), splits)
     return steps, ceil_div(k, steps * depth) if is_static(k) else splits
 
@@ -141,7 +141,7 @@ def product_for(
     tensor_cores: bool,
     unsigned: Sequence[bool] = (),
 ) -> Product:
-    """For bytes, `unsigned` has an entry for each side."""
+    """A product of tiles, by tensor cores or FMA. `unsigned` has a flag for each side's bytes."""
     if tensor_cores:
         return MmaProduct(thread, dtype, shape, grid, unsigned)
     return FmaProduct(thread, dtype, shape, grid)

@@ -95,7 +95,7 @@ class Elements:
 
 @dataclass(frozen=True)
 class Transposing:
-    """For a `load` that is contiguous along `across` and not along the output's last axis.
+    """Maps a transpose: `load` is contiguous along `across`, not along the output's last axis.
 
     Each block reads a tile one way into shared memory, and goes through it the other way. A tile
     covers the whole of a short side, so that its lines are adjacent in memory and share sectors.

@@ -55,7 +55,7 @@ class IntegerEmitter(Emitter):
         return super().emit(expr)
 
     def address(self, index: Index) -> ir.Value:
-        """An `index`. Its constant part is added last, so that it can join the instruction."""
+        """`index` as an MLIR `index`. Its constant is added last, to become a load's offset."""
         offset = constant_part(index)
         if index == ix.constant(offset):
             return builder.index_constant(offset)

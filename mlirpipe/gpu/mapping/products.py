@@ -36,7 +36,7 @@ class Layout(Protocol):
     own_rows: list[Index]
     own_columns: list[Index]
     row_lanes: int
-    """The neighbouring threads that share a row."""
+    """How many neighbouring threads share a row."""
     column_run: int
     """How many of a thread's columns are consecutive."""
     spacing: tuple[int, int]
@@ -54,7 +54,7 @@ class Product(Layout, Protocol):
     def accumulate_held(
         self, left: Grid, source: "Product", right: Slotted, accumulators: Values
     ) -> Values:
-        """As `accumulate`, where the left is the result of `source`, which has the same rows."""
+        """As `accumulate`, where `left` is the result of the product `source`, in registers."""
 
 
 def zeros(thread: Thread, product: Layout, dtype: str) -> Values:
@@ -192,7 +192,7 @@ class MmaProduct:
     def accumulate_held(
         self, left: Grid, source: Product, right: Slotted, accumulators: Values
     ) -> Values:
-        """Two results side by side are laid out as one left operand is, so nothing has to move."""
+        """Two `mma.sync` results side by side have a left operand's layout, so nothing moves."""
         for k in range(0, right[0].k_size, 2 * self.chunk):
             columns = (k // 4, k // 4 + 2)
             lefts = [
@@ -220,7 +220,7 @@ class MmaProduct:
         ]
 
     def _quarters(self, tile: Tile, slot: Index, outer: Index, k: int) -> Values:
-        """A register for each quarter of 16 lines by two chunks; the lines change first."""
+        """Load 16 lines by 32 bytes of K as four registers: the 8-line halves of each 16 bytes."""
         thread, lane, element = self.thread, self.lane, builder.element_type(self.dtype)
         if self.dtype == "f32" and not tile.is_k_major:  # ldmatrix turns only 16-bit elements
             corners = [(outer + i, k + j) for j in (0, self.chunk) for i in (0, 8)]
@@ -241,7 +241,7 @@ class MmaProduct:
 def _multiply_bytes(
     left: ir.Value, right: ir.Value, sums: ir.Value, unsigned: Sequence[bool]
 ) -> ir.Value:
-    """As inline PTX, since `nvgpu.mma.sync` takes bytes for signed, and saturates."""
+    """`mma.sync` on bytes, as inline PTX: `nvgpu.mma.sync` takes them for signed, and saturates."""
     word, kinds = builder.element_type("i32"), ".".join("u8" if flag else "s8" for flag in unsigned)
     rows = [
         vector.extract(side, [], [n]) for side in (left, right) for n in range(side.type.shape[0])
@@ -257,7 +257,7 @@ def _multiply_bytes(
 
 
 def _as_tf32(value: ir.Value) -> ir.Value:
-    """Rounded: tensor cores would only cut the low bits off, which biases a sum."""
+    """Round to tf32. Tensor cores would only cut the low bits off, which biases a sum."""
     bits = nvvm.convert_float_to_tf32(value, rnd=ir.Attribute.parse("#nvvm.fp_rnd_mode<rna>"))
     return _vector([create("arith.bitcast", value.type, [bits])])
 

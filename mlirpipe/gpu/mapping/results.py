@@ -43,12 +43,12 @@ class ResultTile:
         self.row, self.column = map(Axis, shape)
 
     def share(self, product: Product, totals: Values) -> Load:
-        """Write a product's results. What this returns reads them, once a barrier has passed."""
+        """Put a product's results in shared memory. The returned load is valid after a barrier."""
         shared = share(self._thread, product, totals, (self.row.extent, self.column.extent))
         return shared.load([self.row.index, self.column.index])
 
     def share_by_row(self, product: Product, values: list[ir.Value]) -> Load:
-        """The same for one value in each row, which all the threads of that row hold."""
+        """As `share`, for one value in each row, which all the threads of that row hold."""
         thread = self._thread
         shared = thread.allocate_shared([self.row.extent], str(values[0].type))
         with thread.when(scalar.inside(thread.id % product.row_lanes, 1)):

@@ -34,12 +34,12 @@ ELEMENTS_IN_REGISTERS = 32
 """How much of a row one thread holds. Longer rows are read again in each pass."""
 
 Run = tuple[Expr, list[Index]]
-"""Whether a run lies inside its row, and its positions, which are in the row either way."""
+"""Some neighbouring elements: whether they lie in the row, and their positions, clamped to it."""
 
 
 @dataclass(frozen=True)
 class RowWork:
-    """A task whose reductions are the same for all of its `columns`."""
+    """A task that reduces along rows, as a softmax does: all `columns` share a row's results."""
 
     task: Task
     reductions: tuple[Reduce, ...]
@@ -63,7 +63,7 @@ class RowWork:
 
     @property
     def length(self) -> int:
-        """For heuristics."""
+        """The typical length of a row, for heuristics."""
         return max(typical(extent(self._longest.over)), typical(extent(self.columns)), 1)
 
     @cached_property
@@ -164,7 +164,7 @@ class _RowThread:
             return total if init is neutral else combine(thread.values([init])[0], total)
 
     def _combine_threads(self, combiner: str, total: ir.Value) -> ir.Value:
-        """Within a warp by shuffles, and between warps through shared memory."""
+        """Reduce over a row's threads: by shuffles in a warp, then through shared memory."""
         thread = self.thread
         shuffled = min(self.lanes, WARP_SIZE) if self.work.is_contiguous else 1
         total = thread.combine_lanes(combiner, total, shuffled)
@@ -186,7 +186,7 @@ class _RowThread:
         visit: Callable[[Sequence[Run], Values], Values],
         blocking: Blocking | None = None,
     ) -> Values:
-        """Shows `visit` this thread's share of `length` positions."""
+        """Call `visit` on this thread's share of a row of `length`, unrolled if it is short."""
         width = common_factor(self.mapping.width, length)
         count, lead = length // width, self._lead(length, width)
         steps = ceil_div(count + lead.bounds[1], self.lanes)
@@ -203,7 +203,7 @@ class _RowThread:
         )
 
     def _lead(self, length: Size, width: int) -> Index:
-        """Idle lanes before a row that starts inside a sector, so that warps start on sectors."""
+        """The lanes to idle before a row's start, so that each warp reads whole 32-byte sectors."""
         load = self.work.load
         is_long = is_static(length) and min(self.lanes, length) >= WARP_SIZE
         if load is None or not self.work.is_contiguous or not is_long:

@@ -26,7 +26,7 @@ def is_aligned(address: Index, width: int) -> bool:
 
 
 def is_run(addresses: Sequence[Index]) -> bool:
-    """Whether they are consecutive, from a multiple of their number."""
+    """Whether `addresses` are consecutive, and the first is aligned to their count."""
     first = addresses[0]
     following = all(address == first + lane for lane, address in enumerate(addresses))
     return following and is_aligned(first, len(addresses))
@@ -56,7 +56,7 @@ def main_load(expr: Expr) -> Load | None:
 
 
 def run_width(address_at: Callable[[Index], Index | None], extent: Size, widest: int) -> int:
-    """How many consecutive positions, of `extent`, always have their addresses in one run."""
+    """The widest aligned access, up to `widest`, that works at each of `extent` positions."""
     for width in widths(widest)[:-1]:
         if not is_multiple(extent, width):
             continue

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class OnlineSoftmax:
-    """Its state is each row's maximum, this thread's part of its sum, and the accumulators."""
+    """A softmax over tiles of keys. Its state is each row's maximum and sum, and accumulators."""
 
     work: "AttentionWork"
     thread: Thread
@@ -38,7 +38,7 @@ class OnlineSoftmax:
         return statistics + zeros(thread, self.weighting, "f32")
 
     def step(self, first_key: Index, dots: Values, state: Values) -> tuple[Grid, Values, Values]:
-        """The weights of a tile of keys, and the state: its rows' part, and the accumulators."""
+        """Take in a tile of keys. Returns its weights, the rows' statistics and accumulators."""
         maxima, row_sums, accumulators = self._parts(state)
         weights = []
         for row, scores in enumerate(self._scores(first_key, dots)):
@@ -120,7 +120,7 @@ def _shift_for(maximum: ir.Value) -> ir.Value:
 
 
 def _exp_of_difference(value: ir.Value, shift: ir.Value) -> ir.Value:
-    """By the hardware's own power of two, which is two instructions where `exp` is eight."""
+    """`exp(value - shift)` by the hardware's `exp2`: two instructions, where `exp` is eight."""
     scaled = builder.binary(
         "arith.mulf", builder.binary("arith.subf", value, shift), math.log2(math.e)
     )

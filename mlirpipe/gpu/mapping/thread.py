@@ -44,20 +44,20 @@ class Blocking(NamedTuple):
     fan_in: int
     """The blocks in a block of blocks, at each further level."""
     levels: int = 1
-    """Of blocks, where the number of steps is known only at run time."""
+    """The levels of blocks to use when the number of steps is known only at run time."""
 
     def cuts(self, steps: Size) -> bool:
         return steps > self.longest if is_static(steps) else self.levels > 0
 
     def for_steps_of(self, terms: int) -> "Blocking":
-        """The same, counted in steps that each add `terms` terms."""
+        """This blocking for a loop in which each step adds `terms` terms."""
         return self._replace(
             longest=max(self.longest // terms, 1), block=max(self.block // terms, 1)
         )
 
 
 SCALAR_SUMS = Blocking(longest=32, block=16, fan_in=16, levels=4)
-"""A level costs one register, so these are as finely blocked as PyTorch's `sum`."""
+"""For sums in one register. A level costs one more, so blocks are as small as in torch's `sum`."""
 
 
 def add_each(left: Values, right: Values) -> Values:
@@ -65,7 +65,7 @@ def add_each(left: Values, right: Values) -> Values:
 
 
 class Mapping(Protocol):
-    """One launch."""
+    """How work is spread over one launch: its blocks and threads, and each thread's code."""
 
     @property
     def blocks(self) -> Size: ...
@@ -93,7 +93,7 @@ def shared_space() -> ir.Attribute:
 
 
 def shared_buffer(size: int, dtype: str, alignment: int = SHARED_ALIGNMENT) -> ir.Value:
-    """The lowering gives it a place in the block's dynamic shared memory."""
+    """Allocate in workgroup memory. The lowering places it in dynamic shared memory."""
     kind = ir.MemRefType.get([size], stored_type(dtype), None, shared_space())
     return memref.alloc(kind, [], [], alignment=alignment)
 
@@ -116,7 +116,7 @@ class Thread(IntegerEmitter):
         self.block = ix.constant(0)
         """Which of a mapping's blocks it is in. Whoever emits the mapping sets this."""
         self.divide: Callable[[ir.Value, ir.Value], ir.Value] | None = None
-        """Takes the place of `arith.divf` in f32."""
+        """If set, it emits f32 divisions in place of `arith.divf`."""
         self._shared: Values = []
         self._runs: dict[Load, tuple[Index, int]] = {}
 
@@ -129,7 +129,7 @@ class Thread(IntegerEmitter):
         return tensor
 
     def release_shared(self) -> None:
-        """Let later tensors take the place of those so far."""
+        """Free the shared tensors so far, after a barrier, so that later ones reuse the memory."""
         gpu.barrier()
         while self._shared:
             memref.dealloc(self._shared.pop())
@@ -157,7 +157,7 @@ class Thread(IntegerEmitter):
         vector.store(wide, buffer, [position], alignment=len(values) * dtypes.BYTES[dtype])
 
     def store(self, tensor: Tensor, addresses: Sequence[Index], values: Values) -> None:
-        """Each value to its address, with neighbours in one instruction."""
+        """Store each value at its address, with neighbours in one wide instruction."""
         value_at = dict(zip(addresses, values, strict=True))
         found = runs.group_into_runs(addresses, runs.full_width(tensor.dtype))
         for start, width in dict.fromkeys(found.values()):
@@ -184,13 +184,13 @@ class Thread(IntegerEmitter):
         return super().apply(expr)
 
     def _check(self, condition: ir.Value, message: str) -> None:
-        """Once, though many elements share it."""
+        """Emit a run-time check only once, though many elements share it."""
         if (CHECK, condition, message) not in self.known:
             self.known[CHECK, condition, message] = condition
             super()._check(condition, message)
 
     def values(self, exprs: Sequence[Expr]) -> Values:
-        """Evaluated together, they share wide loads and the loops of their reductions."""
+        """Emit `exprs` together, so that they share wide loads and their reductions' loops."""
         loops: dict[tuple[tuple[Axis, ...], bool], list[Reduce]] = defaultdict(list)
         for node in self._plan_loads(exprs):
             if isinstance(node, Reduce):
@@ -201,7 +201,7 @@ class Thread(IntegerEmitter):
         return [self.value(expr) for expr in exprs]
 
     def _plan_loads(self, exprs: Sequence[Expr]) -> list[Expr]:
-        """Returns the nodes that are still to be emitted, outside any reduction."""
+        """Group neighbouring loads. Returns the nodes still to emit, outside any reduction."""
         found = nodes(exprs, lambda node: node not in self.known and not isinstance(node, Reduce))
         pending = [node for node in found if node not in self.known]
         by_tensor: dict[Tensor, list[Load]] = defaultdict(list)
@@ -267,7 +267,7 @@ class Thread(IntegerEmitter):
         step: Callable[[Index, Values], Values],
         end: Index | None = None,
     ) -> Values:
-        """Threads `state` through `steps` steps, or through the first `end` of them."""
+        """A loop that carries `state` through `steps` steps, or through the first `end`."""
         if steps == 1:
             return step(ix.constant(0), state)
         last = self.index(ix.constant(steps) if end is None else end)
@@ -329,7 +329,7 @@ class Thread(IntegerEmitter):
 
     @contextmanager
     def forgetting(self) -> Iterator[None]:
-        """What is loaded inside is loaded again afterwards, when it may have changed."""
+        """Forget afterwards the values emitted inside, since their memory may be rewritten."""
         outer, self.known = self.known, dict(self.known)
         yield
         self.known = outer
@@ -338,7 +338,7 @@ class Thread(IntegerEmitter):
 
     @contextmanager
     def as_one_of(self, threads: int, number: Index) -> Iterator[None]:
-        """For code that only so many of the block's threads run, or that each so many share."""
+        """Inside, emit code as for a block of `threads` in which this thread is `number`."""
         outer = self.threads, self.id
         is_known = number.bounds[1] < threads
         self.threads, self.id = (

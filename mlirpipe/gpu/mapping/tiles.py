@@ -76,7 +76,7 @@ class Operand:
         return runs.run_width(address_at, extent(axes), runs.full_width(self.dtype))
 
     def at_k(self, position: Index, point: dict[Axis, Index]) -> Expr:
-        """One element, which is zero past the end of K. A run there stays a run."""
+        """The element at `position` along K, or zero past its end. Wide loads stay possible."""
         width = self.width if self.is_k_major else 1
         run, count = position // width, extent(self.k_axes) // width
         inside = run.clamp(0, count - 1) * width + position % width
@@ -84,7 +84,7 @@ class Operand:
         return scalar.select(scalar.inside(run, count), element, zero(self.dtype))
 
     def run_at(self, outer: Index, k_index: Index, batch: dict[Axis, Index]) -> list[Expr]:
-        """`width` elements. Past the end of K they are zero; past the other edge, never used."""
+        """`width` neighbouring elements: zeros past the end of K, and clamped along M or N."""
         outer_width, k_width = (1, self.width) if self.is_k_major else (self.width, 1)
 
         def clamped(position: Index, axes: tuple[Axis, ...], width: int) -> Index:
@@ -196,7 +196,7 @@ class Tile:
 
 
 def _as_plain_copy(elements: Sequence[Expr]) -> tuple[Expr, Load] | None:
-    """If these are a run of memory under a condition and else zeros: that, and the first load."""
+    """Match `elements` as consecutive loads, or zeros, by one condition: it and the first load."""
     conditions, loads = set(), []
     for element in elements:
         condition: Expr = scalar.TRUE

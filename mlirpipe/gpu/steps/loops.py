@@ -22,7 +22,7 @@ def move_body(
     state: Values,
     left_behind: Collection[ir.Operation] = (),
 ) -> Values:
-    """To the insertion point, where it carries `state`. Returns what it yields."""
+    """Move a loop's body to the insertion point, to carry `state`. Returns what it yields."""
     *ops, terminator = (op.operation for op in body(loop).operations)
     anchor = builder.index_constant(0).owner
     for op in ops:
@@ -57,7 +57,7 @@ def copy_from_body(op: ir.Operation, values: dict[ir.Value, ir.Value]) -> ir.Ope
 
 
 def replace_loop(loop: ir.Operation, results: Values) -> list[ir.Operation]:
-    """Returns the loop that gives `results`. A single step has none."""
+    """Replace `loop` by `results`. Returns the new loop, or nothing if one step needed none."""
     for old, new in zip(loop.results, results, strict=True):
         old.replace_all_uses_with(new)
     erase_with_producers(loop)

@@ -97,7 +97,7 @@ class Nest(Reader):
             self.scalars[variable] = scalar.position(axis.index * step.offset)
 
     def thread(self, threads: int | None = None, loops: int | None = None) -> Thread:
-        """For code at the insertion point, which has the first `loops` variables in scope."""
+        """A `Thread` for the insertion point, where the first `loops` counters are in scope."""
         earlier = threads_in(self.blocks)
         if not (threads or earlier) or earlier not in (None, threads or earlier):
             raise CompileError(f"an earlier step gave the block {earlier} threads, not {threads}")
@@ -124,7 +124,7 @@ class Nest(Reader):
         return self._regular(value, offsets, sizes)
 
     def slice_written_by(self, insertion: ir.Operation) -> Slice:
-        """For a `tensor.parallel_insert_slice`. `whole` is the result of the loop."""
+        """The tile that a `tensor.parallel_insert_slice` writes in a result of the loop."""
         source, target = insertion.operands[0], insertion.operands[1]
         whole = self.blocks.results[target.arg_number - len(target.owner.arguments)]
         return self._regular(whole, *self._geometry(insertion, source))
@@ -159,7 +159,7 @@ class Nest(Reader):
         return super().tensor(value)
 
     def element(self, value: ir.Value, indices: Sequence[Index]) -> Expr:
-        """Computed from stored tensors. Where `indices` undo a tile's offsets, no loop is left."""
+        """An element of `value` as an expression that loads only tensors that are in memory."""
         return inlined(self._element(value, indices))
 
     def _element(self, value: ir.Value, indices: Sequence[Index]) -> Expr:
@@ -207,7 +207,7 @@ def inlined(expr: Expr) -> Expr:
 
 
 def _with_check_inside(node: Expr) -> Expr | None:
-    """An op's checks are read as being around all of its body, which would hide a plain sum."""
+    """Move a check from around a sum's update to its term, so that the sum is recognised."""
     if not isinstance(node, Apply) or node.name != CHECK:
         return None
     condition, update = node.operands
@@ -223,7 +223,7 @@ def _with_check_inside(node: Expr) -> Expr | None:
 
 
 def erase_with_producers(*ops: ir.Operation) -> None:
-    """Also what only they used. Upstream would keep an op that holds a check."""
+    """Erase `ops`, and the producers that only they used. Upstream keeps any that holds a check."""
     pending, dead, order = list(ops), set(), []
     while pending:
         op = pending.pop()

@@ -64,7 +64,7 @@ class _Writer(Writer):
     def _reduction(
         self, reduction: Reduce, loops: Sequence[Axis], name: str
     ) -> tuple[ir.Value, Sequence[Index]]:
-        """Once, though a softmax uses its maximum both in its sum and after it."""
+        """Write each reduction once, though a softmax uses its maximum in its sum and after it."""
         if reduction not in self._written:
             self._written[reduction] = super()._reduction(reduction, loops, name)
         return self._written[reduction]
@@ -116,7 +116,7 @@ def _element(
 
 
 def _write_product(writer: _Writer, work: MatrixWork, splits: int, depth: int) -> Task:
-    """Returns the epilogue."""
+    """Write the operands as matrices, and their product as one op. Returns the epilogue."""
     steps, _ = split_k(work.sizes[2], depth, splits)
     k = Axis(steps * depth if splits > 1 else work.sizes[2])
     split, batch, row, column = map(Axis, (splits, extent(work.batch), *work.sizes[:2]))

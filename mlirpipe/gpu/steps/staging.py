@@ -24,9 +24,9 @@ from mlirpipe.passes.buffers.bufferize import nbytes
 from mlirpipe.schedule.transform_ops import transform_op
 
 FETCH = "mlirpipe.fetch"
-"""On the region that starts a step's copies, and on the waits and barriers that go with it."""
+"""Marks the region that starts a step's copies, and the waits and barriers that go with it."""
 STAGED = "mlirpipe.staged"
-"""On the op that reads a tile from shared memory: its two sides, `k_major` and `spacing`."""
+"""Marks the op that reads a shared tile, and holds its two sides, `k_major` and `spacing`."""
 LEFT, RIGHT = 0, 1
 _FIRST = ix.constant(0)
 
@@ -41,7 +41,7 @@ class Factor(NamedTuple):
 
 
 def factors_of(op: ir.Operation) -> list[Factor]:
-    """M and N are the last two dims of the results, and K is the one loop that they lack."""
+    """A matmul's inputs. M and N are its results' last two dims, and K is the loop they lack."""
     if not op.name.startswith("linalg.") or not op.results or not len(op.regions):
         raise UnreadableError("it is not a linalg op on tensors")
     maps = [list(attribute.value.results) for attribute in linalg.get_indexing_maps(op)]
@@ -69,7 +69,7 @@ def operand_of(nest: Nest, value: ir.Value, factor: Factor) -> tuple[Operand, Sl
 
 
 def padded_side(piece: Slice, dim: int, least: int) -> int:
-    """A tile that covers the whole of a dim is padded to the next power of two."""
+    """A tile's side in shared memory. One that covers its whole dim is padded to a power of two."""
     side = tilings.padded(piece.sizes[dim], least)
     if side != piece.sizes[dim] and piece.offsets[dim] != _FIRST:
         raise UnreadableError(f"a tile's side must be a power of two, and {least} or more")

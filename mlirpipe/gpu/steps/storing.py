@@ -93,7 +93,7 @@ def transpose_tile(blocks: ir.Operation, threads: int, width: int = 1) -> ir.Ope
 
 @dataclass(frozen=True)
 class Output:
-    """What takes the place of `value`. Its `task` loads the results of the loop."""
+    """A buffer to write in place of `value`. Its `task` computes it from the loop's results."""
 
     value: ir.Value
     task: Task
@@ -143,7 +143,7 @@ class TiledResults:
         return Output(result, task, groups)
 
     def _kernels_result(self) -> Output | None:
-        """If an element of it needs one of each tiled tensor, and nothing that comes later."""
+        """The kernel's result, if each of its elements can be computed as a tile is stored."""
         ops = [op.operation for op in body(self.nest.kernel).operations]
         if len(ops[-1].operands) != 1:
             return None
@@ -168,7 +168,7 @@ class TiledResults:
         return None if groups is None else Output(value, task, groups)
 
     def task(self, output: Output, within: Sequence[Index] | None = None) -> Task:
-        """With the tiles in place of the loop's results. `within` are indices inside a tile."""
+        """The output's task, reading the tiles and not the loop's results, at indices `within`."""
         if within is None:
             positions = (
                 ix.linearize([a.index for a in g], [a.extent for a in g]) for g in output.groups
@@ -177,7 +177,7 @@ class TiledResults:
         return self.task_of(output, [self.nest.element(t, within) for t in self._tiles.values()])
 
     def task_of(self, output: Output, elements: Sequence[Expr]) -> Task:
-        """Given an element of each tile."""
+        """The output's task, with `elements` in place of its loads of the loop's results."""
         by_result = dict(zip(self._tiles, elements, strict=True))
         loads = (load for load in find(output.task.body, Load) if load.tensor in by_result)
         changes: dict[Expr, Expr] = {load: by_result[load.tensor] for load in loads}
@@ -244,7 +244,7 @@ def _without_results(old: ir.Operation) -> ir.Operation:
 
 
 def _emit_in_rounds(mapping: Mapping, thread: Thread, tiled: TiledResults, at_once: int) -> None:
-    """`mapping` takes `at_once` of a tile's first dim."""
+    """Emit `mapping` in a loop over the tile's first dim, of which it does `at_once` a round."""
     side, offset = tiled.sizes[0], tiled.offsets[0]
     if offset.terms and side % at_once:
         raise UnreadableError(f"its tiles must be a multiple of the {at_once} that a block takes")

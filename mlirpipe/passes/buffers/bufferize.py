@@ -166,7 +166,7 @@ class Allocation(NamedTuple):
 
     @property
     def nbytes(self) -> Size:
-        """Even an empty buffer has the elements that clamped indices read."""
+        """Its size. Even an empty buffer needs memory for the element that clamped indices read."""
         return math.prod(largest(1, size) for size in self.shape) * BYTES[self.dtype]
 
 

@@ -134,7 +134,7 @@ def _take_addresses(
 def _write_to(
     address: ir.Value, end: ir.Operation, position: int, shape: Sequence[Size], is_read: bool
 ) -> None:
-    """Make a result end up at `address`: by being computed there, if it has memory of its own."""
+    """Put a result at `address`: compute it there if it has its own allocation, or else copy it."""
     value = end.operands[position]
     whole, reader = _whole(value), Reader()
     if is_read or getattr(whole.owner, "name", "") != "memref.alloc":

@@ -12,7 +12,7 @@ from mlirpipe.index_ir.tensor import Computed
 
 
 def merged(stages: Sequence[Computed]) -> list[Computed]:
-    """The same tensors, over fewer axes if they are attention. They still load the old ones."""
+    """`stages` over fewer axes, if they are attention. Their loads still name the old tensors."""
     attention = attention_of(stages)
     if attention is None or attention.tensors != list(stages):
         return list(stages)

@@ -13,7 +13,7 @@ from mlirpipe.passes.forming.skipping import ATTENTION, Skips
 from mlirpipe.sizes import typical
 
 Group = list[Computed]
-"""Operands first. Each leads to the last, which runs no later than any reader from outside."""
+"""A kernel's tensors, operands first. Its last tensor comes before any outside reader of one."""
 
 _MOST_STAGES = 12
 _LONGEST_ROW = 1 << 16
@@ -117,7 +117,7 @@ def _would_lose_threads(tensor: Computed, members: Group) -> bool:
 
 
 def _sums_long_columns(members: Group) -> bool:
-    """As a batch norm does. A few vectors of channels are then all that threads can share."""
+    """Whether `members` sum down columns, as a batch norm does, leaving threads little to share."""
     last, rows = members[-1], shared_rows(members)
     is_large = max(typical(member.size) for member in members) > _SMALL_TENSOR
     is_reduced = bool(outer_reductions(member.body for member in members))
@@ -137,7 +137,7 @@ def _has_rows(members: Group) -> bool:
 
 
 def _is_padding_for(tensor: Computed, group: Group) -> bool:
-    """Whether a target may as well do its copying as part of the reader's loads."""
+    """Whether `tensor` only pads the input of `group`, whose loads can then do the padding."""
     if len(group) > 1 or structure.kind_of(group) not in ("convolution", "pooling"):
         return False
     return structure.only_moves_data(tensor) and not any(load.children for load in tensor.loads)

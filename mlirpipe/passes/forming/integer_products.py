@@ -18,9 +18,9 @@ from mlirpipe.index_ir.tensor import Computed, Tensor
 from mlirpipe.mlir.locations import Origin
 
 _LONGEST_SUM = 1 << 13
-"""Terms. A byte minus a zero point is below 2^9 in size, so an i32 holds so many products."""
+"""The most terms of a sum in i32. Each factor, a byte minus a zero point, is below 2^9 in size."""
 _LONGEST_CENTRED_SUM = 1 << 15
-"""The same where both differences are at most 255 in size."""
+"""The most terms where both factors are at most 255 in size."""
 
 
 class IntegerProducts:
@@ -33,7 +33,7 @@ class IntegerProducts:
         self._padded: dict[Tensor, Quantized | None] = {}
 
     def rewritten(self, contraction: Contraction, origins: list[Origin]) -> Expr | None:
-        """What takes the place of its reduction, if its weights are quantised."""
+        """The expression to replace the contraction's reduction, if its weights are quantised."""
         reduction = contraction.reduction
         is_bare = reduction.inits[0] is scalar.zero(reduction.dtype)
         is_masked = guarded((reduction.combining or ("", reduction))[1])
@@ -53,7 +53,7 @@ class IntegerProducts:
         return sums.scaled(sums.of_floats(contraction.lhs.element, weights), weights.scales)
 
     def _inputs(self, element: Expr, origins: list[Origin]) -> Quantized | None:
-        """With a code that is the load of an unsigned byte."""
+        """`element` as quantised activations whose code is an unsigned byte, if it can be so."""
         found = quantized(self._expand(element))
         if found is None:
             return self._through_padding(element) if isinstance(element, Load) else None
@@ -82,7 +82,7 @@ class IntegerProducts:
         )
 
     def _padded_bytes(self, pad: Computed) -> Quantized | None:
-        """Padding with 0 is padding the bytes with their zero point."""
+        """Rewrite padding dequantised values with 0 as padding their bytes with the zero point."""
         match pad.body:
             case Apply("arith.select", (inside, Load() as source, Constant(0))):
                 found = None if find(inside, Load) else self._inputs(source, pad.origins)
@@ -132,7 +132,7 @@ class _Sums:
         return total
 
     def _in_groups(self, inputs: Quantized, weights: Quantized) -> Expr | None:
-        """It stays one sum of floats, in which a schedule finds each group's sum of integers."""
+        """For weights scaled by groups: one sum of floats, which a schedule splits into groups."""
         if weights.zero:
             return None
         total: Expr = self.of_floats(as_f32(inputs.code), weights)
@@ -142,7 +142,7 @@ class _Sums:
         return total
 
     def of_floats(self, inputs: Expr, weights: Quantized) -> Reduce:
-        """With only those scales that vary within the sum."""
+        """The sum in floats. It holds only the weights' scales that vary along K."""
         return self._sum(self._op("mul", inputs, self._dequantized(weights)))
 
     def scaled(self, total: Expr, scales: Sequence[Expr]) -> Expr:
@@ -178,5 +178,5 @@ class _Sums:
 
 
 def _is_centred(zero: Expr | None, codes: integers.Bounds) -> bool:
-    """Whether no code is further than 255 from it. An f32 is taken off after the sum."""
+    """Whether no code is over 255 from `zero`. An f32 zero point is taken off after the sum."""
     return not zero or zero.dtype == "f32" or integers.lies_within(integers.bounds(zero), codes)

@@ -20,7 +20,7 @@ from mlirpipe.passes.forming.outlining import RESULT
 
 
 def copy_where_needed(graph: Graph, function: ir.Operation) -> None:
-    """Afterwards, every update can be made in place once `order_updates` has ordered the calls."""
+    """Copy what an update would overwrite too early, so that `order_updates` can do the rest."""
     readers, calls = _readers(graph), _updating_calls(graph)
     returned = set(map(storage_of, graph.results))
     # For each value that may be made in an argument's memory, that argument.

@@ -10,11 +10,11 @@ from mlirpipe.sizes import typical
 
 _NARROW = ("i8", "f16", "bf16")
 _LARGEST_ELEMENT = 64
-"""Nodes. It is computed again wherever it is read."""
+"""The most nodes in a widened tensor's expression, since every reader computes it again."""
 
 
 def keep_narrow(graph: Graph) -> None:
-    """It expects unfused input, where quantising and dequantising are still apart."""
+    """Move widening into readers. It must come before fusion merges quantising and dequantising."""
     tensors = graph.computed()
     if not any(
         t.dtype in _NARROW or getattr(t, "bounds", None) for t in (*graph.arguments, *tensors)
@@ -53,7 +53,7 @@ class _Widened:
 
     def __init__(self) -> None:
         self._elements: dict[Tensor, Computed] = {}
-        """Each in terms of tensors that are not among them."""
+        """The definition of each widened tensor, in terms of tensors that are not widened."""
         self._larger: set[Tensor] = set()
 
     def consider(self, tensor: Computed) -> None:
@@ -77,7 +77,7 @@ class _Widened:
             self._elements[tensor] = Computed(tensor.axes, element, tensor.origins)
 
     def expand(self, expr: Expr, only_constants: bool = False) -> Expr:
-        """`expr`, computing those that it loads."""
+        """`expr` with its loads of widened tensors replaced by their definitions."""
 
         def is_expanded(tensor: Tensor) -> bool:
             if only_constants:

@@ -138,7 +138,7 @@ def _with_merged_axes(tensor: Computed) -> Computed:
 
 
 def _with_a_long_last_axis(tensor: Computed) -> Computed:
-    """A few channels of a group, which share a mean, would leave most lanes of a vector idle."""
+    """Merge a short last axis into the one before, or most lanes of a vector would be idle."""
     if (
         len(tensor.axes) < 2
         or tensor.shape[-1] not in _SHORT_AXES

@@ -10,11 +10,11 @@ from mlirpipe.passes.forming.grouping import Group
 from mlirpipe.sizes import Size, symbol, symbols_in
 
 _FEWEST_STEPS = 6
-"""Fewer readers are more likely the parts of a split, such as queries, keys and values."""
+"""The fewest offsets that count as a loop. Fewer are more likely a split into q, k and v."""
 
 
 def stepped_through(groups: Sequence[Group]) -> set[Tensor]:
-    """The variables that many kernels read, each from another offset."""
+    """The tensors, other than weights, that many kernels read, each from another offset."""
     starts: dict[Tensor, set[Size]] = defaultdict(set)
     for group in groups:
         for tensor, start in _starts(group).items():
@@ -44,7 +44,7 @@ def with_offsets_as_symbols(group: Group, stepped: set[Tensor]) -> dict[int, Siz
 
 
 def _starts(group: Group) -> dict[Tensor, int]:
-    """For each variable that it reads at linear addresses: the first of them."""
+    """The first address of each tensor, other than a weight, that `group` reads linearly."""
     loads: dict[Tensor, list[Load]] = defaultdict(list)
     for load in (load for tensor in group for load in tensor.loads):
         if not load.tensor.is_constant and load.tensor not in group:

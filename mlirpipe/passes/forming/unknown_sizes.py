@@ -27,7 +27,7 @@ class LenientReader(Reader):
     def __init__(self) -> None:
         super().__init__()
         self.names: dict[int, str] = {}
-        """By each unknown's number. `arg0_dim1` is dimension 1 of argument 0."""
+        """Each unknown's name, by its number. `arg0_dim1` is dimension 1 of argument 0."""
         self.arguments: dict[int, tuple[ir.BlockArgument, int | None]] = {}
         """For the unknowns that stand for a function's argument, or for one of its dims."""
         self._functions: set[ir.Operation] = set()

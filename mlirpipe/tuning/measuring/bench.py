@@ -34,12 +34,12 @@ _MOST_STEPS = 8
 _MOST_COPIED_BYTES = 64 << 20
 _NEARLY_ALL = 0.8
 _LOOSEST = 0.05
-"""The default's own rounding may loosen the tolerance, but an error above this is no rounding."""
+"""The largest error ever accepted, even where the default schedule's own error is large."""
 
 
 @dataclass(frozen=True)
 class Workload:
-    """A kernel, and how it fares inside its model."""
+    """A kernel, with the state of the caches in which its model calls it."""
 
     source: KernelSource
     default: BuiltKernel
@@ -209,7 +209,7 @@ class _Rig:
         return self._target.executor(self._plan(moves)), inputs
 
     def _plan(self, moves: Sequence[dict[int, int]]) -> Plan:
-        """One step for each of `moves`, which says where it finds the inputs that it has copied."""
+        """A plan that calls the kernel once for each of `moves`, which maps inputs to copies."""
         writes = tuple(Slot("output", i, len(output)) for i, output in enumerate(self._outputs))
         steps = []
         for moved in moves:
@@ -220,7 +220,7 @@ class _Rig:
 
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:
-    """In the kind of memory that a model's weights are in."""
+    """A copy in the kind of memory, aligned and in huge pages, that holds a model's weights."""
     memory = allocate(tensor.nbytes).to(tensor.device)
     return memory.view(tensor.dtype).view(tensor.shape).copy_(tensor)
 

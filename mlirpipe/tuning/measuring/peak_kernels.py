@@ -18,7 +18,7 @@ _Values = list[ir.Value]
 
 
 def multiply_adds(features: Sequence[str]) -> tuple[KernelCode, int]:
-    """The kernel, and the flops of each thread."""
+    """A kernel of independent FMAs, and the flops that each thread does in it."""
     code, memory, _ = _entry()
     vector = _vector(features)
     signature = ir.FunctionType(vector, [vector] * 3)
@@ -35,7 +35,7 @@ def multiply_adds(features: Sequence[str]) -> tuple[KernelCode, int]:
 
 
 def reads(features: Sequence[str], most_bytes: int, passes: int) -> tuple[KernelCode, int]:
-    """Each thread passes over a piece of its own. Returns the kernel and the bytes of a thread."""
+    """A kernel in which each thread reads its own piece `passes` times, and the bytes it reads."""
     code, memory, thread = _entry()
     vector = _vector(features)
     lines = most_bytes // (_STREAMS * _LINE_BYTES)

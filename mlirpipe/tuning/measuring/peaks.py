@@ -27,7 +27,7 @@ _PIECE = 4 << 20
 """What a thread reads from memory in one run: little enough that most runs are not interrupted."""
 _MOST_BYTES = 2 << 30
 _UNDISTURBED = 0.7
-"""If all threads together reach less of what each does alone, other work had the cores."""
+"""Below this share of one thread's rate times their number, other work disturbed the threads."""
 
 
 def peaks_of(target: Target) -> Peaks:
@@ -75,7 +75,7 @@ def _measure(target: Target, threads: int) -> tuple[Peaks, bool]:
 
     memory_rate = threads * streamed / _quick(target, streaming, pieces, 4)
     flop_rate, cache_rate = rates(threads)
-    # Threads that wait for a core say little, but one alone soon gets a turn that is whole.
+    # On a busy machine one thread soon runs uninterrupted, where all of them together seldom do.
     torch.set_num_threads(1)
     try:
         alone = rates(min(threads, psutil.cpu_count(logical=False) or threads))

@@ -25,9 +25,9 @@ from mlirpipe.sizes import value_of
 _WINOGRAD_SAVING = 4
 """F(4, 3) needs a quarter of a convolution's products."""
 _FLOP_MARGIN = 1.5
-"""A clock may run faster than it did when the peak was measured."""
+"""How far a true time may beat the peak flop rate: the clock may be faster than it was."""
 _BYTE_MARGIN = 4
-"""The first cache is faster than the one whose bandwidth is known."""
+"""How far a true time may beat the cache's bandwidth: L1 is faster than the measured cache."""
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ def _read(use: KernelUse) -> tuple[Graph | None, Counter[str | None]]:
 
 
 def _bytes_read(graph: Graph) -> list[int]:
-    """Of each argument. A gather or a slice reads only a part."""
+    """The bytes that the kernel reads of each argument. A gather or a slice reads only a part."""
     elements: Counter[Tensor] = Counter()
     for tensor in graph.computed():
         for load in tensor.loads:

@@ -34,11 +34,11 @@ from mlirpipe.tuning.measuring import values
 Kernels = Mapping[str, BuiltKernel]
 """Builds by kernel key. A kernel that is not listed has its default schedule."""
 Build = Callable[[Sequence[KernelUse]], Kernels]
-"""Gives kernels their default schedules."""
+"""Builds kernels with their default schedules."""
 
 
 class Part:
-    """One module of linalg. Without `weights`, and until `inputs` are set, both are random."""
+    """One subgraph being tuned. Its weights and inputs are random unless they are given."""
 
     def __init__(
         self,
@@ -62,7 +62,7 @@ class Part:
         self.sizes = [TYPICAL] * len(size_arguments(main))
         """The values of its symbols, at which it is tuned."""
         self.all_sizes: Sequence[Sequence[int]] = ()
-        """For a workload: the sizes of each copy of this part, of which each has its own range."""
+        """With a workload, the sizes at which the copies of this part are tuned, one a range."""
         self.frequency: float = 1
         self._input_types = [argument for argument in arguments if not argument.is_constant]
         self.has_real_weights = weights is not None
@@ -166,7 +166,7 @@ class TunableModel:
         return TunableModel([part.skipping(names, build) for part in self.parts])
 
     def as_recorded(self, database: DatabasePath) -> "TunableModel":
-        """With the kernels that `compile` forms when it is given `database`."""
+        """This model with the rewrites skipped that `database` says to skip, as in `compile`."""
 
         def recorded(part: Part) -> Part:
             return part.skipping(recorded_skips(part.key, database), None)

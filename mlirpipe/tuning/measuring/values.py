@@ -39,7 +39,7 @@ def _random(tensor: Tensor, integers: tuple[int, int], generator: torch.Generato
 
 
 def tolerance(dtypes: Sequence[torch.dtype]) -> float:
-    """For `worst_error`, in a kernel with operands and results of these types."""
+    """The largest `worst_error` allowed in a kernel whose operands and results have these types."""
     return max((_TOLERANCES.get(dtype, 0.0) for dtype in dtypes), default=0.0)
 
 

@@ -8,9 +8,9 @@ from mlirpipe.tuning.search.task import Task
 BATCH = 2
 """Trials that a task gets at a time. With few, what one kernel finds soon reaches the others."""
 BUILDS_EACH = 4
-"""For each worker in a round, so that one slow build leaves the others little idle time."""
+"""The builds for each worker in a round, enough that one slow build idles the others little."""
 _MOST_HEADROOM = 0.5
-"""A kernel far from its roofline is mostly held back by something that no knob changes."""
+"""The most of a kernel's time that tuning is expected to save: no knob closes a larger gap."""
 _WINDOW = 12
 _TRUST_IN_TREND = 0.3
 _PRUNED_PER_TRIAL = 8

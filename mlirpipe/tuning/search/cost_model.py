@@ -48,7 +48,7 @@ def candidate_features(choices: Choices, defaults: Choices) -> dict[str, float]:
 
 
 def changed_knobs(trial: Trial) -> Choices:
-    """Those that it did not leave at their defaults."""
+    """The knobs that `trial` did not leave at their defaults."""
     return {name: v for name, v in trial.choices.items() if trial.features.get(f"change of {name}")}
 
 

@@ -18,12 +18,12 @@ _WORST_LOSS = 0.4
 """Log times are clipped this far above the best, so that very slow outliers do not dominate."""
 _LEAST_DEVIATION = 0.04
 _NOISES = (0.05, 0.15, 0.4, 1.0)
-"""As a share of the variance between candidates: from a quiet machine to a busy one."""
+"""The noise levels to try, as shares of the variance between candidates."""
 _WEIGHTS = (0.01, 0.03, 0.1, 0.3, 1.0)
 """The inverse length scales to try for each knob."""
 _USUAL_WEIGHT = 0.1
 _ABSENT = -100.0
-"""For a knob that a candidate does not have: far from every value."""
+"""The value of a knob that a candidate does not have, which is far from every real one."""
 
 
 class GaussianProcess:

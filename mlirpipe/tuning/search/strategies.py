@@ -25,7 +25,7 @@ _MUTATIONS = (1, 1, 2, 3)
 _AT_RANDOM = 0.1
 """The share of random suggestions (epsilon-greedy), from which the model learns its errors."""
 _AT_RANDOM_AT_FIRST = 0.5
-"""With nothing learned, the model knows only the default, which may be a poor one."""
+"""That share before the model has learned: it knows only the default, which may be poor."""
 _EXPLORATION = 2.5
 """Candidates are ranked by a lower confidence bound, this many standard deviations down."""
 _MOST_OWN_SHARE, _FEW_TRIALS = 0.9, 6
@@ -56,7 +56,7 @@ class GuidedSearch(RandomSearch):
         self._model = CostModel([], 0)
         self._winners: list[Trial] = []
         self._lent: dict[Task, set[_Candidate]] = defaultdict(set)
-        """What has been borrowed for each task. It may have turned into another candidate."""
+        """For each task, what was already suggested from similar kernels, so none is repeated."""
 
     def learn(self, trials: Sequence[Trial]) -> None:
         self._model = CostModel(trials, self.rng.getrandbits(31))

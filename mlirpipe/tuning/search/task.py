@@ -51,7 +51,7 @@ class Task:
         self.default_seconds: float | None = None
         self.default = Candidate(default, {}, 1.0, Checked(is_less_accurate=False))
         self.incumbent = self.default
-        """What `compile` uses now."""
+        """The candidate that `compile` uses now."""
         self.finalists: list[Candidate] = []
         self.trials: list[Trial] = []
         self.resumed = 0
@@ -71,7 +71,7 @@ class Task:
 
     @property
     def _sure_ratio(self) -> float:
-        """The second best ratio, since the best may be noise, as may a gain over a slow default."""
+        """A ratio to rely on: the second best, since the best may be noise."""
         usual = self.default_seconds or math.inf
         ratios = [max(trial.ratio, (trial.seconds or 0) / usual) for trial in self.trials]
         return min(sorted([1.0, 1.0, *ratios])[1], self.incumbent.ratio)
@@ -96,7 +96,7 @@ class Task:
 
     @property
     def seconds(self) -> float:
-        """Of all its calls in one call of the model, with the best that is surely known."""
+        """The time of all its calls in one call of the model, with its best reliable schedule."""
         return self.use.calls * (self.default_seconds or self.workload.seconds) * self._sure_ratio
 
     def room(self, ratio: float) -> float:
@@ -129,7 +129,7 @@ class Task:
                 self.knob_predictor.learn(trial.decisions)
 
     def tell(self, trace: Trace, result: Timing | Fault, built: BuiltKernel | None = None) -> Trial:
-        """Record the outcome of a candidate: the "tell" of ask and tell."""
+        """Record the outcome of a candidate, and return it as a trial."""
         self.mark_tried(trace)
         if isinstance(result, Timing):
             result = self._believed(result)
@@ -153,7 +153,7 @@ class Task:
             self.finalists = sorted([*self.finalists, candidate], key=lambda e: e.ratio)[:FINALISTS]
 
     def disqualify(self, candidate: Candidate, fault: Fault) -> Trial:
-        """A check has failed after the trial, which is returned as it should have been."""
+        """Drop a finalist that failed a later check. Returns its trial, marked as failed."""
         self.finalists = [each for each in self.finalists if each is not candidate]
         position = [trial.choices for trial in self.trials].index(candidate.choices)
         failed = replace(self.trials[position], outcome=fault.kind, reason=fault.reason)

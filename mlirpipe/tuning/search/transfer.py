@@ -11,7 +11,7 @@ _NEIGHBOURS = 3
 
 
 def best_of_each_kernel(trials: Sequence[Trial]) -> list[Trial]:
-    """Of those kernels whose default has been beaten."""
+    """The best trial of each kernel whose default has been beaten."""
     best: dict[Key, Trial] = {}
     for trial in trials:
         if trial.ratio < (best[trial.key].ratio if trial.key in best else WORTHWHILE):

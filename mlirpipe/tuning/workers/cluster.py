@@ -16,14 +16,14 @@ _FIRST_WORKER_SECONDS = 60
 
 
 class DaskPool:
-    """`probe` is a job that ends in a fault on a worker that does not match."""
+    """Sends jobs to a Dask cluster. `probe` is a job that fails on a worker with other hardware."""
 
     def __init__(self, client: Any, probe: Job, deadline: float) -> None:
         self._client, self._probe = client, probe
         self._probes: dict[str, futures.Future[bytes | Fault]] = {}
         self._refusals: dict[str, str] = {}
         self._threads: dict[str, int] = {}
-        """An entry for each worker that is alive and matches, by address."""
+        """By address, the threads of each worker that is alive and matches this machine."""
         self._sent_to: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
         self._refreshed = -_REFRESH_SECONDS
         self._await_first_worker(deadline)

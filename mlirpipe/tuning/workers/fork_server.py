@@ -39,7 +39,7 @@ class ForkServer:
             )
 
     def fork(self, connection: Connection, output: IO[bytes]) -> None:
-        """Returns at once. The worker's first word on `connection` says that it has started."""
+        """Ask for a worker, without waiting. Its first message on `connection` says it started."""
         with self._lock:
             socket.send_fds(self._control, [bytes(_WORD)], [connection.fileno(), output.fileno()])
 
@@ -56,7 +56,7 @@ class ForkServer:
             self.process.kill()
 
     def disown(self) -> None:
-        """In a process that was forked from the owner, which would otherwise keep it alive."""
+        """Close a forked child's copy of the socket, which would keep the server alive."""
         self._control.close()
 
 

@@ -108,7 +108,7 @@ class _Child:
             server.fork(theirs, self.output)
 
     def await_start(self, is_wanted: Callable[[], bool]) -> None:
-        """Leaves its first word, or its death, for `run` to read."""
+        """Wait for the worker's first message, or its death, and leave either for `run` to read."""
         while not self.pid and is_wanted() and not self.connection.poll(_TICK_SECONDS):
             pass
 
@@ -203,7 +203,7 @@ class _Children:
                 self._retirement.start()
 
     def await_start(self, deadline: float) -> None:
-        """A server that is still importing torch would disturb a timing."""
+        """Wait for the workers to start, since importing torch would disturb a timing."""
         deadline = min(deadline, time.monotonic() + _START_SECONDS)
         with self._lock:
             for child in self._idle:
