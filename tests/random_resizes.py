@@ -215,6 +215,7 @@ def main():
         print(
             f"{seed}: right, in {len(summaries)} compiles", *sorted(reasons), sep="; ", flush=True
         )
+    gc.unfreeze()
     print(dict(outcomes))
     return outcomes["failed"] > 0
 

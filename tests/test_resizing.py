@@ -116,6 +116,20 @@ def test_two_results_that_are_the_same_zeros():
     assert_same((first.add_(1), second), (x, x - 1))
 
 
+def test_the_least_of_a_size_and_a_number_is_a_size_in_linalg(tmp_path):
+    (tmp_path / "head.mlir").write_text("""
+    func.func @main(%x: tensor<?xf32>) -> tensor<?xf32> {
+      %zero = arith.constant 0 : index
+      %size = tensor.dim %x, %zero : tensor<?xf32>
+      %count = affine.min affine_map<()[s] -> (s, 5)>()[%size]
+      %head = tensor.extract_slice %x[0] [%count] [1] : tensor<?xf32> to tensor<?xf32>
+      return %head : tensor<?xf32>
+    }""")
+    compiled = mlirpipe.compile(tmp_path / "head.mlir")
+    for x in torch.randn(3), torch.randn(9):
+        assert_same(compiled(x), x[:5])
+
+
 @pytest.mark.filterwarnings("ignore:mlirpipe is compiling")
 @pytest.mark.parametrize("seed", range(DRAWS))
 def test_a_random_program_of_views_resizes_and_pools(seed):

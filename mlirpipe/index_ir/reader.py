@@ -187,7 +187,8 @@ class Reader:
             return functools.reduce(ix.minimum, (result * -1 for result in results)) * -1
         least = functools.reduce(ix.minimum, results)
         numbers = [each.offset for each in results if not each.terms and not each.sizes]
-        return ix.tile_size(least, min(numbers)) if numbers else least
+        is_tile = numbers and op.parent.name != "func.func"
+        return ix.tile_size(least, min(numbers)) if is_tile else least
 
     def structured(self, op: ir.Operation) -> list[Computed]:
         """What a linalg op computes for each of its outputs, be they tensors or buffers."""
