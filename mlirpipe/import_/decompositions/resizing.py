@@ -79,7 +79,8 @@ class _Line:
         elif self.scale:
             p.require(self.count == torch.sym_int(self.size * self.scale), "its scale does not fit")
             up, down = Fraction(self.scale).limit_denominator().as_integer_ratio()
-        first = ((2 * p.iota(self.size) + centre - span) * up - centre * down) // (2 * down)
+        own: Tensor = p.iota(self.size)
+        first = ((2 * own + centre - span) * up - centre * down) // (2 * down)
         # Rounding can tip the nearest pixel. Other taps fade to nothing at the ends of the run.
         return first[:, None] + p.iota(-(-span * up // down) + 1 + (span == 1))
 
