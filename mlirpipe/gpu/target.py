@@ -127,13 +127,11 @@ class GpuTarget:
 
         return executor_for(plan, self.emulate, self.waits)
 
-    def estimate(
-        self, plan: Plan, inputs: Sequence[Any], outputs: Sequence[Any], sizes: Sequence[int] = ()
-    ) -> list[float]:
+    def estimate(self, plan: Plan, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[float]:
         """The seconds of each step, from two blocks of each launch. `outputs` stay incomplete."""
         from mlirpipe.runtime.gpu.executors import emulate_steps
 
-        return [step.estimated_seconds for step in emulate_steps(plan, inputs, outputs, 2, sizes)]
+        return [step.estimated_seconds for step in emulate_steps(plan, inputs, outputs, 2)]
 
     def _arch_of(self, module: ir.Operation) -> str:
         """The architecture that `mlirpipe-gpu-lower` attached to a `gpu.module`."""

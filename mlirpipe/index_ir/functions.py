@@ -1,5 +1,6 @@
 """Finds the functions of a module, and reads one as a graph."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -56,6 +57,13 @@ def entry_points(module: ir.Module | ir.OpView | ir.Operation) -> list[ir.Operat
 
 def kernels(module: ir.Module | ir.OpView | ir.Operation) -> list[ir.Operation]:
     return [op for op in functions(module) if attrs.KERNEL in op.attributes]
+
+
+def calls_by_callee(module: ir.OpView | ir.Operation) -> dict[str, list[ir.Operation]]:
+    calls = defaultdict(list)
+    for call in walk(module, "func.call"):
+        calls[call.attributes["callee"].value].append(call)
+    return calls
 
 
 @contextmanager

@@ -47,6 +47,16 @@ def slice_operands(reader: Reader, op: ir.Operation, which: str) -> list[Index]:
     return mixed(reader, op.attributes[f"static_{which}"], getattr(op.opview, which))
 
 
+def loop_bounds(reader: Reader, loop: ir.Operation) -> list[list[Index]]:
+    """The lower bounds, the upper bounds and the steps of an `scf.for` or an `scf.forall`."""
+    if loop.name == "scf.for":
+        return [[reader.index(operand)] for operand in loop.operands[:3]]
+    return [
+        mixed(reader, loop.attributes[f"static{name}"], getattr(loop.opview, f"dynamic{name}"))
+        for name in ("LowerBound", "UpperBound", "Step")
+    ]
+
+
 def as_sizes(indices: Sequence[Index]) -> list[Size]:
     if any(index.terms for index in indices):
         raise UnreadableError("a size or a stride that depends on data is not supported")

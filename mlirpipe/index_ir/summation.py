@@ -51,10 +51,8 @@ def in_blocks(
         return loop(start, end, totals)
     blocks = scf.ForOp(start, end, builder.constant(start.type, sizes[0]), totals)
     with ir.InsertionPoint(blocks.body):
-        first, slots = (
-            blocks.induction_variable,
-            list(zip(blocks.inner_iter_args, is_sum, strict=True)),
-        )
+        first = blocks.induction_variable
+        slots = list(zip(blocks.inner_iter_args, is_sum, strict=True))
         last = builder.binary("arith.minsi", builder.binary("arith.addi", first, sizes[0]), end)
         fresh = [builder.constant(total.type, 0) if sums else total for total, sums in slots]
         partials = in_blocks(sizes[1:], first, last, fresh, is_sum, loop)

@@ -10,7 +10,8 @@ from torch_mlir import ir
 from torch_mlir._mlir_libs._mlirDialectsLinalg import get_indexing_maps
 
 from mlirpipe.errors import InputError
-from mlirpipe.index_ir.shapes import as_sizes, mixed
+from mlirpipe.index_ir.shapes import as_sizes, loop_bounds
+from mlirpipe.mlir.builder import name_of
 from mlirpipe.mlir.context import body, walk
 from mlirpipe.mlir.diagnostics import remark
 from mlirpipe.mlir.locations import Origin, origin_of
@@ -276,7 +277,7 @@ class _Counter:
             op = op.parent.operation
         if op not in self._symbols:
             functions = [each for each in _ops(op) if each.name == "func.func"]
-            self._symbols[op] = {_symbol_name(function): function for function in functions}
+            self._symbols[op] = {name_of(function): function for function in functions}
         return self._symbols[op].get(name)
 
     def _loop(self, loop: ir.Operation) -> Count:
@@ -343,10 +344,6 @@ def _has_body(function: ir.Operation) -> bool:
     return len(function.regions[0].blocks) > 0
 
 
-def _symbol_name(function: ir.Operation) -> str:
-    return function.attributes["sym_name"].value
-
-
 def _entry_points(module: ir.Operation) -> list[ir.Operation]:
     """The functions that nothing else calls, or all public ones if they call each other."""
     functions = [op for op in _ops(module) if op.name == "func.func" and _has_body(op)]
@@ -354,9 +351,9 @@ def _entry_points(module: ir.Operation) -> list[ir.Operation]:
         call.attributes["callee"].value
         for function in (functions if len(functions) > 1 else [])
         for call in walk(function, "func.call")
-        if call.attributes["callee"].value != _symbol_name(function)
+        if call.attributes["callee"].value != name_of(function)
     }
-    uncalled = [function for function in functions if _symbol_name(function) not in called]
+    uncalled = [function for function in functions if name_of(function) not in called]
     return uncalled or functions
 
 
@@ -414,13 +411,8 @@ def _bounds(loop: ir.Operation, sizes: LenientReader) -> tuple[list[Size], ...]:
         lower = sizes.applied(view.lowerBoundMap.value, view.lowerBoundOperands)
         upper = sizes.applied(view.upperBoundMap.value, view.upperBoundOperands)
         return [largest(*lower)], [smallest(*upper)], [view.step.value]
-    if loop.name == "scf.forall":
-        return tuple(
-            as_sizes(mixed(sizes, getattr(view, f"static{name}"), getattr(view, f"dynamic{name}")))
-            for name in ("LowerBound", "UpperBound", "Step")
-        )
-    if loop.name == "scf.for":
-        return tuple([sizes.number(bound)] for bound in loop.operands[:3])
+    if loop.name in ("scf.for", "scf.forall"):
+        return tuple(map(as_sizes, loop_bounds(sizes, loop)))
     return tuple([*map(sizes.number, b)] for b in (view.lowerBound, view.upperBound, view.step))
 
 

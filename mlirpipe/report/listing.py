@@ -6,10 +6,8 @@ from functools import cache
 from itertools import groupby
 from typing import Any
 
-from torch_mlir import ir
-
 from mlirpipe.compiler.building import parsed
-from mlirpipe.mlir.locations import Origin, origins
+from mlirpipe.mlir.locations import Origin, origins, parse_location
 
 _MLIR_STAGES = ("linalg", "scheduled", "gpu")
 _CPU_STAGES = ("linalg", "scheduled", "llvm", "asm")
@@ -35,8 +33,7 @@ def listings(kernel: Any, target: str) -> dict[str, list[Passage]]:
 def _passages(text: str) -> list[Passage]:
     @cache
     def origin_of(location: str) -> Origin | None:
-        # The bindings parse a location only as part of an op.
-        found = origins(ir.Module.parse(f"module {{}} {location}").operation.location)
+        found = origins(parse_location(location))
         return next((origin for origin in found if origin.scope is not None), None)
 
     with parsed(text) as module:

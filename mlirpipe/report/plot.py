@@ -132,10 +132,8 @@ def _rings(centre: Point, reach: int) -> Iterator[Point]:
     for distance in range(_STEP, reach, _STEP):
         count = max(4, distance // 4)
         for angle in (math.pi * turn / count for turn in range(count + 1)):
-            x, y = (
-                centre[0] + distance * math.cos(angle),
-                centre[1] + distance * math.sin(angle) / 2,
-            )
+            x = centre[0] + distance * math.cos(angle)
+            y = centre[1] + distance * math.sin(angle) / 2
             yield round(x, 1), round(y, 1)
 
 

@@ -24,7 +24,7 @@ from mlirpipe.tuning.measuring.peaks import peaks_of
 from mlirpipe.tuning.measuring.roofline import roofline_of
 from mlirpipe.tuning.measuring.subject import Kernels, LinkedModel, TunableModel
 from mlirpipe.tuning.report import GraphReport, Report, TaskReport
-from mlirpipe.tuning.search.budget import BUILDS_EACH, Priority, by_headroom, share_out
+from mlirpipe.tuning.search.budget import BUILDS_EACH, by_headroom, share_out
 from mlirpipe.tuning.search.cost_model import MOST_TRIALS
 from mlirpipe.tuning.search.space import Trace, choices_of
 from mlirpipe.tuning.search.strategies import SEARCHES
@@ -65,7 +65,6 @@ class Settings:
     executor: Any = None
     skips_tuned: bool = False
     """Whether a kernel that has a record is left alone."""
-    priority: Priority = by_headroom
 
     def __post_init__(self) -> None:
         seconds, trials = self.budget, self.trials
@@ -253,7 +252,7 @@ class _Session:
             return {}
         # A round is timed only when all of it is built, so the first ones are short.
         count = min(BUILDS_EACH * max(2, self.workers.slots), max(2, self._trials_made()))
-        return share_out(self.tasks, int(min(count, self._trials_left())), self.settings.priority)
+        return share_out(self.tasks, int(min(count, self._trials_left())), by_headroom)
 
     def _search_deadline(self) -> float:
         if self.target.is_estimated:
@@ -267,10 +266,8 @@ class _Session:
         self.search.learn(self.history)
         tasks, calls = list(shares), []
         for task, count in shares.items():
-            suggestions, seed = (
-                self.search.suggestions(task, count),
-                self.search.rng.getrandbits(32),
-            )
+            suggestions = self.search.suggestions(task, count)
+            seed = self.search.rng.getrandbits(32)
             calls.append(
                 self.setting.call(jobs.propose, task.use.source, task.space, suggestions, seed)
             )

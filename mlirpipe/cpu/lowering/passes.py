@@ -1,7 +1,6 @@
 """From scheduled kernels to the LLVM dialect."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -106,7 +105,7 @@ class ShareWork:
     """
 
     def run(self, module: ir.OpView) -> None:
-        calls = _calls_by_callee(module)
+        calls = functions.calls_by_callee(module)
         for kernel in functions.kernels(module):
             _lower_kernel(kernel, calls[builder.name_of(kernel)])
         for function in functions.entry_points(module):
@@ -125,13 +124,6 @@ class CheckLowered:
         for op in walk(module)[1:]:
             if not op.name.startswith("llvm."):
                 raise LocatedError(f"'{op.name}' could not be lowered for the CPU", origin_of(op))
-
-
-def _calls_by_callee(module: ir.OpView) -> dict[str, list[ir.Operation]]:
-    calls: dict[str, list[ir.Operation]] = defaultdict(list)
-    for call in walk(module, "func.call"):
-        calls[call.attributes["callee"].value].append(call)
-    return calls
 
 
 def _multiply_then_add(module: ir.OpView) -> None:

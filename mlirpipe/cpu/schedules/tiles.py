@@ -74,10 +74,8 @@ class RegisterTile:
     def offer_to_fetch_ahead(self, s: Schedule, operand: Tensor, machine: Machine) -> None:
         """Adds a knob to prefetch `operand`, the reduction's largest, if it overflows L2."""
         if typical(operand.nbytes) > machine.l2_bytes:
-            name, options = (
-                f"{self.tensor.name}.prefetch_ahead",
-                [_FETCH_AHEAD, 0, 4 * _FETCH_AHEAD],
-            )
+            name = f"{self.tensor.name}.prefetch_ahead"
+            options = [_FETCH_AHEAD, 0, 4 * _FETCH_AHEAD]
             self.options["prefetch_ahead"] = s.knob(name, options)
 
     def share_among_threads(self, s: Schedule) -> None:
@@ -163,10 +161,8 @@ def _window(s: Schedule, tile: RegisterTile, machine: Machine) -> None:
     """Tiles a depthwise convolution or a pooling by a line of pixels, which share loads."""
     tensor = tile.tensor
     *_, pixel, last = tensor.axes
-    width, count = (
-        typical(outer_reductions([tensor.body])[0].over[-1].extent),
-        planned(pixel.extent),
-    )
+    width = typical(outer_reductions([tensor.body])[0].over[-1].extent)
+    count = planned(pixel.extent)
     # Each pixel holds an accumulator and an input.
     options = range(1, min(count, machine.registers // 2 - 1, _MOST_PIXELS) + 1)
     default = min(reversed(options), key=lambda n: ceil_div(count, n) * (n + width - 1))

@@ -147,10 +147,8 @@ class _Matmul:
     def _trips(self, thread: Thread, number: Index) -> dict[Axis, Index]:
         """The trip counters of the loops over blocks, at the tile of that number."""
         rows, columns = (next(iter(offset.axes), Axis(1)) for offset in self.tiled.offsets[-2:])
-        batch, matrix = (
-            [a for a in self._loops[:-1] if a not in (rows, columns)],
-            extent([rows, columns]),
-        )
+        batch = [a for a in self._loops[:-1] if a not in (rows, columns)]
+        matrix = extent([rows, columns])
         within = number % matrix if batch else number
         place = roles.swizzled(thread, within, rows.extent, columns.extent)
         return axis_values(batch, number // matrix) | {rows: place[0], columns: place[1]}

@@ -3,14 +3,14 @@
 from collections.abc import Callable, Sequence
 
 from torch_mlir import ir
-from torch_mlir.dialects import nvvm, vector
+from torch_mlir.dialects import vector
 
 from mlirpipe.gpu.hopper import instructions
 from mlirpipe.gpu.hopper.tiles import BulkTile
 from mlirpipe.gpu.mapping.elements import Task
 from mlirpipe.gpu.mapping.products import MMA_COLUMNS, MMA_ROWS, Grid
 from mlirpipe.gpu.mapping.results import PADDING, ResultTile
-from mlirpipe.gpu.mapping.thread import Thread, Values
+from mlirpipe.gpu.mapping.thread import Thread, Values, synchronize_warp
 from mlirpipe.index_ir import dtypes
 from mlirpipe.index_ir import index as ix
 from mlirpipe.index_ir.expr import Expr
@@ -109,7 +109,3 @@ def store_by_warps(
             for task in tasks(loads, row):
                 tile.store(task, point)
         synchronize_warp()
-
-
-def synchronize_warp() -> None:
-    nvvm.bar_warp_sync(builder.constant(builder.element_type("i32"), -1))

@@ -7,7 +7,7 @@ among them if it is a parallel loop, and otherwise left to the first. Barriers g
 from dataclasses import dataclass
 
 from torch_mlir import ir
-from torch_mlir.dialects import gpu, nvvm, scf
+from torch_mlir.dialects import gpu, scf
 
 from mlirpipe.gpu.lowering.launch_buffers import SAME_IN_A_WARP, place_buffers
 from mlirpipe.gpu.lowering.parallel_loops import (
@@ -18,6 +18,7 @@ from mlirpipe.gpu.lowering.parallel_loops import (
     parallel_loops,
     thread_position,
 )
+from mlirpipe.gpu.mapping.thread import synchronize_warp
 from mlirpipe.index_ir import attributes as attrs
 from mlirpipe.index_ir import scalar
 from mlirpipe.mlir import builder
@@ -131,7 +132,7 @@ class _Group:
     def barrier(self, place: ir.InsertionPoint) -> None:
         with place:
             if self.is_warp:
-                nvvm.bar_warp_sync(builder.constant(builder.element_type("i32"), -1))
+                synchronize_warp()
             else:
                 gpu.barrier()
 

@@ -295,10 +295,8 @@ class Tiled:
     @cached_property
     def partial_sums(self) -> list[Tensor]:
         """The workspace of a split product, one for each right operand."""
-        shape, dtype = (
-            [self.splits, *(a.extent for a in self.work.task.axes)],
-            accumulator_dtype(self.work.dtype),
-        )
+        shape = [self.splits, *(a.extent for a in self.work.task.axes)]
+        dtype = accumulator_dtype(self.work.dtype)
         return [Tensor(shape, dtype) for _ in self.work.rights] if self.splits > 1 else []
 
     @property
@@ -315,10 +313,8 @@ class Tiled:
         split, batch, row_tile, column_tile = ix.delinearize(thread.block, self._block_grid)
         point = axis_values(work.batch, batch)
         corner = row_tile * tiling.rows, column_tile * tiling.columns
-        shape, unsigned = (
-            (tiling.rows, tiling.columns),
-            (work.left.is_unsigned, work.rights[0].is_unsigned),
-        )
+        shape = (tiling.rows, tiling.columns)
+        unsigned = (work.left.is_unsigned, work.rights[0].is_unsigned)
         product = product_for(thread, work.dtype, shape, tiling.grid, tiling.tensor_cores, unsigned)
         results = ResultTile(thread, (work.rows, work.columns), corner, shape)
         with thread.location(work.reductions[0].origin):

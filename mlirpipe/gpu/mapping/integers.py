@@ -9,7 +9,7 @@ from mlirpipe.index_ir.expr import Expr, Guard, Position
 from mlirpipe.index_ir.index import Atom, Axis, Index
 from mlirpipe.mlir import builder
 from mlirpipe.mlir.builder import create
-from mlirpipe.sizes import Size, is_static, terms_of
+from mlirpipe.sizes import Size, constant_term, is_static
 
 
 def dtype_for(index: Index) -> str:
@@ -19,10 +19,6 @@ def dtype_for(index: Index) -> str:
     parts = (Index({atom: c}, 0).bounds for atom, c in index.terms.items())
     largest = abs(index.offset) + sum(max(-low, high) for low, high in parts)
     return "i32" if largest < 2**31 else "i64"
-
-
-def constant_part(index: Index) -> int:
-    return terms_of(index.offset).get((), 0)
 
 
 def resized(value: ir.Value, dtype: str) -> ir.Value:
@@ -56,7 +52,7 @@ class IntegerEmitter(Emitter):
 
     def address(self, index: Index) -> ir.Value:
         """`index` as an MLIR `index`. Its constant is added last, to become a load's offset."""
-        offset = constant_part(index)
+        offset = constant_term(index.offset)
         if index == ix.constant(offset):
             return builder.index_constant(offset)
         key = ("address", index - offset)

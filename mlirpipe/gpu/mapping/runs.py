@@ -2,11 +2,10 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-from mlirpipe.gpu.mapping.integers import constant_part
 from mlirpipe.index_ir import dtypes
 from mlirpipe.index_ir.expr import Expr, Load, find
 from mlirpipe.index_ir.index import Axis, Index
-from mlirpipe.sizes import Size, is_multiple, typical
+from mlirpipe.sizes import Size, constant_term, is_multiple, typical
 
 VECTOR_BYTES = 16
 MAX_WIDTH = 8
@@ -38,7 +37,7 @@ def group_into_runs(addresses: Iterable[Index], widest: int) -> dict[Index, tupl
 
     def run_of(address: Index) -> tuple[Index, int]:
         for width in widths(widest)[:-1]:
-            start = address - constant_part(address) % width
+            start = address - constant_term(address.offset) % width
             if is_aligned(start, width) and all(start + lane in present for lane in range(width)):
                 return start, width
         return address, 1

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from torch_mlir import ir
-from torch_mlir.dialects import gpu, memref, scf, vector
+from torch_mlir.dialects import gpu, memref, nvvm, scf, vector
 
 from mlirpipe.gpu.mapping import runs
 from mlirpipe.gpu.mapping.integers import IntegerEmitter, resized
@@ -86,6 +86,10 @@ class Held(Expr):
 
 def stored_type(dtype: str) -> ir.Type:
     return builder.element_type("i8" if dtype == "i1" else dtype)
+
+
+def synchronize_warp() -> None:
+    nvvm.bar_warp_sync(builder.constant(builder.element_type("i32"), -1))
 
 
 def shared_space() -> ir.Attribute:

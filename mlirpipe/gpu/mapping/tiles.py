@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 from torch_mlir import ir
@@ -41,9 +41,6 @@ class Operand:
     k_major: bool | None = None
     """Overrides what `is_k_major` would find."""
     is_unsigned: bool = False
-
-    def laid_out(self, k_major: bool) -> "Operand":
-        return replace(self, k_major=k_major)
 
     @property
     def dtype(self) -> str:
@@ -91,10 +88,8 @@ class Operand:
             return (position // width).clamp(0, extent(axes) // width - 1) * width
 
         inside = scalar.inside(k_index, extent(self.k_axes))
-        outer, k_index = (
-            clamped(outer, self.outer, outer_width),
-            clamped(k_index, self.k_axes, k_width),
-        )
+        outer = clamped(outer, self.outer, outer_width)
+        k_index = clamped(k_index, self.k_axes, k_width)
         points = (
             batch | axis_values(self.outer, outer + i) | axis_values(self.k_axes, k_index + k)
             for i in range(outer_width)

@@ -17,7 +17,7 @@ from mlirpipe.index_ir.attributes import UnreadableError, affine_index, dtype_of
 from mlirpipe.index_ir.expr import CHECK, Accumulator, Apply, Expr, Load
 from mlirpipe.index_ir.index import Axis, Index
 from mlirpipe.index_ir.reader import Reader
-from mlirpipe.index_ir.shapes import slice_operands
+from mlirpipe.index_ir.shapes import loop_bounds, slice_operands
 from mlirpipe.index_ir.tensor import Computed, Tensor
 from mlirpipe.mlir import builder, rewriting
 from mlirpipe.mlir.context import body, walk
@@ -77,18 +77,7 @@ class Nest(Reader):
             self._enter(loop)
 
     def _enter(self, loop: ir.Operation) -> None:
-        if loop.name == "scf.for":
-            ranges = [[self.index(operand) for operand in loop.operands[:3]]]
-        else:
-            dynamic, names = iter(loop.operands), ("LowerBound", "UpperBound", "Step")
-            columns = [
-                [
-                    self.index(next(dynamic)) if n < 0 else ix.constant(n)
-                    for n in loop.attributes[f"static{name}"]
-                ]
-                for name in names
-            ]
-            ranges = list(map(list, zip(*columns, strict=True)))
+        ranges = zip(*loop_bounds(self, loop), strict=True)
         for variable, (start, end, step) in zip(body(loop).arguments, ranges, strict=False):
             if start != ix.constant(0) or end.terms or step.terms:
                 raise CompileError("this transform needs loops that run from 0 to a fixed end")

@@ -1,6 +1,7 @@
 """Transform ops that bring a product's operands into shared memory, and do so ahead of time."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from torch_mlir import ir
@@ -108,7 +109,7 @@ def stage_operands(
     with ir.InsertionPoint(region.regions[0].blocks.append()):
         thread = nest.thread(threads)
         for n, (factor, (operand, piece)) in enumerate(zip(factors, operands, strict=True)):
-            operand = operand.laid_out(bool(k_major[n])) if k_major else operand
+            operand = replace(operand, k_major=bool(k_major[n])) if k_major else operand
             layout = (*shapes[n], int(operand.is_k_major), spacing[factor.side])
             with ir.InsertionPoint(op.parent if op.parent.name == "scf.for" else region):
                 buffer = shared_buffer(layout[0] * layout[1], operand.dtype)

@@ -1,6 +1,5 @@
 """The calling convention of functions with run-time sizes or updates: addresses, then sizes."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -14,7 +13,7 @@ from mlirpipe.index_ir.reader import Reader
 from mlirpipe.index_ir.shapes import as_sizes
 from mlirpipe.index_ir.symbols import SizeEmitter
 from mlirpipe.mlir import builder
-from mlirpipe.mlir.context import body, walk
+from mlirpipe.mlir.context import body
 from mlirpipe.pipeline.registry import register_pass
 from mlirpipe.sizes import Size, value_of
 
@@ -31,9 +30,7 @@ class PassByAddress:
     """
 
     def run(self, module: ir.OpView) -> None:
-        calls: dict[str, list[ir.Operation]] = defaultdict(list)
-        for call in walk(module, "func.call"):
-            calls[call.attributes["callee"].value].append(call)
+        calls = functions.calls_by_callee(module)
         # Kernels come first, so that their callers' results are allocations by then.
         for function in functions.kernels(module) + functions.entry_points(module):
             marks = symbols.argument_attributes(function)

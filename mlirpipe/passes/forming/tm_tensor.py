@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from torch_mlir import ir
 from torch_mlir.dialects import linalg, scf, tensor
 
+from mlirpipe.index_ir.attention import ORDERED_EQUAL
 from mlirpipe.mlir import builder
 from mlirpipe.mlir.builder import binary, create, index_constant
 from mlirpipe.mlir.context import body, walk
@@ -12,8 +13,6 @@ from mlirpipe.mlir.locations import LocatedError, origin_of
 
 _LOWEST = {"f16": -65504.0, "bf16": -(2 - 2**-7) * 2**127, "f32": -(2 - 2**-23) * 2**127}
 _LOWEST["f64"] = -(2 - 2**-52) * 2**1023
-_EQUAL = 1
-"""The predicate `oeq` of `arith.cmpf`."""
 
 Operand = tuple[ir.Value, Sequence[int]]
 """A tensor, and the loop that indexes each of its dims."""
@@ -104,7 +103,7 @@ def _attention(op: ir.Operation) -> Sequence[ir.Value]:
         return binary("arith.addf", score, given[0]) if given else score
 
     def normalized(weight: ir.Value, total: ir.Value) -> ir.Value:
-        is_hidden = builder.compare("arith.cmpf", _EQUAL, total, 0.0)
+        is_hidden = builder.compare("arith.cmpf", ORDERED_EQUAL, total, 0.0)
         return builder.select(is_hidden, total, binary("arith.divf", weight, total))
 
     zeros = filled(0.0, queries, key.type.shape[-2])

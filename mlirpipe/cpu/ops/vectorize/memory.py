@@ -180,10 +180,8 @@ class MemoryEmitter(Emitter):
         for (tensor, base), by_offset in squares.items():
             lane = lane_of(base.axes)
             assert lane is not None
-            size, wide = (
-                lane.extent,
-                ir.VectorType.get([lane.extent], builder.element_type(tensor.dtype)),
-            )
+            size = lane.extent
+            wide = ir.VectorType.get([lane.extent], builder.element_type(tensor.dtype))
             for first in sorted(by_offset) if size.bit_count() == 1 else ():
                 if all(first + i in by_offset for i in range(size)):
                     starts = [at_lane(base + first, lane, i) for i in range(size)]

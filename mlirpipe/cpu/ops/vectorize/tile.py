@@ -13,7 +13,7 @@ from mlirpipe.index_ir.emitter import Emitter
 from mlirpipe.index_ir.expr import Expr, Load
 from mlirpipe.index_ir.index import Axis, Index
 from mlirpipe.index_ir.reader import Reader
-from mlirpipe.index_ir.shapes import as_sizes, mixed, slice_operands
+from mlirpipe.index_ir.shapes import as_sizes, loop_bounds, slice_operands
 from mlirpipe.index_ir.symbols import SizeEmitter, enclosing_function
 from mlirpipe.index_ir.tensor import Computed, Tensor, in_order
 from mlirpipe.index_ir.tensor_ops import READERS, kept_dims
@@ -136,16 +136,7 @@ class Tile:
 
     def _read_loop(self, loop: ir.Operation) -> None:
         reader = self._reader
-        if loop.name == "scf.for":
-            ranges = [[reader.index(operand) for operand in loop.operands[:3]]]
-        else:
-            view = loop.opview
-            columns = (
-                mixed(reader, view.staticLowerBound, view.dynamicLowerBound),
-                mixed(reader, view.staticUpperBound, view.dynamicUpperBound),
-                mixed(reader, view.staticStep, view.dynamicStep),
-            )
-            ranges = list(map(list, zip(*columns, strict=True)))
+        ranges = zip(*loop_bounds(reader, loop), strict=True)
         for variable, (lower, upper, step) in zip(body(loop).arguments, ranges, strict=False):
             if lower != ix.constant(0) or step.terms or not is_static(step.offset):
                 raise UnreadableError("a loop around it does not run from 0 in fixed steps")
@@ -175,7 +166,7 @@ class Tile:
         for axis, (variable, step) in self.loops.items():
             emitter.known[axis], emitter.steps[axis] = variable, step
 
-    def allocate(self, memory_space: ir.Attribute | None = None) -> None:
+    def allocate(self) -> None:
         """Give the tensor a buffer, and make the ops that read it read that."""
         if not self.op.results:
             return
@@ -186,7 +177,7 @@ class Tile:
             shape[-1] = _padded_row(shape[-1], BYTES[dtype_of(element)])
         declared = builder.static_part(shape)
         with ir.InsertionPoint(top):
-            kind = ir.MemRefType.get(declared, element, memory_space=memory_space)
+            kind = ir.MemRefType.get(declared, element)
             buffer = memref.alloc(
                 kind, SizeEmitter().dynamic_part(shape), [], alignment=_CACHE_LINE
             )
