@@ -1,6 +1,6 @@
 """Sizes that are known only at run time, as polynomials in the symbols `s0`, `s1` and so on.
 
-A `Size` is an int or a `Symbolic`, and arithmetic mixes them. Every symbol is at least 1. As with
+A size is an int or a `Symbolic`, and arithmetic mixes them. Every symbol is at least 1. As with
 sets, comparisons are a partial order: `a < b` holds only if it does for all values of the symbols,
 so `not a < b` is weaker than `a >= b`. `==` compares normal forms.
 """
@@ -15,12 +15,14 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, overload
 
 from mlirpipe.errors import InputError
 
+Polynomial: TypeAlias = "int | Symbolic"
 Size: TypeAlias = Any
-"""An int or a `Symbolic`."""
+"""A `Polynomial` that mypy takes on trust, for code that knows where a size must be an int."""
+_Values: TypeAlias = "Sequence[Polynomial] | Mapping[int, Polynomial]"
 
 TYPICAL = 128
 """What a heuristic takes a symbol to be."""
@@ -40,8 +42,8 @@ class Symbol:
 class Floor:
     """`numerator // divisor`, for a positive divisor."""
 
-    numerator: Size
-    divisor: Size
+    numerator: Polynomial
+    divisor: Polynomial
 
     def __str__(self) -> str:
         return f"(({self.numerator})//({self.divisor}))"
@@ -49,7 +51,7 @@ class Floor:
 
 @dataclass(frozen=True)
 class Largest:
-    parts: tuple[Size, ...]
+    parts: tuple[Polynomial, ...]
 
     def __str__(self) -> str:
         return f"max({', '.join(map(str, self.parts))})"
@@ -96,14 +98,14 @@ class Symbolic:
         }
         return sympy.sympify(str(self), {"max": sympy.Max, **names})
 
-    def __add__(self, other: Size) -> Size:
+    def __add__(self, other: Polynomial) -> Polynomial:
         if not isinstance(other, int | Symbolic):
             return NotImplemented
         if other == 0:
             return self
         return _sum([*self.terms.items(), *terms_of(other).items()])
 
-    def __mul__(self, other: Size) -> Size:
+    def __mul__(self, other: Polynomial) -> Polynomial:
         if not isinstance(other, int | Symbolic):
             return NotImplemented
         if isinstance(other, int):
@@ -113,37 +115,37 @@ class Symbolic:
 
     __radd__, __rmul__ = __add__, __mul__
 
-    def __neg__(self) -> Size:
+    def __neg__(self) -> Polynomial:
         return self * -1
 
-    def __sub__(self, other: Size) -> Size:
+    def __sub__(self, other: Polynomial) -> Polynomial:
         return self + other * -1
 
-    def __rsub__(self, other: Size) -> Size:
+    def __rsub__(self, other: Polynomial) -> Polynomial:
         return -self + other
 
-    def __floordiv__(self, divisor: Size) -> Size:
+    def __floordiv__(self, divisor: Polynomial) -> Polynomial:
         return _floor(self, divisor)
 
-    def __rfloordiv__(self, numerator: int) -> Size:
+    def __rfloordiv__(self, numerator: int) -> Polynomial:
         return _floor(numerator, self)
 
-    def __mod__(self, divisor: Size) -> Size:
+    def __mod__(self, divisor: Polynomial) -> Polynomial:
         return self - self // divisor * divisor
 
-    def __rmod__(self, numerator: int) -> Size:
+    def __rmod__(self, numerator: int) -> Polynomial:
         return numerator - numerator // self * self
 
-    def __ge__(self, other: Size) -> bool:
+    def __ge__(self, other: Polynomial) -> bool:
         return _is_at_least(self, other)
 
-    def __le__(self, other: Size) -> bool:
+    def __le__(self, other: Polynomial) -> bool:
         return _is_at_least(other, self)
 
-    def __gt__(self, other: Size) -> bool:
+    def __gt__(self, other: Polynomial) -> bool:
         return self >= other + 1
 
-    def __lt__(self, other: Size) -> bool:
+    def __lt__(self, other: Polynomial) -> bool:
         return self <= other - 1
 
 
@@ -151,40 +153,40 @@ def symbol(number: int) -> Symbolic:
     return Symbolic({(Symbol(number),): 1})
 
 
-def is_static(*sizes: Size) -> bool:
+def is_static(*sizes: Polynomial) -> bool:
     return Symbolic not in map(type, sizes)
 
 
-def terms_of(size: Size) -> dict[Monomial, int]:
+def terms_of(size: Polynomial) -> dict[Monomial, int]:
     return size.terms if isinstance(size, Symbolic) else {(): size} if size else {}
 
 
-def constant_term(size: Size) -> int:
+def constant_term(size: Polynomial) -> int:
     return size.terms.get((), 0) if isinstance(size, Symbolic) else size
 
 
-def symbols_in(*sizes: Size) -> list[int]:
+def symbols_in(*sizes: Polynomial | Iterable[object] | None) -> list[int]:
     """The numbers of the symbols in `sizes`, in the order in which they are printed."""
     return list(dict.fromkeys(map(int, re.findall(r"s(\d+)", str(sizes)))))
 
 
-def largest(*sizes: Size) -> Size:
+def largest(*sizes: Polynomial) -> Polynomial:
     if is_static(*sizes):
         return max(sizes)
-    kept: list[Size] = []
+    kept: list[Polynomial] = []
     for size in sizes:
         if not any(size <= other for other in kept):
             kept = [*(other for other in kept if not other <= size), size]
     return kept[0] if len(kept) == 1 else Symbolic({(Largest(tuple(sorted(kept, key=str))),): 1})
 
 
-def smallest(*sizes: Size) -> Size:
+def smallest(*sizes: Polynomial) -> Polynomial:
     return min(sizes) if is_static(*sizes) else -largest(*(-size for size in sizes))
 
 
-def common_factor(left: Size, right: Size) -> Size:
+def common_factor(left: Polynomial, right: Polynomial) -> Polynomial:
     """A positive size that divides both: the greatest, if they are ints or monomials."""
-    if is_static(left, right):
+    if not isinstance(left, Symbolic) and not isinstance(right, Symbolic):
         return math.gcd(left, right)
     for one, other in ((left, right), (right, left)):
         if isinstance(one, Symbolic) and one > 0 and divided(other, one)[1] == 0:
@@ -195,24 +197,28 @@ def common_factor(left: Size, right: Size) -> Size:
     return factor if factor > 0 else math.gcd(*(c for _, c in terms))
 
 
-def is_multiple(size: Size, factor: Size) -> bool:
+def is_multiple(size: Polynomial, factor: Polynomial) -> bool:
     """Whether `size` is a multiple of `factor` for all values of the symbols."""
     if type(size) is int and type(factor) is int:
         return size % factor == 0
     return divided(size, factor)[1] == 0
 
 
-def magnitude(size: Size) -> int:
+def magnitude(size: Polynomial) -> int:
     """A bound on `abs(size)`, to tell whether it fits a type. Any symbol needs 64 bits."""
     return sum(abs(c) << (32 if monomial else 0) for monomial, c in terms_of(size).items())
 
 
-def value_of(size: Size, symbols: Sequence[Size] | Mapping[int, Size]) -> Size:
-    """`size` with each symbol replaced, by a number or by another size."""
+@overload
+def value_of(size: Polynomial, symbols: Sequence[int] | Mapping[int, int]) -> int: ...
+@overload
+def value_of(size: Polynomial | None, symbols: _Values) -> Size: ...
+def value_of(size: Polynomial | None, symbols: _Values) -> Polynomial | None:
+    """`size` with each symbol replaced, by a number or by another size. None stays None."""
     if not isinstance(size, Symbolic):
         return size
 
-    def of_atom(atom: Atom) -> Size:
+    def of_atom(atom: Atom) -> Polynomial:
         if isinstance(atom, Symbol):
             return symbols[atom.number]
         if isinstance(atom, Floor):
@@ -222,14 +228,14 @@ def value_of(size: Size, symbols: Sequence[Size] | Mapping[int, Size]) -> Size:
     return sum(c * math.prod(map(of_atom, monomial)) for monomial, c in size.terms.items())
 
 
-def typical(size: Size, symbols: int = TYPICAL) -> int:
+def typical(size: Polynomial, symbols: int = TYPICAL) -> int:
     """`size` at a typical value of each symbol, for heuristics that choose once for all sizes."""
     return (
         size if isinstance(size, int) else value_of(size, dict.fromkeys(symbols_in(size), symbols))
     )
 
 
-def evaluator(sizes: Sequence[Size]) -> Callable[[Sequence[int]], list[Any]]:
+def evaluator(sizes: Sequence[Polynomial]) -> Callable[[Sequence[int]], list[Any]]:
     """A quick function from the symbols' values to those of `sizes`."""
     text = re.sub(r"s(\d+)", r"s[\1]", repr(list(sizes)))
     return eval(f"lambda s: {text}", {"__builtins__": {"max": max}})
@@ -244,10 +250,10 @@ _OPERATORS = {
 }
 
 
-def parse(text: str) -> Size:
+def parse(text: str) -> Any:
     """The inverse of `str`, for a size or a list of them."""
 
-    def read(node: ast.expr) -> Size:
+    def read(node: ast.expr) -> Any:
         match node:
             case ast.Constant(int() as number):
                 return number
@@ -269,7 +275,7 @@ def parse(text: str) -> Size:
         raise InputError(f"'{text}' is not a size, such as '2*s0 + 1'") from None
 
 
-def _sum(terms: Iterable[tuple[Monomial, int]]) -> Size:
+def _sum(terms: Iterable[tuple[Monomial, int]]) -> Polynomial:
     total: dict[Monomial, int] = {}
     for monomial, c in terms:
         total[monomial] = total.get(monomial, 0) + c
@@ -282,12 +288,13 @@ def _rank(term: tuple[Monomial, int]) -> tuple[int, list[str]]:
 
 
 @functools.lru_cache(maxsize=1 << 14)
-def divided(size: Size, divisor: Size) -> tuple[Size, Size]:
+def divided(size: Polynomial, divisor: Polynomial) -> tuple[Polynomial, Polynomial]:
     """A quotient and a remainder, by long division of polynomials. For ints, it is `divmod`."""
-    if is_static(size, divisor):
+    if not isinstance(size, Symbolic) and not isinstance(divisor, Symbolic):
         return divmod(size, divisor)
     leading, factor = max(terms_of(divisor).items(), key=_rank)
-    quotient, remainder = 0, 0
+    quotient: Polynomial = 0
+    remainder: Polynomial = 0
     while size != 0:
         monomial, c = term = max(terms_of(size).items(), key=_rank)
         if Counter(leading) <= Counter(monomial) and (c % factor == 0 or not monomial):
@@ -295,13 +302,13 @@ def divided(size: Size, divisor: Size) -> tuple[Size, Size]:
             quotient, size = quotient + part, size - part * divisor
             if monomial:
                 continue
-            term = (), size
+            term = (), constant_term(size)
         remainder, size = remainder + _sum([term]), size - _sum([term])
     return quotient, remainder
 
 
 @functools.lru_cache(maxsize=1 << 14)
-def _floor(size: Size, divisor: Size) -> Size:
+def _floor(size: Polynomial, divisor: Polynomial) -> Polynomial:
     quotient, rest = divided(size, divisor)
     if rest == 0 or 0 <= rest < divisor:
         return quotient
@@ -320,12 +327,12 @@ def _floor(size: Size, divisor: Size) -> Size:
 
 
 @functools.lru_cache(maxsize=1 << 14)
-def _is_at_least(size: Size, other: Size) -> bool:
+def _is_at_least(size: Polynomial, other: Polynomial) -> bool:
     return _is_never_negative(size - other)
 
 
 @functools.lru_cache(maxsize=1 << 14)
-def _is_never_negative(size: Size) -> bool:
+def _is_never_negative(size: Polynomial) -> bool:
     """Whether `size >= 0` can be proved for all values of the symbols."""
     if isinstance(size, int):
         return size >= 0
@@ -345,7 +352,7 @@ def _is_never_negative(size: Size) -> bool:
     return all(c >= 0 for c in terms_of(shifted).values())
 
 
-def _holds_for_bounds(atom: Floor | Largest, weight: Size, rest: Size) -> bool:
+def _holds_for_bounds(atom: Floor | Largest, weight: Polynomial, rest: Polynomial) -> bool:
     """Whether `weight * atom + rest` is never negative, judging by the bounds of `atom`."""
     grows = weight >= 0
     if not grows and not weight <= 0:

@@ -37,7 +37,7 @@ from mlirpipe.runtime.program.program import (
 from mlirpipe.runtime.program.structure import flatten
 from mlirpipe.runtime.program.summary import OpRecord, Summary
 from mlirpipe.runtime.torch.specs import TensorSpec
-from mlirpipe.sizes import TYPICAL, divided, is_static, parse, symbol
+from mlirpipe.sizes import TYPICAL, divided, parse, symbol
 
 Linalg: TypeAlias = ir.Module | str | PathLike[str]
 
@@ -145,7 +145,7 @@ def _source(number: int, arguments: Sequence[Tensor]) -> Source:
     for register, argument in enumerate(arguments):
         for dim, size in enumerate(argument.shape):
             scale, offset = divided(size, symbol(number))
-            if scale != 0 and is_static(scale, offset):
+            if scale != 0 and isinstance(scale, int) and isinstance(offset, int):
                 return Source(number, register, dim, scale, offset)
     raise InputError(f"no argument has a dim from which s{number} can be read")
 

@@ -36,7 +36,8 @@ def trip_count(op: ir.Operation, sizes: Reader | None = None) -> Size | None:
     """The iterations of `op`, if it is a parallel loop with constant bounds, or ones in `sizes`."""
     if not is_parallel(op):
         return None
-    count, reader = 1, sizes or Reader()
+    count: Size = 1
+    reader = sizes or Reader()
     for bounds in _bounds(op):
         try:
             start, end, step = as_sizes(list(map(reader.index, bounds)))

@@ -153,7 +153,7 @@ class Transposing:
         visit: Callable[[list[dict[Axis, Index]]], None],
     ) -> None:
         slow, fast = order
-        width = common_factor(fast.extent, self.width)
+        width: Size = common_factor(fast.extent, self.width)
         lines, line_runs = self._sides[slow], self._sides[fast] // width
 
         def step(round_: Index, _: Values) -> Values:

@@ -187,7 +187,7 @@ class _RowThread:
         blocking: Blocking | None = None,
     ) -> Values:
         """Call `visit` on this thread's share of a row of `length`, unrolled if it is short."""
-        width = common_factor(self.mapping.width, length)
+        width: Size = common_factor(self.mapping.width, length)
         count, lead = length // width, self._lead(length, width)
         steps = ceil_div(count + lead.bounds[1], self.lanes)
 

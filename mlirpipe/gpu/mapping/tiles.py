@@ -58,7 +58,7 @@ class Operand:
         return not 0 < across < (along or math.inf)
 
     @cached_property
-    def width(self) -> int:
+    def width(self) -> Size:
         """How many elements one instruction can fetch."""
         axes = self.k_axes if self.is_k_major else self.outer
         load = runs.main_load(self.element)
