@@ -3,10 +3,10 @@
     python benchmarks/gpu_hardware.py write BUNDLE
     PYTHONPATH=. python benchmarks/gpu_hardware.py check BUNDLE [--json results.json] [--cases ...]
 
-The first needs no GPU. The second needs only torch, numpy, cuda-bindings and this source. Each
-case runs in a process of its own, so a fault on the device spoils no other. It is checked against
-eager, directly and from CUDA graphs, and timed. The exit status is 1 if any case is wrong, hangs or
-is skipped.
+The first needs no GPU. The second needs only torch, numpy, llvmlite, cuda-bindings and this source.
+Each case runs in a process of its own, so a fault on the device spoils no other. It is checked
+against eager, directly and from CUDA graphs, and timed. The exit status is 1 if any case is wrong,
+hangs or is skipped.
 """
 
 import argparse

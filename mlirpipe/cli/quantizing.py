@@ -29,7 +29,7 @@ def quantize(model: Any, recipe: str) -> None:
 
 
 def _can_be_quantized(layer: nn.Module) -> bool:
-    """Not if other code reads its weight, as `nn.MultiheadAttention` or a subclass may."""
+    """Whether only the layer reads its weight. `nn.MultiheadAttention` reads that of its own."""
     is_linear = isinstance(layer, nn.Linear) and type(layer) is not NonDynamicallyQuantizableLinear
     return is_linear or type(layer) is nn.Embedding
 

@@ -125,11 +125,10 @@ class CountFlops:
     A multiply-add is 2 and any other arithmetic or math op is 1. Casts, selects, index arithmetic
     and data movement are free, and so is dequantising a factor of a sum of products.
 
-    A count that depends on run-time sizes is a string such as
-    `"2*s0"`, or `"2*arg0_dim0"` before they have symbols. An external function counts the
-    `mlirpipe.flops` that it or its call declares, as does any op that also has the unit attribute
-    `mlirpipe.declared`. An unknown count is left unset, and a remark names the op that is the
-    cause.
+    A count that depends on run-time sizes is a string such as `"2*s0"`, or `"2*arg0_dim0"` before
+    they have symbols. An external function counts the `mlirpipe.flops` that it or its call
+    declares, as does any op that also has the unit attribute `mlirpipe.declared`. An unknown count
+    is left unset, and a remark names the op that is the cause.
     """
 
     def run(self, root: ir.OpView) -> None:

@@ -26,8 +26,8 @@ def pack(graph: Graph, stage: str = "result", width: int = 0) -> None:
     """Copy the weights of a stage's contractions into new stages, `<stage>.operand0` and so on.
 
     Their layout is [batch, N / width, K, width], or with a `width` of 0, [batch, K, N], which
-    `fuse_into_containing_op` can cut into panels. A constant that is widened on its way to the
-    product stays narrow in panels: each of the tensors behind it is copied.
+    `fuse_into_containing_op` can cut into panels. Quantised weights stay narrow in panels: their
+    integers and scales are each copied, and not the floats that they stand for.
     """
     if width < 0:
         raise CompileError(f"mlirpipe.pack needs a width of 0 or more, not {width}")

@@ -23,7 +23,7 @@ from mlirpipe.tuning.workers import faults
 from mlirpipe.tuning.workers.faults import Fault
 
 _REWRITES = (LAYOUT, ATTENTION, EPILOGUE)
-"""In the order to try: a wrong layout can multiply a kernel's time, and a wrong fusion cannot."""
+"""In the order to try. A wrong layout can multiply a kernel's time, a wrong fusion adds little."""
 _LEAST_ROOM = 0.3
 """A kernel must lose this share of its time to its roofline for its rewrites to be questioned."""
 _LEAST_SHARE = 0.02

@@ -120,7 +120,8 @@ def _section(info: PassInfo) -> str:
 
 def _op_section(op: TransformOp) -> str:
     _, *parameters = inspect.signature(op.function).parameters.values()
-    options = f"Options: {', '.join(f'`{each}`' for each in parameters)}.\n" if parameters else ""
+    spelled = ", ".join(f"`{each}`" for each in parameters).replace("collections.abc.", "")
+    options = f"Options: {spelled}.\n" if parameters else ""
     return "\n".join([f"## `{op.name}`", "", op.help, "", options]).rstrip() + "\n"
 
 

@@ -43,9 +43,10 @@ def suits(work: AttentionWork) -> bool:
 
 @transform_op("attend_by_warpgroups", consumes=False)
 def attend_by_warpgroups(kernel: ir.Operation, rows: int, keys: int, stages: int = 2) -> None:
-    """As `mlirpipe.map_attention`, as a persistent launch with TMA and `wgmma`, for `sm_90a`.
+    """On `sm_90a`, make a kernel of attention into one persistent launch with TMA and `wgmma`.
 
-    `rows` and `keys` are 64 or 128, and a head has at most 128 elements of f16 or bf16.
+    `rows` and `keys` are as for `mlirpipe.map_attention`, and are 64 or 128. A head has at most
+    128 elements of f16 or bf16.
     """
     host = Host(kernel)
     host.earlier, work = expected(split_around_attention(host.graph), "attention")

@@ -30,11 +30,11 @@ Group = Sequence[Axis]
 def normalize(kernel: ir.Operation, form: str, splits: int = 1, depth: int = 1) -> None:
     """Rewrite a kernel so that the loops of one linalg op are those that a GPU schedule tiles.
 
-    With the `form` "flat", the stage `result` has one loop; with "rows", one over the rows that
-    its reductions share and one along them; with "whole", its own. With "matmul", the stage
-    `product` has the loops (split, batch,) M, N and K, and `result` is its epilogue. Its `splits`
-    each take a part of K that is a multiple of `depth`, and `result` is then flat. Reductions that
-    need a launch of their own get it.
+    The `form` says which loops the stage `result` gets. "flat" is one loop over all elements,
+    "rows" one over the rows and one along them, and "whole" one for each dim. With "matmul",
+    `result` is the epilogue of a new stage `product`, whose loops are the splits and the batch if
+    it has them, M, N and K. Each of the `splits` takes a multiple of `depth` along K, and `result`
+    is then flat. An earlier reduction that cannot be part of that op becomes a launch before it.
     """
     host = Host(kernel)
     if form not in ("flat", "rows", "whole", "matmul") or min(splits, depth) < 1:

@@ -85,7 +85,8 @@ def stage_operands(
 
     Whatever computes an input, such as the patches of an image, is done on the way. Plain copies
     are `cp.async`. `k_major` says for each input whether its lines run along K, by default as in
-    global memory. Readers of lines that are `spacing` apart, left and right, use different banks.
+    global memory. `spacing` says for the left and the right tile how many lines apart neighbouring
+    threads read, so that the swizzle can put those lines in different banks.
     """
     tilings.require_block(threads)
     with blaming(op):

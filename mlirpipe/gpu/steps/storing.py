@@ -57,7 +57,7 @@ def store_tile(blocks: ir.Operation, threads: int, width: int = 1) -> ir.Operati
 def reduce_rows(blocks: ir.Operation, threads: int, lanes: int, width: int = 1) -> ir.Operation:
     """As `mlirpipe.store_tile`, for a tile of whole rows. `lanes` threads share each row.
 
-    They do the reductions that it is computed from, by shuffles, and read `width` at a time.
+    Those threads read `width` elements at a time, and combine the row's reductions by shuffles.
     """
     with _replacing(blocks, threads) as (tiled, thread):
         for output in tiled.outputs:

@@ -25,7 +25,7 @@ _RESHAPES = ("memref.cast", "memref.collapse_shape", "memref.expand_shape")
 class PassByAddress:
     """On buffers, make results arguments where upstream cannot: with run-time sizes, or updates.
 
-    A buffer that has a `?` is then passed as its first element, and viewed again from the sizes.
+    A buffer that has a `?` is then passed as a bare address, and the callee works out its shape.
     A result marked `mlirpipe.updates` gets no argument, since it is in the one that it updates.
     """
 

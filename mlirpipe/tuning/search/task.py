@@ -71,7 +71,7 @@ class Task:
 
     @property
     def _sure_ratio(self) -> float:
-        """A ratio to rely on: the second best, since the best may be noise."""
+        """A ratio to rely on: the second best, also against the default's usual time."""
         usual = self.default_seconds or math.inf
         ratios = [max(trial.ratio, (trial.seconds or 0) / usual) for trial in self.trials]
         return min(sorted([1.0, 1.0, *ratios])[1], self.incumbent.ratio)
