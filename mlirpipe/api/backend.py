@@ -24,7 +24,10 @@ from mlirpipe.import_.capture.copying import copy_graph
 from mlirpipe.import_.capture.dynamo import reads_strides, recompiles, scope_namer, weight_names
 from mlirpipe.import_.capture.patches.double_backward import refusing_double_backward
 from mlirpipe.import_.capture.patches.whole_resizes import keeping_resizes_whole
-from mlirpipe.import_.capture.patches.wrapper_guards import guard_wrappers_once
+from mlirpipe.import_.capture.patches.wrapper_guards import (
+    guard_wrappers_once,
+    knows_dynamos_guards,
+)
 from mlirpipe.import_.capture.saved_layouts import (
     follow_input_layouts,
     has_free_layouts,
@@ -32,7 +35,7 @@ from mlirpipe.import_.capture.saved_layouts import (
 )
 from mlirpipe.import_.capture.state.weight_stamp import note_writes
 from mlirpipe.import_.graph.graph import Graph, Weight, extract_writes, remove_dead_calls
-from mlirpipe.import_.graph.identity import is_plain
+from mlirpipe.import_.graph.identity import is_plain, is_wrapper
 from mlirpipe.import_.graph.scopes import ScopeNamer
 
 _OPTIONS = ("freeze", "budget", *(f.name for f in dataclasses.fields(Options) if f.name != "waits"))
@@ -56,15 +59,21 @@ def backend(
         raise InputError(f"unknown option {unknown[0]!r}; the options are {', '.join(_OPTIONS)}")
     if mode not in (None, "default", "reduce-overhead", *_TUNING_MODES):
         raise InputError(f"unknown mode {mode!r}")
-    given["waits"] = mode not in ("reduce-overhead", "max-autotune")  # Torch's modes with graphs.
+    # In the modes where Inductor uses CUDA graphs, a call does not wait for the GPU either.
+    given["waits"] = mode not in ("reduce-overhead", "max-autotune")
     freeze = given.pop("freeze", False)
     budget = given.pop("budget", _USUAL_BUDGET if mode in _TUNING_MODES else 0)
     parameters, buffers = (weight_names(module, table) for table in ("_parameters", "_buffers"))
+    if freeze and knows_dynamos_guards():
+        guard_wrappers_once(module, parameters | buffers)
+    elif freeze:  # Only those guards let a stamp see writes to a subclass, so these stay live.
+        parameters, buffers = (
+            {n: name for n, name in names.items() if not is_wrapper(example_inputs[n])}
+            for names in (parameters, buffers)
+        )
     settings = _Settings(
         Options(**given), scope_namer(module), budget, reads_strides(), parameters, buffers
     )
-    if freeze:
-        guard_wrappers_once(module, parameters | buffers)
     warn_of_recompiles(*recompiles())
     is_training = has_own_layouts = False
 

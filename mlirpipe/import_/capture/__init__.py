@@ -5,7 +5,7 @@ Read in this order:
 | Module | Its job |
 |---|---|
 | `capture`, `dynamo` | a trace from `torch.export`, and what Dynamo knows about its own |
-| `tracing`, `traced_call`, `gradients` | call the model under a tracer, and report its failure |
+| `tracing`, `traced_call` | call the model under a tracer, and report its failure |
 | `exported`, `exported_guards` | read an exported program, and its conditions on sizes |
 | `dynamic_shapes` | which sizes the user lets vary |
 | `copying` | turns a trace into our graph |

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch.export import ExportedProgram
-from torch.fx.experimental import _config as shape_config
 
 from mlirpipe.errors import CompileError, InputError
 from mlirpipe.import_.capture.copying import is_dynamic
@@ -23,11 +22,9 @@ from mlirpipe.import_.capture.exported import (
     functional_graph,
     placeholders_of,
 )
+from mlirpipe.import_.capture.patches.export import allowing_small_sizes
 from mlirpipe.import_.capture.patches.plain_sizes import sizes_looking_plain
-from mlirpipe.import_.capture.state.buffers import (
-    ModelState,
-    not_a_buffer,
-)
+from mlirpipe.import_.capture.state.buffers import ModelState, not_a_buffer
 from mlirpipe.import_.capture.state.rehearsal import (
     refuse_if_symbols_show,
     refuse_other_settings,
@@ -89,14 +86,14 @@ def capture(
     """
     if isinstance(model, ExportedProgram):
         return from_exported(model, arguments, is_fixed=varying is None)
-    state = state or ModelState(root_module(model))
-    # In this mode PyTorch does not take sizes to be above 1, so that its guards are complete.
-    with shape_config.patch(backed_size_oblivious=bool(varying and varying.sizes)):
+    root, varies = root_module(model), bool(varying and varying.sizes)
+    state = state or ModelState(root)
+    with allowing_small_sizes(varies):
         trace = export(model, arguments, varying, state, serving)
-        if varying and varying.sizes and trace.call.python.asks_for_types:
-            refuse_if_symbols_show(model, root_module(model), state, trace.visit, varying)
-        refuse_other_settings(model, root_module(model), state, trace.visit, trace.call.python)
-        if plan := rehearse(model, root_module(model), state, trace.visit):
+        if varying and varies and trace.call.python.asks_for_types:
+            refuse_if_symbols_show(model, root, state, trace.visit, varying)
+        refuse_other_settings(model, root, state, trace.visit, trace.call.python)
+        if plan := rehearse(model, root, state, trace.visit):
             trace = export(model, arguments, varying, state, serving, plan)
         try:
             graph = functional_graph(trace.program, without_wrapper)

@@ -1,15 +1,12 @@
 """Reads an `ExportedProgram`, ours or the user's, as a functional graph."""
 
 import copy
-import warnings
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import fx
-from torch._export.utils import _check_input_constraints_for_graph
 from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
@@ -18,9 +15,8 @@ from torch.utils import _pytree as pytree
 from mlirpipe.errors import CompileError, InputError
 from mlirpipe.import_.capture.copying import copy_graph, is_dynamic
 from mlirpipe.import_.capture.exported_guards import add_guards, broken_condition
-from mlirpipe.import_.capture.state.buffers import (
-    refuse_overlapping_writes,
-)
+from mlirpipe.import_.capture.patches.export import checked_inputs, retracing
+from mlirpipe.import_.capture.state.buffers import refuse_overlapping_writes
 from mlirpipe.import_.capture.state.watcher import is_view_or_copy
 from mlirpipe.import_.capture.tracing import tracing
 from mlirpipe.import_.capture.wrappers import open_wrappers, with_wrappers_traced
@@ -46,26 +42,15 @@ def placeholders_of(program: ExportedProgram) -> list[tuple[fx.Node, Any]]:
 
 def decompose(program: ExportedProgram, table: dict[Any, Any]) -> ExportedProgram:
     """Trace `program` again, which also removes its in-place ops."""
-    # PyTorch warns about its own copy of a deprecated class.
-    warnings.filterwarnings("ignore", r"`isinstance\(treespec, LeafSpec\)`")
     # PyTorch fails on writes to weights that share memory, so each gets its own for the trace.
     stored = {n: t for n, t in _stored(program).items() if torch.is_tensor(t) and is_plain(t)}
     users = Counter(map(storage_of, stored.values()))
     apart = {n: _stand_in(t) for n, t in stored.items() if users[storage_of(t)] > 1}
-    with tracing("PyTorch could not make the model functional"), _adding_no_guards(program):
+    with tracing("PyTorch could not make the model functional"), retracing(program):
         result = with_tensors(program, apart).run_decompositions(table)
     originals = {storage_of(tensor): stored[name] for name, tensor in apart.items()}
     tensors = {n: t for n, t in _stored(result).items() if torch.is_tensor(t) and is_plain(t)}
     return with_tensors(result, {n: originals.get(storage_of(t), t) for n, t in tensors.items()})
-
-
-def _adding_no_guards(program: ExportedProgram) -> AbstractContextManager[Any]:
-    """The first trace has the guards that values depend on. A second adds some for strides."""
-    values = [node.meta.get("val") for node in program.graph.nodes]
-    mode = torch._guards.detect_fake_mode(values)
-    if mode is None or mode.shape_env is None or mode.shape_env.unbacked_symint_counter:
-        return nullcontext()  # Checks on sizes from data would be lost too.
-    return mode.shape_env.suppress_guards()
 
 
 def _stored(program: ExportedProgram) -> dict[str, Any]:
@@ -90,14 +75,10 @@ def with_tensors(program: ExportedProgram, tensors: dict[str, torch.Tensor]) -> 
 
 def from_exported(program: ExportedProgram, arguments: Arguments, is_fixed: bool) -> Graph:
     args, kwargs = arguments.with_tensors([t.detach() for t in arguments.tensors], [])
+    specs = placeholders_of(program)
+    placeholders = [node for node, item in specs if item.kind == InputKind.USER_INPUT]
     try:
-        inputs = program._get_flat_args_with_check(args, kwargs)[0]
-        specs = placeholders_of(program)
-        placeholders = [node for node, item in specs if item.kind == InputKind.USER_INPUT]
-        with_paths = [
-            ((pytree.GetAttrKey(n.name),), x) for n, x in zip(placeholders, inputs, strict=True)
-        ]
-        _check_input_constraints_for_graph(placeholders, with_paths, program.range_constraints)
+        inputs = checked_inputs(program, placeholders, args, kwargs)
     except (RuntimeError, ValueError) as error:
         raise InputError(f"the exported program does not take these inputs: {error}") from error
     if condition := broken_condition(program, inputs):
@@ -109,7 +90,7 @@ def from_exported(program: ExportedProgram, arguments: Arguments, is_fixed: bool
                 f"the exported program takes {expected} for {node.name}, not {value.dtype}"
             )
 
-    # It was traced for sizes above 1, and PyTorch runs the same ops on the others.
+    # Export traces for sizes of 2 and more, so a size of 0 or 1 is compiled as a fixed one.
     is_fixed |= any(
         isinstance(traced, torch.SymInt) and size < 2
         for node, value in zip(placeholders, inputs, strict=True)
@@ -126,7 +107,7 @@ def from_exported(program: ExportedProgram, arguments: Arguments, is_fixed: bool
     markers = [torch.empty(0) for _ in graph.outputs]
     by_marker = dict(zip(map(id, markers), graph.outputs, strict=True))
     leaves: list[Any] = []
-    # The arguments' containers are numbered first.
+    # `flatten` numbers the containers that it meets, after those of the arguments.
     result = flatten(
         pytree.tree_unflatten(markers, program.call_spec.out_spec), leaves, list(arguments.mutables)
     )

@@ -6,15 +6,18 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-from mlirpipe.import_.capture.gradients import Differentiates, below_autograd, stopping_at_gradients
+from mlirpipe.import_.capture.patches.gradients import (
+    Differentiates,
+    below_autograd,
+    stopping_at_gradients,
+)
 from mlirpipe.import_.capture.patches.isolation import private_attributes
+from mlirpipe.import_.capture.patches.source_lines import record_source_lines
 from mlirpipe.import_.capture.state.buffers import Assignments, ModelState, modules_of
 from mlirpipe.import_.capture.state.python_state import PythonState
 from mlirpipe.import_.capture.state.watcher import Watcher
 from mlirpipe.import_.capture.tracing import reported, tracing
-from mlirpipe.import_.graph.scopes import record_source_lines
 from mlirpipe.runtime.program.arguments import Arguments
 from mlirpipe.runtime.program.closures import FunctionCode
 from mlirpipe.runtime.program.program import Signature
@@ -103,5 +106,5 @@ class _FlatModel(torch.nn.Module):
         self.run = run
 
     def forward(self, *tensors: torch.Tensor) -> tuple[Any, ...]:
-        record_source_lines(get_proxy_mode().tracer)
+        record_source_lines()
         return self.run(tensors)

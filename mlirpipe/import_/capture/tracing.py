@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import torch
 
 from mlirpipe.errors import CompileError, Error
+from mlirpipe.import_.capture.patches.export import copying_without_guards
 from mlirpipe.import_.capture.patches.isolation import tracing_alone
 from mlirpipe.import_.failures import cause_of, reraise_interrupt
 from mlirpipe.import_.graph.scopes import user_line
@@ -27,7 +28,13 @@ def needs_data(message: str) -> bool:
 
 @contextmanager
 def tracing(failure: str) -> Iterator[None]:
-    with tracing_alone(), reported(failure), torch.inference_mode(False), torch.no_grad():
+    with (
+        tracing_alone(),
+        copying_without_guards(),
+        reported(failure),
+        torch.inference_mode(False),
+        torch.no_grad(),
+    ):
         yield
 
 

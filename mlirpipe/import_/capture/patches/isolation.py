@@ -58,19 +58,10 @@ def tracing_alone() -> Iterator[None]:
 
     with compiling, showing("Tracing the model"), ExitStack() as stack:
         stack.enter_context(patch.multiple(_ModuleStackTracer, call_module=call, getattr=get))
-        stack.enter_context(patch.object(torch, "_debug_has_internal_overlap", _has_overlap))
         for logger in map(logging.getLogger, _NOISY_LOGGERS):
             logger.addFilter(is_other_thread)
             stack.callback(logger.removeFilter, is_other_thread)
         yield
-
-
-def _has_overlap(tensor: torch.Tensor, check: Any = torch._debug_has_internal_overlap) -> int:
-    """To see that a `copy_` writes no element twice, PyTorch would require sizes to be over 1."""
-    if not tensor._has_symbolic_sizes_strides:
-        return check(tensor)
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    return any(isinstance(stride, int) and stride == 0 and size > 1 for size, stride in steps)
 
 
 @contextmanager

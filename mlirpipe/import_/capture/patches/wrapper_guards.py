@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import fx
 from torch._dynamo.guards import GuardBuilder
-from torch._dynamo.source import SubclassAttrListSource
 from torch._guards import Guard
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils.weak import WeakIdKeyDictionary
@@ -20,8 +19,15 @@ _wrappers = WeakIdKeyDictionary()
 """For each tensor inside a frozen subclass, a weak reference to the subclass."""
 
 
+def knows_dynamos_guards() -> bool:
+    """A wrong change to the guards would run a stale graph, so other versions keep their own."""
+    return torch.__version__.startswith(("2.13.", "2.14."))
+
+
 def guard_wrappers_once(module: fx.GraphModule, frozen: Collection[int]) -> None:
     """Call it while Dynamo compiles `module`. `frozen` are positions among its inputs."""
+    from torch._dynamo.source import SubclassAttrListSource  # Other versions may lack it.
+
     inputs = module.graph.find_nodes(op="placeholder")
     sources = {inputs[position]._dynamo_source for position in frozen}
     guards = torch._guards.TracingContext.get().guards_context.dynamo_guards

@@ -19,11 +19,11 @@ from contextvars import ContextVar
 from typing import Any
 
 import torch
-from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
 from torch._subclasses import FakeTensor
 from torch.nn import Module
 from torch.nn.modules import module as module_hooks
 
+from mlirpipe.import_.capture.patches.hooks import hidden_from_dynamo
 from mlirpipe.import_.capture.patches.isolation import MODULE_INTERNALS
 from mlirpipe.import_.capture.state.places import (
     MISSING,
@@ -133,6 +133,7 @@ class PythonState:
             if cache.cache_info().misses != misses and (is_undone or _holds_traced(cache)):
                 cache.cache_clear()
 
+    @hidden_from_dynamo  # It traces the branches of `torch.cond`, and would compile this hook too.
     def _on_event(self, frame: types.FrameType, event: str, _arg: Any) -> None:
         if event != "call" or id(frame.f_code) in self._ran:
             return
@@ -250,12 +251,6 @@ class PythonState:
             is_used = name in self._names or type(item) is types.FunctionType
             found = item, table.path_of(name)
             (self._pending if is_used else self._waiting[name]).append(found)
-
-
-# Dynamo traces the branches of `torch.cond`, and would compile the hook too.
-set_code_exec_strategy(
-    PythonState._on_event.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP)
-)
 
 
 def _imports_under_way(frame: Any) -> int:

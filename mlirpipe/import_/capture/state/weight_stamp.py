@@ -9,10 +9,9 @@ from operator import attrgetter
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from mlirpipe.import_.capture.patches.hooks import follow_optimizers
 from mlirpipe.import_.capture.patches.wrapper_guards import wrapper_of
 from mlirpipe.import_.graph.identity import overlap, storage_of
 from mlirpipe.runtime.torch.specs import byte_range
@@ -55,7 +54,7 @@ class WeightStamp:
         self._offsets = places - start
         self._sample = self._memory.take(self._offsets).tobytes()
         if weights:
-            _follow_optimizers()
+            follow_optimizers(note_writes)
             _stamps[id(self)] = weakref.ref(self, functools.partial(_stamps.pop, id(self)))
 
     def holds(self) -> bool:
@@ -111,15 +110,3 @@ def _sample_addresses(weight: Tensor) -> list[int]:
     start, end = byte_range(weight)
     middle = (end - start) // (2 * SAMPLE_BYTES) * SAMPLE_BYTES
     return [weight.data_ptr() + min(middle + n, end - start - 1) for n in range(SAMPLE_BYTES)]
-
-
-@functools.cache
-def _follow_optimizers() -> None:
-    """A fused optimiser leaves version counters as they are, and so does one that uses `.data`."""
-
-    def note_step(optimizer: torch.optim.Optimizer, _args: Any, _kwargs: Any) -> None:
-        if not torch.compiler.is_dynamo_compiling():  # A compiled step counts its writes.
-            weights = (weight for group in optimizer.param_groups for weight in group["params"])
-            note_writes(weight for weight in weights if weight.grad is not None)
-
-    register_optimizer_step_post_hook(note_step)
