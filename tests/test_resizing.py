@@ -90,6 +90,16 @@ def test_the_gradient_of_an_adaptive_pool_whose_windows_overlap(kind):
     assert_same(*(torch.autograd.grad(f(x), x) for f in (compiled, pooled)), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_a_range_of_integers_with_float_bounds(dtype):
+    def numbers(x):
+        return torch.arange(-2.5, x.shape[0], 1.5, dtype=dtype) + x[0]
+
+    compiled = mlirpipe.compile(numbers, (torch.randn(7),), dynamic_shapes=True)
+    for x in map(torch.randn, (7, 12)):
+        assert torch.equal(compiled(x), numbers(x))
+
+
 def test_a_range_whose_size_a_guard_fixes():
     def ramp(x):
         return x[:, :1] + torch.arange(0, x.shape[1] / 3, 0.1)

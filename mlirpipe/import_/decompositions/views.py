@@ -329,7 +329,9 @@ def ones_like(tensor: Tensor, **options: Any) -> Tensor:
 def arange(*bounds: Number, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
     start, end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
     steps: Tensor = p.iota(torch.sym_max(math.ceil((end - start) / step), 0))
-    if any(isinstance(bound, float | torch.SymFloat) for bound in bounds):
+    if dtype is not None and not dtype.is_floating_point:  # Eager then counts in whole steps.
+        start, step = torch.sym_int(start), torch.sym_int(step)
+    elif any(isinstance(bound, float | torch.SymFloat) for bound in bounds):
         steps = p.cast(steps, torch.float64)
     steps = steps if surely(step == 1) else steps * step
     return p.cast(steps if surely(start == 0) else steps + start, dtype or common_dtype(*bounds))
