@@ -3,14 +3,11 @@
 import argparse
 import re
 
-from torch_mlir import ir
-
 from mlirpipe.cli.models import load_model
 from mlirpipe.cli.options import add_model_options, size_keywords
 from mlirpipe.cli.terminal import print_json, progress
 from mlirpipe.compiler.whole_module import import_model
 from mlirpipe.errors import InputError
-from mlirpipe.index_ir import functions
 from mlirpipe.passes.flops import count_flops
 from mlirpipe.runtime.files.replacing import replacing
 
@@ -30,10 +27,8 @@ def run(arguments: argparse.Namespace) -> int:
     keeps_sizes = re.search(r"\.pt2(:|$)", example.name) and not arguments.shape
     inputs = () if keeps_sizes else (example.args, example.kwargs)
     with progress("Importing"):
-        module = import_model(example.model, *inputs, **size_keywords(arguments))
-        if arguments.exact:
-            for function in functions.entry_points(module):
-                function.attributes["mlirpipe.exact"] = ir.UnitAttr.get(module.context)
+        options = {"target": arguments.target, "exact": arguments.exact, **size_keywords(arguments)}
+        module = import_model(example.model, *inputs, **options)
         text = module.operation.get_asm(enable_debug_info=True)
     to_file = arguments.output != "-"
     if to_file:

@@ -7,13 +7,16 @@ from torch.export import ExportedProgram
 from torch_mlir import ir
 
 from mlirpipe.compiler.exactness import MarkExactWeights
+from mlirpipe.compiler.subgraph_compiler import Options, SubgraphCompiler
 from mlirpipe.errors import CompileError
 from mlirpipe.import_.capture.capture import Model, captures, example_arguments
 from mlirpipe.import_.capture.dynamic_shapes import declared, shapes_of
 from mlirpipe.import_.capture.state.stores import stored_outputs
 from mlirpipe.import_.graph.constants import Snapshot
 from mlirpipe.import_.graph.graph import Graph, spec, weight
+from mlirpipe.import_.graph.partition import Partition
 from mlirpipe.import_.graph.rewrites.preparing import prepare
+from mlirpipe.import_.graph.updates import targets_by_result
 from mlirpipe.import_.linalg.element_types import DTYPES, dtype_name
 from mlirpipe.import_.linalg.subgraph import Subgraph, lower_subgraph
 from mlirpipe.index_ir import functions
@@ -24,34 +27,39 @@ def import_model(
     args: Any = None,
     kwargs: dict[str, Any] | None = None,
     *,
+    target: str = "auto",
+    exact: bool = False,
     dynamic_shapes: Any = None,
 ) -> ir.Module:
     """`model` as linalg on tensors, with each op's scope as its location.
 
     `@main` takes the input tensors and then the weights, which carry `mlirpipe.name`, and then an
     `index` for each size that varies. It returns the output tensors and then the new value of each
-    tensor that the model changes in place. `dynamic_shapes` is `True`, or as for
-    `torch.export.export`.
+    tensor that the model changes in place. It is the linalg that `compile` builds with the same
+    `target`, `exact` and `dynamic_shapes`.
     """
     arguments = example_arguments(model, args, kwargs)
+    compiler = SubgraphCompiler(Options(target, exact=exact), arguments.tensors)
     if isinstance(model, ExportedProgram) and dynamic_shapes is None:
         dynamic_shapes = args is None
     varying = declared(model, arguments, dynamic_shapes)
     varying.check(shapes_of(arguments.tensors))
     captured = next(captures(model, arguments, varying))
     del captured.outputs[: stored_outputs(captured.signature)]
-    whole = lower_whole(captured)
+    whole = lower_whole(captured, compiler.target.name == "cpu", exact)
     with whole.module.context, ir.Location.unknown():
         (main,) = functions.entry_points(whole.module)
         if graph := functions.try_read(main):
             MarkExactWeights(whole.weights).change(graph, main)
-    return whole.module
+    return compiler.marked(whole.module)
 
 
-def lower_whole(graph: Graph) -> Subgraph:
+def lower_whole(graph: Graph, is_for_cpu: bool = False, exact: bool = False) -> Subgraph:
     with torch.no_grad(), torch._C._DisableAutocast():
         graph.symbols.may_fix = True
-        constants, delegation = prepare(graph, Snapshot(), None)
+        constants, delegation = prepare(
+            graph, Snapshot(), None, is_for_cpu=is_for_cpu, exact=exact, may_split=False
+        )
         if delegation.reasons:
             listed = "".join(f"\n  {delegation.record(node)}" for node in delegation.reasons)
             raise CompileError(f"these ops have no linalg form:{listed}")
@@ -60,4 +68,7 @@ def lower_whole(graph: Graph) -> Subgraph:
         for dtype in {spec(node).dtype for node in graph.inputs + outputs} - DTYPES:
             raise CompileError(f"{dtype_name(dtype)} tensors are not supported")
         nodes = [node for node in graph.calls if delegation.compiles(node)]
-        return lower_subgraph(nodes, outputs, delegation, constants, graph.inputs + state)
+        partial, targets = delegation.partial_writes, {}
+        if partial or is_for_cpu:
+            targets = targets_by_result(graph, Partition(graph, delegation, constants), partial)
+        return lower_subgraph(nodes, outputs, delegation, constants, graph.inputs + state, targets)

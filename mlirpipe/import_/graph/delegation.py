@@ -47,12 +47,7 @@ from mlirpipe.runtime.program.program import CONTROL_FLOW
 from mlirpipe.runtime.program.summary import OpRecord
 from mlirpipe.runtime.torch.functions import kept_by_dropout
 from mlirpipe.runtime.torch.specs import TensorSpec
-from mlirpipe.sizes import Size, is_static, typical
-
-_ATTENTION = (
-    aten.scaled_dot_product_attention.default,
-    aten._scaled_dot_product_flash_attention_for_cpu.default,
-)
+from mlirpipe.sizes import Size, typical
 
 _PARTS = (aten.slice.Tensor, aten.select.int, aten.alias.default)
 _INSERTS = (aten.slice_scatter.default, aten.select_scatter.default)
@@ -79,7 +74,6 @@ class Delegation:
         self._constants, self._device, self._is_for_cpu = constants, device, is_for_cpu
         self._exact = exact
         self._known: dict[Hashable, Expansion | str] = {}
-        self._masks: dict[Hashable, str] = {}
         self._estimates = Estimates(graph)
         for node in graph.calls:
             if is_item(node) or (node in constants and node not in constants.learnt):
@@ -142,7 +136,7 @@ class Delegation:
 
     def _expand(self, node: fx.Node) -> Expansion | str:
         function, hints = node.target, {}
-        if node.target in _ATTENTION and self._simplify_mask(node) == "partial":
+        if node.meta.get("hides_no_row"):
             function, hints = DECOMPOSITIONS[node.target], {"may_hide_rows": False}
         if node.target in CUDA_ATTENTION:  # The dispatcher crashes on a result that is left out.
             function = DECOMPOSITIONS[node.target]
@@ -166,27 +160,6 @@ class Delegation:
             return self._exact
         value = item.tensor if (item := weight(node)) else self._constants.value(node)
         return is_plain(value) and not value.is_meta and not value.detach().isfinite().all()
-
-    def _simplify_mask(self, node: fx.Node) -> str:
-        """Drop a constant mask that hides nothing, and spell a causal one as `is_causal`."""
-        mask = argument(node, "attn_mask")
-        if (
-            mask not in self._constants
-            or mask in self._constants.learnt
-            or argument(node, "is_causal")
-            or not is_static(spec(node.args[0]).shape[-2], spec(node.args[1]).shape[-2])
-        ):
-            return "unknown"
-        key = (mask, (spec(node.args[0]).shape[-2], spec(node.args[1]).shape[-2]))
-        if key not in self._masks:
-            self._masks[key] = _mask_kind(self._constants.value(mask), *key[1])
-        kind = self._masks[key]
-        if kind in ("nothing", "causal"):
-            names = [formal.name for formal in node.target._schema.arguments]
-            given = dict(zip(names[3:], node.args[3:], strict=False)) | node.kwargs
-            node.args = node.args[:3]
-            node.kwargs = given | {"attn_mask": None, "is_causal": kind == "causal"}
-        return kind
 
 
 def is_control_flow(node: fx.Node) -> bool:
@@ -227,17 +200,6 @@ def _has_transposed_convolution(node: fx.Node) -> bool:
 
 def _repeats_one_matrix(batch: TensorSpec) -> bool:
     return batch.shape[0] == 1 or (batch.shape[0] != 0 and batch.strides[0] == 0)
-
-
-def _mask_kind(mask: torch.Tensor, queries: int, keys: int) -> str:
-    is_bool = mask.dtype == torch.bool
-    visible = mask if is_bool else mask != -math.inf
-    if is_bool or not torch.where(visible, mask, 0).any():
-        if visible.all():
-            return "nothing"
-        if (visible == visible.new_ones(queries, keys).tril()).all():
-            return "causal"
-    return "partial" if visible.any(-1).all() else "hides rows"
 
 
 def _expansion(

@@ -93,7 +93,10 @@ class _Lowering:
     def finish(self, outputs: Sequence[fx.Node], targets: Mapping[fx.Node, fx.Node]) -> None:
         results = [self._result(node, targets.get(node, node)) for node in outputs]
         updated = {}
-        for position, target in ((n, targets[o]) for n, o in enumerate(outputs) if o in targets):
+        # Of a value that is both returned and written, only the last result is the write.
+        for target, position in {
+            targets[o]: n for n, o in enumerate(outputs) if o in targets
+        }.items():
             self.operand(target, outputs[position])
             self.subgraph.updates[position] = self.subgraph.inputs.index(target)
             updated[position] = self._arguments[target]

@@ -4,6 +4,7 @@ Models copy keys for each head of a group, turn a mask into a bias, and pass the
 that is mostly empty. The rewrites here undo all three.
 """
 
+import functools
 import math
 from collections.abc import Hashable
 from typing import Any
@@ -13,6 +14,7 @@ from torch import fx
 from torch._ops import OpOverload
 from torch.fx.node import map_arg
 
+from mlirpipe.import_.graph.constants import Constants
 from mlirpipe.import_.graph.graph import (
     Graph,
     add_call,
@@ -40,25 +42,64 @@ _SHORT_CACHE = 128
 
 def tie_keys_to_values(graph: Graph) -> None:
     """PyTorch traces attention without noting that there are as many values as keys."""
-    for node in graph.calls:
-        if node.target in (_ATTENTION, _FUSED) and all(map(_is_tensor, node.all_input_nodes)):
-            keys, values = (spec(argument(node, name)).shape[-2] for name in ("key", "value"))
-            if not graph.symbols.depends_on_data(keys - values):
-                graph.symbols.are_equal(keys, values)
+    for node in _attention_calls(graph):
+        keys, values = (spec(argument(node, name)).shape[-2] for name in ("key", "value"))
+        if not graph.symbols.depends_on_data(keys - values):
+            graph.symbols.are_equal(keys, values)
 
 
 def simplify_attention(graph: Graph, reads_masks: bool) -> None:
-    """With `reads_masks`, a size may be read from a mask in the middle of a call."""
-    calls = [node for node in graph.calls if node.target in (_ATTENTION, _FUSED)]
+    """With `reads_masks`, a call counts the keys that its mask shows, and attends only to those."""
     rewriter = _Rewriter(graph, reads_masks)
-    changed = [rewriter.rewrite(node) for node in calls if _is_plain(node)]
+    changed = [rewriter.rewrite(node) for node in _attention_calls(graph) if _is_plain(node)]
     if any(changed):
         remove_dead_calls(graph)
 
 
+def simplify_constant_masks(graph: Graph, constants: Constants) -> None:
+    """Drop a mask that hides nothing, and spell a causal one as `is_causal`.
+
+    Attention whose mask leaves each query some key is marked `hides_no_row`.
+    """
+
+    @functools.cache
+    def kind_of(mask: fx.Node, queries: int, keys: int) -> str:
+        return _mask_kind(constants.value(mask), queries, keys)
+
+    for node in _attention_calls(graph):
+        mask = argument(node, "attn_mask")
+        lengths = [spec(operand).shape[-2] for operand in node.args[:2]]
+        is_known = mask in constants and mask not in constants.learnt and is_static(*lengths)
+        if not is_known or argument(node, "is_causal"):
+            continue
+        kind = kind_of(mask, *lengths)
+        node.meta["hides_no_row"] = kind == "partial"
+        if kind in ("nothing", "causal"):
+            names = [formal.name for formal in node.target._schema.arguments]
+            given = dict(zip(names[3:], node.args[3:], strict=False)) | node.kwargs
+            node.args = node.args[:3]
+            node.kwargs = given | {"attn_mask": None, "is_causal": kind == "causal"}
+
+
+def _mask_kind(mask: torch.Tensor, queries: int, keys: int) -> str:
+    is_bool = mask.dtype == torch.bool
+    visible = mask if is_bool else mask != -math.inf
+    if is_bool or not torch.where(visible, mask, 0).any():
+        if visible.all():
+            return "nothing"
+        if (visible == visible.new_ones(queries, keys).tril()).all():
+            return "causal"
+    return "partial" if visible.any(-1).all() else "hides rows"
+
+
+def _attention_calls(graph: Graph) -> list[fx.Node]:
+    calls = (node for node in graph.calls if node.target in (_ATTENTION, _FUSED))
+    return [node for node in calls if all(map(_is_tensor, node.all_input_nodes))]
+
+
 def _is_plain(node: fx.Node) -> bool:
     """Whether it has no dropout, and nothing for a backward pass is used."""
-    if argument(node, "dropout_p") or not all(_is_tensor(item) for item in node.all_input_nodes):
+    if argument(node, "dropout_p"):
         return False
     return node.target is _ATTENTION or [user.args[1:] for user in node.users] == [(0,)]
 

@@ -7,6 +7,7 @@ from mlirpipe.import_.graph.delegation import Delegation
 from mlirpipe.import_.graph.graph import Graph
 from mlirpipe.import_.graph.rewrites.attention_operands import (
     simplify_attention,
+    simplify_constant_masks,
     tie_keys_to_values,
 )
 from mlirpipe.import_.graph.rewrites.dropout import split_dropout
@@ -19,20 +20,25 @@ def prepare(
     snapshot: Snapshot,
     device: torch.device | None,
     *,
-    is_for_cpu: bool = False,
-    exact: bool = False,
+    is_for_cpu: bool,
+    exact: bool,
     is_body: bool = False,
+    may_split: bool = True,
 ) -> tuple[Constants, Delegation]:
-    """A body's symbols are also its owner's, which is partly compiled, so they stay as they are."""
+    """With `is_body`, the graph is a branch or a loop, whose symbols the outer graph already uses.
+
+    Without `may_split`, no rewrite cuts the graph into several subgraphs.
+    """
     if not is_body:
         tie_like_inputs(graph)
         tie_keys_to_values(graph)
         substitute_equalities(graph)
     use_eager_strides(graph)
     split_dropout(graph)
-    simplify_attention(graph, reads_masks=is_for_cpu and not (exact or is_body))
+    simplify_attention(graph, reads_masks=is_for_cpu and may_split and not (exact or is_body))
     while True:
         constants = Constants(graph, snapshot)
+        simplify_constant_masks(graph, constants)
         delegation = Delegation(graph, constants, device, is_for_cpu, exact)
         if is_body or not substitute_equalities(graph):
             return constants, delegation
