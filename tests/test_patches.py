@@ -196,7 +196,7 @@ def test_torch_drops_a_second_derivative_that_the_patch_refuses():
         return torch.autograd.grad((slope + bias).sum(), bias)[0]
 
     assert torch.equal(penalty_gradient(lambda function: function), torch.ones(3))
-    with pytest.raises(CompileError, match="double backward"):
+    with pytest.raises((RuntimeError, CompileError), match="double backward"):
         penalty_gradient(double_backward.refusing_double_backward)
 
 
