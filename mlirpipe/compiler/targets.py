@@ -29,9 +29,6 @@ def resolve(name: str, emulate: bool = False, gpu: int | None = None, waits: boo
     )
 
 
-Pipeline._default_for = lambda name: resolve(name).pipeline()
-
-
 def emit(module: ir.Module, kind: str) -> str:
     """Finish lowering a module from whatever stage it is at, and print it as `kind`."""
     on_gpu = kind == "ptx" or bool(walk(module, "gpu.module", "gpu.launch"))

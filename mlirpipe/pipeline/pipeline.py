@@ -1,7 +1,7 @@
 """`Pipeline`: an ordered list of passes that can be printed, parsed, edited and run."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar, TypeVar, overload
+from typing import Any, TypeVar, overload
 
 from torch_mlir import ir
 
@@ -23,9 +23,6 @@ class Pipeline:
     each edit returns a new one.
     """
 
-    _default_for: ClassVar[Callable[[str], "Pipeline"]]
-    """Set by `compiler.targets`, which knows the targets."""
-
     def __init__(self, *stages: Any) -> None:
         self._stages = tuple(as_stages(stages))
 
@@ -37,7 +34,9 @@ class Pipeline:
     @staticmethod
     def default(target: str = "cpu") -> "Pipeline":
         """The pipeline that `mlirpipe.compile` runs for `target`."""
-        return Pipeline._default_for(target)
+        from mlirpipe.compiler.targets import resolve  # The targets are built on this class.
+
+        return resolve(target).pipeline()
 
     @property
     def stages(self) -> tuple[Stage, ...]:
