@@ -13,6 +13,7 @@ from mlirpipe.compiler.linalg import Linalg, LinalgSource, compile_linalg, spec_
 from mlirpipe.compiler.module import main_function
 from mlirpipe.compiler.variants import ModelCompiler, Options, Variant
 from mlirpipe.errors import InputError
+from mlirpipe.import_.capture.state.weight_stamp import WeightStamp
 from mlirpipe.index_ir import functions
 from mlirpipe.report.profile import Profile, profile_program
 from mlirpipe.runtime.calls.program_set import CalledLikeTheModel, ProgramSet
@@ -51,7 +52,7 @@ class CompiledLinalg(CalledLikeTheModel):
         self._examples = tuple(args)
         self._constants = [n for n, kind in enumerate(self._arguments) if kind.is_constant]
         self._use(ProgramSet())
-        self._packed: tuple[Hashable, Sequence[Any]] | None = None
+        self._stamp = WeightStamp({})
         self._first = self._serve(Arguments.of(self._examples, {}))
 
     @property
@@ -96,10 +97,12 @@ class CompiledLinalg(CalledLikeTheModel):
                 self._programs.forget_kinds()
 
     def _key(self, arguments: Arguments) -> Hashable:
-        """An inference tensor has no version."""
-        weights = [x for n, x in enumerate(arguments.tensors) if n in self._constants]
-        stamps = tuple((id(weight), weight.is_inference() or weight._version) for weight in weights)
-        return arguments.structure, arguments.keywords, stamps
+        """It has the stamp of the packed constants, if those are the call's."""
+        stamp, weights = (
+            self._stamp,
+            [x for n, x in enumerate(arguments.tensors) if n in self._constants],
+        )
+        return arguments.structure, arguments.keywords, stamp if stamp.holds_for(weights) else None
 
     def _serve(self, arguments: Arguments) -> Variant:
         tensors = arguments.tensors
@@ -120,12 +123,12 @@ class CompiledLinalg(CalledLikeTheModel):
                 ", ".join(map(str, specs)) for specs in (map(TensorSpec.of, tensors), self._specs)
             )
             raise InputError(f"{self._source.name} takes the tensors ({expected}), not ({given})")
-        if self._packed is None or self._packed[0] != self._key(arguments):
+        if self._key(arguments) not in self._programs.contents.by_key:
+            stamp = WeightStamp({n: tensors[n] for n in self._constants})
             variant = compile_linalg(self._source, self._compiler, tensors)
             self._programs.clear()
+            self._stamp = stamp
             self._programs.add(self._key(arguments), variant.entry(), variant)
-            # Holding the weights keeps their ids from reuse.
-            self._packed = self._key(arguments), [tensors[n] for n in self._constants]
         if (found := self._programs.find(self._key(arguments), tensors)) is None:
             raise InputError(complaint(self._programs.contents.members[0].entry.program, tensors))
         return found

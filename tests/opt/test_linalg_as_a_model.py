@@ -56,6 +56,15 @@ def test_a_constant_is_packed_again_when_it_changes(module, tmp_path):
     assert_right(mlirpipe.load(tmp_path / "f.mlp"), *operands())
 
 
+@pytest.mark.parametrize("is_inference", [False, True])
+def test_a_write_that_no_version_counts_is_seen(is_inference, module):
+    with torch.inference_mode(is_inference):
+        a, b, c = operands()
+        compiled = mlirpipe.compile(module, (a, b, c))
+        b.data.mul_(2)
+        assert_right(compiled, a, b, c)
+
+
 def test_it_runs_in_the_emulator(module):
     assert_right(mlirpipe.compile(module, target="sm_80", emulate=True), *operands())
 

@@ -4,7 +4,7 @@ import ctypes
 import functools
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -30,7 +30,9 @@ class WeightStamp:
     inference tensor, and batch norm's to its statistics.
     """
 
-    def __init__(self, weights: Mapping[int, Tensor], on_freed: Callable[[Any], Any]) -> None:
+    def __init__(
+        self, weights: Mapping[int, Tensor], on_freed: Callable[[Any], Any] | None = None
+    ) -> None:
         """`weights` are plain tensors by any numbers. `on_freed` is called if one is freed."""
         self.addresses = tuple(map(Tensor.data_ptr, weights.values()))
         self._weights = {n: weakref.ref(weight, on_freed) for n, weight in weights.items()}
@@ -63,6 +65,14 @@ class WeightStamp:
             list(map(_version, self._counters.values())) == self._versions
             and self._memory.take(self._offsets).tobytes() == self._sample
             and not self._written
+        )
+
+    def holds_for(self, weights: Sequence[Tensor]) -> bool:
+        """Whether these are the very tensors that were stamped, and none has changed."""
+        return (
+            [id(ref()) for ref in self._weights.values()] == list(map(id, weights))
+            and tuple(map(Tensor.data_ptr, weights)) == self.addresses
+            and self.holds()
         )
 
     def changed(self) -> set[int]:
