@@ -17,11 +17,12 @@ from mlirpipe.compiler import targets
 from mlirpipe.compiler.linalg import Linalg, LinalgSource
 from mlirpipe.compiler.program_builder import build_program
 from mlirpipe.compiler.subgraph_compiler import SubgraphCompiler
-from mlirpipe.compiler.variants import Options, compiling
+from mlirpipe.compiler.variants import Options
 from mlirpipe.compiler.weights import WeightStore
 from mlirpipe.errors import InputError
 from mlirpipe.import_.capture.capture import Model, captures, example_arguments
 from mlirpipe.import_.capture.dynamic_shapes import changed, declared, shapes_of
+from mlirpipe.import_.capture.patches.isolation import compiling
 from mlirpipe.import_.graph.graph import Graph
 from mlirpipe.import_.linalg.subgraph import Subgraph
 from mlirpipe.index_ir import functions

@@ -13,16 +13,12 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from mlirpipe.compiler.freezing import Folded, FrozenWeights
-from mlirpipe.compiler.variants import (
-    ModelCompiler,
-    Options,
-    compiling,
-    warn_of_recompiles,
-)
+from mlirpipe.compiler.variants import ModelCompiler, Options, warn_of_recompiles
 from mlirpipe.errors import InputError
 from mlirpipe.import_.capture.copying import copy_graph
 from mlirpipe.import_.capture.dynamo import reads_strides, recompiles, scope_namer, weight_names
 from mlirpipe.import_.capture.patches.double_backward import refusing_double_backward
+from mlirpipe.import_.capture.patches.isolation import compiling
 from mlirpipe.import_.capture.patches.whole_resizes import keeping_resizes_whole
 from mlirpipe.import_.capture.patches.wrapper_guards import (
     guard_wrappers_once,

@@ -21,7 +21,6 @@ from mlirpipe.compiler.variants import (
     ModelCompiler,
     Options,
     Variant,
-    compiling,
     warn_of_recompiles,
 )
 from mlirpipe.errors import CompileError, InputError
@@ -35,6 +34,7 @@ from mlirpipe.import_.capture.dynamic_shapes import (
     shapes_of,
 )
 from mlirpipe.import_.capture.exported import with_tensors
+from mlirpipe.import_.capture.patches.isolation import compiling
 from mlirpipe.import_.capture.state.buffers import ModelState
 from mlirpipe.import_.capture.state.stores import without_stores
 from mlirpipe.import_.graph.graph import Graph, Weight

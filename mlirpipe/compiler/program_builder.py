@@ -89,14 +89,14 @@ class _Builder:
     ) -> None:
         """`modules` is filled, by the id of each plan. `owner` is the op whose body this is."""
         self._compiler, self._graph, self._modules = compiler, graph, modules
-        self._options, self._is_for_cpu = compiler.options, compiler.target.name == "cpu"
+        self._options = compiler.options
         graph.symbols.may_fix = not self._options.fallback
         self._views = Views()
         self._constants, self._delegation = prepare(
             graph,
             compiler.snapshot,
             compiler.device,
-            is_for_cpu=self._is_for_cpu,
+            is_for_cpu=compiler.target.name == "cpu",
             exact=self._options.exact,
             is_body=bool(owner),
         )
@@ -151,9 +151,7 @@ class _Builder:
                 listed = "".join(f"\n  {self._delegation.record(node)}" for node in nodes)
                 raise CompileError(f"fallback=False, but PyTorch would have to run:{listed}")
             partition = Partition(self._graph, self._delegation, self._constants)
-            partial = self._delegation.partial_writes
-            if partial or self._is_for_cpu:
-                self._targets = targets_by_result(self._graph, partition, partial)
+            self._targets = targets_by_result(self._graph, partition)
             if all(
                 self._compile(segment, partition)
                 for segment in partition.segments

@@ -20,7 +20,6 @@ from mlirpipe.compiler.program_cache import cache_entry
 from mlirpipe.compiler.subgraph_compiler import Options as Options
 from mlirpipe.compiler.subgraph_compiler import SubgraphCompiler
 from mlirpipe.errors import InputError
-from mlirpipe.import_.capture.patches.isolation import compiling as compiling
 from mlirpipe.import_.graph.graph import Graph
 from mlirpipe.progress import showing
 from mlirpipe.runtime.calls.entry import Entry

@@ -68,7 +68,5 @@ def lower_whole(graph: Graph, is_for_cpu: bool = False, exact: bool = False) -> 
         for dtype in {spec(node).dtype for node in graph.inputs + outputs} - DTYPES:
             raise CompileError(f"{dtype_name(dtype)} tensors are not supported")
         nodes = [node for node in graph.calls if delegation.compiles(node)]
-        partial, targets = delegation.partial_writes, {}
-        if partial or is_for_cpu:
-            targets = targets_by_result(graph, Partition(graph, delegation, constants), partial)
+        targets = targets_by_result(graph, Partition(graph, delegation, constants))
         return lower_subgraph(nodes, outputs, delegation, constants, graph.inputs + state, targets)

@@ -105,7 +105,4 @@ def open_wrappers(graph: Graph) -> None:
             with graph.nodes.inserting_after(node.args[0]):
                 inner = Weight(name, getattr(outer.tensor, node.args[1]))
                 opened[node.args] = add_weight(graph.nodes, inner)
-        new = opened[node.args]
-        node.replace_all_uses_with(new)
-        graph.outputs = [new if item is node else item for item in graph.outputs]
-        graph.nodes.erase_node(node)
+        graph.replace(node, opened[node.args])

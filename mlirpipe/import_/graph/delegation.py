@@ -71,7 +71,7 @@ class Delegation:
         self.expansions: dict[fx.Node, Expansion] = {}
         self.symbols = graph.symbols
         self.partial_writes = _partial_writes(graph)
-        self._constants, self._device, self._is_for_cpu = constants, device, is_for_cpu
+        self._constants, self._device, self.is_for_cpu = constants, device, is_for_cpu
         self._exact = exact
         self._known: dict[Hashable, Expansion | str] = {}
         self._estimates = Estimates(graph)
@@ -145,9 +145,9 @@ class Delegation:
         if _has_transposed_convolution(node) and self._may_be_infinite(argument(node, "weight")):
             function = with_any_weights(function)
         if node.target in SCATTERS and spec(node).shape:
-            is_direct = node in self.partial_writes or (self._is_for_cpu and _has_many_places(node))
+            is_direct = node in self.partial_writes or (self.is_for_cpu and _has_many_places(node))
             function = SCATTERS[node.target] if is_direct else function
-        if self._is_for_cpu and node.target in CPU_SCANS:
+        if self.is_for_cpu and node.target in CPU_SCANS:
             function = CPU_SCANS[node.target]
         key = (call_key(node), function, bool(hints), tuple(used_results(node)))
         if key not in self._known:

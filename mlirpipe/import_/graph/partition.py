@@ -38,7 +38,7 @@ class Partition:
 
     def __init__(self, graph: Graph, delegation: Delegation, constants: Constants) -> None:
         self.segments = [Segment()]
-        self._delegation, self._constants = delegation, constants
+        self.delegation, self._constants = delegation, constants
         self.views = self._find_views(graph)
         self._segment_of: dict[fx.Node, int] = {}
         self._assign(graph)
@@ -60,12 +60,12 @@ class Partition:
     def _find_views(self, graph: Graph) -> set[fx.Node]:
         aliases, found = Views(), set()
         for node in graph.calls:
-            if not self._delegation.compiles(node) or node in self._constants:
+            if not self.delegation.compiles(node) or node in self._constants:
                 continue
             if is_item(node):
                 is_view = node.args[0] in found
             else:
-                is_free = not self._delegation.expansions[node].computes(used_results(node))
+                is_free = not self.delegation.expansions[node].computes(used_results(node))
                 is_view = is_free and node in aliases
             if is_view:
                 found.add(node)
@@ -87,9 +87,9 @@ class Partition:
             )
             if node in self.views:
                 for_kernels[node], for_pytorch[node] = kernel_segment, pytorch_segment
-            elif self._delegation.compiles(node):
+            elif self.delegation.compiles(node):
                 # A write in place must not get ahead of an earlier op that may fail.
-                is_write = node in self._delegation.partial_writes
+                is_write = node in self.delegation.partial_writes
                 kernel_segment = max(
                     kernel_segment, first_open, is_write * (len(self.segments) - 1)
                 )
@@ -107,7 +107,7 @@ class Partition:
         return self.segments[number]
 
     def _is_repeated(self, node: fx.Node) -> bool:
-        return node in self.views or (node in self._constants and self._delegation.compiles(node))
+        return node in self.views or (node in self._constants and self.delegation.compiles(node))
 
     def _through_repeated(self, nodes: Iterable[fx.Node]) -> set[fx.Node]:
         """`nodes`, and the operands of those that each subgraph recomputes, recursively."""

@@ -9,15 +9,14 @@ from mlirpipe.import_.graph.graph import Graph, spec
 from mlirpipe.import_.graph.partition import Partition
 
 
-def targets_by_result(
-    graph: Graph, partition: Partition, partial: set[fx.Node]
-) -> dict[fx.Node, fx.Node]:
+def targets_by_result(graph: Graph, partition: Partition) -> dict[fx.Node, fx.Node]:
     """For each result of a subgraph that can go straight to an input or a buffer: which one.
 
-    `partial` has the ops that change only a part of one. Nothing may need the old value later.
-    A whole one is overwritten only by the last plan, so a call that fails leaves it as it was.
+    Nothing may need the old value later. A tensor is overwritten whole only by the last plan, so
+    that a call which fails leaves it as it was.
     """
-    if graph.rebinds or not graph.writes:
+    partial, is_for_cpu = partition.delegation.partial_writes, partition.delegation.is_for_cpu
+    if graph.rebinds or not graph.writes or not (partial or is_for_cpu):
         return {}
     views, uses = Views(), Counter(graph.writes.values())
     returned = set().union(*map(views.aliased, graph.output_nodes))

@@ -4,15 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from mlirpipe.runtime.program.program import Guard
-from mlirpipe.sizes import (
-    Largest,
-    Size,
-    Symbolic,
-    largest,
-    symbol,
-    symbols_in,
-    value_of,
-)
+from mlirpipe.sizes import Largest, Size, Symbolic, largest, symbol, symbols_in, value_of
 
 DEPENDS_ON_DATA = "a tensor's shape depends on the data"
 

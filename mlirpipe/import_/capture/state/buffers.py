@@ -259,8 +259,7 @@ def not_a_buffer(path: str) -> CompileError:
 
 def refuse_overlapping_writes(graph: Graph) -> None:
     """The graph takes its weights as separate tensors, so a write to one misses the others."""
-    needed = {*graph.writes, *graph.results}
-    used = [item for n in graph.nodes.nodes if (item := weight(n)) and (n.users or n in needed)]
+    used = graph.used_weights
     for written, other in itertools.product([item for item in used if item.is_state], used):
         if other is not written and overlap(written.tensor, other.tensor):
             first, second = (item.name or "a tensor with no name" for item in (written, other))

@@ -9,12 +9,7 @@ import torch
 from mlirpipe.errors import Error
 from mlirpipe.import_.capture.dynamic_shapes import shapes_of
 from mlirpipe.import_.capture.state.buffers import ModelState, modules_of
-from mlirpipe.import_.capture.state.places import (
-    Attributes,
-    Change,
-    Table,
-    appended,
-)
+from mlirpipe.import_.capture.state.places import Attributes, Change, Table, appended
 from mlirpipe.import_.capture.state.provenance import Provenance
 from mlirpipe.import_.capture.traced_call import Reads, TracedCall, export_with
 from mlirpipe.runtime.program.arguments import Arguments
