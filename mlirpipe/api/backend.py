@@ -120,7 +120,7 @@ class _Settings:
     budget: float
     trusts_traced_strides: bool
     parameters: dict[int, str]
-    """Their names, as those of `buffers`, by position among Dynamo's inputs."""
+    """Like `buffers`, the name of each by its position among Dynamo's inputs."""
     buffers: dict[int, str]
 
 

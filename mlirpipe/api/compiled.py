@@ -233,7 +233,7 @@ class Compiled(CalledLikeTheModel):
     def _for_level(self, name: str) -> "Compiled":
         """A twin that has the same state and weights, and compiles for another CPU."""
         twin = Compiled.__new__(Compiled)
-        vars(twin).update(vars(self), _calls=dict(self._calls), _compiles=1)
+        twin.__dict__.update(vars(self), _calls=dict(self._calls), _compiles=1)
         twin._use(ProgramSet())
         twin._compiler = self._compiler.for_level(name)
         return twin
@@ -290,7 +290,7 @@ class Compiled(CalledLikeTheModel):
         return changed(shapes, earlier)
 
     def _compile_for(self, arguments: Arguments, earlier: list[Shapes]) -> Variant:
-        """`earlier` has the shapes of the like calls that were compiled before."""
+        """`earlier` has the shapes of the calls with this structure that were compiled before."""
         key = self._key(arguments)
 
         def is_new(tensors: list[torch.Tensor]) -> bool:
@@ -307,7 +307,7 @@ class Compiled(CalledLikeTheModel):
                 return found
 
     def _moving(self, variant: Variant) -> Callable[[], None] | None:
-        """What follows each call of a program that leaves buffers in other slots."""
+        """For a program that reshapes buffers, a callback that switches to their new tensors."""
         state, programs, moves = self._state, weakref.ref(self._programs), variant.moves
 
         def move() -> None:
@@ -376,7 +376,7 @@ class Compiled(CalledLikeTheModel):
                 raise InputError(f"cannot save a weight of the class {type(tensor).__name__}")
 
     def _progress(self) -> tuple[dict[str, torch.Tensor], Any]:
-        """What a copy goes on from: the present values of buffers and state, and all the rest."""
+        """For a copy or a pickle: the present values of buffers and state, and the settings."""
         snapshot, state, tensors = self._compiler.snapshot, self._state, self._stored()
         kept = {id(t): snapshot.copy(Weight("", t)) for t in tensors.values() if snapshot.keeps(t)}
         values = {path: kept[id(t)] for path, t in tensors.items() if id(t) in kept}

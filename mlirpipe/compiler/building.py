@@ -87,7 +87,7 @@ class BuiltKernel:
     decisions: tuple[Decision, ...]
     prepared: tuple[Prepared, ...]
     unread: tuple[int, ...]
-    """The arguments that only `prepared` needed."""
+    """The positions of the arguments that the kernel reads only through `prepared`."""
     changed_by: tuple[str, ...] = ()
     """The user's schedules that did something to it."""
 
@@ -101,7 +101,7 @@ def is_schedule(stage: Stage) -> bool:
 
 
 def _is_ours(stage: Stage) -> bool:
-    """Whether its text says all that it does, which a cache key needs."""
+    """Whether the stage is upstream's or built in, so that its text can be a cache key."""
     if isinstance(stage, Nested):
         return all(map(_is_ours, stage.stages))
     return isinstance(stage, Upstream) or (
@@ -122,7 +122,7 @@ class KernelBuilder:
 
     @property
     def users_schedules(self) -> list[str]:
-        """Their names, as in `BuiltKernel.changed_by`."""
+        """The names of the user's own schedules, as `BuiltKernel.changed_by` spells them."""
         return [
             stage.label if isinstance(stage, ApplySchedule) else name_of(stage)
             for stage in filter(is_schedule, self.scheduling)

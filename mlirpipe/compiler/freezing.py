@@ -18,9 +18,9 @@ from mlirpipe.import_.capture.state.weight_stamp import WeightStamp, has_version
 from mlirpipe.runtime.calls.program_set import ProgramSet
 
 FEW_CALLS = 100
-"""Folding takes seconds, which fewer calls than this do not win back."""
+"""Folding weights takes seconds, which pays only if more calls than this follow."""
 QUICK_CHANGES = 3
-"""A weight is thawed at its change of this number in a row, each after `FEW_CALLS` or fewer."""
+"""A weight is thawed once it has changed this many times, at most `FEW_CALLS` calls apart."""
 
 _graphs: "weakref.WeakSet[FrozenWeights]" = weakref.WeakSet()
 
@@ -32,10 +32,13 @@ class Folded:
     stamp: WeightStamp
     programs: ProgramSet[Variant] = field(default_factory=lambda: ProgramSet(CACHED_VARIANTS))
     contents: dict[Hashable, str] = field(default_factory=dict)
-    """As `Snapshot.contents` gave them."""
+    """The hash of each weight that the programs fold, by its `identity`."""
 
     def add(self, variant: Variant, contents: dict[Hashable, str]) -> None:
-        """A compile reads the weights whole, so it may show a write that stamps have missed."""
+        """Also drops the programs of any graph that hashed one of these weights differently.
+
+        A compile reads the weights whole, so it may show a write that the stamps have missed.
+        """
         for other in (each for graph in _graphs for each in list(graph._folded.values())):
             if any(contents.get(weight, key) != key for weight, key in other.contents.items()):
                 other.programs.clear()
@@ -45,7 +48,7 @@ class Folded:
 
 
 class FrozenWeights:
-    """Of one graph, known by their positions among its inputs. There may be none."""
+    """One graph's frozen weights, if any, by their positions among its inputs."""
 
     def __init__(self, positions: Collection[int], buffers: Collection[int]) -> None:
         self.positions = tuple(sorted(positions))
@@ -64,17 +67,17 @@ class FrozenWeights:
         return folded.programs.run(inputs)
 
     def current(self, inputs: Sequence[Any]) -> Folded | None:
-        """The check of every call. A model has hundreds of weights, so its loops are in C."""
+        """The programs for these weights, if still valid. Every call asks, so it loops in C."""
         folded = self._folded.get(
             tuple(map(Tensor.data_ptr, map(inputs.__getitem__, self.positions)))
         )
         return folded if folded is not None and folded.stamp.holds() else None
 
     def fold(self, inputs: Sequence[Any]) -> Folded:
-        """Where the programs for these weights go. It may thaw some. Call it under `compiling`."""
+        """The set for these weights, after thawing any that look like state. Hold `compiling`."""
         if folded := self.current(inputs):
             return folded
-        # In every graph, so that one which is never called again lets go of the old weights.
+        # All graphs are swept, or one that is never called again would hold the old weights.
         for graph in _graphs:
             graph._drop_outdated()
         self._note_change(self._assigned(inputs))
@@ -103,7 +106,7 @@ class FrozenWeights:
         self._note_change(changed)
 
     def _assigned(self, inputs: Sequence[Any]) -> set[int]:
-        """The weights that are other tensors than last time, unless this is another model."""
+        """The weights replaced since the last fold. If most are, it is another model: none."""
         kept = {n for n in self.positions if n in self._last and self._last[n]() is inputs[n]}
         new = (self._last.keys() & self.positions) - kept
         kept_bytes, new_bytes = (sum(inputs[n].nbytes for n in each) for each in (kept, new))

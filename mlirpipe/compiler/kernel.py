@@ -26,11 +26,11 @@ class KernelUse:
     calls: float
     """A count, or when tuning for a workload a mean."""
     flops: Size | None
-    """Of one call, as is `bytes`, in the kernel's own symbols."""
+    """Like `bytes`, it counts one call, in terms of the kernel's own symbols."""
     bytes: Size
     origins: tuple[Origin, ...]
     sizes: tuple[Size, ...] = ()
-    """The values of those symbols in its first call, in the module's."""
+    """The kernel's symbols in its first call, in terms of the module's symbols."""
 
     def at(self, symbols: Sequence[int]) -> "KernelUse":
         """As in its first call, with these values for the module's symbols."""
@@ -43,7 +43,7 @@ class KernelUse:
 
     @property
     def work(self) -> Size:
-        """What a `Range` of its sizes bounds."""
+        """What picks among the schedules tuned for ranges of sizes: flops, or else bytes."""
         return self.bytes if is_static(self.flops or 0) else self.flops
 
     @property

@@ -105,7 +105,7 @@ class OutlinedModule:
             sites[call.callee].append(call)
         kernels = {builder.name_of(kernel): kernel for kernel in functions.kernels(module)}
         self.kernels = [_use(kernels[name], calls) for name, calls in sites.items()]
-        """Those that run in each call, in the order of their first use."""
+        """The kernels that run in every call, not on weights alone, in order of first use."""
         self._constant_kernels = {
             name: KernelSource.of(kernel)
             for name, kernel in kernels.items()
@@ -141,7 +141,7 @@ class OutlinedModule:
         return CompiledModule(plan, tuple(kernels), planner.unread)
 
     def build_defaults(self, uses: Sequence[KernelUse]) -> dict[str, BuiltKernel]:
-        """By key. LLVM releases the GIL, so it finishes a kernel while the next is scheduled."""
+        """Build with default schedules. LLVM, free of the GIL, overlaps the next schedule."""
         futures, built = {}, {}
         with ThreadPoolExecutor(1) as llvm_thread:
             for number, use in enumerate(uses, 1):
@@ -173,7 +173,7 @@ def compile_module(
 
 
 def _schedules(use: KernelUse, built: Mapping[str, BuiltKernel]) -> list[Scheduled]:
-    """The kernel for all sizes, and then those that were tuned for a range of them."""
+    """The kernel's code for any sizes, and then the code tuned for each range of sizes."""
     name = use.source.name
     found: list[Scheduled] = []
     for key, kernel in built.items():

@@ -25,13 +25,13 @@ from mlirpipe.runtime.torch.specs import TensorSpec
 from mlirpipe.sizes import value_of
 
 MOST_PROGRAMS = 12
-"""Each takes about as long to compile as the example did."""
+"""The most that saving adds. Each takes about as long to compile as the example did."""
 _PROGRAMS_FOR_A_SIDE = 2
-"""A side that needs more has a program for every size, as with `len(x)`."""
+"""A side of a condition that needs more would need one for every size, as with `len(x)`."""
 _NEARBY = 64
 """Every size this close to the example's is tried, which finds conditions on remainders."""
 _MOST_ELEMENTS = 1 << 30
-"""Tracing takes real tensors, though it never touches their memory."""
+"""Larger inputs are not tried, since tracing allocates them, though it never touches them."""
 
 
 class _Probe(NamedTuple):
@@ -76,7 +76,7 @@ class OtherSides:
             warnings.warn(message, stacklevel=3)
 
     def _untie(self, program: Program) -> None:
-        """The compiler takes many inputs of one shape to stay so, which the model may not need."""
+        """Where many inputs were assumed to keep one shape, add a program that lets them differ."""
         counts = Counter(spec.shape for spec in _specs(program) if not spec.is_static)
         if max(counts.values(), default=0) >= MANY_INPUTS:
             graph = next(self._capture(_arguments(program, _shapes(program))))
@@ -130,7 +130,7 @@ class OtherSides:
 
 
 def _is_our_refusal(error: BaseException | None) -> bool:
-    """As opposed to an error of the model's own code, which eager would raise too."""
+    """Whether mlirpipe refused. If the model's own code raised, eager would raise too."""
     while isinstance(error, CompileError):
         error = error.__cause__
     return error is None
@@ -152,7 +152,7 @@ def _moving_symbols(program: Program) -> Iterator[_Probe]:
 
 
 def _moving_dimensions(program: Program) -> Iterator[_Probe]:
-    """Sizes that the program has fixed, and in a call of a few inputs, those that it has tied."""
+    """Probes that change a size which the program has fixed, or has tied to another."""
     specs, shapes = _specs(program), _shapes(program)
     places: dict[Any, list[Place]] = defaultdict(list)
     for position, spec in enumerate(specs):

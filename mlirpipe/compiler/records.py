@@ -27,7 +27,7 @@ def key_of(source: KernelSource, builder: KernelBuilder) -> Key:
 
 
 def _schedule_of(builder: KernelBuilder) -> str:
-    """The same with and without a GPU attached, which changes only a default among the choices."""
+    """The schedule's text for a key, less the option that only an attached GPU turns on."""
     return str(builder.scheduling).replace(" cublas=large", "")
 
 
@@ -55,7 +55,7 @@ def recorded_kernels(
 
 
 def graph_key(module: ir.Module, forming: Pipeline, builder: KernelBuilder) -> Key:
-    """A layout changes the kernels around it, so a skip holds only where it was timed."""
+    """The key of a module's skipped rewrites. One affects its neighbours, so all is hashed."""
     text = _WEIGHT_NAME.sub("", module.operation.get_asm(assume_verified=True))
     digest = hashlib.sha256(f"{mlirpipe.__version__} {forming} {text}".encode()).hexdigest()
     return key_of(KernelSource(GRAPH, digest, ""), builder)
@@ -89,7 +89,7 @@ def _read(path: DatabasePath, builder: KernelBuilder) -> list[TuningRecord]:
 def _most_trusted(
     records: Sequence[TuningRecord], key: Key, is_estimated: bool
 ) -> TuningRecord | None:
-    """A measurement before an estimate. With no GPU here, any GPU of the architecture counts."""
+    """Measured records beat estimates. With no GPU attached, those of any GPU will do."""
     usable = [
         record
         for record in records

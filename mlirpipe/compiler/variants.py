@@ -31,7 +31,7 @@ from mlirpipe.schedule.target import Target
 
 CACHED_VARIANTS = 32
 MANY_COMPILES = 7
-"""`generate()` takes four for a decoder and six with an encoder. Dynamo gives up after eight."""
+"""The compile that warns. `generate()` needs up to six, and Dynamo gives up after eight."""
 
 _summaries: deque[Summary] = deque(maxlen=1000)
 
@@ -50,7 +50,7 @@ class Variant:
     """The compiler's result for each of the program's plans."""
     target: Target
     moves: dict[str, torch.Tensor | None] = field(default_factory=dict)
-    """The buffers that are in another slot after a call."""
+    """By path, the tensor that holds a buffer after a call, if the call changes its shape."""
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -65,7 +65,7 @@ class Variant:
         return list(distinct.values())
 
     def entry(self, after: Callable[[], None] | None = None) -> Entry:
-        """A GPU's plans are loaded at their first call, so it compiles where it cannot run."""
+        """A GPU's plans are loaded at their first call, so compiling for one needs no GPU."""
         executor_for = None if self.target.name == "cpu" else self.target.executor
         return Entry(self.program, TORCH, executor_for, after)
 
@@ -104,7 +104,7 @@ class ModelCompiler(SubgraphCompiler):
         self.snapshot.keys = self.store.keys
 
     def warn_of_idle_schedules(self, modules: Sequence[CompiledModule]) -> None:
-        """Or the author of a schedule that matches nothing would time the default unawares."""
+        """Warn of a user's schedule that changed no kernel, since the default then runs instead."""
         if self.options.pipeline is None or not modules:
             return
         kernels = [kernel for module in modules for kernel in module.kernels]
@@ -115,7 +115,7 @@ class ModelCompiler(SubgraphCompiler):
 
 
 def warn_of_recompiles(name: str, count: int, change: str) -> None:
-    """Once for each model. `count` includes this compile."""
+    """Warn once of a model that keeps being compiled. `count` includes this compile."""
     if count == MANY_COMPILES:
         warnings.warn(
             f"mlirpipe is compiling {name} for the {count}th time: {change}", stacklevel=2

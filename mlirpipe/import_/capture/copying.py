@@ -68,7 +68,7 @@ class _Copier:
         self._fake_mode: Any = FakeTensorMode() if sizes.is_fixed else None
         self._bound: set[int] = set()
         self._givers: dict[int, fx.Node] = {}
-        """For each symbol that depends on data, the last op that gives or checks it."""
+        """For each symbol that depends on data, the last op that computes or checks its value."""
 
     def copy(self, module: fx.GraphModule, fixed: Sequence[Any] = ()) -> Graph:
         values = fixed or _traced_inputs(module)
@@ -164,7 +164,7 @@ class _Copier:
         return result
 
     def _describe(self, copy: fx.Node, value: Any) -> Any:
-        """Note the node's spec and the symbols that it needs or gives. Returns the size it is."""
+        """Note the node's spec and its symbols. If its result is a new size, returns that size."""
         found, number = self._spec(value), None
         if is_item(copy) and type(spec(copy.args[0])) is tuple:
             picked = spec(copy.args[0])[copy.args[1]]
@@ -253,7 +253,7 @@ def _attribute_of(node: fx.Node) -> Any:
 
 
 def _path_of_first_call(call: fx.Node, region: fx.GraphModule) -> str:
-    """Of the innermost module that holds all the region's ops and has the caller's class."""
+    """The innermost module that holds all the region's ops and has the caller's class."""
     caller = module_stack(call).values()
     stacks = [
         s.values() for n in region.graph.nodes if n.op != "placeholder" and (s := module_stack(n))

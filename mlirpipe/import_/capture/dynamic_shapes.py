@@ -63,7 +63,7 @@ class Varying:
                 raise InputError(f"by dynamic_shapes, {text}, but the shapes are {_listed(shapes)}")
 
     def for_export(self, shapes: Shapes) -> tuple[dict[int, Any], ...]:
-        """PyTorch would take a size of 0 or 1 for a larger one, so those stay fixed."""
+        """Export's `dynamic_shapes`. It would trace 0 or 1 as a larger size, so those are fixed."""
         found: tuple[dict[int, Any], ...] = tuple({} for _ in shapes)
         for (position, dim), free in self.sizes.items():
             if shapes[position][dim] > 1:

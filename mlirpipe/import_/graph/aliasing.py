@@ -26,7 +26,7 @@ _UNMARKED_VIEWS = (
     aten.unsafe_split.Tensor,
     aten.unsafe_split_with_sizes.default,
 )
-"""Their schemas hide from autograd that they return views."""
+"""These ops return views, though their schemas do not say so."""
 
 
 class Views:

@@ -57,13 +57,13 @@ class Graph:
     rebinds: set[fx.Node] = field(default_factory=set)
     """Those of `writes` that take over the new value's memory, as after `x.data = y`."""
     moves: dict[str, torch.Tensor | None] = field(default_factory=dict)
-    """By path, the buffers that are in another slot after the call: see `state`."""
+    """By path, the buffers that are in another slot after the call: see `state/buffers.py`."""
     needs_strides: bool = False
     """Whether the trace is known to hold only for its inputs' strides."""
     trusts_traced_strides: bool = False
     """Whether some of the ops' arguments may have been computed from strides while tracing."""
     frees_inputs: bool = False
-    """Whether nothing else holds most of the inputs, as with what a forward graph has saved."""
+    """Whether inputs can be freed after their last use, as those of a backward graph can."""
     ties_like_inputs: bool = True
     """Whether many inputs of one shape are taken to stay so: see `equalities`."""
     int_inputs: dict[int, Size] = field(default_factory=dict)
@@ -93,7 +93,7 @@ class Graph:
         )
 
     def replace(self, old: fx.Node, new: fx.Node) -> None:
-        """In every use, and then erase `old`."""
+        """Put `new` in every use of `old`, which is then erased."""
         old.replace_all_uses_with(new)
         self.outputs = [new if item is old else item for item in self.outputs]
         self.writes = {key: new if item is old else item for key, item in self.writes.items()}
@@ -110,7 +110,7 @@ class Graph:
 
     @property
     def used_weights(self) -> list[Weight]:
-        """Those that a call reads or writes."""
+        """The weights that a call reads or writes."""
         needed = {*self.writes, *self.results}
         return [item for n in self.nodes.nodes if (item := weight(n)) and (n.users or n in needed)]
 
@@ -142,7 +142,7 @@ def predecessors(node: fx.Node) -> list[fx.Node]:
 
 
 def symbols_of(node: fx.Node) -> set[int]:
-    """Those in the node's arguments and in the shapes of its results."""
+    """The symbols in the node's arguments and in the shapes of its results."""
     if not node.graph.symbols.examples:
         return set()
     found = [n for item in result_specs(node) if isinstance(item, TensorSpec) for n in item.shape]

@@ -17,7 +17,7 @@ from mlirpipe.runtime.torch.specs import TensorSpec
 aten = torch.ops.aten
 _CONTRACTIONS = (aten.mm, aten.addmm, aten.convolution_backward)
 _MOST_CUTS, _LEAST_FREED_BYTES = 12, 4 << 20
-"""Each cut costs a native call and some fusion, so it must free a share that matters."""
+"""Cutting a backward graph frees saved tensors early, but costs a call and some fusion."""
 
 
 @dataclass

@@ -137,7 +137,7 @@ class _Node:
 
 
 class _Bool(_Node):
-    """Its value is a margin."""
+    """Its value is a margin: a size that is at least 0 exactly where the condition holds."""
 
     def __init__(self, symbols: Symbols, margin: Size, *text: Any) -> None:
         super().__init__(symbols, margin)

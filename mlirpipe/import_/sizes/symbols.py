@@ -25,7 +25,7 @@ class Symbols:
         """The symbols that no guard can check, as they are known only in the middle of a call."""
         self.guards: list[Guard] = []
         self.equalities: list[Size] = []
-        """What the guards make zero, until `equalities.substitute_equalities` has used it."""
+        """Sizes that the guards force to be 0, which `substitute_equalities` has yet to use."""
         self.may_fix = False
         """Whether an op that cannot serve every size gets a guard, rather than falling back."""
         self._facts: list[Size] = []
@@ -80,7 +80,7 @@ class Symbols:
         return value
 
     def exclude_one(self, numbers: Iterable[int]) -> None:
-        """For results that depend on strides: a dimension of size 1 may have any."""
+        """Guard these symbols to be over 1, since a dimension of size 1 may have any stride."""
         for number in sorted(set(numbers) - self.from_data):
             self.holds(symbol(number) - 2, f"s{number} > 1")
 
@@ -139,7 +139,7 @@ def equality(left: Size, right: Size) -> Size:
 
 
 def _alternatives(margin: Size, sign: int) -> list[Size]:
-    """`margin` with each part in place of a maximum that it adds, or with -1, subtracts."""
+    """For `a + max(b, c)`, `[a + b, a + c]`. With `sign` -1, the same for `a - max(b, c)`."""
     for monomial, factor in margin.terms.items() if isinstance(margin, Symbolic) else ():
         if len(monomial) == 1 and isinstance(monomial[0], Largest) and factor * sign > 0:
             rest = margin - Symbolic({monomial: factor})

@@ -68,7 +68,7 @@ class ModelState:
         self.settings: dict[Hashable, tuple[Any, dict[Any, Any]]] = {}
         """Each Python object that a trace has reached, and the values that it held at first."""
         self.changed_places: set[Hashable] = set()
-        """Those among them that the model itself changes."""
+        """The places in those objects that the model itself changes."""
         self._start_from(buffers)
 
     def _start_from(self, buffers: dict[str, Tensor | None]) -> None:
@@ -197,7 +197,7 @@ class Assignments:
         return [*map(watcher.current, _entries(self._root, "_buffers").values())]
 
     def rewind(self, varies: Callable[[Tensor], bool], first: dict[str, Any]) -> list[Tensor]:
-        """Put back and return the old buffers, but for constant tables, resized since `first`."""
+        """Put back the old buffers, and return them. A regrown constant table stays as it is."""
         found = []
         for prefix, module in modules_of(self._root).items():
             for name, new in module._buffers.items():

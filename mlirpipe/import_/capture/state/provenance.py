@@ -50,7 +50,7 @@ class Provenance(TorchFunctionMode):
         return self._contents(tensor) in self._computed_from(self._varying | self._written())
 
     def end_call(self, assigned: Iterable[Tensor]) -> None:
-        """What the next call would compute otherwise is now stale. `assigned` are old buffers."""
+        """Mark as stale all that came from inputs, draws or state. `assigned` are old buffers."""
         roots = self._varying | self._written() | set(map(self._contents, assigned))
         varying = self._computed_from(roots)
         for key, (storage, number) in self._held.items():
@@ -143,5 +143,5 @@ def _tensors(value: Any) -> list[Tensor]:
 
 
 def _example(number: Any) -> Any:
-    """A size that depends on data has none."""
+    """A symbolic number's value in the example call, or None if it depends on data."""
     return number.node.hint if isinstance(number, SYM_TYPES) else number

@@ -40,7 +40,7 @@ from mlirpipe.import_.capture.state.places import (
 )
 
 _TRACERS = {"torch", "mlirpipe", "sympy", "mpmath"}
-"""Their objects change because the model is traced, and must not be put back."""
+"""These packages' objects change because the model is traced, and must not be put back."""
 _PLUMBING = sys.stdlib_module_names | _TRACERS | {"numpy"}
 _TRACED = (FakeTensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 _INERT = (
@@ -79,7 +79,7 @@ class PythonState:
     def __init__(self, model: Any, modules: dict[str, Module]) -> None:
         self.tables: list[Table] = []
         self.tensor_paths: dict[int, str] = {}
-        """By id, of the tensors that are neither parameters nor buffers."""
+        """By id, the path of each tensor that is neither a parameter nor a buffer."""
         self.asks_for_types = False
         """Whether any of the code that ran might compare a `type()` with `int`."""
         self._seen: dict[int, Any] = {id(module): module for module in modules.values()}
@@ -113,7 +113,7 @@ class PythonState:
             self._set_hook(self._other_hook)
 
     def unwatched(self, function: Callable[..., Any], *args: Any) -> Any:
-        """For PyTorch's work on an op, which a hook would slow down."""
+        """Call `function` with Python's trace hook off, which would slow PyTorch's work down."""
         self._set_hook(self._other_hook)
         try:
             return function(*args)

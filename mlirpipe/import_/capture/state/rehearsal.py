@@ -270,7 +270,7 @@ def _carried(changes: dict[Hashable, Change]) -> CompileError:
 
 @contextmanager
 def _blaming(changes: dict[Hashable, Change]) -> Iterator[None]:
-    """The same call has worked before these changes."""
+    """Blame any error on `changes`, since the same call worked before them."""
     try:
         yield
     except Exception as error:  # The user's code, which may raise anything.

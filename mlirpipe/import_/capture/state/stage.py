@@ -35,7 +35,7 @@ class Visit(NamedTuple):
 
     @property
     def kind(self) -> Hashable:
-        """Models often treat one token and many apart, but seldom five and six."""
+        """Calls of a kind differ only in sizes over 1, which models seldom treat apart."""
         shapes = shapes_of(self.arguments.tensors)
         return *self.arguments[:2], tuple(tuple(min(n, 2) for n in shape) for shape in shapes)
 
@@ -49,10 +49,10 @@ class Visit(NamedTuple):
 
 class Call(NamedTuple):
     outcome: int
-    """The number of all that a program would compute."""
+    """The `Provenance` number of the call's results and writes. Equal calls have equal ones."""
     changes: dict[Hashable, Change]
     values: dict[Hashable, int]
-    """For each place, the number of what was assigned or appended to it."""
+    """For each place, the `Provenance` number of what was assigned or appended to it."""
 
 
 class Stage:
@@ -62,7 +62,7 @@ class Stage:
         self._model, self._root, self._state = model, root, state
         self._undo, self.provenance, self.only_sets_up = ExitStack(), Provenance(), False
         self.tables: list[Table] = []
-        """Those that the last call could reach."""
+        """The Python objects that the last call could reach."""
         self.is_for_inference = root is not None and not any(m.training for m in root.modules())
         for module in modules_of(root).values():
             for tensor in (*module._parameters.values(), *module._buffers.values()):

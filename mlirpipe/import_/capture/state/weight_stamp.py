@@ -17,7 +17,7 @@ from mlirpipe.import_.graph.identity import overlap, storage_of
 from mlirpipe.runtime.torch.specs import byte_range
 
 SAMPLE_BYTES = 8
-"""Of each weight. They lie together, so that a sample costs one miss of the cache."""
+"""How many bytes of each weight are compared. They are adjacent, to cost one cache miss."""
 
 _version = attrgetter("_version")
 _stamps: dict[int, "weakref.ref[WeightStamp]"] = {}
@@ -116,7 +116,7 @@ def has_version(tensor: Tensor) -> bool:
 
 
 def _sample_addresses(weight: Tensor) -> list[int]:
-    """From the middle, since the first rows of a table are often padding that never changes."""
+    """The weight's middle bytes, since a table's first rows are often unchanging padding."""
     start, end = byte_range(weight)
     middle = (end - start) // (2 * SAMPLE_BYTES) * SAMPLE_BYTES
     return [weight.data_ptr() + min(middle + n, end - start - 1) for n in range(SAMPLE_BYTES)]

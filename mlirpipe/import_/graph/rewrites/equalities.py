@@ -14,7 +14,7 @@ from mlirpipe.runtime.torch.specs import TensorSpec
 from mlirpipe.sizes import Size, Symbol, Symbolic, is_static, symbol, symbols_in, value_of
 
 MANY_INPUTS = 4
-"""So many inputs of one shape are no accident. They are the layers of a cache, or the like."""
+"""From this many on, inputs of one shape are assumed to stay alike, as the layers of a cache do."""
 
 
 def tie_like_inputs(graph: Graph) -> None:
