@@ -13,7 +13,7 @@ from torch import nn
 from torch.export import Dim
 
 import mlirpipe
-from mlirpipe.compiler import subgraph_compiler, variants
+from mlirpipe.compiler import subgraph_compiler
 
 Pair = collections.namedtuple("Pair", "left right")
 
@@ -244,7 +244,7 @@ def test_other_shapes_never_mix_old_and_new_weights():
 
 
 def test_the_cache_of_shapes_is_bounded(monkeypatch):
-    monkeypatch.setattr(variants, "CACHED_VARIANTS", 2)
+    monkeypatch.setattr("mlirpipe.api.compiled.CACHED_VARIANTS", 2)
     compiled = mlirpipe.compile(
         lambda x: x + torch.arange(len(x)), (torch.zeros(2),), dynamic_shapes=False
     )
@@ -338,7 +338,7 @@ def test_an_index_out_of_range_is_an_error(index):
         (lambda y: y.view(6, 5).unsqueeze(0).unflatten(1, (3, 2)), 1),
         (lambda y: (y, y.flatten()), 2),
         (lambda y: (y.flatten(), y.view(6, 5)), 3),
-        (lambda y: y.mT.unsqueeze(0), 2),
+        (lambda y: y.mT.unsqueeze(0), 1),
     ],
     ids=["one", "several", "with its source", "two of one source", "transposed"],
 )

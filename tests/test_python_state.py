@@ -5,6 +5,7 @@ import contextvars
 import copy
 import dataclasses
 import functools
+import gc
 import itertools
 import numbers
 import random
@@ -319,3 +320,24 @@ def test_a_size_that_comes_to_vary_is_still_an_int(function, compiles):
         assert_same(compiled(x), function(x))
         seen.append(mlirpipe.summaries()[-1])
     assert len(set(map(id, seen))) == compiles
+
+
+def test_what_the_garbage_collector_runs_is_not_the_models_state():
+    phases = []
+
+    def note(phase, _):
+        phases.append(len(phases))
+
+    def model(x):
+        return x + len([[] for _ in range(5000)])
+
+    gc.callbacks.append(note)
+    try:
+        compiled = mlirpipe.compile(model, (torch.ones(2),))
+        gc.collect()
+        before = len(phases)
+        gc.disable()
+        assert compiled(torch.ones(2)).tolist() == [5001, 5001] and len(phases) == before
+    finally:
+        gc.enable()
+        gc.callbacks.remove(note)

@@ -10,7 +10,7 @@ from eager import assert_same
 from torch import nn
 
 import mlirpipe
-from mlirpipe.compiler import variants, weights
+from mlirpipe.compiler import weights
 from mlirpipe.import_.graph import identity
 
 
@@ -81,7 +81,7 @@ def test_the_constants_of_a_shape_go_with_its_program(new_bytes, monkeypatch):
     def add_table(x):
         return x + torch.arange(len(x) * 8.0).view(-1, 8).sin()
 
-    monkeypatch.setattr(variants, "CACHED_VARIANTS", 1)
+    monkeypatch.setattr("mlirpipe.api.compiled.CACHED_VARIANTS", 1)
     inputs = [torch.randn(rows, 8) for rows in (1000, 1001, 1002, 1003)]
     compiled = mlirpipe.compile(add_table, inputs[0])
     for x in inputs:

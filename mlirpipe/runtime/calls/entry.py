@@ -7,7 +7,7 @@ from typing import Any
 
 from mlirpipe.errors import InputError
 from mlirpipe.runtime import forks
-from mlirpipe.runtime.calls.adapter import NUMPY, Adapter, data_address
+from mlirpipe.runtime.calls.adapter import NOT_A_TENSOR, NUMPY, Adapter, data_address
 from mlirpipe.runtime.cpu.assembly import assemble
 from mlirpipe.runtime.cpu.image import ImageWriter
 from mlirpipe.runtime.cpu.linker import linker, require_features
@@ -59,14 +59,18 @@ class Linked:
         self._image = array(Image.words(**addresses, **fields))
         self.native = (
             *(ctypes.addressof(self._image), self.adapter.address, tuple(self._objects), finish),
-            *(functools.partial(_fail, image.failures), (self._image, words, self._kept)),
+            *(
+                functools.partial(_fail, image.failures, self.adapter),
+                (self._image, words, self._kept),
+            ),
         )
         """As `python_calls` reads it. It alone keeps alive all that a running call needs."""
 
 
-def _fail(failures: Sequence[tuple[type[Exception], str]], number: int) -> None:
+def _fail(failures: Sequence[Any], adapter: Adapter, number: int, culprit: Any) -> None:
     kind, text = failures[number]
-    raise kind(text)
+    is_tensor = adapter.describe(culprit) != NOT_A_TENSOR
+    raise kind(f"{text}, but got {adapter.layout(culprit)}" if is_tensor else text)
 
 
 class Entry(Linked):

@@ -212,7 +212,7 @@ class _Scope:
 
     def _dense(self, buffer: Buffer) -> Slot:
         source = self._tensor(buffer.register)
-        failure = self._image.failure(f"a kernel takes {buffer.spec}, but got another tensor")
+        failure = self._image.failure(f"a kernel takes {buffer.spec}")
         layout, slot = self._layout(buffer.spec), self._image.slot(source)
         self._image.emit(Op.DENSE, slot, source, failure, *layout)
         return slot
@@ -241,8 +241,8 @@ class _Scope:
             self._image.emit(Op.CALL, nothing := self._image.slot(), executor, *operands)
             used = [*inputs, nothing]
         for buffer in call.outputs:
-            if (updated := buffer.updates) is not None:
-                self._write(buffer.register, call.inputs[updated].register, inputs[updated])
+            if (place := buffer.updates) is not None:
+                self._write(buffer.register, call.inputs[place].register, inputs[place])
         self._image.emit(Op.RELEASE, *used)
 
     def _write(self, result: int, target: int, value: Slot) -> None:

@@ -59,7 +59,7 @@ def join(objects: Sequence[tuple[bytes, Mapping[str, str]]], exported: Sequence[
             for place, kind, symbol, addend in _RELOCATION.iter_unpack(section.data)
         )
         sections.append(section._replace(flags=_INFO_LINK, link=symbols_at, data=data))
-    texts = [b"", b".symtab", b".strtab", *(each.name for each in (*sections, *numbers))]
+    texts = [b"", b".symtab", b".strtab", *(s.name for s in sections), *(s.name for s in numbers)]
     strings = b"".join(text + b"\0" for text in dict.fromkeys(texts))
     data = b"".join(
         _SYMBOL.pack(_find(strings, s.name), s.info if is_global[s] else s.info & 15, *s[2:])
@@ -89,8 +89,8 @@ def _read_sections(code: bytes) -> list[_Section]:
     headers = list(_SECTION.iter_unpack(code[start : start + count * _SECTION.size]))
     strings = code[headers[names][4] :]
     return [
-        _Section(
-            _text(strings, name), kind, flags, size, *rest, code[at : at + size * (kind != _NOBITS)]
+        _Section(_text(strings, name), kind, flags, size, *rest)._replace(
+            data=code[at : at + size * (kind != _NOBITS)]
         )
         for name, kind, flags, _, at, size, *rest in headers
     ]

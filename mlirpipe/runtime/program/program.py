@@ -43,6 +43,10 @@ class Stored:
     memory: Any
     """A NumPy vector of bytes, from its first element to its last."""
 
+    @property
+    def nbytes(self) -> int:
+        return len(self.memory)
+
 
 @dataclass(frozen=True)
 class Register:

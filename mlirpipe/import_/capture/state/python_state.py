@@ -106,11 +106,16 @@ class PythonState:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
+        # A collection runs finalisers and callbacks, which would be taken for the model's code.
+        was_collecting = gc.isenabled()
+        gc.disable()
         self._set_hook(self._on_event)
         try:
             yield
         finally:
             self._set_hook(self._other_hook)
+            if was_collecting:
+                gc.enable()
 
     def unwatched(self, function: Callable[..., Any], *args: Any) -> Any:
         """Call `function` with Python's trace hook off, which would slow PyTorch's work down."""

@@ -8,7 +8,15 @@ from __future__ import annotations
 
 import mmap
 
-from mlirpipe.runtime.cpu.native.language import Static, Struct, Word, atomic_add, atomic_swap, c
+from mlirpipe.runtime.cpu.native.language import (
+    Static,
+    Struct,
+    Word,
+    address,
+    atomic_add,
+    atomic_swap,
+    c,
+)
 from mlirpipe.runtime.cpu.native.layout import HUGE_PAGE, PAGE
 
 SHELVES = 64
@@ -32,7 +40,7 @@ class Arena(Struct):
 def take_from(shelves: Word) -> Word:
     """What lies on the first shelf that is not empty, or 0."""
     for n in range(SHELVES):
-        item = atomic_swap(shelves + 8 * n, 0)
+        item = atomic_swap(address(shelves[n]), 0)
         if item:
             return item
     return 0
@@ -41,7 +49,7 @@ def take_from(shelves: Word) -> Word:
 def put_on(shelves: Word, item: Word) -> Word:
     """The others move along. Returns the one for which no shelf is left, or 0."""
     for n in range(SHELVES):
-        item = atomic_swap(shelves + 8 * n, item)
+        item = atomic_swap(address(shelves[n]), item)
         if not item:
             break
     return item
@@ -77,9 +85,9 @@ def give_arena_back(arena: Word) -> Word:
 def free_arenas(run: Word) -> Word:
     """The idle ones that have not been needed since that run."""
     for n in range(SHELVES):
-        arena = atomic_swap(_idle + 8 * n, 0)
+        arena = atomic_swap(address(_idle[n]), 0)
         if arena and arena.last_needed >= run:
-            arena = atomic_swap(_idle + 8 * n, arena)
+            arena = atomic_swap(address(_idle[n]), arena)
         _unmap(arena)
 
 

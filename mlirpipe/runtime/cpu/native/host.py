@@ -38,6 +38,10 @@ def call_object(frame: Word, tensor: Word, position: Word, operands: Word, count
 def give_results(frame: Word, operands: Word, count: Word) -> Word: ...
 
 
+def blame(frame: Word, tensor: Word) -> Word:
+    """The call is about to fail because of this tensor."""
+
+
 def poll(frame: Word) -> Word:
     """In each round of a loop, so that it can be interrupted."""
 

@@ -75,7 +75,9 @@ def _run_first(entries: Word, inputs: Word, mutables: Word, mode: Word) -> Word:
             frame.image.last_use = _uses[0]
             if mode == Mode.ONLY_FIND:
                 return c.PyLong_FromLong(n)
-            return _fail(entry, failure) if failure else _finish(entry, frame.outputs, mutables)
+            if failure:
+                return _fail(entry, failure, frame.outputs)
+            return _finish(entry, frame.outputs, mutables)
         if failure == Failure.IN_HOST:
             return 0
     return _NOT_SERVED
@@ -86,11 +88,12 @@ def _is_profiling(adapter: Word) -> Word:
     return flag == TRUE
 
 
-def _fail(entry: Word, failure: Word) -> Word:
+def _fail(entry: Word, failure: Word, culprit: Word) -> Word:
     if failure != Failure.IN_HOST:
         number = c.PyLong_FromLong(failure)
-        apply(c.PyTuple_GetItem(entry, FAIL), 1, number, 0, 0)
+        apply(c.PyTuple_GetItem(entry, FAIL), 2, number, culprit if culprit else NONE, 0)
         c.Py_DecRef(number)
+    c.Py_DecRef(culprit)
     return 0
 
 

@@ -260,6 +260,12 @@ def give_results(frame: Word, operands: Word, count: Word) -> Word:
     return 0 if frame.outputs else Failure.IN_HOST
 
 
+def blame(frame: Word, tensor: Word) -> Word:
+    enter_python(frame)
+    frame.outputs = tensor.handle
+    c.Py_IncRef(frame.outputs)
+
+
 def poll(frame: Word) -> Word:
     now = workers.nanoseconds()
     if now - frame.last_poll < _POLL_NANOSECONDS:

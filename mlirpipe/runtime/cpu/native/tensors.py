@@ -95,6 +95,7 @@ def dense(frame: Word, tensor: Word, source: Word, failure: Word, layout: Word) 
         tensor.is_alias = True
         return 0
     if not has_layout(source, Strides.NONE, layout, frame.values):
+        host.blame(frame, source)
         return failure
     failure = make(frame, tensor, source.handle)
     return failure if failure else copy(frame, tensor, source)
