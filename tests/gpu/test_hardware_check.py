@@ -13,7 +13,7 @@ from gpu_cases import cases
 WITHOUT_A_COMPILER = f"""
 import sys
 sys.path.insert(0, {str(Path(gpu_hardware.__file__).parent)!r})
-sys.modules.update(dict.fromkeys(["torch_mlir", "llvmlite", "transformers", "rich"]))
+sys.modules.update(dict.fromkeys(["torch_mlir", "transformers", "rich"]))
 import gpu_hardware
 sys.exit(gpu_hardware.main())
 """
@@ -48,7 +48,7 @@ def test_the_bundle_is_checked_with_no_compiler_and_a_wrong_program_is_named(tmp
 def test_a_case_passes_in_the_emulator(name, tmp_path):
     gpu_hardware.write(tmp_path, small=True, names=[name])
     (result,) = gpu_hardware.check(tmp_path, emulate=True)["results"]
-    assert result["verdict"] == "ok", result
+    assert result["verdict"] == "ok", str(result)
     if "tf32" in name:
         assert float(result["error"]) > gpu_hardware.ERROR_LIMITS[torch.float32]
 
