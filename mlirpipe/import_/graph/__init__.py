@@ -6,7 +6,7 @@ Read in this order:
 |---|---|
 | `graph`, `scopes` | the FX graph that the rest reads, and where each of its ops came from |
 | `aliasing`, `strides`, `layouts` | views, in-place ops, and results that depend on memory layout |
-| `identity`, `constants` | which weights are the same, their snapshot, and the ops that fold |
+| `hashing`, `identity`, `constants` | which weights are the same, their snapshot, and folding |
 | `rewrites` | change the graph before its ops are expanded |
 | `delegation`, `estimates` | which ops are compiled, and the work of those that are not |
 | `partition` | splits the graph around fallbacks |

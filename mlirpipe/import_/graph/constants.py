@@ -25,6 +25,7 @@ from mlirpipe.import_.graph.graph import (
 )
 from mlirpipe.import_.graph.identity import (
     content_key,
+    content_keys,
     identity,
     is_plain,
     label,
@@ -73,7 +74,7 @@ class Snapshot:
     def key(self, item: Weight) -> str:
         """The hash of the weight's elements, as they were when this was first asked."""
         if (known := label(self.name(item), item.tensor)) not in self.keys:
-            self.keys[known] = self._hash(item)
+            self.keys[known] = content_key(self._read(item))
         return self.keys[known]
 
     def include(self, tensors: Mapping[str, torch.Tensor]) -> None:
@@ -88,21 +89,20 @@ class Snapshot:
     def admit(self, graph: Graph) -> None:
         """Find `changed` for a graph that is about to be compiled. Refuse what would mix."""
         known, self.changed = set(self.keys), set()
-        is_any_new = False
-        for item in graph.used_weights:
-            is_kept, is_parameter = self.keeps(item.tensor), isinstance(item.tensor, Parameter)
-            is_state = item.is_state or self.is_written(item.tensor)
-            if not _has_elements(item.tensor) or (is_state and (is_kept or not is_parameter)):
-                continue
-            if label(name := self.name(item), item.tensor) not in known:
-                is_any_new |= is_layer_weight(item) and not is_kept
-                self.key(item)
-            elif self._hash(item) != self.key(item):
-                if is_state:  # A parameter becomes state with the value that it has now.
+        items = [item for item in graph.used_weights if self._is_hashed(item)]
+        tensors = list(map(self._read, items))
+        present, is_any_new = content_keys(tensors), False
+        for item, tensor in zip(items, tensors, strict=True):
+            own, key = label(name := self.name(item), item.tensor), present[identity(tensor)]
+            if own not in known:
+                is_any_new |= is_layer_weight(item) and not self.keeps(item.tensor)
+                self.keys.setdefault(own, key)
+            elif key != self.keys[own]:
+                if self._is_state(item):  # A parameter becomes state with the value it has now.
                     raise changed_weight_error(name)
                 self.changed.add(name)
         # Nothing says what a new weight held earlier, so it goes only with unchanged ones.
-        if is_any_new and (first := self._first_changed(known)):
+        if is_any_new and (first := self._first_changed(known, present)):
             for unknown in self.keys.keys() - known:
                 del self.keys[unknown]
             raise changed_weight_error(first)
@@ -112,15 +112,24 @@ class Snapshot:
         labels = {key: label(name, alias) for key, (name, alias, _) in self._names.items()}
         return {key: self.keys[known] for key, known in labels.items() if known in self.keys}
 
-    def _first_changed(self, labels: set[str]) -> str | None:
+    def _first_changed(self, labels: set[str], present: Mapping[Hashable, str]) -> str | None:
+        """`present` has the keys that were just taken, by `identity`."""
         for name, alias, tensor in self._names.values():
-            is_hashed = (known := label(name, alias)) in labels and not self.keeps(alias)
-            if is_hashed and content_key(tensor) != self.keys[known]:
+            if (known := label(name, alias)) not in labels or self.keeps(alias):
+                continue
+            if (present.get(identity(tensor)) or content_key(tensor)) != self.keys[known]:
                 return name
         return None
 
-    def _hash(self, item: Weight) -> str:
-        return content_key(self.copy(item) if self.keeps(item.tensor) else item.tensor)
+    def _is_state(self, item: Weight) -> bool:
+        return item.is_state or self.is_written(item.tensor)
+
+    def _is_hashed(self, item: Weight) -> bool:
+        is_models_own = isinstance(item.tensor, Parameter) and not self.keeps(item.tensor)
+        return _has_elements(item.tensor) and (is_models_own or not self._is_state(item))
+
+    def _read(self, item: Weight) -> torch.Tensor:
+        return self.copy(item) if self.keeps(item.tensor) else item.tensor
 
     def keep(self, tensor: torch.Tensor) -> None:
         """Copy the tensor's storage now, since the model may write it later."""

@@ -1,15 +1,16 @@
 """When two tensors are the same weight, and when they share memory."""
 
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
-import xxhash
 from torch import Tensor
 from torch._subclasses import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
+from mlirpipe.import_.graph.hashing import hash_blocks
 from mlirpipe.runtime.torch.specs import TensorSpec, byte_range
 
 _copies: weakref.WeakValueDictionary[Hashable, Tensor] = weakref.WeakValueDictionary()
@@ -39,10 +40,29 @@ def dense(tensor: Tensor) -> Tensor:
     return tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
 
 
+def bytes_of(tensor: Tensor) -> np.ndarray:
+    """Those of `dense(tensor)`, as a vector."""
+    return dense(tensor).as_strided([tensor.numel()], [1]).view(torch.uint8).numpy()
+
+
 def content_key(tensor: Tensor) -> str:
-    """Equal for tensors with the same elements, in any process. It hashes at memory's speed."""
-    elements = dense(tensor).as_strided([tensor.numel()], [1]).view(torch.uint8)
-    return f"{xxhash.xxh3_128_hexdigest(elements.numpy().data)} {list(tensor.shape)} {tensor.dtype}"
+    """Equal for tensors with the same elements, in any process."""
+    return _key(tensor, hash_blocks([bytes_of(tensor)])[0])
+
+
+def content_keys(tensors: Sequence[Tensor]) -> dict[Hashable, str]:
+    """By `identity`. Those that have to be copied first are read one at a time, to save memory."""
+    distinct = {identity(tensor): tensor for tensor in tensors}
+    together = {key: t for key, t in distinct.items() if t.is_cpu and t.is_contiguous()}
+    hashes = dict(zip(together, hash_blocks(list(map(bytes_of, together.values()))), strict=True))
+    return {
+        key: _key(tensor, hashes[key]) if key in hashes else content_key(tensor)
+        for key, tensor in distinct.items()
+    }
+
+
+def _key(tensor: Tensor, hashed: str) -> str:
+    return f"{hashed} {list(tensor.shape)} {tensor.dtype}"
 
 
 def label(name: str, tensor: Tensor) -> str:
