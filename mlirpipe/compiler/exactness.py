@@ -33,6 +33,8 @@ from mlirpipe.pipeline.graph_pass import GraphPass
 
 _SAMPLE = 4096
 """Elements that are nearly always enough to tell learnt weights from masks and counts."""
+_PART_ELEMENTS = 1 << 20
+"""A larger weight is scanned in parts, so that its temporaries stay small."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,9 +106,9 @@ class _Judge:
             value = self._value(factor.tensor)
             if value is None or not value.is_floating_point():
                 return math.nan, math.nan
-            sizes = value.abs()
-            most = float(sizes.amax())
-            self._ranges[factor] = float(sizes.masked_fill_(sizes == 0, math.inf).amin()), most
+            parts = torch.atleast_1d(value).chunk(1 + value.numel() // _PART_ELEMENTS)
+            least, most = map(torch.stack, zip(*map(_magnitudes, parts), strict=True))
+            self._ranges[factor] = float(least.amin()), float(most.amax())
         return self._ranges[factor]
 
     def _value(self, constant: Tensor) -> torch.Tensor | None:
@@ -120,6 +122,12 @@ class _Judge:
             return evaluate(Graph(arguments, [constant]), given)[0]
         except CompileError:
             return None
+
+
+def _magnitudes(values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    sizes = values.abs()
+    most = sizes.amax()
+    return sizes.masked_fill_(sizes == 0, math.inf).amin(), most
 
 
 def _weights_and_scales(
