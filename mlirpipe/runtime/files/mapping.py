@@ -31,7 +31,7 @@ _NOTICE = signal.SIGURG
 _c = ctypes.CDLL(None, use_errno=True)
 _c.mmap.restype = _c.mremap.restype = _c.munmap.restype = ctypes.c_long
 _c.mmap.argtypes, _c.mremap.argtypes = [ctypes.c_long] * 6, [ctypes.c_long] * 5
-_c.munmap.argtypes = [ctypes.c_long] * 2
+_c.munmap.argtypes, _c.madvise.argtypes = [ctypes.c_long] * 2, [ctypes.c_long] * 3
 
 
 class MappedFile:
@@ -105,6 +105,26 @@ class MappedFile:
             os.dup2(own.fileno(), self._file.fileno(), inheritable=False)
             _map(self._address, self._length, _MAP_FIXED, own.fileno())
             self.is_safe = self._lease() and self._present_stamp() == self._stamp
+
+
+def map_sealed(path: str | os.PathLike[str]) -> np.ndarray | None:
+    """The bytes of a file that is only ever replaced or deleted. It keeps no descriptor open.
+
+    None where Linux grants no lease, since another user or machine could take the pages away.
+    """
+    with open(path, "rb", buffering=0) as file:
+        try:
+            fcntl.fcntl(file, fcntl.F_SETSIG, _NOTICE)
+            fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+            fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+        except OSError:
+            return None
+        length = os.fstat(file.fileno()).st_size
+        address = _checked(_map(0, length, 0, file.fileno()))
+    data = (ctypes.c_uint8 * length).from_address(address)
+    weakref.finalize(data, _c.munmap, address, length).atexit = False
+    _c.madvise(address, length, mmap.MADV_HUGEPAGE)  # Only some file systems have them.
+    return np.frombuffer(data, np.uint8)
 
 
 def _map(address: int, length: int, flags: int, descriptor: int) -> int:
