@@ -5,7 +5,7 @@ Read in this order:
 | Module | Its job |
 |---|---|
 | `variants`, `targets` | the top: a program for each graph of a model |
-| `program_cache`, `fingerprint`, `cache` | programs and kernels on disk |
+| `program_cache`, `fingerprint`, `cache` | programs, kernels and packed weights on disk |
 | `program_builder`, `subgraph_compiler` | subgraphs, strung together with the other ops |
 | `module`, `exactness`, `bounds`, `records` | one module, into distinct kernels |
 | `building`, `kernel` | one kernel, into machine code |

@@ -1,26 +1,52 @@
-"""Compiled kernels and programs on disk. Any number of processes may share the folder."""
+"""Kernels, programs and packed weights on disk. Any number of processes may share the folder."""
 
 import contextlib
 import hashlib
+import math
 import os
+import shutil
+import time
 from importlib import metadata
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
+
+import numpy as np
 
 from mlirpipe.errors import InputError
+from mlirpipe.import_.graph.hashing import hash_blocks
 from mlirpipe.records.folder import cache_folder
+from mlirpipe.runtime.files.mapping import map_sealed
+from mlirpipe.runtime.files.memory import aligned_bytes
 from mlirpipe.runtime.files.replacing import replacing
 
 LIMIT_BYTES = 256 << 20
-"""For each shelf."""
+"""For kernels, and again for programs."""
+WEIGHTS_LIMIT_GIB = 32
+"""Two models of 7 billion bf16 weights. `MLIRPIPE_WEIGHT_CACHE_GIB` overrides it."""
+_SHARE_OF_DISK = 0.25
+"""The most that weights take of the space that would be free without them."""
+LEAST_WEIGHT_BYTES = 1 << 20
+"""A smaller weight is packed in about a millisecond, which a file would not save."""
 _SHARE_KEPT = 0.9
 """Trimming leaves some room, so that the folder is not listed for every write."""
 _DIGEST_BYTES = 32
 
-Shelf = Literal["kernels", "programs"]
+Shelf = Literal["kernels", "programs", "weights"]
 
 _room: dict[Path, int] = {}
 """By folder, what this process may write before it trims again."""
+_STARTED = time.time_ns()
+
+
+class Block(NamedTuple):
+    """A vector of bytes, and its hash."""
+
+    memory: np.ndarray
+    hash: str
+
+    @classmethod
+    def of(cls, memory: np.ndarray) -> "Block":
+        return cls(memory, hash_blocks([memory])[0])
 
 
 def _hash_the_compiler() -> str:
@@ -66,20 +92,97 @@ def write(key: str, payload: bytes, shelf: Shelf = "kernels") -> None:
             _room[path.parent] = _trim(path.parent)
 
 
+def keeps_weight(nbytes: int) -> bool:
+    return LEAST_WEIGHT_BYTES <= nbytes <= _weights_limit()
+
+
+def read_weight(key: str, nbytes: int) -> Block | None:
+    """The entry, mapped if that is safe, unless it is missing or damaged."""
+    path = _path(key, "weights")
+    try:
+        if (stored := map_sealed(path)) is None:
+            with path.open("rb") as file:
+                stored = aligned_bytes(os.fstat(file.fileno()).st_size)
+                stored = stored[: file.readinto(stored.data)]
+    except OSError:
+        return None
+    with contextlib.suppress(OSError):
+        os.utime(path)
+    block = Block.of(stored[:nbytes])
+    return block if _digest(key, block.hash.encode()) == stored[nbytes:].tobytes() else None
+
+
+def write_weight(key: str, block: Block) -> None:
+    """The digest comes last, so that the weight starts on a page. With no room, it does nothing."""
+    path, limit = _path(key, "weights"), _weights_limit()
+    folder, size = path.parent, len(block.memory) + _DIGEST_BYTES
+    with contextlib.suppress(OSError, InputError):
+        folder.mkdir(parents=True, exist_ok=True)
+        if _room.get(folder, 0) < size:
+            _room[folder] = _make_room(folder, size, limit)
+        if _room[folder] < size:
+            return
+        _room[folder] -= size
+        with replacing(path, durable=False) as file:
+            file.writelines([block.memory.data, _digest(key, block.hash.encode())])
+            # Writing to it in place would change the weights of those who have it mapped.
+            os.fchmod(file.fileno(), os.fstat(file.fileno()).st_mode & 0o444)
+
+
+def _weights_limit() -> int:
+    text = os.environ.get("MLIRPIPE_WEIGHT_CACHE_GIB") or WEIGHTS_LIMIT_GIB
+    with contextlib.suppress(ValueError):
+        if 0 <= float(text) < math.inf:
+            return int(float(text) * (1 << 30))
+    raise InputError(f"MLIRPIPE_WEIGHT_CACHE_GIB must be a number, 0 or more, not {text!r}")
+
+
+class _File(NamedTuple):
+    last_used: int
+    size: int
+    path: str
+
+
 def _trim(folder: Path) -> int:
-    """Delete the entries that were used longest ago. Returns the room that is left."""
-    entries = []
+    """Returns the room that is left."""
+    files = _files(folder)
+    _evict(files, sum(file.size for file in files) - LIMIT_BYTES * _SHARE_KEPT)
+    return int(LIMIT_BYTES * (1 - _SHARE_KEPT))
+
+
+def _make_room(folder: Path, size: int, limit: int) -> int:
+    """Trims the weights for one of `size` bytes. Returns the room that is left.
+
+    What was used since this process started stays. Otherwise a model that is too large would push
+    out its own first layers at every start, and never find any.
+    """
+    files, now = _files(folder), time.time_ns()
+    total = sum(file.size for file in files)
+    limit = min(limit, int((shutil.disk_usage(folder).free + total) * _SHARE_OF_DISK))
+    wanted = max(size if size <= limit else 0, int(limit * (1 - _SHARE_KEPT)))
+    idle = [file for file in files if not _STARTED <= file.last_used <= now]
+    total -= _evict(idle, total + wanted - limit)
+    return min(wanted, limit - total)
+
+
+def _files(folder: Path) -> list[_File]:
+    files = []
     for entry in os.scandir(folder):
         with contextlib.suppress(FileNotFoundError):  # Another process is trimming too.
-            entries.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.path))
-    total = sum(size for _, size, _ in entries)
-    for _, size, path in sorted(entries):
-        if total <= LIMIT_BYTES * _SHARE_KEPT:
+            files.append(_File(entry.stat().st_mtime_ns, entry.stat().st_size, entry.path))
+    return files
+
+
+def _evict(files: list[_File], excess: float) -> int:
+    """Deletes `excess` bytes of the files that were used longest ago. Returns the bytes freed."""
+    freed = 0
+    for file in sorted(files):
+        if freed >= excess:
             break
         with contextlib.suppress(OSError):
-            os.unlink(path)
-        total -= size
-    return int(LIMIT_BYTES * (1 - _SHARE_KEPT))
+            Path(file.path).unlink(missing_ok=True)
+            freed += file.size
+    return freed
 
 
 def _digest(key: str, payload: bytes) -> bytes:

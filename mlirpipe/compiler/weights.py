@@ -1,24 +1,28 @@
 """Folded and packed weights. They are known by their contents, so the process has each form once.
 
 Shapes, Dynamo graphs and equal models therefore share them, and a weight that has changed can
-never be served from an older copy. A form is freed with the last plan that reads it.
+never be served from an older copy. A form is freed with the last plan that reads it. Large
+forms are also kept in the cache folder, from which a later process maps them.
 """
 
 import hashlib
+import math
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol
 
 import torch
 
+from mlirpipe.compiler import cache
 from mlirpipe.compiler.building import KernelSource
 from mlirpipe.import_.graph.constants import changed_weight_error
-from mlirpipe.import_.graph.identity import content_key, dense, label
-from mlirpipe.index_ir.evaluate import evaluate
+from mlirpipe.import_.graph.identity import bytes_of, content_key, dense, label
+from mlirpipe.index_ir.evaluate import SlabEvaluator
 from mlirpipe.index_ir.tensor import Graph
+from mlirpipe.index_ir.torch_ops import DTYPES
 from mlirpipe.progress import showing
 from mlirpipe.runtime.torch.specs import allocate
 
@@ -31,7 +35,15 @@ class Recipe(Protocol):
     @property
     def key(self) -> str: ...
 
-    def make(self) -> torch.Tensor: ...
+    @property
+    def type(self) -> tuple[tuple[int, ...], torch.dtype]:
+        """The shape and the dtype."""
+
+    def make(self) -> torch.Tensor:
+        """The elements, in aligned memory of their own."""
+
+    def reading(self) -> AbstractContextManager[torch.Tensor]:
+        """The elements, uncopied if possible. What is made of them counts only after its exit."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,11 +54,23 @@ class Given:
     name: str
     tensor: torch.Tensor
 
+    @property
+    def type(self) -> tuple[tuple[int, ...], torch.dtype]:
+        return tuple(self.tensor.shape), self.tensor.dtype
+
     def make(self) -> torch.Tensor:
+        with self.reading() as value:
+            return _aligned(value)
+
+    @contextmanager
+    def reading(self) -> Iterator[torch.Tensor]:
+        """Hashes it afterwards, so that not even a write meanwhile gets a form the wrong key."""
         value = dense(self.tensor)
-        if content_key(value) != self.key:
-            raise changed_weight_error(self.name)
-        return value
+        try:
+            yield value
+        finally:
+            if content_key(value) != self.key:
+                raise changed_weight_error(self.name)
 
 
 @dataclass(frozen=True)
@@ -56,6 +80,10 @@ class ConstantKernel:
     @cached_property
     def graph(self) -> Graph:
         return self.source.graph()
+
+    @cached_property
+    def evaluator(self) -> SlabEvaluator:
+        return SlabEvaluator(self.graph)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ConstantKernel, (self.source,)
@@ -73,8 +101,20 @@ class Derived:
         keys = [self.kernel.source.key, *(operand.key for operand in self.operands)]
         return hashlib.sha256(repr(keys).encode()).hexdigest()
 
+    @property
+    def type(self) -> tuple[tuple[int, ...], torch.dtype]:
+        result = self.kernel.graph.results[0]
+        return tuple(map(int, result.shape)), DTYPES[result.dtype]
+
     def make(self) -> torch.Tensor:
-        return evaluate(self.kernel.graph, [operand.make() for operand in self.operands])[0]
+        form = _empty(*self.type)
+        with ExitStack() as stack:
+            values = [stack.enter_context(operand.reading()) for operand in self.operands]
+            self.kernel.evaluator.write(values, form)
+        return form
+
+    def reading(self) -> AbstractContextManager[torch.Tensor]:
+        return nullcontext(self.make())
 
 
 class WeightStore:
@@ -108,7 +148,8 @@ class WeightStore:
     def get(self, recipe: Recipe) -> torch.Tensor:
         if (form := _forms.get(recipe.key)) is None:
             with showing("packing weights"):
-                form = _forms[recipe.key] = _one_copy(_aligned(recipe.make()))
+                # The tuner's trials are no part of a program, and would fill the cache folder.
+                form = _forms[recipe.key] = _new_form(recipe, self._asked is not None)
         if self._asked is not None:
             self._asked.append((recipe, form))
         return form
@@ -124,13 +165,28 @@ class WeightStore:
         self._latest = [form for _, form in asked]
 
 
-def _one_copy(form: torch.Tensor) -> torch.Tensor:
-    """Different recipes pack the same words for an embedding and the output layer tied to it."""
-    if form.dtype != torch.int32:
+def _new_form(recipe: Recipe, uses_cache: bool) -> torch.Tensor:
+    """One that is packed here stays in its own memory, whose huge pages a file may lack."""
+    shape, dtype = recipe.type
+    nbytes = math.prod(shape) * dtype.itemsize
+    uses_cache = uses_cache and cache.keeps_weight(nbytes)
+    # PyTorch's own kernels compute a form, and these say how they round.
+    key = f"{recipe.key} {torch.__version__} {torch.backends.mkldnn.matmul.fp32_precision}"
+    if block := cache.read_weight(key, nbytes) if uses_cache else None:
+        form = torch.from_numpy(block.memory).view(dtype).view(shape)
+    else:
+        form = recipe.make()
+        if uses_cache:
+            cache.write_weight(key, block := cache.Block.of(bytes_of(form)))
+    if dtype != torch.int32:
         return form
-    return _forms.setdefault(content_key(form.view(-1)), form)
+    # Different recipes pack the same words for an embedding and the output layer tied to it.
+    return _forms.setdefault((block or cache.Block.of(bytes_of(form))).hash, form)
+
+
+def _empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    return allocate(math.prod(shape) * dtype.itemsize).view(dtype).view(shape)
 
 
 def _aligned(value: torch.Tensor) -> torch.Tensor:
-    copy = allocate(value.numel() * value.element_size()).view(value.dtype)
-    return copy.view(value.shape).copy_(value)
+    return _empty(value.shape, value.dtype).copy_(value)

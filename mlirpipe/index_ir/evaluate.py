@@ -1,7 +1,9 @@
 """Evaluates a graph with torch. It folds and packs weights, and is the tuner's reference."""
 
 import itertools
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -35,23 +37,75 @@ _WHOLE_REDUCTIONS = {
     "arith.minimumf": torch.amin,
     "arith.minsi": torch.amin,
 }
+_ELEMENTS_PER_THREAD = 1 << 16
+"""Of a slab. Its temporaries stay in a core's cache, and torch still gives each thread a share."""
 
 
 def evaluate(graph: Graph, arguments: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """The results of a graph with no calls. They may be views of `arguments`, in any layout."""
+    with _evaluating(graph, arguments, graph.results) as values:
+        return [values[result] for result in graph.results]
+
+
+class SlabEvaluator:
+    """Writes a graph's one result into given memory a slab at a time, with small temporaries."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph, result = graph, graph.results[0]
+        while isinstance(result, Computed) and result.reshaped_from:
+            result = result.reshaped_from
+        self._result = result
+        self._slabs = list(_slabs(result)) if isinstance(result, Computed) else []
+
+    def write(self, arguments: Sequence[torch.Tensor], destination: torch.Tensor) -> None:
+        """`destination` is contiguous."""
+        result, destination = self._result, destination.view(self._result.shape)
+        needed = result.operands if self._slabs else [result]
+        with _evaluating(self._graph, arguments, needed) as values:
+            for place, axes, body in self._slabs:
+                destination[place].copy_(_Evaluator(values, axes).value(body))
+            if not self._slabs:
+                destination.copy_(values[result])
+
+
+def _slabs(tensor: Computed) -> Iterator[tuple[tuple[slice, ...], list[Axis], Expr]]:
+    """Where each lies, with its own axes and element.
+
+    Indices are simplified for each, so only a slab at a padded edge gathers its elements.
+    """
+    shape, most = tensor.shape, _ELEMENTS_PER_THREAD * torch.get_num_threads()
+    if tensor.size <= most:
+        yield (slice(None),) * len(shape), list(tensor.axes), tensor.body
+        return
+    steps = [max(1, most // math.prod(shape[dim + 1 :])) for dim in range(len(shape))]
+    cuts = [
+        [slice(start, min(start + step, size)) for start in range(0, size, step)]
+        for size, step in zip(shape, steps, strict=True)
+    ]
+    for place in itertools.product(*cuts):
+        axes = [Axis(cut.stop - cut.start) for cut in place]
+        indices = [axis.index + cut.start for axis, cut in zip(axes, place, strict=True)]
+        yield place, axes, tensor.at(indices)
+
+
+@contextmanager
+def _evaluating(
+    graph: Graph, arguments: Sequence[torch.Tensor], needed: Sequence[Tensor]
+) -> Iterator[dict[Tensor, torch.Tensor]]:
+    """The values of `needed` and of all that they come from, in the modes for computing more."""
     values = {
         tensor: value.reshape(tensor.shape).view(DTYPES[tensor.dtype])
         for tensor, value in zip(graph.arguments, arguments, strict=True)
     }
     with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.device("cpu"):
-        for tensor in in_order(graph.results):
+        for tensor in in_order(needed):
             if isinstance(tensor, Literal):
                 values[tensor] = literal_value(tensor)
             elif isinstance(tensor, Computed):
                 values[tensor] = (
                     _Evaluator(values, tensor.axes).value(tensor.body).expand(tensor.shape)
                 )
-    return [values[result] for result in graph.results]
+        yield values
 
 
 def literal_value(literal: Literal) -> torch.Tensor:

@@ -1,0 +1,314 @@
+"""Weights are hashed once, packed in slabs, and mapped from the cache folder by later processes."""
+
+import copy
+import gc
+import os
+import pickle
+import resource
+import shutil
+import signal
+import time
+from collections import Counter
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from eager import assert_same
+from torch import nn
+
+import mlirpipe
+from mlirpipe.compiler import cache, weights
+from mlirpipe.errors import InputError
+from mlirpipe.import_.graph import hashing, identity
+from mlirpipe.index_ir import evaluate
+
+X = torch.arange(-8.0, 8.0).sin().repeat(3, 4)
+
+
+@pytest.fixture
+def shelf(program_cache, monkeypatch):
+    """The folder of weights, which takes those of 4 KiB and more."""
+    monkeypatch.setattr(cache, "LEAST_WEIGHT_BYTES", 4096)
+    monkeypatch.delenv("MLIRPIPE_WEIGHT_CACHE_GIB", raising=False)
+    torch.compiler.reset()
+    gc.collect()
+    return program_cache.parent / "weights"
+
+
+@pytest.fixture
+def packed(monkeypatch):
+    """The forms that constant kernels have computed."""
+    shapes, write = [], evaluate.SlabEvaluator.write
+
+    def counted(self, arguments, destination):
+        shapes.append(destination.shape)
+        write(self, arguments, destination)
+
+    monkeypatch.setattr(evaluate.SlabEvaluator, "write", counted)
+    return shapes
+
+
+def layers():
+    return nn.Sequential(nn.Linear(64, 100), nn.ReLU(), nn.Linear(100, 70))
+
+
+@torch.no_grad()
+def start(model, x=X):
+    """Compiles and checks `model` as a new process would, with no forms in memory."""
+    weights._forms.clear()
+    compiled = mlirpipe.compile(model, (x,))
+    assert_same(compiled(x), model(x))
+    return compiled
+
+
+def mapped_files(folder):
+    gc.collect()
+    paths = (line.split()[-1] for line in Path("/proc/self/maps").read_text().splitlines())
+    return {Path(path) for path in paths if path.startswith(str(folder))}
+
+
+def random_block(seed, nbytes=10_000):
+    return cache.Block.of(np.random.default_rng(seed).integers(256, size=nbytes, dtype=np.uint8))
+
+
+def has(key, block):
+    found = cache.read_weight(key, len(block.memory))
+    return found is not None and np.array_equal(found.memory, block.memory)
+
+
+@torch.no_grad()
+def test_a_later_start_maps_the_weights_and_packs_none(shelf, packed, tmp_path):
+    model = layers()
+    first = start(model)
+    assert len(packed) == len(list(shelf.iterdir())) == 2 and not mapped_files(shelf)
+    descriptors = len(os.listdir("/proc/self/fd"))
+    second = start(model)
+    assert len(packed) == 2 and mapped_files(shelf) == set(shelf.iterdir())
+    assert len(os.listdir("/proc/self/fd")) <= descriptors
+    assert not any(file.stat().st_mode & 0o222 for file in shelf.iterdir())
+    shutil.rmtree(shelf)
+    second.save(tmp_path / "model.mlp")
+    for each in (second, mlirpipe.load(tmp_path / "model.mlp"), pickle.loads(pickle.dumps(second))):
+        assert torch.equal(each(X), first(X))
+    del each, second
+    gc.collect()
+    assert str(shelf) not in Path("/proc/self/maps").read_text()
+
+
+@torch.no_grad()
+def test_a_warm_compile_hashes_each_weight_once(shelf, monkeypatch):
+    model, hashed = layers(), Counter()
+    start(model)
+
+    def counted(blocks):
+        hashed.update(block.ctypes.data for block in blocks)
+        return hashing.hash_blocks(blocks)
+
+    monkeypatch.setattr(identity, "hash_blocks", counted)
+    start(model)
+    assert [hashed[model[n].weight.data_ptr()] for n in (0, 2)] == [1, 1]
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+@torch.no_grad()
+def test_a_checkpoint_that_changes_with_its_size_and_date_is_packed_again(shelf, tmp_path, freeze):
+    def check():
+        model = nn.Linear(64, 100, bias=False)
+        model.weight.data = torch.from_file(str(path), size=6400).view(100, 64)
+        if not freeze:
+            start(model)
+            return
+        torch.compiler.reset()
+        weights._forms.clear()
+        assert_same(torch.compile(model, backend="mlirpipe", options={"freeze": True})(X), model(X))
+
+    path, other = tmp_path / "checkpoint", tmp_path / "other"
+    for file in (path, other):
+        file.write_bytes(torch.randn(6400).numpy().tobytes())
+        os.utime(file, (1, 1))
+    check()
+    with path.open("r+b") as file:
+        file.seek(4 * 3333)
+        file.write(np.float32(50).tobytes())
+    os.utime(path, (1, 1))
+    check()
+    other.replace(path)
+    check()
+    assert len(list(shelf.iterdir())) == 3
+
+
+@torch.no_grad()
+def test_a_weight_that_changes_while_it_is_packed_is_not_stored(shelf, monkeypatch):
+    model, write = layers(), evaluate.SlabEvaluator.write
+    original = copy.deepcopy(model)
+
+    def disturbed(self, arguments, destination):
+        model[0].weight.numpy()[5, 5] += 9
+        write(self, arguments, destination)
+
+    with monkeypatch.context() as patches:
+        patches.setattr(evaluate.SlabEvaluator, "write", disturbed)
+        with pytest.raises(InputError, match=r"'0\.weight' has changed"):
+            start(model)
+    start(original)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda own, _: own[:999] + bytes([own[999] ^ 64]) + own[1000:],
+        lambda own, _: own[:5000],
+        lambda own, _: own + b"\0",
+        lambda own, _: b"",
+        lambda own, _: bytes(len(own)),
+        lambda _, other: other,
+    ],
+)
+@pytest.mark.parametrize("can_map", [True, False])
+def test_damage_is_found(shelf, monkeypatch, damage, can_map):
+    if not can_map:
+        monkeypatch.setattr(cache, "map_sealed", lambda _: None)
+    own, other = random_block(0), random_block(1)
+    cache.write_weight("own", own)
+    cache.write_weight("other", other)
+    assert has("own", own) and has("other", other)
+    path = cache._path("own", "weights")
+    damaged = damage(path.read_bytes(), cache._path("other", "weights").read_bytes())
+    path.unlink()
+    path.write_bytes(damaged)
+    assert cache.read_weight("own", len(own.memory)) is None
+
+
+def test_a_damaged_weight_is_packed_and_stored_again(shelf, packed):
+    start(model := layers())
+    path = next(shelf.iterdir())
+    path.chmod(0o644)
+    with path.open("r+b") as file:
+        file.write(bytes(64))
+    for _ in range(2):
+        start(model)
+        assert len(packed) == 3
+
+
+def test_a_full_disk_loses_nothing(shelf):
+    start(earlier := layers())
+    before = {path: path.read_bytes() for path in shelf.iterdir()}
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    model, compiled = layers(), start(earlier)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, limits[1]))
+    try:
+        start(model)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert {path: path.read_bytes() for path in shelf.iterdir()} == before
+    assert_same(compiled(X), earlier(X).detach())
+
+
+def in_child(work):
+    if (child := os.fork()) == 0:
+        try:
+            os._exit(0 if work() else 1)
+        finally:
+            os._exit(2)
+    return child
+
+
+def test_a_kill_while_writing_leaves_the_old_entry_alone(shelf):
+    def killed():
+        os.fchmod = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        cache.write_weight("new", random_block(1))
+
+    cache.write_weight("old", block := random_block(0))
+    assert os.waitpid(in_child(killed), 0)[1] == signal.SIGKILL
+    assert has("old", block) and len(list(shelf.iterdir())) == 1
+
+
+def test_processes_that_write_the_same_weights_at_once_always_read_them_whole(shelf):
+    blocks = {str(seed): random_block(seed, 200_000) for seed in range(3)}
+
+    def work():
+        held = []
+        for key, block in [*blocks.items()] * 20:
+            cache.write_weight(key, block)
+            held.append((cache.read_weight(key, 200_000).memory, block.memory))
+        return all(np.array_equal(*pair) for pair in held)
+
+    assert [os.waitpid(child, 0)[1] for child in [in_child(work), in_child(work)]] == [0, 0]
+    assert len(list(shelf.iterdir())) == 3 and all(has(*item) for item in blocks.items())
+
+
+@pytest.mark.parametrize("limited_by", ["setting", "disk"])
+def test_the_oldest_weights_make_room_but_not_those_in_use(shelf, monkeypatch, limited_by):
+    def usage(_folder):
+        return SimpleNamespace(free=4 * 45_000 - sum(f.stat().st_size for f in shelf.iterdir()))
+
+    if limited_by == "disk":
+        monkeypatch.setattr(shutil, "disk_usage", usage)
+    else:
+        monkeypatch.setenv("MLIRPIPE_WEIGHT_CACHE_GIB", str(45_000 / 2**30))
+    blocks = {key: random_block(seed) for seed, key in enumerate("abcdefg")}
+    for key in "abcdef":
+        cache.write_weight(key, blocks[key])
+    assert [key for key in blocks if has(key, blocks[key])] == list("abcd")
+    for date, key in enumerate("acbd"):
+        os.utime(cache._path(key, "weights"), (date, date))
+    monkeypatch.setattr(cache, "_STARTED", time.time_ns() - 10**9)
+    assert has("a", blocks["a"])
+    cache.write_weight("huge", random_block(9, 46_000))
+    cache.write_weight("g", blocks["g"])
+    assert [key for key in blocks if has(key, blocks[key])] == list("abdg")
+
+
+def test_the_limit_can_turn_it_off_and_must_be_a_number(shelf, monkeypatch):
+    monkeypatch.setenv("MLIRPIPE_WEIGHT_CACHE_GIB", "0")
+    start(model := layers())
+    assert not shelf.exists()
+    monkeypatch.setenv("MLIRPIPE_WEIGHT_CACHE_GIB", "4GB")
+    with pytest.raises(InputError, match="MLIRPIPE_WEIGHT_CACHE_GIB must be a number"):
+        start(model)
+
+
+def test_weights_stay_in_memory_if_their_folder_cannot_be_made(shelf, packed):
+    shelf.touch()
+    start(model := layers())
+    start(model)
+    assert len(packed) == 4
+
+
+@pytest.mark.parametrize("kind", ["f32", "bf16", "convolution"])
+@torch.no_grad()
+def test_slabs_of_any_size_pack_the_same_bytes(monkeypatch, kind):
+    model, x = nn.Linear(64, 101), X
+    if kind == "bf16":
+        model, x = model.bfloat16(), x.bfloat16()
+    elif kind == "convolution":
+        model, x = nn.Conv2d(32, 35, 3), torch.randn(1, 32, 18, 18)
+    recipes, get = [], weights.WeightStore.get
+    monkeypatch.setattr(weights.WeightStore, "get", lambda s, r: recipes.append(r) or get(s, r))
+    mlirpipe.compile(model, (x,))
+    derived = {each.key: each for each in recipes if isinstance(each, weights.Derived)}
+    assert derived
+    for recipe in derived.values():
+        operands = [operand.make() for operand in recipe.operands]
+        (whole,) = evaluate.evaluate(recipe.kernel.graph, operands)
+        for parts in (2, 7, 50):
+            share = max(1, whole.numel() // (parts * torch.get_num_threads()))
+            monkeypatch.setattr(evaluate, "_ELEMENTS_PER_THREAD", share)
+            form = torch.full(whole.shape, 77, dtype=whole.dtype)
+            evaluate.SlabEvaluator(recipe.kernel.graph).write(operands, form)
+            torch.testing.assert_close(form, whole, atol=1e-7, rtol=0)
+
+
+def test_a_hash_sees_every_piece_on_any_number_of_threads(monkeypatch):
+    monkeypatch.setattr(hashing, "_PIECE_BYTES", 16)
+    monkeypatch.setattr(hashing, "_BYTES_PER_THREAD", 16)
+    base = np.arange(70, dtype=np.uint8)
+    blocks = [base, base[:0], base[:64], np.roll(base[:64], 16)]
+    blocks += [base ^ (base == position) for position in range(70)]
+    alone = [hashing.hash_blocks([block])[0] for block in blocks]
+    assert len(set(alone)) == len(blocks)
+    for threads in (1, 3):
+        monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
+        assert hashing.hash_blocks(blocks) == alone
