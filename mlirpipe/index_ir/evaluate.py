@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -24,14 +24,14 @@ from mlirpipe.index_ir.expr import (
     Reduce,
 )
 from mlirpipe.index_ir.index import Axis, Index
-from mlirpipe.index_ir.integers import bounds, field_for
+from mlirpipe.index_ir.integers import WORD_BITS, bounds, field_for
 from mlirpipe.index_ir.tensor import Computed, Graph, Literal, Tensor, in_order
 from mlirpipe.index_ir.torch_ops import DTYPES
 from mlirpipe.mlir import builder, constants
 
-_WHOLE_REDUCTIONS = {
+_WHOLE_REDUCTIONS: dict[str, Callable[..., torch.Tensor]] = {
     "arith.addf": torch.sum,
-    "arith.addi": torch.sum,
+    "arith.addi": lambda terms, dims: terms.sum(dims, dtype=terms.dtype),  # Not through i64.
     "arith.maximumf": torch.amax,
     "arith.maxsi": torch.amax,
     "arith.minimumf": torch.amin,
@@ -172,7 +172,9 @@ class _Evaluator:
         inner, rank = _Evaluator(self.tensors, [*self.axes, *reduction.over]), len(self.axes)
         extents = [-1] * rank + [axis.extent for axis in reduction.over]
         is_product = isinstance(term, Apply) and term.name == combiner.replace("add", "mul")
-        if is_product and (combiner == "arith.addf" or _fits_f64(term)):
+        if field := _whole_field(reduction):
+            total = _as_words(inner.value(field).expand(extents))
+        elif is_product and (combiner == "arith.addf" or _fits_f64(term)):
             dims = list(range(len(extents)))
             left, right = map(inner.value, term.children)
             if not (is_float := left.is_floating_point()):
@@ -196,6 +198,31 @@ class _Evaluator:
             position = dict(zip(reduction.over, map(ix.constant, point), strict=True))
             carried = [step.value(scalar.rewrite(update, position)) for update in reduction.updates]
         return carried[0]
+
+
+def _whole_field(reduction: Reduce) -> Expr | None:
+    """If it only puts two halves or four bytes side by side in a word, the value of each."""
+    match reduction.over, reduction.combining:
+        case (within,), ("arith.addi", Apply("arith.shli", (masked, Position(shift)), "i32")):
+            bits = WORD_BITS // within.extent
+            if within.extent not in (2, 4) or shift != within.index * bits:
+                return None
+            match masked:
+                case Apply("arith.andi", (value, Constant(mask))) if mask == 2**bits - 1:
+                    is_widened = isinstance(value, Apply) and value.name == "arith.extsi"
+                    is_narrow = is_widened and value.children[0].dtype == f"i{bits}"
+                    return value.children[0] if is_narrow else value
+    return None
+
+
+def _as_words(fields: torch.Tensor) -> torch.Tensor:
+    """The low bits of the fields along the last dim, as an i32. It is a view if they lie so."""
+    count = fields.shape[-1]
+    fields = fields.to(DTYPES[f"i{WORD_BITS // count}"])
+    *outer, last = fields.stride()
+    if last != 1 or any(step % count for step in (*outer, fields.storage_offset())):
+        fields = fields.clone(memory_format=torch.contiguous_format)
+    return fields.view(torch.int32).squeeze(-1)
 
 
 def _fits_f64(product: Expr) -> bool:

@@ -277,12 +277,24 @@ def test_weights_stay_in_memory_if_their_folder_cannot_be_made(shelf, packed):
     assert len(packed) == 4
 
 
-@pytest.mark.parametrize("kind", ["f32", "bf16", "convolution"])
+class Int8Weights(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("codes", torch.randint(-128, 128, (101, 64), dtype=torch.int8))
+
+    def forward(self, x):
+        return x @ self.codes.float().t()
+
+
+@pytest.mark.parametrize("kind", ["f32", "bf16", "odd bf16", "int8", "convolution"])
 @torch.no_grad()
 def test_slabs_of_any_size_pack_the_same_bytes(monkeypatch, kind):
-    model, x = nn.Linear(64, 101), X
-    if kind == "bf16":
+    x = X[:, :63].clone() if kind == "odd bf16" else X
+    model = nn.Linear(x.shape[1], 101)
+    if "bf16" in kind:
         model, x = model.bfloat16(), x.bfloat16()
+    elif kind == "int8":
+        model = Int8Weights()
     elif kind == "convolution":
         model, x = nn.Conv2d(32, 35, 3), torch.randn(1, 32, 18, 18)
     recipes, get = [], weights.WeightStore.get
@@ -292,7 +304,9 @@ def test_slabs_of_any_size_pack_the_same_bytes(monkeypatch, kind):
     assert derived
     for recipe in derived.values():
         operands = [operand.make() for operand in recipe.operands]
-        (whole,) = evaluate.evaluate(recipe.kernel.graph, operands)
+        with monkeypatch.context() as patches:  # The reference shifts and adds a word's fields.
+            patches.setattr(evaluate, "_whole_field", lambda _: None)
+            (whole,) = evaluate.evaluate(recipe.kernel.graph, operands)
         for parts in (2, 7, 50):
             share = max(1, whole.numel() // (parts * torch.get_num_threads()))
             monkeypatch.setattr(evaluate, "_ELEMENTS_PER_THREAD", share)
