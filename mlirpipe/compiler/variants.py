@@ -77,6 +77,7 @@ class ModelCompiler(SubgraphCompiler):
     def compile(self, graph: Graph) -> Variant:
         with torch.no_grad(), _disable_current_modes(), self.store.one_program() as forms:
             self.snapshot.admit(graph)
+            self.store.changed = self.snapshot.changed
             entry = cache_entry(graph, self)
             if entry is None or (result := entry.read()) is None:
                 result = build_program(graph, self)

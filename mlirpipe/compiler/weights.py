@@ -8,7 +8,7 @@ forms are also kept in the cache folder, from which a later process maps them.
 import hashlib
 import math
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
@@ -123,6 +123,8 @@ class WeightStore:
     def __init__(self, keys: dict[str, str] | None = None) -> None:
         self.keys = {} if keys is None else keys
         """The `content_key` of each weight, by its `label`. A snapshot may share them."""
+        self.changed: Collection[str] = ()
+        """The names of this program's weights that the model has changed since then."""
         self._latest: list[torch.Tensor] = []
         """The last program's forms, which the next may need when the weights have changed."""
         self._asked: list[tuple[Recipe, torch.Tensor]] | None = None
@@ -133,12 +135,16 @@ class WeightStore:
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         """Unpickled tensors are copied, since kernels need them aligned."""
-        (self.keys, forms), self._asked = state, None
+        (self.keys, forms), self.changed, self._asked = state, (), None
         self._latest = [_forms.setdefault(key, _aligned(form)) for key, form in forms.items()]
 
     def weight(self, name: str, tensor: torch.Tensor) -> Given:
         if (known := label(name, tensor)) not in self.keys:
             self.keys[known] = content_key(tensor)
+        # The range of their present values is in the code, even if their old form is still at hand.
+        is_suspect = name in self.changed and not tensor.is_floating_point()
+        if is_suspect and content_key(tensor) != self.keys[known]:
+            raise changed_weight_error(name)
         return Given(self.keys[known], name, tensor)
 
     @staticmethod
@@ -147,9 +153,11 @@ class WeightStore:
 
     def get(self, recipe: Recipe) -> torch.Tensor:
         if (form := _forms.get(recipe.key)) is None:
+            # The tuner's trials are no part of a program, and would fill the cache folder.
+            # Nor may what the folder holds decide whether a changed weight is refused.
+            uses_cache = self._asked is not None and not self.changed
             with showing("packing weights"):
-                # The tuner's trials are no part of a program, and would fill the cache folder.
-                form = _forms[recipe.key] = _new_form(recipe, self._asked is not None)
+                form = _forms[recipe.key] = _new_form(recipe, uses_cache)
         if self._asked is not None:
             self._asked.append((recipe, form))
         return form

@@ -155,6 +155,49 @@ def test_a_weight_that_changes_while_it_is_packed_is_not_stored(shelf, monkeypat
     start(original)
 
 
+class TwoHeads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.heads = nn.ModuleList([nn.Linear(64, 100, bias=False) for _ in range(2)])
+
+    def forward(self, x, head):
+        return self.heads[head](x)
+
+
+@torch.no_grad()
+def test_the_cache_does_not_stand_in_for_a_weight_that_changed_since_compile(shelf):
+    model = TwoHeads()
+    mlirpipe.compile(model, (X, 1))
+    weights._forms.clear()
+    compiled = mlirpipe.compile(model, (X, 0))
+    model.heads[1].weight.zero_()
+    with pytest.raises(InputError, match="has changed"):
+        compiled(X, 1)
+
+
+class ZeroPoints(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.codes, self.zeros = (
+            nn.Parameter(torch.randint(-8, 8, shape, dtype=torch.int8), requires_grad=False)
+            for shape in ((64, 2, 32), (64, 2, 1))
+        )
+        self.scales = nn.Parameter(torch.rand(64, 2, 1))
+
+    def forward(self, x, flag):
+        y = x @ ((self.codes.int() - self.zeros.int()).float() * self.scales).view(64, 64).t()
+        return y.relu() if flag else y
+
+
+@torch.no_grad()
+def test_a_later_program_does_not_take_the_range_of_changed_integers():
+    compiled = mlirpipe.compile(model := ZeroPoints(), (X, True))
+    expected = model(X, False)
+    model.zeros.zero_()
+    with pytest.raises(InputError, match="'zeros' has changed"):
+        assert_same(compiled(X, False), expected, atol=1e-3, rtol=1e-3)
+
+
 @pytest.mark.parametrize(
     "damage",
     [
