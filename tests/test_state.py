@@ -11,7 +11,6 @@ from eager import assert_same, poisoned
 from torch import nn
 
 import mlirpipe
-from mlirpipe.compiler import variants
 
 DRAWS = int(os.environ.get("MLIRPIPE_TEST_DRAWS", 6))
 WAYS = ["compile", "dynamo", "freeze"]
@@ -283,7 +282,7 @@ def test_saved_shapes_share_state_and_none_is_left_out(tmp_path, monkeypatch):
             self.a += x.sum()
         return self.a * x.sum()
 
-    monkeypatch.setattr(variants, "CACHED_VARIANTS", 1)
+    monkeypatch.setattr("mlirpipe.api.compiled.CACHED_VARIANTS", 1)
     calls = calls_with(False) + calls_with(False, size=3) + calls_with(True, size=4)
     compiled, eager = assert_follows_eager("compile", stateful(forward), calls)
     compiled.save(tmp_path / "model")
