@@ -27,7 +27,7 @@ test test-all: $(VENV)/installed-test
 	@# Tests start hundreds of processes, each of which would otherwise compile the source again.
 	$(BIN)/python -m compileall -q mlirpipe
 	$(BIN)/lit --succinct --verbose --workers $(WORKERS) test/lit
-	$(BIN)/pytest --quiet --numprocesses $(WORKERS) --dist worksteal $(SELECTION)
+	$(BIN)/pytest --quiet --numprocesses $(WORKERS) --dist worksteal --durations 10 $(SELECTION)
 
 lint: $(VENV)/installed-test
 	$(BIN)/ruff check .

@@ -71,18 +71,17 @@ class Loaded(CalledLikeTheModel):
         return self._saved.target
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if (file := self._saved.file) and not file.is_safe:
-            file.check()
+        self._checked()
         return super().__call__(*args, **kwargs)
 
     def save(self, path: str | PathLike[str]) -> None:
-        write_saved(path, self._saved)
+        write_saved(path, self._checked())
 
     def export_library(self, folder: str | PathLike[str], name: str = "model") -> None:
         """Write `model.o`, `model.h` and `model.weights`, for a program in C."""
         from mlirpipe.runtime.library.export import export_library
 
-        export_library(self._saved, folder, name)
+        export_library(self._checked(), folder, name)
 
     def profile(self, *args: Any, **kwargs: Any) -> Any:
         """As `compiled.profile`, with no IR in the report. Unlike a call, this needs MLIR."""
@@ -92,7 +91,7 @@ class Loaded(CalledLikeTheModel):
         arguments = _with_tensors(Arguments.of(args, kwargs, takes_arrays=True))
         executor_for = None if self._emulate else functools.partial(_executor, emulate=False)
         program = self._serve(arguments)
-        return profile_program(self._saved.name, program, arguments, self.target, executor_for)
+        return profile_program(self._checked().name, program, arguments, self.target, executor_for)
 
     def example_inputs(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """`args` and `kwargs` that it takes: random floats, and zeros, which are valid indices.
@@ -110,7 +109,13 @@ class Loaded(CalledLikeTheModel):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy starts from the buffers' present values, and then has its own."""
-        return _unpickle, (*to_plain_data(self._saved), self._emulate)
+        return _unpickle, (*to_plain_data(self._checked()), self._emulate)
+
+    def _checked(self) -> Saved:
+        """Raises an error if the file's weights have changed under it."""
+        if (file := self._saved.file) and not file.is_safe:
+            file.check()
+        return self._saved
 
     def _link(self, adapter: Adapter) -> None:
         is_native = self.target == "cpu"

@@ -74,16 +74,21 @@ def test_a_loaded_program_does_what_the_model_does(source, path):
         loaded(torch.tensor([0, 7, 0]), **kwargs)
 
 
-def test_the_fixture_with_run_time_sizes():
-    loaded, model = mlirpipe.load(FOLDER / "v2-cpu.mlp"), DynamicFixture().requires_grad_(False)
+@pytest.mark.parametrize("version", [2, 3])
+def test_the_fixture_with_run_time_sizes(version):
+    loaded, model = (
+        mlirpipe.load(FOLDER / f"v{version}-cpu.mlp"),
+        DynamicFixture().requires_grad_(False),
+    )
     for ids in map(torch.tensor, ([3, 0, 6], [1], [0, 0], [2, 1, 0, 5, 4])):
         assert_same(loaded(ids, scale=0.5), model(ids, scale=0.5))
     with pytest.raises(mlirpipe.Error, match="s0 = 7"):
         loaded(torch.zeros(7, dtype=int), scale=0.5)
 
 
-def test_the_fixture_that_names_functions_of_the_runtime():
-    loaded, model = mlirpipe.load(FOLDER / "v2-decoding.mlp"), DecodingFixture()
+@pytest.mark.parametrize("version", [2, 3])
+def test_the_fixture_that_names_functions_of_the_runtime(version):
+    loaded, model = mlirpipe.load(FOLDER / f"v{version}-decoding.mlp"), DecodingFixture()
     for at in range(6):
         args, results = (torch.randn(1, 1, 1, 4), torch.tensor([at])), []
         for function in (loaded, model):
@@ -184,8 +189,9 @@ def test_plain_values_and_views_round_trip():
     torch.testing.assert_close(same_tensors, tensors, rtol=0, atol=0, check_stride=True)
 
 
-def test_damage_anywhere_is_detected(path):
-    whole, draw = CPU_FILE.read_bytes(), random.Random(0)
+@pytest.mark.parametrize("name", ["v1-cpu.mlp", "v3-cpu.mlp"])
+def test_damage_anywhere_is_detected(name, path):
+    whole, draw = (FOLDER / name).read_bytes(), random.Random(0)
     positions = [*range(40), *draw.sample(range(len(whole)), 300), len(whole) - 1]
     damaged = [whole + b"\0", *(whole[:position] for position in positions[:60])]
     for position in positions:

@@ -192,6 +192,7 @@ def test_what_c_cannot_run_is_refused_by_name(tmp_path):
         (mlirpipe.compile(torch.special.i0e, (x,)), "would have to run aten.special_i0e"),
         (mlirpipe.compile(torch.exp, (x,), target="sm_80"), "only CPU programs"),
         (mlirpipe.compile(lambda x: x[1:], (x.t(),)), "row-major"),
+        (mlirpipe.compile(lambda x: x.exp().view(3, 4, *[1] * 7), (x,)), "at most 8 dimensions"),
     ):
         with pytest.raises(mlirpipe.Error, match=reason):
             compiled.export_library(tmp_path)

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import gc
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -175,6 +176,30 @@ def test_one_thread_of_a_callers_parallel_region_calls_alone(shape, saved, two_t
         torch.testing.assert_close(results, [model(x)])
 
     assert in_a_child(call) == 0
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="there is no C compiler")
+def test_kernels_use_an_openmp_that_was_preloaded(tmp_path):
+    source = b"""
+        int regions;
+        void GOMP_parallel(void (*work)(void *), void *data) { regions++, work(data); }
+        int omp_get_thread_num(void) { return 0; }
+        int omp_get_num_threads(void) { return 1; }
+    """
+    library = tmp_path / "other.so"
+    subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", library], input=source, check=True)
+    mlirpipe.compile(torch.exp, (torch.randn(LARGE),)).save(tmp_path / "exp.mlp")
+    script = f"""
+        import ctypes, torch, mlirpipe
+        regions, x = ctypes.c_int.in_dll(ctypes.CDLL(None), "regions"), torch.randn{LARGE}
+        torch.set_num_threads(2)
+        loaded, expected = mlirpipe.load({str(tmp_path / "exp.mlp")!r}), x.exp()
+        before = regions.value
+        result = loaded(x)
+        assert regions.value == before + 1 and torch.allclose(result, expected)
+    """
+    command = [sys.executable, "-c", textwrap.dedent(script)]
+    subprocess.run(command, env=os.environ | {"LD_PRELOAD": str(library)}, check=True)
 
 
 def test_dropped_kernels_are_unmapped(saved):

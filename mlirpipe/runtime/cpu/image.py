@@ -73,7 +73,7 @@ class ImageWriter:
         ]
         """By number, starting with those of `native.Failure`."""
         self._constants: dict[Hashable, int] = {0: native.ZERO, 1: native.ONE}
-        self._slots, self._rank = 0, 0
+        self._slots, self.rank = 0, 0
 
     def emit(self, op: Op, *operands: Operand) -> None:
         self.code += [op, 2 + len(operands), *operands]
@@ -114,13 +114,13 @@ class ImageWriter:
         return lambda: self.code.__setitem__(start + 3, len(self.code) - start)
 
     def layout(self, spec: Layout, sizes: "Sizes") -> list[int]:
-        self._rank = max(self._rank, len(spec.shape))
+        self.rank = max(self.rank, len(spec.shape))
         dims = (sizes[n] for pair in zip(spec.shape, spec.strides, strict=True) for n in pair)
         return [kind_of(spec.dtype, spec.device), len(spec.shape), *dims]
 
     def finish(self) -> tuple[list[int], dict[str, int]]:
         """The code, and the fields of `native.Image` that are not addresses."""
-        first, each = len(self.initial), native.Tensor.WORDS + 2 * self._rank
+        first, each = len(self.initial), native.Tensor.WORDS + 2 * self.rank
         code = [
             first + x.number * each if isinstance(x, Slot) else x if isinstance(x, int) else x()
             for x in self.code

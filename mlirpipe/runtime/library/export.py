@@ -143,6 +143,8 @@ class _Exporter:
         """The words of an `Exported`."""
         _refuse_unusable(program)
         image = assemble(program, self)
+        if image.rank > MAX_RANK:
+            raise InputError(f"a library for C has tensors of at most {MAX_RANK} dimensions")
         code, fields = image.finish()
         weights = [n for n, word in enumerate(image.initial) if isinstance(word, _InFile)]
         initial = [word.offset if isinstance(word, _InFile) else word for word in image.initial]
@@ -183,8 +185,8 @@ class _Exporter:
 
 def _refuse_unusable(program: Program) -> None:
     for position, spec in enumerate(program.inputs):
-        if spec is None or len(spec.shape) > MAX_RANK:
-            raise InputError(f"input {position} is no tensor of at most {MAX_RANK} dimensions")
+        if spec is None:
+            raise InputError(f"a library for C takes only plain tensors, unlike input {position}")
         shape, _, strides, _ = spec.at(program.example_sizes)
         row_major = np.cumprod([1, *shape[:0:-1]])[::-1]
         pairs = zip(shape, strides, row_major, strict=False)
