@@ -15,6 +15,7 @@ _HOMES = {
     "load": "mlirpipe.api.loading",
     "tune": "mlirpipe.api.autotune",
     "summaries": "mlirpipe.compiler.variants",
+    "dynamo_summary": "mlirpipe.import_.capture.dynamo_summary",
     "import_model": "mlirpipe.compiler.whole_module",
     "Pipeline": "mlirpipe.api.workbench",
     "register_pass": "mlirpipe.pipeline.registry",

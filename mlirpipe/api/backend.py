@@ -17,6 +17,7 @@ from mlirpipe.compiler.variants import ModelCompiler, Options, warn_of_recompile
 from mlirpipe.errors import InputError
 from mlirpipe.import_.capture.copying import copy_graph
 from mlirpipe.import_.capture.dynamo import reads_strides, recompiles, scope_namer, weight_names
+from mlirpipe.import_.capture.dynamo_summary import note_graph
 from mlirpipe.import_.capture.patches.double_backward import refusing_double_backward
 from mlirpipe.import_.capture.patches.isolation import compiling
 from mlirpipe.import_.capture.patches.whole_resizes import keeping_resizes_whole
@@ -70,7 +71,8 @@ def backend(
     settings = _Settings(
         Options(**given), scope_namer(module), budget, reads_strides(), parameters, buffers
     )
-    warn_of_recompiles(*recompiles())
+    note_graph(*(history := recompiles()))
+    warn_of_recompiles(*history)
     is_training = has_own_layouts = False
 
     def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:

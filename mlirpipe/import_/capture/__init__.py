@@ -5,6 +5,7 @@ Read in this order:
 | Module | Its job |
 |---|---|
 | `capture`, `dynamo` | a trace from `torch.export`, and what Dynamo knows about its own |
+| `dynamo_summary` | the account of Dynamo's graphs, and of what it leaves in eager |
 | `tracing`, `traced_call` | call the model under a tracer, and report its failure |
 | `exported`, `exported_guards` | read an exported program, and its conditions on sizes |
 | `dynamic_shapes` | which sizes the user lets vary |

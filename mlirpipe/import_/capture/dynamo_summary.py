@@ -1,0 +1,87 @@
+"""The account of what Dynamo has handed to mlirpipe in this process, and what it left in eager."""
+
+import types
+from collections import Counter, deque
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.utils import graph_break_reasons, guard_failures
+
+
+class Finding(NamedTuple):
+    """A graph, a graph break or a function."""
+
+    name: str
+    source: str
+    """`file:line`."""
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.name} at {self.source}: {self.reason}"
+
+
+@dataclass(frozen=True)
+class DynamoSummary:
+    graphs: tuple[Finding, ...]
+    """Oldest first, each with why it was compiled."""
+    graph_breaks: tuple[Finding, ...]
+    """Where the code goes on in eager, between two graphs."""
+    over_limit: tuple[Finding, ...]
+    """The functions that run in eager for any call that none of their graphs serves."""
+
+    def __str__(self) -> str:
+        parts = {
+            "Graphs": self.graphs,
+            "Graph breaks": self.graph_breaks,
+            "Functions over Dynamo's limit of compiles": self.over_limit,
+        }
+        lines = []
+        for title, findings in parts.items():
+            lines.append(f"{title}: {len(findings)}")
+            for finding, count in Counter(findings).items():
+                lines.append(f"  {finding}" + f" ({count} times)" * (count > 1))
+        return "\n".join(lines)
+
+
+class _Graph(NamedTuple):
+    finding: Finding
+    code: types.CodeType
+    compile_id: Any
+    limit: int | None
+    """Dynamo's, if this was the last compile that it allows."""
+
+
+_graphs: deque[_Graph] = deque(maxlen=1000)
+
+
+def note_graph(name: str, count: int, change: str) -> None:
+    """Call it in the backend, with what `dynamo.recompiles` returns."""
+    code, limit = InstructionTranslator.current_tx().f_code, torch._dynamo.config.recompile_limit
+    compile_id = torch._guards.CompileContext.current_compile_id()
+    is_resumed = code.co_name.startswith("torch_dynamo_resume_in")
+    first = "the code after a graph break" if is_resumed else "its first call"
+    reason = change if count > 1 else first
+    finding = Finding(name, f"{code.co_filename}:{code.co_firstlineno}", reason)
+    is_last = compile_id.frame_compile_id + 1 >= limit
+    if _graphs and _graphs[-1].compile_id is compile_id:
+        _graphs.pop()  # Dynamo has started this compile again.
+    _graphs.append(_Graph(finding, code, compile_id, limit if is_last else None))
+
+
+def dynamo_summary() -> DynamoSummary:
+    """What `torch.compile` has compiled with mlirpipe and why, and what it runs in eager."""
+    graphs, over_limit = list(_graphs), []
+    for graph in {each.code: each for each in graphs}.values():
+        # Dynamo notes why the last graph did not serve a call, and then gives up.
+        failures = guard_failures.get(graph.code, ())
+        if graph.limit and any(text.startswith(f"{graph.compile_id}: ") for text in failures):
+            advice = f"it has had {graph.limit} graphs; raise torch._dynamo.config.recompile_limit"
+            over_limit.append(graph.finding._replace(reason=advice))
+    breaks = [
+        Finding(place.name, f"{place.filename}:{place.lineno}", each.reason.partition("\n")[0])
+        for each in graph_break_reasons
+        for place in each.user_stack[-1:]
+    ]
+    return DynamoSummary(tuple(each.finding for each in graphs), tuple(breaks), tuple(over_limit))
