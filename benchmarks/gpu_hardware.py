@@ -204,7 +204,7 @@ def _latency_microseconds(function: Callable, args: tuple) -> float:
 def _facts_of_case(path: Path, case: Case, emulate: bool) -> Iterator[Facts]:
     """The most important come first, in case a later step hangs."""
     device = "cpu" if emulate else "cuda"
-    torch.backends.cudnn.allow_tf32 = False
+    torch.backends.cudnn.set_flags(_allow_tf32=False)
     if case.tf32:  # For eager, whose time is given beside ours.
         torch.backends.cuda.matmul.fp32_precision = "tf32"
     exact_model, exact_args = case.build(device, torch.float64)

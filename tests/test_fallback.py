@@ -143,7 +143,7 @@ def test_branches_of_cond_are_compiled():
     compiled = mlirpipe.compile(function, (torch.rand(5),))
     x = torch.rand(5)
     assert_same((compiled(x), compiled(-x)), (x.exp() + 1, x.cos() + 1))
-    assert [op.op for op in compiled.summary.fallbacks] == ["higher_order.cond"]
+    assert not compiled.summary.fallbacks and compiled.summary.num_delegated_subgraphs == 4
 
 
 def test_a_custom_op_that_writes_its_argument():

@@ -329,6 +329,7 @@ def test_what_the_garbage_collector_runs_is_not_the_models_state():
         phases.append(len(phases))
 
     def model(x):
+        gc.collect(0)
         return x + len([[] for _ in range(5000)])
 
     gc.callbacks.append(note)

@@ -157,3 +157,12 @@ def test_calls_keep_no_references():
     del args
     gc.collect()
     assert len(freed) == 14 and not any(reference() is not None for reference in freed)
+
+
+def test_a_size_is_read_from_a_tensor_of_higher_rank_than_any_that_a_kernel_has():
+    def model(x):
+        return x.nonzero(as_tuple=True)
+
+    compiled = mlirpipe.compile(model, (torch.tensor(2.0),))
+    for x in map(torch.tensor, (2.0, 0.0, -1.0)):
+        assert_same(compiled(x), model(x))

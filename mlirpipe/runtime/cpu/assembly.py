@@ -204,6 +204,7 @@ class _Scope:
         if source.dim is None:
             number = self._number(Register(source.register))
         else:
+            image.rank = max(image.rank, source.dim + 1)
             number = image.compute(Op.SIZE, self._tensor(source.register), source.dim)
         sign = 1 if source.scale > 0 else -1
         formula = (symbol(0) - source.offset) * sign // abs(source.scale)

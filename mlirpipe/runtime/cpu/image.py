@@ -74,6 +74,7 @@ class ImageWriter:
         """By number, starting with those of `native.Failure`."""
         self._constants: dict[Hashable, int] = {0: native.ZERO, 1: native.ONE}
         self._slots, self.rank = 0, 0
+        """For how many dims each tensor of the frame has room."""
 
     def emit(self, op: Op, *operands: Operand) -> None:
         self.code += [op, 2 + len(operands), *operands]

@@ -10,6 +10,7 @@ import gc
 import io
 import logging
 import sys
+import threading
 import time
 import types
 from collections import defaultdict, deque
@@ -92,6 +93,8 @@ class PythonState:
         self._python_modules: list[dict[str, Any]] = []
         self._caches: list[tuple[Any, int]] = []
         self._pending: deque[tuple[Any, str]] = deque()
+        self._collector: int | None = None
+        """The thread in which the garbage collector is running."""
         self._imports = _imports_under_way(sys._getframe())
         # A debugger or a measure of coverage keeps its own hook.
         is_traced = sys.gettrace() is not None
@@ -106,16 +109,21 @@ class PythonState:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        # A collection runs finalisers and callbacks, which would be taken for the model's code.
-        was_collecting = gc.isenabled()
-        gc.disable()
+        # A collection runs finalisers and callbacks, which are not the model's code.
+        first, last = (functools.partial(self._on_collection, phase) for phase in ("start", "stop"))
+        gc.callbacks[:] = [first, *gc.callbacks, last]
         self._set_hook(self._on_event)
         try:
             yield
         finally:
             self._set_hook(self._other_hook)
-            if was_collecting:
-                gc.enable()
+            gc.callbacks.remove(first)
+            gc.callbacks.remove(last)
+
+    @hidden_from_dynamo
+    def _on_collection(self, awaited: str, phase: str, _facts: Any) -> None:
+        if phase == awaited:
+            self._collector = threading.get_ident() if phase == "start" else None
 
     def unwatched(self, function: Callable[..., Any], *args: Any) -> Any:
         """Call `function` with Python's trace hook off, which would slow PyTorch's work down."""
@@ -140,7 +148,11 @@ class PythonState:
 
     @hidden_from_dynamo  # It traces the branches of `torch.cond`, and would compile this hook too.
     def _on_event(self, frame: types.FrameType, event: str, _arg: Any) -> None:
-        if event != "call" or id(frame.f_code) in self._ran:
+        if (
+            event != "call"
+            or id(frame.f_code) in self._ran
+            or self._collector == threading.get_ident()
+        ):
             return
         # What an import does in the middle of a call must stay done.
         is_models = is_models_code(frame.f_globals.get("__name__"))

@@ -116,7 +116,9 @@ def _adopt(frame: Word, tensor: Word, item: Word) -> Word:
     if not words:
         return Failure.IN_HOST
     tensor.data, tensor.kind, tensor.rank = _int(words, 0), _int(words, 1), _int(words, 2)
-    tensor.is_readable = _int(words, 3) and tensor.rank <= room
+    tensor.is_readable = _int(words, 3)
+    if tensor.rank > room:  # Only the host will use it.
+        tensor.data, tensor.is_readable = 0, False
     for n in range(2 * min(tensor.rank, room)):
         tensor.dims[n] = _int(words, 4 + n)
     c.Py_DecRef(words)
