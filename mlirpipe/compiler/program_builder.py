@@ -129,7 +129,7 @@ class _Builder:
         # All the new values are taken first: one may be the old value of another's target.
         values = {t: self._new_value(t) for t, v in graph.writes.items() if v not in self._targets}
         for target, value in values.items():
-            write = aten.set_.source_Tensor if target in graph.rebinds else aten.copy_.default
+            write = graph.rebinds.get(target, aten.copy_.default)
             self._append(write, (self._operand(target), value))
         return replace(
             graph.interface(),

@@ -26,6 +26,8 @@ from mlirpipe.runtime.torch.specs import TensorSpec
 from mlirpipe.sizes import Size
 
 aten = torch.ops.aten
+_REBINDING = ("aten.set_.source_Tensor", "aten.shallow_copy_data_.default")
+"""What `x.data = y` is traced as, in torch 2.13 and in 2.14."""
 
 Spec = TensorSpec | tuple["Spec", ...] | str | None
 """What a node returns. A string says why that is nothing that could be compiled."""
@@ -54,8 +56,8 @@ class Graph:
     writes: dict[fx.Node, fx.Node] = field(default_factory=dict)
     """The new value of each input or buffer that the model changes in place."""
     signature: Signature | None = None
-    rebinds: set[fx.Node] = field(default_factory=set)
-    """Those of `writes` that take over the new value's memory, as after `x.data = y`."""
+    rebinds: dict[fx.Node, OpOverload] = field(default_factory=dict)
+    """Those of `writes` that take over the new value's memory, as in `x.data = y`, and by what op."""
     moves: dict[str, torch.Tensor | None] = field(default_factory=dict)
     """By path, the buffers that are in another slot after the call: see `state/buffers.py`."""
     needs_strides: bool = False
@@ -255,24 +257,25 @@ def spec_of(value: Any, sizes: TracedSizes | None = None) -> Spec:
 
 
 def extract_writes(graph: Graph) -> None:
-    """Turn the `copy_` and `set_` calls with which AOTAutograd updates inputs into `writes`."""
+    """Turn the calls with which AOTAutograd updates inputs into `writes`."""
     for node in graph.calls:
-        is_write = node.target in (aten.copy_.default, aten.set_.source_Tensor)
-        if is_write and node.args[0] in graph.inputs:
+        rebinds = str(node.target) in _REBINDING
+        if (rebinds or node.target is aten.copy_.default) and node.args[0] in graph.inputs:
             target, value = node.args[:2]
             graph.writes[target] = value
-            if node.target is aten.set_.source_Tensor:
-                graph.rebinds.add(target)
+            if rebinds:
+                graph.rebinds[target] = node.target
             graph.replace(node, value)
 
 
 def remove_dead_calls(graph: Graph) -> None:
-    """Ops that return nothing, and random ones, run for their effects and stay."""
+    """Ops that return nothing, write an operand or are random run for their effects and stay."""
     needed = set(graph.results)
     for node in reversed(graph.calls):
         is_op = isinstance(node.target, OpOverload)
         random = is_op and torch.Tag.nondeterministic_seeded in node.target.tags
-        pure = is_item(node) or (is_op and not random and node.target._schema.returns)
+        schema = node.target._schema if is_op and not random else None
+        pure = is_item(node) or (schema and schema.returns and not schema.is_mutable)
         if pure and not node.users and node not in needed and not sources(node):
             graph.nodes.erase_node(node)
 
