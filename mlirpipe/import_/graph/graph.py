@@ -57,7 +57,7 @@ class Graph:
     """The new value of each input or buffer that the model changes in place."""
     signature: Signature | None = None
     rebinds: dict[fx.Node, OpOverload] = field(default_factory=dict)
-    """Those of `writes` that take over the new value's memory, as in `x.data = y`, and by what op."""
+    """The op for each of `writes` that takes over its new value's memory, as in `x.data = y`."""
     moves: dict[str, torch.Tensor | None] = field(default_factory=dict)
     """By path, the buffers that are in another slot after the call: see `state/buffers.py`."""
     needs_strides: bool = False

@@ -14,6 +14,9 @@ from mlirpipe.runtime.cpu.plan_assembly import write_plan
 from mlirpipe.runtime.program.plan import Plan, Tensors
 from mlirpipe.runtime.torch.adapter import TORCH
 
+_MOST_DIMS = 64
+"""torch's limit. A plan alone does not say how its tensors are shaped."""
+
 
 class CpuExecutor:
     def __init__(self, plan: Plan) -> None:
@@ -52,6 +55,7 @@ class _LinkedPlan(Linked):
     def __init__(self, plan: Plan, inputs: int, outputs: int, sizes: int) -> None:
         super().__init__(TORCH)
         image = ImageWriter()
+        image.rank = _MOST_DIMS
         slots = [image.slot() for _ in range(inputs + outputs + sizes + 1)]
         for position, slot in enumerate(slots):
             image.emit(Op.INPUT, slot, position)
