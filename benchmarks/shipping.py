@@ -29,6 +29,7 @@ import transformers as hf
 
 import mlirpipe
 from mlirpipe.runtime.cpu.linker import object_code
+from mlirpipe.runtime.cpu.native.python_calls import FINISH
 from mlirpipe.runtime.program.arguments import Arguments
 
 STARTS, ROUNDS = 9, 21
@@ -135,7 +136,8 @@ def microseconds(calls: dict) -> dict[str, float]:
     return {name: statistics.median(each[name] for each in rounds) * 2000 for name in calls}
 
 
-def decoding_step_without_kernels() -> peers.Run:
+def decoding_step_without_kernels() -> dict[str, peers.Run]:
+    """The whole call, and all the Python that it runs: for the thread count and the result."""
     model = pretrained.load(pretrained.SMOLLM)
     cache, ids = hf.StaticCache(model.config, max_cache_len=512), torch.tensor([[7]])
     model(pretrained.prompt(pretrained.SMOLLM, 16), past_key_values=cache)
@@ -150,9 +152,16 @@ def decoding_step_without_kernels() -> peers.Run:
             idle = dataclasses.replace(plan.kernels[step.kernel], code=object_code(code, 0))
             plan.kernels[step.kernel] = idle
     compiled._programs.clear()
-    key = compiled._key(Arguments.of((ids,), {"past_key_values": cache}))
-    compiled._programs.add(key, variant.entry(), variant)
-    return call
+    arguments, entry = Arguments.of((ids,), {"past_key_values": cache}), variant.entry()
+    compiled._programs.add(compiled._key(arguments), entry, variant)
+    finish, outputs = entry.native[FINISH], entry.run(arguments.tensors)
+    return {
+        "a decoding step, without its kernels": call,
+        "the Python in that step": lambda: (
+            entry.adapter.thread_count(),
+            finish(outputs, arguments.mutables.copy()),
+        ),
+    }
 
 
 def overheads() -> publishing.Table:
@@ -164,7 +173,7 @@ def overheads() -> publishing.Table:
         "`(x * 2 + 1).relu()` of 32 elements, compiled": lambda: tiny(x),
         "eager's `x * 2`": lambda: x * 2,
         "eager's `x.relu()`": lambda: x.relu(),
-        "a decoding step, without its kernels": decoding_step_without_kernels(),
+        **decoding_step_without_kernels(),
     }
     torch.set_num_threads(1)  # Waking threads is a cost of kernels.
     found = microseconds(calls)

@@ -127,7 +127,7 @@ class ImageWriter:
             for x in self.code
         ]
         code.append(0)  # The interpreter reads a first operand even where there is none.
-        counts = {"initial_count": first, "value_count": first + self._slots * each}
+        counts = {"value_count": first + self._slots * each}
         return code, counts | {"first_tensor": first, "tensor_words": each}
 
 

@@ -234,7 +234,7 @@ def _link_programs(model: Word) -> Word:
     model.images = c.calloc(library.program_count, 8)
     for n in range(library.program_count if model.images else 0):
         program = library.programs + 8 * Exported.WORDS * n
-        count = program.template.initial_count
+        count = program.template.first_tensor
         image = c.malloc(8 * (Image.WORDS + count))
         if not image:
             return False

@@ -9,11 +9,12 @@ from mlirpipe.runtime.cpu.native.plans import run_plan
 def run(given: Word) -> Word:
     """`given` is a `Frame` without its values. Returns a failure, having freed all that it made."""
     image = given.image
-    frame = c.calloc(Frame.WORDS + image.value_count, 8)
+    frame = c.malloc(8 * (Frame.WORDS + image.value_count))  # `calloc` skips glibc's quick lists.
     if not frame:
         return Failure.OUT_OF_MEMORY
     c.memcpy(frame, given, 8 * Frame.WORDS)
-    c.memcpy(frame.values, image.initial, 8 * image.initial_count)
+    c.memcpy(frame.values, image.initial, 8 * image.first_tensor)
+    c.memset(frame.values + 8 * image.first_tensor, 0, 8 * (image.value_count - image.first_tensor))
     frame.values[VALUES] = frame.values
     failure = execute(frame, image.code)
     position = image.value_count

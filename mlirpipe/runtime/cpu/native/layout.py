@@ -83,8 +83,7 @@ class Image(Struct):
 
     code: Word
     initial: Word
-    initial_count: Word
-    """The first values are copied from `initial`: numbers, and addresses of kernels and weights."""
+    """The values before the first tensor: numbers, and addresses of kernels and weights."""
     value_count: Word
     first_tensor: Word
     tensor_words: Word
