@@ -11,7 +11,9 @@ import transformers as hf
 from eager import assert_same, check, poisoned, tensors_in
 
 import mlirpipe
+from mlirpipe.compiler import variants
 from mlirpipe.runtime.program.program import CONTROL_FLOW, CallOp
+from mlirpipe.runtime.torch import adapter
 
 
 def python_functions(call):
@@ -166,3 +168,14 @@ def test_a_size_is_read_from_a_tensor_of_higher_rank_than_any_that_a_kernel_has(
     compiled = mlirpipe.compile(model, (torch.tensor(2.0),))
     for x in map(torch.tensor, (2.0, 0.0, -1.0)):
         assert_same(compiled(x), model(x))
+
+
+def test_a_torch_with_no_dlpack_api(monkeypatch):
+    def model(x):
+        return torch.special.i0e(x.add_(1)) * 2, x.t()
+
+    monkeypatch.setattr(adapter, "_reading_through_dlpack", dict)
+    monkeypatch.setattr(variants, "TORCH", adapter.TorchAdapter())
+    compiled = check(model, torch.randn(4, 3), fallback=True)
+    x = torch.randn(4, 3)
+    assert_same(compiled(x.clone()), model(x))
