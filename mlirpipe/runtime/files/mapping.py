@@ -121,7 +121,7 @@ def map_sealed(path: str | os.PathLike[str]) -> np.ndarray | None:
             return None
         length = os.fstat(file.fileno()).st_size
         address = _checked(_map(0, length, 0, file.fileno()))
-    data = (ctypes.c_uint8 * length).from_address(address)
+    data: Any = (ctypes.c_uint8 * length).from_address(address)
     weakref.finalize(data, _c.munmap, address, length).atexit = False
     _c.madvise(address, length, mmap.MADV_HUGEPAGE)  # Only some file systems have them.
     return np.frombuffer(data, np.uint8)
