@@ -1,5 +1,6 @@
 """Keeps the tests out of the user's cache folder, and runs their programs from the cache."""
 
+import gc
 import os
 import tempfile
 from pathlib import Path
@@ -18,6 +19,12 @@ def pytest_configure(config):
     os.environ["MLIRPIPE_CACHE_DIR"] = folder.name
     # With several workers there are more threads than cores, and one that spins holds up the rest.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
+
+def pytest_collection_finish():
+    # The imported libraries are many objects, which every full collection would walk.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
