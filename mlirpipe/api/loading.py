@@ -15,7 +15,6 @@ from mlirpipe.runtime.calls.adapter import (
     Adapter,
     NeedsTorch,
     present_adapter,
-    span,
     torch_adapter,
 )
 from mlirpipe.runtime.calls.entry import Entry
@@ -32,7 +31,7 @@ from mlirpipe.runtime.program.arguments import Arguments
 from mlirpipe.runtime.program.binding import complaint, sizes_for
 from mlirpipe.runtime.program.named import name_of
 from mlirpipe.runtime.program.plan import Executor, Plan
-from mlirpipe.runtime.program.program import Layout, Program, describe_call
+from mlirpipe.runtime.program.program import Layout, Program, describe_call, span
 from mlirpipe.runtime.program.structure import Container, Literal, Structure, flatten, unflatten
 from mlirpipe.runtime.program.summary import Summary
 

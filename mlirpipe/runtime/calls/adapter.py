@@ -1,7 +1,6 @@
 """What a native entry needs of a library of tensors, and those needs met by NumPy."""
 
 import ctypes
-import math
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -15,7 +14,7 @@ from mlirpipe.runtime.cpu.image import DTYPES, kind_of, names_of
 from mlirpipe.runtime.cpu.native import python_host
 from mlirpipe.runtime.cpu.native.language import array
 from mlirpipe.runtime.program.named import find_operator
-from mlirpipe.runtime.program.program import Layout, Stored
+from mlirpipe.runtime.program.program import Layout, Stored, span
 
 NOT_A_TENSOR = 0, 0, 0, False
 _OPENMP = {
@@ -107,12 +106,6 @@ class Adapter:
     def _words(self) -> list[int]:
         fields = {name: x if isinstance(x, int) else id(x) for name, x in self._fields.items()}
         return python_host.Adapter.words(**fields)
-
-
-def span(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """How many elements lie from a tensor's first to its last."""
-    steps = zip(shape, strides, strict=True)
-    return 1 + sum((size - 1) * stride for size, stride in steps) if math.prod(shape) else 0
 
 
 def data_address(tensor: Any) -> int:

@@ -4,6 +4,7 @@ A program is plain data. Its instructions read and write numbered registers, of 
 hold the inputs. Its sizes may hold symbols, which each call reads from registers.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -33,6 +34,12 @@ class Layout(NamedTuple):
     def __str__(self) -> str:
         where = "" if self.device == "cpu" else f" on {self.device}"
         return f"{self.dtype}{list(self.shape)}{where}"
+
+
+def span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """How many elements lie from a tensor's first to its last."""
+    steps = zip(shape, strides, strict=True)
+    return 1 + sum((size - 1) * stride for size, stride in steps) if math.prod(shape) else 0
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,10 +10,10 @@ from torch._C._dynamo.guards import _empty_strided_cpu
 from torch.autograd import profiler
 
 from mlirpipe.errors import InputError
-from mlirpipe.runtime.calls.adapter import NOT_A_TENSOR, NUMPY, Adapter, span
+from mlirpipe.runtime.calls.adapter import NOT_A_TENSOR, NUMPY, Adapter
 from mlirpipe.runtime.cpu.image import DTYPES, kind_of, names_of
 from mlirpipe.runtime.program.named import find_operator
-from mlirpipe.runtime.program.program import Layout, Stored
+from mlirpipe.runtime.program.program import Layout, Stored, span
 from mlirpipe.runtime.torch.specs import TensorSpec
 
 _DLTENSOR_FROM_OBJECT = 5

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from mlirpipe.runtime.files.memory import aligned_bytes
-from mlirpipe.runtime.program.program import Layout
+from mlirpipe.runtime.program.program import Layout, span
 from mlirpipe.sizes import Size, is_static
 
 
@@ -50,8 +50,7 @@ class TensorSpec(NamedTuple):
 
 def byte_range(tensor: torch.Tensor) -> tuple[int, int]:
     """Where the tensor starts and ends in its storage."""
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    length = 1 + sum((size - 1) * stride for size, stride in steps) if tensor.numel() else 0
+    length = span(tensor.shape, tensor.stride())
     start = int(tensor.storage_offset()) * tensor.element_size()
     return start, start + length * tensor.element_size()
 
