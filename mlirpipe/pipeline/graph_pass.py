@@ -13,6 +13,10 @@ if TYPE_CHECKING:
 class GraphPass:
     """A pipeline reads the IR once for several of these in a row, and writes it once."""
 
+    def is_idle(self, module: ir.OpView) -> bool:
+        """Whether it has nothing to do, so that the IR need not even be read and written."""
+        return False
+
     def prepare(self, module: ir.OpView) -> None:
         """Whatever must be done to the IR before it is read."""
 
@@ -32,6 +36,8 @@ def run_graph_passes(
     from mlirpipe.index_ir import function_writer, functions
     from mlirpipe.index_ir.views import inline_views
 
+    if not (passes := [each for each in passes if not each.is_idle(module.opview)]):
+        return
     for each in passes:
         with blaming(each):
             each.prepare(module.opview)
