@@ -15,7 +15,7 @@ from mlirpipe.index_ir.expr import (
     without_casts,
 )
 from mlirpipe.index_ir.index import Axis, Index, extent
-from mlirpipe.index_ir.quantized import unsigned_byte
+from mlirpipe.index_ir.quantized import scaled_byte, unsigned_byte
 from mlirpipe.index_ir.tensor import Computed, Tensor
 from mlirpipe.sizes import Size
 
@@ -38,6 +38,11 @@ class Factor:
     @property
     def is_load(self) -> bool:
         return self.narrow is self.load
+
+    @property
+    def is_byte(self) -> bool:
+        """Whether it is a byte in a form that dot instructions take."""
+        return bool(unsigned_byte(self.element) or scaled_byte(self.element))
 
     @property
     def is_constant(self) -> bool:
@@ -108,7 +113,7 @@ class Contraction:
         if self.lhs.axes == self.rhs.axes:
             return False
         sides = (self.lhs, self.rhs)
-        is_plain = all(s.is_load or s.is_constant or unsigned_byte(s.element) for s in sides)
+        is_plain = all(s.is_load or s.is_constant or s.is_byte for s in sides)
         return is_plain or bool(self.rows and self.columns)
 
     def transposed(self) -> "Contraction":

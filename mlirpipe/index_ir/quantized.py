@@ -45,6 +45,22 @@ def widens(expr: Expr) -> bool:
     return load is not None and load.dtype != "i1" and BYTES[load.dtype] < BYTES[expr.dtype]
 
 
+def unrounded(element: Expr) -> Expr:
+    """`element` with its bytes dequantised in f32, where a 16-bit model rounds after each step."""
+
+    def change(node: Expr) -> Expr | None:
+        match node:
+            case Apply("arith.extf", (Apply(name, (source,)),), "f32") if any(
+                leaf.dtype == "i8" for leaf in nodes([source])
+            ):
+                if name in TO_FLOAT:
+                    return scalar.apply(name, (source,), "f32", origin=node.origin)
+                return source if name == "arith.truncf" and source.dtype == "f32" else None
+        return None
+
+    return scalar.rewrite(element, {}, change)
+
+
 def quantized(element: Expr) -> Quantized | None:
     """The parts of an f32 or i32 that is computed from one tensor of bytes."""
     loads = [load for load in find(element, Load) if load.dtype == "i8"]
@@ -89,6 +105,14 @@ def _minus(code: Expr, zero: Expr) -> Quantized:
 
 def as_f32(value: Expr) -> Expr:
     return value if value.dtype == "f32" else scalar.apply("arith.sitofp", (value,), "f32")
+
+
+def scaled_byte(element: Expr) -> tuple[Load, Expr] | None:
+    """The load and the scale, if `element` is a signed byte times a scale."""
+    match element:
+        case Apply("arith.mulf", (Apply("arith.sitofp", (Apply("arith.extsi", (code,)),)), scale)):
+            return (code, scale) if isinstance(code, Load) and code.dtype == "i8" else None
+    return None
 
 
 def unsigned_byte(element: Expr) -> Load | None:

@@ -3,8 +3,8 @@
 from mlirpipe.errors import CompileError
 from mlirpipe.index_ir import scalar, structure
 from mlirpipe.index_ir.axes import merge_reduction_axes
-from mlirpipe.index_ir.contraction import Contraction, contractions_along_last_axis
-from mlirpipe.index_ir.expr import Expr, Load, Reduce, find, identity, reduce
+from mlirpipe.index_ir.contraction import Contraction, contractions_along_last_axis, factors
+from mlirpipe.index_ir.expr import Expr, Load, Reduce, find, identity, outer_reductions, reduce
 from mlirpipe.index_ir.index import Axis, Index, constant
 from mlirpipe.index_ir.quantized import widens
 from mlirpipe.index_ir.tensor import Computed, Graph, Prepared
@@ -98,14 +98,14 @@ def split_k(graph: Graph, size: int, stage: str = "result") -> None:
     dim. The stage adds those up, and does the steps that are left.
     """
     reader = tensor_named(graph, stage)
-    contractions = contractions_along_last_axis(reader)
-    if size < 1 or not contractions:
+    sums = [each for each in outer_reductions([reader.body]) if factors(each)]
+    if size < 1 or not sums:
         raise CompileError("mlirpipe.split_k needs a contraction, and a size of 1 or more")
-    for number, contraction in enumerate(contractions):
-        reduction = merge_reduction_axes(contraction.reduction)
+    for number, whole in enumerate(sums):
+        reduction = merge_reduction_axes(whole)
         if not reduction.over[0].extent < size:
             total = _in_chunks(reader, reduction, size, f"{stage}.chunks{number}")
-            reader.body = scalar.replace(reader.body, {contraction.reduction: total})
+            reader.body = scalar.replace(reader.body, {whole: total})
 
 
 def _in_chunks(reader: Computed, reduction: Reduce, size: int, name: str) -> Expr:

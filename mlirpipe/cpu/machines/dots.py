@@ -1,5 +1,6 @@
 """The instructions that multiply the narrow numbers in each 32-bit lane, and add the products."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -13,53 +14,76 @@ from mlirpipe.mlir.builder import binary, create
 @dataclass(frozen=True)
 class Dot:
     name: str
-    """The value of the option `dot` of `mlirpipe.vectorize` that selects this instruction."""
+    """The value of the option `instruction` of `mlirpipe.multiply_words` that selects it."""
     dtype: str
     """`i8` is unsigned times signed bytes, added as i32. `bf16` is added as f32."""
     lanes: int
     features: tuple[str, ...]
     intrinsic: str
+    of_bytes: str = ""
+    """If it multiplies 16-bit numbers, the intrinsic that does bytes, whose sums saturate."""
 
     @property
     def is_fused(self) -> bool:
         """Whether it is one instruction, which needs no registers beyond its operands'."""
-        return "pmadd" not in self.intrinsic
+        return not self.of_bytes
 
 
 DOTS = (
     Dot("vnni512", "i8", 16, ("avx512vnni",), "avx512.vpdpbusd.512"),
     Dot("vnni256", "i8", 8, ("avx512vnni", "avx512vl"), "avx512.vpdpbusd.256"),
     Dot("avxvnni", "i8", 8, ("avxvnni",), "avx512.vpdpbusd.256"),
-    Dot("pmaddwd512", "i8", 16, ("avx512bw",), "avx512.pmaddw.d.512"),
-    Dot("pmaddwd256", "i8", 8, ("avx2",), "avx2.pmadd.wd"),
-    Dot("pmaddwd128", "i8", 4, (), "sse2.pmadd.wd"),
+    Dot("pmaddwd512", "i8", 16, ("avx512bw",), "avx512.pmaddw.d.512", "avx512.pmaddubs.w.512"),
+    Dot("pmaddwd256", "i8", 8, ("avx2",), "avx2.pmadd.wd", "avx2.pmadd.ub.sw"),
+    Dot("pmaddwd128", "i8", 4, ("ssse3",), "sse2.pmadd.wd", "ssse3.pmadd.ub.sw.128"),
     Dot("bf16x512", "bf16", 16, ("avx512bf16",), "avx512bf16.dpbf16ps.512"),
 )
 """Every dot instruction that a schedule may use, the fastest first."""
+TABLE_LANES = 16
+"""A vector of AVX-512 holds a float for every nibble."""
 
 
-def add_products(dot: Dot, total: ir.Value, inputs: ir.Value, weights: ir.Value) -> ir.Value:
-    """`inputs` and `weights` are vectors of i32, with at most the instruction's lanes."""
-    count = total.type.shape[0]
-    total, inputs, weights = (_resized(value, dot.lanes) for value in (total, inputs, weights))
+def named(name: str) -> Dot:
+    return next(dot for dot in DOTS if dot.name == name)
 
-    def call(*operands: ir.Value) -> ir.Value:
-        return llvm.call_intrinsic(total.type, f"llvm.x86.{dot.intrinsic}", operands, [], [])
 
+def add_products(dot: Dot, total: ir.Value, *words: ir.Value) -> ir.Value:
+    """`words` are one pair or two, as vectors of i32 with at most the instruction's lanes.
+
+    The first of a pair has the unsigned bytes. With two pairs, those must be below 16.
+    """
+    count, total = total.type.shape[0], _resized(total, dot.lanes)
+    numbers = [cast_bits(_resized(word, dot.lanes), dot.dtype) for word in words]
+    pairs = list(zip(numbers[::2], numbers[1::2], strict=True))
+    multiply = functools.partial(_call, dot.intrinsic, total.type)
     if dot.is_fused:
-        total = call(total, cast_bits(inputs, dot.dtype), cast_bits(weights, dot.dtype))
+        for pair in pairs:
+            total = multiply(total, *pair)
+    elif len(pairs) == 1:
+        total = binary("arith.addi", total, _by_halves(multiply, *pairs[0]))
     else:
-        total = binary("arith.addi", total, _by_halves(call, inputs, weights))
+        halves = cast_bits(total, "i16").type
+        sums = binary("arith.addi", *(_call(dot.of_bytes, halves, *pair) for pair in pairs))
+        total = binary("arith.addi", total, multiply(sums, builder.constant(halves, 1)))
     return _resized(total, count)
 
 
-def _by_halves(multiply: Callable[..., ir.Value], inputs: ir.Value, weights: ir.Value) -> ir.Value:
+def _by_halves(multiply: Callable[..., ir.Value], unsigned: ir.Value, signed: ir.Value) -> ir.Value:
     """Multiplies even and odd bytes separately, in 16 bits, since `vpmaddubsw` would saturate."""
-    inputs, weights = cast_bits(inputs, "i16"), cast_bits(weights, "i16")
-    even_weights = binary("arith.shrsi", binary("arith.shli", weights, 8), 8)
-    even = multiply(binary("arith.andi", inputs, 0xFF), even_weights)
-    odd = multiply(binary("arith.shrui", inputs, 8), binary("arith.shrsi", weights, 8))
+    unsigned, signed = cast_bits(unsigned, "i16"), cast_bits(signed, "i16")
+    even_signed = binary("arith.shrsi", binary("arith.shli", signed, 8), 8)
+    even = multiply(binary("arith.andi", unsigned, 0xFF), even_signed)
+    odd = multiply(binary("arith.shrui", unsigned, 8), binary("arith.shrsi", signed, 8))
     return binary("arith.addi", even, odd)
+
+
+def looked_up(table: ir.Value, indices: ir.Value) -> ir.Value:
+    """The floats of `table` at the low four bits of each index."""
+    return _call("avx512.permvar.sf.512", table.type, table, indices)
+
+
+def _call(intrinsic: str, result: ir.Type, *operands: ir.Value) -> ir.Value:
+    return llvm.call_intrinsic(result, f"llvm.x86.{intrinsic}", operands, [], [])
 
 
 def cast_bits(value: ir.Value, dtype: str) -> ir.Value:

@@ -59,6 +59,11 @@ class Machine:
         return 64 if "avx512f" in self.features else 32 if "avx" in self.features else 16
 
     @property
+    def looks_up_nibbles(self) -> bool:
+        """Whether one instruction picks from 16 floats, as `dots.looked_up` needs."""
+        return "avx512f" in self.features
+
+    @property
     def registers(self) -> int:
         return 32 if "avx512f" in self.features else 16
 

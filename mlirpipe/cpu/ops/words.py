@@ -10,10 +10,20 @@ from mlirpipe.index_ir import index as ix
 from mlirpipe.index_ir import integers, scalar, structure
 from mlirpipe.index_ir.contraction import Contraction, contractions_along_last_axis
 from mlirpipe.index_ir.dtypes import FLOATS
-from mlirpipe.index_ir.expr import Apply, Constant, Expr, Load, find, nodes, outer_nodes, reduce
+from mlirpipe.index_ir.expr import (
+    Apply,
+    Constant,
+    Expr,
+    Load,
+    Reduce,
+    find,
+    nodes,
+    outer_nodes,
+    reduce,
+)
 from mlirpipe.index_ir.index import Axis, Index
 from mlirpipe.index_ir.integers import WORD_BITS, as_i32, with_number
-from mlirpipe.index_ir.quantized import as_f32, largest_load, unsigned_byte
+from mlirpipe.index_ir.quantized import as_f32, largest_load, scaled_byte, unsigned_byte
 from mlirpipe.index_ir.tensor import Computed, Graph, Tensor
 from mlirpipe.mlir.locations import Origin
 from mlirpipe.rounding import ceil_div, round_up
@@ -109,9 +119,11 @@ class WordProduct:
         if isinstance(rhs.element, Apply) and rhs.element.name == "arith.mulf":
             scale = rhs.element.operands[1]
 
+        scales = [scale, *(scaled_byte(lhs.element) or ())[1:]]
+
         def merit(axis: Axis) -> tuple[bool | int, ...]:
             is_whole = axis.extent % code.per_word == 0
-            is_scaled = scale is not None and axis in scale.axes
+            is_scaled = any(each and axis in each.axes for each in scales)
             return not is_scaled, is_whole, lhs.address.stride(axis) == 1, axis.extent
 
         k = max(reduction.over, key=merit)
@@ -136,7 +148,23 @@ class WordProduct:
         is_bare = code.expr.dtype == "i32" and code.expr in (self.steps, *self.steps.children[:1])
         is_bare &= code.expr is self.steps or getattr(self.steps, "name", "") == "arith.sitofp"
         fits = self.contraction.reduction.dtype == "i32" or self.contraction.k <= 1 << 16
-        return "i8" if unsigned_byte(lhs.element) and is_bare and fits and not code.offset else None
+        has_bytes = unsigned_byte(lhs.element) or self.input_scale
+        return "i8" if has_bytes and is_bare and fits and not code.offset else None
+
+    @property
+    def input_scale(self) -> Expr | None:
+        """If the inputs are signed bytes in blocks of whole words along `k`, a block's scale."""
+        found, dim, size = (
+            scaled_byte(self.contraction.lhs.element),
+            self._dim_of_inputs(),
+            self.k.extent,
+        )
+        if not found or dim is None or size % self.code.per_word:
+            return None
+        load, scale = found
+        start = load.indices[dim] - self.k.index
+        is_aligned = start % size == ix.constant(0) and load.tensor.shape[dim] % size == 0
+        return scale if is_aligned and self.k not in scale.axes else None
 
     def _dim_of_inputs(self) -> int | None:
         """The dim of the inputs along which `k` steps, if there is exactly one."""
@@ -149,8 +177,10 @@ class WordProduct:
         *outer, column = (axis for axis in contraction.axes if axis in code.expr.axes)
         reduction, inputs = contraction.reduction, contraction.lhs.element
         groups = [axis for axis in reduction.over if self.scale and axis in self.scale.axes]
-        rest = [axis for axis in reduction.over if axis not in groups and axis is not k]
         uses_dots = uses_dots and self.dot_dtype is not None
+        rest = [axis for axis in reduction.over if axis not in groups and axis is not k]
+        if input_scale := self.input_scale if uses_dots else None:
+            groups, rest = [*groups, *rest], []
         longer = Axis(round_up(k.extent, code.per_word)) if uses_dots else k
         origin, over = reduction.origin, [*groups, *rest, k]
         words, field = code.packed(outer, column, over, longer.index, origin)
@@ -168,6 +198,13 @@ class WordProduct:
             term = scalar.binary(f"arith.mul{kind}", left, right, origin)
             return reduce(f"arith.add{kind}", axes, term, origin)
 
+        if input_scale:
+            inner = as_f32(self._sum_of_block(field, longer, names))
+            if self.scale:
+                inner = scalar.binary(
+                    "arith.mulf", inner, scalar.replace(self.scale, changes), origin
+                )
+            return total(groups, inner, input_scale)
         if uses_dots:
             load = self._contiguous_inputs(longer, names)
             is_float = code.bits == 16
@@ -179,6 +216,28 @@ class WordProduct:
         else:
             return total(over, inputs, scalar.replace(contraction.rhs.element, changes))
         return total(groups, inner, scalar.replace(self.scale, changes)) if self.scale else inner
+
+    def _sum_of_block(self, weight: Expr, k: Axis, names: "_Names") -> Expr:
+        """The sum of signed inputs times `weight`, of which a dot instruction needs one unsigned.
+
+        So the weights get an offset, and the sum starts at minus that times the inputs' own sum.
+        """
+        load, offset = self._contiguous_inputs(k, names), 2 ** (self.code.bits - 1)
+        source, origin = load.tensor, self.contraction.reduction.origin
+
+        def correction(at: tuple[Index, ...]) -> Expr:
+            within = Axis(k.extent)
+            byte = as_i32(source.load_flat(at[0] * k.extent + within.index))
+            return with_number("muli", reduce("arith.addi", [within], byte, origin), -offset)
+
+        if (key := (source, k.extent, offset)) not in names.corrections:
+            names.corrections[key] = Computed.of([source.size // k.extent], correction, [origin])
+            names.give(names.corrections[key])
+        start = names.corrections[key].load([(load.address - k.index) // k.extent])
+        term = scalar.binary(
+            "arith.muli", as_i32(load), with_number("addi", weight, offset), origin
+        )
+        return Reduce((k,), (start,), reduce("arith.addi", [k], term, origin).updates, origin)
 
     def _contiguous_inputs(self, longer: Axis, names: "_Names") -> Load:
         """The load of the inputs along `longer`, which is K rounded up to whole words.
@@ -216,6 +275,7 @@ class _Names:
     def __init__(self, stage: str) -> None:
         self._stage, self._count = stage, 0
         self.copies: dict[tuple[Tensor, int, int], Computed] = {}
+        self.corrections: dict[tuple[Tensor, int, int], Computed] = {}
 
     def give(self, tensor: Tensor) -> None:
         assert isinstance(tensor, Computed)
@@ -227,7 +287,7 @@ def pack_words(graph: Graph, stage: str = "result", nest: bool = True, dots: boo
     """Copy a stage's int4, int8 or bf16 weights into words, in stages `<stage>.packed0` and so on.
 
     With `nest`, a group of weights that share a scale is summed first, and then scaled. With
-    `dots`, sums are put in the form that `mlirpipe.vectorize` has dot instructions for.
+    `dots`, sums are put in the form that `mlirpipe.multiply_words` has dot instructions for.
     """
     reader, names = operands.tensor_named(graph, stage), _Names(stage)
     products = filter(None, map(WordProduct.of, contractions_along_last_axis(reader)))

@@ -7,13 +7,12 @@ from torch_mlir import ir
 
 from mlirpipe.cpu.lowering import threads
 from mlirpipe.cpu.machines.machine import NATIVE, Machine, machine_named
-from mlirpipe.cpu.ops import winograd
+from mlirpipe.cpu.ops import winograd, words
 from mlirpipe.cpu.ops.attention.op import has_few_queries
 from mlirpipe.cpu.ops.attention.work import Work
 from mlirpipe.cpu.schedules import matmul, tiles
 from mlirpipe.cpu.schedules.matmul import Matmul
-from mlirpipe.cpu.schedules.matmul_schedule import MatmulSchedule
-from mlirpipe.cpu.schedules.narrow import NarrowSchedule, pack_tables
+from mlirpipe.cpu.schedules.matmul_schedule import begin_matmul
 from mlirpipe.cpu.schedules.rows import by_rows
 from mlirpipe.cpu.schedules.tiles import RegisterTile
 from mlirpipe.index_ir import structure
@@ -57,7 +56,9 @@ class CpuSchedule:
 def cpu_schedule(s: Schedule, machine: Machine) -> None:
     tensors = s.stages
     s.only_if(tensors)
-    pack_tables(s)
+    if any(map(words.lookups, tensors)):
+        s.apply("pack_tables", s.function)
+        s.apply("hoist_constants", s.function)
     has_window = s.kind in ("convolution", "pooling")
     if s.kind == "attention" and (work := Work.of(s.graph)) and s.knob("block_keys", [0, 1], 1):
         _block_attention(s, work, machine)
@@ -106,10 +107,8 @@ def _directly(s: Schedule, machine: Machine) -> None:
 
 def _begin(s: Schedule, tensor: Computed, machine: Machine) -> Callable[[], None]:
     """Pack the weights of `tensor`. Call the result once its operands are scheduled."""
-    if narrow := NarrowSchedule.of(s, tensor, machine):
-        return narrow.finish
     if product := Matmul.of(tensor, machine):
-        return MatmulSchedule(s, product).finish
+        return begin_matmul(s, product)
     packs = matmul.wants_packing(tensor, machine)
     copies = matmul.pack(s, tensor, tiles.lanes_for(tensor, machine)) if packs else []
 

@@ -52,10 +52,17 @@ class RegisterTile:
     sizes: dict[Axis, int] = field(default_factory=dict)
     """Along axes that are not named, the tile has one element."""
     options: dict[str, Option] = field(default_factory=dict)
-    """The options to pass to `mlirpipe.vectorize`."""
+    op: str = "vectorize"
+    """The transform op that computes the tile, with `options`."""
 
     def along(self, axes: Sequence[Axis]) -> list[int]:
         return [at_most(self.sizes.get(axis, 1), axis.extent) for axis in axes]
+
+    def by_axis(self, axes: Sequence[Axis]) -> dict[Axis, int]:
+        return dict(zip(axes, self.along(axes), strict=True))
+
+    def compute(self, s: Schedule, tile: Handle) -> None:
+        s.apply(self.op, tile, lanes=self.lanes, **self.options)
 
     def block_of(self, axes: Sequence[Axis], points: int) -> dict[Axis, int]:
         """Sizes along `axes`, in whole tiles, for even blocks of about `points` elements."""
@@ -83,12 +90,11 @@ class RegisterTile:
         op = s.stage(self.tensor.name)
         if self.tensor.axes:
             op, _ = s.tile_parallel(op, self.along(self.tensor.axes))
-        s.vectorize(op, self.lanes, **self.options)
+        self.compute(s, op)
 
     def loop_on_one_thread(self, s: Schedule, inside: Handle | None) -> None:
         """Schedule the piece of the tensor that lies inside a loop."""
-        op = s.tile(s.stage(self.tensor.name, inside), self.along(self.tensor.axes))
-        s.vectorize(op, self.lanes, **self.options)
+        self.compute(s, s.tile(s.stage(self.tensor.name, inside), self.along(self.tensor.axes)))
 
 
 def lanes_for(tensor: Computed, machine: Machine) -> int:

@@ -2,7 +2,8 @@
 
     sum((a - za) * sa * (w - zw) * sw) = sa * sw * (sum(a * w) - za * sum(w - zw) - zw * sum(a))
 
-There `a` is an unsigned byte and `w` a signed one, as dot instructions take them.
+There `a` is an unsigned byte and `w` a signed one, as dot instructions take them. Scales that
+vary along the sum stay inside it, and a schedule then adds up each block of products as integers.
 """
 
 import functools
@@ -13,7 +14,14 @@ from mlirpipe.index_ir import integers, scalar
 from mlirpipe.index_ir.contraction import Contraction
 from mlirpipe.index_ir.expr import Apply, Constant, Expr, Load, Reduce, find, guarded, reduce
 from mlirpipe.index_ir.integers import as_i32, with_number
-from mlirpipe.index_ir.quantized import Quantized, as_f32, quantized, unsigned_byte
+from mlirpipe.index_ir.quantized import (
+    Quantized,
+    as_f32,
+    quantized,
+    scaled_byte,
+    unrounded,
+    unsigned_byte,
+)
 from mlirpipe.index_ir.tensor import Computed, Tensor
 from mlirpipe.mlir.locations import Origin
 
@@ -39,10 +47,16 @@ class IntegerProducts:
         is_masked = guarded((reduction.combining or ("", reduction))[1])
         if not is_bare or is_masked or (self._is_exact and reduction.dtype != "i32"):
             return None
-        if (weights := quantized(self._expand(contraction.rhs.element))) is None:
+        sides = [self._expand(side.element) for side in (contraction.lhs, contraction.rhs)]
+        if all(getattr(side, "name", "") == "arith.extf" for side in sides):
+            sides = list(map(unrounded, sides))
+        signed, weights = map(quantized, sides)
+        if weights is None:
             return None
         sums, weights = _Sums(contraction, origins), weights.centred()
-        inputs = self._inputs(contraction.lhs.element, origins)
+        if signed and (total := sums.of_blocks(signed, weights)):
+            return total
+        inputs = self._inputs(sides[0], origins)
         if inputs and (total := sums.of_integers(inputs, weights)):
             return total
         is_weight = all(
@@ -107,6 +121,16 @@ class _Sums:
     def __init__(self, contraction: Contraction, origins: list[Origin]) -> None:
         self._contraction, self._origins = contraction, origins
         self._over, self._origin = contraction.reduction.over, contraction.reduction.origin
+
+    def of_blocks(self, inputs: Quantized, weights: Quantized) -> Expr | None:
+        """For signed activations with a scale for each block: one sum of floats."""
+        inside = [scale for scale in inputs.scales if self._varies(scale)]
+        if not inside or inputs.zero or weights.zero or self._contraction.reduction.dtype != "f32":
+            return None
+        element = self._op("mul", as_f32(inputs.code), self._product(inside))
+        if not scaled_byte(element):
+            return None
+        return self.scaled(self.of_floats(element, weights), (*inputs.scales, *weights.scales))
 
     def of_integers(self, inputs: Quantized, weights: Quantized) -> Expr | None:
         if self._varies(inputs.zero, weights.zero, *inputs.scales):

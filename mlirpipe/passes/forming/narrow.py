@@ -32,6 +32,12 @@ def keep_narrow(graph: Graph) -> None:
             tensor.body = scalar.replace(tensor.body, {weight: widened.expand(weight)})
         tensor.body = widened.expand(tensor.body, only_constants=True)
         widened.consider(tensor)
+        if tensor.is_constant and tensor.dtype == "i8" and not _reads_bytes(tensor.body):
+            tensor.bounds = integers.bounds(tensor.body)  # A kernel will not see how it was made.
+
+
+def _reads_bytes(expr: Expr) -> bool:
+    return any(load.dtype == "i8" for load in find(expr, Load))
 
 
 def _with_known_bounds(node: Expr) -> Expr | None:
@@ -58,7 +64,7 @@ class _Widened:
 
     def consider(self, tensor: Computed) -> None:
         element = self.expand(tensor.body)
-        if any(load.dtype == "i8" for load in find(element, Load)):
+        if _reads_bytes(element):
             element = scalar.rewrite(element, {}, integers.decided)
         parts, main = nodes([element]), quantized.largest_load(element)
         if main is None and len(parts) == 1 and tensor.is_constant:

@@ -1,6 +1,6 @@
 """`mlirpipe.vectorize`, which computes a tile in registers. Read in this order:
 
-op             the transform op
+op             the transform op, and `mlirpipe.multiply_words` for narrow weights
 tile           reads the tiled op as index IR, and finds where its result goes
 variants       its forms at ragged edges
 segments       and at the edges of pads and concatenations

@@ -3,19 +3,24 @@
 from torch_mlir import ir
 from torch_mlir.dialects import vector
 
-from mlirpipe.cpu.machines.dots import DOTS, Dot, add_products, cast_bits
+from mlirpipe.cpu.machines import dots
+from mlirpipe.cpu.machines.dots import Dot
 from mlirpipe.cpu.ops.vectorize.memory import MemoryEmitter
 from mlirpipe.index_ir import integers, scalar
 from mlirpipe.index_ir.dtypes import BYTES
 from mlirpipe.index_ir.emitter import Lane, lane_of
-from mlirpipe.index_ir.expr import Accumulator, Apply, Expr, Load, Reduce, find
+from mlirpipe.index_ir.expr import Accumulator, Apply, Constant, Expr, Load, Reduce, find
 from mlirpipe.index_ir.index import Axis, extent
 from mlirpipe.index_ir.integers import WORD_BITS, with_number
 from mlirpipe.mlir import builder
 
 DOT = "mlirpipe.dot"
-"""`Apply(DOT, (total, first input, word))`. Its detail is the name of the instruction."""
-_HIGH_NIBBLES = 0xF0F0F0F0 - (1 << 32)
+"""`Apply(DOT, (total, left, right))` on words, of which the left has the unsigned bytes.
+
+Its detail is the name of the instruction. With two pairs of words, the left ones are below 16.
+"""
+WORD_AT = "mlirpipe.word_at"
+"""`Apply(WORD_AT, (load,))` is the 32 bits that start at a load's element."""
 _MOST_NIBBLES = 1 << 16
 """The longest sum of int4 that fits an i32, given that each is multiplied as 16 times itself."""
 
@@ -33,9 +38,15 @@ def _by_words(reduction: Reduce, dot: Dot, across: Axis) -> Expr | None:
     *outer, last = reduction.over
     match reduction.combining:
         case ("arith.addi", Apply("arith.muli", (Apply("arith.extui", (inputs,)), weights))):
-            widths = (4, 8) if extent(reduction.over) <= _MOST_NIBBLES else (8,)
+            widths, is_signed = (4, 8) if extent(reduction.over) <= _MOST_NIBBLES else (8,), False
+        case ("arith.addi", Apply("arith.muli", (Apply("arith.extsi", (inputs,)), unsigned))):
+            match unsigned:
+                case Apply("arith.addi", (weights, Constant(8 | 128 as half))):
+                    widths, is_signed = (int(half).bit_length(),), True
+                case _:
+                    return None
         case ("arith.addf", Apply("arith.mulf", (Apply("arith.extf", (inputs,)), weights))):
-            widths = (16,)
+            widths, is_signed = (16,), False
         case _:
             return None
     if not isinstance(inputs, Load) or inputs.dtype != dot.dtype or across in inputs.axes:
@@ -48,19 +59,38 @@ def _by_words(reduction: Reduce, dot: Dot, across: Axis) -> Expr | None:
         return None
     step, within = Axis(last.extent // count), Axis(count)
     word = scalar.rewrite(word, {last: step.index * count + within.index})
-    if within in word.axes or reduction.inits[0] is not scalar.zero(reduction.dtype):
+    if within in word.axes or not (is_signed or reduction.inits[0] is scalar.zero(reduction.dtype)):
         return None
-    words = [word]
-    if bits == 4:
-        words = [
-            with_number("andi", w, _HIGH_NIBBLES) for w in (with_number("shli", word, 4), word)
-        ]
-    total: Expr = Accumulator(0, reduction.dtype)
-    for number, each in enumerate(words):
-        first = scalar.rewrite(inputs, {last: step.index * count + 4 * number})
-        total = Apply(DOT, (total, first, each), total.dtype, dot.name, reduction.origin)
-    total = Reduce((*outer, step), reduction.inits, (total,), reduction.origin)
-    return with_number("shrsi", total, 4) if bits == 4 else total
+    runs = [
+        word_at(scalar.rewrite(inputs, {last: step.index * count + start}))
+        for start in range(0, count, 4)
+    ]
+
+    def add(total: Expr, *words: Expr) -> Expr:
+        return Apply(DOT, (total, *words), total.dtype, dot.name, reduction.origin)
+
+    def summed(update: Expr) -> Expr:
+        return Reduce((*outer, step), reduction.inits, (update,), reduction.origin)
+
+    total = Accumulator(0, reduction.dtype)
+    if is_signed and bits == 8:
+        return summed(add(total, _in_each_byte("xori", word, 0x80), runs[0]))
+    if is_signed:
+        word = _in_each_byte("xori", word, 0x88)
+        low, high = (_in_each_byte("andi", w, 0x0F) for w in (word, with_number("shrui", word, 4)))
+        return summed(add(total, low, runs[0], high, runs[1]))
+    if bits == 4:  # A nibble keeps its sign at the top of its byte, as 16 times itself.
+        low, high = (_in_each_byte("andi", w, 0xF0) for w in (with_number("shli", word, 4), word))
+        return with_number("shrsi", summed(add(add(total, runs[0], low), runs[1], high)), 4)
+    return summed(add(total, runs[0], word))
+
+
+def word_at(load: Expr) -> Expr:
+    return scalar.apply(WORD_AT, (load,), "i32")
+
+
+def _in_each_byte(name: str, word: Expr, byte: int) -> Expr:
+    return with_number(name, word, int.from_bytes(bytes([byte] * 4), signed=True))
 
 
 def _is_same(one: Expr, other: Expr) -> bool:
@@ -70,15 +100,16 @@ def _is_same(one: Expr, other: Expr) -> bool:
     return one is other
 
 
-def emit_dot(emitter: MemoryEmitter, expr: Apply) -> ir.Value:
-    total, first, word = expr.operands
+def emit_word_at(emitter: MemoryEmitter, expr: Apply) -> ir.Value:
+    (first,) = expr.operands
     assert isinstance(first, Load)
-    lane = lane_of(word.axes) or Lane(1)
-    if (key := (DOT, first)) not in emitter.known:
-        kind = ir.VectorType.get([4 // BYTES[first.dtype]], builder.element_type(first.dtype))
-        run = emitter.read_contiguous(first.tensor, first.address, kind)
-        emitter.known[key] = vector.extract(cast_bits(run, "i32"), [], [0])
-    dot = next(dot for dot in DOTS if dot.name == expr.detail)
-    inputs = emitter.broadcast(emitter.known[key], lane)
-    result = add_products(dot, emitter.vector(total, lane), inputs, emitter.vector(word, lane))
+    kind = ir.VectorType.get([4 // BYTES[first.dtype]], builder.element_type(first.dtype))
+    run = emitter.read_contiguous(first.tensor, first.address, kind)
+    return vector.extract(dots.cast_bits(run, "i32"), [], [0])
+
+
+def emit_dot(emitter: MemoryEmitter, expr: Apply) -> ir.Value:
+    lane = lane_of(expr.axes) or Lane(1)
+    total, *words = (emitter.vector(operand, lane) for operand in expr.operands)
+    result = dots.add_products(dots.named(str(expr.detail)), total, *words)
     return result if lane.extent > 1 else vector.extract(result, [], [0])

@@ -1,6 +1,7 @@
-"""The transform op `mlirpipe.vectorize`."""
+"""The transform ops `mlirpipe.vectorize` and `mlirpipe.multiply_words`."""
 
 import functools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from torch_mlir import ir
@@ -13,7 +14,7 @@ from mlirpipe.cpu.ops.vectorize.prefetch import PrefetchingEmitter, fetch_epilog
 from mlirpipe.cpu.ops.vectorize.reductions import across_lanes, unrolled
 from mlirpipe.cpu.ops.vectorize.registers import RegisterEmitter
 from mlirpipe.cpu.ops.vectorize.tile import Tile
-from mlirpipe.cpu.ops.vectorize.variants import Variants
+from mlirpipe.cpu.ops.vectorize.variants import Variant, Variants
 from mlirpipe.errors import CompileError
 from mlirpipe.index_ir import index as ix
 from mlirpipe.index_ir import scalar
@@ -54,9 +55,6 @@ def vectorize(
     prefetch_epilogue: bool = False,
     prefetch_ahead: int = 0,
     halves: bool = False,
-    unroll_edges: bool = False,
-    dot: str = "",
-    unpack: str = "",
 ) -> list[ir.Operation]:
     """Compute a tile of a linalg op in registers. Returns the ops that take its place.
 
@@ -73,52 +71,92 @@ def vectorize(
     `prefetch` fetches the next panel of packed weights, `prefetch_epilogue` what the tile reads and
     writes after it, and `prefetch_ahead` what lies that many bytes further on in its largest
     operand.
-
-    Edges of a run-time size are unrolled only twice, unless `unroll_edges` is set. `dot` names an
-    instruction, such as `vnni512`, for the sums whose weights `mlirpipe.pack_words` has packed.
-    Without one, `unpack` turns those into floats by a `shuffle` for bytes, or with AVX-512 also by
-    a `table` for nibbles.
     """
-    instruction = next((each for each in DOTS if each.name == dot and lanes <= each.lanes), None)
-    if dot and not instruction:
-        raise CompileError(f"mlirpipe.vectorize knows no dot instruction '{dot}' of {lanes} lanes")
+    tile = _read(op, lanes, unroll)
+    if peel is not None and not 0 <= peel < len(tile.axes):
+        with blaming(op):
+            raise UnreadableError(f"it has no dim {peel} to peel")
+    element = _with_merged_loops(tile.element, write_out)
+    if along_reduction:
+        by_width = {width: Lane(width) for width in range(1, lanes + 1)}
+        by_lanes: dict[Expr, Expr] = {
+            r: across_lanes(r, by_width, lanes, unroll) for r in outer_reductions([element])
+        }
+        element, lanes, unroll = scalar.replace(element, by_lanes), 1, 1
+    emitter = PrefetchingEmitter(unroll, tile.trips, prefetch, prefetch_ahead)
+    variants = Variants(tile, emitter, lanes, halves).each(peel)
+    return _emit(tile, emitter, element, variants, prefetch_epilogue, write_out)
+
+
+@transform_op("multiply_words", results=1)
+def multiply_words(
+    op: ir.Operation,
+    lanes: int,
+    instruction: str,
+    unroll: int = 1,
+    prefetch: bool = False,
+    prefetch_epilogue: bool = False,
+    prefetch_ahead: int = 0,
+    halves: bool = False,
+) -> list[ir.Operation]:
+    """Compute a tile of a matmul whose weights `mlirpipe.pack_words` has packed.
+
+    `instruction` is a dot instruction, such as `vnni512`, and `unroll` then counts words. Or it
+    turns the weights into floats: by a `shift`, by a `shuffle` for bytes, or with AVX-512 also by a
+    `table` for nibbles. `unroll` should then be the numbers in a word. The other options and the
+    result are as for `mlirpipe.vectorize`.
+    """
+    dot = next((each for each in DOTS if each.name == instruction and lanes <= each.lanes), None)
+    if not dot and instruction not in ("shift", "shuffle", "table"):
+        message = f"mlirpipe.multiply_words knows no instruction '{instruction}' of {lanes} lanes"
+        raise CompileError(message)
+    tile = _read(op, lanes, unroll)
+    emitter = PrefetchingEmitter(unroll, tile.trips, prefetch, prefetch_ahead)
+    emitter.unpacks = "" if dot or instruction == "shift" else instruction
+    element = with_dots(tile.element, dot, tile.axes[-1]) if dot and tile.axes else tile.element
+    variants = Variants(tile, emitter, lanes, halves).each(None)
+    element, at_edges = _with_merged_loops(element), _UNROLL_AT_EDGES if dot else unroll
+    return _emit(tile, emitter, element, variants, prefetch_epilogue, unroll_at_edges=at_edges)
+
+
+def _read(op: ir.Operation, lanes: int, unroll: int) -> Tile:
     if lanes < 1 or unroll < 1:
-        raise CompileError("mlirpipe.vectorize needs `lanes` and `unroll` of at least 1")
+        raise CompileError("a tile in registers needs `lanes` and `unroll` of at least 1")
     with blaming(op):
         tile = Tile(op)
         if not extent(tile.axes) <= MOST_VECTORS * lanes or not is_static(extent(tile.axes)):
             kind = op.operands[len(op.operands) - 1].type
             raise UnreadableError(f"{kind} is too large for registers: tile it first")
-        if peel is not None and not 0 <= peel < len(tile.axes):
-            raise UnreadableError(f"it has no dim {peel} to peel")
-    tile.allocate()
-    steps = 1 if along_reduction else unroll
-    emitter = PrefetchingEmitter(steps, tile.trips, prefetch, prefetch_ahead)
-    emitter.unpacks = unpack
-    tile.bind_loops(emitter)
-    by_width = {width: Lane(width) for width in range(1, lanes + 1)}
+    return tile
 
+
+def _with_merged_loops(element: Expr, write_out: int = 0) -> Expr:
     def merged(node: Expr) -> Expr | None:
         is_loop = isinstance(node, Reduce) and not extent(node.over) <= write_out
         return merge_reduction_axes(node) if isinstance(node, Reduce) and is_loop else None
 
-    element = tile.element
-    if instruction and tile.axes and not along_reduction:
-        element = with_dots(element, instruction, tile.axes[-1])
-    element = scalar.rewrite(element, {}, merged)
+    return scalar.rewrite(element, {}, merged)
+
+
+def _emit(
+    tile: Tile,
+    emitter: RegisterEmitter,
+    element: Expr,
+    variants: Iterator[Variant],
+    prefetch_epilogue: bool,
+    write_out: int = 0,
+    unroll_at_edges: int = _UNROLL_AT_EDGES,
+) -> list[ir.Operation]:
+    """Put the code of each variant in the place of the tile's op, and return the new ops."""
+    op, steps = tile.op, emitter.unroll
+    tile.allocate()
+    tile.bind_loops(emitter)
     emitter.repeats_last_lane = can_fail(element)
-    if along_reduction:
-        outermost = outer_reductions([element])
-        by_lanes: dict[Expr, Expr] = {
-            r: across_lanes(r, by_width, lanes, unroll) for r in outermost
-        }
-        element = scalar.replace(element, by_lanes)
     address = tile.destination.load(tile.position).address
     start = list(op.block.operations).index(op)
     with ir.InsertionPoint(op):
-        variants = Variants(tile, emitter, 1 if along_reduction else lanes, halves)
-        for points, is_whole in variants.each(peel):
-            emitter.unroll = steps if is_whole or unroll_edges else min(steps, _UNROLL_AT_EDGES)
+        for points, is_whole in variants:
+            emitter.unroll = steps if is_whole else min(steps, unroll_at_edges)
             elements = [scalar.rewrite(element, point) for point in points]
             if write_out:
                 elements = [unrolled(element, write_out) for element in elements]

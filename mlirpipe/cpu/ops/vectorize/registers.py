@@ -9,7 +9,7 @@ import numpy as np
 from torch_mlir import ir
 from torch_mlir.dialects import scf
 
-from mlirpipe.cpu.ops.vectorize.dot_steps import DOT, emit_dot
+from mlirpipe.cpu.ops.vectorize.dot_steps import DOT, WORD_AT, emit_dot, emit_word_at
 from mlirpipe.cpu.ops.vectorize.memory import MemoryEmitter, at_lane
 from mlirpipe.cpu.ops.vectorize.reductions import with_fma
 from mlirpipe.cpu.ops.vectorize.unpacking import unpacked
@@ -68,19 +68,21 @@ class RegisterEmitter(MemoryEmitter):
     """An emitter that also does reductions, keeping their accumulators in registers."""
 
     unpacks = ""
-    """How narrow integers become floats: the option `unpack` of `mlirpipe.vectorize`."""
+    """How narrow integers become floats: by a `shuffle` or a `table`, or else by shifts."""
 
     def __init__(self, unroll: int = 1) -> None:
         super().__init__()
         self.unroll = unroll
         self._slots = itertools.count(1)
+        self._around: list[Axis] = []
+        """The loops of the reductions that are being emitted, outermost first."""
 
     def emit(self, expr: Expr) -> ir.Value:
         if isinstance(expr, Reduce):
             self.prepare([expr])
             return self.known[expr]
-        if isinstance(expr, Apply) and expr.name == DOT:
-            return emit_dot(self, expr)
+        if isinstance(expr, Apply) and expr.name in (DOT, WORD_AT):
+            return (emit_dot if expr.name == DOT else emit_word_at)(self, expr)
         if self.unpacks and (value := unpacked(self, expr, self.unpacks == "table")):
             return value
         if isinstance(expr, Guard) and (mask := self._narrow_mask(expr.index)):
@@ -129,7 +131,7 @@ class RegisterEmitter(MemoryEmitter):
     ) -> None:
         """A hook at the top of each innermost loop, which does the `updates` at each of `points`.
 
-        The axes `over` are bound by then.
+        The axes `over` are bound by then. They include those of any reduction around it.
         """
 
     def _reduce_lanes(self, reduction: Reduce) -> ir.Value:
@@ -189,8 +191,10 @@ class RegisterEmitter(MemoryEmitter):
         points = [{axis: counter.index * factor + copy} for copy in range(factor)]
 
         def steps(carried: Values) -> Values:
-            self.before_steps([*fold.over[:-1], counter], unmasked.updates, points)
-            return self._steps(unmasked, points, carried)
+            outer, self._around = self._around, [*self._around, *fold.over[:-1], counter]
+            self.before_steps(self._around, unmasked.updates, points)
+            carried, self._around = self._steps(unmasked, points, carried), outer
+            return carried
 
         values = self._loop(fold, counter, zero, unmasked_end // factor, values, steps, factor)
         done = unmasked_end // factor * factor

@@ -2,16 +2,14 @@
 
 import numpy as np
 from torch_mlir import ir
-from torch_mlir.dialects import llvm, vector
+from torch_mlir.dialects import vector
 
-from mlirpipe.cpu.machines.dots import cast_bits
+from mlirpipe.cpu.machines.dots import TABLE_LANES, cast_bits, looked_up
 from mlirpipe.index_ir.emitter import Emitter, lane_of
 from mlirpipe.index_ir.expr import Apply, Constant, Expr
 from mlirpipe.mlir import builder
 from mlirpipe.mlir.builder import binary, create
 
-_TABLE_LANES = 16
-"""A vector of AVX-512 holds the value of every nibble."""
 _TOP_BYTE = 2.0**24
 
 
@@ -29,7 +27,7 @@ def unpacked(emitter: Emitter, expr: Expr, has_tables: bool) -> ir.Value | None:
     """The value of `expr`, if it is a nibble as a float, or a multiply-add with a byte."""
     if has_tables and (field := _field(expr)) and field[2] == 4:
         words = emitter.value(field[0])
-        return _looked_up(words, field[1]) if words.type.shape == [_TABLE_LANES] else None
+        return _looked_up(words, field[1]) if words.type.shape == [TABLE_LANES] else None
     if not isinstance(expr, Apply) or expr.name != "math.fma":
         return None
     factor, weight, total = expr.operands
@@ -49,9 +47,7 @@ def unpacked(emitter: Emitter, expr: Expr, has_tables: bool) -> ir.Value | None:
 
 
 def _looked_up(words: ir.Value, first_bit: int) -> ir.Value:
-    """`vpermps` reads only the low four bits of each index."""
     kind = builder.like(words.type, "f32")
-    values = ((np.arange(_TABLE_LANES) + 8) % 16 - 8).astype(np.float32)
+    values = ((np.arange(TABLE_LANES) + 8) % 16 - 8).astype(np.float32)
     table = create("arith.constant", kind, value=ir.DenseElementsAttr.get(values, type=kind))
-    indices = binary("arith.shrui", words, first_bit)
-    return llvm.call_intrinsic(kind, "llvm.x86.avx512.permvar.sf.512", [table, indices], [], [])
+    return looked_up(table, binary("arith.shrui", words, first_bit))

@@ -1,0 +1,125 @@
+"""The register tile of a matmul whose int4, int8 or bf16 weights are packed into 32-bit words."""
+
+from dataclasses import dataclass
+
+from mlirpipe.cpu.machines.dots import Dot
+from mlirpipe.cpu.ops.words import PANEL, WordProduct
+from mlirpipe.cpu.schedules import tiles
+from mlirpipe.cpu.schedules.matmul import Matmul, pack, rewrite, usual_vectors
+from mlirpipe.cpu.schedules.tiles import BUSY_ACCUMULATORS, RegisterTile
+from mlirpipe.index_ir.contraction import contractions_along_last_axis
+from mlirpipe.index_ir.index import extent
+from mlirpipe.index_ir.integers import WORD_BITS
+from mlirpipe.index_ir.tensor import Computed
+from mlirpipe.rounding import ceil_div
+from mlirpipe.schedule.schedule import Schedule
+from mlirpipe.sizes import is_static, typical
+
+_ROWS_WORTH_PACKING = 16
+"""From this many rows, it pays to pack even live weights into words in every call."""
+_ROWS_WORTH_A_PANEL = 24
+"""From this many rows, dequantising a panel once beats doing it again for each register tile."""
+_FETCH_AHEAD = 2 << 10
+"""How many bytes ahead of their use the words are prefetched, if a single row reads them."""
+
+
+def in_words(s: Schedule, matmul: Matmul) -> tuple[Matmul, list[Computed]] | None:
+    """Pack the weights if they are narrow. Returns the new matmul, and its copies for each call."""
+    tensor, machine, rows = matmul.tensor, matmul.machine, typical(extent(matmul.rows))
+    found = list(map(WordProduct.of, contractions_along_last_axis(tensor)))
+    products = [product for product in found if product]
+    if len(products) < len(found):
+        return None
+    kinds, widths = {p.dot_dtype for p in products}, [p.code.bits for p in products]
+    dots = machine.dots(kinds.pop() or "") if len(kinds) == 1 else []
+    if not matmul.has_constant_weights and not (dots and rows >= _ROWS_WORTH_PACKING):
+        return None
+    if not dots and 16 in widths:
+        return None
+    dot, by_panel = dots[matmul.knob(s, "dot", range(len(dots)), 0)] if dots else None, False
+    if matmul.rows and not dot and products[0].contraction.reduction.dtype == "f32":
+        by_panel = bool(matmul.knob(s, "by_panel", [0, 1], rows >= _ROWS_WORTH_A_PANEL))
+    nest = not (by_panel or s.graph.is_exact)
+    copies = rewrite(s, "pack_words", tensor, hoist=True, nest=nest, dots=bool(dot))
+    packed = WordMatmul(tensor, machine, matmul.inputs, [], min(widths), dot, by_panel)
+    return packed.for_stage(tensor), copies
+
+
+@dataclass(frozen=True)
+class WordMatmul(Matmul):
+    bits: int
+    """Of one weight."""
+    dot: Dot | None
+    """Without a dot instruction, the weights are turned into floats."""
+    by_panel: bool
+    """Whether each thread dequantises a panel just before it uses it, and not in registers."""
+
+    @property
+    def lanes(self) -> int:
+        return self.dot.lanes if self.dot else self.machine.vector_bytes // 4
+
+    @property
+    def column_bits(self) -> int:
+        return len(self.weights) * (WORD_BITS if self.by_panel else self.bits)
+
+    @property
+    def k_unit(self) -> int:
+        return WORD_BITS // self.bits
+
+    def choose_vectors(self, s: Schedule) -> int:
+        needed = ceil_div(min(PANEL, self.tensor.shape[-1]), self.lanes)
+        options = [n for n in (1, 2, 4, 8, 16) if n == 1 or (n < 2 * needed and self.most_rows(n))]
+        usual = (usual_vectors(self.machine) if self.rows else BUSY_ACCUMULATORS) // len(
+            self.weights
+        )
+        if self.rows and self.is_nested and self.bits == 4 and is_static(extent(self.rows)):
+            usual //= 2  # Twice the rows then share the work of unpacking.
+        return self.knob(s, "vectors", options, max(n for n in options if n <= max(1, usual)))
+
+    def most_rows(self, vectors: int) -> int:
+        """Words that are unpacked take a second register, and so does a sum of scaled groups."""
+        per_row = vectors * len(self.weights)
+        is_whole = self.by_panel or (self.dot and self.dot.is_fused and self.bits > 4)
+        free = self.machine.registers - (per_row + 1 if is_whole else 2 * per_row + 2)
+        if self.dot and not self.dot.is_fused:
+            return max(0, (free - 1) // per_row)
+        return max(0, free // (2 * per_row if self.is_nested else per_row))
+
+    def most_panels(self, vectors: int) -> int:
+        return max(1, PANEL // (vectors * self.lanes))
+
+    def choose_steps(self, s: Schedule, tile: RegisterTile) -> None:
+        if self.by_panel:
+            return super().choose_steps(s, tile)
+        tile.op = "multiply_words"
+        if self.dot:
+            tile.options["instruction"] = self.dot.name
+            tile.options["unroll"] = self.knob(s, "unroll", [1, 2, 4, 8], 4)
+        else:
+            # Unpacking bytes by a shuffle shrinks the inputs, so the least of them underflow.
+            is_quick = not s.graph.is_exact and self.knob(s, "unpack", [0, 1], 1)
+            quickest = "table" if self.machine.looks_up_nibbles else "shuffle"
+            tile.options |= {
+                "instruction": quickest if is_quick else "shift",
+                "unroll": self.k_unit,
+            }
+        if not self.rows:
+            ahead = [_FETCH_AHEAD, 0, 4 * _FETCH_AHEAD]
+            tile.options["prefetch_ahead"] = self.knob(s, "prefetch_ahead", ahead, _FETCH_AHEAD)
+        return None
+
+    def pack_for_all(self, s: Schedule, vectors: int) -> bool:
+        return not self.by_panel
+
+    def pack_for_one(self, s: Schedule, vectors: int) -> tuple[list[Computed], bool]:
+        return pack(s, self.tensor, 0), True
+
+    def tile_of_copy(self, s: Schedule, copy: Computed) -> RegisterTile:
+        """A tile takes whole words. Those being packed form a square, which is transposed."""
+        *others, last = copy.axes
+        if copy.dtype == "f32" and self.by_panel:
+            return RegisterTile(copy, self.lanes, {others[-1]: self.k_unit})
+        if copy.dtype != "i32" or not others:
+            return tiles.plain_tile(s, copy, self.machine, {})
+        sizes = {others[-1]: max(1, self.lanes // self.k_unit), last: self.lanes}
+        return RegisterTile(copy, self.lanes, sizes, {"write_out": self.k_unit})
