@@ -13,6 +13,7 @@ from torch.export import ExportedProgram
 from torch_mlir import ir
 
 from mlirpipe.api.linalg import CompiledLinalg
+from mlirpipe.api.loading import Loaded
 from mlirpipe.compiler.kernel import Kernel
 from mlirpipe.compiler.linalg import Linalg
 from mlirpipe.compiler.other_sides import OtherSides
@@ -42,7 +43,7 @@ from mlirpipe.import_.graph.identity import identity, is_wrapper, overlap
 from mlirpipe.pipeline.pipeline import Pipeline
 from mlirpipe.report.profile import Profile, profile_program
 from mlirpipe.runtime.calls.program_set import CalledLikeTheModel, ProgramSet
-from mlirpipe.runtime.files.saved import Saved, write_saved
+from mlirpipe.runtime.files.saved import Saved, to_stored, write_saved
 from mlirpipe.runtime.library.export import export_library
 from mlirpipe.runtime.program.arguments import Arguments
 from mlirpipe.runtime.program.binding import complaint, sizes_for
@@ -163,17 +164,22 @@ class Compiled(CalledLikeTheModel):
         other sides of their conditions on sizes, and a warning names any sizes that are left out.
         `also_for` names further levels of CPU, of which `load` takes the highest that it can run.
         """
-        names = [also_for] if isinstance(also_for, str) else also_for
-        twins = [self._for_level(name) for name in names]
         with compiling:
-            levels = [each._programs_to_save() for each in (self, *twins)]
-            write_saved(path, Saved(self._name, self._first.target.name, levels))
+            write_saved(path, self._saved([also_for] if isinstance(also_for, str) else also_for))
+
+    def standalone(self) -> Loaded:
+        """What `save` and `load` would give, with no file and no copy of the packed weights.
+
+        It holds nothing of the model, which is freed once you let go of it and of this object.
+        """
+        with compiling:
+            emulate = self._compiler.options.emulate
+            return Loaded(to_stored(self._saved(), emulate), emulate)
 
     def export_library(self, folder: str | PathLike[str], name: str = "model") -> None:
         """Write `model.o`, `model.h` and `model.weights` for C, of what `save` would write."""
         with compiling:
-            saved = Saved(self._name, self._first.target.name, [self._programs_to_save()])
-            export_library(saved, folder, name)
+            export_library(self._saved(), folder, name)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Compiled":
         """The copy has its own state. It shares the model and the weights, which it only reads."""
@@ -216,6 +222,12 @@ class Compiled(CalledLikeTheModel):
         with compiling:
             self._first = self._compile_for(examples, [])
             self._compiler.snapshot.include(tensors)
+
+    def _saved(self, also_for: Sequence[str] = ()) -> Saved:
+        twins = [self._for_level(name) for name in also_for]
+        with compiling:
+            levels = [each._programs_to_save() for each in (self, *twins)]
+        return Saved(self._name, self._first.target.name, levels)
 
     def _programs_to_save(self) -> list[Program]:
         generation = None

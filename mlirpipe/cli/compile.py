@@ -1,14 +1,22 @@
 """`mlirpipe compile`."""
 
 import argparse
+import time
 from pathlib import Path
+from typing import Any
 
 from mlirpipe.cli import options
-from mlirpipe.cli.models import load_model
 from mlirpipe.cli.programs import compile_example
 from mlirpipe.cli.terminal import print_json, progress
+from mlirpipe.compiler.source_cache import compiled_once
 from mlirpipe.errors import InputError
+from mlirpipe.import_.checkpoint import Checkpoint
 from mlirpipe.report import text
+from mlirpipe.runtime.files.saved import Saved, write_saved
+from mlirpipe.runtime.library.export import export_library
+
+_NOT_COMPILED = ("model", "output", "library", "json", "run_command")
+"""The options that the programs do not depend on."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,21 +42,44 @@ def run(arguments: argparse.Namespace) -> int:
         raise InputError("--also-for is for a saved program of a PyTorch model")
     if not output.parent.is_dir():
         raise InputError(f"cannot write {output}: there is no folder {output.parent}")
-    program = compile_example(load_model(arguments), arguments)
+    start = time.perf_counter()
+    saved, kernels = _compiled(arguments)
+    seconds = time.perf_counter() - start
     with progress(f"Writing {output}"):
         if arguments.library:
-            program.compiled.export_library(output)
+            export_library(saved, output)
         else:
-            program.compiled.save(output, *[arguments.also_for] * bool(arguments.also_for))
+            write_saved(output, saved)
     size = sum(
         file.stat().st_size for file in (output.glob("model.*") if arguments.library else [output])
     )
-    summary, kernels = program.compiled.summary, len(program.compiled.kernels)
+    summary = saved.levels[0][0].summary
     if arguments.json:
-        facts = {"output": str(output), "bytes": size, "compile_seconds": program.seconds}
+        facts = {"output": str(output), "bytes": size, "compile_seconds": seconds}
         print_json(
             {"model": arguments.model, **facts, "kernels": kernels, "summary": summary.to_dict()}
         )
     else:
         print(f"{summary}\n\nWrote {output}: {kernels} kernels, {text.amount(size, 'B')}.")
     return 0
+
+
+def _compiled(arguments: argparse.Namespace) -> tuple[Saved, int]:
+    """The programs, and how many kernels the first has."""
+    checkpoint = Checkpoint(arguments.model) if arguments.model.startswith("hf:") else None
+
+    def build() -> tuple[Any, ...]:
+        from mlirpipe.cli.models import load_model  # It imports torch, which a hit does not need.
+
+        compiled = compile_example(load_model(arguments, True, checkpoint), arguments).compiled
+        saved = compiled._saved(*[arguments.also_for] * bool(arguments.also_for))
+        return saved.name, saved.target, saved.levels, len(compiled.kernels)
+
+    if checkpoint is None:
+        *fields, kernels = build()
+    else:
+        keywords = options.compile_keywords(arguments)
+        given = {name: x for name, x in vars(arguments).items() if name not in _NOT_COMPILED}
+        shared = {name: keywords[name] for name in ("target", "database", "pipeline")}
+        *fields, kernels = compiled_once(checkpoint, (given, keywords), build, **shared)
+    return Saved(*fields), kernels

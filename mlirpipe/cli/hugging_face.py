@@ -6,22 +6,21 @@ from typing import Any
 import torch
 
 from mlirpipe.errors import InputError
+from mlirpipe.import_.checkpoint import Checkpoint
 
 _TOKENS, _DECODER_TOKENS, _PIXELS, _AUDIO_SAMPLES = 128, 32, 224, 16000
 
 
 def load_pretrained(
-    name: str, shapes: Sequence[tuple[int, ...]]
+    checkpoint: Checkpoint, shapes: Sequence[tuple[int, ...]], dtype: str | None
 ) -> tuple[torch.nn.Module, dict[str, torch.Tensor]]:
-    """The base model in float32, and its inputs by keyword. `name` may also be a local folder."""
-    try:
-        import transformers
-    except ImportError:
-        raise InputError("hf: models need transformers: install mlirpipe's extra `hf`") from None
+    """The base model, by default in the checkpoint's own dtype, and its inputs by keyword."""
+    import transformers
+
     # It would list the weights of the task's head, which a base model leaves out.
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    model = transformers.AutoModel.from_pretrained(name, dtype=torch.float32).eval()
+    name, model = checkpoint.name, checkpoint.load("AutoModel", dtype and getattr(torch, dtype))
     model.config.use_cache = False
 
     inputs = {model.main_input_name: _default_shape(model.main_input_name, model.config)}
@@ -35,7 +34,7 @@ def load_pretrained(
             usual = "x".join(map(str, default))
             raise InputError(f"{name} takes {keyword} with {len(default)} sizes, such as {usual}")
         inputs[keyword] = shape
-    return model, {key: _random_input(key, shape, model.config) for key, shape in inputs.items()}
+    return model, {key: _random_input(key, shape, model) for key, shape in inputs.items()}
 
 
 def _default_shape(keyword: str, config: Any) -> tuple[int, ...]:
@@ -52,7 +51,7 @@ def _default_shape(keyword: str, config: Any) -> tuple[int, ...]:
     raise InputError(f"cannot make up this model's {keyword}: use file.py:function to give inputs")
 
 
-def _random_input(keyword: str, shape: tuple[int, ...], config: Any) -> torch.Tensor:
+def _random_input(keyword: str, shape: tuple[int, ...], model: Any) -> torch.Tensor:
     if keyword.endswith("input_ids"):
-        return torch.randint(config.get_text_config().vocab_size, shape)
-    return torch.randn(shape)
+        return torch.randint(model.config.get_text_config().vocab_size, shape)
+    return torch.randn(shape).to(model.dtype)

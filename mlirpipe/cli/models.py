@@ -23,6 +23,7 @@ from mlirpipe.cli.terminal import progress, users_code
 from mlirpipe.compiler import targets
 from mlirpipe.errors import InputError
 from mlirpipe.import_.capture.capture import example_arguments, root_module
+from mlirpipe.import_.checkpoint import Checkpoint
 from mlirpipe.runtime.program.arguments import Arguments
 
 _FORMS = "MODEL is model.pt2, file.py:function, hf:NAME or model.mlir"
@@ -69,8 +70,13 @@ class Example:
         return arguments.with_tensors([t.detach().clone() for t in arguments.tensors], [])
 
 
-def load_model(arguments: argparse.Namespace, on_device: bool = True) -> Example:
-    """Load MODEL, given the options of `add_model_options`. `on_device` moves it to its GPU."""
+def load_model(
+    arguments: argparse.Namespace, on_device: bool = True, checkpoint: Checkpoint | None = None
+) -> Example:
+    """Load MODEL, given the options of `add_model_options`. `on_device` moves it to its GPU.
+
+    `checkpoint` is that of `hf:NAME`, if it has been found already.
+    """
     name, target = arguments.model, arguments.target
     emulate = getattr(arguments, "emulate", False)
     is_for_gpu = targets.resolve("cpu" if target == "auto" else target, emulate).name != "cpu"
@@ -86,9 +92,12 @@ def load_model(arguments: argparse.Namespace, on_device: bool = True) -> Example
         return Example(name, Path(name), args, {}, evaluation)
     with progress(f"Loading {name}"), users_code(f"could not load {name}"):
         torch.manual_seed(0)
-        model, inputs = _load(name, arguments.shape)
+        if name.startswith("hf:"):
+            model, inputs = _from_checkpoint(checkpoint or Checkpoint(name), arguments)
+        else:
+            model, inputs = _load(name, arguments.shape)
         tensors = inputs.tensors
-        if arguments.dtype:
+        if arguments.dtype and not name.startswith("hf:"):
             tensors = _convert(model, tensors, getattr(torch, arguments.dtype))
         if moves:
             model, tensors = _on_gpu(model), [tensor.cuda() for tensor in tensors]
@@ -99,12 +108,14 @@ def load_model(arguments: argparse.Namespace, on_device: bool = True) -> Example
     return Example(name, model, *inputs.with_tensors(tensors, []), original=original)
 
 
+def _from_checkpoint(checkpoint: Checkpoint, options: argparse.Namespace) -> tuple[Any, Arguments]:
+    model, kwargs = load_pretrained(checkpoint, options.shape, options.dtype)
+    if list(kwargs) == [_first_parameter(model)]:
+        return model, Arguments.of(tuple(kwargs.values()), {})
+    return model, Arguments.of((), kwargs)
+
+
 def _load(name: str, shapes: Sequence[tuple[int, ...]]) -> tuple[Any, Arguments]:
-    if name.startswith("hf:"):
-        model, kwargs = load_pretrained(name.removeprefix("hf:"), shapes)
-        if list(kwargs) == [_first_parameter(model)]:
-            return model, Arguments.of(tuple(kwargs.values()), {})
-        return model, Arguments.of((), kwargs)
     file, _, function = name.rpartition(":")
     if file.endswith(".py"):
         model, args, keywords = _from_function(_existing(file), function)

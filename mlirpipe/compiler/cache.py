@@ -6,6 +6,8 @@ import math
 import os
 import shutil
 import time
+import weakref
+from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -15,7 +17,7 @@ import numpy as np
 from mlirpipe.errors import InputError
 from mlirpipe.import_.graph.hashing import hash_blocks
 from mlirpipe.records.folder import cache_folder
-from mlirpipe.runtime.files.mapping import map_sealed
+from mlirpipe.runtime.files.mapping import grants_lease, map_sealed, map_to_fill, seal
 from mlirpipe.runtime.files.memory import aligned_bytes
 from mlirpipe.runtime.files.replacing import replacing
 
@@ -35,6 +37,8 @@ Shelf = Literal["kernels", "programs", "weights"]
 
 _room: dict[Path, int] = {}
 """By folder, what this process may write before it trims again."""
+_entries: dict[tuple[int, int], tuple[str, str]] = {}
+"""By address and length, the key and the hash of each cached weight that is in use."""
 _STARTED = time.time_ns()
 
 
@@ -46,7 +50,7 @@ class Block(NamedTuple):
 
     @classmethod
     def of(cls, memory: np.ndarray) -> "Block":
-        return cls(memory, hash_blocks([memory])[0])
+        return cls(memory, hash_blocks([memory], releases=False)[0])
 
 
 def _hash_the_compiler() -> str:
@@ -98,6 +102,8 @@ def keeps_weight(nbytes: int) -> bool:
 
 def read_weight(key: str, nbytes: int) -> Block | None:
     """The entry, mapped if that is safe, unless it is missing or damaged."""
+    if nbytes > _weights_limit():
+        return None
     path = _path(key, "weights")
     try:
         if (stored := map_sealed(path)) is None:
@@ -109,24 +115,67 @@ def read_weight(key: str, nbytes: int) -> Block | None:
     with contextlib.suppress(OSError):
         os.utime(path)
     block = Block.of(stored[:nbytes])
-    return block if _digest(key, block.hash.encode()) == stored[nbytes:].tobytes() else None
+    is_whole = _digest(key, block.hash.encode()) == stored[nbytes:].tobytes()
+    return _held(key, block) if is_whole else None
 
 
-def write_weight(key: str, block: Block) -> None:
-    """The digest comes last, so that the weight starts on a page. With no room, it does nothing."""
-    path, limit = _path(key, "weights"), _weights_limit()
-    folder, size = path.parent, len(block.memory) + _DIGEST_BYTES
-    with contextlib.suppress(OSError, InputError):
+def write_weight(key: str, nbytes: int, fill: Callable[[np.ndarray], object]) -> Block | None:
+    """A new entry, whose bytes `fill` writes. None if it could not be kept.
+
+    Where it is safe to map the file, they are written straight into that.
+    """
+    path, size, is_filling = _path(key, "weights"), nbytes + _DIGEST_BYTES, False
+    if not _reserve(path.parent, size):
+        return None
+    try:
+        with replacing(path, durable=False) as file:
+            mapped = None
+            with contextlib.suppress(OSError):
+                mapped = map_to_fill(file, size) if grants_lease(file) else None
+            stored, is_filling = aligned_bytes(size) if mapped is None else mapped, True
+            fill(stored[:nbytes])
+            block, is_filling = Block.of(stored[:nbytes]), False
+            # The digest comes last, so that the weight starts on a page.
+            stored[nbytes:] = np.frombuffer(_digest(key, block.hash.encode()), np.uint8)
+            if mapped is None:
+                file.write(stored.data)
+            else:
+                seal(mapped, file)
+            # Writing to it in place would change the weights of those who have it mapped.
+            os.fchmod(file.fileno(), os.fstat(file.fileno()).st_mode & 0o444)
+    except InputError:
+        if is_filling:
+            raise
+        return None
+    return _held(key, block)
+
+
+def entry_of(memory: np.ndarray) -> tuple[str, str] | None:
+    """The key and the hash of the weight that this vector is, if the folder still has it."""
+    found = _entries.get((memory.ctypes.data, len(memory)))
+    return found if found and _path(found[0], "weights").exists() else None
+
+
+def _held(key: str, block: Block) -> Block:
+    place = block.memory.ctypes.data, len(block.memory)
+    _entries[place] = key, block.hash
+    weakref.finalize(block.memory.base, _entries.pop, place, None)
+    return block
+
+
+def _reserve(folder: Path, size: int) -> bool:
+    limit = _weights_limit()
+    if size > limit:
+        return False
+    try:
         folder.mkdir(parents=True, exist_ok=True)
         if _room.get(folder, 0) < size:
             _room[folder] = _make_room(folder, size, limit)
-        if _room[folder] < size:
-            return
+    except OSError:
+        return False
+    if has_room := _room[folder] >= size:
         _room[folder] -= size
-        with replacing(path, durable=False) as file:
-            file.writelines([block.memory.data, _digest(key, block.hash.encode())])
-            # Writing to it in place would change the weights of those who have it mapped.
-            os.fchmod(file.fileno(), os.fstat(file.fileno()).st_mode & 0o444)
+    return has_room
 
 
 def _weights_limit() -> int:

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 
 from mlirpipe.compiler import cache
@@ -39,8 +40,8 @@ class Recipe(Protocol):
     def type(self) -> tuple[tuple[int, ...], torch.dtype]:
         """The shape and the dtype."""
 
-    def make(self) -> torch.Tensor:
-        """The elements, in aligned memory of their own."""
+    def write(self, form: torch.Tensor) -> None:
+        """Puts the elements in a contiguous tensor of its `type`."""
 
     def reading(self) -> AbstractContextManager[torch.Tensor]:
         """The elements, uncopied if possible. What is made of them counts only after its exit."""
@@ -58,9 +59,9 @@ class Given:
     def type(self) -> tuple[tuple[int, ...], torch.dtype]:
         return tuple(self.tensor.shape), self.tensor.dtype
 
-    def make(self) -> torch.Tensor:
+    def write(self, form: torch.Tensor) -> None:
         with self.reading() as value:
-            return _aligned(value)
+            form.copy_(value)
 
     @contextmanager
     def reading(self) -> Iterator[torch.Tensor]:
@@ -106,15 +107,19 @@ class Derived:
         result = self.kernel.graph.results[0]
         return tuple(map(int, result.shape)), DTYPES[result.dtype]
 
-    def make(self) -> torch.Tensor:
-        form = _empty(*self.type)
+    def write(self, form: torch.Tensor) -> None:
         with ExitStack() as stack:
             values = [stack.enter_context(operand.reading()) for operand in self.operands]
             self.kernel.evaluator.write(values, form)
-        return form
 
     def reading(self) -> AbstractContextManager[torch.Tensor]:
-        return nullcontext(self.make())
+        return nullcontext(make(self))
+
+
+def make(recipe: Recipe) -> torch.Tensor:
+    """The elements, in aligned memory of their own."""
+    recipe.write(form := _empty(*recipe.type))
+    return form
 
 
 class WeightStore:
@@ -174,18 +179,19 @@ class WeightStore:
 
 
 def _new_form(recipe: Recipe, uses_cache: bool) -> torch.Tensor:
-    """One that is packed here stays in its own memory, whose huge pages a file may lack."""
     shape, dtype = recipe.type
-    nbytes = math.prod(shape) * dtype.itemsize
-    uses_cache = uses_cache and cache.keeps_weight(nbytes)
-    # PyTorch's own kernels compute a form, and these say how they round.
-    key = f"{recipe.key} {torch.__version__} {torch.backends.mkldnn.matmul.fp32_precision}"
-    if block := cache.read_weight(key, nbytes) if uses_cache else None:
-        form = torch.from_numpy(block.memory).view(dtype).view(shape)
-    else:
-        form = recipe.make()
-        if uses_cache:
-            cache.write_weight(key, block := cache.Block.of(bytes_of(form)))
+    nbytes, block = math.prod(shape) * dtype.itemsize, None
+
+    def typed(memory: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(memory).view(dtype).view(shape)
+
+    if uses_cache and cache.keeps_weight(nbytes):
+        # PyTorch's own kernels compute a form, and these say how they round.
+        key = f"{recipe.key} {torch.__version__} {torch.backends.mkldnn.matmul.fp32_precision}"
+        block = cache.read_weight(key, nbytes) or cache.write_weight(
+            key, nbytes, lambda memory: recipe.write(typed(memory))
+        )
+    form = typed(block.memory) if block else make(recipe)
     if dtype != torch.int32:
         return form
     # Different recipes pack the same words for an embedding and the output layer tied to it.

@@ -4,6 +4,7 @@ Read in this order:
 
 | Module | Its job |
 |---|---|
+| `checkpoint`, `mapped_weights` | a transformers model from its files |
 | `capture` | a trace from `torch.export` or Dynamo |
 | `graph` | our form of that trace: its rewrites, and what is compiled |
 | `sizes` | sizes that vary, and their guards |

@@ -16,6 +16,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from mlirpipe.compiler.variants import Variant
+from mlirpipe.compiler.weights import make
 from mlirpipe.index_ir.evaluate import evaluate
 from mlirpipe.index_ir.torch_ops import DTYPES
 from mlirpipe.report.agreement import default_tolerance, describe_error, without_tf32, worst_error
@@ -76,7 +77,7 @@ def _compare_step(
     operands = []
     for number, (argument, memory) in enumerate(zip(graph.arguments, ready.reads, strict=False)):
         if (position, number) in module.unread:  # The kernel reads a packed form of this weight.
-            memory = module.unread[position, number].make().contiguous()
+            memory = make(module.unread[position, number])
         elif not memory.nbytes:
             memory = torch.zeros(argument.nbytes, dtype=torch.uint8)
         operands.append(_elements(memory, argument))

@@ -73,6 +73,10 @@ def random_block(seed, nbytes=10_000):
     return cache.Block.of(np.random.default_rng(seed).integers(256, size=nbytes, dtype=np.uint8))
 
 
+def store(key, block):
+    cache.write_weight(key, len(block.memory), lambda memory: np.copyto(memory, block.memory))
+
+
 def has(key, block):
     found = cache.read_weight(key, len(block.memory))
     return found is not None and np.array_equal(found.memory, block.memory)
@@ -82,17 +86,17 @@ def has(key, block):
 def test_a_later_start_maps_the_weights_and_packs_none(shelf, packed, tmp_path):
     model = layers()
     first = start(model)
-    assert len(packed) == len(list(shelf.iterdir())) == 2 and not mapped_files(shelf)
+    assert len(packed) == len(list(shelf.iterdir())) == 2
     descriptors = len(os.listdir("/proc/self/fd"))
     second = start(model)
-    assert len(packed) == 2 and mapped_files(shelf) == set(shelf.iterdir())
+    assert len(packed) == 2 and mapped_files(shelf) >= set(shelf.iterdir())
     assert len(os.listdir("/proc/self/fd")) <= descriptors
     assert not any(file.stat().st_mode & 0o222 for file in shelf.iterdir())
     shutil.rmtree(shelf)
     second.save(tmp_path / "model.mlp")
     for each in (second, mlirpipe.load(tmp_path / "model.mlp"), pickle.loads(pickle.dumps(second))):
         assert torch.equal(each(X), first(X))
-    del each, second
+    del each, first, second
     gc.collect()
     assert str(shelf) not in Path("/proc/self/maps").read_text()
 
@@ -213,9 +217,10 @@ def test_a_later_program_does_not_take_the_range_of_changed_integers():
 def test_damage_is_found(shelf, monkeypatch, damage, can_map):
     if not can_map:
         monkeypatch.setattr(cache, "map_sealed", lambda _: None)
+        monkeypatch.setattr(cache, "grants_lease", lambda _: False)
     own, other = random_block(0), random_block(1)
-    cache.write_weight("own", own)
-    cache.write_weight("other", other)
+    store("own", own)
+    store("other", other)
     assert has("own", own) and has("other", other)
     path = cache._path("own", "weights")
     damaged = damage(path.read_bytes(), cache._path("other", "weights").read_bytes())
@@ -261,9 +266,9 @@ def in_child(work):
 def test_a_kill_while_writing_leaves_the_old_entry_alone(shelf):
     def killed():
         os.fchmod = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
-        cache.write_weight("new", random_block(1))
+        store("new", random_block(1))
 
-    cache.write_weight("old", block := random_block(0))
+    store("old", block := random_block(0))
     assert os.waitpid(in_child(killed), 0)[1] == signal.SIGKILL
     assert has("old", block) and len(list(shelf.iterdir())) == 1
 
@@ -274,7 +279,7 @@ def test_processes_that_write_the_same_weights_at_once_always_read_them_whole(sh
     def work():
         held = []
         for key, block in [*blocks.items()] * 20:
-            cache.write_weight(key, block)
+            store(key, block)
             held.append((cache.read_weight(key, 200_000).memory, block.memory))
         return all(np.array_equal(*pair) for pair in held)
 
@@ -293,14 +298,14 @@ def test_the_oldest_weights_make_room_but_not_those_in_use(shelf, monkeypatch, l
         monkeypatch.setenv("MLIRPIPE_WEIGHT_CACHE_GIB", str(45_000 / 2**30))
     blocks = {key: random_block(seed) for seed, key in enumerate("abcdefg")}
     for key in "abcdef":
-        cache.write_weight(key, blocks[key])
+        store(key, blocks[key])
     assert [key for key in blocks if has(key, blocks[key])] == list("abcd")
     for date, key in enumerate("acbd"):
         os.utime(cache._path(key, "weights"), (date, date))
     monkeypatch.setattr(cache, "_STARTED", time.time_ns() - 10**9)
     assert has("a", blocks["a"])
-    cache.write_weight("huge", random_block(9, 46_000))
-    cache.write_weight("g", blocks["g"])
+    store("huge", random_block(9, 46_000))
+    store("g", blocks["g"])
     assert [key for key in blocks if has(key, blocks[key])] == list("abdg")
 
 
@@ -346,7 +351,7 @@ def test_slabs_of_any_size_pack_the_same_bytes(monkeypatch, kind):
     derived = {each.key: each for each in recipes if isinstance(each, weights.Derived)}
     assert derived
     for recipe in derived.values():
-        operands = [operand.make() for operand in recipe.operands]
+        operands = [weights.make(operand) for operand in recipe.operands]
         with monkeypatch.context() as patches:  # The reference shifts and adds a word's fields.
             patches.setattr(evaluate, "_whole_field", lambda _: None)
             (whole,) = evaluate.evaluate(recipe.kernel.graph, operands)
@@ -360,7 +365,7 @@ def test_slabs_of_any_size_pack_the_same_bytes(monkeypatch, kind):
 
 def test_a_hash_sees_every_piece_on_any_number_of_threads(monkeypatch):
     monkeypatch.setattr(hashing, "_PIECE_BYTES", 16)
-    monkeypatch.setattr(hashing, "_BYTES_PER_THREAD", 16)
+    monkeypatch.setattr(hashing, "_RESIDENT_BYTES", 48)
     base = np.arange(70, dtype=np.uint8)
     blocks = [base, base[:0], base[:64], np.roll(base[:64], 16)]
     blocks += [base ^ (base == position) for position in range(70)]

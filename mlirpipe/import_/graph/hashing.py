@@ -1,35 +1,34 @@
-"""Hashes memory at its own speed, on all of torch's threads."""
+"""Hashes memory at its own speed, on all threads."""
 
-import itertools
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import torch
 import xxhash
+
+from mlirpipe.runtime.files.pages import release
+from mlirpipe.runtime.files.threads import on_threads
 
 _PIECE_BYTES = 1 << 20
 """A block's hash is that of its pieces' hashes, so it is the same on any number of threads."""
-_BYTES_PER_THREAD = 4 << 20
-"""Less than this is hashed before a thread has started."""
+_RESIDENT_BYTES = 64 << 20
+"""How much of a mapped file is read before its pages are given back."""
 
 
-def hash_blocks(blocks: Sequence[np.ndarray]) -> list[str]:
-    """128 bits for each vector of bytes."""
-    groups = [np.split(block, range(_PIECE_BYTES, len(block), _PIECE_BYTES)) for block in blocks]
-    pieces = list(itertools.chain(*groups))
-    digests = [b""] * len(pieces)
-    count = min(torch.get_num_threads(), max(1, sum(map(len, blocks)) // _BYTES_PER_THREAD))
+def hash_blocks(blocks: Sequence[np.ndarray], releases: bool = True) -> list[str]:
+    """128 bits for each vector of bytes. With `releases`, a mapped file does not stay resident."""
+    states = [[xxhash.xxh3_128() for _ in range(0, len(block), _PIECE_BYTES)] for block in blocks]
 
-    def hash_share(first: int) -> None:
-        for number in range(first, len(pieces), count):
-            state = xxhash.xxh3_128()
-            state.update(pieces[number].data)  # Unlike the one-step functions, it releases the GIL.
-            digests[number] = state.digest()
+    def hash_piece(place: tuple[int, int]) -> None:
+        number, piece = place
+        block, start = blocks[number], piece * _PIECE_BYTES
+        # Unlike the one-step functions, it releases the GIL.
+        states[number][piece].update(block[start : start + _PIECE_BYTES].data)
 
-    with ThreadPoolExecutor(count) as threads:
-        others = threads.map(hash_share, range(1, count))
-        hash_share(0)
-        list(others)
-    rest = iter(digests)
-    return [xxhash.xxh3_128_hexdigest(b"".join(next(rest) for _ in group)) for group in groups]
+    places = [(number, piece) for number, each in enumerate(states) for piece in range(len(each))]
+    step = _RESIDENT_BYTES // _PIECE_BYTES
+    for batch in (places[first : first + step] for first in range(0, len(places), step)):
+        on_threads(hash_piece, batch)
+        for number, last in dict(batch).items() if releases else ():
+            first = batch[0][1] if number == batch[0][0] else 0
+            release(blocks[number][first * _PIECE_BYTES : (last + 1) * _PIECE_BYTES])
+    return [xxhash.xxh3_128_hexdigest(b"".join(s.digest() for s in each)) for each in states]

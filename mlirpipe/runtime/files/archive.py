@@ -21,6 +21,7 @@ from mlirpipe.runtime.cpu.linker import linker
 from mlirpipe.runtime.cpu.native.layout import PAGE
 from mlirpipe.runtime.files.mapping import MappedFile
 from mlirpipe.runtime.files.memory import aligned_copy
+from mlirpipe.runtime.files.pages import release
 from mlirpipe.runtime.files.replacing import replacing
 
 MAGIC = b"MLIRPIPE"
@@ -46,20 +47,28 @@ def checksum(block: np.ndarray) -> int:
     return linker().checksum(block.ctypes.data, len(block))
 
 
+def _checksum_in_passing(block: np.ndarray) -> int:
+    found = checksum(block)
+    release(block)
+    return found
+
+
 def on_pages(blocks: Sequence[np.ndarray]) -> Iterator[Any]:
     """Each block, and the zeros that fill its last page."""
     for block in blocks:
         yield from (block.data, bytes(-len(block) % PAGE))
+        release(block)
 
 
 def write_archive(path: Path, contents: Any, blocks: Sequence[np.ndarray]) -> None:
     """`contents` is JSON data, and each block is a vector of bytes."""
-    table = [{"bytes": len(block), "xxh64": checksum(block)} for block in blocks]
+    table = [{"bytes": len(block), "xxh64": _checksum_in_passing(block)} for block in blocks]
     index = json.dumps({"blocks": table, "contents": contents}, separators=(",", ":")).encode()
     index = index.ljust(round_up(_HEADER_BYTES + len(index), PAGE) - _HEADER_BYTES)
     fields = _FIELDS.pack(MAGIC, VERSION, zlib.crc32(index), len(index))
     with replacing(path) as file:
-        file.writelines([fields, _CHECKSUM.pack(zlib.crc32(fields)), index, *on_pages(blocks)])
+        file.writelines([fields, _CHECKSUM.pack(zlib.crc32(fields)), index])
+        file.writelines(on_pages(blocks))
 
 
 def read_archive(path: Path) -> Archive:

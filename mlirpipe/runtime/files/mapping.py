@@ -20,10 +20,14 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from mlirpipe.runtime import forks
+from mlirpipe.runtime.cpu.native.layout import HUGE_PAGE
+from mlirpipe.runtime.files.pages import releasable
+from mlirpipe.runtime.files.threads import on_threads
 
 _LEAST_SHARED = 1 << 20
 """A smaller file is copied at once."""
 _F_SETOWN_EX, _F_OWNER_TID, _MAP_FIXED, _MREMAP_TO_ADDRESS = 15, 0, 0x10, 3
+_MADV_POPULATE_WRITE = 23
 _READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 _NOTICE = signal.SIGURG
 """It goes to the watching thread alone, and is ignored by default."""
@@ -113,18 +117,52 @@ def map_sealed(path: str | os.PathLike[str]) -> np.ndarray | None:
     None where Linux grants no lease, since another user or machine could take the pages away.
     """
     with open(path, "rb", buffering=0) as file:
-        try:
-            fcntl.fcntl(file, fcntl.F_SETSIG, _NOTICE)
-            fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
-            fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_UNLCK)
-        except OSError:
-            return None
-        length = os.fstat(file.fileno()).st_size
-        address = _checked(_map(0, length, 0, file.fileno()))
+        return map_whole(file) if grants_lease(file) else None
+
+
+def grants_lease(file: BinaryIO) -> bool:
+    try:
+        fcntl.fcntl(file, fcntl.F_SETSIG, _NOTICE)
+        fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_WRLCK if file.writable() else fcntl.F_RDLCK)
+        fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+    except OSError:
+        return False
+    return True
+
+
+def map_whole(file: BinaryIO, sharing: int = mmap.MAP_PRIVATE) -> np.ndarray:
+    """The bytes of a file that is not empty. Their pages are `releasable`."""
+    length = os.fstat(file.fileno()).st_size
+    address = _checked(_c.mmap(0, length, _READ_WRITE, sharing, file.fileno(), 0))
     data: Any = (ctypes.c_uint8 * length).from_address(address)
     weakref.finalize(data, _c.munmap, address, length).atexit = False
+    data.pages = releasable(address, address + length)
     _c.madvise(address, length, mmap.MADV_HUGEPAGE)  # Only some file systems have them.
     return np.frombuffer(data, np.uint8)
+
+
+def map_to_fill(file: BinaryIO, nbytes: int) -> np.ndarray:
+    """Gives an empty file this size, and maps it so that writes go to the file.
+
+    A write that found the disk full would kill the process, so every page is claimed here.
+    """
+    os.posix_fallocate(file.fileno(), 0, nbytes)
+    memory = map_whole(file, mmap.MAP_SHARED)
+
+    def claim(start: int) -> None:
+        length = min(HUGE_PAGE, nbytes - start)
+        _checked(_c.madvise(memory.ctypes.data + start, length, _MADV_POPULATE_WRITE))
+
+    on_threads(claim, range(0, nbytes, HUGE_PAGE))
+    return memory
+
+
+def seal(memory: np.ndarray, file: BinaryIO) -> None:
+    """Makes what `map_to_fill` gave into what `map_sealed` gives, with no page resident."""
+    # Nobody gets a lease while a file is mapped through a descriptor that can write.
+    with open(f"/proc/self/fd/{file.fileno()}", "rb", buffering=0) as reader:
+        _checked(_map(memory.ctypes.data, len(memory), _MAP_FIXED, reader.fileno()))
+    _c.madvise(memory.ctypes.data, len(memory), mmap.MADV_HUGEPAGE)
 
 
 def _map(address: int, length: int, flags: int, descriptor: int) -> int:

@@ -25,7 +25,7 @@ def replacing(path: str | os.PathLike[str], durable: bool = True) -> Iterator[Bi
                 yield file
             return
         nameless = _open_nameless(final.parent)
-        with nameless or partial.open("xb") as file:
+        with nameless or partial.open("x+b") as file:
             try:
                 if old:
                     _copy_permissions(old, file.fileno())
@@ -46,7 +46,7 @@ def replacing(path: str | os.PathLike[str], durable: bool = True) -> Iterator[Bi
 def _open_nameless(folder: Path) -> BinaryIO | None:
     """A file that vanishes if the process is killed. None on a file system with none, like NFS."""
     try:
-        return open(os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666), "wb")
+        return open(os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o666), "w+b")
     except OSError:
         return None
 

@@ -68,9 +68,9 @@ def from_plain_data(contents: Any, data: Sequence[bytes], emulate: bool) -> Save
     return _decode(contents, list(map(aligned_copy, data)), emulate, contents["name"])
 
 
-def to_stored(saved: Saved) -> Saved:
+def to_stored(saved: Saved, emulate: bool = False) -> Saved:
     """With each tensor as `Stored`, and those that share memory in one block."""
-    return _decode(*_encode(saved), False, saved.name)
+    return _decode(*_encode(saved), emulate, saved.name)
 
 
 def _encode(saved: Saved) -> tuple[Any, list[np.ndarray]]:

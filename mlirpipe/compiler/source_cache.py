@@ -1,0 +1,199 @@
+"""Finds a checkpoint's programs in the cache by its files, so that a later start traces nothing.
+
+An entry lies among the cached programs, in the encoding of a saved one. It names the cached weights
+that it needs. Reading it imports neither torch nor MLIR.
+"""
+
+import contextlib
+import json
+import os
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from importlib import import_module, metadata
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import llvmlite.binding as llvm
+import numpy as np
+import xxhash
+
+from mlirpipe.compiler import cache
+from mlirpipe.errors import InputError
+from mlirpipe.import_.checkpoint import Checkpoint
+from mlirpipe.records.database import Database
+from mlirpipe.rounding import round_up
+from mlirpipe.runtime.calls.adapter import present_adapter
+from mlirpipe.runtime.files.encoding import Decoder, Encoder
+from mlirpipe.runtime.files.memory import aligned_copy
+from mlirpipe.runtime.program.plan import ALIGNMENT
+
+_PACKAGES = ("torch", "torchao", "numpy", "transformers", "tokenizers", "safetensors")
+
+
+def compiled_once(
+    checkpoint: Checkpoint,
+    settings: Any,
+    build: Callable[[], Any],
+    *,
+    target: str = "auto",
+    emulate: bool = False,
+    database: str | os.PathLike[str] | None = None,
+    pipeline: Any = None,
+) -> Any:
+    """What `build` returns, as a saved file would give it back. It is called only on a miss.
+
+    `settings` is plain data with all else that the result depends on.
+    """
+    contents = key = None
+    # The user's passes may have been edited.
+    if pipeline is None and (machine := _machine(target, emulate, database)):
+        libraries = list(map(_version, _PACKAGES)), checkpoint.libraries()
+        key = repr(["source", settings, target, emulate, machine, libraries, _torch_settings()])
+        contents = checkpoint.contents()
+    if contents and (found := _read(f"{key} {contents}")):
+        value, messages = _decoded(*found)
+        for message in messages:
+            warnings.warn(message, stacklevel=2)
+        return value
+    encoder, messages = Encoder(), []
+    with _noting_warnings(messages):
+        built = build()
+    try:
+        encoded = encoder.encode([built, messages])
+    except InputError:  # It holds something that only this process can have.
+        return built
+    after = contents and not _has_fault(encoded) and checkpoint.contents()
+    if contents and after and checkpoint.can_become(contents, after):
+        _write(f"{key} {after}", encoded, encoder.blocks, checkpoint.code())
+    return _decoded(encoded, [_own(block) for block in encoder.blocks])[0]
+
+
+@contextlib.contextmanager
+def _noting_warnings(messages: list[str]) -> Iterator[None]:
+    """Adds those of mlirpipe that are shown meanwhile, which later starts repeat."""
+    show = warnings.showwarning
+
+    def note(message: Any, *details: Any) -> None:
+        if str(message).startswith("mlirpipe"):
+            messages.append(str(message))
+        show(message, *details)
+
+    warnings.showwarning = note
+    try:
+        yield
+    finally:
+        warnings.showwarning = show
+
+
+def _machine(target: str, emulate: bool, path: str | os.PathLike[str] | None) -> Any:
+    """The hardware and its tuning records. None if the compiler has to complain of the database."""
+    caches = sorted(Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size"))
+    facts = [llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()]
+    facts += [file.read_text() for file in caches]
+    if not (target in ("auto", "cpu") or str(target).startswith("x86-64")):
+        from mlirpipe.compiler.targets import resolve
+
+        facts.append(
+            (resolve(target, emulate).identity, import_module("torch").cuda.is_available())
+        )
+    database = Database(path)
+    if not database.path.exists():
+        return facts if path is None else None
+    try:
+        records = database.records()
+    except InputError:
+        return None
+    return [facts, records and (records, present_adapter().thread_count())]
+
+
+def _version(package: str) -> str | None:
+    with contextlib.suppress(metadata.PackageNotFoundError):
+        return metadata.version(package)
+    return None
+
+
+def _torch_settings() -> dict[str, Any]:
+    """Those that differ from what a process has that has not imported torch."""
+    if (torch := sys.modules.get("torch")) is None:
+        return {}
+    usual = {
+        "dtype": (torch.get_default_dtype(), torch.float32),
+        "device": (torch.get_default_device().type, "cpu"),
+        "autocast": (torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"), False),
+        "deterministic": (torch.are_deterministic_algorithms_enabled(), False),
+        "matmul": (torch.backends.mkldnn.matmul.fp32_precision, "none"),
+        "convolution": (torch.backends.mkldnn.conv.fp32_precision, "none"),
+    }
+    return {name: value for name, (value, default) in usual.items() if value != default}
+
+
+def _has_fault(encoded: Any) -> bool:
+    """Its cause may pass, as a lack of memory does."""
+    return '"compiler fault' in json.dumps(encoded)
+
+
+def _read(key: str) -> tuple[Any, list[np.ndarray]] | None:
+    if (stored := cache.read(key, "programs")) is None:
+        return None
+    entry, files = json.loads(stored), []
+    if _hash_code(entry["code"]) != entry["code hash"]:
+        return None
+    for name, nbytes, hashed in entry["files"]:
+        if (block := cache.read_weight(name, nbytes)) is None or block.hash != hashed:
+            return None
+        files.append(block.memory)
+    return entry["value"], [files[n][start : start + size] for n, start, size in entry["blocks"]]
+
+
+def _write(key: str, encoded: Any, blocks: Sequence[np.ndarray], code: Iterable[str]) -> None:
+    """Packed weights are in the cache already. Small blocks share one more file."""
+    groups: list[list[int]] = [[]]
+    for number, block in enumerate(blocks):
+        if len(block) >= cache.LEAST_WEIGHT_BYTES:
+            groups.append([number])
+        else:
+            groups[0].append(number)
+    files, places = [], {}
+    for group in groups:
+        parts = [blocks[number] for number in group]
+        *starts, end = accumulate((round_up(len(part), ALIGNMENT) for part in parts), initial=0)
+        places |= {n: (len(files), at, len(blocks[n])) for n, at in zip(group, starts, strict=True)}
+        if group is not groups[0] and (known := cache.entry_of(parts[0])):
+            files.append((known[0], len(parts[0]), known[1]))
+            continue
+        name = repr([cache.Block.of(part).hash for part in parts])
+        if (written := cache.write_weight(name, end, partial(_fill, parts, starts))) is None:
+            return
+        files.append((name, end, written.hash))
+    entry = {"value": encoded, "files": files, "blocks": [places[n] for n in range(len(blocks))]}
+    entry |= {"code": (code := list(code)), "code hash": _hash_code(code)}
+    cache.write(key, json.dumps(entry, separators=(",", ":")).encode(), "programs")
+
+
+def _fill(parts: Sequence[np.ndarray], starts: Sequence[int], memory: np.ndarray) -> None:
+    memory[:] = 0
+    for part, start in zip(parts, starts, strict=True):
+        memory[start : start + len(part)] = part
+
+
+def _hash_code(files: Iterable[str]) -> str | None:
+    """A library that is installed for editing changes without its version."""
+    digest = xxhash.xxh3_128()
+    try:
+        for file in files:
+            digest.update(Path(file).read_bytes())
+    except OSError:
+        return None
+    return digest.hexdigest()
+
+
+def _own(block: np.ndarray) -> np.ndarray:
+    """Aligned, as the blocks of a saved file are."""
+    return aligned_copy(block) if block.ctypes.data % ALIGNMENT else block
+
+
+def _decoded(encoded: Any, blocks: Sequence[np.ndarray]) -> Any:
+    return Decoder(blocks, {}).decode(encoded)
