@@ -26,7 +26,9 @@ from mlirpipe.import_.capture.patches.isolation import compiling
 from mlirpipe.import_.graph.graph import Graph
 from mlirpipe.import_.linalg.subgraph import Subgraph
 from mlirpipe.index_ir import functions
+from mlirpipe.passes.quantize import scopes_in
 from mlirpipe.pipeline.pipeline import Pipeline
+from mlirpipe.precisions import Quantize
 from mlirpipe.records.database import Database, DatabasePath
 from mlirpipe.report.events import observed
 from mlirpipe.runtime.program.arguments import Arguments
@@ -62,6 +64,7 @@ def tune(
     exact: bool = False,
     dynamic_shapes: Any = None,
     workload: Sequence[Any] | None = None,
+    quantize: Quantize = None,
 ) -> Report:
     """Search for faster schedules, and store those that win in `database` for `compile` to use.
 
@@ -74,7 +77,7 @@ def tune(
     """
     started = time.monotonic()
     settings = Settings(budget, trials, search, seed, executor)
-    options = Options(target, database=database, pipeline=pipeline, exact=exact)
+    options = Options(target, database=database, pipeline=pipeline, exact=exact, quantize=quantize)
     opened = Database(database).create()
     # The first worker takes seconds to start, which it can do while the model is compiled.
     with sandbox.children.one() if executor is None else contextlib.nullcontext():
@@ -114,7 +117,9 @@ def subject_of(
             varying = declared(model, examples, dynamic_shapes is None or dynamic_shapes)
         for each in {shapes, *map(shapes_of, calls)}:
             varying.check(each)
-        return _of_graph(compiler, next(captures(model, examples, varying)), calls)
+        graph = next(captures(model, examples, varying))
+        options.check_patterns(model, graph)
+        return _of_graph(compiler, graph, calls)
 
 
 def _examples_and_calls(
@@ -142,6 +147,7 @@ def _examples_and_calls(
 def _of_linalg(source: Linalg, options: Options) -> tuple[TunableModel, Target]:
     compiler = SubgraphCompiler(options, ())
     target, module = _runnable(compiler.target), compiler.marked(LinalgSource.of(source).parse())
+    options.precisions.check(scopes_in(module.operation))
     if not functions.functions(module):
         return TunableModel([]), target
     return TunableModel([Part(module, None, target, options.pipeline, WeightStore())]), target

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from mlirpipe.compiler.variants import ModelCompiler, Options, warn_of_recompile
 from mlirpipe.errors import InputError
 from mlirpipe.import_.capture.copying import copy_graph
 from mlirpipe.import_.capture.dynamo import reads_strides, recompiles, scope_namer, weight_names
+from mlirpipe.import_.capture.dynamo_scopes import all_scopes, share_only_among_alike
 from mlirpipe.import_.capture.dynamo_summary import note_graph
 from mlirpipe.import_.capture.patches.double_backward import refusing_double_backward
 from mlirpipe.import_.capture.patches.isolation import compiling
@@ -34,10 +36,14 @@ from mlirpipe.import_.capture.state.weight_stamp import note_writes
 from mlirpipe.import_.graph.graph import Graph, Weight, extract_writes, remove_dead_calls
 from mlirpipe.import_.graph.identity import is_plain, is_wrapper
 from mlirpipe.import_.graph.scopes import ScopeNamer
+from mlirpipe.precisions import Precisions
 
 _OPTIONS = ("freeze", "budget", *(f.name for f in dataclasses.fields(Options) if f.name != "waits"))
 _TUNING_MODES = ("max-autotune", "max-autotune-no-cudagraphs")
 _USUAL_BUDGET = 60
+_NOT_QUANTIZED = (
+    "mlirpipe does not quantise a graph that needs gradients: call the model under torch.no_grad()"
+)
 
 
 def backend(
@@ -58,7 +64,9 @@ def backend(
         raise InputError(f"unknown mode {mode!r}")
     # In the modes where Inductor uses CUDA graphs, a call does not wait for the GPU either.
     given["waits"] = mode not in ("reduce-overhead", "max-autotune")
-    freeze = given.pop("freeze", False)
+    precisions = Precisions.of(given.get("quantize"))
+    if not (freeze := given.pop("freeze", bool(precisions))) and precisions:
+        raise InputError("quantize rounds weights as they are packed, so it needs freeze")
     budget = given.pop("budget", _USUAL_BUDGET if mode in _TUNING_MODES else 0)
     parameters, buffers = (weight_names(module, table) for table in ("_parameters", "_buffers"))
     if freeze and knows_dynamos_guards():
@@ -71,6 +79,12 @@ def backend(
     settings = _Settings(
         Options(**given), scope_namer(module), budget, reads_strides(), parameters, buffers
     )
+    if any(pattern for pattern, _ in precisions.rules):
+        if (scopes := all_scopes(module, settings.name_scope)) is not None:
+            precisions.check(scopes)
+        share_only_among_alike(precisions.kind_of)
+    unrounded = dataclasses.replace(settings.options, quantize=None)
+    training = dataclasses.replace(settings, options=unrounded)
     note_graph(*(history := recompiles()))
     warn_of_recompiles(*history)
     is_training = has_own_layouts = False
@@ -86,11 +100,13 @@ def backend(
             if has_own_layouts:
                 follow_input_layouts(copy, inputs)
 
-        return _CompiledGraph(graph, settings, adjust=adjust).boxed()
+        return _CompiledGraph(graph, training, adjust=adjust).boxed()
 
     def for_training(graph: fx.GraphModule, _inputs: Sequence[Any]) -> Callable[..., Any]:
         nonlocal is_training
         is_training = True
+        if precisions:
+            warnings.warn(_NOT_QUANTIZED, stacklevel=2)
         visible = torch._guards.TracingContext.get().fw_metadata.num_forward
 
         def adjust(copy: Graph, _inputs: Sequence[Any]) -> None:
@@ -98,7 +114,7 @@ def backend(
             if has_own_layouts:
                 save_channels_last(copy, visible)
 
-        return _CompiledGraph(graph, settings, _written_inputs(), adjust).boxed()
+        return _CompiledGraph(graph, training, _written_inputs(), adjust).boxed()
 
     def for_inference(graph: fx.GraphModule, _inputs: Sequence[Any]) -> Callable[..., Any]:
         return _CompiledGraph(graph, settings, _written_inputs(), freeze=freeze).boxed()

@@ -41,6 +41,7 @@ from mlirpipe.import_.capture.state.stores import without_stores
 from mlirpipe.import_.graph.graph import Graph, Weight
 from mlirpipe.import_.graph.identity import identity, is_wrapper, overlap
 from mlirpipe.pipeline.pipeline import Pipeline
+from mlirpipe.precisions import Quantize
 from mlirpipe.report.profile import Profile, profile_program
 from mlirpipe.runtime.calls.program_set import CalledLikeTheModel, ProgramSet
 from mlirpipe.runtime.files.saved import Saved, to_stored, write_saved
@@ -65,6 +66,7 @@ def compile(
     fallback: bool = True,
     exact: bool = False,
     dynamic_shapes: Any = None,
+    quantize: Quantize = None,
 ) -> "Compiled | CompiledLinalg":
     """Compile `model` for inference, with a snapshot of its weights.
 
@@ -78,8 +80,11 @@ def compile(
     `dynamic_shapes` says which sizes one compile serves: as for `torch.export.export`, or with
     `True` all that the model lets vary. By default a size becomes dynamic once it has changed.
     `False` compiles each shape separately.
+
+    `quantize` lowers the precision of layers: to "bf16", "int8", "int4", "int8-weights" or
+    "int4-weights". A dict gives one of those, or "none", for each pattern of scopes.
     """
-    options = Options(target, emulate, database, pipeline, fallback, exact)
+    options = Options(target, emulate, database, pipeline, fallback, exact, quantize)
     if isinstance(model, ir.Module | str | PathLike):
         if kwargs:
             raise InputError("a module of linalg takes no keyword arguments")
@@ -351,6 +356,8 @@ class Compiled(CalledLikeTheModel):
         return modes
 
     def _compile(self, graph: Graph) -> Variant:
+        if not self._compiles:
+            self._compiler.options.check_patterns(self._model, graph)
         generation = self._compiler.snapshot.generation
         try:
             return self._compiler.compile(graph)

@@ -15,6 +15,7 @@ from mlirpipe.compiler.variants import ModelCompiler, Options, Variant
 from mlirpipe.errors import InputError
 from mlirpipe.import_.capture.state.weight_stamp import WeightStamp
 from mlirpipe.index_ir import functions
+from mlirpipe.passes.quantize import scopes_in
 from mlirpipe.report.profile import Profile, profile_program
 from mlirpipe.runtime.calls.program_set import CalledLikeTheModel, ProgramSet
 from mlirpipe.runtime.files.saved import Saved, write_saved
@@ -40,6 +41,7 @@ class CompiledLinalg(CalledLikeTheModel):
         args = (args,) if isinstance(args, torch.Tensor) else args
         self._source, self._compiler = LinalgSource.of(source), ModelCompiler(options, args or ())
         module = self._source.parse()
+        options.precisions.check(scopes_in(module.operation))
         with module.context, ir.Location.unknown():
             self._arguments, _ = functions.signature(main_function(module))
         if args is None:

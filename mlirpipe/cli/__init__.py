@@ -6,7 +6,7 @@ Read in this order:
 |---|---|
 | `main`, `options`, `terminal` | `mlirpipe`, and the options and output that its commands share |
 | `programs`, `models` | from MODEL to a program that runs |
-| `exported`, `hugging_face`, `linalg`, `quantizing` | the kinds of MODEL, and `--quantize` |
+| `exported`, `hugging_face`, `linalg` | the kinds of MODEL |
 | `run`, `comparing`, `check` | `mlirpipe run` |
 | `compile`, `import_`, `profile`, `tune`, `records` | the other commands |
 | `opt` | `mlirpipe-opt`, which starts in `opt.main` and goes on in `opt.driver` |

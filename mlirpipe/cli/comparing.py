@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from mlirpipe.cli.check import check
 from mlirpipe.cli.programs import Prepared
 from mlirpipe.cli.terminal import Outcome, progress, users_code
 from mlirpipe.report import text
@@ -36,29 +37,31 @@ def compare_with_eager(program: Prepared, arguments: argparse.Namespace, outcome
     error = worst_error(outputs + inputs, expected + expected_inputs)
     dtypes = {tensor.dtype for tensor in expected + expected_inputs} | program.example.dtypes
     tolerance = arguments.tolerance or default_tolerance(dtypes)
-    if program.example.original is not None:
-        with users_code("the model fails in eager PyTorch"):
-            original = _tensors_of_call(program.example.original, program)[0]
-        outcome.facts["quantization_error"] = loss = worst_error(outputs, original)
-        outcome.lines.append(f"Against the model before quantising: {describe_error(loss)}.")
-        if arguments.quantize == "int8" and not arguments.tolerance:
-            # An activation near a tie may round the other way, which costs what quantising does.
-            tolerance = max(tolerance, worst_error(expected, original))
+    if arguments.quantize and not arguments.tolerance:
+        # No limit holds for what rounding costs a model. But each kernel must round as it was told.
+        outcome.lines.append(f"Against {reference}, before quantising: {describe_error(error)}.")
+        check(program, arguments, tolerance, outcome)
+        outcome.facts |= {"matches": outcome.failure is None, "quantization_error": _finite(error)}
+        return
     matches = error <= tolerance
-    finite = error if math.isfinite(error) else None
-    outcome.facts |= {"matches": matches, "relative_error": finite, "tolerance": tolerance}
+    outcome.facts |= {"matches": matches, "relative_error": _finite(error), "tolerance": tolerance}
     verdict = f"{describe_error(error)} (at most {tolerance:g} allowed)"
     outcome.lines.append(f"{'Matches' if matches else 'DIFFERS from'} {reference}: {verdict}.")
+    if arguments.quantize:
+        outcome.facts["quantization_error"] = _finite(error)
     if not matches:
         outcome.failure = f"the result differs from {reference}: {verdict}"
         if getattr(program.example.model, "training", False):
             outcome.hints.append("The model is in training mode: eval() switches dropout off.")
     if arguments.check:
-        from mlirpipe.cli.check import check
-
         check(program, arguments, tolerance, outcome)
     elif not matches:
         outcome.hints.append("Run again with --check to find the first scope that differs.")
+
+
+def _finite(error: float) -> float | None:
+    """JSON has no infinity."""
+    return error if math.isfinite(error) else None
 
 
 def _tensors_of_call(

@@ -4,7 +4,7 @@ import argparse
 import re
 
 from mlirpipe.cli.models import load_model
-from mlirpipe.cli.options import add_model_options, size_keywords
+from mlirpipe.cli.options import add_model_options, quantize_of, size_keywords
 from mlirpipe.cli.terminal import print_json, progress
 from mlirpipe.compiler.whole_module import import_model
 from mlirpipe.errors import InputError
@@ -28,7 +28,7 @@ def run(arguments: argparse.Namespace) -> int:
     inputs = () if keeps_sizes else (example.args, example.kwargs)
     with progress("Importing"):
         options = {"target": arguments.target, "exact": arguments.exact, **size_keywords(arguments)}
-        module = import_model(example.model, *inputs, **options)
+        module = import_model(example.model, *inputs, **options, quantize=quantize_of(arguments))
         text = module.operation.get_asm(enable_debug_info=True)
     to_file = arguments.output != "-"
     if to_file:

@@ -1,7 +1,6 @@
 """Loads what MODEL names: `model.pt2`, `file.py:function`, `hf:NAME` or `model.mlir`."""
 
 import argparse
-import copy
 import importlib.util
 import inspect
 import sys
@@ -18,7 +17,6 @@ from torch.export.passes import move_to_device_pass
 from mlirpipe.cli.exported import load_exported
 from mlirpipe.cli.hugging_face import load_pretrained
 from mlirpipe.cli.linalg import read_linalg
-from mlirpipe.cli.quantizing import quantize
 from mlirpipe.cli.terminal import progress, users_code
 from mlirpipe.compiler import targets
 from mlirpipe.errors import InputError
@@ -39,8 +37,6 @@ class Example:
     kwargs: dict[str, Any]
     evaluation: Callable[..., Any] | None = None
     """For a file of linalg, whose path is `model`: its evaluation by torch, if there is one."""
-    original: Any = None
-    """The model before `--quantize`, if the command compares with it."""
 
     @property
     def is_linalg(self) -> bool:
@@ -84,8 +80,8 @@ def load_model(
     if arguments.threads:
         torch.set_num_threads(arguments.threads)
     if name.endswith(".mlir") and not name.startswith("hf:"):
-        if arguments.shape or arguments.dtype or arguments.quantize:
-            raise InputError("--quantize, --shape and --dtype cannot change a .mlir file")
+        if arguments.shape or arguments.dtype:
+            raise InputError("--shape and --dtype cannot change a .mlir file")
         with progress(f"Loading {name}"):
             given, evaluation = read_linalg(name)
         args = tuple(tensor.cuda() if moves else tensor for tensor in given)
@@ -101,11 +97,7 @@ def load_model(
             tensors = _convert(model, tensors, getattr(torch, arguments.dtype))
         if moves:
             model, tensors = _on_gpu(model), [tensor.cuda() for tensor in tensors]
-        original = None
-        if arguments.quantize:
-            original = copy.deepcopy(model) if "keeps_original" in arguments else None
-            quantize(model, arguments.quantize)
-    return Example(name, model, *inputs.with_tensors(tensors, []), original=original)
+    return Example(name, model, *inputs.with_tensors(tensors, []))
 
 
 def _from_checkpoint(checkpoint: Checkpoint, options: argparse.Namespace) -> tuple[Any, Arguments]:

@@ -1,15 +1,19 @@
 """The options that the commands share."""
 
 import argparse
+import json
 import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from mlirpipe.errors import InputError
+from mlirpipe.precisions import KINDS, Precisions
 
 if TYPE_CHECKING:
     from mlirpipe.pipeline.pipeline import Pipeline
 
 DTYPES = ("float32", "float16", "bfloat16", "float64")
-RECIPES = ("int8", "int8-weights", "int4-weights")
 
 
 def add_model_options(parser: argparse.ArgumentParser, takes_saved: bool = False) -> None:
@@ -32,11 +36,7 @@ def add_model_options(parser: argparse.ArgumentParser, takes_saved: bool = False
         help="compile once for every size that the model lets vary",
     )
     parser.add_argument("--dtype", choices=DTYPES, help="convert the weights and inputs to this")
-    parser.add_argument(
-        "--quantize",
-        choices=RECIPES,
-        help="quantise linear layers and embeddings with torchao first; int8 is activations too",
-    )
+    add_quantize_option(parser)
     parser.add_argument(
         "--target",
         default="auto",
@@ -50,6 +50,33 @@ def add_model_options(parser: argparse.ArgumentParser, takes_saved: bool = False
     )
     parser.add_argument("--threads", type=positive(int), help="CPU threads (default: torch's)")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
+
+
+def add_quantize_option(parser: argparse.ArgumentParser) -> None:
+    """What `quantize_of` reads."""
+    parser.add_argument(
+        "--quantize",
+        metavar="[PATTERN=]KIND",
+        action="append",
+        default=[],
+        help=f"lower the precision of all layers, or of a pattern's, to one of {', '.join(KINDS)};"
+        " or as in a JSON file from `tune --tolerance`. May be repeated, and the last match wins",
+    )
+
+
+def quantize_of(arguments: argparse.Namespace) -> dict[str, str] | None:
+    return sum(map(_precisions, arguments.quantize), Precisions()).to_dict() or None
+
+
+def _precisions(text: str) -> Precisions:
+    is_rule = text.rpartition("=")[2] in KINDS
+    if is_rule or not (text.endswith(".json") or Path(text).is_file()):
+        return Precisions.parse([text])
+    try:
+        return Precisions.of(json.loads(Path(text).read_bytes()))
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", error)
+        raise InputError(f"cannot read precisions from {text}: {cause}") from None
 
 
 def add_pipeline_options(parser: argparse.ArgumentParser) -> None:
@@ -101,6 +128,7 @@ def compile_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
         "fallback": not arguments.no_fallback,
         "exact": arguments.exact,
         "pipeline": pipeline_of(arguments),
+        "quantize": quantize_of(arguments),
         **size_keywords(arguments),
     }
 

@@ -22,7 +22,6 @@ _TIMING_SECONDS, _FEWEST_ROUNDS, _MOST_ROUNDS = 2.0, 5, 500
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model_options(parser, takes_saved=True)
     options.add_compile_options(parser)
-    parser.set_defaults(keeps_original=True)
     parser.add_argument(
         "--check",
         action="store_true",

@@ -53,6 +53,7 @@ def run(arguments: argparse.Namespace) -> int:
                 progress=True,
                 pipeline=pipeline,
                 exact=arguments.exact,
+                quantize=options.quantize_of(arguments),
                 **options.size_keywords(arguments),
             )
     except KeyboardInterrupt:

@@ -12,11 +12,18 @@ from mlirpipe.compiler import targets
 from mlirpipe.compiler.module import compile_module
 from mlirpipe.compiler.weights import WeightStore
 from mlirpipe.errors import InputError
+from mlirpipe.import_.capture.capture import root_module
+from mlirpipe.import_.capture.state.buffers import modules_of
 from mlirpipe.import_.graph.constants import Snapshot
+from mlirpipe.import_.graph.graph import Graph, origin
 from mlirpipe.import_.linalg.subgraph import Subgraph
 from mlirpipe.index_ir import attributes as attrs
 from mlirpipe.index_ir import functions
+from mlirpipe.passes.quantize import set_precisions
 from mlirpipe.pipeline.pipeline import Pipeline
+from mlirpipe.precisions import Precisions, Quantize
+
+_QUANTIZING = "mlirpipe-quantize"
 
 
 @dataclass(frozen=True)
@@ -27,6 +34,8 @@ class Options:
     pipeline: Pipeline | None = None
     fallback: bool = True
     exact: bool = False
+    quantize: Quantize = None
+    """As the user gave it. It is then replaced by its `Precisions`."""
     waits: bool = True
     """Whether a call waits for the GPU to learn if an index was out of range."""
 
@@ -34,6 +43,27 @@ class Options:
         if self.pipeline is not None and not isinstance(self.pipeline, Pipeline):
             kind = type(self.pipeline).__name__
             raise InputError(f"pipeline must be a mlirpipe.Pipeline, not {kind}")
+        object.__setattr__(self, "quantize", self.precisions)
+        if self.precisions and self.pipeline and not _quantizes(self.pipeline):
+            raise InputError(f"quantize needs the stage '{_QUANTIZING}' in the pipeline")
+
+    @property
+    def precisions(self) -> Precisions:
+        return Precisions.of(self.quantize)
+
+    def check_patterns(self, model: Any, graph: Graph) -> None:
+        """Raise for a pattern that matches neither a module of `model` nor a scope of `graph`.
+
+        A module that this graph does not run counts, since another call may run it.
+        """
+        if self.precisions.rules:
+            modules = (prefix.removesuffix(".") for prefix in modules_of(root_module(model)))
+            self.precisions.check({*modules, *(origin(node).scope or "" for node in graph.calls)})
+
+
+def _quantizes(pipeline: Pipeline) -> bool:
+    inner = (stage.pipeline() for stage in pipeline if hasattr(stage, "pipeline"))
+    return _QUANTIZING in pipeline or any(map(_quantizes, inner))
 
 
 class SubgraphCompiler:
@@ -54,7 +84,8 @@ class SubgraphCompiler:
         self.store = WeightStore(self.snapshot.keys)
 
     def marked(self, module: ir.Module) -> ir.Module:
-        """`module`, with the options that passes read set as attributes of its function."""
+        """`module`, with the options that passes read set as attributes."""
+        set_precisions(module, self.options.precisions)
         if self.options.exact:
             for function in functions.entry_points(module):
                 function.attributes[attrs.EXACT] = ir.UnitAttr.get(module.context)

@@ -20,6 +20,7 @@ from mlirpipe.import_.graph.updates import targets_by_result
 from mlirpipe.import_.linalg.element_types import DTYPES, dtype_name
 from mlirpipe.import_.linalg.subgraph import Subgraph, lower_subgraph
 from mlirpipe.index_ir import functions
+from mlirpipe.precisions import Quantize
 
 
 def import_model(
@@ -30,21 +31,23 @@ def import_model(
     target: str = "auto",
     exact: bool = False,
     dynamic_shapes: Any = None,
+    quantize: Quantize = None,
 ) -> ir.Module:
     """`model` as linalg on tensors, with each op's scope as its location.
 
     `@main` takes the input tensors and then the weights, which carry `mlirpipe.name`, and then an
     `index` for each size that varies. It returns the output tensors and then the new value of each
     tensor that the model changes in place. It is the linalg that `compile` builds with the same
-    `target`, `exact` and `dynamic_shapes`.
+    `target`, `exact`, `dynamic_shapes` and `quantize`.
     """
     arguments = example_arguments(model, args, kwargs)
-    compiler = SubgraphCompiler(Options(target, exact=exact), arguments.tensors)
+    compiler = SubgraphCompiler(Options(target, exact=exact, quantize=quantize), arguments.tensors)
     if isinstance(model, ExportedProgram) and dynamic_shapes is None:
         dynamic_shapes = args is None
     varying = declared(model, arguments, dynamic_shapes)
     varying.check(shapes_of(arguments.tensors))
     captured = next(captures(model, arguments, varying))
+    compiler.options.check_patterns(model, captured)
     del captured.outputs[: stored_outputs(captured.signature)]
     whole = lower_whole(captured, compiler.target.name == "cpu", exact)
     with whole.module.context, ir.Location.unknown():

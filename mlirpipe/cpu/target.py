@@ -39,7 +39,8 @@ class CpuTarget:
         return host_model()
 
     def pipeline(self) -> Pipeline:
-        kernels = kernel_forming_passes(several_results=True)
+        has_bf16 = machine_named(self.cpu).dots("bf16")
+        kernels = kernel_forming_passes(True, "bytes-and-bf16" if has_bf16 else "bytes")
         return Pipeline(kernels, CpuSchedule(self.cpu), lowering.LowerForCpu())
 
     def generate(self, lowered: ir.Module) -> Callable[[], KernelCode]:

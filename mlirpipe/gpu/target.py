@@ -93,7 +93,8 @@ class GpuTarget:
 
     def pipeline(self) -> Pipeline:
         schedule = GpuSchedule(self.name, self.tf32_matmul, self.tf32_conv, self.cublas)
-        return Pipeline(kernel_forming_passes(), schedule, lowering.LowerForGpu(self.name))
+        kernels = kernel_forming_passes(products="tensor-cores")
+        return Pipeline(kernels, schedule, lowering.LowerForGpu(self.name))
 
     def generate(self, lowered: ir.Module) -> Callable[[], KernelCode]:
         (kernel,) = functions.kernels(lowered)

@@ -4,6 +4,7 @@ Read in this order:
 
 | Module | Its job |
 |---|---|
+| `quantize`, `quantizing` | round layers' operands to the precisions that were asked for |
 | `name_sizes`, `fuse` | give each size a symbol, and fuse ops into their readers |
 | `fold_batch_norm`, `fold_constants` | set apart what depends on weights alone |
 | `choose_layouts` | the order of each tensor's dims in memory |

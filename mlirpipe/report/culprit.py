@@ -28,6 +28,8 @@ from mlirpipe.runtime.torch.stepping import ReadyStep, Stepper
 Tensors = Sequence[torch.Tensor]
 _POISON = 0xFF
 """The byte that fills a kernel's outputs before it runs. As a float of any width it is NaN."""
+_MOST_TIES = 0.01
+"""The share of codes that may be on a tie. Floats rounded to 16 bits first have the most."""
 
 
 @dataclass(frozen=True)
@@ -94,9 +96,18 @@ def _compare_step(
         scope,
         f"kernel {step.kernel}{fused * (len(step.scopes) > 1)} against its own linalg",
         origin and f"{origin.file}:{origin.line}",
-        worst_error(actual, expected),
+        worst_error(list(map(_with_ties_as_expected, actual, expected)), expected),
         tolerance or default_tolerance(tensor.dtype for tensor in (*operands, *expected)),
     )
+
+
+def _with_ties_as_expected(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    """A float that lies between two quantised codes may round to either, but few lie there."""
+    if actual.dtype != torch.int8:
+        return actual
+    gaps = (actual - expected).abs()
+    is_rare = gaps.count_nonzero() <= 1 + _MOST_TIES * gaps.numel()
+    return torch.where(gaps == 1, expected, actual) if is_rare else actual
 
 
 def _bytes(dense: torch.Tensor) -> torch.Tensor:

@@ -15,6 +15,7 @@ from mlirpipe.passes.fold_constants import FoldConstants
 from mlirpipe.passes.fuse import Fuse
 from mlirpipe.passes.merge_kernels import MergeKernels
 from mlirpipe.passes.outline_kernels import OutlineKernels
+from mlirpipe.passes.quantize import USUAL, Products, Quantize
 from mlirpipe.pipeline.pipeline import Pipeline
 from mlirpipe.runtime.program.plan import Executor, KernelCode, Plan
 
@@ -113,9 +114,10 @@ def set_target(module: ir.Module | ir.Operation | ir.OpView, name: str) -> None:
     module.operation.attributes[attrs.TARGET] = ir.StringAttr.get(name, module.context)
 
 
-def kernel_forming_passes(several_results: bool = False) -> Pipeline:
+def kernel_forming_passes(several_results: bool = False, products: Products = USUAL) -> Pipeline:
     """The start of every target's pipeline: from linalg on tensors to calls of distinct kernels."""
     return Pipeline(
+        Quantize(products=products),
         Fuse(),
         FoldBatchNorm(),
         FoldConstants(),

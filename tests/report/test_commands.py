@@ -332,9 +332,9 @@ def test_quantize_shows_the_error_against_the_original(command, recipe, most):
     assert facts["matches"] and 1e-5 < facts["quantization_error"] < most
 
 
-def test_quantize_says_why_it_cannot(command, monkeypatch):
-    command("run réseau.py:spectrum --quantize int8", status=1)
-    assert "needs an nn.Module" in command.errors
-    monkeypatch.setitem(sys.modules, "torchao", None)
-    command("run réseau.py:good --quantize int8", status=1)
-    assert "extra `quantize`" in command.errors
+def test_quantize_says_why_it_cannot(command):
+    command("run réseau.py:good --quantize nowhere=int8", status=1)
+    assert "matches no scope" in command.errors
+    Path("précisions.json").write_text('{"": "int3"}\r\n', encoding="utf-8-sig")
+    command("run réseau.py:good --quantize précisions.json", status=1)
+    assert "unknown precision 'int3'" in command.errors

@@ -50,7 +50,7 @@ def scope_namer(module: fx.GraphModule) -> ScopeNamer:
     frame = InstructionTranslator.current_tx()
     variables = {"L": frame.f_locals, "G": frame.f_globals}
     owner = frame.f_locals.get("self")
-    model = _compiled_model() or owner
+    model = compiled_model() or owner
     names = {}
     if isinstance(model, torch.nn.Module):
         names = {id(submodule): name for name, submodule in model.named_modules()}
@@ -75,7 +75,7 @@ def weight_names(module: fx.GraphModule, table: str) -> dict[int, str]:
 
 def recompiles() -> tuple[str, int, str]:
     """The model or function that is being compiled, how often it has been, and why it is again."""
-    code, model = InstructionTranslator.current_tx().f_code, _compiled_model()
+    code, model = InstructionTranslator.current_tx().f_code, compiled_model()
     name = code.co_qualname if model is None else type(model).__name__
     # Dynamo numbers the compiles of the code, which models of several classes may share.
     own = _compiles.setdefault(code if model is None else model, {})
@@ -128,7 +128,7 @@ def _follow(path: str, variables: dict[str, Any]) -> Any:
     return value
 
 
-def _compiled_model() -> torch.nn.Module | None:
+def compiled_model() -> torch.nn.Module | None:
     """The module that was passed to `torch.compile`, or else the outermost one being called."""
     frame, outermost = inspect.currentframe(), None
     while frame is not None:

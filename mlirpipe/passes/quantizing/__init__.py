@@ -1,0 +1,1 @@
+"""The parts of `mlirpipe-quantize`: what kind of layer a product is, and its rounded operands."""
