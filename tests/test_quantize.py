@@ -40,7 +40,7 @@ def run(model, *args, **options):
 
 
 def error(actual, expected):
-    return float((actual.double() - expected.double()).norm() / expected.double().norm())
+    return ((actual.double() - expected.double()).norm() / expected.double().norm()).item()
 
 
 def in_bytes(x, block=None):

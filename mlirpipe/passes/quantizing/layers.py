@@ -12,10 +12,10 @@ from mlirpipe.precisions import BLOCK
 from mlirpipe.sizes import is_static, typical
 
 _ROUNDABLE = ("f32", "bf16", "f16")
-_SHORTEST_SUM = 8
-"""A shorter product is rarely a layer: it may make the angles of a rotary embedding."""
+_SHORTEST_SUM = 5
+"""A shorter product is rarely a layer: it transforms coordinates, or makes rotary angles."""
 _FEWEST_CHANNELS = 16
-"""With fewer, as in a CNN's first layer or a depthwise one, integers lose much and gain little."""
+"""A convolution of fewer, as a CNN's first is, loses much in integers and gains little."""
 _FEWEST_QUERIES = 16
 """With fewer, attention waits for its keys, and rounding them would only read them once more."""
 _SMALLEST_TABLE = 64
@@ -57,7 +57,7 @@ def channel_of(layer: Contraction) -> Axis | None:
     if channel is None or not layer.rhs.is_constant or not layer.columns:
         return None
     is_shared = channel in layer.lhs.axes and channel in layer.rhs.axes
-    return channel if is_shared and channel.extent >= _FEWEST_CHANNELS else None
+    return channel if is_shared and (not taps or channel.extent >= _FEWEST_CHANNELS) else None
 
 
 def _windows(layer: Contraction) -> list[Index]:
