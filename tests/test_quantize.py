@@ -161,7 +161,7 @@ def test_int4_keeps_delicate_layers_wider(dtype):
     assert torch.equal(compiled(ids), run(model, ids, quantize=wider))
     assert error(compiled(ids), copy.deepcopy(model).float()(ids)) < 0.03
     # The table and the head share their bytes.
-    assert weight_bytes(compiled) < 256 * 64 + 8 * 64 * 64 + 4096
+    assert weight_bytes(compiled) < 256 * 64 + 8 * 64 * 64 * 7 // 8
 
 
 def test_scopes_choose_the_layers():

@@ -62,9 +62,9 @@ def channel_of(layer: Contraction) -> Axis | None:
 
 def _windows(layer: Contraction) -> list[Index]:
     """The indices of the inputs in which a filter's taps are added to a result's position."""
-    over = frozenset(layer.reduction.over)
-    mixed = (i for i in layer.lhs.load.indices if i.axes & over and i.axes - over)
-    return [index for index in mixed if index.axes.isdisjoint(layer.batch)]
+    parts = layer.reduction.over, layer.rows
+    indices = layer.lhs.load.indices
+    return [i for i in indices if all(any(axis in i.terms for axis in part) for part in parts)]
 
 
 def operand_of(layer: Contraction, side: Factor, channel: Axis) -> tuple[Operand, list[Index]]:

@@ -15,7 +15,6 @@ from mlirpipe.index_ir.contraction import contraction_of, factors
 from mlirpipe.index_ir.dtypes import BYTES
 from mlirpipe.index_ir.expr import Guard, find, outer_reductions
 from mlirpipe.index_ir.index import extent
-from mlirpipe.index_ir.quantized import unsigned_byte
 from mlirpipe.index_ir.tensor import Computed, Graph, Tensor
 from mlirpipe.mlir.context import walk
 from mlirpipe.passes.flops import FLOPS, flops_of
@@ -117,7 +116,7 @@ def _products(stage: Computed, flops: int, peaks: Peaks) -> tuple[int, float]:
     is_narrow = all(BYTES[factor.dtype] <= 2 for pair in pairs for factor in pair or ())
     rate = peaks.half_flops_per_second if is_narrow else peaks.flops_per_second
     found = [pair for pair in pairs if pair]
-    if all(any(unsigned_byte(factor.element) for factor in pair) for pair in found):
+    if all(any(factor.is_byte for factor in pair) for pair in found):
         # Even with no dot instruction, one multiply does two products in each lane.
         rate = peaks.flops_per_second * max(2, peaks.int8_speedup)
     elif all(factor.dtype == "bf16" for pair in found for factor in pair):
