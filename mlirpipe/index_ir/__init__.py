@@ -18,6 +18,6 @@ Read in this order:
 | `contraction`, `attention`, `rows`, `structure` | recognise what a tensor or a kernel computes |
 | `integers`, `quantized` | ranges of integers; recognise a dequantised one |
 | `axes`, `views` | changes that keep every value |
-| `evaluate`, `torch_ops` | the values, computed by torch |
+| `evaluate`, `torch_ops`, `transposing` | the values, computed by torch |
 | `caching` | a quicker `cached_property` |
 """

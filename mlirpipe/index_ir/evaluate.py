@@ -12,6 +12,7 @@ from torch_mlir import ir
 from mlirpipe.errors import OutOfRangeError
 from mlirpipe.index_ir import index as ix
 from mlirpipe.index_ir import scalar, torch_ops
+from mlirpipe.index_ir.dtypes import BYTES
 from mlirpipe.index_ir.expr import (
     CHECK,
     Accumulator,
@@ -27,6 +28,7 @@ from mlirpipe.index_ir.index import Axis, Index
 from mlirpipe.index_ir.integers import WORD_BITS, bounds, field_for
 from mlirpipe.index_ir.tensor import Computed, Graph, Literal, Tensor, in_order
 from mlirpipe.index_ir.torch_ops import DTYPES
+from mlirpipe.index_ir.transposing import copy_into
 from mlirpipe.mlir import builder, constants
 
 _WHOLE_REDUCTIONS: dict[str, Callable[..., torch.Tensor]] = {
@@ -63,29 +65,56 @@ class SlabEvaluator:
         needed = result.operands if self._slabs else [result]
         with _evaluating(self._graph, arguments, needed) as values:
             for place, axes, body in self._slabs:
-                destination[place].copy_(_Evaluator(values, axes).value(body))
+                copy_into(destination[place], _Evaluator(values, axes).value(body))
             if not self._slabs:
                 destination.copy_(values[result])
 
 
-def _slabs(tensor: Computed) -> Iterator[tuple[tuple[slice, ...], list[Axis], Expr]]:
-    """Where each lies, with its own axes and element.
+_Slab = tuple[tuple[slice, ...], list[Axis], Expr]
+"""Where it lies, with its own axes and element."""
 
-    Indices are simplified for each, so only a slab at a padded edge gathers its elements.
-    """
-    shape, most = tensor.shape, _ELEMENTS_PER_THREAD * torch.get_num_threads()
-    if tensor.size <= most:
+
+def _slabs(tensor: Computed) -> Iterator[_Slab]:
+    """Indices are simplified for each, so only a slab at a padded edge gathers its elements."""
+    shape, most, done = tensor.shape, _ELEMENTS_PER_THREAD * torch.get_num_threads(), 0
+    if tensor.size <= most or _is_view(tensor.body):
         yield (slice(None),) * len(shape), list(tensor.axes), tensor.body
         return
+    # A view has no temporaries, so all panels but a padded one can be a single slab.
+    if shape[0] > 1:
+        most_panels = _slab(tensor, (slice(0, shape[0] - 1), *(slice(0, n) for n in shape[1:])))
+        if _is_view(most_panels[2]):
+            done = shape[0] - 1
+            yield most_panels
     steps = [max(1, most // math.prod(shape[dim + 1 :])) for dim in range(len(shape))]
     cuts = [
-        [slice(start, min(start + step, size)) for start in range(0, size, step)]
-        for size, step in zip(shape, steps, strict=True)
+        [slice(start, min(start + step, size)) for start in range(0 if dim else done, size, step)]
+        for dim, (size, step) in enumerate(zip(shape, steps, strict=True))
     ]
     for place in itertools.product(*cuts):
-        axes = [Axis(cut.stop - cut.start) for cut in place]
-        indices = [axis.index + cut.start for axis, cut in zip(axes, place, strict=True)]
-        yield place, axes, tensor.at(indices)
+        yield _slab(tensor, place)
+
+
+def _slab(tensor: Computed, place: tuple[slice, ...]) -> _Slab:
+    axes = [Axis(cut.stop - cut.start) for cut in place]
+    indices = [axis.index + cut.start for axis, cut in zip(axes, place, strict=True)]
+    return place, axes, tensor.at(indices)
+
+
+def _is_view(expr: Expr) -> bool:
+    """Whether evaluating it only gives other strides to a tensor."""
+    if isinstance(expr, Reduce) and (field := _whole_field(expr)):
+        (within,) = expr.over
+        is_cast = isinstance(field, Apply) and field.name == "arith.bitcast"
+        load = field.children[0] if is_cast else field
+        if not isinstance(load, Load) or BYTES[load.dtype] * within.extent != BYTES["i32"]:
+            return False
+        return _is_view(load) and load.address.stride(within) == 1
+    return isinstance(expr, Load) and _is_strided(expr.address)
+
+
+def _is_strided(address: Index) -> bool:
+    return address.is_linear and min(address.terms.values(), default=0) >= 0
 
 
 @contextmanager
@@ -159,7 +188,7 @@ class _Evaluator:
     def _load(self, load: Load) -> torch.Tensor:
         source = self.tensors[load.tensor] = self.tensors[load.tensor].contiguous()
         address = load.address
-        if not address.is_linear or min(address.terms.values(), default=0) < 0:
+        if not _is_strided(address):
             return source[tuple(map(self._index, load.indices))]
         sizes = [axis.extent if axis in address.terms else 1 for axis in self.axes]
         strides = [address.terms.get(axis, 0) for axis in self.axes]

@@ -22,7 +22,7 @@ import mlirpipe
 from mlirpipe.compiler import cache, weights
 from mlirpipe.errors import InputError
 from mlirpipe.import_.graph import hashing, identity
-from mlirpipe.index_ir import evaluate
+from mlirpipe.index_ir import evaluate, transposing
 
 X = torch.arange(-8.0, 8.0).sin().repeat(3, 4)
 
@@ -361,6 +361,17 @@ def test_slabs_of_any_size_pack_the_same_bytes(monkeypatch, kind):
             form = torch.full(whole.shape, 77, dtype=whole.dtype)
             evaluate.SlabEvaluator(recipe.kernel.graph).write(operands, form)
             torch.testing.assert_close(form, whole, atol=1e-7, rtol=0)
+
+
+@pytest.mark.parametrize("shape", [(37, 4), (3, 16, 64), (5, 50, 24), (2, 3, 33, 48), (2, 15, 16)])
+def test_a_native_transposition_copies_what_torch_does(monkeypatch, shape):
+    monkeypatch.setattr(transposing, "_LEAST_ELEMENTS", 0)
+    monkeypatch.setattr(transposing, "_TILES_PER_TASK", 3)
+    *outer, rows, columns = shape
+    source = torch.randn(*outer, columns + 1, rows + 3)[..., 1:, 2:-1].mT
+    framed = torch.zeros(*outer, rows + 2, columns + 2)
+    transposing.copy_into(framed[..., 1:-1, 1:-1], source)
+    assert torch.equal(framed, nn.functional.pad(source, [1] * 4))
 
 
 def test_a_hash_sees_every_piece_on_any_number_of_threads(monkeypatch):
