@@ -202,8 +202,8 @@ class _Evaluator:
         extents = [-1] * rank + [axis.extent for axis in reduction.over]
         is_product = isinstance(term, Apply) and term.name == combiner.replace("add", "mul")
         if field := _whole_field(reduction):
-            total = _as_words(inner.value(field).expand(extents))
-        elif is_product and (combiner == "arith.addf" or _fits_f64(term)):
+            return _as_words(inner.value(field).expand(extents))
+        if is_product and (combiner == "arith.addf" or _fits_f64(term)):
             dims = list(range(len(extents)))
             left, right = map(inner.value, term.children)
             if not (is_float := left.is_floating_point()):
@@ -234,7 +234,8 @@ def _whole_field(reduction: Reduce) -> Expr | None:
     match reduction.over, reduction.combining:
         case (within,), ("arith.addi", Apply("arith.shli", (masked, Position(shift)), "i32")):
             bits = WORD_BITS // within.extent
-            if within.extent not in (2, 4) or shift != within.index * bits:
+            is_from_zero = reduction.inits[0] is scalar.zero("i32")
+            if within.extent not in (2, 4) or shift != within.index * bits or not is_from_zero:
                 return None
             match masked:
                 case Apply("arith.andi", (value, Constant(mask))) if mask == 2**bits - 1:
