@@ -1,15 +1,14 @@
-"""Looks at the values of a module's weights, and marks those that must not be rewritten inexactly.
-
-Passes see only IR, so what they need to know of the values is written into it, as `mlirpipe.exact`.
-"""
+"""Marks the weights that must not be rewritten inexactly, as `mlirpipe.exact`."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch_mlir import ir
 
+from mlirpipe.compiler.weight_marks import Values, WeightPass
 from mlirpipe.errors import CompileError
 from mlirpipe.index_ir import attributes as attrs
 from mlirpipe.index_ir import signatures
@@ -25,11 +24,9 @@ from mlirpipe.index_ir.expr import (
     is_constant,
     outer_nodes,
 )
-from mlirpipe.index_ir.symbols import argument_attributes
 from mlirpipe.index_ir.tensor import CallResult, Computed, Graph, Literal, Tensor, in_order
 from mlirpipe.index_ir.torch_ops import DTYPES
 from mlirpipe.passes.fold_batch_norm import LARGEST_SCALE
-from mlirpipe.pipeline.graph_pass import GraphPass
 
 _SAMPLE = 4096
 """Elements that are nearly always enough to tell learnt weights from masks and counts."""
@@ -38,24 +35,16 @@ _PART_ELEMENTS = 1 << 20
 
 
 @dataclass(frozen=True, eq=False)
-class MarkExactWeights(GraphPass):
-    weights: Mapping[str, torch.Tensor]
-    """By `mlirpipe.name`."""
-
+class MarkExactWeights(WeightPass):
     def change(self, graph: Graph, function: ir.Operation) -> None:
-        described = zip(graph.arguments, argument_attributes(function), strict=False)
-        names = {
-            tensor: marks[attrs.NAME].value for tensor, marks in described if attrs.NAME in marks
-        }
-        values = {
-            tensor: self.weights[name] for tensor, name in names.items() if name in self.weights
-        }
-        judge = _Judge(values)
-        for constant in () if graph.is_exact else dict.fromkeys(judge.unsafe_constants(graph)):
+        if graph.is_exact or not (suspects := list(_suspects(graph))):
+            return
+        unsafe = self.verdict(graph, function, lambda values: _Judge(values).unsafe(suspects))
+        for constant in unsafe:
+            if graph.must_be_exact(constant):
+                continue
             sources = in_order([constant])
             arguments = [tensor for tensor in sources if type(tensor) is Tensor]
-            if graph.must_be_exact(constant) or not values.keys() >= set(arguments):
-                continue
             for argument in arguments:
                 argument.is_exact = True
                 position = graph.arguments.index(argument)
@@ -64,39 +53,59 @@ class MarkExactWeights(GraphPass):
                 graph.is_exact, function.attributes[attrs.EXACT] = True, ir.UnitAttr.get()
 
 
+class _Scaling(NamedTuple):
+    """Factors that `mlirpipe-fold-batch-norm` would multiply these weights by."""
+
+    weights: list[Load]
+    scales: list[Load | Constant]
+    dtype: str
+
+
+def _suspects(graph: Graph) -> Iterator[Tensor | _Scaling]:
+    """The filters that Winograd might be used for, and the scales that might be folded."""
+    for tensor in graph.computed():
+        if tensor.is_constant or tensor.dtype not in ("f32", "f64"):
+            continue
+        contraction = contraction_of(tensor)
+        if contraction and contraction.is_windowed and contraction.rhs.is_constant:
+            yield from (load.tensor for load in find(contraction.rhs.element, Load))
+        for node in outer_nodes([tensor.body]):
+            if isinstance(node, Apply) and node.name == "arith.mulf":
+                weights, scales = _weights_and_scales(node, tensor)
+                if any(isinstance(scale, Load) for scale in scales):
+                    yield _Scaling(weights, scales, node.dtype)
+
+
 class _Judge:
     """Tells from the weights' values where a rewrite would change more than rounding."""
 
-    def __init__(self, values: Mapping[Tensor, torch.Tensor]) -> None:
+    def __init__(self, values: Values) -> None:
         self._values = values
         self._ranges: dict[Expr, tuple[float, float]] = {}
 
-    def unsafe_constants(self, graph: Graph) -> Iterator[Tensor]:
-        """The filters that do not suit Winograd, and the scales that must not be folded."""
-        for tensor in graph.computed():
-            if tensor.is_constant or tensor.dtype not in ("f32", "f64"):
-                continue
-            contraction = contraction_of(tensor)
-            if contraction and contraction.is_windowed and contraction.rhs.is_constant:
-                filters = (load.tensor for load in find(contraction.rhs.element, Load))
-                yield from (each for each in filters if not _suits_winograd(self._value(each)))
-            for node in outer_nodes([tensor.body]):
-                if isinstance(node, Apply) and node.name == "arith.mulf":
-                    yield from self._unsafe_scales(node, tensor)
+    def unsafe(self, suspects: Sequence[Tensor | _Scaling]) -> tuple[Tensor, ...]:
+        """The filters and scales that are unsafe, of those whose weights are all known."""
+        found: list[Tensor] = []
+        for each in suspects:
+            if isinstance(each, Tensor):
+                found += [] if _suits_winograd(self._value(each)) else [each]
+            elif not self._can_fold(each):
+                found += [scale.tensor for scale in each.scales if isinstance(scale, Load)]
+        return tuple(
+            constant
+            for constant in dict.fromkeys(found)
+            if all(t in self._values for t in in_order([constant]) if type(t) is Tensor)
+        )
 
-    def _unsafe_scales(self, product: Apply, tensor: Computed) -> list[Tensor]:
-        weights, scales = _weights_and_scales(product, tensor)
-        tensors = [scale.tensor for scale in scales if isinstance(scale, Load)]
-        if not tensors:
-            return []
-        is_safe = all(self._range(scale)[1] <= LARGEST_SCALE for scale in scales)
-        limits = torch.finfo(DTYPES[product.dtype])
-        for weight in weights:
+    def _can_fold(self, scaling: _Scaling) -> bool:
+        is_safe = all(self._range(scale)[1] <= LARGEST_SCALE for scale in scaling.scales)
+        limits = torch.finfo(DTYPES[scaling.dtype])
+        for weight in scaling.weights:
             least, most = self._range(weight)
-            for low, high in map(self._range, scales):
+            for low, high in map(self._range, scaling.scales):
                 least, most = least * low, most * high
                 is_safe = is_safe and limits.tiny <= least and most <= limits.max
-        return [] if is_safe else tensors
+        return is_safe
 
     def _range(self, factor: Load | Constant) -> tuple[float, float]:
         """Its least magnitude but zero, and its greatest. NaN if they are not known."""

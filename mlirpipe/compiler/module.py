@@ -21,11 +21,12 @@ from mlirpipe.compiler.records import graph_key, recorded_kernels, recorded_skip
 from mlirpipe.compiler.weights import Recipe, WeightStore
 from mlirpipe.errors import CompileError, InputError
 from mlirpipe.index_ir import attributes as attrs
-from mlirpipe.index_ir import functions
+from mlirpipe.index_ir import functions, repeats
 from mlirpipe.index_ir.symbols import argument_attributes
-from mlirpipe.index_ir.tensor import Call, CallResult, Computed, in_order
+from mlirpipe.index_ir.tensor import Call, CallResult, in_order
 from mlirpipe.mlir import builder
 from mlirpipe.mlir.diagnostics import PassError
+from mlirpipe.mlir.locations import Origin
 from mlirpipe.passes.flops import FLOPS, CountFlops, count_bytes, flops_of
 from mlirpipe.passes.forming.memory import order_updates
 from mlirpipe.passes.forming.skipping import skip
@@ -34,7 +35,7 @@ from mlirpipe.pipeline.reproducer import leave_reproducer
 from mlirpipe.pipeline.stages import name_of
 from mlirpipe.progress import showing
 from mlirpipe.records.ranges import split_key
-from mlirpipe.runtime.program.plan import Plan
+from mlirpipe.runtime.program.plan import Plan, Step
 from mlirpipe.schedule.target import Target
 
 _OUTLINING = "mlirpipe-outline-kernels"
@@ -48,6 +49,23 @@ class CompiledModule:
     """By step and operand, the weights that packing replaced. It holds no copy of them."""
     key: str = ""
     """The hash under which the tuning database keeps the rewrites to skip in this module."""
+
+    def renamed(self, rename: repeats.Renaming) -> "CompiledModule":
+        """The same code for other scopes."""
+
+        def renamed_step(step: Step) -> Step:
+            scopes = tuple(rename(Origin(scope)).scope or "" for scope in step.scopes)
+            others = tuple(
+                replace(each, step=renamed_step(each.step)) for each in step.alternatives
+            )
+            return replace(step, scopes=scopes, alternatives=others)
+
+        uses = [replace(k._use, origins=tuple(map(rename, k._use.origins))) for k in self.kernels]
+        kernels = (
+            Kernel.of(u, k._built, k._builder) for u, k in zip(uses, self.kernels, strict=True)
+        )
+        plan = replace(self.plan, steps=tuple(map(renamed_step, self.plan.steps)))
+        return replace(self, plan=plan, kernels=tuple(kernels))
 
 
 def program_wide_names(modules: Sequence[CompiledModule]) -> dict[str, str]:
@@ -90,14 +108,15 @@ class OutlinedModule:
 
     def _read(self, module: ir.Module) -> None:
         main = main_function(module)
-        self._graph = functions.read_function(main)
-        order_updates(self._graph)
-        self.signature = self._graph.arguments, self._graph.results
-        marks = zip(self._graph.arguments, argument_attributes(main), strict=False)
+        written = functions.read_function(main)
+        self.signature = written.arguments, written.results
+        marks = zip(written.arguments, argument_attributes(main), strict=False)
         self._weight_names = {a: m[attrs.NAME].value for a, m in marks if attrs.CONSTANT in m}
-        tensors = in_order(self._graph.results)
-        if any(isinstance(tensor, Computed) and not tensor.reshaped_from for tensor in tensors):
+        if (graph := repeats.kernel_calls(written, module)) is None:
             raise CompileError(f"after '{_OUTLINING}', a pipeline may add ops only inside kernels")
+        self._graph = graph
+        order_updates(graph)
+        tensors = in_order(graph.results)
         varying = [t.call for t in tensors if isinstance(t, CallResult) and not t.is_constant]
         self._calls = siblings_together(list(dict.fromkeys(varying)))
         sites: dict[str, list[Call]] = defaultdict(list)

@@ -3,7 +3,7 @@
 import itertools
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx.node import map_aggregate
 from torch.utils._python_dispatch import _disable_current_modes
 
+from mlirpipe.compiler.module import CompiledModule, main_function
 from mlirpipe.compiler.subgraph_compiler import SubgraphCompiler
 from mlirpipe.errors import CompileError, InputError, OutOfRangeError
 from mlirpipe.import_.failures import cause_of, reraise_interrupt
@@ -36,10 +37,11 @@ from mlirpipe.import_.graph.scopes import op_name
 from mlirpipe.import_.graph.strided_views import Placement, placed, without_needless_views
 from mlirpipe.import_.graph.strides import reads_layout
 from mlirpipe.import_.graph.updates import targets_by_result
-from mlirpipe.import_.linalg.subgraph import lower_subgraph
+from mlirpipe.import_.linalg.steps import Kinds
+from mlirpipe.import_.linalg.subgraph import SubgraphSteps
 from mlirpipe.import_.sizes.sym_numbers import Formula
 from mlirpipe.import_.sizes.symbols import DEPENDS_ON_DATA
-from mlirpipe.index_ir import functions
+from mlirpipe.index_ir.repeats import renaming
 from mlirpipe.mlir.diagnostics import PassError
 from mlirpipe.mlir.locations import Origin
 from mlirpipe.passes.flops import flops_by_origin
@@ -71,12 +73,26 @@ def build_program(graph: Graph, compiler: SubgraphCompiler) -> tuple[Program, li
 
 
 class _Compiled(NamedTuple):
-    """A subgraph's plan, and what `Subgraph` says of how to call it."""
+    """A subgraph's plan, and what `SubgraphSteps` says of how to call it."""
 
     plan: Plan
     inputs: list[fx.Node]
     sizes: tuple[Size, ...]
     updates: dict[int, int]
+
+
+class _Lowered(NamedTuple):
+    module: Any
+    """What `compile_subgraph` returned."""
+    sizes: tuple[Size, ...]
+    flops: dict[Origin, Size | None]
+    scopes: list[str]
+
+    def renamed(self, scopes: list[str]) -> "_Lowered":
+        """For a subgraph that has these scopes in place of its own."""
+        rename = renaming(list(map(Origin, self.scopes)), list(map(Origin, scopes)))
+        flops = {rename(place): count for place, count in self.flops.items()}
+        return _Lowered(self.module.renamed(rename), self.sizes, flops, scopes)
 
 
 class _Builder:
@@ -115,6 +131,7 @@ class _Builder:
         self._bodies: list[Summary] = []
         self._flops: dict[Any, dict[Origin, Size | None]] = {}
         self._plans: dict[Any, _Compiled] = {}
+        self._kinds, self._twins = Kinds(), dict[Hashable, _Lowered]()
         self._targets: dict[fx.Node, fx.Node] = {}
         """The inputs and buffers that plans write in place, by their new values."""
 
@@ -163,7 +180,7 @@ class _Builder:
         if self._key(segment) in self._plans:
             return True
         try:
-            subgraph = lower_subgraph(
+            steps = SubgraphSteps(
                 segment.compiled,
                 segment.outputs,
                 self._delegation,
@@ -171,15 +188,11 @@ class _Builder:
                 None,
                 self._targets,
             )
-            (main,) = functions.entry_points(subgraph.module)
-            self._flops[self._key(segment)] = {
-                place: value_of(count, subgraph.sizes)
-                for place, (_, count) in flops_by_origin(main).items()
-            }
-            module = self._compiler.compile_subgraph(subgraph)
-            self._modules[id(module.plan)] = module
+            lowered = self._lowered(steps)
+            self._modules[id(lowered.module.plan)] = lowered.module
+            self._flops[self._key(segment)] = lowered.flops
             self._plans[self._key(segment)] = _Compiled(
-                module.plan, subgraph.inputs, subgraph.sizes, subgraph.updates
+                lowered.module.plan, steps.inputs, lowered.sizes, steps.updates
             )
         except (InputError, OutOfRangeError):
             raise
@@ -188,6 +201,21 @@ class _Builder:
             self._blame(segment, partition, error)
             return False
         return True
+
+    def _lowered(self, steps: SubgraphSteps) -> "_Lowered":
+        """Where fallbacks or cuts part a model's layers, each is a subgraph like the one before."""
+        key, scopes = steps.structure(self._kinds)
+        if twin := self._twins.get(key := (key, self._compiler.selections(scopes))):
+            return twin.renamed(scopes)
+        subgraph = steps.lower(self._compiler.shares_layers)
+        flops = {
+            place: value_of(count, subgraph.sizes)
+            for place, (_, count) in flops_by_origin(main_function(subgraph.module)).items()
+        }
+        lowered = _Lowered(self._compiler.compile_subgraph(subgraph), subgraph.sizes, flops, scopes)
+        if self._compiler.shares_layers and isinstance(lowered.module, CompiledModule):
+            self._twins[key] = lowered
+        return lowered
 
     def _blame(self, segment: Segment, partition: Partition, error: Exception) -> None:
         places = getattr(error, "origins", None) or [getattr(error, "origin", None)]

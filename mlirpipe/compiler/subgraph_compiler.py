@@ -1,6 +1,7 @@
 """The user's options, and what all the subgraphs of one model share while they are compiled."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from os import PathLike
 from typing import Any
@@ -9,7 +10,7 @@ import torch
 from torch_mlir import ir
 
 from mlirpipe.compiler import targets
-from mlirpipe.compiler.module import compile_module
+from mlirpipe.compiler.module import compile_module, split
 from mlirpipe.compiler.weights import WeightStore
 from mlirpipe.errors import InputError
 from mlirpipe.import_.capture.capture import root_module
@@ -82,6 +83,20 @@ class SubgraphCompiler:
         self.device = gpu or torch.device("cpu")
         self.snapshot = Snapshot()
         self.store = WeightStore(self.snapshot.keys)
+
+    @functools.cached_property
+    def shares_layers(self) -> bool:
+        """Whether like layers may be lowered as one. A user's own passes are shown every layer."""
+        if (pipeline := self.options.pipeline) is None:
+            return True
+        forming, usual = (
+            split(each, self.target)[0] for each in (pipeline, self.target.pipeline())
+        )
+        return forming == usual
+
+    def selections(self, scopes: Sequence[str]) -> Hashable:
+        """What the options say of each of these scopes."""
+        return ()
 
     def marked(self, module: ir.Module) -> ir.Module:
         """`module`, with the options that passes read set as attributes."""

@@ -18,7 +18,7 @@ from mlirpipe.import_.graph.partition import Partition
 from mlirpipe.import_.graph.rewrites.preparing import prepare
 from mlirpipe.import_.graph.updates import targets_by_result
 from mlirpipe.import_.linalg.element_types import DTYPES, dtype_name
-from mlirpipe.import_.linalg.subgraph import Subgraph, lower_subgraph
+from mlirpipe.import_.linalg.subgraph import Subgraph, SubgraphSteps
 from mlirpipe.index_ir import functions
 from mlirpipe.precisions import Quantize
 
@@ -72,4 +72,5 @@ def lower_whole(graph: Graph, is_for_cpu: bool = False, exact: bool = False) -> 
             raise CompileError(f"{dtype_name(dtype)} tensors are not supported")
         nodes = [node for node in graph.calls if delegation.compiles(node)]
         targets = targets_by_result(graph, Partition(graph, delegation, constants))
-        return lower_subgraph(nodes, outputs, delegation, constants, graph.inputs + state, targets)
+        inputs = graph.inputs + state
+        return SubgraphSteps(nodes, outputs, delegation, constants, inputs, targets).lower()

@@ -13,6 +13,7 @@ Read in this order:
 | `tensor` | tensors, calls and the graph |
 | `attributes`, `symbols`, `signatures`, `updates` | marks on functions, their sizes and updates |
 | `functions`, `reader`, `tensor_ops`, `shapes` | from linalg |
+| `repeats` | functions that stand for several layers, and their calls |
 | `function_writer`, `writer`, `named_ops` | back to linalg |
 | `emitter`, `summation` | to scalar or vector ops, with long sums in blocks |
 | `contraction`, `attention`, `rows`, `structure` | recognise what a tensor or a kernel computes |

@@ -52,6 +52,7 @@ def functions(module: ir.Module | ir.OpView | ir.Operation) -> list[ir.Operation
 
 
 def entry_points(module: ir.Module | ir.OpView | ir.Operation) -> list[ir.Operation]:
+    """The functions that are not kernels, with those that stand for repeated layers."""
     return [op for op in functions(module) if attrs.KERNEL not in op.attributes]
 
 
@@ -201,7 +202,7 @@ def _read_or_isolate(
 ) -> None:
     if op.name == "func.call":
         callee = symbols[op.attributes["callee"].value].operation
-        if attrs.KERNEL not in callee.attributes:
+        if attrs.KERNEL not in callee.attributes and attrs.REPEATED not in callee.attributes:
             raise UnreadableError("only calls that can be inlined are supported")
         operands, sizes = split_operands(op, callee)
         return _read_call(reader, op, callee, operands, as_sizes(list(map(reader.index, sizes))))
@@ -224,7 +225,8 @@ def _read_call(
     tensors = [_as_tensor(reader, value, op) for value in operands]
     call = Call(builder.name_of(callee), tensors, reader.origins(op), sizes)
     for value, marks in zip(op.results, result_attributes(callee), strict=True):
-        call.updates |= attrs.UPDATES in marks
+        if attrs.UPDATES in marks:
+            call.updates[len(call.results)] = marks[attrs.UPDATES].value
         if attrs.SHAPE in marks:
             shape = marked_shape(value.type, marks)
             reader.shapes[value] = [ix.constant(value_of(size, sizes)) for size in shape]

@@ -143,8 +143,8 @@ class Call:
     sizes: list[Size] = field(default_factory=list)
     """The values of the callee's symbols."""
     results: list[CallResult] = field(default_factory=list)
-    updates: bool = False
-    """Whether its result is its first operand, changed in place."""
+    updates: dict[int, int] = field(default_factory=dict)
+    """By the position of a result, that of the operand which it is, changed in place."""
     after: list[Tensor] = field(default_factory=list)
     """What must be computed first, because it reads the memory that this call changes."""
 
@@ -161,6 +161,11 @@ class CallResult(Tensor):
     @property
     def operands(self) -> list[Tensor]:
         return self.call.after + self.call.operands
+
+    @property
+    def updated(self) -> int | None:
+        """The position of the operand whose memory it takes over, if any."""
+        return self.call.updates.get(self.call.results.index(self)) if self.call.updates else None
 
 
 def reshaped(source: Tensor, shape: Sequence[Size], origins: Iterable[Origin]) -> Computed:

@@ -4,12 +4,14 @@ import contextlib
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from torch_mlir import ir
 from torch_mlir._mlir_libs._mlirDialectsLinalg import get_indexing_maps
 
 from mlirpipe.errors import InputError
+from mlirpipe.index_ir import attributes as attrs
+from mlirpipe.index_ir import repeats
 from mlirpipe.index_ir.shapes import as_sizes, loop_bounds
 from mlirpipe.mlir.builder import name_of
 from mlirpipe.mlir.context import body, walk
@@ -89,17 +91,20 @@ def flops_of(op: ir.Operation) -> Count:
 def flops_by_origin(function: ir.Operation) -> dict[Origin, tuple[str, Count]]:
     """For each origin of ops that compute, the name of the last of them and the flops of all."""
     totals: dict[Origin, tuple[str, Count]] = {}
-    counter = _Counter()
+    counter, later_calls = _Counter(), dict[ir.Operation, list[_Part]]()
     for op in _ops(function):
-        if (flops := counter.count(op)) != 0:
-            place = origin_of(op)
-            totals[place] = op.name, _total([totals.get(place, ("", 0))[1], flops])
-
-    def if_known(count: Count) -> Count:
-        is_known = counter.sizes.names.keys().isdisjoint(symbols_in(count))
-        return count if is_known and isinstance(count, int | Symbolic) else None
-
-    return {place: (name, if_known(count)) for place, (name, count) in totals.items()}
+        callee = counter.callee_of(op) if op.name == "func.call" else None
+        if callee is None or attrs.REPEATED not in callee.attributes:
+            parts = counter.parts([op])
+        else:
+            if (inside := later_calls.get(callee)) is None:
+                inside, once = _Counter().parts(_ops(callee)), repeats.alike_in_all_calls(callee)
+                later_calls[callee] = [part for part in inside if part.op not in once]
+            rename, sizes = repeats.renaming_in(callee, op), counter.sizes.passed(op, callee)
+            parts = [_Part(p.op, rename(p.origin), value_of(p.flops, sizes)) for p in inside]
+        for each, place, flops in parts:
+            totals[place] = each.name, _total([totals.get(place, ("", 0))[1], flops])
+    return totals
 
 
 def count_bytes(root: Root) -> Size:
@@ -138,6 +143,12 @@ class CountFlops:
         counter.count(root.operation)
 
 
+class _Part(NamedTuple):
+    op: ir.Operation
+    origin: Origin
+    flops: Count
+
+
 class _Counter:
     def __init__(self, annotate: bool = False) -> None:
         self._annotate = annotate
@@ -164,6 +175,16 @@ class _Counter:
         if not self._payload_depth and (flops != 0 or is_linalg or name == "func.call"):
             self._record(op, flops)
         return flops
+
+    def parts(self, ops: Iterable[ir.Operation]) -> list[_Part]:
+        """Those of `ops` that compute. A count that needs sizes with no symbols is unknown."""
+        found = []
+        for op in ops:
+            if (count := self.count(op)) != 0:
+                is_known = self.sizes.names.keys().isdisjoint(symbols_in(count))
+                is_plain = is_known and isinstance(count, int | Symbolic)
+                found.append(_Part(op, origin_of(op), count if is_plain else None))
+        return found
 
     def _computed(self, op: ir.Operation, name: str) -> Count:
         dialect, _, mnemonic = name.partition(".")
@@ -251,8 +272,7 @@ class _Counter:
         return flops * (self._elements(op.results[0]) - copied)
 
     def _call(self, call: ir.Operation) -> Count:
-        name = call.attributes["callee"].value
-        callee = self._lookup(call, name)
+        name, callee = call.attributes["callee"].value, self.callee_of(call)
         if callee in self._unfinished:
             return self._unknown(call, f"'@{name}' is recursive")
         if callee is None or not (_has_body(callee) or FLOPS in callee.attributes):
@@ -271,13 +291,14 @@ class _Counter:
             )
         return _substituted(flops, actual)
 
-    def _lookup(self, op: ir.Operation, name: str) -> ir.Operation | None:
+    def callee_of(self, call: ir.Operation) -> ir.Operation | None:
+        op = call
         while op.name != "builtin.module" and op.parent is not None:
             op = op.parent.operation
         if op not in self._symbols:
             functions = [each for each in _ops(op) if each.name == "func.func"]
             self._symbols[op] = {name_of(function): function for function in functions}
-        return self._symbols[op].get(name)
+        return self._symbols[op].get(call.attributes["callee"].value)
 
     def _loop(self, loop: ir.Operation) -> Count:
         ranges = []

@@ -33,6 +33,7 @@ def run_graph_passes(
     blaming: Callable[[GraphPass], AbstractContextManager[None]],
 ) -> None:
     # A pipeline of upstream's passes starts much sooner without these.
+    from mlirpipe.index_ir import attributes as attrs
     from mlirpipe.index_ir import function_writer, functions
     from mlirpipe.index_ir.views import inline_views
 
@@ -42,8 +43,10 @@ def run_graph_passes(
         with blaming(each):
             each.prepare(module.opview)
     with blaming(passes[0]):
-        entry_points = functions.entry_points(module)
-    for function in entry_points:
+        done, pending = set(), functions.entry_points(module)
+    while pending:
+        # A pass may split a repeated function, which changes its callers, so those come last.
+        function = min(pending, key=lambda each: attrs.REPEATED not in each.attributes)
         with blaming(passes[0]):
             graph = functions.read_function(function)
         for position, each in enumerate(passes):
@@ -53,3 +56,5 @@ def run_graph_passes(
                 each.change(graph, function)
         with blaming(passes[-1]):
             function_writer.replace_body(function, graph)
+        done.add(function)
+        pending = [each for each in functions.entry_points(module) if each not in done]

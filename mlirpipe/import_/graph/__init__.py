@@ -9,6 +9,6 @@ Read in this order:
 | `hashing`, `identity`, `constants` | which weights are the same, their snapshot, and folding |
 | `rewrites` | change the graph before its ops are expanded |
 | `delegation`, `estimates` | which ops are compiled, and the work of those that are not |
-| `partition` | splits the graph around fallbacks |
+| `periods`, `partition` | stretches that repeat; splits the graph around fallbacks |
 | `strided_views`, `updates` | results that are views, and those that are written in place |
 """

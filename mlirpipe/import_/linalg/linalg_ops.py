@@ -73,6 +73,11 @@ def reshape(result: Result, source: ir.Value) -> ir.Value:
     return tensor.ExpandShapeOp(kind, source, after, sizes, static_sizes(result.shape)).result
 
 
+def retyped(result: Result, source: ir.Value) -> ir.Value:
+    """Under a guard, a decomposition may know a size that the graph has a symbol for."""
+    return create("tensor.cast", tensor_type(result.shape, result.dtype), source)
+
+
 def broadcast(result: Result, source: ir.Value) -> ir.Value:
     return _pointwise(result, [source], lambda item: item)
 

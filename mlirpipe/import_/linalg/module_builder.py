@@ -3,87 +3,139 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch._ops import OpOverload
 from torch_mlir import ir
 from torch_mlir.dialects import func
+from torch_mlir.passmanager import PassManager
 
+from mlirpipe.import_.graph.layouts import Order
 from mlirpipe.import_.linalg.element_types import tensor_type, torch_tensor_type
 from mlirpipe.import_.linalg.linalg_ops import Result, create
-from mlirpipe.import_.linalg.primitives import Value, dependencies
+from mlirpipe.import_.linalg.primitives import Value
 from mlirpipe.import_.linalg.size_arguments import SizeArguments
+from mlirpipe.import_.linalg.steps import Call, Function, Step, needed
 from mlirpipe.import_.sizes.symbols import Symbols
-from mlirpipe.mlir.context import body, run_upstream
-from mlirpipe.mlir.locations import LocatedError, Origin, origins
-from mlirpipe.runtime.torch.specs import TensorSpec
-from mlirpipe.sizes import Size, Symbolic, is_static, value_of
+from mlirpipe.index_ir import attributes as attrs
+from mlirpipe.index_ir.symbols import shape_marks
+from mlirpipe.mlir.context import body, new_context, run_upstream
+from mlirpipe.mlir.locations import LocatedError, Origin, fused_location, origins
+from mlirpipe.sizes import Size, Symbolic, symbol, symbols_in, value_of
 
 TO_LINALG = "torch-backend-to-linalg-on-tensors-backend-pipeline"
+_CHECK_OF_LINALG = "torch-verify-linalg-on-tensors-backend-contract"
 
 
-class ModuleBuilder:
-    """Builds `func.func @main`. Use it inside an MLIR context and location."""
+def build_module(
+    main: Function, calls: Sequence[Call], symbols: Symbols, may_shift: bool
+) -> tuple[ir.Module, tuple[Size, ...]]:
+    """`@main` and the functions that it calls, and the sizes to pass to `@main`."""
+    with new_context(), ir.Location.unknown():
+        module, builders = ir.Module.create(), dict[Function, _FunctionBuilder]()
+        for number, function in enumerate(dict.fromkeys(call.function for call in calls)):
+            builders[function] = _FunctionBuilder(module, f"repeat_{number}", symbols, may_shift)
+            builders[function].write(function, (), {})
+        builders[main] = _FunctionBuilder(module, "main", symbols, may_shift)
+        builders[main].write(main, calls, builders)
+        lower(module, _allowing_calls(TO_LINALG) if calls else TO_LINALG)
+        if any(builder.passed for builder in builders.values()):
+            _remove_shape_checks(module)
+        for op, (function, builder) in zip(body(module).operations, builders.items(), strict=True):
+            builder.mark(op, function, is_repeated=function is not main)
+    return module, builders[main].passed
 
-    def __init__(self, symbols: Symbols, may_shift: bool) -> None:
-        self.module = ir.Module.create()
-        self._function = func.FuncOp("main", ([], []), ip=ir.InsertionPoint(self.module.body))
-        self._block = self._function.add_entry_block()
+
+class _FunctionBuilder:
+    def __init__(self, module: ir.Module, name: str, symbols: Symbols, may_shift: bool) -> None:
+        self._op = func.FuncOp(name, ([], []), ip=ir.InsertionPoint(module.body))
+        self._block = self._op.add_entry_block()
         self._sizes = SizeArguments(self._block, symbols, may_shift)
-        self._arguments: list[tuple[ir.Value, Sequence[Size], str | None]] = []
+        self._values: dict[Step, ir.Value] = {}
+        self._stored: dict[Step, tuple[Step, Order]] = {}
+        """The operands and results of calls, each in the form in which it is passed."""
+        self.passed: tuple[Size, ...] = ()
+        """Its own symbols, in those of the graph."""
 
-    def argument(
-        self, shape: Sequence[Size], dtype: torch.dtype, weight: str | None = None
-    ) -> ir.Value:
-        value = self._block.add_argument(tensor_type(shape, dtype), ir.Location.unknown())
-        self._arguments.append((value, shape, weight))
-        self._sizes.note(shape)
-        return value
-
-    def emit(
-        self, results: Sequence[Value], known: dict[Value, ir.Value], origin: Origin
-    ) -> list[ir.Value]:
-        """The IR for `results`, given that of their operands."""
-        known = dict(known)
-        with ir.InsertionPoint(self._block), origin.location():
-            for value in dependencies(results):
-                self._sizes.note(value.shape)
-                if isinstance(value.op, OpOverload):
-                    known[value] = _torch_op(value, known)
-                elif value.op is not None:
-                    result = Result(self._bind(list(value.shape), known), value.dtype)
-                    known[value] = value.op(result, *self._bind(list(value.args), known))
-        return [known[value] for value in results]
-
-    def typed(self, value: ir.Value, expected: TensorSpec | None) -> ir.Value:
-        """Under a guard, a decomposition may know a size that the graph has a symbol for."""
-        kind = value.type if expected is None else tensor_type(*expected[:2])
-        if value.type == kind:
-            return value
+    def write(
+        self,
+        function: Function,
+        calls: Sequence[Call],
+        callees: dict[Function, "_FunctionBuilder"],
+    ) -> None:
+        for step in function.arguments:
+            kind = tensor_type(step.shape, step.primitive.dtype)
+            self._values[step] = self._block.add_argument(kind, ir.Location.unknown())
+            self._sizes.note(step.shape)
+        made_by = {step: call for call in calls for step, _ in call.results}
+        wanted = [*function.results, *(step for call in calls for step, _ in call.operands)]
         with ir.InsertionPoint(self._block):
-            return create("tensor.cast", kind, value)
-
-    def finish(self, results: Sequence[ir.Value], updated: dict[int, ir.Value]) -> tuple[Size, ...]:
-        """`updated` has the argument that each result replaces. Returns the sizes to pass."""
-        func.ReturnOp(list(results), ip=ir.InsertionPoint(self._block))
-        passed, own = self._sizes.finish()
+            for step in needed(wanted, made_by):
+                if step not in made_by:
+                    self._value(step)
+                elif step not in self._stored:
+                    self._call(made_by[step], callees[made_by[step].function])
+            results = list(map(self._value, function.results))
+            func.ReturnOp(results)
+        self.passed, self._own = self._sizes.finish()
         inputs = [argument.type for argument in self._block.arguments]
         kind = ir.FunctionType.get(inputs, [result.type for result in results])
-        self._function.attributes["function_type"] = ir.TypeAttr.get(kind)
-        tensors = [value for value, *_ in self._arguments]
-        updates = {position: tensors.index(value) for position, value in updated.items()}
-        if passed:
-            self._function.attributes["torch.assume_strict_symbolic_shapes"] = ir.UnitAttr.get()
-        lower(self.module, TO_LINALG)
-        function = body(self.module).operations[0]
-        if passed:
-            self._remove_shape_checks(function)
-        marks = [_marks([value_of(n, own) for n in s], name) for _, s, name in self._arguments]
-        marks += [{"mlirpipe.size": ir.StringAttr.get(f"s{n}")} for n in range(len(passed))]
-        _mark(function, "arg_attrs", marks)
-        i64 = ir.IntegerType.get_signless(64)
-        updating = {n: {"mlirpipe.updates": ir.IntegerAttr.get(i64, a)} for n, a in updates.items()}
-        _mark(function, "res_attrs", [updating.get(n, {}) for n in range(len(results))])
-        return passed
+        self._op.attributes["function_type"] = ir.TypeAttr.get(kind)
+        if self.passed:
+            self._op.attributes["torch.assume_strict_symbolic_shapes"] = ir.UnitAttr.get()
+
+    def mark(self, op: ir.OpView, function: Function, is_repeated: bool) -> None:
+        """Only after Torch-MLIR's lowering, which drops the attributes of arguments."""
+
+        def shape(step: Step) -> dict[str, ir.Attribute]:
+            return shape_marks([value_of(size, self._own) for size in step.shape])
+
+        arguments = [
+            shape(step) if step.weight is None else _weight_marks(step.weight, is_repeated)
+            for step in function.arguments
+        ]
+        arguments += [{attrs.SIZE: ir.StringAttr.get(f"s{n}")} for n in range(len(self.passed))]
+        _mark(op, "arg_attrs", arguments)
+        results = [shape(step) if is_repeated else {} for step in function.results]
+        for position, target in function.updates.items():
+            number = function.arguments.index(target)
+            i64 = ir.IntegerType.get_signless(64)
+            results[position][attrs.UPDATES] = ir.IntegerAttr.get(i64, number)
+        _mark(op, "res_attrs", results)
+        if is_repeated:
+            op.attributes[attrs.REPEATED] = op.attributes["no_inline"] = ir.UnitAttr.get()
+            op.attributes["sym_visibility"] = ir.StringAttr.get("private")
+            op.location = _location_of(function.scopes)
+
+    def _value(self, step: Step) -> ir.Value:
+        if step not in self._values and step in self._stored:
+            stored, order = self._stored[step]
+            self._values[step] = self._value(stored.read_from(order, step.shape, step.origin))
+        if step not in self._values:
+            value, operands = step.primitive, map(self._value, step.operands)
+            # One primitive may be several operands, but then so is one step.
+            known = dict(zip(value.operands(), operands, strict=True))
+            self._sizes.note(value.shape)
+            with step.origin.location():
+                if isinstance(value.op, OpOverload):
+                    self._values[step] = _torch_op(value, known)
+                else:
+                    assert value.op is not None
+                    result = Result(self._bind(list(value.shape), known), value.dtype)
+                    self._values[step] = value.op(result, *self._bind(list(value.args), known))
+        return self._values[step]
+
+    def _call(self, call: Call, callee: "_FunctionBuilder") -> None:
+        for step, order in call.operands:
+            if step not in self._stored:
+                self._stored[step] = step.stored_in(order, step.origin), order
+        operands = [self._value(self._stored[step][0]) for step, _ in call.operands]
+        values = {n: call.offsets.get(n) or symbol(n) for n in symbols_in(*callee.passed)}
+        operands += [self._sizes.value(value_of(size, values)) for size in callee.passed]
+        self._sizes.note(callee._sizes.extents)
+        types, name = callee._op.type.results, callee._op.name.value
+        op = func.CallOp(types, name, operands, loc=_location_of(call.scopes))
+        for (step, order), result in zip(call.results, op.results, strict=True):
+            self._stored[step] = step.stored_in(order, step.origin), order
+            self._values[self._stored[step][0]] = result
 
     def _bind(self, arg: Any, known: dict[Value, ir.Value]) -> Any:
         if isinstance(arg, list):
@@ -92,11 +144,23 @@ class ModuleBuilder:
             return self._sizes.value(arg)
         return known[arg] if isinstance(arg, Value) else arg
 
-    def _remove_shape_checks(self, function: ir.Operation) -> None:
-        """Torch-MLIR asserts that sizes agree, which the program's guards see to."""
+
+def _allowing_calls(pipeline: str) -> str:
+    """Its passes but the last, a check of the result that refuses `func.call`."""
+    passes = str(PassManager.parse(f"builtin.module({pipeline})"))
+    return passes.removeprefix("builtin.module(").removesuffix(f",{_CHECK_OF_LINALG})")
+
+
+def _location_of(scopes: Sequence[str]) -> ir.Location:
+    return fused_location(list(map(Origin, scopes)))
+
+
+def _remove_shape_checks(module: ir.Module) -> None:
+    """Torch-MLIR asserts that sizes agree, which the program's guards see to."""
+    for function in body(module).operations:
         for op in [op for op in body(function).operations if op.operation.name == "cf.assert"]:
             op.erase()
-        lower(self.module, "canonicalize")
+    lower(module, "canonicalize")
 
 
 def lower(module: ir.Module, *pipelines: str) -> None:
@@ -109,13 +173,12 @@ def lower(module: ir.Module, *pipelines: str) -> None:
         raise LocatedError(f"Torch-MLIR could not lower it: {message}", place) from error
 
 
-def _marks(shape: Sequence[Size], weight: str | None) -> dict[str, ir.Attribute]:
-    if weight is not None:
-        return {"mlirpipe.constant": ir.UnitAttr.get(), "mlirpipe.name": ir.StringAttr.get(weight)}
-    return {} if is_static(*shape) else {"mlirpipe.shape": ir.StringAttr.get(str(list(shape)))}
+def _weight_marks(name: str, is_repeated: bool) -> dict[str, ir.Attribute]:
+    named = {} if is_repeated else {attrs.NAME: ir.StringAttr.get(name)}
+    return {attrs.CONSTANT: ir.UnitAttr.get(), **named}
 
 
-def _mark(function: ir.Operation, name: str, marks: Sequence[dict[str, ir.Attribute]]) -> None:
+def _mark(function: ir.OpView, name: str, marks: Sequence[dict[str, ir.Attribute]]) -> None:
     if any(marks):
         function.attributes[name] = ir.ArrayAttr.get([ir.DictAttr.get(each) for each in marks])
 

@@ -1,7 +1,7 @@
 """Gives a function an `index` argument for each symbol that it needs, and computes its sizes."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 from torch_mlir import ir
 from torch_mlir.dialects import arith
@@ -15,13 +15,13 @@ class SizeArguments:
 
     def __init__(self, block: ir.Block, symbols: Symbols, may_shift: bool) -> None:
         self._block, self._symbols, self._may_shift = block, symbols, may_shift
-        self._extents: dict[Symbolic, None] = {}
+        self.extents: dict[Symbolic, None] = {}
         self._values: dict[Size | Atom, ir.Value] = {}
         self._stand_ins: dict[int, ir.Value] = {}
         """The arguments follow the tensors, so they can be added only at the end."""
 
-    def note(self, shape: Sequence[Size]) -> None:
-        self._extents.update((size, None) for size in shape if isinstance(size, Symbolic))
+    def note(self, shape: Iterable[Size]) -> None:
+        self.extents.update((size, None) for size in shape if isinstance(size, Symbolic))
 
     def value(self, size: Size) -> ir.Value:
         """Computed at the insertion point, which must be the end of the function."""
@@ -42,8 +42,8 @@ class SizeArguments:
         The compiler knows only that symbols are at least 1. Where it takes more to see that no
         extent is empty, an argument counts from the symbol's lower bound.
         """
-        numbers = sorted({*self._stand_ins, *symbols_in(*self._extents)})
-        doubtful = symbols_in(*(size for size in self._extents if self._may_shift and not size > 0))
+        numbers = sorted({*self._stand_ins, *symbols_in(*self.extents)})
+        doubtful = symbols_in(*(size for size in self.extents if self._may_shift and not size > 0))
         shifts = {n: self._symbols.least(n) - 1 if n in doubtful else 0 for n in numbers}
         for number, shift in shifts.items():
             value = self._block.add_argument(ir.IndexType.get(), ir.Location.unknown())

@@ -1,7 +1,7 @@
 """Turns a set of delegated ops into one module of linalg."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import fx
@@ -12,148 +12,164 @@ from mlirpipe.import_.graph.delegation import Delegation, used_results
 from mlirpipe.import_.graph.graph import is_item, operands, origin, result_specs, spec, weight
 from mlirpipe.import_.graph.layouts import memory_order
 from mlirpipe.import_.linalg import linalg_ops
-from mlirpipe.import_.linalg.module_builder import ModuleBuilder
-from mlirpipe.import_.linalg.primitives import Value, aten, dependencies
-from mlirpipe.mlir.context import new_context
-from mlirpipe.sizes import Size
+from mlirpipe.import_.linalg.module_builder import build_module
+from mlirpipe.import_.linalg.primitives import Value, dependencies
+from mlirpipe.import_.linalg.repeats import find_repeats
+from mlirpipe.import_.linalg.steps import Function, Kinds, Step, needed, structure_of
+from mlirpipe.mlir.locations import Origin
+from mlirpipe.runtime.torch.specs import TensorSpec
+from mlirpipe.sizes import Size, is_static
 
 
 @dataclass
 class Subgraph:
     module: ir.Module
-    weights: dict[str, torch.Tensor] = field(default_factory=dict)
-    inputs: list[fx.Node] = field(default_factory=list)
-    """The nodes behind the arguments that are not weights."""
-    sizes: tuple[Size, ...] = ()
+    weights: dict[str, torch.Tensor]
+    sizes: tuple[Size, ...]
     """The module's own symbols, in those of the graph."""
-    updates: dict[int, int] = field(default_factory=dict)
-    """For each result that is written in place, the position of its target among `inputs`."""
 
 
-def lower_subgraph(
-    nodes: Iterable[fx.Node],
-    outputs: Sequence[fx.Node],
-    delegation: Delegation,
-    constants: Constants,
-    inputs: Sequence[fx.Node] | None = None,
-    targets: Mapping[fx.Node, fx.Node] | None = None,
-) -> Subgraph:
-    """Arguments and results are in `memory_order`, unless `inputs` fixes the signature.
+class SubgraphSteps:
+    """A set of ops as primitives, before any IR is written."""
 
-    `targets` has, for some of `outputs`, the input or buffer to write them to.
-    """
-    with new_context(), ir.Location.unknown():
-        lowering = _Lowering(delegation, constants, follows_memory=inputs is None)
-        for node in inputs or ():
-            lowering.operand(node, node)
-        for node in sorted(nodes):
-            lowering.apply(node)
-        lowering.finish(outputs, targets or {})
-    return lowering.subgraph
+    def __init__(
+        self,
+        nodes: Iterable[fx.Node],
+        outputs: Sequence[fx.Node],
+        delegation: Delegation,
+        constants: Constants,
+        inputs: Sequence[fx.Node] | None = None,
+        targets: Mapping[fx.Node, fx.Node] | None = None,
+    ) -> None:
+        """Arguments and results are in `memory_order`, unless `inputs` fixes the signature.
 
-
-class _Lowering:
-    def __init__(self, delegation: Delegation, constants: Constants, follows_memory: bool) -> None:
-        self.builder = ModuleBuilder(delegation.symbols, may_shift=follows_memory)
-        self.subgraph = Subgraph(self.builder.module)
+        `targets` has, for some of `outputs`, the input or buffer to write them to.
+        """
+        self.inputs: list[fx.Node] = []
+        """The nodes behind the arguments that are not weights."""
+        self.updates: dict[int, int] = {}
+        """For each result that is written in place, the position of its target among `inputs`."""
         self._delegation, self._constants = delegation, constants
-        self._follows_memory = follows_memory
-        self._values: dict[fx.Node, ir.Value] = {}
-        self._results: dict[fx.Node, dict[int, ir.Value]] = {}
-        self._arguments: dict[fx.Node, ir.Value] = {}
-        self._weights: dict[str, ir.Value] = {}
+        self._follows_memory = inputs is None
+        self._main = Function([], [])
+        self._steps: dict[fx.Node, Step] = {}
+        self._results: dict[fx.Node, dict[int, Step]] = {}
+        self._given: dict[fx.Node, Callable[[Origin], Step]] = {}
+        """Inputs and constants. The views of one are made for each user, whose scope they take."""
+        self._arguments: dict[fx.Node | str, Step] = {}
+        self._weights: dict[str, torch.Tensor] = {}
+        self._primitives: dict[tuple[Value, ...], list[tuple[Value, list[Value]]]] = {}
+        for node in inputs or ():
+            self._operand(node, node)
+        for node in sorted(nodes):
+            self._apply(node)
+        self._finish(outputs, targets or {})
 
-    def apply(self, node: fx.Node) -> None:
+    def lower(self, with_repeats: bool = False) -> Subgraph:
+        """With `with_repeats`, a layer that repeats is written once, as a function."""
+        symbols = self._delegation.symbols
+        calls = find_repeats(self._main, len(symbols.examples)) if with_repeats else []
+        module, sizes = build_module(self._main, calls, symbols, self._follows_memory)
+        return Subgraph(module, self._weights, sizes)
+
+    def structure(self, kinds: Kinds) -> tuple[Hashable, list[str]]:
+        """A key that is equal for subgraphs which differ in no more than scopes, and those."""
+        main = self._main
+        steps = [*main.arguments, *(step for step in needed(main.results) if step.op)]
+        key, numbers, scopes = structure_of(steps, kinds.of, set(main.arguments))
+        results = tuple(map(numbers.__getitem__, main.results))
+        return (key, results, *self._weights, *self.updates.items()), scopes
+
+    def _apply(self, node: fx.Node) -> None:
         if is_item(node):
             if node.args[1] in self._results[node.args[0]]:
-                self._values[node] = self._results[node.args[0]][node.args[1]]
+                self._steps[node] = self._results[node.args[0]][node.args[1]]
             return
-        expansion = self._delegation.expansions[node]
+        expansion, place = self._delegation.expansions[node], origin(node)
         used = {index: expansion.results[index] for index in used_results(node)}
         wanted = {index: value for index, value in used.items() if value and 0 not in value.shape}
-        needed = set(dependencies(list(wanted.values())))
-        given = zip(expansion.operands, operands(node), strict=True)
-        known = {value: self.operand(source, node) for value, source in given if value in needed}
-        results = self.builder.emit(list(wanted.values()), known, origin(node))
+        if (key := tuple(wanted.values())) not in self._primitives:
+            self._primitives[key] = [(v, list(v.operands())) for v in dependencies(key)]
+        given, known = dict(zip(expansion.operands, operands(node), strict=True)), {}
+        for value, sources in self._primitives[key]:
+            if value.op is None:
+                known[value] = self._operand(given[value], node)
+            else:
+                known[value] = Step(value, tuple(map(known.__getitem__, sources)), place)
         specs = result_specs(node)
-        with origin(node).location():
-            pairs = zip(wanted, results, strict=True)
-            results = [self.builder.typed(value, specs[index]) for index, value in pairs]
+        results = {index: _typed(known[v], specs[index], place) for index, v in wanted.items()}
         if type(spec(node)) is tuple:
-            self._results[node] = dict(zip(wanted, results, strict=True))
+            self._results[node] = results
         elif results:
-            self._values[node] = results[0]
+            self._steps[node] = results[0]
 
-    def operand(self, node: fx.Node, user: fx.Node) -> ir.Value:
-        if node not in self._values:
-            make = self._constant if node in self._constants else self._input
-            self._values[node] = make(node, user)
-        return self._values[node]
+    def _operand(self, node: fx.Node, user: fx.Node) -> Step:
+        if node in self._steps:
+            return self._steps[node]
+        if node not in self._given:
+            self._given[node] = (self._constant if node in self._constants else self._input)(node)
+        return self._given[node](origin(user))
 
-    def finish(self, outputs: Sequence[fx.Node], targets: Mapping[fx.Node, fx.Node]) -> None:
-        results = [self._result(node, targets.get(node, node)) for node in outputs]
-        updated = {}
+    def _finish(self, outputs: Sequence[fx.Node], targets: Mapping[fx.Node, fx.Node]) -> None:
+        self._main.results = [self._result(node, targets.get(node, node)) for node in outputs]
         # Of a value that is both returned and written, only the last result is the write.
         for target, position in {
             targets[o]: n for n, o in enumerate(outputs) if o in targets
         }.items():
-            self.operand(target, outputs[position])
-            self.subgraph.updates[position] = self.subgraph.inputs.index(target)
-            updated[position] = self._arguments[target]
-        self.subgraph.sizes = self.builder.finish(results, updated)
+            self._operand(target, outputs[position])
+            self.updates[position] = self.inputs.index(target)
+            self._main.updates[position] = self._arguments[target]
 
-    def _result(self, node: fx.Node, layout: fx.Node) -> ir.Value:
+    def _result(self, node: fx.Node, layout: fx.Node) -> Step:
         if 0 in spec(node).shape:
-            return self._emit(
-                Value(spec(node).shape, spec(node).dtype, linalg_ops.full, (0,)), {}, node
-            )
-        value = self.operand(node, node)
+            return Step(Value(*spec(node)[:2], linalg_ops.full, (0,)), (), origin(node))
         order = memory_order(spec(layout)) if self._follows_memory else None
-        return value if order is None else self._permute(value, Value(*spec(node)[:2]), order, node)
+        return self._operand(node, node).stored_in(order, origin(node))
 
-    def _input(self, node: fx.Node, user: fx.Node) -> ir.Value:
+    def _input(self, node: fx.Node) -> Callable[[Origin], Step]:
         shape, dtype = spec(node)[:2]
         order = memory_order(spec(node)) if self._follows_memory else None
-        self.subgraph.inputs.append(node)
+        self.inputs.append(node)
         stored = Value(tuple(shape[dim] for dim in order or range(len(shape))), dtype)
-        argument = self._arguments[node] = self.builder.argument(stored.shape, dtype)
-        if order is None:
-            return argument
-        return self._permute(argument, stored, [*map(order.index, range(len(order)))], user)
+        argument = self._argument(node, Step(stored))
+        return lambda place: argument.read_from(order, shape, place)
 
-    def _constant(self, node: fx.Node, user: fx.Node) -> ir.Value:
+    def _constant(self, node: fx.Node) -> Callable[[Origin], Step]:
         item = weight(node)
         if item and (item.name or is_layer_weight(item)):
             snapshot = self._constants.snapshot
             is_packed_later = is_layer_weight(item) and not snapshot.keeps(item.tensor)
             tensor = item.tensor.detach() if is_packed_later else snapshot.copy(item)
-            return self._weight(snapshot.name(item), tensor)
+            argument = self._weight(snapshot.name(item), tensor)
+            return lambda _: argument
         tensor = self._constants.value(node)
         shape, dtype = tuple(tensor.shape), tensor.dtype
         core = tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
         elements = raw_bytes(core)
         if (elements == elements[:1]).all():
             number = core.flatten()[0].item() if core.numel() else 0
-            return self._emit(Value(shape, dtype, linalg_ops.full, (number,)), {}, user)
+            fill = Value(shape, dtype, linalg_ops.full, (number,))
+            return lambda place: Step(fill, (), place)
         argument = self._weight(content_name(core), core.contiguous())
         if core.shape == tensor.shape:
-            return argument
-        source = Value(tuple(core.shape), dtype)
-        broadcast = Value(shape, dtype, linalg_ops.broadcast, (source,))
-        return self._emit(broadcast, {source: argument}, user)
+            return lambda _: argument
+        return lambda place: argument.then(linalg_ops.broadcast, shape, place)
 
-    def _weight(self, name: str, tensor: torch.Tensor) -> ir.Value:
+    def _weight(self, name: str, tensor: torch.Tensor) -> Step:
         if name not in self._weights:
-            self._weights[name] = self.builder.argument(tensor.shape, tensor.dtype, name)
-            self.subgraph.weights[name] = tensor
-        return self._weights[name]
+            self._weights[name] = tensor
+            self._argument(name, Step(Value(tuple(tensor.shape), tensor.dtype), weight=name))
+        return self._arguments[name]
 
-    def _permute(
-        self, value: ir.Value, source: Value, order: Sequence[int], user: fx.Node
-    ) -> ir.Value:
-        shape = tuple(source.shape[dim] for dim in order)
-        permuted = Value(shape, source.dtype, aten.permute.default, (source, list(order)))
-        return self._emit(permuted, {source: value}, user)
+    def _argument(self, key: fx.Node | str, argument: Step) -> Step:
+        self._arguments[key] = argument
+        self._main.arguments.append(argument)
+        return argument
 
-    def _emit(self, value: Value, known: dict[Value, ir.Value], user: fx.Node) -> ir.Value:
-        return self.builder.emit([value], known, origin(user))[0]
+
+def _typed(step: Step, expected: TensorSpec | None, place: Origin) -> Step:
+    if expected is None or step.shape == expected.shape:
+        return step
+    if list(map(is_static, step.shape)) == list(map(is_static, expected.shape)):
+        return step
+    return step.then(linalg_ops.retyped, expected.shape, place)

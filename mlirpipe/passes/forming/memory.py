@@ -21,20 +21,20 @@ from mlirpipe.passes.forming.outlining import RESULT
 
 def copy_where_needed(graph: Graph, function: ir.Operation) -> None:
     """Copy what an update would overwrite too early, so that `order_updates` can do the rest."""
-    readers, calls = _readers(graph), _updating_calls(graph)
-    returned = set(map(storage_of, graph.results))
+    readers, returned = _readers(graph), set(map(storage_of, graph.results))
     # For each value that may be made in an argument's memory, that argument.
     homes = {storage_of(graph.results[n]): target for n, target in graph.updates.items()}
-    for call in reversed(calls):
-        old, (new,) = storage_of(call.operands[0]), call.results
-        others = [reader for reader in readers[old] if reader is not new]
+    for new, place in reversed(_updates(graph)):
+        call = new.call
+        old, *rest = map(storage_of, (call.operands[place], *call.operands))
+        others = [reader for reader in readers[old] if reader not in call.results]
         is_writable = homes.get(new) is old if _is_given(old) else old not in returned
-        is_needed = old in map(storage_of, call.operands[1:]) or new in in_order(others)
+        is_needed = rest.count(old) > 1 or (others and new.call in _calls_behind(others))
         if is_writable and not is_needed:
-            call.after = others
+            call.after += others
             homes |= {old: homes[new]} if new in homes else {}
         else:
-            call.operands[0] = _copy(call.operands[0])
+            call.operands[place] = _copy(call.operands[place])
     _give_results_their_own_memory(graph)
     for position, target in graph.updates.items():
         if first_value(graph.results[position]) is not target:
@@ -43,20 +43,25 @@ def copy_where_needed(graph: Graph, function: ir.Operation) -> None:
 
 def order_updates(graph: Graph) -> None:
     """Make each call that changes a tensor wait for the other readers of that tensor."""
-    calls = _updating_calls(graph)
-    readers = _readers(graph) if calls else {}
-    for call in calls:
-        call.after = [r for r in readers[storage_of(call.operands[0])] if r not in call.results]
+    readers = _readers(graph)
+    for new, place in _updates(graph):
+        others = readers[storage_of(new.call.operands[place])]
+        new.call.after += [reader for reader in others if reader not in new.call.results]
 
 
-def _updating_calls(graph: Graph) -> list[Call]:
-    tensors = in_order(graph.results)
-    return [t.call for t in tensors if isinstance(t, CallResult) and t.call.updates]
+def _updates(graph: Graph) -> list[tuple[CallResult, int]]:
+    """The results that are made in an operand's memory, each with that operand's position."""
+    results = (tensor for tensor in in_order(graph.results) if isinstance(tensor, CallResult))
+    return [(result, result.updated) for result in results if result.updated is not None]
+
+
+def _calls_behind(tensors: list[Tensor]) -> set[Call]:
+    return {tensor.call for tensor in in_order(tensors) if isinstance(tensor, CallResult)}
 
 
 def _readers(graph: Graph) -> dict[Tensor, list[Tensor]]:
     readers: dict[Tensor, list[Tensor]] = defaultdict(list)
-    for tensor in in_order(graph.results) if _updating_calls(graph) else ():
+    for tensor in in_order(graph.results) if _updates(graph) else ():
         if storage_of(tensor) is tensor:
             for operand in dict.fromkeys(map(storage_of, tensor.operands)):
                 readers[operand].append(tensor)
@@ -69,8 +74,8 @@ def _is_given(storage: Tensor) -> bool:
 
 def first_value(tensor: Tensor) -> Tensor:
     """What the memory of `tensor` held before any updates."""
-    while isinstance(tensor := storage_of(tensor), CallResult) and tensor.call.updates:
-        tensor = tensor.call.operands[0]
+    while isinstance(tensor := storage_of(tensor), CallResult) and tensor.updated is not None:
+        tensor = tensor.call.operands[tensor.updated]
     return tensor
 
 
@@ -97,5 +102,5 @@ def _written_over(target: Tensor, value: Tensor, function: ir.Operation) -> Tens
             target, ir.SymbolTable(function.parent)
         )
     origins = value.origins if isinstance(value, Computed) else []
-    call = Call(builder.name_of(kernel), [target, value], origins, sizes, updates=True)
+    call = Call(builder.name_of(kernel), [target, value], origins, sizes, updates={0: 0})
     return call.add_result(target.shape, target.dtype, is_constant=False)
