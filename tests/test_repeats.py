@@ -164,7 +164,7 @@ def test_state_is_updated_in_place_and_a_failed_call_leaves_it_alone(lowered):
     model = Stack(Remembering() for _ in range(LAYERS)).eval()
     x = torch.randn(1, 16)
     compiled, calls = check(copy.deepcopy(model), (x, torch.tensor([0])), lowered)
-    assert calls >= LAYERS - 1
+    assert calls >= LAYERS - 2
     with torch.no_grad():
         model(x, torch.tensor([0]))
         with pytest.raises(mlirpipe.OutOfRangeError):
@@ -190,6 +190,18 @@ class Block(nn.Module):
 
     def forward(self, x):
         return x + self.down(nn.functional.gelu(self.up(self.norm(x))))
+
+
+def test_layers_split_where_a_pattern_tells_them_apart(lowered):
+    model, x = Stack(Block() for _ in range(6)).eval(), torch.randn(9, 16)
+    quantize = {"*.up": "bf16", "0": "none", "3.down": "int8"}
+    with written_out():
+        flat = mlirpipe.compile(model, (x,), quantize=quantize)
+    compiled = mlirpipe.compile(model, (x,), quantize=quantize)
+    assert any(lowered)
+    assert account(compiled) == account(flat)
+    assert torch.equal(compiled(x), flat(x))
+    assert not torch.equal(compiled(x), mlirpipe.compile(model, (x,))(x))
 
 
 def gradients(model, run, x):

@@ -96,7 +96,7 @@ class SubgraphCompiler:
 
     def selections(self, scopes: Sequence[str]) -> Hashable:
         """What the options say of each of these scopes."""
-        return ()
+        return tuple(map(self.options.precisions.kind_of, scopes))
 
     def marked(self, module: ir.Module) -> ir.Module:
         """`module`, with the options that passes read set as attributes."""

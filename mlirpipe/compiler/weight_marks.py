@@ -33,7 +33,7 @@ class WeightPass(GraphPass):
             if owner not in names:
                 marked = zip(body(owner).arguments, argument_attributes(owner), strict=True)
                 names[owner] = {v: m[attrs.NAME].value for v, m in marked if attrs.NAME in m}
-            pairs = zip(graph.arguments, map(names[owner].get, passed), strict=False)
+            pairs = zip(graph.arguments, (names[owner].get(v, "") for v in passed), strict=False)
             return judge({t: self.weights[name] for t, name in pairs if name in self.weights})
 
         if attrs.REPEATED not in function.attributes:

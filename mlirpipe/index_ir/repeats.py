@@ -60,6 +60,21 @@ def split_calls(function: ir.Operation, key_of: Callable[[ir.Operation], Key]) -
     return kept
 
 
+def split_by_scope(
+    function: ir.Operation, select: Callable[[str | None], Key]
+) -> Callable[[str | None], Key]:
+    """Split a repeated function where `select` tells its calls' scopes apart.
+
+    Returns what it then says for the function's calls, given the scope of one of its ops.
+    """
+    own = [origin.scope for origin in origins(function.location)]
+    kept = split_calls(
+        function, lambda call: tuple(select(o.scope) for o in origins(call.location))
+    )
+    selected = dict(zip(own, kept, strict=False))
+    return lambda scope: selected[scope] if scope in selected else select(scope)
+
+
 def alike_in_all_calls(function: ir.Operation) -> set[ir.Operation]:
     """The ops of a repeated function that read only what all its calls pass alike."""
     calls = functions.calls_by_callee(function.parent)[builder.name_of(function)]
@@ -128,7 +143,9 @@ class _Body:
             passed = outer(call.sizes)
             if call.callee in bodies:
                 results = bodies[call.callee].copy(given, passed, call.origins, bodies)
-            elif (results := self._made.get(key := (call, *given, *passed))) is None:
+            elif (key := (call, *given, *passed)) in self._made:
+                results = self._made[key]
+            else:
                 new = Call(call.callee, given, [*map(rename, call.origins)], passed)
                 new.updates = call.updates
                 results = [

@@ -7,7 +7,7 @@ from torch_mlir import ir
 
 from mlirpipe.errors import CompileError
 from mlirpipe.index_ir import attributes as attrs
-from mlirpipe.index_ir import functions, scalar
+from mlirpipe.index_ir import functions, repeats, scalar
 from mlirpipe.index_ir.contraction import Contraction
 from mlirpipe.index_ir.expr import Expr, Load, Reduce
 from mlirpipe.index_ir.index import Axis
@@ -62,13 +62,14 @@ class Quantize(GraphPass):
         def holds_layers(result: CallResult) -> bool:
             return result.call.callee not in kernels
 
-        is_outer = function in functions.entry_points(function.parent)
+        is_outer, select = attrs.REPEATED not in function.attributes, precisions.kind_of
+        kind_of = select if is_outer else repeats.split_by_scope(function, select)
         delicate = layers.delicate(graph, holds_layers if is_outer else None)
         for tensor in graph.computed():
             layer, row = layers.layer_of(tensor), layers.table_of(tensor)
             if not (origin := layer.reduction.origin if layer else row and _origin_of(tensor)):
                 continue
-            kind, rounder.origin = KINDS[precisions.kind_of(origin.scope)], origin
+            kind, rounder.origin = KINDS[kind_of(origin.scope)], origin
             if kind == KINDS[INT4] and tensor in delicate:
                 kind = KINDS[INT8]
             if layer and kind.weights:

@@ -117,7 +117,9 @@ def delicate(graph: Graph, holds_layers: Callable[[CallResult], bool] | None) ->
     tensors = in_order(graph.results)
     products = {t: found for t in tensors if isinstance(t, Computed) and (found := layer_of(t))}
     layers = {tensor: found for tensor, found in products.items() if found.rhs.is_constant}
-    values: list[Tensor] = [t for t in tensors if isinstance(t, CallResult) and t.call.updates]
+    values: list[Tensor] = [
+        t for t in tensors if isinstance(t, CallResult) and t.updated is not None
+    ]
     for product in (found for tensor, found in products.items() if tensor not in layers):
         for weights, other in ((product.lhs, product.rhs), (product.rhs, product.lhs)):
             values += [other.tensor] * is_probability(weights)
@@ -151,7 +153,7 @@ def _upstream(tensors: Iterable[Tensor], passes: Callable[[Tensor], bool]) -> se
 def _moves(tensor: Tensor) -> bool:
     """Whether it only rearranges its operands, or adds a bias."""
     if not isinstance(tensor, Computed):
-        return isinstance(tensor, CallResult) and tensor.call.updates
+        return isinstance(tensor, CallResult) and tensor.updated is not None
     match without_casts(tensor.body):
         case Apply("arith.addf", operands):
             return any(map(is_constant, operands))
