@@ -167,7 +167,7 @@ def test_state_is_updated_in_place_and_a_failed_call_leaves_it_alone(lowered):
     assert calls >= LAYERS - 2
     with torch.no_grad():
         model(x, torch.tensor([0]))
-        with pytest.raises(mlirpipe.OutOfRangeError):
+        with pytest.raises(IndexError):
             compiled(x, torch.tensor([6]))
         for place in (3, 1, 3):
             args = torch.randn(1, 16), torch.tensor([place])
