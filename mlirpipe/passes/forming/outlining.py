@@ -57,7 +57,8 @@ def _outline(
     is_filter = kind == "convolution" and any(
         t.is_constant and graph.must_be_exact(t) for t in operands
     )
-    is_quantized = kind in ("matmul", "convolution") and any(t.dtype == "i8" for t in operands)
+    is_narrow = any(t.dtype in ("i8", "bf16") for t in operands)
+    is_quantized = is_narrow and kind in ("matmul", "convolution")
     if is_filter or (graph.is_exact and (kind == "attention" or is_quantized)):
         marks = (*marks, attrs.EXACT)
     origins = _heaviest_first(group)
