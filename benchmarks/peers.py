@@ -42,7 +42,7 @@ def inductor(case: Case, _folder: Path) -> Run:
     return lambda: compiled(*case.args)
 
 
-def _onnx_file(case: Case, folder: Path) -> Path:
+def onnx_file(case: Case, folder: Path) -> Path:
     path = folder / f"{case.name}.onnx"
     if not path.exists():
         torch.onnx.export(case.model, case.args, path, verbose=False)
@@ -50,7 +50,7 @@ def _onnx_file(case: Case, folder: Path) -> Path:
 
 
 def onnx_runtime(case: Case, folder: Path) -> Run:
-    return partial(onnx_runtime_function(_onnx_file(case, folder)), *case.args)
+    return partial(onnx_runtime_function(onnx_file(case, folder)), *case.args)
 
 
 def onnx_runtime_function(path: Path) -> Callable[..., Sequence]:
@@ -68,7 +68,7 @@ def openvino(case: Case, folder: Path) -> Run:
     import openvino
 
     try:
-        function = openvino_function(_onnx_file(case, folder))
+        function = openvino_function(onnx_file(case, folder))
     except RuntimeError:
         # It cannot read the loop that ONNX makes of an embedding bag, but has its own importer.
         converted = folder / f"{case.name}.xml"
@@ -80,7 +80,7 @@ def openvino(case: Case, folder: Path) -> Run:
 
 def openvino_on_avx2(case: Case, folder: Path) -> Run:
     """Limited so, it crashes on some models. Another process takes that risk first."""
-    timing.in_new_process(_try_openvino, _onnx_file(case, folder), case.args)
+    timing.in_new_process(_try_openvino, onnx_file(case, folder), case.args)
     return openvino(case, folder)
 
 
@@ -89,17 +89,23 @@ def _try_openvino(path: Path, args: Sequence[torch.Tensor]) -> None:
         openvino_function(path)(*args)
 
 
-def openvino_function(path: Path) -> Callable[..., Sequence]:
+def openvino_default_precision() -> str:
+    import openvino
+
+    return openvino.Core().get_property("CPU", "INFERENCE_PRECISION_HINT").get_type_name()
+
+
+def openvino_function(path: Path, in_f32: bool = True) -> Callable[..., Sequence]:
     import openvino
 
     settings = {
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": THREADS,
-        "INFERENCE_PRECISION_HINT": "f32",
-        "KV_CACHE_PRECISION": "f32",
         # Pinning would also pin this thread, and with it every other engine.
         "ENABLE_CPU_PINNING": False,
     }
+    if in_f32:
+        settings |= {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32"}
     request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
     infer = partial(request.infer, share_inputs=True, share_outputs=True)
     return lambda *args: infer([arg.numpy() for arg in args]).to_tuple()

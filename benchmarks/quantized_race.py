@@ -35,7 +35,7 @@ def quantized_onnx(case: models.Case, kind: str) -> Path:
     if path.exists():
         return path
     path.parent.mkdir(parents=True, exist_ok=True)
-    model = onnx.load(peers._onnx_file(case, publishing.FOLDER))
+    model = onnx.load(peers.onnx_file(case, publishing.FOLDER))
     del model.graph.value_info[:]  # The quantiser transposes weights, and would trip over these.
     options = {"per_channel": True, "weight_type": ort.QuantType.QInt8}
     if kind == "dynamic":
