@@ -107,6 +107,13 @@ def as_f32(value: Expr) -> Expr:
     return value if value.dtype == "f32" else scalar.apply("arith.sitofp", (value,), "f32")
 
 
+def is_widened_bf16(element: Expr) -> bool:
+    match element:
+        case Apply("arith.extf", (Load() as load,)):
+            return load.dtype == "bf16"
+    return False
+
+
 def scaled_byte(element: Expr) -> tuple[Load, Expr] | None:
     """The load and the scale, if `element` is a signed byte times a scale."""
     match element:

@@ -234,4 +234,4 @@ def test_bf16_products_are_added_in_f32(depth):
     model, x = nn.Linear(depth, 70).bfloat16(), randn(9, depth, dtype=torch.bfloat16)
     compiled = mlirpipe.compile(model, (x,), fallback=False)
     assert_matches(compiled(fenced(x)), model, (x,), limit=2e-3)
-    assert ("vdpbf16ps" in assembly(compiled)) == (bool(HOST.dots("bf16")) and depth % 2 == 0)
+    assert ("vdpbf16ps" in assembly(compiled)) == bool(HOST.dots("bf16"))

@@ -13,6 +13,7 @@ from mlirpipe.cpu.lowering.float_ops import OEQ, bitcast
 from mlirpipe.cpu.lowering.limits import compare_with_limits
 from mlirpipe.cpu.lowering.vector_math import approximate_math
 from mlirpipe.cpu.lowering.vectorize_rest import VectorizeRest
+from mlirpipe.cpu.machines import dots
 from mlirpipe.cpu.machines.machine import NATIVE, machine_named
 from mlirpipe.index_ir import attributes as attrs
 from mlirpipe.index_ir import functions, scalar, signatures
@@ -90,8 +91,9 @@ class ExpandMath:
         compare_with_limits(module)
         _narrow_to_half_through_f32(module)
         _compute_bf16_in_f32(module)
-        _round_to_bf16(module)
-        if "fma" not in machine_named(target_of(module) or NATIVE).features:
+        machine = machine_named(target_of(module) or NATIVE)
+        _round_to_bf16(module, bool(machine.dots("bf16")))
+        if "fma" not in machine.features:
             _multiply_then_add(module)
 
 
@@ -171,22 +173,27 @@ def _compute_bf16_in_f32(module: ir.OpView) -> None:
         op.erase()
 
 
-def _round_to_bf16(module: ir.OpView) -> None:
+def _round_to_bf16(module: ir.OpView, has_instruction: bool) -> None:
     """Upstream picks NaN last, among vectors of bf16, which LLVM then does one lane at a time."""
     for op in walk(module, "arith.truncf"):
         (value,), kind = op.operands, op.result.type
         if kind != builder.like(kind, "bf16"):
             continue
         with ir.InsertionPoint(op), op.location:
-            is_number = builder.compare("arith.cmpf", OEQ, value, value)
-            quiet = builder.select(is_number, value, builder.constant(value.type, math.nan))
-            bits = bitcast(quiet, "i32")
-            is_odd = builder.binary("arith.andi", builder.binary("arith.shrui", bits, 16), 1)
-            bits = builder.binary("arith.addi", builder.binary("arith.addi", bits, 0x7FFF), is_odd)
-            high = builder.binary("arith.shrui", bits, 16)
-            narrow = builder.create("arith.trunci", builder.like(kind, "i16"), [high])
-            op.result.replace_all_uses_with(bitcast(narrow, "bf16"))
+            may_flush = attrs.FLUSHES in enclosing_function(op).attributes
+            quick = dots.rounded_to_bf16(value) if has_instruction and may_flush else None
+            op.result.replace_all_uses_with(quick or _upper_halves(value))
         op.erase()
+
+
+def _upper_halves(value: ir.Value) -> ir.Value:
+    """Of the bits of f32, rounded to the nearest even, as bf16."""
+    is_number = builder.compare("arith.cmpf", OEQ, value, value)
+    bits = bitcast(builder.select(is_number, value, builder.constant(value.type, math.nan)), "i32")
+    is_odd = builder.binary("arith.andi", builder.binary("arith.shrui", bits, 16), 1)
+    bits = builder.binary("arith.addi", builder.binary("arith.addi", bits, 0x7FFF), is_odd)
+    high = builder.binary("arith.shrui", bits, 16)
+    return bitcast(builder.create("arith.trunci", builder.like(high.type, "i16"), [high]), "bf16")
 
 
 def _lower_kernel(kernel: ir.Operation, calls: list[ir.Operation]) -> None:

@@ -39,6 +39,10 @@ DOTS = (
     Dot("bf16x512", "bf16", 16, ("avx512bf16",), "avx512bf16.dpbf16ps.512"),
 )
 """Every dot instruction that a schedule may use, the fastest first."""
+TO_BF16 = "avx512bf16.cvtneps2bf16.512"
+"""Comes with the dot instruction for bf16."""
+_ANY_LANE = -1
+"""In a shuffle, a lane whose value does not matter, and so costs no instruction."""
 TABLE_LANES = 16
 """A vector of AVX-512 holds a float for every nibble."""
 
@@ -77,6 +81,15 @@ def _by_halves(multiply: Callable[..., ir.Value], unsigned: ir.Value, signed: ir
     return binary("arith.addi", even, odd)
 
 
+def rounded_to_bf16(floats: ir.Value) -> ir.Value | None:
+    """By one instruction, which takes denormals for zero. None if it does not suit their type."""
+    shape, lanes = getattr(floats.type, "shape", []), named("bf16x512").lanes
+    if len(shape) != 1 or shape[0] > lanes:
+        return None
+    whole = _resized(floats, lanes)
+    return _resized(_call(TO_BF16, builder.like(whole.type, "bf16"), whole), shape[0])
+
+
 def looked_up(table: ir.Value, indices: ir.Value) -> ir.Value:
     """The floats of `table` at the low four bits of each index."""
     return _call("avx512.permvar.sf.512", table.type, table, indices)
@@ -96,4 +109,6 @@ def _resized(value: ir.Value, lanes: int) -> ir.Value:
     count = value.type.shape[0]
     if count == lanes:
         return value
-    return vector.shuffle(value, value, [min(lane, count - 1) for lane in range(lanes)])
+    return vector.shuffle(
+        value, value, [lane if lane < count else _ANY_LANE for lane in range(lanes)]
+    )

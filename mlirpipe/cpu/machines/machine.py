@@ -9,7 +9,7 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 
-from mlirpipe.cpu.machines.dots import DOTS, Dot
+from mlirpipe.cpu.machines.dots import DOTS, TO_BF16, Dot
 from mlirpipe.errors import InputError
 
 NATIVE = "native"
@@ -47,7 +47,8 @@ class Machine:
     def extras_in(self, llvm_ir: str) -> tuple[str, ...]:
         usable = [dot for dtype in ("i8", "bf16") for dot in self.dots(dtype)]
         used = {dot.intrinsic: dot for dot in reversed(usable) if dot.intrinsic in llvm_ir}
-        return tuple(name for name in self.extras if any(name in d.features for d in used.values()))
+        needs = [*used.values(), *(self.dots("bf16") if TO_BF16 in llvm_ir else ())]
+        return tuple(name for name in self.extras if any(name in dot.features for dot in needs))
 
     def dots(self, dtype: str) -> list[Dot]:
         """Its instructions for products of `dtype`, the fastest first."""

@@ -22,7 +22,7 @@ from mlirpipe.index_ir.axes import merge_contiguous
 from mlirpipe.index_ir.contraction import Contraction, contraction_of
 from mlirpipe.index_ir.expr import Constant, Expr, Load, Reduce, outer_reductions, reduce
 from mlirpipe.index_ir.index import Axis, Index
-from mlirpipe.index_ir.quantized import widens
+from mlirpipe.index_ir.quantized import is_widened_bf16, widens
 from mlirpipe.index_ir.tensor import Computed, Graph, Literal
 from mlirpipe.mlir import builder
 from mlirpipe.mlir.locations import Origin
@@ -48,7 +48,7 @@ _POINTS = {2: (0, 1, -1), 3: (0, 1, -1, 2), 4: (0, 1, -1, 2, -2)}
 
 @dataclass(frozen=True)
 class Convolution:
-    """A 3x3 convolution with stride 1, f32 weights that are constant, and channels last.
+    """A 3x3 convolution in f32 or bf16, with stride 1, constant weights and channels last.
 
     Pixels that are a dilation apart form a phase, which is convolved as an image of its own.
     """
@@ -60,6 +60,11 @@ class Convolution:
     channel: Axis
     feature: Axis
     dilation: int
+
+    @property
+    def dtype(self) -> str:
+        """Of its operands, in which their transforms are stored too."""
+        return self.contraction.lhs.dtype
 
     @property
     def phases(self) -> list[int]:
@@ -102,7 +107,14 @@ class Convolution:
         values |= dict.fromkeys(self.window, ix.constant(0)) | {self.channel: channel}
         load = scalar.rewrite(self.contraction.lhs.load, values)
         assert isinstance(load, Load)
-        return load.tensor.at(load.indices) if isinstance(load.tensor, Computed) else load
+        return _wide(load.tensor.at(load.indices) if isinstance(load.tensor, Computed) else load)
+
+    def stored(self, value: Expr) -> Expr:
+        return value if self.dtype == "f32" else scalar.apply("arith.truncf", (value,), self.dtype)
+
+
+def _wide(value: Expr) -> Expr:
+    return value if value.dtype == "f32" else scalar.apply("arith.extf", (value,), "f32")
 
 
 def match(result: Computed) -> Convolution | None:
@@ -112,13 +124,12 @@ def match(result: Computed) -> Convolution | None:
     over, address = found.reduction.over, found.lhs.address
     if len(over) != 3 or len(outer_reductions([result.body])) > 1 or not address.is_linear:
         return None
-    if {found.lhs.dtype, found.rhs.dtype, found.reduction.dtype} != {"f32"}:
+    lhs, rhs = found.lhs, found.rhs
+    # The transform of a quantised weight would be stored in f32.
+    is_f32 = lhs.dtype == rhs.dtype == "f32" and not widens(rhs.element)
+    if not (is_f32 or (is_widened_bf16(lhs.element) and is_widened_bf16(rhs.element))):
         return None
-    if widens(found.rhs.element):  # Its transform would be stored in f32.
-        return None
-    if not (found.lhs.is_load and found.rhs.is_constant) or found.reduction.inits[
-        0
-    ] is not scalar.zero("f32"):
+    if not (lhs.is_load and rhs.is_constant) or found.reduction.inits[0] is not scalar.zero("f32"):
         return None
     *images, row, column = found.rows
     strides = {axis: address.stride(axis) or 0 for axis in (*over, row, column)}
@@ -183,7 +194,8 @@ def use_winograd(graph: Graph, size: int, width: int = CHANNEL_BLOCK) -> None:
 
     The stages become `winograd.input`, `winograd.product` (a batch of matmuls) and `result`.
     The first two keep blocks of channels together, of up to `width`. With a dilation, the stage
-    `winograd.output` comes before `result`, which interleaves its phases.
+    `winograd.output` comes before `result`, which interleaves its phases. A convolution in
+    bf16 stores its transformed operands in bf16, whose rounding a `size` above 2 magnifies.
 
     `winograd.magnitude` measures each pixel, and `winograd.excess` from that each tile. A tile is
     convolved directly if it has a value that is not finite or could overflow, or, from a `size` of
@@ -203,7 +215,7 @@ def use_winograd(graph: Graph, size: int, width: int = CHANNEL_BLOCK) -> None:
         element = scalar.rewrite(
             conv.contraction.rhs.element, {conv.channel: at[2], conv.feature: at[3]}
         )
-        return _transformed(weight_table, (at[0], at[1]), conv.window, element, origin)
+        return conv.stored(_transformed(weight_table, (at[0], at[1]), conv.window, element, origin))
 
     weights = Computed.of([span, span, conv.channel.extent, conv.feature.extent], weight, [origin])
 
@@ -215,7 +227,8 @@ def use_winograd(graph: Graph, size: int, width: int = CHANNEL_BLOCK) -> None:
         channel = outer.index * channels + inner.index
         right = weights.load([a, b, channel, block * width + feature])
         over = [axis for axis in (outer, inner) if axis.extent != 1]
-        return reduce("arith.addf", over, scalar.binary("arith.mulf", left, right, origin), origin)
+        term = scalar.binary("arith.mulf", _wide(left), _wide(right), origin)
+        return reduce("arith.addf", over, term, origin)
 
     blocks = conv.feature.extent // width
     products = Computed.of([math.prod(tiles), blocks, span * span, width], product, [origin])
@@ -255,7 +268,7 @@ def _transformed_input(conv: Convolution, size: int, channels: int, table: Liter
         points = (Axis(span), Axis(span))
         pixel = conv.pixel(tile, (point.index for point in points), size)
         pixel_value = conv.input_at(pixel, block * channels + channel)
-        return _transformed(table, (a, b), points, pixel_value, origin)
+        return conv.stored(_transformed(table, (a, b), points, pixel_value, origin))
 
     shape = [*conv.tiles(size), conv.channel.extent // channels, span, span, channels]
     return Computed.of(shape, element, [origin])
@@ -268,10 +281,8 @@ def _directly(
     origin, over = conv.contraction.reduction.origin, [*conv.window, conv.channel]
     taps = (offset + tap.index for offset, tap in zip(offsets, conv.window, strict=True))
     value = conv.input_at(conv.pixel(tile, taps, size), conv.channel.index)
-    packed = panels_of(
-        conv.contraction.rhs.element, [], conv.feature, over, CHANNEL_BLOCK, [origin]
-    )
-    weight = scalar.rewrite(packed, {conv.feature: feature})
+    packed = panels_of(conv.contraction.rhs.narrow, [], conv.feature, over, CHANNEL_BLOCK, [origin])
+    weight = _wide(scalar.rewrite(packed, {conv.feature: feature}))
     return reduce("arith.addf", over, scalar.binary("arith.mulf", value, weight, origin), origin)
 
 

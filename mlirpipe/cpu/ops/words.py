@@ -23,7 +23,13 @@ from mlirpipe.index_ir.expr import (
 )
 from mlirpipe.index_ir.index import Axis, Index
 from mlirpipe.index_ir.integers import WORD_BITS, as_i32, with_number
-from mlirpipe.index_ir.quantized import as_f32, largest_load, scaled_byte, unsigned_byte
+from mlirpipe.index_ir.quantized import (
+    as_f32,
+    is_widened_bf16,
+    largest_load,
+    scaled_byte,
+    unsigned_byte,
+)
 from mlirpipe.index_ir.tensor import Computed, Graph, Tensor
 from mlirpipe.mlir.locations import Origin
 from mlirpipe.rounding import ceil_div, round_up
@@ -111,7 +117,7 @@ class WordProduct:
         if getattr((reduction.combining or ("", None))[1], "name", "") == "arith.select":
             return None
         code = Code.around(largest_load(rhs.element), rhs.element)
-        if all(_is_widened_bf16(side.element) for side in (lhs, rhs)):
+        if all(is_widened_bf16(side.element) for side in (lhs, rhs)):
             code = Code(rhs.load, 16)
         if code is None or not code.expr.axes.issuperset([*reduction.over, contraction.axes[-1]]):
             return None
@@ -143,8 +149,8 @@ class WordProduct:
         lhs, code = self.contraction.lhs, self.code
         if self._dim_of_inputs() is None or lhs.load.children:
             return None
-        if code.bits == 16:  # An input beyond a ragged K could be infinite, and give NaN.
-            return "bf16" if self.k.extent % code.per_word == 0 else None
+        if code.bits == 16:
+            return "bf16" if self.k.extent > 1 else None
         is_bare = code.expr.dtype == "i32" and code.expr in (self.steps, *self.steps.children[:1])
         is_bare &= code.expr is self.steps or getattr(self.steps, "name", "") == "arith.sitofp"
         fits = self.contraction.reduction.dtype == "i32" or self.contraction.k <= 1 << 16
@@ -181,7 +187,8 @@ class WordProduct:
         rest = [axis for axis in reduction.over if axis not in groups and axis is not k]
         if input_scale := self.input_scale if uses_dots else None:
             groups, rest = [*groups, *rest], []
-        longer = Axis(round_up(k.extent, code.per_word)) if uses_dots else k
+        # A float beyond a ragged K could be infinite, and give NaN with its weight of zero.
+        longer = Axis(round_up(k.extent, code.per_word)) if uses_dots and code.bits < 16 else k
         origin, over = reduction.origin, [*groups, *rest, k]
         words, field = code.packed(outer, column, over, longer.index, origin)
         names.give(words)
@@ -262,13 +269,6 @@ class WordProduct:
         return names.copies[key].load([*indices[:dim], *indices[dim + 1 :], indices[dim]])
 
 
-def _is_widened_bf16(element: Expr) -> bool:
-    match element:
-        case Apply("arith.extf", (Load() as load,)):
-            return load.dtype == "bf16"
-    return False
-
-
 class _Names:
     """Names the stages that are added for one stage."""
 
@@ -295,6 +295,33 @@ def pack_words(graph: Graph, stage: str = "result", nest: bool = True, dots: boo
         p.contraction.reduction: p.packed(names, nest, dots) for p in products
     }
     reader.body = scalar.replace(reader.body, sums)
+
+
+def wide_padding(tensor: Computed) -> list[Computed]:
+    """The stages that pad bf16 in f32, for a convolution whose weights are bf16 too."""
+    found = [c.lhs.tensor for c in contractions_along_last_axis(tensor) if c.rhs.dtype == "bf16"]
+    return [pad for pad in dict.fromkeys(found) if isinstance(pad, Computed) and _in_bf16(pad)]
+
+
+def _in_bf16(pad: Computed) -> Expr | None:
+    match pad.body:
+        case Apply("arith.select", (inside, value, Constant(0))) if is_widened_bf16(value):
+            return scalar.select(inside, value.children[0], scalar.zero("bf16"))
+    return None
+
+
+@graph_rewrite("pad_in_bf16")
+def pad_in_bf16(graph: Graph, stage: str = "result") -> None:
+    """Store the padded input of a convolution in bf16, as dot instructions need it, not in f32."""
+    reader = operands.tensor_named(graph, stage)
+    for pad in wide_padding(reader):
+        narrow = Computed(pad.axes, _in_bf16(pad) or pad.body, pad.origins)
+        narrow.name = pad.name
+        loads = [load for load in reader.loads if load.tensor is pad]
+        changes: dict[Expr, Expr] = {
+            load: scalar.apply("arith.extf", (narrow.load(load.indices),), "f32") for load in loads
+        }
+        reader.body = scalar.replace(reader.body, changes)
 
 
 def lookups(tensor: Computed) -> list[tuple[Load, Code]]:

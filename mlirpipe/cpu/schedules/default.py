@@ -8,6 +8,7 @@ from torch_mlir import ir
 from mlirpipe.cpu.lowering import threads
 from mlirpipe.cpu.machines.machine import NATIVE, Machine, machine_named
 from mlirpipe.cpu.ops import winograd, words
+from mlirpipe.cpu.ops.attention import in_bf16
 from mlirpipe.cpu.ops.attention.op import has_few_queries
 from mlirpipe.cpu.ops.attention.work import Work
 from mlirpipe.cpu.schedules import matmul, tiles
@@ -16,6 +17,7 @@ from mlirpipe.cpu.schedules.matmul_schedule import begin_matmul
 from mlirpipe.cpu.schedules.rows import by_rows
 from mlirpipe.cpu.schedules.tiles import RegisterTile
 from mlirpipe.index_ir import structure
+from mlirpipe.index_ir.contraction import contraction_of
 from mlirpipe.index_ir.tensor import Computed
 from mlirpipe.pipeline.registry import register_pass
 from mlirpipe.rounding import ceil_div, round_up
@@ -59,20 +61,29 @@ def cpu_schedule(s: Schedule, machine: Machine) -> None:
     if any(map(words.lookups, tensors)):
         s.apply("pack_tables", s.function)
         s.apply("hoist_constants", s.function)
+    if machine.dots("bf16") and len(tensors) == 2 and words.wide_padding(tensors[-1]):
+        s.apply("pad_in_bf16", s.function)
+    # Their sums lose denormals anyway, and rounding to bf16 is then one instruction.
+    is_in_bf16 = machine.dots("bf16") and _is_a_product_in_bf16(s.stages[-1])
     has_window = s.kind in ("convolution", "pooling")
     if s.kind == "attention" and (work := Work.of(s.graph)) and s.knob("block_keys", [0, 1], 1):
         _block_attention(s, work, machine)
     elif len(tensors) > 1 and not has_window and structure.can_share_a_loop(tensors):
         by_rows(s, machine)
-    elif size := _choose_winograd(s):
+    elif size := _choose_winograd(s, machine):
         _winograd(s, machine, size)
     else:
         _directly(s, machine)
-    if s.kind == "attention" and not s.graph.is_exact:
+    if (s.kind == "attention" or is_in_bf16) and not s.graph.is_exact:
         s.apply("flush_denormals", s.function)
     chunks = s.knob("chunks", [4, 10, 64], threads.USUAL_CHUNKS)
     s.apply("split_work", s.function, chunks=chunks)
     s.clean_up()
+
+
+def _is_a_product_in_bf16(tensor: Computed) -> bool:
+    found = contraction_of(tensor)
+    return bool(found and found.lhs.dtype == found.rhs.dtype == "bf16")
 
 
 def _block_attention(s: Schedule, work: Work, machine: Machine) -> None:
@@ -90,6 +101,8 @@ def _block_attention(s: Schedule, work: Work, machine: Machine) -> None:
         most = s.knob("queries_at_a_time", [48, 96, 192, 384], 192) // (vectors * lanes)
         options["tiles"] = ceil_div(needed, ceil_div(needed, most))
         options["keys"] = s.knob("keys_at_a_time", [48, 96, 192], 96)
+        if (dots := machine.dots("bf16")) and in_bf16.suits(work):
+            options["dot"] = dots[0].name
     s.apply("block_attention", s.function, **options)
 
 
@@ -119,10 +132,10 @@ def _begin(s: Schedule, tensor: Computed, machine: Machine) -> Callable[[], None
     return finish
 
 
-def _choose_winograd(s: Schedule) -> int:
+def _choose_winograd(s: Schedule, machine: Machine) -> int:
     """The side of Winograd's tile of results, or 0 for the direct form."""
     conv = winograd.match(s.stages[-1])
-    if conv is None or s.graph.is_exact:
+    if conv is None or s.graph.is_exact or (conv.dtype == "bf16" and not machine.dots("bf16")):
         return 0
     channels, features = conv.channel.extent, conv.feature.extent
 
@@ -132,6 +145,8 @@ def _choose_winograd(s: Schedule) -> int:
         transforms = _TRANSFORM_COST * rows * (channels + features) if size else 0
         return points * (max(rows, _ROWS_TO_HIDE_MEMORY) * channels * features + transforms)
 
+    if conv.dtype == "bf16":  # Larger tiles would magnify its rounding too much.
+        return s.knob("winograd", [0, 2], min((0, 2), key=cost))
     return s.knob("winograd", [0, 2, 3, 4], min((0, 2, 4), key=cost))
 
 

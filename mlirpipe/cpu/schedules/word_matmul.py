@@ -19,7 +19,7 @@ _ROWS_WORTH_PACKING = 16
 """From this many rows, it pays to pack even live weights into words in every call."""
 _ROWS_WORTH_A_PANEL = 24
 """From this many rows, dequantising a panel once beats doing it again for each register tile."""
-_FETCH_AHEAD = 2 << 10
+_FETCH_AHEAD = 16 << 10
 """How many bytes ahead of their use the words are prefetched, if a single row reads them."""
 
 
@@ -104,7 +104,7 @@ class WordMatmul(Matmul):
                 "unroll": self.k_unit,
             }
         if not self.rows:
-            ahead = [_FETCH_AHEAD, 0, 4 * _FETCH_AHEAD]
+            ahead = [0, _FETCH_AHEAD // 8, _FETCH_AHEAD]
             tile.options["prefetch_ahead"] = self.knob(s, "prefetch_ahead", ahead, _FETCH_AHEAD)
         return None
 

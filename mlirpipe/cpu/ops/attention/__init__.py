@@ -4,5 +4,6 @@ op             the transform op
 work           attention's parts, as the two forms need them
 loops          the emitter that both write with
 many_queries   queries across the lanes, and an online softmax
+in_bf16        the same, with dot instructions
 few_queries    keys split among threads, as decoding needs
 """

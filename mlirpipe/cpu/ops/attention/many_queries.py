@@ -6,6 +6,7 @@ The running maximum rescales what has been summed so far. All that a block needs
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mlirpipe.cpu.ops.attention.loops import START, Loops, larger, shift_for
@@ -31,16 +32,18 @@ class Blocks:
     keys: int
     accumulators: int
     """The registers that a product may keep its sums in."""
+    dot: str
+    """The name of the instruction for products of bf16, if one is used."""
 
 
-def emit(code: Loops, result: Stored, blocks: Blocks, enabled: Size) -> None:
+def emit(code: Loops, result: Stored, blocks: Blocks, enabled: Size, kind: type["Item"]) -> None:
     """Emits the loops, which run only in calls where `enabled` is 1 and not 0."""
     work, size = code.work, blocks.vectors * code.lanes * blocks.tiles
     *heads, queries = work.rows
     outer = [*work.batch, *heads]
     extents = [*(axis.extent for axis in outer), ceil_div(queries.extent, size) * enabled]
     with code.shared_loop(extents) as (*indices, block):
-        item = _Item(code, blocks, dict(zip(outer, indices, strict=True)), block * size)
+        item = kind(code, blocks, dict(zip(outer, indices, strict=True)), block * size)
         with code.loop(item.tiles) as tile:
             item.begin(tile)
         with code.loop(ix.constant(ceil_div(work.keys.extent, blocks.keys))) as key_block:
@@ -48,7 +51,7 @@ def emit(code: Loops, result: Stored, blocks: Blocks, enabled: Size) -> None:
         item.finish(result)
 
 
-class _Item:
+class Item:
     """One thread's block of queries, of one head."""
 
     def __init__(self, code: Loops, blocks: Blocks, point: AxisValues, first: Index) -> None:
@@ -58,14 +61,18 @@ class _Item:
         self.count = (first * -1 + self.query.extent).clamp(0, width * blocks.tiles)
         self.tiles = (self.count + width - 1) // width
         self.key_rows = blocks.accumulators // blocks.vectors
-        keys, depth = round_up(blocks.keys, self.key_rows), self.work.depth
+        keys = round_up(blocks.keys, self.key_rows)
         columns = round_up(self.work.column.extent, code.lanes)
-        self.queries = code.allocate(blocks.tiles, depth, width)
-        self.keys, self.values = code.allocate(keys, depth), code.allocate(keys, columns)
+        self.queries, self.keys, self.values = self._allocate_operands(keys, columns)
         self.scores, self.rescale = code.allocate(keys, width), code.allocate(width)
         self.row_max, self.row_sum = (code.allocate(blocks.tiles * width) for _ in range(2))
         self.sums = code.allocate(blocks.tiles * width, columns)
         self.lanes = [code.lane.index + vector * code.lanes for vector in range(blocks.vectors)]
+
+    def _allocate_operands(self, keys: int, columns: int) -> tuple[Stored, Stored, Stored]:
+        allocate, depth = self.code.allocate, self.work.depth
+        queries = allocate(self.blocks.tiles, depth, self.width)
+        return queries, allocate(keys, depth), allocate(keys, columns)
 
     def _at_queries(self, position: Index) -> AxisValues:
         """A vector of queries from `position` on. Lanes beyond the end repeat the last query."""
@@ -79,13 +86,8 @@ class _Item:
             query = scalar.rewrite(work.query, self._at_queries(position))
 
             def transpose(start: Index, count: int) -> None:
-                code.store(
-                    (
-                        self.queries.load([tile, start + n, vector * lanes + lane]),
-                        scalar.rewrite(query, work.at_depth(start + n)),
-                    )
-                    for n in range(count)
-                )
+                dims = [scalar.rewrite(query, work.at_depth(start + n)) for n in range(count)]
+                self._put_queries(tile, start, vector * lanes + lane, dims)
 
             with code.loop(ix.constant(work.depth // lanes)) as square:
                 transpose(square * lanes, lanes)
@@ -96,6 +98,9 @@ class _Item:
         with code.loop(ix.constant(self.width)) as row:
             columns = code.vectors(work.column.extent)
             code.store((self.sums.load([tile * self.width + row, at]), ZERO) for at in columns)
+
+    def _put_queries(self, tile: Index, start: Index, lane: Index, dims: Sequence[Expr]) -> None:
+        self.code.store((self.queries.load([tile, start + n, lane]), x) for n, x in enumerate(dims))
 
     def add_keys(self, first: Index) -> None:
         code, most = self.code, self.blocks.keys
@@ -135,17 +140,20 @@ class _Item:
                 for at in code.vectors(work.column.extent)
             )
 
+    def _dot(self, tile: Index, key: Index, lane: Index) -> Expr:
+        depth, origin = Axis(self.work.depth), self.work.form.dots.origin
+        pair = self.keys.load([key, depth.index]), self.queries.load([tile, depth.index, lane])
+        return reduce("arith.addf", [depth], scalar.binary("arith.mulf", *pair, origin), origin)
+
     def _multiply(self, tile: Index, count: Index) -> None:
         """Multiplies keys by queries, in whole tiles. Scores beyond `count` are never read."""
-        code, depth, origin = self.code, Axis(self.work.depth), self.work.form.dots.origin
-
-        def dot(key: Index, lane: Index) -> Expr:
-            pair = self.keys.load([key, depth.index]), self.queries.load([tile, depth.index, lane])
-            return reduce("arith.addf", [depth], scalar.binary("arith.mulf", *pair, origin), origin)
-
-        with code.loop((count + self.key_rows - 1) // self.key_rows) as step:
+        with self.code.loop((count + self.key_rows - 1) // self.key_rows) as step:
             keys = [step * self.key_rows + n for n in range(self.key_rows)]
-            code.store((self.scores.load([k, at]), dot(k, at)) for k in keys for at in self.lanes)
+            self.code.store(
+                (self.scores.load([k, at]), self._dot(tile, k, at))
+                for k in keys
+                for at in self.lanes
+            )
 
     def _score(self, tile: Index, first: Index, count: Index) -> Values:
         """Apply the scale and the mask. Returns the new maxima."""
@@ -199,27 +207,38 @@ class _Item:
             code.put(places[1], builder.create("math.fma", total.type, [old_sum, rescale, total]))
 
     def _accumulate(self, tile: Index, count: Index) -> None:
-        code, key = self.code, Axis(self.blocks.keys)
-        origin, columns = self.work.form.weighted.origin, code.vectors(self.work.column.extent)
+        code, columns = self.code, self.code.vectors(self.work.column.extent)
         # The registers that hold no sums, a third as many, hold a row of values and one weight.
         widest = min(math.isqrt(self.blocks.accumulators) + 1, self.blocks.accumulators // 3 - 1)
         across = ceil_div(len(columns), ceil_div(len(columns), widest))
         most = self.blocks.accumulators // across
         height = max(n for n in range(1, most + 1) if self.width % n == 0)
+        count_of_rows = (self.count - tile * self.width).clamp(0, self.width)
+        for start in range(0, len(columns), across):
+            with code.loop((count_of_rows + height - 1) // height) as step:
+                rows = [step * height + n for n in range(height)]
+                self._add_values(tile, count, rows, columns[start : start + across])
+
+    def _rescaled(self, tile: Index, row: Index, at: Index) -> tuple[Load, Expr]:
+        """The place of a sum of values, and what it comes to under the new maximum."""
+        place, origin = (
+            self.sums.load([tile * self.width + row, at]),
+            self.work.form.weighted.origin,
+        )
+        return place, scalar.binary("arith.mulf", place, self.rescale.load([row]), origin)
+
+    def _add_values(
+        self, tile: Index, count: Index, rows: Sequence[Index], columns: Sequence[Index]
+    ) -> None:
+        key, origin = Axis(self.blocks.keys), self.work.form.weighted.origin
 
         def updated(row: Index, at: Index) -> tuple[Load, Expr]:
-            place = self.sums.load([tile * self.width + row, at])
+            place, old = self._rescaled(tile, row, at)
             pair = self.scores.load([key.index, row]), self.values.load([key.index, at])
-            old = scalar.binary("arith.mulf", place, self.rescale.load([row]), origin)
-            return place, scalar.binary(
-                "arith.addf", code.weighted_sum(key, count, *pair), old, origin
-            )
+            added = self.code.weighted_sum(key, count, *pair)
+            return place, scalar.binary("arith.addf", added, old, origin)
 
-        rows = (self.count - tile * self.width).clamp(0, self.width)
-        for start in range(0, len(columns), across):
-            with code.loop((rows + height - 1) // height) as step:
-                group = columns[start : start + across]
-                code.store(updated(step * height + n, at) for n in range(height) for at in group)
+        self.code.store(updated(row, at) for row in rows for at in columns)
 
     def finish(self, result: Stored) -> None:
         code, work = self.code, self.work

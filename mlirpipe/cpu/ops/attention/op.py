@@ -5,7 +5,8 @@ import math
 from torch_mlir import ir
 from torch_mlir.dialects import bufferization
 
-from mlirpipe.cpu.ops.attention import few_queries, many_queries
+from mlirpipe.cpu.machines.dots import DOTS
+from mlirpipe.cpu.ops.attention import few_queries, in_bf16, many_queries
 from mlirpipe.cpu.ops.attention.loops import Loops
 from mlirpipe.cpu.ops.attention.work import Work
 from mlirpipe.errors import CompileError
@@ -26,12 +27,16 @@ def block_attention(
     tiles: int = 4,
     keys: int = 96,
     chunk: int = 256,
+    dot: str = "",
 ) -> None:
     """Compute a kernel of attention on the CPU a block of `keys` at a time, with an online softmax.
 
     A thread takes `tiles` tiles of queries, each `vectors` vectors of `lanes` wide. A product keeps
     its sums in `accumulators` registers. With only a few queries, threads share the keys instead,
     `chunk` at a time. Keys that a mask hides at the end of a block are skipped.
+
+    For queries, keys and values in bf16, `dot` names an instruction for the products of many
+    queries, such as `bf16x512`. The softmax's weights are then rounded to bf16 too.
     """
     if min(lanes, vectors, tiles, keys, chunk) < 1 or accumulators < vectors or chunk % lanes:
         raise CompileError(
@@ -41,6 +46,12 @@ def block_attention(
     graph = functions.read_function(kernel) if kernel.name == "func.func" else None
     if graph is None or (work := Work.of(graph)) is None:
         raise CompileError("mlirpipe.block_attention needs a kernel of attention")
+    is_known = any((d.name, d.dtype, d.lanes) == (dot, "bf16", lanes) for d in DOTS)
+    if dot and not (is_known and in_bf16.suits(work) and keys % 2 == 0):
+        raise CompileError(
+            f"mlirpipe.block_attention cannot use '{dot}': it needs an instruction of {lanes} lanes"
+            " for bf16, operands in bf16 that are not marked exact, and even heads and `keys`"
+        )
     *old, end = (op.operation for op in body(kernel).operations)
     with ir.InsertionPoint(end):
         code = Loops(work, dict(zip(graph.arguments, body(kernel).arguments, strict=False)), lanes)
@@ -48,8 +59,9 @@ def block_attention(
         if has_few != 0:
             few_queries.emit(code, result, chunk, accumulators, has_few)
         if has_few != 1:
-            blocks = many_queries.Blocks(vectors, tiles, keys, accumulators)
-            many_queries.emit(code, result, blocks, 1 - has_few)
+            blocks = many_queries.Blocks(vectors, tiles, keys, accumulators, dot)
+            item = in_bf16.ItemInBf16 if dot else many_queries.Item
+            many_queries.emit(code, result, blocks, 1 - has_few, item)
         kind = end.operands[0].type
         end.operands[0] = bufferization.to_tensor(kind, result.value, restrict=True, writable=True)
     rewriting.erase(*old)

@@ -10,9 +10,10 @@ from mlirpipe.index_ir import integers, scalar
 from mlirpipe.index_ir.dtypes import BYTES
 from mlirpipe.index_ir.emitter import Lane, lane_of
 from mlirpipe.index_ir.expr import Accumulator, Apply, Constant, Expr, Load, Reduce, find
-from mlirpipe.index_ir.index import Axis, extent
+from mlirpipe.index_ir.index import Axis, Index, extent
 from mlirpipe.index_ir.integers import WORD_BITS, with_number
 from mlirpipe.mlir import builder
+from mlirpipe.rounding import ceil_div
 
 DOT = "mlirpipe.dot"
 """`Apply(DOT, (total, left, right))` on words, of which the left has the unsigned bytes.
@@ -55,16 +56,16 @@ def _by_words(reduction: Reduce, dot: Dot, across: Axis) -> Expr | None:
     if word is None or word.dtype != "i32" or inputs.address.stride(last) != 1:
         return None
     bits = next((n for n in widths if _is_same(weights, integers.field_of(word, last.index, n))), 0)
-    if not bits or last.extent % (count := WORD_BITS // bits):
+    if not bits:
         return None
-    step, within = Axis(last.extent // count), Axis(count)
+    count = WORD_BITS // bits
+    if last.extent < count or (last.extent % count and bits < 16):
+        return None
+    step, within = Axis(ceil_div(last.extent, count)), Axis(count)
     word = scalar.rewrite(word, {last: step.index * count + within.index})
     if within in word.axes or not (is_signed or reduction.inits[0] is scalar.zero(reduction.dtype)):
         return None
-    runs = [
-        word_at(scalar.rewrite(inputs, {last: step.index * count + start}))
-        for start in range(0, count, 4)
-    ]
+    runs = [_run(inputs, last, step.index * count + start) for start in range(0, count, 4)]
 
     def add(total: Expr, *words: Expr) -> Expr:
         return Apply(DOT, (total, *words), total.dtype, dot.name, reduction.origin)
@@ -83,6 +84,13 @@ def _by_words(reduction: Reduce, dot: Dot, across: Axis) -> Expr | None:
         low, high = (_in_each_byte("andi", w, 0xF0) for w in (with_number("shli", word, 4), word))
         return with_number("shrsi", summed(add(add(total, runs[0], low), runs[1], high)), 4)
     return summed(add(total, runs[0], word))
+
+
+def _run(inputs: Load, k: Axis, start: Index) -> Expr:
+    """The word of inputs from `start`. The last of an odd number of bf16 is paired with zero."""
+    last = k.extent - 4 // BYTES[inputs.dtype]
+    word = word_at(scalar.rewrite(inputs, {k: start.at_most(last)}))
+    return scalar.select(scalar.guard(start * -1 + last), word, with_number("shrui", word, 16))
 
 
 def word_at(load: Expr) -> Expr:

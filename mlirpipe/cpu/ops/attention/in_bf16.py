@@ -1,0 +1,121 @@
+"""Attention for a block of queries, with both products done by a dot instruction for bf16.
+
+That takes pairs along its sum: of a head's dims for the scores, and of keys for the values. The
+softmax stays in f32, and its weights are rounded as they are stored.
+"""
+
+import itertools
+from collections.abc import Sequence
+
+from mlirpipe.cpu.machines import dots
+from mlirpipe.cpu.ops.attention.loops import START
+from mlirpipe.cpu.ops.attention.many_queries import Item
+from mlirpipe.cpu.ops.attention.work import ZERO, Work
+from mlirpipe.cpu.ops.vectorize.dot_steps import DOT, word_at
+from mlirpipe.cpu.ops.vectorize.registers import Values
+from mlirpipe.cpu.ops.vectorize.tile import Stored
+from mlirpipe.index_ir import scalar
+from mlirpipe.index_ir.expr import Accumulator, Apply, Expr, Reduce
+from mlirpipe.index_ir.index import Axis, Index
+from mlirpipe.index_ir.integers import with_number
+from mlirpipe.index_ir.quantized import is_widened_bf16
+from mlirpipe.mlir import builder
+
+_HALF_A_STEP = 1 << 15
+"""Added to the bits of an f32, so that their upper half is the nearest bf16."""
+
+
+def suits(work: Work) -> bool:
+    operands = work.query, work.key, work.form.value
+    return all(map(is_widened_bf16, operands)) and work.depth % 2 == 0 and not work.is_exact
+
+
+def _pair(first: Expr, second: Expr, rounds: bool = False) -> Expr:
+    """The word that holds two floats as bf16."""
+    low, high = (
+        with_number("addi", scalar.apply("arith.bitcast", (x,), "i32"), _HALF_A_STEP * rounds)
+        for x in (first, second)
+    )
+    halves = with_number("shrui", low, 16), with_number("andi", high, -(1 << 16))
+    return scalar.apply("arith.ori", halves, "i32")
+
+
+class ItemInBf16(Item):
+    def _allocate_operands(self, keys: int, columns: int) -> tuple[Stored, Stored, Stored]:
+        code, depth = self.code, self.work.depth
+        self.weights = code.allocate(self.blocks.keys // 2, self.width, dtype="i32")
+        return (
+            code.allocate(self.blocks.tiles, depth // 2, self.width, dtype="i32"),
+            code.allocate(keys, depth, dtype="bf16"),
+            code.allocate(self.blocks.keys // 2, columns, dtype="i32"),
+        )
+
+    def _put_queries(self, tile: Index, start: Index, lane: Index, dims: Sequence[Expr]) -> None:
+        words = map(_pair, dims[::2], dims[1::2])
+        self.code.store(
+            (self.queries.load([tile, start // 2 + n, lane]), word) for n, word in enumerate(words)
+        )
+
+    def _second(self, value: Expr, key: Index, count: Index) -> Expr:
+        """`value` for the second key of a pair, which an odd `count` leaves with none."""
+        is_even = self.work.keys.extent % 2 == 0
+        return value if is_even else scalar.select(scalar.guard(count - key - 1), value, ZERO)
+
+    def _copy(self, first: Index, start: Index, end: Index) -> None:
+        code, work = self.code, self.work
+        with code.loop((end + 1) // 2, (start + 1) // 2) as pair:
+            keys = [pair * 2, pair * 2 + 1]
+            points = [
+                {**self.point, work.keys: (first + key).at_most(work.keys.extent - 1)}
+                for key in keys
+            ]
+            code.store(
+                (
+                    self.keys.load([key, at]),
+                    scalar.rewrite(work.key.children[0], {**point, **work.at_depth(at)}),
+                )
+                for key, point in zip(keys, points, strict=True)
+                for at in code.vectors(work.depth)
+            )
+            for at in code.vectors(work.column.extent):
+                one, other = (
+                    scalar.rewrite(work.form.value, {**p, work.column: at}) for p in points
+                )
+                word = _pair(one, self._second(other, keys[1], end))
+                code.store([(self.values.load([pair, at]), word)])
+
+    def _dot(self, tile: Index, key: Index, lane: Index) -> Expr:
+        step, origin = Axis(self.work.depth // 2), self.work.form.dots.origin
+        words = (
+            word_at(self.keys.load([key, step.index * 2])),
+            self.queries.load([tile, step.index, lane]),
+        )
+        update = Apply(DOT, (Accumulator(0, "f32"), *words), "f32", self.blocks.dot, origin)
+        return Reduce((step,), (ZERO,), (update,), origin)
+
+    def _exponentiate(self, tile: Index, count: Index, maxima: Values) -> None:
+        super()._exponentiate(tile, count, maxima)
+        with self.code.loop((count + 1) // 2) as pair:
+            for lane in self.lanes:
+                one, other = (self.scores.load([pair * 2 + n, lane]) for n in range(2))
+                word = _pair(one, self._second(other, pair * 2 + 1, count), rounds=True)
+                self.code.store([(self.weights.load([pair, lane]), word)])
+
+    def _add_values(
+        self, tile: Index, count: Index, rows: Sequence[Index], columns: Sequence[Index]
+    ) -> None:
+        code, dot = self.code, dots.named(self.blocks.dot)
+        cells = list(itertools.product(rows, columns))
+        places, olds = zip(*(self._rescaled(tile, *cell) for cell in cells), strict=True)
+
+        def step(pair: Index, totals: Values) -> Values:
+            weights = code.values([self.weights.load([pair, row]) for row in rows])
+            values = code.values([self.values.load([pair, at]) for at in columns])
+            return [
+                dots.add_products(dot, total, builder.create("vector.broadcast", v.type, [w]), v)
+                for total, (w, v) in zip(totals, itertools.product(weights, values), strict=True)
+            ]
+
+        totals = code.fold(START, (count + 1) // 2, code.values(olds), step)
+        for place, total in zip(places, totals, strict=True):
+            code.put(place, total)

@@ -1,0 +1,92 @@
+"""Convolutions and attention in bf16, which use dot instructions where the CPU has them."""
+
+import pytest
+import torch
+from eager import fenced, fenced_results, poisoned
+from random_kernels import assert_matches, randn
+from test_narrow_weights import HOST, assembly, codes, module, scales
+from torch import nn
+from torch.nn import functional as F
+
+import mlirpipe
+
+BF16 = torch.bfloat16
+HAS_DOTS = bool(HOST.dots("bf16"))
+
+
+def error(actual, exact):
+    return ((actual.double() - exact).norm() / exact.norm()).item()
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "depth", "is_causal", "is_dynamic"),
+    [(50, 131, 24, False, False), (101, 101, 64, True, False), (40, 200, 34, False, True)],
+)
+def test_attention_is_as_accurate_as_eager(queries, keys, depth, is_causal, is_dynamic):
+    def attend(*operands):
+        return F.scaled_dot_product_attention(*operands, is_causal=is_causal, enable_gqa=True)
+
+    def operands(keys):
+        shapes = (1, 4, queries, depth), (1, 2, keys, depth), (1, 2, keys, 40)
+        return [fenced(randn(*shape, dtype=BF16)) for shape in shapes]
+
+    varying = {2: torch.export.Dim.AUTO}
+    sizes = ((None, varying, varying),) if is_dynamic else False
+    compiled = mlirpipe.compile(attend, (*operands(keys),), dynamic_shapes=sizes, fallback=False)
+    for args in map(operands, (keys, 97, 3) if is_dynamic else (keys,)):
+        exact = attend(*(each.double() for each in args))
+        with fenced_results():
+            assert error(compiled(*args), exact) < 3e-3
+    assert ("vdpbf16ps" in assembly(compiled)) == HAS_DOTS
+
+
+def test_a_nan_among_the_keys_reaches_its_head_alone():
+    query, key, value = (randn(1, 2, n, 16, dtype=BF16) for n in (20, 33, 33))
+    key[0, 1, 32, 5] = torch.nan
+    result = mlirpipe.compile(F.scaled_dot_product_attention, (query, key, value))(
+        query, key, value
+    )
+    assert result[0, 0].isfinite().all() and result[0, 1].isnan().all()
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_an_infinity_beside_an_odd_window_stays_outside_it(layout):
+    torch.manual_seed(0)
+    model, x = nn.Conv2d(3, 20, 5, stride=2, padding=2).to(BF16), randn(1, 3, 15, 17, dtype=BF16)
+    x[0, 0, 6, 7] = torch.inf
+    x = x.contiguous(memory_format=layout)
+    compiled = mlirpipe.compile(model, (x,), fallback=False)
+    with poisoned():
+        assert_matches(compiled(x), model, (x,), limit=2e-3)
+    assert ("vdpbf16ps" in assembly(compiled)) == HAS_DOTS
+
+
+@pytest.mark.parametrize("exact", [False, True])
+def test_winograd_rounds_little_more_and_can_be_turned_off(exact):
+    torch.manual_seed(0)
+    model, x = nn.Conv2d(64, 80, 3, padding=1).to(BF16), randn(1, 64, 17, 22, dtype=BF16)
+    compiled = mlirpipe.compile(model, (x,), fallback=False, exact=exact)
+    uses_winograd = any('"mlirpipe.winograd"' in kernel.schedule for kernel in compiled.kernels)
+    assert uses_winograd == (HAS_DOTS and not exact)
+    with torch.no_grad(), poisoned():
+        truth = F.conv2d(x.double(), model.weight.double(), model.bias.double(), padding=1)
+        assert error(compiled(x), truth) < (5e-3 if uses_winograd else 2e-3)
+        x[0, 3, 8, 8] = torch.inf
+        assert_matches(compiled(x), model, (x,))
+
+
+def test_an_exact_product_keeps_denormal_results():
+    x, w = torch.full((4, 16), -5.75, dtype=BF16), torch.ones(16, 16, dtype=BF16)
+    model = module(lambda m, x: (x @ m.w).exp(), w=w)
+    result = mlirpipe.compile(model, (x,), exact=True)(x)
+    assert torch.equal(result, model(x)) and result.all()
+
+
+@pytest.mark.parametrize("exact", [False, True])
+def test_quantised_weights_are_rounded_to_16_bits_only_if_exact(exact):
+    w, s, x = codes(40, 3, 32, bits=4), scales(40, 3, 1).to(BF16), torch.eye(96, dtype=BF16)[:5] * 3
+    model = module(lambda m, x: F.linear(x, (m.w.to(BF16) * m.s).flatten(1)), w=w, s=s)
+    unrounded = F.linear(x.float(), (w * s.float()).flatten(1)).to(BF16)
+    assert not torch.equal(unrounded, model(x))
+    result = mlirpipe.compile(model, (x,), exact=exact, fallback=False)(x)
+    assert torch.equal(result, model(x) if exact else unrounded)
