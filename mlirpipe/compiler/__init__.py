@@ -10,7 +10,8 @@ Read in this order:
 | `program_builder`, `subgraph_compiler` | subgraphs, strung together with the other ops |
 | `module`, `exactness`, `bounds`, `records` | one module, into distinct kernels |
 | `building`, `kernel` | one kernel, into machine code |
-| `planner`, `ordering`, `arena`, `weights` | a module's calls, buffers and packed weights |
+| `planner`, `ordering`, `arena` | a module's calls and buffers |
+| `weights`, `constant_kernels` | its packed weights |
 | `freezing`, `other_sides` | programs for changed weights, and for other sizes |
 | `linalg`, `whole_module` | linalg as a model, and a model as linalg |
 """

@@ -10,8 +10,9 @@ import torch
 
 from mlirpipe.compiler.arena import Arena, Place
 from mlirpipe.compiler.building import BuiltKernel, KernelSource
+from mlirpipe.compiler.constant_kernels import ConstantKernel
 from mlirpipe.compiler.ordering import overlaps
-from mlirpipe.compiler.weights import ConstantKernel, Derived, Recipe, WeightStore
+from mlirpipe.compiler.weights import Derived, Recipe, WeightStore
 from mlirpipe.index_ir.dtypes import BYTES
 from mlirpipe.index_ir.evaluate import literal_value
 from mlirpipe.index_ir.tensor import Call, CallResult, Graph, Literal, Tensor, storage_of

@@ -18,16 +18,17 @@ import numpy as np
 import torch
 
 from mlirpipe.compiler import cache
-from mlirpipe.compiler.building import KernelSource
+from mlirpipe.compiler.constant_kernels import HOST, ConstantKernel
 from mlirpipe.import_.graph.constants import changed_weight_error
 from mlirpipe.import_.graph.identity import bytes_of, content_key, dense, label
-from mlirpipe.index_ir.evaluate import SlabEvaluator
-from mlirpipe.index_ir.tensor import Graph
 from mlirpipe.index_ir.torch_ops import DTYPES
 from mlirpipe.progress import showing
 from mlirpipe.runtime.torch.specs import allocate
 
 _forms: weakref.WeakValueDictionary[str, torch.Tensor] = weakref.WeakValueDictionary()
+_recent: dict[str, torch.Tensor] = {}
+"""The latest operands that were computed, since a quantised weight's scales are read twice."""
+_RECENT_BYTES = 32 << 20
 
 
 class Recipe(Protocol):
@@ -74,22 +75,6 @@ class Given:
                 raise changed_weight_error(self.name)
 
 
-@dataclass(frozen=True)
-class ConstantKernel:
-    source: KernelSource
-
-    @cached_property
-    def graph(self) -> Graph:
-        return self.source.graph()
-
-    @cached_property
-    def evaluator(self) -> SlabEvaluator:
-        return SlabEvaluator(self.graph)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return ConstantKernel, (self.source,)
-
-
 @dataclass(frozen=True, eq=False)
 class Derived:
     """The result of a constant kernel."""
@@ -110,10 +95,16 @@ class Derived:
     def write(self, form: torch.Tensor) -> None:
         with ExitStack() as stack:
             values = [stack.enter_context(operand.reading()) for operand in self.operands]
-            self.kernel.evaluator.write(values, form)
+            self.kernel.write(values, form)
 
     def reading(self) -> AbstractContextManager[torch.Tensor]:
-        return nullcontext(make(self))
+        if (value := _recent.pop(self.key, None)) is None:
+            value = make(self)
+        if value.nbytes <= _RECENT_BYTES // 2:
+            _recent[self.key] = value
+        while sum(each.nbytes for each in _recent.values()) > _RECENT_BYTES:
+            del _recent[next(iter(_recent))]
+        return nullcontext(value)
 
 
 def make(recipe: Recipe) -> torch.Tensor:
@@ -175,6 +166,7 @@ class WeightStore:
             yield asked
         finally:
             self._asked = None
+            _recent.clear()
         self._latest = [form for _, form in asked]
 
 
@@ -186,8 +178,9 @@ def _new_form(recipe: Recipe, uses_cache: bool) -> torch.Tensor:
         return torch.from_numpy(memory).view(dtype).view(shape)
 
     if uses_cache and cache.keeps_weight(nbytes):
-        # PyTorch's own kernels compute a form, and these say how they round.
-        key = f"{recipe.key} {torch.__version__} {torch.backends.mkldnn.matmul.fp32_precision}"
+        # These say how a form is rounded. Codes go only with scales that were rounded alike.
+        rounding = torch.__version__, torch.backends.mkldnn.matmul.fp32_precision, HOST.identity
+        key = f"{recipe.key} {rounding}"
         block = cache.read_weight(key, nbytes) or cache.write_weight(
             key, nbytes, lambda memory: recipe.write(typed(memory))
         )

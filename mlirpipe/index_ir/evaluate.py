@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -23,6 +24,9 @@ from mlirpipe.index_ir.expr import (
     Load,
     Position,
     Reduce,
+    find,
+    outer_nodes,
+    outer_reductions,
 )
 from mlirpipe.index_ir.index import Axis, Index
 from mlirpipe.index_ir.integers import WORD_BITS, bounds, field_for
@@ -57,7 +61,17 @@ class SlabEvaluator:
         while isinstance(result, Computed) and result.reshaped_from:
             result = result.reshaped_from
         self._result = result
-        self._slabs = list(_slabs(result)) if isinstance(result, Computed) else []
+
+    @cached_property
+    def cost(self) -> int:
+        """About how many elements torch would compute, over all its ops."""
+        stages = [each for each in in_order([self._result]) if isinstance(each, Computed)]
+        is_copy = len(stages) == 1 and _is_view(_most_panels(stages[0])[2])
+        return 0 if is_copy else sum(int(each.size) * _ops(each.body) for each in stages)
+
+    @cached_property
+    def _slabs(self) -> "list[_Slab]":
+        return list(_slabs(self._result)) if isinstance(self._result, Computed) else []
 
     def write(self, arguments: Sequence[torch.Tensor], destination: torch.Tensor) -> None:
         """`destination` is contiguous."""
@@ -76,16 +90,16 @@ _Slab = tuple[tuple[slice, ...], list[Axis], Expr]
 
 def _slabs(tensor: Computed) -> Iterator[_Slab]:
     """Indices are simplified for each, so only a slab at a padded edge gathers its elements."""
-    shape, most, done = tensor.shape, _ELEMENTS_PER_THREAD * torch.get_num_threads(), 0
+    terms = (ix.extent(each.over) for each in find(tensor.body, Reduce))
+    most = max(1, _ELEMENTS_PER_THREAD * torch.get_num_threads() // int(max(terms, default=1)))
+    shape, done = tensor.shape, 0
     if tensor.size <= most or _is_view(tensor.body):
         yield (slice(None),) * len(shape), list(tensor.axes), tensor.body
         return
     # A view has no temporaries, so all panels but a padded one can be a single slab.
-    if shape[0] > 1:
-        most_panels = _slab(tensor, (slice(0, shape[0] - 1), *(slice(0, n) for n in shape[1:])))
-        if _is_view(most_panels[2]):
-            done = shape[0] - 1
-            yield most_panels
+    if _is_view((first := _most_panels(tensor))[2]):
+        done = first[0][0].stop
+        yield first
     steps = [max(1, most // math.prod(shape[dim + 1 :])) for dim in range(len(shape))]
     cuts = [
         [slice(start, min(start + step, size)) for start in range(0 if dim else done, size, step)]
@@ -99,6 +113,18 @@ def _slab(tensor: Computed, place: tuple[slice, ...]) -> _Slab:
     axes = [Axis(cut.stop - cut.start) for cut in place]
     indices = [axis.index + cut.start for axis, cut in zip(axes, place, strict=True)]
     return place, axes, tensor.at(indices)
+
+
+def _most_panels(tensor: Computed) -> _Slab:
+    """All but the last along the first dim, unless there is only one."""
+    sizes = [max(1, size - (dim == 0)) for dim, size in enumerate(tensor.shape)]
+    return _slab(tensor, tuple(slice(0, size) for size in sizes))
+
+
+def _ops(expr: Expr) -> int:
+    """How many ops one element takes."""
+    inner = (int(ix.extent(r.over)) * sum(map(_ops, r.updates)) for r in outer_reductions([expr]))
+    return len(outer_nodes([expr])) + sum(inner)
 
 
 def _is_view(expr: Expr) -> bool:

@@ -49,6 +49,8 @@ done:
 
 def copy_into(target: torch.Tensor, source: torch.Tensor) -> None:
     """`target.copy_(source)`, for CPU tensors that do not overlap."""
+    if target.shape == source.shape:
+        target, source = _with_rows_merged(target, source)
     if not _is_transposition(target, source):
         target.copy_(source)
         return
@@ -63,6 +65,13 @@ def copy_into(target: torch.Tensor, source: torch.Tensor) -> None:
             end = min(tiles, first + _TILES_PER_TASK)
             tasks.append((to.data_ptr(), of.data_ptr(), first, end, *counts, *strides))
     on_threads(lambda arguments: kernel(*arguments), tasks)
+
+
+def _with_rows_merged(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """With as many dims before the last as all their strides allow made into one."""
+    while tensors[0].dim() > 2 and all(t.stride(-3) == t.stride(-2) * t.size(-2) for t in tensors):
+        tensors = tuple(tensor.flatten(-3, -2) for tensor in tensors)
+    return tensors
 
 
 def _is_transposition(target: torch.Tensor, source: torch.Tensor) -> bool:

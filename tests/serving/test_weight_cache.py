@@ -19,7 +19,7 @@ from eager import assert_same
 from torch import nn
 
 import mlirpipe
-from mlirpipe.compiler import cache, weights
+from mlirpipe.compiler import cache, constant_kernels, weights
 from mlirpipe.errors import InputError
 from mlirpipe.import_.graph import hashing, identity
 from mlirpipe.index_ir import evaluate, transposing
@@ -361,6 +361,25 @@ def test_slabs_of_any_size_pack_the_same_bytes(monkeypatch, kind):
             form = torch.full(whole.shape, 77, dtype=whole.dtype)
             evaluate.SlabEvaluator(recipe.kernel.graph).write(operands, form)
             torch.testing.assert_close(form, whole, atol=1e-7, rtol=0)
+
+
+@pytest.mark.parametrize("quantize", ["int4", "int8", "bf16", None])
+@torch.no_grad()
+def test_compiled_constant_kernels_give_what_torch_does(monkeypatch, quantize):
+    model = nn.Sequential(nn.Linear(75, 101), nn.BatchNorm1d(101), nn.Linear(101, 70)).eval()
+    model[1].running_var.uniform_(0.5, 2)
+    recipes, write = {}, weights.Derived.write
+    with monkeypatch.context() as patches:
+        patches.setattr(weights.Derived, "write", lambda r, x: write(recipes.setdefault(r, r), x))
+        mlirpipe.compile(model, (torch.randn(3, 75),), quantize=quantize)
+    monkeypatch.setattr(constant_kernels, "_OPS_WORTH_COMPILING", 1)
+    kernels = {r: constant_kernels.ConstantKernel(r.kernel.source) for r in recipes}
+    assert any(kernel._executor for kernel in kernels.values())
+    for recipe, kernel in kernels.items():
+        operands = list(map(weights.make, recipe.operands))
+        (expected,) = evaluate.evaluate(kernel.graph, operands)
+        kernel.write(operands, form := torch.full(expected.shape, 77, dtype=expected.dtype))
+        torch.testing.assert_close(form, expected)
 
 
 @pytest.mark.parametrize("shape", [(37, 4), (3, 16, 64), (5, 50, 24), (2, 3, 33, 48), (2, 15, 16)])
