@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import itertools
 import time
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ import torch
 from torch.export import ExportedProgram
 from torch_mlir import ir
 
+from mlirpipe.api.tolerance import Measure, RoundedModel, tune_precisions
 from mlirpipe.compiler import targets
 from mlirpipe.compiler.linalg import Linalg, LinalgSource
 from mlirpipe.compiler.program_builder import build_program
@@ -65,25 +67,44 @@ def tune(
     dynamic_shapes: Any = None,
     workload: Sequence[Any] | None = None,
     quantize: Quantize = None,
+    tolerance: float | None = None,
+    error: Measure | None = None,
 ) -> Report:
     """Search for faster schedules, and store those that win in `database` for `compile` to use.
 
-    `model`, `args`, `kwargs`, `target`, `database`, `pipeline`, `exact` and `dynamic_shapes` are as
-    for `compile`. Run-time sizes are tuned at their values in `args`, or for `workload`: a list of
-    such `args`, as frequent as in real use. Each range of sizes then gets its own schedules.
+    `model`, `args`, `kwargs`, `target`, `database`, `pipeline`, `exact`, `dynamic_shapes` and
+    `quantize` are as for `compile`. Run-time sizes are tuned at their values in `args`, or for
+    `workload`: a list of such `args`, as frequent as in real use. Each range of sizes then gets its
+    own schedules.
     Tuning stops after `budget` seconds or `trials` candidates, or when little is left to gain.
     `search` is "guided" or "random". `executor` is a Dask client or a
     `concurrent.futures.Executor` to build and time on. `progress` shows a table on stderr.
+
+    With `tolerance`, it searches each layer's precision instead, keeping `error(got, want)` within
+    that on every call. By default that is the relative L2 error. Give the report's `precisions` to
+    `compile` as `quantize`. The scopes that `quantize` selects here are left as it says.
     """
     started = time.monotonic()
     settings = Settings(budget, trials, search, seed, executor)
     options = Options(target, database=database, pipeline=pipeline, exact=exact, quantize=quantize)
+    if tolerance is not None:
+        if isinstance(model, ir.Module | str | PathLike):
+            raise InputError(
+                "tolerance is for a PyTorch model: linalg has no real weights or inputs"
+            )
+        examples, tensors = _examples_and_calls(model, args, kwargs, workload)
+        calls = [examples._replace(tensors=each) for each in tensors]
+        subject = RoundedModel(model, examples, calls, options, dynamic_shapes, error)
+        return tune_precisions(subject, tolerance, settings, progress)
+    if error is not None:
+        raise InputError("error says how to measure a tolerance, and none was given")
     opened = Database(database).create()
     # The first worker takes seconds to start, which it can do while the model is compiled.
     with sandbox.children.one() if executor is None else contextlib.nullcontext():
-        subject, resolved = subject_of(model, args, kwargs, options, dynamic_shapes, workload)
+        parts, resolved = subject_of(model, args, kwargs, options, dynamic_shapes, workload)
     with display.watching(progress) as watcher:
-        return session.run(subject, resolved, opened, settings, started, watcher)
+        report = session.run(parts, resolved, opened, settings, started, watcher)
+    return dataclasses.replace(report, precisions=options.precisions.to_dict())
 
 
 def tune_graph(options: Options, graph: Graph, inputs: Sequence[Any], budget: float) -> Report:

@@ -1,5 +1,6 @@
 """`mlirpipe.compile`, and the object that it returns."""
 
+import dataclasses
 import io
 import itertools
 import weakref
@@ -52,6 +53,7 @@ from mlirpipe.runtime.program.program import Program, describe_call
 from mlirpipe.runtime.program.structure import Structure, unflatten
 from mlirpipe.runtime.program.summary import Summary
 from mlirpipe.runtime.torch.specs import TensorSpec
+from mlirpipe.tuning.precision.findings import Findings
 
 
 def compile(
@@ -157,6 +159,10 @@ class Compiled(CalledLikeTheModel):
         profile = profile_program(
             self._name, variant.program, arguments, target, executor_for, modules
         )
+        options, weights = self._compiler.options, self._compiler.snapshot.keys.values()
+        if options.precisions:
+            found = Findings.recorded(options.database, options.precisions, variant.target, weights)
+            profile = dataclasses.replace(profile, findings=found)
         # Eager would write to the user's own state, which a closure may reach past any copy.
         has_state = self._compiler.snapshot.has_state or bool(variant.moves)
         with self._autocasting():

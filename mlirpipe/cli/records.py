@@ -70,7 +70,9 @@ def _export(
     arguments: argparse.Namespace, database: Database, wanted: dict[str, Any]
 ) -> tuple[Any, str]:
     records = database.records(**wanted)
-    settings = Options(arguments.target, exact=arguments.exact)
+    settings = Options(
+        arguments.target, exact=arguments.exact, quantize=options.quantize_of(arguments)
+    )
     subject, _ = subject_of(*model_and_inputs(arguments), settings)
     keys = {*subject.as_recorded(database.path).kernels, *(p.key.kernel for p in subject.parts)}
     own = [record for record in records if split_key(record.key.kernel)[0] in keys]

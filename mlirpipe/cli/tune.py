@@ -2,8 +2,11 @@
 
 import argparse
 import contextlib
+import json
+import shlex
 import sys
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,9 +14,10 @@ import torch
 from mlirpipe.api.autotune import tune
 from mlirpipe.cli import options
 from mlirpipe.cli.models import load_model
-from mlirpipe.cli.terminal import print_json
+from mlirpipe.cli.terminal import print_json, users_code
 from mlirpipe.errors import Error, InputError
 from mlirpipe.records.database import Database
+from mlirpipe.runtime.files.replacing import replacing
 from mlirpipe.tuning.search.strategies import SEARCHES
 
 _CONNECT_SECONDS = 10
@@ -34,15 +38,37 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--search", choices=list(SEARCHES), default="guided")
     parser.add_argument("--seed", type=int, default=0, help="makes the proposals repeatable")
     parser.add_argument("--scheduler", metavar="ADDRESS", help="build and time on a Dask cluster")
+    parser.add_argument(
+        "--tolerance",
+        type=options.positive(float),
+        help="search each layer's precision instead, within this relative L2 error of the outputs",
+    )
+    parser.add_argument(
+        "-o", "--output", metavar="FILE", type=Path, help="write those precisions, for --quantize"
+    )
+    parser.add_argument(
+        "--workload",
+        metavar="FILE",
+        help="real inputs: a list with the positional arguments of each call, from torch.save",
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
-    pipeline = options.pipeline_of(arguments)
+    output = arguments.output
+    if output and not arguments.tolerance:
+        raise InputError("-o writes precisions, which only --tolerance searches")
+    if output and (output.is_dir() or not output.parent.is_dir()):
+        raise InputError(f"cannot write {output}: it must be a file in a folder that exists")
+    pipeline, workload = options.pipeline_of(arguments), _workload(arguments.workload)
     database = Database(arguments.database).create()
     try:
         with _client(arguments.scheduler) as executor, contextlib.redirect_stdout(sys.stderr):
+            model, args, kwargs = model_and_inputs(arguments)
             report = tune(
-                *model_and_inputs(arguments),
+                model,
+                *(() if workload else (args, kwargs)),
+                workload=workload,
+                tolerance=arguments.tolerance,
                 target=arguments.target,
                 budget=arguments.budget,
                 trials=arguments.trials,
@@ -57,10 +83,19 @@ def run(arguments: argparse.Namespace) -> int:
                 **options.size_keywords(arguments),
             )
     except KeyboardInterrupt:
-        print(f"\nFinished trials are in {database.path}. Run again to go on.", file=sys.stderr)
+        if not arguments.tolerance:
+            print(f"\nFinished trials are in {database.path}. Run again to go on.", file=sys.stderr)
         raise
+    if output:
+        with replacing(output) as file:
+            file.write(json.dumps(report.precisions, indent=2).encode() + b"\n")
     if arguments.json:
         print_json({"model": arguments.model, "database": str(database.path), **report.to_dict()})
+    elif arguments.tolerance:
+        use = (
+            f"--quantize {shlex.quote(str(output))}" if output else "-o FILE, then --quantize FILE"
+        )
+        print(f"{report}" + f"\nTo compile with these precisions: {use}" * bool(report.precisions))
     else:
         print(f"{report}\nDatabase: {database.path}")
     if report.all_failed:
@@ -77,6 +112,16 @@ def model_and_inputs(arguments: argparse.Namespace) -> tuple[Any, Any, Any]:
     if arguments.threads:
         torch.set_num_threads(arguments.threads)
     return arguments.model, None, None
+
+
+def _workload(path: str | None) -> list[Any] | None:
+    if path is None:
+        return None
+    with users_code(f"could not load {path}"):
+        calls = torch.load(path, weights_only=True)
+    if not isinstance(calls, list | tuple) or not calls:
+        raise InputError(f"{path} must hold a list with the arguments of at least one call")
+    return list(calls)
 
 
 def _client(address: str | None) -> contextlib.AbstractContextManager[Any]:

@@ -9,11 +9,12 @@ from mlirpipe.errors import InputError
 from mlirpipe.mlir.locations import Origin
 from mlirpipe.report import text
 from mlirpipe.report.events import Event
-from mlirpipe.report.losses import Loss, largest_losses
+from mlirpipe.report.losses import Loss, largest_losses, precision_advice
 from mlirpipe.report.row import Row
 from mlirpipe.runtime.program.plan import Plan
 from mlirpipe.runtime.program.summary import OpRecord, Summary
 from mlirpipe.schedule.target import Peaks
+from mlirpipe.tuning.precision.findings import Findings
 
 
 @dataclass(frozen=True, repr=False)
@@ -35,6 +36,8 @@ class Breakdown:
     """By scope, a module's class and settings."""
     _eager: Mapping[str, float] = field(default_factory=dict)
     """By scope, eager's seconds outside the modules in it."""
+    findings: Findings | None = None
+    """What `tune` measured, if it chose this model's precisions."""
 
     @property
     def total(self) -> Row:
@@ -44,6 +47,15 @@ class Breakdown:
     def losses(self) -> list[Loss]:
         """The three places that lose the most time, each with what to try."""
         return largest_losses(self.by_kernel(), self.summary.fallbacks, self._origins)
+
+    @property
+    def advice(self) -> str:
+        """What lower precision could save in the whole model, and the command that finds out."""
+        return "" if self.findings else precision_advice(self.total)
+
+    @property
+    def _has_precisions(self) -> bool:
+        return self.total.precision not in (None, "f32")
 
     def by_scope(self, depth: int | None = None) -> dict[str, Row]:
         """In the order of running. With `depth`, only that many parts of each scope are kept.

@@ -20,6 +20,7 @@ from mlirpipe.runtime.program.plan import Executor, Plan, Step
 from mlirpipe.runtime.program.program import CallOp, Program
 from mlirpipe.runtime.torch.adapter import TORCH
 from mlirpipe.sizes import value_of
+from mlirpipe.tuning.precision.savings import Work
 
 _SECONDS, _FEWEST_RUNS, _MOST_RUNS = 1.0, 5, 200
 _SAMPLED_ABOVE_FLOPS, _SAMPLED_BLOCKS = 1e9, 4
@@ -47,17 +48,26 @@ class Event:
     """The values of its plan's symbols."""
     limits: dict[str, float] = field(default_factory=dict)
     """The least seconds that it needs for each of "compute", "memory" and "cache"."""
+    precision: str | None = None
+    """Of its products: a float type or a kind of `quantize`. None if it has none, or no linalg."""
+    int8_saving: float = 0.0
+    """The seconds that its flops and bytes say int8 would save, if its products are f32."""
 
     @property
     def scope(self) -> str:
         return self.scopes[0] if self.scopes else ""
+
+    @property
+    def work(self) -> Work:
+        sizes = self.flops or 0, self.bytes, self.weight_bytes
+        return Work(self.name, self.scopes, self.seconds, *sizes)
 
 
 def measure(
     program: Program, executor_for: Callable[[Plan], Executor], inputs: Tensors
 ) -> list[Event]:
     """The events of one call, each with its median time over about a second of calls."""
-    recorder = _Recorder(program, lambda plan: _timer(plan, executor_for(plan)))
+    recorder = _timing_recorder(program, executor_for)
     recorder.record(inputs)
     runs: list[dict[Hashable, Event]] = []
     deadline = time.perf_counter() + _SECONDS
@@ -72,6 +82,18 @@ def measure(
         dataclasses.replace(event, seconds=statistics.median(samples[key]))
         for key, event in runs[0].items()
     ]
+
+
+def kernel_timer(
+    program: Program, executor_for: Callable[[Plan], Executor]
+) -> Callable[[Tensors], list[Event]]:
+    """A function that gives the events of one call, for timing several programs in turns."""
+    recorder = _timing_recorder(program, executor_for)
+    return lambda inputs: list(recorder.record(inputs).values())
+
+
+def _timing_recorder(program: Program, executor_for: Callable[[Plan], Executor]) -> "_Recorder":
+    return _Recorder(program, lambda plan: _timer(plan, executor_for(plan)))
 
 
 def estimate(program: Program, inputs: Tensors) -> list[Event]:

@@ -16,11 +16,14 @@ _SHORT_CALL = 5e-6
 """A kernel of fewer seconds than this is largely the cost of starting and joining its threads."""
 _MOST_OPS_NAMED = 3
 
-_TUNE = "`mlirpipe tune`"
+_WON_BY_SCHEDULES = 0.1
+"""About the share of their distance to the roofline that tuned schedules win, over five models."""
+_WORTH_ROUNDING = 0.1
+"""The least share of the time that lower precision must be predicted to save, to be advised."""
 _BY_BOUND = {
-    "compute": f"Try {_TUNE}, which searches for better tiles.",
-    "memory": f"Try {_TUNE}. A larger batch or a narrower dtype would raise its roof too.",
-    "cache": f"Try {_TUNE}, or smaller tensors: it does little with each byte that it reads.",
+    "compute": "",
+    "memory": " A larger batch would raise its roof.",
+    "cache": " It does little with each byte that it reads, so smaller tensors would help.",
 }
 
 
@@ -61,6 +64,20 @@ def largest_losses(
     return [loss for loss in losses[:_MOST_LOSSES] if loss.seconds > least]
 
 
+def precision_advice(total: Row) -> str:
+    """It says nothing where no layer is known to be f32, as in a saved program."""
+    if "f32" not in (total.precision or ""):
+        return ""
+    if total.int8_saving < _WORTH_ROUNDING * total.seconds:
+        return "Lower precision has little to gain: too little of the time is in products of f32."
+    share = text.percent(total.int8_saving / total.seconds)
+    return (
+        f"By flops and bytes, int8 would save about {text.duration(total.int8_saving)} ({share})."
+        " `mlirpipe tune MODEL --tolerance 0.02 -o precisions.json` finds the layers that can bear"
+        " it, and `--quantize precisions.json` uses them."
+    )
+
+
 def _fallback(name: str, row: Row, fallbacks: Sequence[OpRecord]) -> Loss:
     reason = next((op.reason for op in fallbacks if op.op == name), None)
     advice = "Try writing it with supported ops, or moving it out of the model."
@@ -88,10 +105,14 @@ def _under_its_roof(name: str, row: Row, share: float, bound: str) -> Loss:
         f"{_place(row)} is bound by {bound}, at {text.rate(row.flops_per_byte)} flops for each"
         f" byte, and reaches {text.percent(share)} of that roof."
     )
-    advice = _BY_BOUND[bound]
+    lost = row.seconds * (1 - share)
+    advice = f"`mlirpipe tune MODEL` would save about {text.duration(_WON_BY_SCHEDULES * lost)}"
+    if row.int8_saving > _WORTH_ROUNDING * row.seconds:
+        advice += f", and int8 about {text.duration(row.int8_saving)}"
+    advice += f".{_BY_BOUND[bound]}"
     if (each := row.seconds / row.calls) < _SHORT_CALL:
         advice = f"Try a larger batch: a call of {text.duration(each)} is mostly its fixed cost."
-    return Loss("roof", name, row.seconds * (1 - share), finding, advice)
+    return Loss("roof", name, lost, finding, advice)
 
 
 def _place(row: Row) -> str:

@@ -19,7 +19,7 @@ from mlirpipe.mlir.locations import Origin
 from mlirpipe.report import text
 from mlirpipe.report.breakdown import Breakdown, origin_of
 from mlirpipe.report.listing import Passage, listings
-from mlirpipe.report.plot import RooflinePlot
+from mlirpipe.report.plot import ErrorCurve, RooflinePlot
 from mlirpipe.report.row import Row, count_cells
 from mlirpipe.runtime.program.summary import OpRecord
 
@@ -118,6 +118,7 @@ def render(profile: Breakdown, shows_progress: bool) -> str:
             roofline=profile._roofline,
             tree=tree,
             plot=RooflinePlot(rows, profile._peaks),
+            curve=profile.findings and ErrorCurve(profile.findings),
             kernels=kernels,
             ranks={name: number for number, name in enumerate(rows, 1)},
             module_numbers={scope: number for number, scope in enumerate(scopes)},

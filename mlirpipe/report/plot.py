@@ -1,4 +1,4 @@
-"""The geometry of the roofline plot."""
+"""The geometry of the roofline plot, and of the curve of time against error."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from mlirpipe.report import text
 from mlirpipe.report.row import Row
 from mlirpipe.schedule.target import Peaks
+from mlirpipe.tuning.precision.findings import Findings
 
 _SMALLEST_RADIUS, _LARGEST_RADIUS = 8, 15
 """The smallest dot still holds its number."""
@@ -124,6 +125,21 @@ class RooflinePlot:
             )
 
         return next(filter(is_free, _rings(point, self.width)), point)
+
+
+class ErrorCurve:
+    """Error across, and time up. Only a trial with some finite error has a place on it."""
+
+    width, height, top, bottom = 620, 280, 24, 234
+
+    def __init__(self, findings: Findings) -> None:
+        self.points = [point for point in findings.curve if 0 < point.error < math.inf]
+        errors = [point.error for point in self.points] + [findings.tolerance or 1]
+        self.x = Scale(*_powers([min(errors) * 0.9, max(errors) * 1.1]), 62, self.width - 40)
+        self._slowest = max(point.seconds for point in findings.curve)
+
+    def y(self, seconds: float) -> float:
+        return round(self.bottom + seconds / self._slowest * (self.top - self.bottom), 1)
 
 
 def _rings(centre: Point, reach: int) -> Iterator[Point]:

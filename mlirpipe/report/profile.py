@@ -11,6 +11,7 @@ import torch
 
 from mlirpipe.compiler import targets
 from mlirpipe.compiler.module import program_wide_names
+from mlirpipe.precisions import INT8
 from mlirpipe.report import events as timing
 from mlirpipe.report import text
 from mlirpipe.report.breakdown import Breakdown
@@ -24,8 +25,10 @@ from mlirpipe.runtime.program.binding import sizes_for
 from mlirpipe.runtime.program.plan import Executor, Plan
 from mlirpipe.runtime.program.program import Program
 from mlirpipe.schedule.target import Peaks
+from mlirpipe.tuning.display import findings_as_text
 from mlirpipe.tuning.measuring.peaks import peaks_of
 from mlirpipe.tuning.measuring.roofline import limits, roofline_of
+from mlirpipe.tuning.precision.savings import predicted_seconds
 
 _MOST_SCOPES_PRINTED = 40
 _LINE_WIDTH = 100
@@ -46,6 +49,8 @@ class Profile(Breakdown):
             "roofline": {"hardware": self._hardware, **asdict(self._peaks)},
             "total": self.total.to_dict(),
             "losses": [asdict(loss) for loss in self.losses],
+            "advice": self.advice,
+            "findings": self.findings and self.findings.to_dict(),
             "by_scope": {scope: row.to_dict() for scope, row in self.by_scope(depth).items()},
             "by_kernel": {name: kernel(row) for name, row in self.by_kernel().items()},
         }
@@ -83,6 +88,8 @@ class Profile(Breakdown):
             lines.append(f"Eager takes {text.duration(total.eager_seconds)}, {ratio:.2f}x as long")
         scopes = self.by_scope(self._depth_that_fits() if depth is None else depth)
         tables = [*self._loss_list(), self._scope_table(scopes), self._kernel_table()]
+        if self.findings:
+            tables.append(f"As the tuner measured it:\n{findings_as_text(self.findings)}")
         if total.counts:
             tables.append(self._count_table())
         return "\n\n".join(["\n".join(lines), *tables])
@@ -105,7 +112,8 @@ class Profile(Breakdown):
             )
             for number, loss in enumerate(self.losses, 1)
         ]
-        return ["\n".join(["Largest losses:", *items])] if items else []
+        advice = textwrap.fill(self.advice, _LINE_WIDTH, break_on_hyphens=False)
+        return ["\n".join(["Largest losses:", *items])] * bool(items) + [advice] * bool(advice)
 
     def _depth_that_fits(self) -> int:
         deepest = max(event.scope.count(".") + 1 for event in self._events)
@@ -124,11 +132,13 @@ class Profile(Breakdown):
             text.percent(row.roofline_share),
             text.rate(row.flops_per_byte),
             row.bound or "-",
+            *[row.precision or "-"] * self._has_precisions,
         ]
 
     def _headings(self) -> list[str]:
         time = "time" if self.measured else "estimate"
-        return [time, "share", "flops", "GFLOP/s", "roofline", "flops/B", "bound"]
+        usual = [time, "share", "flops", "GFLOP/s", "roofline", "flops/B", "bound"]
+        return usual + ["precision"] * self._has_precisions
 
     def _scope_table(self, scopes: dict[str, Row]) -> str:
         named = [*((text.scope_name(s), row) for s, row in scopes.items()), ("total", self.total)]
@@ -155,20 +165,27 @@ def _with_limits(
     events: Sequence[Event], program: Program, kernels: Mapping[tuple[int, str], Any], peaks: Peaks
 ) -> list[Event]:
     weights = sum({id(w): w.nbytes for plan in program.plans for w in plan.weights}.values())
-    rates = {}
+    rates, precisions = {}, {}
     for key, event in {(id(event.plan), event.name): event for event in events}.items():
         code = event.plan and event.plan.kernels[event.name]
         rates[key] = peaks.for_products_in(code) if code else peaks.flops_per_second
         if key in kernels:  # Its structure shows which flops are products, and which can be spared.
             use = kernels[key]._use.at(event.sizes)
-            if seconds := roofline_of(use, peaks, frozenset(), 0, rates[key]).compute_seconds:
-                rates[key] = use.flops / seconds
+            roofline = roofline_of(use, peaks, frozenset(), 0, rates[key])
+            precisions[key] = roofline.precision
+            if roofline.compute_seconds:
+                rates[key] = use.flops / roofline.compute_seconds
 
-    def limits_of(event: Event) -> dict[str, float]:
-        seconds = (event.flops or 0) / rates[id(event.plan), event.name]
-        return limits(peaks, seconds, event.bytes, event.weight_bytes, weights)
+    def described(event: Event) -> Event:
+        key, saving = (id(event.plan), event.name), 0.0
+        least = limits(
+            peaks, (event.flops or 0) / rates[key], event.bytes, event.weight_bytes, weights
+        )
+        if precisions.get(key) == "f32":
+            saving = event.seconds - predicted_seconds(event.work, INT8, peaks, weights)
+        return replace(event, limits=least, precision=precisions.get(key), int8_saving=saving)
 
-    return [replace(event, limits=limits_of(event)) for event in events]
+    return list(map(described, events))
 
 
 def profile_program(

@@ -37,6 +37,16 @@ class Row:
         return self.flops / self.seconds / 1e9 if self.flops and self.seconds else None
 
     @property
+    def precision(self) -> str | None:
+        """Of its matmuls, convolutions and attention. If they differ, all are listed."""
+        return "/".join(dict.fromkeys(e.precision for e in self.events if e.precision)) or None
+
+    @property
+    def int8_saving(self) -> float:
+        """The seconds that int8 is predicted to save in those of its layers that are f32."""
+        return sum(event.int8_saving for event in self.events)
+
+    @property
     def fallback_seconds(self) -> float:
         return sum(event.seconds for event in self.events if event.plan is None)
 
@@ -51,7 +61,7 @@ class Row:
 
     def to_dict(self) -> dict[str, Any]:
         names = ("seconds", "flops", "bytes", "calls", "gflops_per_second", "roofline_share")
-        more = ("fallback_seconds", "bound", "flops_per_byte", "eager_seconds")
+        more = ("fallback_seconds", "bound", "flops_per_byte", "eager_seconds", "precision")
         counts = {"counts": self.counts} if self.counts else {}
         return {name: getattr(self, name) for name in (*names, *more)} | counts
 

@@ -19,5 +19,6 @@ Read in this order:
 | `workers.pool`, `workers.cluster`, `workers.resources` | where jobs go, and what they may use |
 | `workers.sandbox`, `workers.fork_server`, `workers.faults` | child processes, which may crash |
 | `racing` | the finalists, timed inside the whole model |
+| `precision` | the search of each layer's precision, which `tolerance` asks for instead |
 | `report`, `display` | the result, and the live table |
 """

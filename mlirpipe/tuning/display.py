@@ -1,8 +1,11 @@
 """A report as a table: live on a terminal, and as plain lines anywhere else."""
 
 import io
+import math
+import re
 import sys
-from collections import Counter
+import time
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -13,6 +16,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
+from mlirpipe.tuning.precision.findings import Findings, Point
 from mlirpipe.tuning.search.task import LITTLE_TO_GAIN
 
 if TYPE_CHECKING:
@@ -56,7 +60,65 @@ class _PlainLines:
             print(_progress_line(report), file=sys.stderr, flush=True)
 
 
+def trial_lines(is_shown: bool, started: float) -> Callable[[Point], None]:
+    """A function to call with each trial of precisions."""
+
+    def show(point: Point) -> None:
+        line = f"{point.name} takes {duration(point.seconds)}, with an error of {point.error:.2g}"
+        if is_shown:
+            print(f"{time.monotonic() - started:4.0f} s: {line}", file=sys.stderr, flush=True)
+
+    return show
+
+
+def findings_as_text(found: Findings) -> str:
+    """The layers, with those that repeat on one line, and then the curve of time against error."""
+    alike = defaultdict(list)
+    for layer in found.layers:
+        alike[re.sub(r"(?<![^.])\d+(?![^.])", "*", layer.scope), layer.kind].append(layer)
+    layers = _text_table(["Layers", "Precision"], ["Count", "Error", "Saves"])
+    for (pattern, kind), group in alike.items():
+        error, saved = math.hypot(*(x.error for x in group)), sum(x.saved_seconds for x in group)
+        name = pattern if len(group) > 1 else group[0].scope or "(model)"
+        layers.add_row(Text(name), kind, str(len(group)), f"{error:.2g}", duration(saved))
+    curve = _text_table(["Tried", ""], ["Time", "Speed-up", "Error"])
+    for point in sorted(found.curve, key=lambda point: point.error):
+        note = "chosen" if point == found.chosen else "too far" * (point.error > found.tolerance)
+        speed = f"{found.curve[0].seconds / point.seconds:.2f}x"
+        curve.add_row(point.name, note, duration(point.seconds), speed, f"{point.error:.2g}")
+    return f"{rendered(layers)}\n\n{rendered(curve)}"
+
+
+def _text_table(words: Sequence[str], numbers: Sequence[str]) -> Table:
+    table = new_table()
+    for heading in (*words, *numbers):
+        table.add_column(heading, justify="left" if heading in words else "right", no_wrap=True)
+    return table
+
+
+def _precisions_as_text(report: "Report", found: Findings) -> str:
+    before, after = found.curve[0].seconds, found.chosen.seconds
+    held_back = found.held_back_error
+    lines = [
+        findings_as_text(found),
+        "",
+        f"{report.trials} trials in {report.elapsed_seconds:.1f} s.",
+        f"Whole model: {duration(before)} before, {duration(after)} after ({before / after:.2f}x),"
+        f" with an error of {found.chosen.error:.2g} where {found.tolerance:g} is allowed"
+        + ("." if held_back is None else f", and {held_back:.2g} on the calls held back."),
+    ]
+    if not found.chosen.precisions:
+        lines[-1] = f"No lower precision was faster within an error of {found.tolerance:g}."
+    return "\n".join([*lines, *_remarks(report)])
+
+
+def _remarks(report: "Report") -> list[str]:
+    return [f"{report.remark[0].upper()}{report.remark[1:]}."] if report.remark else []
+
+
 def as_text(report: "Report") -> str:
+    if report.findings:
+        return _precisions_as_text(report, report.findings)
     if not report.tasks:
         return "Nothing to tune: the model has no compiled kernels."
     lines = [rendered(_table(_heaviest_first(report), report.measured)), ""]
@@ -79,9 +141,7 @@ def as_text(report: "Report") -> str:
     )
     if report.untuned_seconds and report.tuned_seconds:
         lines.append(_change(report, report.untuned_seconds, report.tuned_seconds))
-    if report.remark:
-        lines.append(f"{report.remark[0].upper()}{report.remark[1:]}.")
-    return "\n".join(lines)
+    return "\n".join([*lines, *_remarks(report)])
 
 
 def rendered(table: Table) -> str:
@@ -97,7 +157,7 @@ def new_table() -> Table:
 def duration(seconds: float | None) -> str:
     if seconds is None:
         return "-"
-    scale, unit = (1e6, "us") if seconds < 1e-3 else (1e3, "ms") if seconds < 1 else (1, "s")
+    scale, unit = (1e6, "us") if abs(seconds) < 1e-3 else (1e3, "ms") if seconds < 1 else (1, "s")
     return f"{seconds * scale:.4g} {unit}"
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from mlirpipe.records.database import OK
 from mlirpipe.records.decisions import Choices
+from mlirpipe.tuning.precision.findings import Findings
 from mlirpipe.tuning.search.task import (
     ALL_FAILED,
     LITTLE_TO_GAIN,
@@ -92,10 +93,17 @@ class Report:
     """The time of all kernels in one call of the model. Ops that fall back are not counted."""
     remark: str = ""
     graph: GraphReport = GraphReport()
+    precisions: dict[str, str] = dataclasses.field(default_factory=dict)
+    """What to give `compile` as `quantize`."""
+    error: float | None = None
+    """With a tolerance, the worst error of `precisions` on the workload."""
+    findings: Findings | None = None
+    """With a tolerance, each layer's share and the curve of time against error."""
 
     @property
     def trials(self) -> int:
-        return self.graph.trials + sum(task.trials for task in self.tasks)
+        compiles = len(self.findings.curve) - 1 if self.findings else 0
+        return compiles + self.graph.trials + sum(task.trials for task in self.tasks)
 
     @property
     def most_saved_seconds(self) -> float:
@@ -112,7 +120,9 @@ class Report:
 
     def to_dict(self) -> Mapping[str, Any]:
         names = "trials", "most_saved_seconds", "all_failed"
-        return dataclasses.asdict(self) | {name: getattr(self, name) for name in names}
+        derived = {name: getattr(self, name) for name in names}
+        findings = self.findings and self.findings.to_dict()
+        return dataclasses.asdict(self) | derived | {"findings": findings}
 
     def __str__(self) -> str:
         from mlirpipe.tuning.display import as_text

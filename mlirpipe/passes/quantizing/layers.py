@@ -14,7 +14,7 @@ from mlirpipe.sizes import is_static, typical
 _ROUNDABLE = ("f32", "bf16", "f16")
 _SHORTEST_SUM = 5
 """A shorter product is rarely a layer: it transforms coordinates, or makes rotary angles."""
-_FEWEST_CHANNELS = 16
+FEWEST_CHANNELS = 16
 """A convolution of fewer, as a CNN's first is, loses much in integers and gains little."""
 _FEWEST_QUERIES = 16
 """With fewer, attention waits for its keys, and rounding them would only read them once more."""
@@ -57,7 +57,7 @@ def channel_of(layer: Contraction) -> Axis | None:
     if channel is None or not layer.rhs.is_constant or not layer.columns:
         return None
     is_shared = channel in layer.lhs.axes and channel in layer.rhs.axes
-    return channel if is_shared and (not taps or channel.extent >= _FEWEST_CHANNELS) else None
+    return channel if is_shared and (not taps or channel.extent >= FEWEST_CHANNELS) else None
 
 
 def _windows(layer: Contraction) -> list[Index]:
@@ -115,20 +115,17 @@ def delicate(graph: Graph, holds_layers: Callable[[CallResult], bool] | None) ->
     `holds_layers` tells calls of layers from those of kernels. It is None inside such a layer.
     """
     tensors = in_order(graph.results)
-    products = {t: found for t in tensors if isinstance(t, Computed) and (found := layer_of(t))}
-    layers = {tensor: found for tensor, found in products.items() if found.rhs.is_constant}
-    values: list[Tensor] = [
-        t for t in tensors if isinstance(t, CallResult) and t.updated is not None
-    ]
-    for product in (found for tensor, found in products.items() if tensor not in layers):
-        for weights, other in ((product.lhs, product.rhs), (product.rhs, product.lhs)):
+    products: dict[Tensor, Contraction] = {
+        t: product for t in tensors if isinstance(t, Computed) and (product := layer_of(t))
+    }
+    layers = {tensor: each for tensor, each in products.items() if each.rhs.is_constant}
+    values: list[Tensor] = [t for t in tensors if isinstance(t, CallResult) and t.call.updates]
+    for each in (products[tensor] for tensor in products.keys() - layers.keys()):
+        for weights, other in ((each.lhs, each.rhs), (each.rhs, each.lhs)):
             values += [other.tensor] * is_probability(weights)
     # A wider layer makes the queries and keys too, and would cost three times the memory.
-    found = {
-        tensor
-        for tensor in _upstream(values, _moves)
-        if (layer := layers.get(tensor)) and extent(layer.columns) <= layer.k
-    }
+    near = _upstream(values, _moves).intersection(layers)
+    found = {tensor for tensor in near if extent(layers[tensor].columns) <= layers[tensor].k}
     if holds_layers:
         steps = {*layers, *(t for t in tensors if isinstance(t, CallResult) and holds_layers(t))}
         inner = set(in_order(operand for step in steps for operand in step.operands))

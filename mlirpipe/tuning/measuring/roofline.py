@@ -10,14 +10,16 @@ from mlirpipe.compiler.building import parsed
 from mlirpipe.compiler.kernel import KernelUse
 from mlirpipe.cpu.ops import winograd
 from mlirpipe.index_ir import attributes as attrs
-from mlirpipe.index_ir import functions, structure
+from mlirpipe.index_ir import functions, integers, structure
 from mlirpipe.index_ir.contraction import contraction_of, factors
 from mlirpipe.index_ir.dtypes import BYTES
 from mlirpipe.index_ir.expr import Guard, find, outer_reductions
 from mlirpipe.index_ir.index import extent
+from mlirpipe.index_ir.quantized import quantized, unsigned_byte
 from mlirpipe.index_ir.tensor import Computed, Graph, Tensor
 from mlirpipe.mlir.context import walk
 from mlirpipe.passes.flops import FLOPS, flops_of
+from mlirpipe.precisions import INT8_COARSE
 from mlirpipe.schedule.target import Peaks
 from mlirpipe.sizes import value_of
 
@@ -38,6 +40,8 @@ class Roofline:
     features: dict[str, float]
     compute_seconds: float = 0.0
     """The least time for its arithmetic alone."""
+    precision: str | None = None
+    """Of its first matmul or convolution: a float type, or a kind of `quantize`."""
 
 
 def limits(
@@ -79,7 +83,19 @@ def roofline_of(
     floor = max(product_seconds / _FLOP_MARGIN, least["cache"] / _BYTE_MARGIN)
     from_memory = least["memory"] * peaks.bytes_per_second / moved
     features |= {"flops": math.log2(use.flops + 1), "from memory": from_memory}
-    return Roofline(max(least.values()), floor, features | _shape_features(stages), compute_seconds)
+    features |= _shape_features(stages)
+    return Roofline(max(least.values()), floor, features, compute_seconds, _precision(stages))
+
+
+def _precision(stages: list[Computed]) -> str | None:
+    if not (product := next(filter(None, map(contraction_of, stages)), None)):
+        return None
+    if not (weights := quantized(product.rhs.element)):
+        return product.rhs.dtype
+    bits, _ = integers.field_for(integers.bounds(weights.code)) or (8, 0)
+    if not product.lhs.is_byte:
+        return f"int{bits}-weights"
+    return INT8_COARSE if bits == 8 and unsigned_byte(product.lhs.element) else f"int{bits}"
 
 
 def _read(use: KernelUse) -> tuple[Graph | None, Counter[str | None]]:

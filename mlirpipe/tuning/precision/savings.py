@@ -1,0 +1,74 @@
+"""The time that each layer takes in each kind of precision."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
+
+from mlirpipe.precisions import BF16, INT4, INT8, INT8_COARSE, KINDS, NONE
+from mlirpipe.schedule.target import Peaks
+from mlirpipe.scopes import module_of
+from mlirpipe.tuning.measuring.roofline import limits
+
+_WEIGHT_BITS = {None: 32, BF16: 16, INT8: 8, INT4: 4.5}
+_SCALING_COST = {INT8: 1.15, INT4: 1.1}
+"""What a scale for each block adds to the time of products: for the inputs, and for the weights."""
+_PRODUCTS = ("matmul", "convolution", "attention")
+
+
+class Work(NamedTuple):
+    """One call of a kernel."""
+
+    kernel: str
+    scopes: tuple[str, ...]
+    """The first does most of its work."""
+    seconds: float
+    flops: int
+    bytes: int
+    weight_bytes: int
+
+    @property
+    def is_product(self) -> bool:
+        return self.kernel.startswith(_PRODUCTS)
+
+
+def predicted_seconds(work: Work, kind: str, peaks: Peaks, model_bytes: int) -> float:
+    """The time of a kernel of f32 in `kind`, if it stays as far from its roofline."""
+
+    def cost(kind: str) -> float:
+        weights, inputs = KINDS[kind]
+        if not work.weight_bytes or work.kernel.startswith("attention"):
+            weights, inputs = None, inputs and BF16
+        rate = peaks.flops_per_second
+        if inputs == BF16:
+            rate = peaks.half_flops_per_second * peaks.bf16_speedup
+        elif inputs in (INT8, INT8_COARSE):
+            rate = peaks.half_flops_per_second * max(2, peaks.int8_speedup)
+            rate /= _SCALING_COST.get(inputs, 1) * (_SCALING_COST[INT4] if weights == INT4 else 1)
+        narrow = int(work.weight_bytes * _WEIGHT_BITS[weights] / 32)
+        moved = work.bytes - work.weight_bytes + narrow
+        # Kernels overlap these only in part, so their sum ranks kinds better than the longest.
+        return sum(limits(peaks, work.flops / rate, moved, narrow, model_bytes).values())
+
+    return work.seconds * cost(kind) / cost(NONE) if work.is_product else work.seconds
+
+
+def steadied(runs: Sequence[Sequence[Work]]) -> list[Work]:
+    """The first run, each call with the median time of all its kernel's calls of that size."""
+    samples = defaultdict(list)
+    for work in (work for run in runs for work in run):
+        samples[work.kernel, work.flops, work.bytes].append(work.seconds)
+    medians = {key: statistics.median(seconds) for key, seconds in samples.items()}
+    return [w._replace(seconds=medians[w.kernel, w.flops, w.bytes]) for w in runs[0]]
+
+
+def by_layer(works: Iterable[Work], layers: Collection[str]) -> dict[str, float]:
+    """Each layer's seconds. A kernel that is no product counts under a layer that it holds ops of.
+
+    So rounding a layer's inputs counts against that layer.
+    """
+    seconds = dict.fromkeys(layers, 0.0)
+    for work in works:
+        if owner := [module for module in map(module_of, work.scopes or [""]) if module in layers]:
+            seconds[owner[0]] += work.seconds
+    return seconds
