@@ -48,7 +48,7 @@ def compiled_and_read_back(request):
     class Entry(program_cache._Entry):
         def read(self):
             built = variants.build_program(self._graph, self._compiler)
-            self.write(built, self._compiler.store._asked)
+            self.write(built, self._compiler.store._usage)
             return super().read() or built
 
     stored = {}

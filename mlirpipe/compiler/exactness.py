@@ -135,8 +135,8 @@ class _Judge:
 
 def _magnitudes(values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     sizes = values.abs()
-    most = sizes.amax()
-    return sizes.masked_fill_(sizes == 0, math.inf).amin(), most
+    least, most = sizes.aminmax()
+    return least if least else sizes.masked_fill_(sizes == 0, math.inf).amin(), most
 
 
 def _weights_and_scales(

@@ -1,4 +1,4 @@
-"""Spells out all of a graph that compiling it can depend on, the same way in every process.
+"""Spells out all that compiling a graph can depend on but its weights' values, in any process.
 
 Only what is known to be plain data is spelt. Anything else makes the graph `Uncacheable`.
 """
@@ -41,8 +41,10 @@ class Fingerprint:
         self._numbers: dict[fx.Node, int] = {}
         self._storages: dict[Any, int] = {}
         self.weights: list[Weight] = []
-        self.recipes: dict[str, Given] = {}
-        """By key, of those of `weights` that are not state."""
+        self.recipes: dict[int, Given] = {}
+        """By position, of those of `weights` that are not state."""
+        self.positions: dict[str, int] = {}
+        """By key, the first of those with these elements."""
         # Only `mlirpipe.compile` gives a graph a signature, and it needs its program to have one.
         self.text = repr([self._graph(graph), graph.signature is None])
 
@@ -95,7 +97,7 @@ class Fingerprint:
         raise Uncacheable(type(value))
 
     def _weight(self, item: Weight) -> Any:
-        """Passes look at the values of filters, scales and masks, so all values count."""
+        """Its values are left out. Equal weights are stored once, so which are equal counts."""
         snapshot, tensor = self._snapshot, item.tensor
         if not is_plain(tensor) or tensor.is_meta or tensor.is_conj() or tensor.is_neg():
             raise Uncacheable(item.name)
@@ -111,9 +113,9 @@ class Fingerprint:
         # The compiler would read the snapshot for some things, and the model for others.
         if name in snapshot.changed:
             raise Uncacheable(name)
-        recipe = Given(snapshot.key(item), name, tensor.detach())
-        self.recipes[recipe.key] = recipe
-        return [*facts, name, recipe.key]
+        position = len(self.weights) - 1
+        recipe = self.recipes[position] = Given(snapshot.key(item), name, tensor.detach())
+        return [*facts, name, self.positions.setdefault(recipe.key, position)]
 
 
 def _has_users_decomposition(op: OpOverload | HigherOrderOperator) -> bool:

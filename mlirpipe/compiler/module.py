@@ -18,6 +18,7 @@ from mlirpipe.compiler.kernel import Kernel, KernelUse
 from mlirpipe.compiler.ordering import checks_first, siblings_together
 from mlirpipe.compiler.planner import Planner, Scheduled
 from mlirpipe.compiler.records import graph_key, recorded_kernels, recorded_skips
+from mlirpipe.compiler.weight_marks import Verdicts
 from mlirpipe.compiler.weights import Recipe, WeightStore
 from mlirpipe.errors import CompileError, InputError
 from mlirpipe.index_ir import attributes as attrs
@@ -92,12 +93,10 @@ class OutlinedModule:
         weights: Mapping[str, torch.Tensor] | None = None,
     ) -> None:
         forming, self.builder = split(pipeline or target.pipeline(), target)
-        saved = io.BytesIO()
+        saved, self._verdicts = io.BytesIO(), Verdicts()
         module.operation.write_bytecode(saved)
         try:
-            Pipeline(MarkExactWeights(weights or {}), MarkBounds(weights or {}), forming).run(
-                module
-            )
+            Pipeline(weight_passes(weights or {}, self._verdicts), forming).run(module)
         except PassError as error:
             leave_reproducer(
                 error, forming.stages, ir.Module.parse(saved.getvalue(), module.context)
@@ -144,6 +143,7 @@ class OutlinedModule:
         built = {use.source.name: by_key[use.source.key] for use in self.kernels}
         schedules = {use.source.name: _schedules(use, by_key) for use in self.kernels}
         recipes = {t: store.weight(name, weights[name]) for t, name in self._weight_names.items()}
+        store.note_verdicts(self._verdicts, list(recipes.values()))
         planner = Planner(self._graph, recipes, self._constant_kernels, store)
         calls = checks_first(self._calls, {name for name in built if built[name].code.checks})
         steps = planner.steps(calls, schedules, {u.source.name: u.flops for u in self.kernels})
@@ -171,6 +171,11 @@ class OutlinedModule:
             with _blaming(use):
                 built[use.source.key] = futures[use.source.key].result()
         return built
+
+
+def weight_passes(weights: Mapping[str, torch.Tensor], verdicts: Verdicts) -> Pipeline:
+    """All the passes that look at values."""
+    return Pipeline(MarkExactWeights(weights, verdicts), MarkBounds(weights, verdicts))
 
 
 def compile_module(

@@ -343,7 +343,7 @@ class _Builder:
             return Register(self._registers[node])
         if node in self._constants or weight(node):
             self._registers[node] = number = next(self._numbers)
-            self._stored[number] = value = self._constants.value(node)
+            self._stored[number] = value = self._constants.held(node)
             if torch.is_tensor(value) and is_plain(value):
                 self._note_layout(number, TensorSpec.of(value))
         elif isinstance(spec(node), TensorSpec) and is_empty(node):

@@ -2,33 +2,42 @@
 
 An entry is a pickle of the compiler's result. In place of the model's tensors it says how to get
 them from the model again: by packing a weight, or as a view of the snapshot.
+
+It is stored under two keys, with and without the values of the weights. Other weights find it by
+the second, and may use it if they give the same answer to all that the compiler asked of values.
 """
 
 import contextlib
 import functools
 import io
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, get_args
 
 import torch
+from torch_mlir import ir
 
 from mlirpipe.compiler import cache
 from mlirpipe.compiler.building import KernelBuilder
 from mlirpipe.compiler.fingerprint import Fingerprint, Uncacheable
-from mlirpipe.compiler.module import CompiledModule, split
+from mlirpipe.compiler.module import CompiledModule, split, weight_passes
 from mlirpipe.compiler.subgraph_compiler import SubgraphCompiler
-from mlirpipe.compiler.weights import Given, Recipe
+from mlirpipe.compiler.weight_marks import Verdicts
+from mlirpipe.compiler.weights import Given, Usage
 from mlirpipe.errors import InputError
+from mlirpipe.import_.graph.constants import Question
 from mlirpipe.import_.graph.graph import Graph
-from mlirpipe.import_.graph.identity import is_plain, storage_of
+from mlirpipe.import_.graph.identity import identity, is_finite, is_plain, storage_of
+from mlirpipe.mlir.context import new_context
 from mlirpipe.records.database import Database, TuningRecord
 from mlirpipe.records.ranges import split_key
 from mlirpipe.runtime.program.program import Program
 from mlirpipe.sizes import Symbolic, parse, value_of
 
 Result = tuple[Program, list[CompiledModule]]
+_Facts = tuple[dict[tuple[Question, int], str | bool], list[tuple[Verdicts, dict[str, Given]]]]
+"""The answer to each question about the weight at a position, and the verdicts on each module."""
 
 _MOST_FOLDED_BYTES = cache.LIMIT_BYTES // 8
 """Of the constants that an entry holds itself, such as masks and position tables."""
@@ -91,13 +100,15 @@ class _Entry:
         self._size, settings = functools.cache(parse), _settings(compiler)
         self._records = _all_records(compiler)
         self._fingerprint = Fingerprint(graph, compiler.snapshot)
-        self._key = f"{settings} {self._fingerprint.text}"
+        self._structure = f"{settings} {self._fingerprint.text}"
+        self._key = f"{self._structure} {list(self._fingerprint.positions)}"
 
     def read(self) -> Result | None:
-        if (stored := cache.read(self._key, "programs")) is None:
+        own = cache.read(self._key, "programs")
+        if (stored := own or cache.read(self._structure, "programs")) is None:
             return None
-        tuned_keys, tuning = pickle.load(file := io.BytesIO(stored))
-        if tuning != self._tuning(tuned_keys):
+        tuned_keys, tuning, facts = pickle.load(file := io.BytesIO(stored))
+        if tuning != self._tuning(tuned_keys) or not (own or self._holds(facts)):
             return None
         copied, result = _Reader(file, self._resolve).load()
         program, examples = result[0], tuple(self._graph.symbols.examples)
@@ -111,20 +122,53 @@ class _Entry:
         result = replace(program, example_sizes=examples, summary=summary), result[1]
         for position in copied:  # Later shapes must see these weights as they are now.
             self._snapshot.copy(self._fingerprint.weights[position])
+        if not own:
+            cache.write(self._key, stored, "programs")
         return result
 
-    def write(self, result: Result, forms: Sequence[tuple[Recipe, torch.Tensor]]) -> None:
-        """`forms` has the program's packed weights, each after its recipe."""
+    def write(self, result: Result, usage: Usage) -> None:
         with contextlib.suppress(Uncacheable):
-            self._write(result, {id(form): recipe for recipe, form in forms})
+            self._write(result, usage)
+
+    def _facts(self, usage: Usage) -> _Facts:
+        own, asked = self._fingerprint, self._snapshot.asked
+        answers = {
+            (question, position): self._answer(question, position)
+            for position in own.recipes
+            for question in get_args(Question)
+            if asked and (question, identity(own.weights[position].tensor)) in asked
+        }
+        # A weight that happens to equal a folded constant shares its place.
+        names = {recipe.name for recipe in own.recipes.values()}
+        for given in usage.given:
+            if given.name not in names and given.key in own.positions:
+                answers["elements", own.positions[given.key]] = given.key
+        judged = [(each, {w.name: w for w in weights}) for each, weights in usage.verdicts]
+        return answers, judged
+
+    def _answer(self, question: Question, position: int) -> str | bool:
+        recipe = self._fingerprint.recipes[position]
+        return recipe.key if question == "elements" else is_finite(recipe.tensor)
+
+    def _holds(self, facts: bytes) -> bool:
+        answers, judged = _Reader(io.BytesIO(facts), self._resolve).load()
+        if any(self._answer(*question) != answer for question, answer in answers.items()):
+            return False
+        for verdicts, weights in judged:
+            tensors, again = {name: given.tensor for name, given in weights.items()}, Verdicts()
+            weight_passes(tensors, again).run(ir.Module.parse(verdicts.module, new_context()))
+            if again.found != verdicts.found:
+                return False
+        return True
 
     def _tuning(self, keys: set[str]) -> Any:
         """What the database says of these kernels and modules. Other records do not matter."""
         own = [record for record in self._records if split_key(record.key.kernel)[0] in keys]
         return own and (own, self._compiler.target.hardware, torch.get_num_threads())
 
-    def _write(self, result: Result, recipes: dict[int, Recipe]) -> None:
+    def _write(self, result: Result, usage: Usage) -> None:
         program, snapshot = result[0], self._snapshot
+        recipes = {id(form): recipe for recipe, form in usage.forms}
         if any(
             op.reason.startswith("compiler fault") for op in program.summary.fallbacks if op.reason
         ):
@@ -143,8 +187,8 @@ class _Entry:
                 return ("builder",)
             if isinstance(value, Symbolic):
                 return "size", str(value)
-            if isinstance(value, Given) and value.key in self._fingerprint.recipes:
-                return "weight", value.key
+            if isinstance(value, Given) and value.key in self._fingerprint.positions:
+                return "weight", self._fingerprint.positions[value.key]
             if value is not None and value is program.signature:
                 return ("signature",)
             if not isinstance(value, torch.Tensor):
@@ -163,14 +207,16 @@ class _Entry:
 
         keys = {kernel._use.source.key for module in result[1] for kernel in module.kernels}
         keys |= {module.key for module in result[1]}
-        pickle.dump((keys, self._tuning(keys)), data := io.BytesIO())
+        _Writer(facts := io.BytesIO(), reference).dump(self._facts(usage))
+        pickle.dump((keys, self._tuning(keys), facts.getvalue()), data := io.BytesIO())
         _Writer(data, reference).dump((list(copies), result))
-        cache.write(self._key, data.getvalue(), "programs")
+        for key in (self._key, self._structure):
+            cache.write(key, data.getvalue(), "programs")
 
     def _resolve(self, reference: tuple[Any, ...]) -> Any:
         match reference:
-            case ("weight", key):
-                return self._fingerprint.recipes[key]
+            case ("weight", position):
+                return self._fingerprint.recipes[position]
             case ("size", text):
                 return self._size(text)
             case ("form", recipe):

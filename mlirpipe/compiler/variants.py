@@ -75,14 +75,14 @@ class ModelCompiler(SubgraphCompiler):
 
     @showing("Compiling")
     def compile(self, graph: Graph) -> Variant:
-        with torch.no_grad(), _disable_current_modes(), self.store.one_program() as forms:
+        with torch.no_grad(), _disable_current_modes(), self.store.one_program() as usage:
             self.snapshot.admit(graph)
             self.store.changed = self.snapshot.changed
             entry = cache_entry(graph, self)
             if entry is None or (result := entry.read()) is None:
                 result = build_program(graph, self)
                 if entry is not None:
-                    entry.write(result, forms)
+                    entry.write(result, usage)
         program, modules = result
         _summaries.append(program.summary)
         self.warn_of_idle_schedules(modules)

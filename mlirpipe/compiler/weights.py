@@ -10,7 +10,7 @@ import math
 import weakref
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -19,6 +19,7 @@ import torch
 
 from mlirpipe.compiler import cache
 from mlirpipe.compiler.constant_kernels import HOST, ConstantKernel
+from mlirpipe.compiler.weight_marks import Verdicts
 from mlirpipe.import_.graph.constants import changed_weight_error
 from mlirpipe.import_.graph.identity import bytes_of, content_key, dense, label
 from mlirpipe.index_ir.torch_ops import DTYPES
@@ -106,11 +107,25 @@ class Derived:
             del _recent[next(iter(_recent))]
         return nullcontext(value)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Without its key, since a cached program may be given other weights."""
+        return Derived, (self.kernel, self.operands)
+
 
 def make(recipe: Recipe) -> torch.Tensor:
     """The elements, in aligned memory of their own."""
     recipe.write(form := _empty(*recipe.type))
     return form
+
+
+@dataclass
+class Usage:
+    """What compiling one program has done with constants."""
+
+    forms: list[tuple[Recipe, torch.Tensor]] = field(default_factory=list)
+    given: list[Given] = field(default_factory=list)
+    verdicts: list[tuple[Verdicts, list[Given]]] = field(default_factory=list)
+    """For each module that needed any, with its weights."""
 
 
 class WeightStore:
@@ -123,7 +138,7 @@ class WeightStore:
         """The names of this program's weights that the model has changed since then."""
         self._latest: list[torch.Tensor] = []
         """The last program's forms, which the next may need when the weights have changed."""
-        self._asked: list[tuple[Recipe, torch.Tensor]] | None = None
+        self._usage: Usage | None = None
 
     def __getstate__(self) -> tuple[Any, ...]:
         latest = set(map(id, self._latest))
@@ -131,7 +146,7 @@ class WeightStore:
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         """Unpickled tensors are copied, since kernels need them aligned."""
-        (self.keys, forms), self.changed, self._asked = state, (), None
+        (self.keys, forms), self.changed, self._usage = state, (), None
         self._latest = [_forms.setdefault(key, _aligned(form)) for key, form in forms.items()]
 
     def weight(self, name: str, tensor: torch.Tensor) -> Given:
@@ -141,33 +156,41 @@ class WeightStore:
         is_suspect = name in self.changed and not tensor.is_floating_point()
         if is_suspect and content_key(tensor) != self.keys[known]:
             raise changed_weight_error(name)
-        return Given(self.keys[known], name, tensor)
+        return self._noted(Given(self.keys[known], name, tensor))
 
-    @staticmethod
-    def literal(value: torch.Tensor) -> Given:
-        return Given(content_key(value), "a literal", value)
+    def literal(self, value: torch.Tensor) -> Given:
+        return self._noted(Given(content_key(value), "a literal", value))
+
+    def note_verdicts(self, verdicts: Verdicts, weights: list[Given]) -> None:
+        if self._usage and verdicts.module:
+            self._usage.verdicts.append((verdicts, weights))
+
+    def _noted(self, given: Given) -> Given:
+        if self._usage:
+            self._usage.given.append(given)
+        return given
 
     def get(self, recipe: Recipe) -> torch.Tensor:
         if (form := _forms.get(recipe.key)) is None:
             # The tuner's trials are no part of a program, and would fill the cache folder.
             # Nor may what the folder holds decide whether a changed weight is refused.
-            uses_cache = self._asked is not None and not self.changed
+            uses_cache = self._usage is not None and not self.changed
             with showing("packing weights"):
                 form = _forms[recipe.key] = _new_form(recipe, uses_cache)
-        if self._asked is not None:
-            self._asked.append((recipe, form))
+        if self._usage:
+            self._usage.forms.append((recipe, form))
         return form
 
     @contextmanager
-    def one_program(self) -> Iterator[list[tuple[Recipe, torch.Tensor]]]:
-        """Collects the forms that are asked for meanwhile, which then count as the latest."""
-        asked = self._asked = []
+    def one_program(self) -> Iterator[Usage]:
+        """Collects what is asked for meanwhile. Its forms then count as the latest."""
+        usage = self._usage = Usage()
         try:
-            yield asked
+            yield usage
         finally:
-            self._asked = None
+            self._usage = None
             _recent.clear()
-        self._latest = [form for _, form in asked]
+        self._latest = [form for _, form in usage.forms]
 
 
 def _new_form(recipe: Recipe, uses_cache: bool) -> torch.Tensor:
@@ -188,7 +211,11 @@ def _new_form(recipe: Recipe, uses_cache: bool) -> torch.Tensor:
     if dtype != torch.int32:
         return form
     # Different recipes pack the same words for an embedding and the output layer tied to it.
-    return _forms.setdefault((block or cache.Block.of(bytes_of(form))).hash, form)
+    first = _forms.setdefault((block or cache.Block.of(bytes_of(form))).hash, form)
+    if first is not form:  # Each keeps an object of its own, by which a cached program knows it.
+        form = first.view(shape)
+        form._keeps_alive = first
+    return form
 
 
 def _empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:

@@ -15,7 +15,7 @@ from unittest import mock
 import torch
 from transformers import core_model_loading
 
-from mlirpipe.import_.graph.identity import bytes_of, is_plain
+from mlirpipe.import_.graph.identity import is_plain, release_pages
 from mlirpipe.records.folder import cache_folder
 from mlirpipe.runtime.files.mapping import map_to_fill
 from mlirpipe.runtime.files.pages import mapping_at, releasable, release
@@ -31,7 +31,10 @@ def load_mapped(from_pretrained: Callable[[], Any]) -> Any:
         assert materialize is not None
         source = _tracked(materialize(stored, None, None))
         tensor = materialize(source, device, dtype)
-        return tensor if tensor.dtype == source.dtype else _in_a_file(tensor, source)
+        if tensor.dtype == source.dtype:
+            return tensor
+        release_pages(source)
+        return _in_a_file(tensor)
 
     # Pages may be released only while no other thread can write to them.
     with (
@@ -60,10 +63,8 @@ def _tracked(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-def _in_a_file(tensor: torch.Tensor, source: torch.Tensor | None = None) -> torch.Tensor:
+def _in_a_file(tensor: torch.Tensor) -> torch.Tensor:
     """A copy in a mapped file, or with no room for one the tensor itself."""
-    if source is not None and _is_dense(source):
-        release(bytes_of(source))
     if _is_dense(tensor) and tensor.nbytes >= _LEAST_BYTES:
         with suppress(OSError):
             cache_folder().mkdir(parents=True, exist_ok=True)

@@ -168,8 +168,8 @@ def test_a_damaged_entry_is_compiled_again(compiles, program_cache):
     x = torch.randn(3)
     for _ in range(2):
         check(torch.relu, x)
-        (entry,) = program_cache.iterdir()
-        entry.write_bytes(entry.read_bytes()[:-1])
+        for entry in program_cache.iterdir():
+            entry.write_bytes(entry.read_bytes()[:-1])
     assert len(compiles) == 2
 
 

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import fx
@@ -27,12 +27,15 @@ from mlirpipe.import_.graph.identity import (
     content_key,
     content_keys,
     identity,
+    is_finite,
     is_plain,
     label,
     shared_copy,
     storage_of,
 )
 from mlirpipe.runtime.torch.specs import TensorSpec
+
+Question = Literal["elements", "is finite"]
 
 
 class Snapshot:
@@ -55,6 +58,8 @@ class Snapshot:
         """By `label`, the `content_key` of each weight when it was first seen."""
         self.changed: set[str] = set()
         """The names of the latest graph's weights that the model has changed since then."""
+        self.asked: set[tuple[Question, Hashable]] = set()
+        """What compiling the latest graph has asked of weights' values, by their `identity`."""
         self._names: dict[Hashable, tuple[str, torch.Tensor, torch.Tensor]] = {}
         self._storages = WeakIdKeyDictionary()
         self._is_written = WeakIdKeyDictionary()
@@ -88,7 +93,7 @@ class Snapshot:
 
     def admit(self, graph: Graph) -> None:
         """Find `changed` for a graph that is about to be compiled. Refuse what would mix."""
-        known, self.changed = set(self.keys), set()
+        known, self.changed, self.asked = set(self.keys), set(), set()
         items = [item for item in graph.used_weights if self._is_hashed(item)]
         tensors = list(map(self._read, items))
         present, is_any_new = content_keys(tensors), False
@@ -229,6 +234,17 @@ class Constants:
         return node in self._fixed
 
     def value(self, node: fx.Node) -> Any:
+        """A program for which this was asked serves no other values of the weights behind it."""
+        self._note_read(node)
+        return self.held(node)
+
+    def is_finite(self, node: fx.Node) -> bool:
+        if item := weight(node):
+            self.snapshot.asked.add(("is finite", identity(item.tensor)))
+        return is_finite(item.tensor if item else self.value(node))
+
+    def held(self, node: fx.Node) -> Any:
+        """As `value`, for a program to hold. The compiler must not look at its elements."""
         needed, pending = set(), [node]
         while pending:
             current = pending.pop()
@@ -239,9 +255,15 @@ class Constants:
             self._values[current] = self._compute(current)
         return self._values[node]
 
+    def _note_read(self, node: fx.Node) -> None:
+        if item := weight(node):
+            self.snapshot.asked.add(("elements", identity(item.tensor)))
+
     def _compute(self, node: fx.Node) -> Any:
         if item := weight(node):
             return self.snapshot.copy(item)
+        for operand in node.all_input_nodes:
+            self._note_read(operand)
         args, kwargs = map_arg((node.args, node.kwargs), self._values.__getitem__)
         try:
             return node.target(*args, **kwargs)

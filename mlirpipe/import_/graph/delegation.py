@@ -35,9 +35,7 @@ from mlirpipe.import_.graph.graph import (
     sources,
     spec,
     symbols_of,
-    weight,
 )
-from mlirpipe.import_.graph.identity import is_plain
 from mlirpipe.import_.graph.scopes import op_name
 from mlirpipe.import_.graph.strides import reads_layout
 from mlirpipe.import_.linalg.primitives import Value, aten, cast
@@ -158,8 +156,7 @@ class Delegation:
         """Weights that are not constant count as finite, unless results must be exact."""
         if node not in self._constants:
             return self._exact
-        value = item.tensor if (item := weight(node)) else self._constants.value(node)
-        return is_plain(value) and not value.is_meta and not value.detach().isfinite().all()
+        return not self._constants.is_finite(node)
 
 
 def is_control_flow(node: fx.Node) -> bool:

@@ -11,6 +11,8 @@ from torch._subclasses import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
 from mlirpipe.import_.graph.hashing import hash_blocks
+from mlirpipe.runtime.files.pages import mapping_at, release
+from mlirpipe.runtime.program.program import span
 from mlirpipe.runtime.torch.specs import TensorSpec, byte_range
 
 _copies: weakref.WeakValueDictionary[Hashable, Tensor] = weakref.WeakValueDictionary()
@@ -45,9 +47,23 @@ def bytes_of(tensor: Tensor) -> np.ndarray:
     return dense(tensor).as_strided([tensor.numel()], [1]).view(torch.uint8).numpy()
 
 
+def release_pages(tensor: Tensor) -> None:
+    """Call it after reading a weight, which may be mapped from a checkpoint."""
+    if is_plain(tensor) and tensor.is_cpu and mapping_at(tensor.data_ptr()):
+        release(bytes_of(tensor.as_strided([span(tensor.shape, tensor.stride())], [1])))
+
+
+def is_finite(tensor: Tensor) -> bool:
+    """True too if that cannot be told."""
+    return not is_plain(tensor) or tensor.is_meta or bool(tensor.detach().isfinite().all())
+
+
 def content_key(tensor: Tensor) -> str:
     """Equal for tensors with the same elements, in any process."""
-    return _key(tensor, hash_blocks([bytes_of(tensor)])[0])
+    key = _key(tensor, hash_blocks([bytes_of(tensor)])[0])
+    if not tensor.is_contiguous():
+        release_pages(tensor)
+    return key
 
 
 def content_keys(tensors: Sequence[Tensor]) -> dict[Hashable, str]:
@@ -77,6 +93,7 @@ def shared_copy(tensor: Tensor) -> Tensor:
     key = content_key(tensor), TensorSpec.of(tensor)
     if (copy := _copies.get(key)) is None:
         copy = _copies[key] = tensor.detach().clone()
+        release_pages(tensor)
     return copy
 
 

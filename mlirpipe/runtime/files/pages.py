@@ -4,17 +4,19 @@ Linux would leave them in the process until memory ran short. They stay in its p
 the next read maps them again.
 """
 
+import bisect
 import ctypes
-import functools
 import mmap
 import os
 import weakref
 from contextlib import suppress
 from dataclasses import dataclass
+from operator import itemgetter
 
 import numpy as np
 
 from mlirpipe.rounding import round_up
+from mlirpipe.runtime import forks
 from mlirpipe.runtime.cpu.native.layout import HUGE_PAGE
 
 _PRESENT, _SWAPPED, _OF_A_FILE = (np.uint64(1 << bit) for bit in (63, 62, 61))
@@ -32,26 +34,30 @@ class Mapping:
     end: int
 
 
-_mappings: dict[int, weakref.ref[Mapping]] = {}
-"""By their starts."""
+_mappings: list[tuple[int, weakref.ref[Mapping]]] = []
+"""In the order of their starts. One that is gone leaves when another takes its addresses."""
+_start = itemgetter(0)
 
 
 def releasable(start: int, end: int) -> Mapping:
     """Lets `release` act on these addresses. Keep the result for as long as they are mapped."""
-    if (mapping := mapping_at(start)) is None:
-        mapping = Mapping(start, round_up(end, mmap.PAGESIZE))
-        _mappings[start] = weakref.ref(mapping, functools.partial(_mappings.pop, start))
+    mapping = Mapping(start, round_up(end, mmap.PAGESIZE))
+    with forks.native_state:
+        first, last = (bisect.bisect_left(_mappings, n, key=_start) for n in (start, end))
+        _mappings[first:last] = [(start, weakref.ref(mapping))]
     return mapping
 
 
 def mapping_at(address: int) -> Mapping | None:
-    alive = filter(None, (reference() for reference in list(_mappings.values())))
-    return next((each for each in alive if each.start <= address < each.end), None)
+    with forks.native_state:
+        after = bisect.bisect_right(_mappings, address, key=_start)
+        mapping = _mappings[after - 1][1]() if after else None
+    return mapping if mapping and address < mapping.end else None
 
 
 def release(memory: np.ndarray) -> None:
     """If this vector is part of a `releasable` mapping, and the process has not written there."""
-    if not _mappings or (mapping := mapping_at(address := memory.ctypes.data)) is None:
+    if (mapping := mapping_at(address := memory.ctypes.data)) is None:
         return
     # A read maps the pages around it too.
     start = max(mapping.start, address // HUGE_PAGE * HUGE_PAGE)
