@@ -76,10 +76,10 @@ def _noting_warnings(messages: list[str]) -> Iterator[None]:
     """Adds those of mlirpipe that are shown meanwhile, which later starts repeat."""
     show = warnings.showwarning
 
-    def note(message: Any, *details: Any) -> None:
+    def note(message: Any, *args: Any, **kwargs: Any) -> None:
         if str(message).startswith("mlirpipe"):
             messages.append(str(message))
-        show(message, *details)
+        show(message, *args, **kwargs)
 
     warnings.showwarning = note
     try:
@@ -156,7 +156,7 @@ def _write(key: str, encoded: Any, blocks: Sequence[np.ndarray], code: Iterable[
             groups.append([number])
         else:
             groups[0].append(number)
-    files, places = [], {}
+    files, places = list[tuple[str, int, str]](), dict[int, tuple[int, int, int]]()
     for group in groups:
         parts = [blocks[number] for number in group]
         *starts, end = accumulate((round_up(len(part), ALIGNMENT) for part in parts), initial=0)
