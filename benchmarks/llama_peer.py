@@ -1,4 +1,4 @@
-"""llama.cpp as a peer: a Llama model's own weights as a GGUF file in f32, and greedy decoding."""
+"""llama.cpp as a peer: a Llama model's own weights as a GGUF file, and greedy decoding."""
 
 import ctypes
 from collections.abc import Iterator
@@ -40,7 +40,12 @@ def write_gguf(model: torch.nn.Module, path: Path) -> None:
             # transformers rotates a head's halves against each other, and llama.cpp neighbours.
             halves = weight.view(-1, 2, config.head_dim // 2, config.hidden_size)
             weight = halves.transpose(1, 2).reshape(weight.shape)
-        writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), weight.numpy())
+        name = names.get_name(name, try_suffixes=(".weight",))
+        if weight.dtype == torch.bfloat16 and weight.dim() > 1:  # It has no NumPy type.
+            bits = weight.view(torch.int16).numpy()
+            writer.add_tensor(name, bits, raw_dtype=gguf.GGMLQuantizationType.BF16)
+        else:
+            writer.add_tensor(name, weight.float().numpy())
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -76,6 +81,17 @@ class LlamaCpp:
         settings.n_ctx, settings.flash_attn_type = _CONTEXT_TOKENS, int(flash_attention)
         settings.n_threads = settings.n_threads_batch = peers.THREADS
         self._context, self._vocabulary = api.llama_init_from_model(model, settings), vocabulary
+
+    def all_logits(self, tokens: list[int]) -> np.ndarray:
+        """After each token of a text that starts afresh."""
+        api.llama_memory_clear(api.llama_get_memory(self._context), False)
+        array = (api.llama_token * len(tokens))(*tokens)
+        batch = api.llama_batch_get_one(array, len(array))
+        batch.logits = (ctypes.c_int8 * len(tokens))(*[1] * len(tokens))
+        if status := api.llama_decode(self._context, batch):
+            raise SystemExit(f"llama_decode returned {status}")
+        pointer = api.llama_get_logits(self._context)
+        return np.ctypeslib.as_array(pointer, [len(tokens), self._vocabulary]).copy()
 
     def logits(self, prompt: list[int]) -> Iterator[np.ndarray]:
         """For each new token. The likeliest is fed back."""
