@@ -15,15 +15,17 @@ class Kind(NamedTuple):
     """How a layer's two operands are stored. None leaves one as the model has it."""
 
     weights: str | None
-    """`bf16`, `int8` with a scale for each output channel, or `int4` with one for each block."""
+    """`bf16`; `int8` with a scale for each output; `int8-fine` or `int4` with one for each block."""
     inputs: str | None
     """`bf16`, `int8` with a scale for each block, or `int8-coarse` with one for each token."""
 
 
-NONE, BF16, INT8, INT8_COARSE, INT4 = "none", "bf16", "int8", "int8-coarse", "int4"
+NONE, BF16, INT4 = "none", "bf16", "int4"
+INT8_FINE, INT8, INT8_COARSE = "int8-fine", "int8", "int8-coarse"
 KINDS = {
     NONE: Kind(None, None),
     BF16: Kind(BF16, BF16),
+    INT8_FINE: Kind(INT8_FINE, INT8),
     INT8: Kind(INT8, INT8),
     INT8_COARSE: Kind(INT8, INT8_COARSE),
     INT4: Kind(INT4, INT8),

@@ -19,6 +19,7 @@ pytestmark = pytest.mark.usefixtures("no_gradients")
 # The least and most relative error of one layer on normal numbers.
 ERRORS = {
     "bf16": (1e-3, 4e-3),
+    "int8-fine": (4e-3, 1e-2),
     "int8": (4e-3, 1.2e-2),
     "int8-coarse": (4e-3, 1.5e-2),
     "int8-weights": (2e-3, 6e-3),

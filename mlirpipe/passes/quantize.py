@@ -101,7 +101,7 @@ class Quantize(GraphPass):
         # Tensor cores cannot scale a block inside their sum, so they multiply 16-bit floats.
         in_halves = self.products == "tensor-cores" and kind.inputs == INT8
         by_block, count = kind.inputs == INT8 and not in_halves, int(channel.extent)
-        is_int4 = kind.weights == INT4 and (by_block or count % BLOCK == 0)
+        bits, has_blocks = _form_of_weights(kind, by_block or count % BLOCK == 0)
         longer = Axis(padded_to_blocks(count)) if by_block else channel
 
         def rounded(is_weight: bool, bits: int, has_blocks: bool) -> Expr:
@@ -109,18 +109,24 @@ class Quantize(GraphPass):
             whole = rounder.integers(operand, bits, has_blocks, int(longer.extent))
             return whole.load([*at, longer.index])
 
-        weights, inputs = rounded(True, 4 if is_int4 else 8, is_int4), layer.lhs.element
+        weights, inputs = rounded(True, bits, has_blocks), layer.lhs.element
         half = layer.lhs.dtype
         if kind.inputs and not in_halves:
             inputs, half = rounded(False, 8, by_block), "f32"
         elif in_halves and half == "f32":
             inputs, half = rounder.bf16(layer.lhs.load), "bf16"
-        if self.products == "tensor-cores" and is_int4 and half != "f32":
+        if self.products == "tensor-cores" and has_blocks and half != "f32":
             weights = as_f32(scalar.apply("arith.truncf", (weights,), half))
         changes = {layer.lhs.element: inputs, layer.rhs.element: weights}
         over = tuple(longer if axis is channel else axis for axis in layer.reduction.over)
         updates = tuple(scalar.replace(update, changes) for update in layer.reduction.updates)
         return Reduce(over, layer.reduction.inits, updates, layer.reduction.origin)
+
+
+def _form_of_weights(kind: Kind, are_blocks_whole: bool) -> tuple[int, bool]:
+    """Their bits, and whether each block has a scale. Without that, four bits are too few."""
+    has_blocks = are_blocks_whole and kind.weights != INT8
+    return 4 if has_blocks and kind.weights == INT4 else 8, has_blocks
 
 
 def _origin_of(tensor: Computed) -> Origin:
@@ -132,9 +138,9 @@ def _rounded_row(load: Load, kind: Kind, rounder: Rounder) -> Expr:
         value = rounder.bf16(load) if load.dtype == "f32" else as_f32(load)
     else:
         channels = int(load.tensor.shape[1])
-        is_int4 = kind.weights == INT4 and channels % BLOCK == 0
+        bits, has_blocks = _form_of_weights(kind, channels % BLOCK == 0)
         rows = layers.rows_of(load.tensor)
-        value = rounder.integers(rows, 4 if is_int4 else 8, is_int4, channels).load(load.indices)
+        value = rounder.integers(rows, bits, has_blocks, channels).load(load.indices)
     return value if load.dtype == "f32" else scalar.apply("arith.truncf", (value,), load.dtype)
 
 

@@ -24,8 +24,8 @@ from mlirpipe.tuning.precision.sensitivity import measure_noise
 from mlirpipe.tuning.session import Settings
 
 PEAKS = Peaks(1e11, 1e11, 4e10, 2e11, 1 << 25, True, 4, 2)
-TIMES = dict(zip(KINDS, (1, 0.5, 0.3, 0.25, 0.33, 1, 1), strict=True))
-NOISES = dict(zip(KINDS, (0, 1e-6, 2e-5, 2e-4, 2e-3, 1e-5, 1.9e-3), strict=True))
+TIMES = dict(zip(KINDS, (1, 0.5, 0.33, 0.3, 0.25, 0.33, 1, 1), strict=True))
+NOISES = dict(zip(KINDS, (0, 1e-6, 1.5e-5, 2e-5, 2e-4, 2e-3, 1e-5, 1.9e-3), strict=True))
 
 
 @dataclass
@@ -83,7 +83,7 @@ def test_the_choice_meets_the_tolerance_and_no_uniform_one_is_faster(seed, toler
     uniform = [model.build(Precisions.of(kind)) for kind in KINDS]
     best = min(each.seconds() for each in uniform if each.errors.worst <= tolerance)
     assert chosen.seconds() <= best / (1.1 if tolerance in (0.005, 0.02) else 1)
-    assert len(found.curve) <= 9
+    assert len(found.curve) <= 10
 
 
 @pytest.mark.parametrize("measure", [lambda l2: l2**2, lambda l2: math.inf if l2 > 0.02 else 0])

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from mlirpipe.index_ir import scalar
 from mlirpipe.index_ir.dtypes import round_float
-from mlirpipe.index_ir.expr import Apply, Constant, Expr, Load, find, reduce
+from mlirpipe.index_ir.expr import Apply, Constant, Expr, Load, find, is_constant, reduce
 from mlirpipe.index_ir.index import Axis, Index
 from mlirpipe.index_ir.tensor import Computed, Tensor
 from mlirpipe.mlir.locations import Origin
@@ -123,7 +123,11 @@ class Rounder:
             over = [*(axis for axis in operand.outer if axis in operand.summed), operand.channel]
             value, place = operand.element, {}
         scale_of = self._scale_of_bytes if bits == 8 else self._scale_of_nibbles
-        scale = as_f32(scalar.rewrite(self._stored(kept, scale_of(kept, over, value)), place))
+        scale = scale_of(kept, over, value)
+        if by_block and is_constant(value):
+            # bf16 has the range of any weight. It errs by under 1/254, so no byte passes 127.
+            scale = self._op("arith.truncf", scale, dtype="bf16")
+        scale = as_f32(scalar.rewrite(self._stored(kept, scale), place))
         axes = [*operand.outer, channel]
         code = self._stored(axes, self._code(element(channel.index), scale, bits))
         steps = self._op("arith.sitofp", code, dtype="f32")
@@ -154,8 +158,7 @@ class Rounder:
         for factor, error in others:
             best = scalar.select(self._exceeds(least, error), factor, best)
             least = op("arith.minimumf", least, error)
-        # bf16 has the range of any weight. Codes are found from the scale as it is stored.
-        return op("arith.truncf", op("arith.mulf", extreme, best), dtype="bf16")
+        return op("arith.mulf", extreme, best)
 
     def _code(self, value: Expr, scale: Expr, bits: int) -> Expr:
         op = self._op

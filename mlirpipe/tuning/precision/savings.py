@@ -5,14 +5,14 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
-from mlirpipe.precisions import BF16, INT4, INT8, INT8_COARSE, KINDS, NONE
+from mlirpipe.precisions import BF16, INT4, INT8, INT8_COARSE, INT8_FINE, KINDS, NONE
 from mlirpipe.schedule.target import Peaks
 from mlirpipe.scopes import module_of
 from mlirpipe.tuning.measuring.roofline import limits
 
-_WEIGHT_BITS = {None: 32, BF16: 16, INT8: 8, INT4: 4.5}
-_SCALING_COST = {INT8: 1.15, INT4: 1.1}
-"""What a scale for each block adds to the time of products: for the inputs, and for the weights."""
+_WEIGHT_BITS = {None: 32, BF16: 16, INT8_FINE: 8.5, INT8: 8, INT4: 4.5}
+_INPUT_BLOCKS_COST, _WEIGHT_BLOCKS_COST = 1.15, 1.08
+"""By how much a scale for each block slows products of bytes, as measured with VNNI."""
 _PRODUCTS = ("matmul", "convolution", "attention")
 
 
@@ -44,7 +44,8 @@ def predicted_seconds(work: Work, kind: str, peaks: Peaks, model_bytes: int) -> 
             rate = peaks.half_flops_per_second * peaks.bf16_speedup
         elif inputs in (INT8, INT8_COARSE):
             rate = peaks.half_flops_per_second * max(2, peaks.int8_speedup)
-            rate /= _SCALING_COST.get(inputs, 1) * (_SCALING_COST[INT4] if weights == INT4 else 1)
+            rate /= _INPUT_BLOCKS_COST if inputs == INT8 else 1
+            rate /= _WEIGHT_BLOCKS_COST if weights != INT8 else 1
         narrow = int(work.weight_bytes * _WEIGHT_BITS[weights] / 32)
         moved = work.bytes - work.weight_bytes + narrow
         # Kernels overlap these only in part, so their sum ranks kinds better than the longest.

@@ -17,7 +17,7 @@ from torch.nn import functional
 
 from mlirpipe.import_.graph.graph import Graph, at_example, origin, weight
 from mlirpipe.passes.quantizing.layers import FEWEST_CHANNELS
-from mlirpipe.precisions import BF16, BLOCK, INT4, INT8_COARSE, KINDS
+from mlirpipe.precisions import BF16, BLOCK, INT4, INT8, INT8_COARSE, KINDS
 from mlirpipe.scopes import module_of
 
 Noise = dict[str, dict[str, float]]
@@ -137,7 +137,7 @@ def _noise(
     """Channels are last. Without blocks, the last `shared` dims have one scale."""
     if form == BF16:
         return _BF16_VARIANCE * _squared_norm(gradient * value)
-    if form == INT4 or not (is_weight or form == INT8_COARSE):
+    if form != (INT8 if is_weight else INT8_COARSE):
         padded = (functional.pad(x, (0, -x.shape[-1] % BLOCK)) for x in (value, gradient))
         value, gradient = (x.unflatten(-1, (-1, BLOCK)) for x in padded)
         shared = 1
