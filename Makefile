@@ -18,8 +18,8 @@ demo: $(VENV)/installed-cuda
 	$(BIN)/mlirpipe profile $(DEMO) --depth 2 --html build/demo.html
 	@printf '\n== Compile it for an A100, and check those kernels in the emulator\n\n'
 	$(BIN)/mlirpipe run $(DEMO) --target sm_80 --emulate
-	@printf '\n== Tune a denoiser, whose few channels do not suit the default layout\n\n'
-	$(BIN)/mlirpipe tune examples/models.py:denoiser --budget 20
+	@printf '\n== Find the fastest precision of each of its layers, within an error of 2%%\n\n'
+	$(BIN)/mlirpipe tune $(DEMO) --tolerance 0.02 -o build/demo-precisions.json
 	@printf '\nThe report is build/demo.html. To try your own model: $(BIN)/mlirpipe run --help\n'
 
 test: SELECTION := -m 'not slow'

@@ -7,6 +7,7 @@ static, in the QDQ format, and for BERT also dynamic. Each is compared with the 
 """
 
 import statistics
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -27,7 +28,8 @@ _ERROR_SLACK = 1.25
 magnify rounding, so the two cannot be held close to each other."""
 
 
-def quantized_onnx(case: models.Case, kind: str) -> Path:
+def quantized_onnx(case: models.Case, kind: str, calls: Sequence[tuple] = ()) -> Path:
+    """A static form is calibrated on `calls`, or else on the case's own inputs."""
     import onnx
     from onnxruntime import quantization as ort
 
@@ -43,12 +45,14 @@ def quantized_onnx(case: models.Case, kind: str) -> Path:
         return path
 
     class Reader(ort.CalibrationDataReader):
-        feeds = iter([{model.graph.input[0].name: case.args[0].numpy()}])
+        feeds = iter([{model.graph.input[0].name: x.numpy()} for (x,) in calls or [case.args]])
 
         def get_next(self) -> dict | None:
             return next(self.feeds, None)
 
-    kinds = ["MatMul", "Gemm"] if case.name == "bert" else None
+    # A transformer's norms and sums would not bear it.
+    is_transformer = any(node.op_type == "Softmax" for node in model.graph.node)
+    kinds = ["MatMul", "Gemm", "Conv"] if is_transformer else None
     options |= {"activation_type": ort.QuantType.QUInt8, "op_types_to_quantize": kinds}
     ort.quantize_static(model, path, Reader(), **options)
     return path

@@ -15,7 +15,7 @@ class Kind(NamedTuple):
     """How a layer's two operands are stored. None leaves one as the model has it."""
 
     weights: str | None
-    """`bf16`; `int8` with a scale for each output; `int8-fine` or `int4` with one for each block."""
+    """`bf16`; `int8` with a scale for each output; `int8-fine` or `int4`, for each block."""
     inputs: str | None
     """`bf16`, `int8` with a scale for each block, or `int8-coarse` with one for each token."""
 
