@@ -12,6 +12,7 @@ __version__ = "0.1.0"
 # Loaded on first use: `mlirpipe-opt` starts without torch, and `load` works without MLIR.
 _HOMES = {
     "compile": "mlirpipe.api.compiled",
+    "compile_generator": "mlirpipe.api.generating",
     "load": "mlirpipe.api.loading",
     "tune": "mlirpipe.api.autotune",
     "summaries": "mlirpipe.compiler.variants",

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from mlirpipe.errors import InputError, needing_the_compiler
+from mlirpipe.generation.generator import Generator
 from mlirpipe.runtime import forks
 from mlirpipe.runtime.calls.adapter import (
     NUMPY,
@@ -36,12 +37,13 @@ from mlirpipe.runtime.program.structure import Container, Literal, Structure, fl
 from mlirpipe.runtime.program.summary import Summary
 
 
-def load(path: str | PathLike[str], *, emulate: bool = False) -> "Loaded":
-    """Load a program that `compiled.save` wrote. It holds native code: load only what you trust.
+def load(path: str | PathLike[str], *, emulate: bool = False) -> Any:
+    """Load a saved program or generator. It holds native code: load only what you trust.
 
     With `emulate`, a GPU program runs on the CPU with checks on.
     """
-    return Loaded(read_saved(path, emulate), emulate)
+    saved = read_saved(path, emulate)
+    return Generator(saved) if saved.generator else Loaded(saved, emulate)
 
 
 class Loaded(CalledLikeTheModel):

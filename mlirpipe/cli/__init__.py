@@ -8,6 +8,6 @@ Read in this order:
 | `programs`, `models` | from MODEL to a program that runs |
 | `exported`, `hugging_face`, `linalg` | the kinds of MODEL |
 | `run`, `comparing`, `check` | `mlirpipe run` |
-| `compile`, `import_`, `profile`, `tune`, `records` | the other commands |
+| `compile`, `generate`, `import_`, `profile`, `tune`, `records` | the other commands |
 | `opt` | `mlirpipe-opt`, which starts in `opt.main` and goes on in `opt.driver` |
 """

@@ -5,11 +5,12 @@ import time
 from pathlib import Path
 from typing import Any
 
-from mlirpipe.cli import options
-from mlirpipe.cli.programs import compile_example
+from mlirpipe.cli import generate, options
+from mlirpipe.cli.programs import compile_example, use_threads
 from mlirpipe.cli.terminal import print_json, progress
 from mlirpipe.compiler.source_cache import compiled_once
-from mlirpipe.errors import InputError
+from mlirpipe.errors import CompileError, InputError
+from mlirpipe.generation.generator import Generator
 from mlirpipe.import_.checkpoint import Checkpoint
 from mlirpipe.report import text
 from mlirpipe.runtime.files.saved import Saved, write_saved
@@ -28,6 +29,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--library", metavar="FOLDER", type=Path, help="write model.o, .h and .weights, for C"
     )
     parser.add_argument(
+        "--generator",
+        action="store_true",
+        help="compile hf:NAME or a folder for `mlirpipe generate`, with its loop and tokenizer",
+    )
+    parser.add_argument(
         "--also-for",
         metavar="LEVEL",
         action="append",
@@ -43,10 +49,12 @@ def run(arguments: argparse.Namespace) -> int:
     if not output.parent.is_dir():
         raise InputError(f"cannot write {output}: there is no folder {output.parent}")
     start = time.perf_counter()
-    saved, kernels = _compiled(arguments)
+    saved, kernels = (_generator if arguments.generator else _compiled)(arguments)
     seconds = time.perf_counter() - start
     with progress(f"Writing {output}"):
-        if arguments.library:
+        if arguments.library and saved.generator:
+            Generator(saved).export_library(output)
+        elif arguments.library:
             export_library(saved, output)
         else:
             write_saved(output, saved)
@@ -62,6 +70,18 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         print(f"{summary}\n\nWrote {output}: {kernels} kernels, {text.amount(size, 'B')}.")
     return 0
+
+
+def _generator(arguments: argparse.Namespace) -> tuple[Saved, int]:
+    for name in ("shape", "exact"):
+        if getattr(arguments, name):
+            raise InputError(f"--{name} does not apply to a generator")
+    use_threads(arguments.threads)
+    saved = generate.compiled(arguments)._with_levels(arguments.also_for)
+    fallbacks = [f"\n  {op}" for program in saved.levels[0] for op in program.summary.fallbacks]
+    if fallbacks and arguments.no_fallback:
+        raise CompileError(f"--no-fallback, but PyTorch would have to run:{''.join(fallbacks)}")
+    return saved, len({code.code for p in saved.levels[0][0].plans for code in p.kernels.values()})
 
 
 def _compiled(arguments: argparse.Namespace) -> tuple[Saved, int]:

@@ -21,6 +21,7 @@ _COMMANDS = {
     "profile": ("profile", "show time, flops and share of the roofline by scope"),
     "import": ("import_", "print a model as linalg, for mlirpipe-opt"),
     "compile": ("compile", "write a saved program, or a library for C"),
+    "generate": ("generate", "stream a language model's reply, or chat with it"),
     "records": ("records", "show and manage the tuning database"),
 }
 

@@ -12,6 +12,7 @@ import mlirpipe
 from mlirpipe.cli.options import compile_keywords
 from mlirpipe.cli.terminal import progress
 from mlirpipe.errors import InputError
+from mlirpipe.generation.generator import Generator
 
 if TYPE_CHECKING:
     from mlirpipe.cli.models import Example
@@ -54,19 +55,26 @@ def compile_example(example: "Example", arguments: argparse.Namespace) -> Prepar
     )
 
 
+def use_threads(count: int | None) -> None:
+    """Whether or not torch is loaded."""
+    if count:
+        os.environ["OMP_NUM_THREADS"] = str(count)
+        if torch := sys.modules.get("torch"):
+            torch.set_num_threads(count)
+
+
 def _load_saved(arguments: argparse.Namespace) -> Prepared:
     for option in _FOR_COMPILING:
         if getattr(arguments, option):
             flag = "--" + option.replace("_", "-")
             raise InputError(f"{flag} applies to compiling, and {arguments.model} is compiled")
-    if arguments.threads:
-        os.environ["OMP_NUM_THREADS"] = str(arguments.threads)
-        if torch := sys.modules.get("torch"):
-            torch.set_num_threads(arguments.threads)
+    use_threads(arguments.threads)
     start = time.perf_counter()
     with progress(f"Loading {arguments.model}"):
         loaded = mlirpipe.load(arguments.model, emulate=arguments.emulate)
     seconds = time.perf_counter() - start
+    if isinstance(loaded, Generator):
+        raise InputError(f"{arguments.model} is a generator: use `mlirpipe generate`")
     if arguments.target.startswith("x86-64"):
         raise InputError(f"a CPU level applies to compiling, and {arguments.model} is compiled")
     if arguments.target not in ("auto", loaded.target, "cpu" if loaded.target == "cpu" else "cuda"):

@@ -7,6 +7,7 @@ Read in this order:
 | `program` | what the compiler hands over, as plain data |
 | `cpu` | a program's native entry: its instructions, and the interpreter that runs them |
 | `calls` | find the program for a call from Python, and run it |
+| `loop` | a generator's loop: its cache, steps, sampling and stopping |
 | `torch` | torch's tensors and ops. Only this and `gpu` import torch |
 | `gpu` | runs a plan on a GPU, or in the emulator |
 | `files` | saved programs |

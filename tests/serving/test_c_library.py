@@ -213,8 +213,8 @@ def test_the_threads_are_clean_under_thread_sanitizer(encoder, tmp_path, monkeyp
     names = ("read8", "write8", "atomic64_load", "atomic64_fetch_add", "atomic64_exchange")
     apply, translate = language._Function._apply, library.translation
 
-    def translation(name):
-        unit = translate(name)
+    def translation(*arguments):
+        unit = translate(*arguments)
         unit.imported.update(f"__tsan_{each}" for each in names)
         return unit
 

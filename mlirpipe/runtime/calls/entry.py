@@ -87,10 +87,12 @@ class Entry(Linked):
         executor_for: ExecutorFor | None = None,
         after: Callable[[], None] | None = None,
         checks_strides: bool = True,
+        counts_writes: bool = True,
     ) -> None:
         super().__init__(adapter)
         self.program, self._executor_for, self._after = program, executor_for, after
-        self.count_writes = adapter.count_writes and self._keep(adapter.count_writes)
+        counter = adapter.count_writes if counts_writes else None
+        self.count_writes = self._keep(counter) if counter else None
         self._stepped: Entry | None = None
         self._link(assemble(program, self, checks_strides), _finisher(program.signature, after))
 

@@ -15,6 +15,7 @@ from mlirpipe.errors import InputError
 from mlirpipe.runtime import forks
 from mlirpipe.runtime.cpu.native import (
     arenas,
+    arguments,
     checksum,
     interpreter,
     plans,
@@ -27,9 +28,9 @@ from mlirpipe.runtime.cpu.native import (
 from mlirpipe.runtime.cpu.native.language import Translation, array
 from mlirpipe.runtime.program.plan import CPU_ENTRY
 
-CORE = (interpreter, tensors, plans, workers, arenas, pool)
+CORE = (interpreter, tensors, arguments, plans, workers, arenas, pool)
 """The native modules that every host needs."""
-_EXPORTED = ("find", "call", "barrier", "free_arenas")
+_EXPORTED = ("find", "call", "repeat", "barrier", "free_arenas")
 _METH_FASTCALL, _TP_CALL, _BASE_TYPE = 0x80, 50, 1 << 10
 """Of Python's C API."""
 _NAME_TEXT = ctypes.create_string_buffer(b"mlirpipe.native")
@@ -65,8 +66,8 @@ class Linker:
         self._kernels = weakref.WeakValueDictionary[bytes, llvm.ResourceTracker]()
         # Optimising saves a call 0.2 us and takes 0.15 s, which only counts where torch is absent.
         level = int(sys.modules.get("torch") is not None)
-        self._core = self._compile((*CORE, python_host, python_calls), _EXPORTED, level)
-        self._summing = self._compile([checksum], ["checksum"], level=1)
+        self._core = self.compile((*CORE, python_host, python_calls), _EXPORTED, level)
+        self._summing = self.compile([checksum], ["checksum"], level=1)
         # A built-in function and class, since ctypes or a `def` costs as much as a small call.
         method = array([_NAME, self._core["mlirpipe_find"], _METH_FASTCALL, 0])
         slots = array([_TP_CALL, self._core["mlirpipe_call"], 0, 0])
@@ -76,6 +77,7 @@ class Linker:
         self.callable_class = _python("PyType_FromSpec", spec)
         word = ctypes.c_uint64
         self.checksum = ctypes.CFUNCTYPE(word, word, word)(self._summing["mlirpipe_checksum"])
+        self.repeat = ctypes.PYFUNCTYPE(word, word, word, word)(self._core["mlirpipe_repeat"])
         self._free_arenas = ctypes.CFUNCTYPE(word, word)(self._core["mlirpipe_free_arenas"])
         self._arena_use: Callable[[], object] = lambda: None
 
@@ -96,7 +98,8 @@ class Linker:
                 weakref.finalize(token, self._free_arenas, 2**63 - 1).atexit = False
             return token
 
-    def _compile(self, modules: Iterable[ModuleType], names: Iterable[str], level: int) -> Any:
+    def compile(self, modules: Iterable[ModuleType], names: Iterable[str], level: int) -> Any:
+        """Native modules as a library, in which each of `names` has the prefix `mlirpipe_`."""
         exported = {name: f"mlirpipe_{name}" for name in names}
         code = object_code(str(Translation(modules, exported)), level)
         return self._link(llvm.JITLibraryBuilder().add_object_img(code), exported.values())

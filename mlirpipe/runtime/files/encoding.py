@@ -16,11 +16,11 @@ import numpy as np
 
 from mlirpipe import sizes
 from mlirpipe.errors import InputError
-from mlirpipe.runtime.program import named, plan, program, structure, summary
+from mlirpipe.runtime.program import generator, named, plan, program, structure, summary
 
 _RECORDS = {
     kind.__name__: kind
-    for module in (plan, program, structure, summary)
+    for module in (generator, plan, program, structure, summary)
     for kind in vars(module).values()
     if isinstance(kind, type) and kind.__module__ == module.__name__
     if dataclasses.is_dataclass(kind) or issubclass(kind, tuple)

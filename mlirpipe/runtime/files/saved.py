@@ -16,6 +16,7 @@ from mlirpipe.runtime.files.archive import Path, read_archive, write_archive
 from mlirpipe.runtime.files.encoding import Decoder, Encoder
 from mlirpipe.runtime.files.mapping import MappedFile
 from mlirpipe.runtime.files.memory import aligned_copy
+from mlirpipe.runtime.program.generator import GeneratorSpec
 from mlirpipe.runtime.program.program import Program, Stored
 
 Programs = Sequence[Program]
@@ -29,6 +30,7 @@ class Saved:
     levels: Sequence[Programs]
     """The same programs for each level of CPU. They share their state."""
     file: MappedFile | None = None
+    generator: GeneratorSpec | None = None
 
     @property
     def programs(self) -> Programs:
@@ -84,6 +86,8 @@ def _encode(saved: Saved) -> tuple[Any, list[np.ndarray]]:
         "device": next((device for device in devices if device.startswith("cuda")), "cpu"),
         "levels": encoder.encode(list(map(list, saved.levels))),
     }
+    if saved.generator:
+        contents["generator"] = encoder.encode(saved.generator)
     return contents, encoder.blocks
 
 
@@ -99,7 +103,9 @@ def _decode(contents: Any, blocks: Sequence[np.ndarray], emulate: bool, path: Pa
     decoder = Decoder(blocks, {home: device, home.partition(":")[0]: device})
     levels = decoder.decode(contents.get("levels") or [contents["programs"]])
     _copy_state([program for level in levels for program in level])
-    return Saved(contents["name"], target, levels)
+    return Saved(
+        contents["name"], target, levels, generator=decoder.decode(contents.get("generator"))
+    )
 
 
 def _gpu(path: Path, target: str) -> str:

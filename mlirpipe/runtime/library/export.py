@@ -1,7 +1,7 @@
 """Exports programs as a library for C: an object file, a header, and a file of weights."""
 
 import re
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
@@ -14,14 +14,17 @@ from mlirpipe.runtime.cpu.assembly import assemble
 from mlirpipe.runtime.cpu.linker import CORE, object_code
 from mlirpipe.runtime.cpu.native import c_host, host
 from mlirpipe.runtime.cpu.native import checksum as summing
-from mlirpipe.runtime.cpu.native.c_host import MAX_RANK, Exported, Library, Status
+from mlirpipe.runtime.cpu.native.arguments import MAX_RANK
+from mlirpipe.runtime.cpu.native.c_host import Exported, Library, Status
 from mlirpipe.runtime.cpu.native.language import Translation
 from mlirpipe.runtime.cpu.native.layout import PAGE, Image
 from mlirpipe.runtime.files.archive import checksum, on_pages
 from mlirpipe.runtime.files.replacing import replacing
 from mlirpipe.runtime.files.saved import Saved, features_of, to_stored
 from mlirpipe.runtime.library import elf
-from mlirpipe.runtime.library.header import header_for
+from mlirpipe.runtime.library.header import generator_header, header_for
+from mlirpipe.runtime.loop import c_entry, records, session
+from mlirpipe.runtime.program.generator import GeneratorSpec
 from mlirpipe.runtime.program.plan import CPU_ENTRY, KernelCode
 from mlirpipe.runtime.program.program import CallOp, Program, RunPlan, Stored
 
@@ -33,7 +36,16 @@ _FUNCTIONS = {
     "reset_model": "reset",
     "close_model": "close",
 }
+_OF_GENERATORS = {
+    **{own: _FUNCTIONS[own] for own in ("open_model", "set_threads", "close_model")},
+    **{"default_settings": "default_settings", "generate": "generate"},
+}
 _STATUSES = {MemoryError: Status.OUT_OF_MEMORY, OutOfRangeError: Status.OUT_OF_RANGE}
+_OUTCOMES = {
+    records.Outcome.NO_MEMORY: Status.OUT_OF_MEMORY,
+    records.Outcome.PAST_CONTEXT: Status.OUT_OF_RANGE,
+    records.Outcome.BAD_SCORES: Status.BAD_INPUT,
+}
 _FEATURE_BITS: tuple[dict[str, int], ...] = (
     {"sse3": 0, "ssse3": 9, "fma": 12, "sse4.1": 19, "sse4.2": 20, "avx": 28, "f16c": 29},
     {"bmi": 3, "avx2": 5, "bmi2": 8, "avx512f": 16, "avx512dq": 17, "avx512bw": 30, "avx512vl": 31},
@@ -45,12 +57,19 @@ _FEATURE_BITS: tuple[dict[str, int], ...] = (
 _REGISTER_BITS = {"avx": 0x6, "avx512f": 0xE0}
 
 
-def export_library(saved: Saved, folder: str | PathLike[str], name: str = "model") -> None:
+def export_library(
+    saved: Saved,
+    folder: str | PathLike[str],
+    name: str = "model",
+    settings: Mapping[str, Any] | None = None,
+) -> None:
+    """A generator needs its default `settings`: the loop's own, and `first_token`."""
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name):
         raise InputError(f"the library's name must be an identifier of C, not {name!r}")
     if saved.target != "cpu":
         raise InputError(f"only CPU programs can be exported for C; this is for {saved.target}")
-    programs = _with_one_signature(to_stored(saved).levels[0])
+    programs, spec = to_stored(saved).levels[0], saved.generator
+    programs = programs if spec else _with_one_signature(programs)
     exporter = _Exporter()
     records = [word for program in programs for word in exporter.record(program)]
     blocks = list(exporter.blocks.values()) or [np.zeros(1, np.uint8)]
@@ -72,11 +91,12 @@ def export_library(saved: Saved, folder: str | PathLike[str], name: str = "model
         program_count=len(programs),
         output_count=len(programs[0].outputs),
         has_state=any(program.state for program in programs),
+        generating=exporter.generating(spec, len(programs), settings or {}) if spec else 0,
     )
     with replacing(path / f"{name}.o") as file:
-        file.write(exporter.object_file(library, name))
+        file.write(exporter.object_file(library, name, bool(spec)))
     with replacing(path / f"{name}.h") as file:
-        file.write(header_for(programs, name).encode())
+        file.write((generator_header(name) if spec else header_for(programs, name)).encode())
 
 
 def _with_one_signature(programs: Sequence[Program]) -> list[Program]:
@@ -100,9 +120,11 @@ class _InFile(NamedTuple):
     offset: int
 
 
-def translation(name: str) -> Translation:
-    exported = {own: f"{name}_{suffix}" for own, suffix in _FUNCTIONS.items()}
-    return Translation((*CORE, summing, host, c_host), exported | {"barrier": "GOMP_barrier"})
+def translation(name: str, generates: bool = False) -> Translation:
+    functions = _OF_GENERATORS if generates else _FUNCTIONS
+    exported = {own: f"{name}_{suffix}" for own, suffix in functions.items()}
+    modules = (*CORE, summing, host, c_host, *(*session.MODULES, c_entry) * generates)
+    return Translation(modules, exported | {"barrier": "GOMP_barrier"})
 
 
 class _Exporter:
@@ -161,6 +183,25 @@ class _Exporter:
             failures=self.words(failures),
         )
 
+    def generating(self, spec: GeneratorSpec, programs: int, settings: Mapping[str, Any]) -> Any:
+        """A `Generating`."""
+        fields, operands = session.decoder_fields(spec, programs), session.operand_words(spec)
+        lists = {name: self.words([*settings[name], -1]) for name in records.LISTS}
+        outcomes = [
+            word
+            for each in records.Outcome
+            for word in (_OUTCOMES.get(each, Status.OK), self.text(records.MESSAGES.get(each, "")))
+        ]
+        record = c_entry.Generating.words(
+            empty_decoder=self.words(
+                records.Decoder.words(**fields, operands=self.words(operands))
+            ),
+            usual_settings=self.words(records.Settings.words(**{**settings, **lists})),
+            first_token=settings["first_token"],
+            outcomes=self.words(outcomes),
+        )
+        return self.words(record)
+
     def words(self, words: Sequence[Any], name: str | None = None) -> Any:
         listed = ", ".join(f"i64 {w if isinstance(w, str) else int(w)}" for w in words)
         return self._define(f"[{len(words)} x i64] [{listed}]", name)
@@ -169,13 +210,14 @@ class _Exporter:
         data = text.encode() + b"\0"
         return self._define(f'[{len(data)} x i8] c"\\{data.hex(chr(92))}"')
 
-    def object_file(self, library: list[Any], name: str) -> bytes:
+    def object_file(self, library: list[Any], name: str, generates: bool) -> bytes:
         self.words(library, "mlirpipe_library")
         declared = [f"declare void @{kernel}()" for kernel in self._kernels.values()]
-        modules = str(translation(name)), "\n".join(self._globals + declared)
+        unit = translation(name, generates)
+        modules = str(unit), "\n".join(self._globals + declared)
         parts = [(object_code(text, level=2), dict[str, str]()) for text in modules]
         parts += [(code, {CPU_ENTRY: kernel}) for code, kernel in self._kernels.items()]
-        return elf.join(parts, [f"{name}_{suffix}" for suffix in _FUNCTIONS.values()])
+        return elf.join(parts, [each for own, each in unit.exported.items() if own != "barrier"])
 
     def _define(self, constant: str, name: str | None = None) -> str:
         linkage, name = "" if name else "private ", name or f"data.{len(self._globals)}"

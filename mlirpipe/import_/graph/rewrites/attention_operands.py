@@ -171,7 +171,8 @@ class _Rewriter:
             key.target.is_view or _is_call(key, *_COPIES)
         ):
             key = key.args[0]
-        return _is_call(key, *_WRITES)
+        # A model that cuts its cache at a run-time size has left out the empty part itself.
+        return _is_call(key, *_WRITES) and (is_static(keys) or keys in spec(key).shape)
 
     def _filled_parts(self, key: fx.Node, value: fx.Node, mask: fx.Node) -> list[fx.Node]:
         if mask not in self._filled:

@@ -8,6 +8,7 @@ Read in this order:
 | `layout` | the instructions, and the records that the other modules share |
 | `interpreter` | runs a program's instructions |
 | `tensors` | makes, copies and frees the tensors between plans |
+| `arguments` | tensors as plain records, for callers that have no objects |
 | `plans`, `workers` | lay out one plan, and share its kernels among threads |
 | `arenas`, `pool` | the memory and the threads that are kept between calls |
 | `host` | what the interpreter asks of its caller, which is one of the next two |

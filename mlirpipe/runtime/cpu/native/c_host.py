@@ -9,7 +9,8 @@ import enum
 import mmap
 import os
 
-from mlirpipe.runtime.cpu.native import arenas, interpreter, pool, tensors
+from mlirpipe.runtime.cpu.native import arenas, interpreter, pool
+from mlirpipe.runtime.cpu.native.arguments import ARGUMENT_BYTES
 from mlirpipe.runtime.cpu.native.checksum import checksum
 from mlirpipe.runtime.cpu.native.language import (
     Static,
@@ -23,16 +24,11 @@ from mlirpipe.runtime.cpu.native.language import (
     c,
     cpuid,
     int32,
-    load32,
     saved_registers,
     stack,
-    store32,
 )
-from mlirpipe.runtime.cpu.native.layout import CPU, DEVICE_SHIFT, INT, Failure, Frame, Image, Tensor
+from mlirpipe.runtime.cpu.native.layout import Failure, Frame, Image
 
-MAX_RANK = 8
-ONE_LANE_ON_CPU = 1 << 16 | CPU << DEVICE_SHIFT
-"""What a tensor's kind has besides the dtype's code and bits, which are all that C gives."""
 CPUID_WORDS = ((1, 0, 2), (7, 0, 1), (7, 0, 2), (7, 0, 3), (7, 1, 0))
 """The leaf, subleaf and register of each word that `Library.cpu_bits` has a mask for."""
 _OSXSAVE = 1 << 27
@@ -60,6 +56,8 @@ class Library(Struct):
     program_count: Word
     output_count: Word
     has_state: Word
+    generating: Word
+    """For a generator, its `loop.c_entry.Generating`."""
 
 
 class Exported(Struct):
@@ -77,33 +75,23 @@ class Model(Struct):
     written_at: Word
     thread_limit: Word
     images: Word
+    loop: Word
     lock: Trailing
 
 
-class Argument(Struct):
-    """`model_tensor`."""
-
-    elements: Word
-    dtype_and_rank: Word
-    shape: Trailing
-
-
-_ARGUMENT_BYTES = 8 * (Argument.WORDS + MAX_RANK)
-
-
 def open_model(path: Word, result: Word, message: Word) -> Word:
-    library, result[0] = _library(), 0
-    if not _has_features(library.cpu_bits):
-        return _report(message, Status.WRONG_CPU, library.cpu_complaint)
+    exported, result[0] = library(), 0
+    if not _has_features(exported.cpu_bits):
+        return report(message, Status.WRONG_CPU, exported.cpu_complaint)
     model = c.calloc(Model.WORDS + _MUTEX_WORDS, 8)
     if not model:
-        return _report(message, Status.OUT_OF_MEMORY, "there is not enough memory")
+        return report(message, Status.OUT_OF_MEMORY, "there is not enough memory")
     atomic_add(_open_models, 1)
     c.pthread_mutex_init(model.lock, 0)
     model.thread_limit = _usable_cpus()
     status = _map_weights(model, path, message)
     if not status and not _link_programs(model):
-        status = _report(message, Status.OUT_OF_MEMORY, "there is not enough memory")
+        status = report(message, Status.OUT_OF_MEMORY, "there is not enough memory")
     if status:
         close_model(model)
         return status
@@ -118,14 +106,14 @@ def set_threads(model: Word, threads: Word) -> Word:
 
 
 def run_model(model: Word, inputs: Word, outputs: Word, message: Word) -> Word:
-    library = _library()
-    c.memset(outputs, 0, library.output_count * _ARGUMENT_BYTES)
-    if library.has_state:
+    exported = library()
+    c.memset(outputs, 0, exported.output_count * ARGUMENT_BYTES)
+    if exported.has_state:
         c.pthread_mutex_lock(model.lock)
-    status = _check_file(model, message)
+    status = check_file(model, message)
     if not status:
         status = _run_first(model, inputs, outputs, message)
-    if library.has_state:
+    if exported.has_state:
         c.pthread_mutex_unlock(model.lock)
     if status:
         free_outputs(outputs)
@@ -133,8 +121,8 @@ def run_model(model: Word, inputs: Word, outputs: Word, message: Word) -> Word:
 
 
 def free_outputs(outputs: Word) -> Word:
-    for n in range(_library().output_count):
-        output = outputs + n * _ARGUMENT_BYTES
+    for n in range(library().output_count):
+        output = outputs + n * ARGUMENT_BYTES
         c.free(output.elements)
         output.elements = 0
 
@@ -142,18 +130,19 @@ def free_outputs(outputs: Word) -> Word:
 def reset_model(model: Word) -> Word:
     """State is the pages that have been written. Dropped, they are read from the file again."""
     c.pthread_mutex_lock(model.lock)
-    if _library().has_state:
-        c.madvise(model.mapping, _library().file_bytes, mmap.MADV_DONTNEED)
+    if library().has_state:
+        c.madvise(model.mapping, library().file_bytes, mmap.MADV_DONTNEED)
     c.pthread_mutex_unlock(model.lock)
 
 
 def close_model(model: Word) -> Word:
     if not model:
         return
-    for n in range(_library().program_count if model.images else 0):
+    free_loop(model)
+    for n in range(library().program_count if model.images else 0):
         c.free(model.images[n])
     if model.mapping:
-        c.munmap(model.mapping, _library().file_bytes)
+        c.munmap(model.mapping, library().file_bytes)
     if model.descriptor >= 0:
         c.close(model.descriptor)
     c.free(model.images)
@@ -163,11 +152,15 @@ def close_model(model: Word) -> Word:
         arenas.free_arenas((1 << 63) - 1)
 
 
-def _library() -> Word:
+def free_loop(model: Word) -> Word:
+    """A generator replaces this."""
+
+
+def library() -> Word:
     return c.mlirpipe_library
 
 
-def _report(message: Word, status: Word, text: Word) -> Word:
+def report(message: Word, status: Word, text: Word) -> Word:
     if message:
         message[0] = text
     return status
@@ -197,21 +190,21 @@ def _usable_cpus() -> Word:
 
 
 def _map_weights(model: Word, path: Word, message: Word) -> Word:
-    nbytes = _library().file_bytes
+    nbytes = library().file_bytes
     model.descriptor = int32(c.open(path, os.O_RDONLY | os.O_CLOEXEC))
     if model.descriptor < 0:
-        return _report(message, Status.CANNOT_READ, "cannot open the file of weights; see errno")
+        return report(message, Status.CANNOT_READ, "cannot open the file of weights; see errno")
     pages = c.mmap(0, nbytes, _READ_WRITE, mmap.MAP_PRIVATE, model.descriptor, 0)
     if pages == -1:
-        return _report(message, Status.CANNOT_READ, "cannot map the file of weights; see errno")
+        return report(message, Status.CANNOT_READ, "cannot map the file of weights; see errno")
     model.mapping, model.written_at = pages, -1
-    return _check_file(model, message)
+    return check_file(model, message)
 
 
-def _check_file(model: Word, message: Word) -> Word:
+def check_file(model: Word, message: Word) -> Word:
     """A file that has been written since it was last checked is read whole."""
-    library, status = _library(), stack(_STAT_WORDS)
-    is_whole = not int32(c.fstat(model.descriptor, status)) and status[_SIZE] == library.file_bytes
+    exported, status = library(), stack(_STAT_WORDS)
+    is_whole = not int32(c.fstat(model.descriptor, status)) and status[_SIZE] == exported.file_bytes
     written_at = status[_SECONDS] * 1_000_000_000 + status[_NANOSECONDS] if is_whole else 0
     if is_whole and written_at == atomic_load(address(model.written_at)):
         return Status.OK
@@ -220,20 +213,20 @@ def _check_file(model: Word, message: Word) -> Word:
     if is_whole:
         pages = c.mmap(0, status[_SIZE], mmap.PROT_READ, mmap.MAP_SHARED, model.descriptor, 0)
     if pages != -1:
-        is_whole = checksum(pages, library.file_bytes) == library.file_checksum
-        c.munmap(pages, library.file_bytes)
+        is_whole = checksum(pages, exported.file_bytes) == exported.file_checksum
+        c.munmap(pages, exported.file_bytes)
     if pages == -1 or not is_whole:
         text = "the file of weights is damaged, was overwritten, or belongs to another export"
-        return _report(message, Status.DAMAGED, text)
+        return report(message, Status.DAMAGED, text)
     atomic_swap(address(model.written_at), written_at)
     return Status.OK
 
 
 def _link_programs(model: Word) -> Word:
-    library = _library()
-    model.images = c.calloc(library.program_count, 8)
-    for n in range(library.program_count if model.images else 0):
-        program = library.programs + 8 * Exported.WORDS * n
+    exported = library()
+    model.images = c.calloc(exported.program_count, 8)
+    for n in range(exported.program_count if model.images else 0):
+        program = exported.programs + 8 * Exported.WORDS * n
         count = program.template.first_tensor
         image = c.malloc(8 * (Image.WORDS + count))
         if not image:
@@ -247,12 +240,13 @@ def _link_programs(model: Word) -> Word:
 
 def _run_first(model: Word, inputs: Word, outputs: Word, message: Word) -> Word:
     """If no program serves the call, the first one says why."""
-    library, frame, reason = _library(), stack(Frame.WORDS), _library().programs
-    for n in range(library.program_count):
+    exported, frame, reason = library(), stack(Frame.WORDS), library().programs
+    for n in range(exported.program_count):
         c.memset(frame, 0, 8 * Frame.WORDS)
-        frame.image, frame.inputs, frame.outputs = model.images[n], inputs, outputs
+        frame.image, frame.plain_inputs, frame.plain_outputs = model.images[n], inputs, outputs
+        frame.is_plain = True
         frame.threads = atomic_load(address(model.thread_limit))
-        program = library.programs + 8 * Exported.WORDS * n
+        program = exported.programs + 8 * Exported.WORDS * n
         failure = interpreter.run(frame)
         if not failure:
             return Status.OK
@@ -260,58 +254,7 @@ def _run_first(model: Word, inputs: Word, outputs: Word, message: Word) -> Word:
             reason = program.failures + 16 * failure
         if frame.is_accepted:
             break
-    return _report(message, reason[0], reason[1])
-
-
-def _row_major(tensor: Word) -> Word:
-    stride = 1
-    for n in range(tensor.rank):
-        dim = tensor.rank - 1 - n
-        tensor.dims[2 * dim + 1], stride = stride, stride * max(tensor.dims[2 * dim], 1)
-
-
-def take_input(frame: Word, tensor: Word, position: Word) -> Word:
-    """One that cannot be a tensor keeps a kind of 0, which no program takes."""
-    given = frame.inputs + position * _ARGUMENT_BYTES
-    rank = int32(load32(given + 12))
-    if rank < 0 or rank > min(MAX_RANK, (frame.image.tensor_words - Tensor.WORDS) // 2):
-        return 0
-    tensor.rank = rank
-    for dim in range(rank):
-        tensor.dims[2 * dim] = given.shape[dim]
-    _row_major(tensor)
-    tensors.set_data(tensor, given.elements)
-    if given.elements or not tensors.element_count(tensor):
-        tensor.kind = load32(given + 8) | ONE_LANE_ON_CPU
-    return 0
-
-
-def give_results(frame: Word, operands: Word, count: Word) -> Word:
-    """Each is row-major, in memory of its own. A size is an int64 of rank 0."""
-    result = stack(frame.image.tensor_words)
-    for n in range(count):
-        output, source = frame.outputs + n * _ARGUMENT_BYTES, frame.values + 8 * operands[n]
-        c.memset(result, 0, 8 * Tensor.WORDS)
-        result.kind = INT | 64 << 8 | ONE_LANE_ON_CPU
-        if operands[n] > 0:
-            result.kind, result.rank = source.kind, source.rank
-            c.memcpy(result.dims, source.dims, 16 * source.rank)
-            _row_major(result)
-        is_row_major = not int32(c.memcmp(result.dims, source.dims, 16 * result.rank))
-        if operands[n] > 0 and source.block and is_row_major:
-            result.block, source.block = source.block, 0
-        elif tensors.make(frame, result, False):
-            return Failure.OUT_OF_MEMORY
-        elif operands[n] > 0:
-            tensors.copy(frame, result, source)
-        else:
-            result.block[0] = frame.values[-operands[n]]
-        output.elements = result.block
-        store32(output + 8, result.kind & 0xFFFF)
-        store32(output + 12, result.rank)
-        for dim in range(result.rank):
-            output.shape[dim] = result.dims[2 * dim]
-    return 0
+    return report(message, reason[0], reason[1])
 
 
 def run_on_team(frame: Word, job: Word, threads: Word) -> Word:

@@ -1,6 +1,6 @@
 """Runs the instructions of a program: its sizes, guards, branches, loops, state and plans."""
 
-from mlirpipe.runtime.cpu.native import host, tensors
+from mlirpipe.runtime.cpu.native import arguments, host, tensors
 from mlirpipe.runtime.cpu.native.language import Word, c, product_overflows, sum_overflows
 from mlirpipe.runtime.cpu.native.layout import VALUES, Failure, Frame, Op
 from mlirpipe.runtime.cpu.native.plans import run_plan
@@ -59,7 +59,8 @@ def execute(frame: Word, at: Word) -> Word:
             case Op.APART:
                 failure = tensors.find_overlap(x, (length - 2) // 2, values)
             case Op.INPUT:
-                failure = host.take_input(frame, first, x[1])
+                take = arguments.take_argument if frame.is_plain else host.take_input
+                failure = take(frame, first, x[1])
             case Op.OBJECT:
                 failure = host.take_object(frame, first, x[1])
             case Op.ACCEPT:
@@ -96,6 +97,7 @@ def execute(frame: Word, at: Word) -> Word:
                     length = x[1]
                     failure = host.poll(frame) if length < 0 else 0
             case Op.RETURN:
-                return host.give_results(frame, x, length - 2)
+                give = arguments.give_arguments if frame.is_plain else host.give_results
+                return give(frame, x, length - 2)
         at += 8 * length
     return failure

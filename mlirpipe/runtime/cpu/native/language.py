@@ -3,13 +3,14 @@
 Every value is a 64-bit word: a number or an address. `p[i]` is the word at `p + 8 * i`, and
 `p.name` is a field of a `Struct`. A string or a function stands for its address. Public
 functions are known by their bare names, so one module can replace another's. `//` and `%` round
-toward zero, and `>>` is unsigned.
+toward zero, and `>>` is unsigned. A float stands for the bits of a double.
 """
 
 import ast
 import ctypes
 import inspect
 import itertools
+import struct
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from types import FunctionType, ModuleType
@@ -36,8 +37,12 @@ class Struct:
         cls.WORDS = sum(not is_trailing for _, is_trailing in fields)
 
     @classmethod
-    def words(cls, **fields: int) -> list[int]:
-        return [fields.get(name, 0) for name in cls.__annotations__][: cls.WORDS]
+    def words(cls, **fields: Any) -> list[Any]:
+        return [_word(fields.get(name, 0)) for name in cls.__annotations__][: cls.WORDS]
+
+
+def _word(value: Any) -> Any:
+    return struct.unpack("q", struct.pack("d", value))[0] if isinstance(value, float) else value
 
 
 def array(words: Sequence[int]) -> Any:
@@ -276,8 +281,8 @@ class _Function:
 
     def _value(self, node: ast.expr) -> str:
         if (known := self._known(node)) is not None:
-            if isinstance(known, int):
-                return str(ctypes.c_int64(known).value)
+            if isinstance(known, int | float):
+                return str(ctypes.c_int64(_word(known)).value)
             return self._emit(f"ptrtoint ptr {self._unit.address(known)} to i64")
         match node:
             case ast.Name(name):

@@ -97,6 +97,10 @@ class Frame(Struct):
     image: Word
     is_accepted: Word
     threads: Word
+    is_plain: Word
+    """Whether tensors come and go as the `arguments.Argument`s of the next two fields."""
+    plain_inputs: Word
+    plain_outputs: Word
     inputs: Word
     outputs: Word
     """These two and the rest belong to the host."""

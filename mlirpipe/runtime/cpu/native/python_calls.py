@@ -1,10 +1,10 @@
-"""The two functions that Python calls. Each runs the first of some entries that serves a call.
+"""The functions that Python calls. Two of them run the first of some entries that serves a call.
 
 An entry is the tuple `runtime.entry.Entry.native`. `find` takes a call's tensors, and `call` takes
 its arguments as they were passed.
 """
 
-from mlirpipe.runtime.cpu.native import interpreter
+from mlirpipe.runtime.cpu.native import interpreter, python_host
 from mlirpipe.runtime.cpu.native.language import Static, Word, c, int32, stack
 from mlirpipe.runtime.cpu.native.layout import Failure, Frame
 from mlirpipe.runtime.cpu.native.python_host import NONE, TRUE, Mode, apply, enter_python, type_of
@@ -56,6 +56,15 @@ def call(model: Word, args: Word, kwargs: Word) -> Word:
     return c.PyObject_CallMethod(
         model, "_call", "ON", args, c.PyDict_Copy(kwargs) if kwargs else c.PyDict_New()
     )
+
+
+def repeat(function: Word, work: Word, frame: Word) -> Word:
+    """Call `function(work, frame, interpreter.run)` until it gives a result, or a signal raises."""
+    result = 0
+    while not result and not python_host.poll(frame):
+        result = function(work, frame, interpreter.run)
+    enter_python(frame)
+    return result
 
 
 def _run_first(entries: Word, inputs: Word, mutables: Word, mode: Word) -> Word:

@@ -74,7 +74,7 @@ def make(frame: Word, tensor: Word, is_for_host: Word) -> Word:
     nbytes = span_bytes(tensor)
     if nbytes < 0:
         return Failure.OUT_OF_MEMORY
-    failure = host.make_object(frame, tensor) if is_for_host else 0
+    failure = host.make_object(frame, tensor) if is_for_host and not frame.is_plain else 0
     if failure or tensor.handle:
         return failure
     tensor.block = c.aligned_alloc(_ALIGNMENT, (nbytes // _ALIGNMENT + 1) * _ALIGNMENT)

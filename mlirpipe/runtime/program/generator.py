@@ -1,0 +1,50 @@
+"""What a generator has besides its programs.
+
+A step reads some columns of a matrix of tokens, whose rows are padded on the left. Its inputs are:
+
+| Input | Shape | Holds |
+|---|---|---|
+| tokens | rows, count | the columns to read |
+| starts | rows | each row's first column that is not padding |
+| seen | columns up to the last one read | nothing: only its size counts |
+| kept | last columns that need logits | nothing: only its size counts |
+| keys and values | rows, heads, capacity, width | the columns before; it adds those that it reads |
+| states | rows, ... | what recurrent layers carry; it updates them |
+| sources | rows, ... | the outputs of the encoder, if there is one |
+
+It returns float32 logits of the shape [rows, kept, vocabulary].
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from mlirpipe.runtime.program.program import Layout
+
+LEADING_INPUTS = 4
+"""Those of a step that come before its cache."""
+NO_CONTEXT_LIMIT = 1 << 24
+"""The context of a model that names none. A row's tokens need this much address space."""
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    definition: bytes
+    """The JSON of the `tokenizers` library."""
+    chat_templates: dict[str, str]
+    special_tokens: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class GeneratorSpec:
+    step_count: int
+    """So many of the programs are steps, each for some sizes. The rest are the encoder."""
+    vocabulary: int
+    context: int
+    keys_and_values: tuple[Layout, ...]
+    states: tuple[Layout, ...]
+    sources: tuple[Layout, ...]
+    """These three are for one row and one token."""
+    source_name: str
+    """The keyword of the model's main input, such as `input_ids` or `input_features`."""
+    generation_config: dict[str, Any]
+    tokenizer: Tokenizer | None = None
