@@ -19,6 +19,8 @@ _ROWS_WORTH_PACKING = 16
 """From this many rows, it pays to pack even live weights into words in every call."""
 _ROWS_WORTH_A_PANEL = 24
 """From this many rows, dequantising a panel once beats doing it again for each register tile."""
+_ROWS_TO_HIDE_FETCHING = 128
+"""Up to this many rows, even small weights are fetched once and ahead, as large ones are."""
 _FETCH_AHEAD = 16 << 10
 """How many bytes ahead of their use the words are prefetched, if a single row reads them."""
 
@@ -66,13 +68,18 @@ class WordMatmul(Matmul):
     def k_unit(self) -> int:
         return WORD_BITS // self.bits
 
+    @property
+    def has_large_weights(self) -> bool:
+        return super().has_large_weights or typical(extent(self.rows)) <= _ROWS_TO_HIDE_FETCHING
+
     def choose_vectors(self, s: Schedule) -> int:
         needed = ceil_div(min(PANEL, self.tensor.shape[-1]), self.lanes)
         options = [n for n in (1, 2, 4, 8, 16) if n == 1 or (n < 2 * needed and self.most_rows(n))]
         usual = (usual_vectors(self.machine) if self.rows else BUSY_ACCUMULATORS) // len(
             self.weights
         )
-        if self.rows and self.is_nested and self.bits == 4 and is_static(extent(self.rows)):
+        is_tall = self.is_nested and self.bits == 4 and (not self.dot or self.dot.is_fused)
+        if is_tall and self.rows and is_static(extent(self.rows)):
             usual //= 2  # Twice the rows then share the work of unpacking.
         return self.knob(s, "vectors", options, max(n for n in options if n <= max(1, usual)))
 

@@ -82,6 +82,18 @@ def _looked_up(load: Expr) -> Expr:
     return Constant(float(np.asarray(load.tensor.elements).flat[load.address.offset]), load.dtype)
 
 
+def _largest_magnitude(reduction: Reduce) -> Reduce | None:
+    """`max(abs(x))` on the bits, which keep their order, with NaN last, and compare faster."""
+    is_bare = reduction.inits[0] is identity("arith.maximumf", "f32")
+    match reduction.combining:
+        case ("arith.maximumf", Apply("math.absf") as term) if (
+            is_bare and extent(reduction.over) > 0
+        ):
+            bits = scalar.apply("arith.bitcast", (term,), "i32")
+            return reduce("arith.maxui", reduction.over, bits, reduction.origin)
+    return None
+
+
 def across_lanes(reduction: Reduce, lanes: dict[int, Lane], width: int, copies: int) -> Expr:
     """The reduction with its last axis dealt to `copies` vectors of `width`, then combined.
 
@@ -90,6 +102,10 @@ def across_lanes(reduction: Reduce, lanes: dict[int, Lane], width: int, copies: 
     """
     if reduction.combining is None or lane_of(reduction.axes) or reduction.over[-1].extent == 1:
         return reduction
+    if as_integers := _largest_magnitude(reduction):
+        return scalar.apply(
+            "arith.bitcast", (across_lanes(as_integers, lanes, width, copies),), "f32"
+        )
     (combiner, term), origin = reduction.combining, reduction.origin
     *outer, last = reduction.over
 
