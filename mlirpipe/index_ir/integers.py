@@ -123,6 +123,13 @@ def in_place(value: Expr, position: Index, bits: int) -> Expr:
     return scalar.apply("arith.shli", (with_number("andi", value, 2**bits - 1), shift), "i32")
 
 
+def pair_of_bf16(first: Expr, second: Expr) -> Expr:
+    """The word that holds the upper halves of two f32."""
+    low, high = (scalar.apply("arith.bitcast", (x,), "i32") for x in (first, second))
+    halves = with_number("shrui", low, 16), with_number("andi", high, -(1 << 16))
+    return scalar.apply("arith.ori", halves, "i32")
+
+
 def field_of(word: Expr, position: Index, bits: int) -> Expr:
     """Unpack the number at `position` from its word: as an i32, or for 16 bits as an f32."""
     above = scalar.position(first_bit(position, bits) * -1 + (WORD_BITS - bits), "i32")

@@ -90,3 +90,28 @@ def test_quantised_weights_are_rounded_to_16_bits_only_if_exact(exact):
     assert not torch.equal(unrounded, model(x))
     result = mlirpipe.compile(model, (x,), exact=exact, fallback=False)(x)
     assert torch.equal(result, model(x) if exact else unrounded)
+
+
+@pytest.mark.parametrize(("bits", "groups", "is_dynamic"), [(4, 3, False), (8, 1, True)])
+def test_quantised_weights_of_a_bf16_model_use_its_dots(bits, groups, is_dynamic):
+    def forward(m, x):
+        gate, up = (F.linear(x, (w.to(x.dtype) * m.s).flatten(1)) for w in (m.w, m.v))
+        return gate * up
+
+    w, x = codes(75, groups, 90 // groups, bits=bits), randn(31, 90, dtype=BF16)
+    model = module(forward, w=w, v=w.flip(0), s=scales(75, groups, 1).to(BF16))
+    compiled = mlirpipe.compile(model, (x,), fallback=False, dynamic_shapes=is_dynamic)
+    for given in (x, x[:1]) if is_dynamic else (x,):
+        with fenced_results():
+            assert_matches(compiled(fenced(given)), model, (given,))
+    assert ("vdpbf16ps" in assembly(compiled)) == HAS_DOTS
+
+
+def test_clamps_of_a_rounded_value_are_eagers():
+    def model(x):
+        return (x * 3).relu().clamp(max=6), (x * 5).clamp(min=0.1001)
+
+    x = torch.arange(-(1 << 15), 1 << 15, dtype=torch.int16).view(BF16)
+    torch.testing.assert_close(
+        mlirpipe.compile(model, (x,))(x), model(x), rtol=0, atol=0, equal_nan=True
+    )

@@ -99,3 +99,10 @@ def test_a_long_k_of_narrow_weights_is_cut_in_chunks(kind, rows, knob):
     with poisoned():
         assert_matches(compiled(*args), model, args, limit=2e-3 if kind == "bf16" else 4e-6)
     assert any(f".{knob}" in kernel.schedule for kernel in compiled.kernels)
+
+
+def test_the_largest_magnitude_of_a_block_keeps_nan_and_infinity():
+    x = randn(6, 40)
+    x[0], x[1, 39], x[2, 3], x[3, 20], x[3, 21] = -0.0, torch.nan, -torch.inf, -torch.nan, torch.inf
+    result = mlirpipe.compile(lambda x: x.abs().amax(1), (x,))(x)
+    torch.testing.assert_close(result, x.abs().amax(1), rtol=0, atol=0, equal_nan=True)

@@ -297,33 +297,6 @@ def pack_words(graph: Graph, stage: str = "result", nest: bool = True, dots: boo
     reader.body = scalar.replace(reader.body, sums)
 
 
-def wide_padding(tensor: Computed) -> list[Computed]:
-    """The stages that pad bf16 in f32, for a convolution whose weights are bf16 too."""
-    found = [c.lhs.tensor for c in contractions_along_last_axis(tensor) if c.rhs.dtype == "bf16"]
-    return [pad for pad in dict.fromkeys(found) if isinstance(pad, Computed) and _in_bf16(pad)]
-
-
-def _in_bf16(pad: Computed) -> Expr | None:
-    match pad.body:
-        case Apply("arith.select", (inside, value, Constant(0))) if is_widened_bf16(value):
-            return scalar.select(inside, value.children[0], scalar.zero("bf16"))
-    return None
-
-
-@graph_rewrite("pad_in_bf16")
-def pad_in_bf16(graph: Graph, stage: str = "result") -> None:
-    """Store the padded input of a convolution in bf16, as dot instructions need it, not in f32."""
-    reader = operands.tensor_named(graph, stage)
-    for pad in wide_padding(reader):
-        narrow = Computed(pad.axes, _in_bf16(pad) or pad.body, pad.origins)
-        narrow.name = pad.name
-        loads = [load for load in reader.loads if load.tensor is pad]
-        changes: dict[Expr, Expr] = {
-            load: scalar.apply("arith.extf", (narrow.load(load.indices),), "f32") for load in loads
-        }
-        reader.body = scalar.replace(reader.body, changes)
-
-
 def lookups(tensor: Computed) -> list[tuple[Load, Code]]:
     """Where `tensor` reads rows of a constant table of integers, as a quantised embedding does.
 

@@ -7,7 +7,7 @@ from torch_mlir import ir
 
 from mlirpipe.cpu.lowering import threads
 from mlirpipe.cpu.machines.machine import NATIVE, Machine, machine_named
-from mlirpipe.cpu.ops import winograd, words
+from mlirpipe.cpu.ops import bf16_operands, winograd, words
 from mlirpipe.cpu.ops.attention import in_bf16
 from mlirpipe.cpu.ops.attention.op import has_few_queries
 from mlirpipe.cpu.ops.attention.work import Work
@@ -18,6 +18,7 @@ from mlirpipe.cpu.schedules.rows import by_rows
 from mlirpipe.cpu.schedules.tiles import RegisterTile
 from mlirpipe.index_ir import structure
 from mlirpipe.index_ir.contraction import contraction_of
+from mlirpipe.index_ir.quantized import widens
 from mlirpipe.index_ir.tensor import Computed
 from mlirpipe.pipeline.registry import register_pass
 from mlirpipe.rounding import ceil_div, round_up
@@ -61,7 +62,7 @@ def cpu_schedule(s: Schedule, machine: Machine) -> None:
     if any(map(words.lookups, tensors)):
         s.apply("pack_tables", s.function)
         s.apply("hoist_constants", s.function)
-    if machine.dots("bf16") and len(tensors) == 2 and words.wide_padding(tensors[-1]):
+    if machine.dots("bf16") and len(tensors) == 2 and bf16_operands.wide_padding(tensors[-1]):
         s.apply("pad_in_bf16", s.function)
     # Their sums lose denormals anyway, and rounding to bf16 is then one instruction.
     is_in_bf16 = machine.dots("bf16") and _is_a_product_in_bf16(s.stages[-1])
@@ -83,7 +84,7 @@ def cpu_schedule(s: Schedule, machine: Machine) -> None:
 
 def _is_a_product_in_bf16(tensor: Computed) -> bool:
     found = contraction_of(tensor)
-    return bool(found and found.lhs.dtype == found.rhs.dtype == "bf16")
+    return bool(found and found.lhs.dtype == "bf16" and widens(found.rhs.element))
 
 
 def _block_attention(s: Schedule, work: Work, machine: Machine) -> None:

@@ -10,6 +10,7 @@ from mlirpipe.cpu.schedules.tiles import BUSY_ACCUMULATORS, RegisterTile
 from mlirpipe.index_ir.contraction import contractions_along_last_axis
 from mlirpipe.index_ir.index import extent
 from mlirpipe.index_ir.integers import WORD_BITS
+from mlirpipe.index_ir.quantized import is_widened_bf16
 from mlirpipe.index_ir.tensor import Computed
 from mlirpipe.rounding import ceil_div
 from mlirpipe.schedule.schedule import Schedule
@@ -19,6 +20,8 @@ _ROWS_WORTH_PACKING = 16
 """From this many rows, it pays to pack even live weights into words in every call."""
 _ROWS_WORTH_A_PANEL = 24
 """From this many rows, dequantising a panel once beats doing it again for each register tile."""
+_ROWS_WORTH_A_PANEL_OF_BF16 = 6
+"""A panel in bf16 pays sooner, since its products are twice as fast."""
 _ROWS_TO_HIDE_FETCHING = 128
 """Up to this many rows, even small weights are fetched once and ahead, as large ones are."""
 _FETCH_AHEAD = 16 << 10
@@ -38,13 +41,22 @@ def in_words(s: Schedule, matmul: Matmul) -> tuple[Matmul, list[Computed]] | Non
         return None
     if not dots and 16 in widths:
         return None
-    dot, by_panel = dots[matmul.knob(s, "dot", range(len(dots)), 0)] if dots else None, False
+    dot = dots[matmul.knob(s, "dot", range(len(dots)), 0)] if dots else None
+    has_pairs = not s.graph.is_exact and all(map(_has_pairs_of_bf16, products))
+    of_panel, by_panel = next(iter(machine.dots("bf16")), None) if has_pairs else None, False
     if matmul.rows and not dot and products[0].contraction.reduction.dtype == "f32":
-        by_panel = bool(matmul.knob(s, "by_panel", [0, 1], rows >= _ROWS_WORTH_A_PANEL))
+        least = _ROWS_WORTH_A_PANEL_OF_BF16 if of_panel else _ROWS_WORTH_A_PANEL
+        by_panel = bool(matmul.knob(s, "by_panel", [0, 1], rows >= least))
     nest = not (by_panel or s.graph.is_exact)
     copies = rewrite(s, "pack_words", tensor, hoist=True, nest=nest, dots=bool(dot))
+    dot = of_panel if by_panel else dot
     packed = WordMatmul(tensor, machine, matmul.inputs, [], min(widths), dot, by_panel)
     return packed.for_stage(tensor), copies
+
+
+def _has_pairs_of_bf16(product: WordProduct) -> bool:
+    inputs, k = product.contraction.lhs, product.k
+    return is_widened_bf16(inputs.element) and inputs.address.stride(k) == 1 and k.extent % 2 == 0
 
 
 @dataclass(frozen=True)
@@ -54,7 +66,7 @@ class WordMatmul(Matmul):
     dot: Dot | None
     """Without a dot instruction, the weights are turned into floats."""
     by_panel: bool
-    """Whether each thread dequantises a panel just before it uses it, and not in registers."""
+    """Whether each thread dequantises a panel just before it uses it: to bf16 with a `dot`."""
 
     @property
     def lanes(self) -> int:
@@ -62,7 +74,7 @@ class WordMatmul(Matmul):
 
     @property
     def column_bits(self) -> int:
-        return len(self.weights) * (WORD_BITS if self.by_panel else self.bits)
+        return len(self.weights) * ((16 if self.dot else 32) if self.by_panel else self.bits)
 
     @property
     def k_unit(self) -> int:
@@ -96,7 +108,7 @@ class WordMatmul(Matmul):
         return max(1, PANEL // (vectors * self.lanes))
 
     def choose_steps(self, s: Schedule, tile: RegisterTile) -> None:
-        if self.by_panel:
+        if self.by_panel and not self.dot:
             return super().choose_steps(s, tile)
         tile.op = "multiply_words"
         if self.dot:
@@ -119,13 +131,17 @@ class WordMatmul(Matmul):
         return not self.by_panel
 
     def pack_for_one(self, s: Schedule, vectors: int) -> tuple[list[Computed], bool]:
-        return pack(s, self.tensor, 0), True
+        return rewrite(s, "pack_in_bf16", self.tensor) if self.dot else pack(
+            s, self.tensor, 0
+        ), True
 
     def tile_of_copy(self, s: Schedule, copy: Computed) -> RegisterTile:
         """A tile takes whole words. Those being packed form a square, which is transposed."""
         *others, last = copy.axes
-        if copy.dtype == "f32" and self.by_panel:
-            return RegisterTile(copy, self.lanes, {others[-1]: self.k_unit})
+        if self.by_panel:
+            return RegisterTile(
+                copy, self.lanes, {others[-1]: self.k_unit // (2 if self.dot else 1)}
+            )
         if copy.dtype != "i32" or not others:
             return tiles.plain_tile(s, copy, self.machine, {})
         sizes = {others[-1]: max(1, self.lanes // self.k_unit), last: self.lanes}

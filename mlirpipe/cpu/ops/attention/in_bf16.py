@@ -17,7 +17,7 @@ from mlirpipe.cpu.ops.vectorize.tile import Stored
 from mlirpipe.index_ir import scalar
 from mlirpipe.index_ir.expr import Accumulator, Apply, Expr, Reduce
 from mlirpipe.index_ir.index import Axis, Index
-from mlirpipe.index_ir.integers import with_number
+from mlirpipe.index_ir.integers import pair_of_bf16, with_number
 from mlirpipe.index_ir.quantized import is_widened_bf16
 from mlirpipe.mlir import builder
 
@@ -30,14 +30,10 @@ def suits(work: Work) -> bool:
     return all(map(is_widened_bf16, operands)) and work.depth % 2 == 0 and not work.is_exact
 
 
-def _pair(first: Expr, second: Expr, rounds: bool = False) -> Expr:
-    """The word that holds two floats as bf16."""
-    low, high = (
-        with_number("addi", scalar.apply("arith.bitcast", (x,), "i32"), _HALF_A_STEP * rounds)
-        for x in (first, second)
-    )
-    halves = with_number("shrui", low, 16), with_number("andi", high, -(1 << 16))
-    return scalar.apply("arith.ori", halves, "i32")
+def _nearest(weight: Expr) -> Expr:
+    """This can lose a NaN, which still reaches the result through the sum of the weights."""
+    bits = with_number("addi", scalar.apply("arith.bitcast", (weight,), "i32"), _HALF_A_STEP)
+    return scalar.apply("arith.bitcast", (bits,), "f32")
 
 
 class ItemInBf16(Item):
@@ -51,7 +47,7 @@ class ItemInBf16(Item):
         )
 
     def _put_queries(self, tile: Index, start: Index, lane: Index, dims: Sequence[Expr]) -> None:
-        words = map(_pair, dims[::2], dims[1::2])
+        words = map(pair_of_bf16, dims[::2], dims[1::2])
         self.code.store(
             (self.queries.load([tile, start // 2 + n, lane]), word) for n, word in enumerate(words)
         )
@@ -81,7 +77,7 @@ class ItemInBf16(Item):
                 one, other = (
                     scalar.rewrite(work.form.value, {**p, work.column: at}) for p in points
                 )
-                word = _pair(one, self._second(other, keys[1], end))
+                word = pair_of_bf16(one, self._second(other, keys[1], end))
                 code.store([(self.values.load([pair, at]), word)])
 
     def _dot(self, tile: Index, key: Index, lane: Index) -> Expr:
@@ -98,7 +94,7 @@ class ItemInBf16(Item):
         with self.code.loop((count + 1) // 2) as pair:
             for lane in self.lanes:
                 one, other = (self.scores.load([pair * 2 + n, lane]) for n in range(2))
-                word = _pair(one, self._second(other, pair * 2 + 1, count), rounds=True)
+                word = pair_of_bf16(*map(_nearest, (one, self._second(other, pair * 2 + 1, count))))
                 self.code.store([(self.weights.load([pair, lane]), word)])
 
     def _add_values(

@@ -9,5 +9,6 @@ registers      the loops of reductions, with their accumulators
 reductions     rewrites that come before those loops: unrolling, and sums across lanes
 dot_steps      steps of integer and bf16 sums that are one dot instruction
 unpacking      narrow integers as floats
+rounding       roundings to bf16 that can be left out
 prefetch       what is fetched while they run
 """

@@ -10,7 +10,7 @@ from mlirpipe.index_ir import integers, scalar
 from mlirpipe.index_ir.dtypes import BYTES
 from mlirpipe.index_ir.emitter import Lane, lane_of
 from mlirpipe.index_ir.expr import Accumulator, Apply, Constant, Expr, Load, Reduce, find
-from mlirpipe.index_ir.index import Axis, Index, extent
+from mlirpipe.index_ir.index import Axis, Index, constant, extent
 from mlirpipe.index_ir.integers import WORD_BITS, with_number
 from mlirpipe.mlir import builder
 from mlirpipe.rounding import ceil_div
@@ -62,16 +62,18 @@ def _by_words(reduction: Reduce, dot: Dot, across: Axis) -> Expr | None:
     if last.extent < count or (last.extent % count and bits < 16):
         return None
     step, within = Axis(ceil_div(last.extent, count)), Axis(count)
-    word = scalar.rewrite(word, {last: step.index * count + within.index})
+    over = (*outer, step) if step.extent > 1 or not outer else tuple(outer)
+    first = step.index * count if step in over else constant(0)
+    word = scalar.rewrite(word, {last: first + within.index})
     if within in word.axes or not (is_signed or reduction.inits[0] is scalar.zero(reduction.dtype)):
         return None
-    runs = [_run(inputs, last, step.index * count + start) for start in range(0, count, 4)]
+    runs = [_run(inputs, last, first + start) for start in range(0, count, 4)]
 
     def add(total: Expr, *words: Expr) -> Expr:
         return Apply(DOT, (total, *words), total.dtype, dot.name, reduction.origin)
 
     def summed(update: Expr) -> Expr:
-        return Reduce((*outer, step), reduction.inits, (update,), reduction.origin)
+        return Reduce(over, reduction.inits, (update,), reduction.origin)
 
     total = Accumulator(0, reduction.dtype)
     if is_signed and bits == 8:

@@ -13,6 +13,7 @@ from mlirpipe.cpu.ops.vectorize.memory import at_lane, can_fail
 from mlirpipe.cpu.ops.vectorize.prefetch import PrefetchingEmitter, fetch_epilogue
 from mlirpipe.cpu.ops.vectorize.reductions import across_lanes, unrolled
 from mlirpipe.cpu.ops.vectorize.registers import RegisterEmitter
+from mlirpipe.cpu.ops.vectorize.rounding import rounded_once
 from mlirpipe.cpu.ops.vectorize.tile import Tile
 from mlirpipe.cpu.ops.vectorize.variants import Variant, Variants
 from mlirpipe.errors import CompileError
@@ -148,7 +149,7 @@ def _emit(
     unroll_at_edges: int = _UNROLL_AT_EDGES,
 ) -> list[ir.Operation]:
     """Put the code of each variant in the place of the tile's op, and return the new ops."""
-    op, steps = tile.op, emitter.unroll
+    op, steps, element = tile.op, emitter.unroll, rounded_once(element)
     tile.allocate()
     tile.bind_loops(emitter)
     emitter.repeats_last_lane = can_fail(element)
