@@ -5,6 +5,7 @@ from typing import Any
 
 from mlirpipe.errors import Error
 from mlirpipe.errors import needing_the_compiler as _needing_the_compiler
+from mlirpipe.garbage import postponing_full_collections as _postponing_full_collections
 from mlirpipe.runtime import forks as _installs_its_hooks  # noqa: F401
 
 __version__ = "0.1.0"
@@ -31,7 +32,7 @@ __all__ = ["Error", *_HOMES]
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'mlirpipe' has no attribute {name!r}")
-    with _needing_the_compiler(f"mlirpipe.{name}"):
+    with _needing_the_compiler(f"mlirpipe.{name}"), _postponing_full_collections():
         return getattr(import_module(_HOMES[name]), name)
 
 

@@ -131,7 +131,7 @@ def subject_of(
         return _of_linalg(model, options)
     examples, calls = _examples_and_calls(model, args, kwargs, workload)
     compiler, shapes = _PartCompiler(options, examples.tensors), shapes_of(examples.tensors)
-    with compiling:
+    with compiling():
         if dynamic_shapes is None and not isinstance(model, ExportedProgram):
             varying = changed(shapes, list(map(shapes_of, calls)))
         else:

@@ -194,7 +194,7 @@ class _CompiledGraph:
         if self._written_weights:
             note_writes(map(inputs.__getitem__, self._written_weights))
         while (outputs := self._frozen.run(inputs)) is NotImplemented:
-            with compiling:
+            with compiling():
                 folded = self._frozen.fold(inputs)
                 if folded.programs.find(None, inputs) is None:
                     self._compile(inputs, folded)

@@ -175,7 +175,7 @@ class Compiled(CalledLikeTheModel):
         other sides of their conditions on sizes, and a warning names any sizes that are left out.
         `also_for` names further levels of CPU, of which `load` takes the highest that it can run.
         """
-        with compiling:
+        with compiling():
             write_saved(path, self._saved([also_for] if isinstance(also_for, str) else also_for))
 
     def standalone(self) -> Loaded:
@@ -183,13 +183,13 @@ class Compiled(CalledLikeTheModel):
 
         It holds nothing of the model, which is freed once you let go of it and of this object.
         """
-        with compiling:
+        with compiling():
             emulate = self._compiler.options.emulate
             return Loaded(to_stored(self._saved(), emulate), emulate)
 
     def export_library(self, folder: str | PathLike[str], name: str = "model") -> None:
         """Write `model.o`, `model.h` and `model.weights` for C, of what `save` would write."""
-        with compiling:
+        with compiling():
             export_library(self._saved(), folder, name)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Compiled":
@@ -230,13 +230,13 @@ class Compiled(CalledLikeTheModel):
             self._compiler.snapshot.keep(tensors[path])
         self._use(ProgramSet(CACHED_VARIANTS))
         self._compiles = 0
-        with compiling:
+        with compiling():
             self._first = self._compile_for(examples, [])
             self._compiler.snapshot.include(tensors)
 
     def _saved(self, also_for: Sequence[str] = ()) -> Saved:
         twins = [self._for_level(name) for name in also_for]
-        with compiling:
+        with compiling():
             levels = [each._programs_to_save() for each in (self, *twins)]
         return Saved(self._name, self._first.target.name, levels)
 
@@ -268,7 +268,7 @@ class Compiled(CalledLikeTheModel):
     def _serve(self, arguments: Arguments) -> Variant:
         if found := self._programs.find(self._key(arguments), arguments.tensors):
             return found
-        with compiling:
+        with compiling():
             found = self._programs.find(self._key(arguments), arguments.tensors)
             return found or self._compile_again(arguments)
 

@@ -176,11 +176,19 @@ class KernelBuilder:
         code = in_child(finish, f"the lowering of {source.name}")
         return lambda: code
 
-    def start_cached(self, source: KernelSource, choices: Choices) -> Pending:
+    def _key(self, source: KernelSource, choices: Choices) -> str | None:
+        """None if a stage is the user's own, which may have been edited."""
         pipeline = self.scheduling + self.lowering
-        if not all(map(_is_ours, pipeline)):
+        parts = [source.key, self.target.identity, str(pipeline), sorted(choices.items())]
+        return repr(parts) if all(map(_is_ours, pipeline)) else None
+
+    def would_cache(self, source: KernelSource) -> bool:
+        """Whether its default build is missing from the cache, and would be kept there."""
+        return (key := self._key(source, {})) is not None and cache.read(key) is None
+
+    def start_cached(self, source: KernelSource, choices: Choices) -> Pending:
+        if (key := self._key(source, choices)) is None:
             return self.start(source, choices)
-        key = repr([source.key, self.target.identity, str(pipeline), sorted(choices.items())])
         if stored := cache.read(key):
             return lambda: pickle.loads(stored)
         pending = self.start(source, choices)

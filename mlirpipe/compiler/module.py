@@ -1,16 +1,18 @@
 """Compiles a module in two steps: into distinct kernels, then each of those into code."""
 
 import io
+import itertools
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 
 import torch
 from torch_mlir import ir
 
+from mlirpipe.compiler.all_cores import with_helpers
 from mlirpipe.compiler.bounds import MarkBounds
 from mlirpipe.compiler.building import BuiltKernel, KernelBuilder, KernelSource, is_schedule
 from mlirpipe.compiler.exactness import MarkExactWeights
@@ -161,11 +163,17 @@ class OutlinedModule:
 
     def build_defaults(self, uses: Sequence[KernelUse]) -> dict[str, BuiltKernel]:
         """Build with default schedules. LLVM, free of the GIL, overlaps the next schedule."""
-        futures, built = {}, {}
-        with ThreadPoolExecutor(1) as llvm_thread:
-            for number, use in enumerate(uses, 1):
+        futures, built, builder = {}, {}, self.builder
+        new = [use for use in uses if builder.would_cache(use.source)]
+        # The longest go first, so that all processes finish at about the same time.
+        new.sort(key=lambda use: -len(use.source.text))
+        cores = min(torch.get_num_threads(), len(os.sched_getaffinity(0)))
+        shared = with_helpers(new, lambda use: builder.start_cached(use.source, {})(), cores)
+        with closing(shared), ThreadPoolExecutor(1) as llvm_thread:
+            ordered = itertools.chain(shared, (use for use in uses if use not in new))
+            for number, use in enumerate(ordered, 1):
                 with _blaming(use), showing(f"kernel {number} of {len(uses)}, {use.source.name}"):
-                    pending = self.builder.start_cached(use.source, {})
+                    pending = builder.start_cached(use.source, {})
                 futures[use.source.key] = llvm_thread.submit(pending)
         for use in uses:
             with _blaming(use):

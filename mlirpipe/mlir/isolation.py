@@ -6,8 +6,9 @@ import pickle
 import resource
 import signal
 import tempfile
+import warnings
 from collections.abc import Callable
-from typing import TypeVar
+from typing import IO, TypeVar
 
 from mlirpipe.errors import CompileError
 
@@ -17,27 +18,41 @@ _LAST_WORDS = 600
 """How much of a crashed child's output to report. Its end has the assertion that failed."""
 
 
+def fork_quietly(work: Callable[[], None], output: IO[bytes] | None = None) -> int:
+    """Starts a child that does `work` and exits, with 0 if that returns. It prints to `output`."""
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        # Python warns of other threads, whose locks `runtime/forks.py` has seen to.
+        child = os.fork()
+    if child:
+        return child
+    try:
+        faulthandler.disable()
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        sink = output.fileno() if output else os.open(os.devnull, os.O_WRONLY)
+        os.dup2(sink, 1)
+        os.dup2(sink, 2)
+        work()
+        os._exit(0)
+    finally:
+        os._exit(1)
+
+
 def in_child(work: Callable[[], Result], what: str) -> Result:
     """The result of `work`, done in a forked process. What it changes in memory is lost.
 
     If it raises, it is done again in this process, so that the error has its traceback.
     """
     with tempfile.TemporaryFile() as result, tempfile.TemporaryFile() as printed:
-        if (child := os.fork()) == 0:
+
+        def report() -> None:
             try:
-                faulthandler.disable()
-                resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-                os.dup2(printed.fileno(), 1)
-                os.dup2(printed.fileno(), 2)
-                try:
-                    outcome = [work()]
-                except Exception:
-                    outcome = []
-                result.write(pickle.dumps(outcome))
-                result.flush()
-                os._exit(0)
-            finally:
-                os._exit(1)
+                outcome = [work()]
+            except Exception:
+                outcome = []
+            result.write(pickle.dumps(outcome))
+            result.flush()
+
+        child = fork_quietly(report, printed)
         try:
             status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         except KeyboardInterrupt:

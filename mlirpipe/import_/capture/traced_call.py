@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
+from mlirpipe.import_.capture.patches.export import without_generating_code
 from mlirpipe.import_.capture.patches.gradients import (
     Differentiates,
     below_autograd,
@@ -50,7 +51,7 @@ def export_with(
         state.install()
         state.packed_layers.install()
         flat = _FlatModel(root, run)
-        with suppress(Differentiates):
+        with suppress(Differentiates), without_generating_code():
             dynamic = shapes and (shapes,)
             return torch.export.export(flat, inputs, dynamic_shapes=dynamic, strict=False)
     return export_with(body, root, state, inputs, shapes, differentiates=True)

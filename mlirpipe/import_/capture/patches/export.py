@@ -11,6 +11,7 @@ import torch
 from torch import fx
 from torch._export.utils import _check_input_constraints_for_graph
 from torch.export import ExportedProgram
+from torch.fx._lazy_graph_module import _use_lazy_graph_module
 from torch.fx.experimental import _config as shape_config
 from torch.utils._pytree import GetAttrKey
 
@@ -21,6 +22,11 @@ _LEAF_SPEC_FILTER = ("ignore", re.compile(r"`isinstance\(treespec, LeafSpec\)`")
 def allowing_small_sizes(is_on: bool) -> AbstractContextManager[Any]:
     """Export otherwise takes every symbolic size to be at least 2, and records no guard for it."""
     return shape_config.patch(backed_size_oblivious=is_on)
+
+
+def without_generating_code() -> AbstractContextManager[Any]:
+    """Each of export's passes would write the graph out as Python, which nothing here runs."""
+    return _use_lazy_graph_module(True)
 
 
 def copying_without_guards() -> AbstractContextManager[Any]:

@@ -18,12 +18,11 @@ import torch
 from torch.fx.experimental.proxy_tensor import _ModuleStackTracer
 from torch.nn import Module
 
+from mlirpipe.garbage import postponing_full_collections
 from mlirpipe.progress import showing
 from mlirpipe.runtime.forks import fork_safe_lock
 
-compiling = fork_safe_lock()
-"""Tracing patches PyTorch's global state, so only one thread may compile at a time."""
-
+_compiling = fork_safe_lock()
 MODULE_INTERNALS = frozenset(vars(Module()))
 _TABLES = ("_parameters", "_buffers", "_modules")
 _NOISY_LOGGERS = (
@@ -32,6 +31,13 @@ _NOISY_LOGGERS = (
     "torch.fx.experimental.symbolic_shapes",
 )
 """These log each error, with a graph or a traceback, before they raise it."""
+
+
+@contextmanager
+def compiling() -> Iterator[None]:
+    """Tracing patches PyTorch's global state, so only one thread may compile at a time."""
+    with _compiling, postponing_full_collections():
+        yield
 
 
 def copy_attributes(attributes: dict[str, Any]) -> dict[str, Any]:
@@ -56,7 +62,7 @@ def tracing_alone() -> Iterator[None]:
     def get(tracer: Any, name: str, value: Any, cache: Any) -> Any:
         return value if is_other_thread() else get_attribute(tracer, name, value, cache)
 
-    with compiling, showing("Tracing the model"), ExitStack() as stack:
+    with compiling(), showing("Tracing the model"), ExitStack() as stack:
         stack.enter_context(patch.multiple(_ModuleStackTracer, call_module=call, getattr=get))
         for logger in map(logging.getLogger, _NOISY_LOGGERS):
             logger.addFilter(is_other_thread)
