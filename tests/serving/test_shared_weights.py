@@ -87,3 +87,24 @@ def test_the_constants_of_a_shape_go_with_its_program(new_bytes, monkeypatch):
     for x in inputs:
         assert_same(compiled(x), add_table(x))
     assert new_bytes() == inputs[0].nbytes + inputs[-1].nbytes
+
+
+class Tied(nn.Embedding):
+    def forward(self, ids):
+        rows = super().forward(ids)
+        return rows, rows.tanh() @ self.weight.t()
+
+
+@pytest.mark.parametrize("width", [48, 37])
+@torch.no_grad()
+def test_a_tied_table_in_bf16_is_held_once(width):
+    model, ids = Tied(150, width).bfloat16(), torch.tensor([[149, 0, 64], [7, 7, 130]])
+    model.weight[7, :2] = torch.tensor([1e-39, -0.0])
+    compiled = mlirpipe.compile(model, (ids,), dynamic_shapes=True)
+    (rows, logits), expected = compiled(ids), model(ids)
+    assert torch.equal(rows.view(torch.int16), expected[0].view(torch.int16))
+    assert_same(logits, expected[1], atol=0.1, rtol=0.02)
+    (plan,) = compiled._first.program.plans
+    assert len({form.data_ptr() for form in plan.weights}) == 1
+    with pytest.raises(IndexError):
+        compiled(ids + 1)

@@ -297,7 +297,7 @@ def pack_words(graph: Graph, stage: str = "result", nest: bool = True, dots: boo
     reader.body = scalar.replace(reader.body, sums)
 
 
-def lookups(tensor: Computed) -> list[tuple[Load, Code]]:
+def lookups(tensor: Computed, bf16: bool = False) -> list[tuple[Load, Code]]:
     """Where `tensor` reads rows of a constant table of integers, as a quantised embedding does.
 
     A table of int8 whose rows are summed is left out: such a sum is bound by memory, and reads
@@ -307,6 +307,8 @@ def lookups(tensor: Computed) -> list[tuple[Load, Code]]:
     for load in (load for load in tensor.loads if load.tensor.is_constant and load.children):
         is_by_row = len(load.indices) > 1 and not any(index.data for index in load.indices[1:])
         code = Code.around(load, tensor.body) if is_by_row else None
+        if bf16 and is_by_row and load.dtype == "bf16":
+            code = Code(load, 16)
         if code and (code.bits == 4 or load in outer):
             row = Axis(load.tensor.shape[0])
             alone = scalar.replace(code.expr, {load: load.tensor.load_flat(row.index)})
@@ -315,14 +317,15 @@ def lookups(tensor: Computed) -> list[tuple[Load, Code]]:
 
 
 @graph_rewrite("pack_tables")
-def pack_tables(graph: Graph) -> None:
+def pack_tables(graph: Graph, bf16: bool = False) -> None:
     """Copy each table of int4 or int8 into words, as `mlirpipe.pack_words` would for a matmul.
 
-    An embedding so shares its memory with an output layer that is tied to it.
+    An embedding so shares its memory with an output layer that is tied to it. With `bf16`, tables
+    of that dtype are copied too.
     """
     for tensor in structure.stages(graph):
         names, changes = _Names(f"{tensor.name}.table"), {}
-        for load, code in lookups(tensor):
+        for load, code in lookups(tensor, bf16):
             table, origin = load.tensor, next(iter(tensor.origins), Origin())
             row, k = Axis(table.shape[0]), Axis(table.size // table.shape[0])
             source = table.load_flat(row.index * k.extent + k.index)
@@ -330,5 +333,9 @@ def pack_tables(graph: Graph) -> None:
             at = ix.linearize(load.indices[1:], table.shape[1:])
             words, field = whole.packed([], row, [k], at, origin)
             names.give(words)
+            if code.bits == 16:  # It comes as an f32, and rounding that could flush a denormal.
+                bits = with_number("shrsi", scalar.apply("arith.bitcast", (field,), "i32"), 16)
+                half = scalar.apply("arith.trunci", (bits,), "i16")
+                field = scalar.apply("arith.bitcast", (half,), "bf16")
             changes[code.expr] = scalar.rewrite(field, {row: load.indices[0]})
         tensor.body = scalar.replace(tensor.body, changes)

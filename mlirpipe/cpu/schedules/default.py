@@ -16,6 +16,7 @@ from mlirpipe.cpu.schedules.matmul import Matmul
 from mlirpipe.cpu.schedules.matmul_schedule import begin_matmul
 from mlirpipe.cpu.schedules.rows import by_rows
 from mlirpipe.cpu.schedules.tiles import RegisterTile
+from mlirpipe.index_ir import attributes as attrs
 from mlirpipe.index_ir import structure
 from mlirpipe.index_ir.contraction import contraction_of
 from mlirpipe.index_ir.quantized import widens
@@ -59,8 +60,9 @@ class CpuSchedule:
 def cpu_schedule(s: Schedule, machine: Machine) -> None:
     tensors = s.stages
     s.only_if(tensors)
-    if any(map(words.lookups, tensors)):
-        s.apply("pack_tables", s.function)
+    tied = {"bf16": True} if attrs.TIED in s.payload.attributes else {}
+    if any(words.lookups(tensor, bool(tied)) for tensor in tensors):
+        s.apply("pack_tables", s.function, **tied)
         s.apply("hoist_constants", s.function)
     if machine.dots("bf16") and len(tensors) == 2 and bf16_operands.wide_padding(tensors[-1]):
         s.apply("pad_in_bf16", s.function)

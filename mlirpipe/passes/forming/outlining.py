@@ -5,7 +5,9 @@ from torch_mlir import ir
 from mlirpipe.index_ir import attributes as attrs
 from mlirpipe.index_ir import axes, function_writer, scalar, structure
 from mlirpipe.index_ir import index as ix
+from mlirpipe.index_ir.contraction import contraction_of
 from mlirpipe.index_ir.expr import Expr, Load, Reduce, outer_reductions
+from mlirpipe.index_ir.quantized import is_widened_bf16
 from mlirpipe.index_ir.tensor import (
     Call,
     CallResult,
@@ -35,9 +37,23 @@ def outline_groups(graph: Graph, groups: list[Group], caller: ir.Operation, *mar
         steps = stepped_through(groups) if attrs.CONSTANT not in marks else set()
         needed = set(map(storage_of, graph.pinned()))
         needed |= {t for group in groups for each in group for t in each.operands if t not in group}
+        tied = _looking_up_tied_tables([tensor for group in groups for tensor in group])
         for group in groups:
             results = [group[-1], *(tensor for tensor in group[:-1] if tensor in needed)]
-            _outline(graph, group, results, symbols, marks, steps)
+            own = marks if tied.isdisjoint(group) else (*marks, attrs.TIED)
+            _outline(graph, group, results, symbols, own, steps)
+
+
+def _looking_up_tied_tables(tensors: list[Computed]) -> set[Computed]:
+    rows = [(t, x.tensor) for t in tensors for x in t.loads if x.children and x.dtype == "bf16"]
+    tables = {storage_of(table) for _, table in rows if table.is_constant}
+    readers = (t for t in tensors if not tables.isdisjoint(map(storage_of, t.operands)))
+    weights = {
+        storage_of(product.rhs.load.tensor)
+        for product in filter(None, map(contraction_of, readers))
+        if is_widened_bf16(product.lhs.element) and is_widened_bf16(product.rhs.element)
+    }
+    return {tensor for tensor, table in rows if storage_of(table) in tables & weights}
 
 
 def _outline(
