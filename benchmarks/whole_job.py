@@ -14,6 +14,7 @@ import compileall
 import contextlib
 import json
 import os
+import resource
 import subprocess
 import sys
 import tempfile
@@ -61,7 +62,7 @@ def _clock() -> float:
 
 def _peak() -> int:
     (line,) = (x for x in Path("/proc/self/status").read_text().splitlines() if "VmHWM" in x)
-    return int(line.split()[1]) * 1024
+    return max(int(line.split()[1]), resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss) * 1024
 
 
 def _resident(folder: str) -> int:
@@ -194,10 +195,9 @@ def generator_job(name: str) -> Facts:
     generator = mlirpipe.compile_generator(f"hf:{name}")
     stream = generator.chat(messages, max_new_tokens=NEW_TOKENS, do_sample=False)
     text, seconds = next(stream), _clock()
-    files = Path(os.environ["MLIRPIPE_CACHE_DIR"], "weights").iterdir()
-    return {"seconds": seconds, "text": text + "".join(stream)} | {
-        "packed": sum(file.stat().st_size for file in files)
-    }
+    forms = (form for plan in generator._saved.programs[0].plans for form in plan.weights)
+    packed = sum({form.memory.ctypes.data: form.nbytes for form in forms}.values())
+    return {"seconds": seconds, "text": text + "".join(stream), "packed": packed}
 
 
 def _checkpoint_table(name: str) -> publishing.Table:
@@ -219,18 +219,15 @@ def _compile_command(table: publishing.Table, name: str, count: int) -> None:
 
 
 def checkpoint(flags: Any) -> publishing.Table:
-    import mlirpipe
-
     table = _checkpoint_table("checkpoint job")
     download(flags.model)
     _compile_command(table, flags.model, len(STARTS))
-    if "compile_generator" in mlirpipe.__all__:
-        texts = set()
-        for start, facts in starts(generator_job, flags.model):
-            texts.add(facts["text"])
-            _add_start(table, f"the generator's first token, {start}", facts)
-        if len(texts) > 1:
-            raise SystemExit(f"the two starts reply differently: {texts}")
+    texts = set()
+    for start, facts in starts(generator_job, flags.model):
+        texts.add(facts["text"])
+        _add_start(table, f"the generator's first token, {start}", facts)
+    if len(texts) > 1:
+        raise SystemExit(f"the two starts reply differently: {texts}")
     return table
 
 

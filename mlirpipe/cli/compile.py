@@ -101,5 +101,7 @@ def _compiled(arguments: argparse.Namespace) -> tuple[Saved, int]:
         keywords = options.compile_keywords(arguments)
         given = {name: x for name, x in vars(arguments).items() if name not in _NOT_COMPILED}
         shared = {name: keywords[name] for name in ("target", "database", "pipeline")}
-        *fields, kernels = compiled_once(checkpoint, (given, keywords), build, **shared)
+        *fields, kernels = compiled_once(
+            checkpoint, (given, keywords), build, **shared, will_run=False
+        )
     return Saved(*fields), kernels

@@ -100,6 +100,15 @@ def keeps_weight(nbytes: int) -> bool:
     return LEAST_WEIGHT_BYTES <= nbytes <= _weights_limit()
 
 
+def can_hold(nbytes: int) -> bool:
+    """Whether weights of so many bytes would fit, once older ones had gone."""
+    try:
+        (folder := cache_folder() / "weights").mkdir(parents=True, exist_ok=True)
+        return os.access(folder, os.W_OK) and nbytes < _capacity(folder, _files(folder))
+    except OSError:
+        return False
+
+
 def read_weight(key: str, nbytes: int) -> Block | None:
     """The entry, mapped if that is safe, unless it is missing or damaged."""
     if nbytes > _weights_limit():
@@ -164,13 +173,12 @@ def _held(key: str, block: Block) -> Block:
 
 
 def _reserve(folder: Path, size: int) -> bool:
-    limit = _weights_limit()
-    if size > limit:
+    if size > _weights_limit():
         return False
     try:
         folder.mkdir(parents=True, exist_ok=True)
         if _room.get(folder, 0) < size:
-            _room[folder] = _make_room(folder, size, limit)
+            _room[folder] = _make_room(folder, size)
     except OSError:
         return False
     if has_room := _room[folder] >= size:
@@ -199,15 +207,19 @@ def _trim(folder: Path) -> int:
     return int(LIMIT_BYTES * (1 - _SHARE_KEPT))
 
 
-def _make_room(folder: Path, size: int, limit: int) -> int:
+def _capacity(folder: Path, files: list[_File]) -> int:
+    space = shutil.disk_usage(folder).free + sum(file.size for file in files)
+    return min(_weights_limit(), int(space * _SHARE_OF_DISK))
+
+
+def _make_room(folder: Path, size: int) -> int:
     """Trims the weights for one of `size` bytes. Returns the room that is left.
 
     What was used since this process started stays. Otherwise a model that is too large would push
     out its own first layers at every start, and never find any.
     """
     files, now = _files(folder), time.time_ns()
-    total = sum(file.size for file in files)
-    limit = min(limit, int((shutil.disk_usage(folder).free + total) * _SHARE_OF_DISK))
+    total, limit = sum(file.size for file in files), _capacity(folder, files)
     wanted = max(size if size <= limit else 0, int(limit * (1 - _SHARE_KEPT)))
     idle = [file for file in files if not _STARTED <= file.last_used <= now]
     total -= _evict(idle, total + wanted - limit)

@@ -7,9 +7,14 @@ that it needs. Reading it imports neither torch nor MLIR.
 import contextlib
 import json
 import os
+import pickle
+import signal
 import sys
+import tempfile
+import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from importlib import import_module, metadata
 from itertools import accumulate
@@ -21,8 +26,9 @@ import numpy as np
 import xxhash
 
 from mlirpipe.compiler import cache
-from mlirpipe.errors import InputError
+from mlirpipe.errors import CompileError, InputError
 from mlirpipe.import_.checkpoint import Checkpoint
+from mlirpipe.mlir.isolation import fork_quietly
 from mlirpipe.records.database import Database
 from mlirpipe.rounding import round_up
 from mlirpipe.runtime.calls.adapter import present_adapter
@@ -42,50 +48,107 @@ def compiled_once(
     emulate: bool = False,
     database: str | os.PathLike[str] | None = None,
     pipeline: Any = None,
+    will_run: bool = True,
 ) -> Any:
     """What `build` returns, as a saved file would give it back. It is called only on a miss.
 
-    `settings` is plain data with all else that the result depends on.
+    `settings` is plain data with all else that the result depends on. If this process `will_run`
+    the result and has no torch yet, a child compiles, and takes the compiler's memory with it.
     """
-    contents = key = None
+    entry = _Entry(checkpoint, build)
     # The user's passes may have been edited.
     if pipeline is None and (machine := _machine(target, emulate, database)):
         libraries = list(map(_version, _PACKAGES)), checkpoint.libraries()
-        key = repr(["source", settings, target, emulate, machine, libraries, _torch_settings()])
-        contents = checkpoint.contents()
-    if contents and (found := _read(f"{key} {contents}")):
-        value, messages = _decoded(*found)
-        for message in messages:
-            warnings.warn(message, stacklevel=2)
-        return value
-    encoder, messages = Encoder(), []
-    with _noting_warnings(messages):
-        built = build()
-    try:
-        encoded = encoder.encode([built, messages])
-    except InputError:  # It holds something that only this process can have.
-        return built
-    after = contents and not _has_fault(encoded) and checkpoint.contents()
-    if contents and after and checkpoint.can_become(contents, after):
-        _write(f"{key} {after}", encoded, encoder.blocks, checkpoint.code())
-    return _decoded(encoded, [_own(block) for block in encoder.blocks])[0]
+        entry.key = repr([settings, target, emulate, machine, libraries, _torch_settings()])
+        entry.contents = checkpoint.contents()
+    found = entry.read()
+    if not found and will_run and entry.contents and _can_leave_to_a_child(checkpoint):
+        _in_a_child(entry.make)
+        entry.contents = checkpoint.contents()
+        found = entry.read()
+    value, messages = found or entry.make()
+    for message in messages:
+        warnings.warn(message, stacklevel=2)
+    return value
+
+
+@dataclass
+class _Entry:
+    """It holds a value, and the warnings that mlirpipe gave while that was built."""
+
+    checkpoint: Checkpoint
+    build: Callable[[], Any]
+    key: str = ""
+    contents: dict[str, str] | None = None
+    """The checkpoint's. With None there is no entry."""
+
+    def read(self) -> list[Any] | None:
+        found = _read(f"{self.key} {self.contents}") if self.contents else None
+        return _decoded(*found) if found else None
+
+    def make(self) -> list[Any]:
+        encoder, before = Encoder(), self.contents
+        with _holding_warnings() as messages:
+            built = [self.build(), messages]
+        try:
+            encoded = encoder.encode(built)
+        except InputError:  # It holds something that only this process can have.
+            return built
+        after = before and not _has_fault(encoded) and self.checkpoint.contents()
+        if before and after and self.checkpoint.can_become(before, after):
+            _write(f"{self.key} {after}", encoded, encoder.blocks, self.checkpoint.code())
+        return _decoded(encoded, [_own(block) for block in encoder.blocks])
 
 
 @contextlib.contextmanager
-def _noting_warnings(messages: list[str]) -> Iterator[None]:
-    """Adds those of mlirpipe that are shown meanwhile, which later starts repeat."""
-    show = warnings.showwarning
+def _holding_warnings() -> Iterator[list[str]]:
+    """Collects those of mlirpipe instead of showing them."""
+    show, messages = warnings.showwarning, []
 
-    def note(message: Any, *args: Any, **kwargs: Any) -> None:
+    def hold(message: Any, *args: Any, **kwargs: Any) -> None:
         if str(message).startswith("mlirpipe"):
             messages.append(str(message))
-        show(message, *args, **kwargs)
+        else:
+            show(message, *args, **kwargs)
 
-    warnings.showwarning = note
+    warnings.showwarning = hold
     try:
-        yield
+        yield messages
     finally:
         warnings.showwarning = show
+
+
+def _can_leave_to_a_child(checkpoint: Checkpoint) -> bool:
+    """Another's thread could hold a lock that the child needs. Its result comes by the cache."""
+    others = set(threading.enumerate()) - {threading.current_thread()}
+    is_alone = all(thread.name.startswith("mlirpipe") for thread in others)
+    return is_alone and "torch" not in sys.modules and cache.can_hold(checkpoint.nbytes)
+
+
+def _in_a_child(work: Callable[[], object]) -> None:
+    """Raises what it has to tell the user. After any other failure, the caller does the work."""
+    with tempfile.TemporaryFile() as complaint, open(os.dup(2), "wb") as terminal:
+
+        def report() -> None:
+            os.dup2(terminal.fileno(), 2)  # For the progress of a download and of the compile.
+            try:
+                work()
+            except (CompileError, InputError) as error:
+                pickle.dump((isinstance(error, InputError), str(error)), complaint)
+                complaint.flush()
+
+        child = fork_quietly(report)
+        try:
+            with contextlib.suppress(ChildProcessError):  # The process may ignore SIGCHLD.
+                os.waitpid(child, 0)
+        except BaseException:
+            os.kill(child, signal.SIGKILL)
+            os.waitpid(child, 0)
+            raise
+        if complaint.seek(0, os.SEEK_END):
+            complaint.seek(0)
+            is_bad_input, message = pickle.load(complaint)
+            raise (InputError if is_bad_input else CompileError)(message)
 
 
 def _machine(target: str, emulate: bool, path: str | os.PathLike[str] | None) -> Any:

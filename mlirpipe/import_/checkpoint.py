@@ -49,6 +49,11 @@ class Checkpoint:
         except (OSError, ValueError) as error:
             raise InputError(f"cannot read the {_CONFIG} of {self.name}: {error}") from error
 
+    @property
+    def nbytes(self) -> int:
+        """Of the files that are here already."""
+        return sum(file.stat().st_size for file in self._files())
+
     def pretrained(self, kind: str, **keywords: Any) -> Any:
         """What `from_pretrained` of this class of transformers gives, such as `AutoTokenizer`."""
         load = getattr(import_module("transformers"), kind).from_pretrained

@@ -149,6 +149,32 @@ def test_a_later_start_repeats_the_warnings(folder):
     assert shown == ["mlirpipe: some sizes are left out"] * 2
 
 
+def test_a_process_with_no_torch_leaves_the_compile_to_a_child(folder):
+    script = f"""if True:
+        import os, sys
+        from mlirpipe.compiler.source_cache import Checkpoint, compiled_once
+        from mlirpipe.errors import CompileError, InputError
+
+        def start(settings, build):
+            return compiled_once(Checkpoint({str(folder)!r}), settings, build)
+
+        def refuse():
+            raise CompileError(os.getpid())
+
+        own = os.getpid()
+        assert start(1, lambda: [os.getpid(), b"code"])[0] != own
+        assert start(2, lambda: own if os.getpid() == own else os.abort()) == own
+        try:
+            start(3, refuse)
+        except CompileError as error:
+            assert int(str(error)) != own
+            print("refused")
+        os.environ["MLIRPIPE_WEIGHT_CACHE_GIB"] = "0"
+        assert start(4, os.getpid) == own
+    """
+    assert subprocess.check_output([sys.executable, "-c", script]) == b"refused\n"
+
+
 def test_what_is_no_checkpoint_is_named(tmp_path):
     with pytest.raises(InputError, match="there is no folder"):
         Checkpoint(tmp_path / "missing")
