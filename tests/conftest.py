@@ -17,6 +17,7 @@ def pytest_configure(config):
     folder = tempfile.TemporaryDirectory(prefix="mlirpipe-tests-", ignore_cleanup_errors=True)
     config.add_cleanup(folder.cleanup)
     os.environ["MLIRPIPE_CACHE_DIR"] = folder.name
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{folder.name}/torch"
     # With several workers there are more threads than cores, and one that spins holds up the rest.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 

@@ -63,11 +63,11 @@ def _hash_the_compiler() -> str:
 
 
 # Read now: later, the files could differ from the code that this process has loaded.
-_COMPILER_VERSION = _hash_the_compiler()
+COMPILER_VERSION = _hash_the_compiler()
 
 
 def _path(key: str, shelf: Shelf) -> Path:
-    name = hashlib.sha256(f"{_COMPILER_VERSION} {key}".encode()).hexdigest()
+    name = hashlib.sha256(f"{COMPILER_VERSION} {key}".encode()).hexdigest()
     return cache_folder() / shelf / name
 
 

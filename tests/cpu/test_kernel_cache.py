@@ -44,7 +44,7 @@ def test_names_and_weights_are_no_part_of_the_key(builds):
 
 def test_another_cpu_or_compiler_builds_again(builds, monkeypatch):
     check_a_layer()
-    monkeypatch.setattr("mlirpipe.compiler.cache._COMPILER_VERSION", "another")
+    monkeypatch.setattr("mlirpipe.compiler.cache.COMPILER_VERSION", "another")
     check_a_layer()
     monkeypatch.setattr(
         "mlirpipe.compiler.targets.resolve", lambda *_, **__: CpuTarget("x86-64-v2")

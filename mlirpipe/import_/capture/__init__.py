@@ -10,6 +10,7 @@ Read in this order:
 | `exported`, `exported_guards` | read an exported program, and its conditions on sizes |
 | `dynamic_shapes` | which sizes the user lets vary |
 | `copying` | turns a trace into our graph |
+| `stored_graph` | a trace as bytes, for AOTAutograd's cache |
 | `wrappers`, `packed_layers` | the plain tensors inside quantised weights |
 | `saved_layouts` | the layout of what a forward graph saves for its backward graph |
 | `state` | what a model keeps from call to call |

@@ -5,11 +5,12 @@ Read in this order:
 | Module | What it changes | For how long |
 |---|---|---|
 | `isolation` | other threads keep the model's real weights, and bypass the tracer | a trace |
-| `export` | export's guards on sizes, and one of its warnings | a trace |
+| `export` | export's guards on sizes, its generated code, and one of its warnings | a trace |
 | `source_lines` | the line that the tracer notes for each op | a trace |
 | `plain_sizes` | a symbolic size passes for an `int` | a trace |
 | `gradients` | `torch.func.grad` is traced below autograd | a trace |
 | `whole_resizes` | AOTAutograd does not decompose resizes | a trace |
+| `autograd_cache` | the key under which AOTAutograd keeps a trace | a trace |
 | `double_backward` | differentiating a compiled backward graph is an error | one graph |
 | `wrapper_guards` | Dynamo's guards on frozen tensor subclasses | one graph |
 | `hooks` | optimisers report their steps, and Dynamo skips our own hook | the process |
