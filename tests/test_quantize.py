@@ -54,7 +54,7 @@ def in_bytes(x, block=None):
 
 def weight_bytes(compiled):
     plans = compiled._first.program.plans
-    return sum({id(each): each.nbytes for plan in plans for each in plan.weights}.values())
+    return sum({each.data_ptr(): each.nbytes for plan in plans for each in plan.weights}.values())
 
 
 class Block(nn.Module):

@@ -34,7 +34,7 @@ def scales(*shape):
 
 
 def weight_bytes(compiled):
-    forms = {id(w): w for plan in compiled._first.program.plans for w in plan.weights}
+    forms = {w.data_ptr(): w for plan in compiled._first.program.plans for w in plan.weights}
     return sum(form.nbytes for form in forms.values())
 
 
