@@ -78,6 +78,21 @@ def test_attention(kind, queries, keys, target):
     assert any("block_attention" in kernel.schedule for kernel in compiled.kernels)
 
 
+def test_attention_for_any_number_of_queries_around_the_few_that_go_in_turn():
+    def attend(*operands):
+        return F.scaled_dot_product_attention(*operands, enable_gqa=True)
+
+    def operands(count):
+        return R(2, 6, count, 24), R(2, 2, 301, 24), R(2, 2, 301, 40), hides_some(count, 301)
+
+    auto = torch.export.Dim.AUTO
+    sizes = (({2: auto}, None, None, {0: auto}),)
+    compiled = mlirpipe.compile(attend, operands(5), dynamic_shapes=sizes, fallback=False)
+    for args in map(operands, (1, 2, 12, 13, 40)):
+        with poisoned():
+            torch.testing.assert_close(compiled(*args), attend(*args), atol=2e-5, rtol=1e-4)
+
+
 class Cross(nn.Module):
     def forward(self, q, k, v):
         return F.scaled_dot_product_attention(q, k, v)

@@ -22,25 +22,33 @@ from mlirpipe.index_ir.expr import AxisValues, Expr, Load, Reduce, reduce
 from mlirpipe.index_ir.index import Axis, Index
 from mlirpipe.mlir import builder
 from mlirpipe.rounding import ceil_div, round_up
-from mlirpipe.sizes import Size, is_static
+from mlirpipe.sizes import Size, is_static, smallest
 
 MOST_ROWS = 12
 """With more queries than this, they fill enough of a vector's lanes for `many_queries`."""
+MOST_IN_TURN = 12
+"""Of a run-time number of queries, so many are done one by one before `many_queries` is faster."""
 _WHOLE_HEAD = 8
 """How far the product of a query and a key is unrolled, in vectors. Most heads fit in that."""
 
 
 def emit(code: Loops, result: Stored, chunk: int, accumulators: int, enabled: Size) -> None:
-    """Emits the loops, which run only if `enabled` is 1. A run-time number of queries must be 1."""
+    """Emits the loops, which run only if `enabled` is 1.
+
+    The queries along an axis of run-time size are done in turn, while their chunk stays in cache.
+    """
     work = code.work
-    counts = [axis.extent if is_static(axis.extent) else 1 for axis in work.rows]
-    batch, chunks = [axis.extent for axis in work.batch], ceil_div(work.keys.extent, chunk)
-    columns = round_up(work.column.extent, code.lanes)
-    sums = code.allocate(*batch, chunks, math.prod(counts), columns)
-    totals = code.allocate(*batch, chunks, math.prod(counts), 2)
-    with code.shared_loop([*batch, chunks * enabled]) as place:
+    fixed = [axis for axis in work.rows if is_static(axis.extent)]
+    outer = [*work.batch, *(axis for axis in work.rows if axis not in fixed)]
+    counts, chunks = [axis.extent for axis in fixed], ceil_div(work.keys.extent, chunk)
+    batch = [axis.extent for axis in work.batch]
+    turns = [smallest(axis.extent, MOST_IN_TURN) for axis in outer[len(batch) :]]
+    columns, axes = round_up(work.column.extent, code.lanes), [*outer, *fixed]
+    sums = code.allocate(*batch, *turns, chunks, math.prod(counts), columns)
+    totals = code.allocate(*batch, *turns, chunks, math.prod(counts), 2)
+    with code.shared_loop([*batch, chunks * enabled, *turns]) as place:
+        place.append(place.pop(len(batch)))
         rows = [ix.delinearize(ix.constant(row), counts) for row in range(math.prod(counts))]
-        axes = [*work.batch, *work.rows]
         points = [dict(zip(axes, (*place[:-1], *row), strict=True)) for row in rows]
         first = place[-1] * chunk
         count, weights = code.visible_keys(points, first, chunk), code.allocate(len(rows), chunk)
@@ -66,7 +74,7 @@ def emit(code: Loops, result: Stored, chunk: int, accumulators: int, enabled: Si
         ]
         for start in range(0, len(stores), accumulators):
             code.store(stores[start : start + accumulators])
-    with code.shared_loop([*batch, math.prod(counts) * enabled]) as place:
+    with code.shared_loop([*batch, *turns, math.prod(counts) * enabled]) as place:
         point = dict(zip(axes, (*place[:-1], *ix.delinearize(place[-1], counts)), strict=True))
         code.store(_combined(code, result, sums, totals, place, point))
 

@@ -15,7 +15,7 @@ from mlirpipe.index_ir.index import extent
 from mlirpipe.mlir import rewriting
 from mlirpipe.mlir.context import body
 from mlirpipe.schedule.transform_ops import transform_op
-from mlirpipe.sizes import Size, is_static, largest
+from mlirpipe.sizes import Size, is_static, largest, smallest
 
 
 @transform_op("block_attention", consumes=False)
@@ -74,7 +74,7 @@ def has_few_queries(work: Work) -> bool:
 def _has_few(work: Work) -> Size:
     """1 if threads should share the keys rather than the queries, and otherwise 0.
 
-    With a run-time number of queries, it is 1 in calls with a single query, unless the keys are
+    With a run-time number of queries, it is 1 in calls with a few, unless the keys are
     always as many as the queries.
     """
     varying = [axis.extent for axis in work.rows if not is_static(axis.extent)]
@@ -83,4 +83,4 @@ def _has_few(work: Work) -> Size:
         return 0
     if not all(count >= 1 for count in varying):
         return 0
-    return largest(0, 2 - math.prod(varying))
+    return smallest(1, largest(0, few_queries.MOST_IN_TURN + 1 - math.prod(varying)))
