@@ -114,6 +114,14 @@ def is_widened_bf16(element: Expr) -> bool:
     return False
 
 
+def before_rounding(value: Expr) -> Expr | None:
+    """The f32 of which `value` is the rounding to 16 bits, widened again."""
+    match value:
+        case Apply("arith.extf", (Apply("arith.truncf", (source,)),), "f32"):
+            return source if source.dtype == "f32" else None
+    return None
+
+
 def scaled_byte(element: Expr) -> tuple[Load, Expr] | None:
     """The load and the scale, if `element` is a signed byte times a scale."""
     match element:

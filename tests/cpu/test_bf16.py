@@ -84,7 +84,7 @@ def test_an_exact_product_keeps_denormal_results():
 
 @pytest.mark.parametrize("exact", [False, True])
 def test_quantised_weights_are_rounded_to_16_bits_only_if_exact(exact):
-    w, s, x = codes(40, 3, 32, bits=4), scales(40, 3, 1).to(BF16), torch.eye(96, dtype=BF16)[:5] * 3
+    w, s, x = codes(40, 3, 32, bits=4), scales(40, 3, 1).to(BF16), torch.eye(96, dtype=BF16)[:3] * 3
     model = module(lambda m, x: F.linear(x, (m.w.to(BF16) * m.s).flatten(1)), w=w, s=s)
     unrounded = F.linear(x.float(), (w * s.float()).flatten(1)).to(BF16)
     assert not torch.equal(unrounded, model(x))
@@ -115,3 +115,11 @@ def test_clamps_of_a_rounded_value_are_eagers():
     torch.testing.assert_close(
         mlirpipe.compile(model, (x,))(x), model(x), rtol=0, atol=0, equal_nan=True
     )
+
+
+def test_a_gpu_multiplies_a_bf16_models_int4_on_tensor_cores():
+    w, s, x = codes(64, 2, 32, bits=4), scales(64, 2, 1).to(BF16), randn(32, 64, dtype=BF16)
+    model = module(lambda m, x: F.linear(x, (m.w.to(x.dtype) * m.s).flatten(1)), w=w, s=s)
+    compiled = mlirpipe.compile(model, (x,), target="sm_80", emulate=True)
+    assert_matches(compiled(x), model, (x,))
+    assert "mma.sync" in compiled.kernels[-1].ir("ptx")

@@ -25,6 +25,7 @@ from mlirpipe.index_ir.index import Axis, Index
 from mlirpipe.index_ir.integers import WORD_BITS, as_i32, with_number
 from mlirpipe.index_ir.quantized import (
     as_f32,
+    before_rounding,
     is_widened_bf16,
     largest_load,
     scaled_byte,
@@ -108,8 +109,12 @@ class WordProduct:
     """A factor of the weights that is the same along `k`, as a group's scale is."""
 
     @classmethod
-    def of(cls, contraction: Contraction) -> "WordProduct | None":
+    def of(cls, contraction: Contraction, is_exact: bool) -> "WordProduct | None":
         lhs, rhs, reduction = contraction.lhs, contraction.rhs, contraction.reduction
+        if lhs.dtype in ("bf16", "f16") and not is_exact:
+            # Rounding each weight to 16 bits would cost more than its product.
+            rhs = replace(rhs, element=before_rounding(rhs.element) or rhs.element)
+            contraction = replace(contraction, rhs=rhs)
         if reduction.dtype not in ("f32", "i32") or not is_static(ix.extent(rhs.axes)):
             return None
         if reduction.inits[0] is not scalar.zero(reduction.dtype):
@@ -290,9 +295,9 @@ def pack_words(graph: Graph, stage: str = "result", nest: bool = True, dots: boo
     `dots`, sums are put in the form that `mlirpipe.multiply_words` has dot instructions for.
     """
     reader, names = operands.tensor_named(graph, stage), _Names(stage)
-    products = filter(None, map(WordProduct.of, contractions_along_last_axis(reader)))
+    found = (WordProduct.of(each, graph.is_exact) for each in contractions_along_last_axis(reader))
     sums: dict[Expr, Expr] = {
-        p.contraction.reduction: p.packed(names, nest, dots) for p in products
+        p.contraction.reduction: p.packed(names, nest, dots) for p in found if p
     }
     reader.body = scalar.replace(reader.body, sums)
 

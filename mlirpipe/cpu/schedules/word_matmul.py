@@ -31,7 +31,7 @@ _FETCH_AHEAD = 16 << 10
 def in_words(s: Schedule, matmul: Matmul) -> tuple[Matmul, list[Computed]] | None:
     """Pack the weights if they are narrow. Returns the new matmul, and its copies for each call."""
     tensor, machine, rows = matmul.tensor, matmul.machine, typical(extent(matmul.rows))
-    found = list(map(WordProduct.of, contractions_along_last_axis(tensor)))
+    found = [WordProduct.of(c, s.graph.is_exact) for c in contractions_along_last_axis(tensor)]
     products = [product for product in found if product]
     if len(products) < len(found):
         return None

@@ -48,7 +48,8 @@ class IntegerProducts:
         if not is_bare or is_masked or (self._is_exact and reduction.dtype != "i32"):
             return None
         sides = [self._expand(side.element) for side in (contraction.lhs, contraction.rhs)]
-        if all(getattr(side, "name", "") == "arith.extf" for side in sides):
+        half = sides[0].children[0].dtype if all(map(_is_widened, sides)) else None
+        if half:
             sides = list(map(unrounded, sides))
         signed, weights = map(quantized, sides)
         if weights is None:
@@ -64,7 +65,7 @@ class IntegerProducts:
         )
         if reduction.dtype != "f32" or not is_weight:
             return None
-        return sums.scaled(sums.of_floats(contraction.lhs.element, weights), weights.scales)
+        return sums.scaled(sums.of_floats(contraction.lhs.element, weights, half), weights.scales)
 
     def _inputs(self, element: Expr, origins: list[Origin]) -> Quantized | None:
         """`element` as quantised activations whose code is an unsigned byte, if it can be so."""
@@ -165,9 +166,17 @@ class _Sums:
             total = self._op("sub", total, self._op("mul", inputs.zero, column_sums))
         return total
 
-    def of_floats(self, inputs: Expr, weights: Quantized) -> Reduce:
-        """The sum in floats. It holds only the weights' scales that vary along K."""
-        return self._sum(self._op("mul", inputs, self._dequantized(weights)))
+    def of_floats(self, inputs: Expr, weights: Quantized, half: str | None = None) -> Reduce:
+        """The sum in floats. It holds only the weights' scales that vary along K.
+
+        Weights with such scales are rounded to `half`, the inputs' dtype, as tensor cores need.
+        """
+        weight = self._dequantized(weights)
+        if half and self._varies(*weights.scales):
+            weight = scalar.apply(
+                "arith.extf", (scalar.apply("arith.truncf", (weight,), half),), "f32"
+            )
+        return self._sum(self._op("mul", inputs, weight))
 
     def scaled(self, total: Expr, scales: Sequence[Expr]) -> Expr:
         outside = [scale for scale in scales if not self._varies(scale)]
@@ -199,6 +208,10 @@ class _Sums:
     def _stored_sum(self, term: Expr) -> Load:
         axes = [axis for axis in self._contraction.axes if axis in term.axes]
         return Computed.over(axes, self._sum(term), self._origins).load(a.index for a in axes)
+
+
+def _is_widened(element: Expr) -> bool:
+    return isinstance(element, Apply) and element.name == "arith.extf"
 
 
 def _is_centred(zero: Expr | None, codes: integers.Bounds) -> bool:

@@ -4,6 +4,7 @@ import numpy as np
 
 from mlirpipe.index_ir import scalar
 from mlirpipe.index_ir.expr import Apply, Constant, Expr
+from mlirpipe.index_ir.quantized import before_rounding
 
 _CLAMPS = ("arith.maximumf", "arith.minimumf")
 
@@ -14,19 +15,14 @@ def rounded_once(element: Expr) -> Expr:
     def change(node: Expr) -> Expr | None:
         match node:
             case Apply("arith.truncf", (Apply(name, (before, Constant() as limit)),), "bf16"):
-                if name in _CLAMPS and _is_a_bf16(limit) and (value := _unrounded(before)):
+                value = before_rounding(before)
+                is_twice = value and before.children[0].dtype == "bf16"
+                if value and is_twice and name in _CLAMPS and _is_a_bf16(limit):
                     clamped = scalar.binary(name, value, limit, node.origin)
                     return scalar.apply("arith.truncf", (clamped,), "bf16", origin=node.origin)
         return None
 
     return scalar.rewrite(element, {}, change)
-
-
-def _unrounded(value: Expr) -> Expr | None:
-    match value:
-        case Apply("arith.extf", (Apply("arith.truncf", (source,), "bf16"),), "f32"):
-            return source if source.dtype == "f32" else None
-    return None
 
 
 def _is_a_bf16(number: Constant) -> bool:
