@@ -1,11 +1,12 @@
 """Generators: a transformers model's own code as a compiled step, in a native loop.
 
-Read in this order. Only the first three and `profiling` import torch or transformers.
+Read in this order. Only the first four and `profiling` import torch or transformers.
 
 | Module | Its job |
 |---|---|
 | `caches` | finds what a model caches, and gives it a cache of the step's inputs |
 | `functions` | the step and the encoder, as functions to trace |
+| `routing` | spells the choice of experts so that it compiles |
 | `compiling` | compiles them, until every size is served |
 | `generator` | `generate` and `chat`, on the loop in `runtime.loop` |
 | `settings`, `prompts` | transformers' keywords and inputs, as the loop takes them |

@@ -17,6 +17,7 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from mlirpipe.errors import CompileError
 from mlirpipe.generation.caches import Columns, Contents, empty_cache, with_cross_attention
+from mlirpipe.generation.routing import ComparingRouters
 from mlirpipe.import_.failures import cause_of
 from mlirpipe.runtime.program.program import Layout
 from mlirpipe.runtime.torch.specs import TensorSpec
@@ -35,7 +36,7 @@ class Functions:
         self.source = _example_source(model)
         self.model = _twin(model)
         # The first call may store tensors in the modules, and those must not be fakes.
-        probed = _twin(model)
+        probed = _twin(model, experts="batched_mm")
         try:
             with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
                 output, cache, sources = self._first_call(probed, *self.source_inputs(1, 2))
@@ -64,7 +65,8 @@ class Functions:
         model = self.model  # The compiler takes its scopes from the module in this closure.
 
         def encode(*inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-            sources = self._first_call(model, *inputs)[2]
+            with ComparingRouters():
+                sources = self._first_call(model, *inputs)[2]
             return tuple(each.clone(memory_format=torch.contiguous_format) for each in sources)
 
         return encode
@@ -85,10 +87,11 @@ class Functions:
             else:
                 inputs = self._conditioned_inputs(tokens, cache, *rest)
             wanted = torch.arange(kept.shape[0]) + count - kept.shape[0]
-            if "logits_to_keep" in self._keywords:
-                logits = model(**inputs, use_cache=True, logits_to_keep=wanted).logits
-            else:
-                logits = model(**inputs, use_cache=True).logits[:, wanted]
+            with ComparingRouters():
+                if "logits_to_keep" in self._keywords:
+                    logits = model(**inputs, use_cache=True, logits_to_keep=wanted).logits
+                else:
+                    logits = model(**inputs, use_cache=True).logits[:, wanted]
             for state, new in zip(states, self._contents.state_tensors(cache), strict=True):
                 if new is not state:
                     state.copy_(new)
@@ -142,10 +145,12 @@ def _example_source(model: Any) -> Layout | None:
     raise CompileError(f"its input is {name}, and only tokens and mel spectrograms are supported")
 
 
-def _twin(model: Any) -> Any:
+def _twin(model: Any, experts: str = "grouped_mm") -> Any:
     twin = copy.deepcopy(model, {id(each): each for each in model.parameters()}).eval()
     for module in twin.modules():
         if isinstance(module, transformers.PreTrainedModel):
+            if module._can_set_experts_implementation():
+                module.config._experts_implementation_internal = experts
             is_fused = module.config._attn_implementation not in ("eager", _ATTENTION)
             if is_fused and module._can_set_attn_implementation():
                 name = _ATTENTION if module._supports_sdpa else "eager"

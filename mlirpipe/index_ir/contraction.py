@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from mlirpipe.index_ir import index as ix
+from mlirpipe.index_ir import scalar
 from mlirpipe.index_ir.expr import (
     Apply,
     Expr,
@@ -47,6 +48,11 @@ class Factor:
     @property
     def is_constant(self) -> bool:
         return is_constant(self.element)
+
+    @property
+    def can_be_packed_once(self) -> bool:
+        """Whether it is a constant, or one of several that each call chooses from."""
+        return self.is_constant or for_every_choice(self.element) is not None
 
     @property
     def axes(self) -> frozenset[Axis]:
@@ -113,7 +119,7 @@ class Contraction:
         if self.lhs.axes == self.rhs.axes:
             return False
         sides = (self.lhs, self.rhs)
-        is_plain = all(s.is_load or s.is_constant or s.is_byte for s in sides)
+        is_plain = all(s.is_load or s.can_be_packed_once or s.is_byte for s in sides)
         return is_plain or bool(self.rows and self.columns)
 
     def transposed(self) -> "Contraction":
@@ -141,6 +147,36 @@ def factors(reduction: Reduce) -> tuple[Factor, Factor] | None:
     return (left, right) if left and right else None
 
 
+def for_every_choice(weight: Expr) -> tuple[Expr, Axis, Index] | None:
+    """If data picks `weight` from a constant stack, as of experts: any one, its axis, the pick."""
+    loads = [load for load in find(weight, Load) if load.tensor.is_constant and load.children]
+    parts = [_split_at_choice(load) for load in loads]
+    picks = {part and part[:2] for part in parts}
+    if len(picks) != 1 or not (pick := picks.pop()):
+        return None
+    choice, axis = pick[0], Axis(pick[1])
+    changes: dict[Expr, Expr] = {
+        load: load.tensor.load_flat(axis.index * (load.tensor.size // axis.extent) + part[2])
+        for load, part in zip(loads, parts, strict=True)
+        if part
+    }
+    each = scalar.replace(weight, changes)
+    is_stack = is_constant(each) and each.axes.isdisjoint(choice.axes)
+    return (each, axis, choice) if is_stack else None
+
+
+def _split_at_choice(load: Load) -> tuple[Index, int, Index] | None:
+    """If data picks one of a tensor's equal parts: that pick, their count, and the place inside."""
+    picks = {a: step for a, step in load.address.terms.items() if Index({a: 1}, 0).data}
+    if len(picks) != 1:
+        return None
+    ((atom, step),) = picks.items()
+    inside = load.address - (choice := Index({atom: 1}, 0)) * step
+    is_within = step > 1 and inside.bounds[0] >= 0 and inside.bounds[1] < step
+    is_whole = is_within and load.tensor.size % step == 0
+    return (choice, int(load.tensor.size // step), inside) if is_whole else None
+
+
 def _factor(element: Expr) -> Factor | None:
     # Loads come after those that their indices read, and of equals the last is taken.
     load = max(reversed(find(element, Load)), key=lambda load: len(load.axes), default=None)
@@ -158,7 +194,7 @@ def contraction_of(tensor: Computed, arguments_are_weights: bool = False) -> Con
         is_image = has_window(turned.rhs.load, turned.reduction)
         is_given = arguments_are_weights and type(turned.rhs.tensor) is Tensor
         owns_last_axis = bool(tensor.axes) and tensor.axes[-1] in turned.columns
-        return not is_image, turned.rhs.is_constant, is_given, owns_last_axis
+        return not is_image, turned.rhs.can_be_packed_once, is_given, owns_last_axis
 
     return max(found, found.transposed(), key=rhs_is_a_weight)
 

@@ -23,6 +23,7 @@ from mlirpipe.index_ir.views import inline
 from mlirpipe.mlir.context import run_upstream, walk
 from mlirpipe.passes.forming.narrow import keep_narrow
 from mlirpipe.passes.forming.skipping import EPILOGUE, Skips
+from mlirpipe.passes.forming.stacks import read_stacks_in_place
 from mlirpipe.passes.forming.tm_tensor import expand_tm_tensor_ops
 from mlirpipe.passes.name_sizes import name_sizes
 from mlirpipe.pipeline.graph_pass import GraphPass
@@ -65,6 +66,7 @@ class Fuse(GraphPass):
         for tensor in graph.computed():
             if isinstance(tensor.body, Reduce):
                 tensor.body = _started_from_identity(tensor.body)
+        read_stacks_in_place(graph)
         keep_narrow(graph)
         _inline_single_uses(graph, Skips(function))
         graph.rewrite_each(_refined)

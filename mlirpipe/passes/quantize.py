@@ -15,6 +15,7 @@ from mlirpipe.index_ir.tensor import CallResult, Computed, Graph
 from mlirpipe.mlir import builder
 from mlirpipe.mlir.context import walk
 from mlirpipe.mlir.locations import Origin, origins
+from mlirpipe.passes.forming.stacks import read_stacks_in_place
 from mlirpipe.passes.fuse import Fuse
 from mlirpipe.passes.quantizing import layers
 from mlirpipe.passes.quantizing.rounding import Rounder, as_f32, padded_to_blocks
@@ -64,6 +65,7 @@ class Quantize(GraphPass):
 
         is_outer, select = attrs.REPEATED not in function.attributes, precisions.kind_of
         kind_of = select if is_outer else repeats.split_by_scope(function, select)
+        read_stacks_in_place(graph)
         delicate = layers.delicate(graph, holds_layers if is_outer else None)
         for tensor in graph.computed():
             layer, row = layers.layer_of(tensor), layers.table_of(tensor)
@@ -89,7 +91,7 @@ class Quantize(GraphPass):
 
     def _in_bf16(self, layer: Contraction, rounder: Rounder) -> Expr:
         sides = [layer.lhs, layer.rhs]
-        if not layer.rhs.is_constant and not layers.gains_from_bf16(layer):
+        if not layer.rhs.can_be_packed_once and not layers.gains_from_bf16(layer):
             return layer.reduction
         if self.products != "tensor-cores":  # The CPU's attention rounds probabilities itself.
             sides = [side for side in sides if not layers.is_probability(side)]

@@ -3,7 +3,12 @@
 from mlirpipe.errors import CompileError
 from mlirpipe.index_ir import scalar, structure
 from mlirpipe.index_ir.axes import merge_reduction_axes
-from mlirpipe.index_ir.contraction import Contraction, contractions_along_last_axis, factors
+from mlirpipe.index_ir.contraction import (
+    Contraction,
+    contractions_along_last_axis,
+    factors,
+    for_every_choice,
+)
 from mlirpipe.index_ir.expr import Expr, Load, Reduce, find, identity, outer_reductions, reduce
 from mlirpipe.index_ir.index import Axis, Index, constant
 from mlirpipe.index_ir.quantized import widens
@@ -37,7 +42,7 @@ def pack(graph: Graph, stage: str = "result", width: int = 0) -> None:
     first = sum(tensor.name.startswith(f"{stage}.operand") for tensor in structure.stages(graph))
     for contraction in contractions_along_last_axis(reader):
         parts = [contraction.rhs.narrow]
-        if width and contraction.rhs.is_constant and widens(parts[0]):
+        if width and contraction.rhs.can_be_packed_once and widens(parts[0]):
             parts = list(loads_along_sum(parts[0], contraction))
         for part in parts:
             replacements[part] = packed = in_panels(part, contraction, width)
@@ -49,7 +54,7 @@ def pack(graph: Graph, stage: str = "result", width: int = 0) -> None:
 def loads_along_sum(weight: Expr, contraction: Contraction) -> list[Load]:
     """The loads in `weight` that vary along both K and N, and so are worth packing."""
     last, over = contraction.axes[-1], contraction.reduction.over
-    loads = [load for load in find(weight, Load) if not load.children]
+    loads = [load for load in find(weight, Load) if not load.children or for_every_choice(load)]
     return [load for load in loads if last in load.axes and not load.axes.isdisjoint(over)]
 
 
@@ -71,8 +76,12 @@ def panels_of(
     panel, column = Axis(ceil_div(last.extent, width)), Axis(width)
     # Columns beyond the edge repeat the last one. They are never stored as results.
     source = (panel.index * width + column.index).clamp(0, last.extent - 1)
-    element = scalar.rewrite(weight, {last: source})
     before, after = ([axis.index for axis in axes] for axes in (outer, k))
+    if stack := for_every_choice(weight):
+        weight, axis, choice = stack
+        outer = [each for each in outer if each in weight.axes]
+        before, outer = [choice, *(each.index for each in outer)], [axis, *outer]
+    element = scalar.rewrite(weight, {last: source})
     packed = Computed.over([*outer, panel, *k, column], element, origins)
     return packed.load([*before, last.index // width, *after, last.index % width])
 

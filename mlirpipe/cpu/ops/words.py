@@ -115,7 +115,8 @@ class WordProduct:
             # Rounding each weight to 16 bits would cost more than its product.
             rhs = replace(rhs, element=before_rounding(rhs.element) or rhs.element)
             contraction = replace(contraction, rhs=rhs)
-        if reduction.dtype not in ("f32", "i32") or not is_static(ix.extent(rhs.axes)):
+        is_fixed = is_static(ix.extent(rhs.axes)) or rhs.can_be_packed_once
+        if reduction.dtype not in ("f32", "i32") or not is_fixed:
             return None
         if reduction.inits[0] is not scalar.zero(reduction.dtype):
             return None
@@ -309,8 +310,12 @@ def lookups(tensor: Computed, bf16: bool = False) -> list[tuple[Load, Code]]:
     unpacked rows faster.
     """
     found, outer = [], outer_nodes([tensor.body])
+    stacks = {
+        x for each in contractions_along_last_axis(tensor) for x in find(each.rhs.element, Load)
+    }
     for load in (load for load in tensor.loads if load.tensor.is_constant and load.children):
         is_by_row = len(load.indices) > 1 and not any(index.data for index in load.indices[1:])
+        is_by_row &= load not in stacks
         code = Code.around(load, tensor.body) if is_by_row else None
         if bf16 and is_by_row and load.dtype == "bf16":
             code = Code(load, 16)

@@ -47,7 +47,7 @@ def wants_packing(tensor: Computed, machine: Machine) -> bool:
     weights = [each.rhs for each in contractions_along_last_axis(tensor)]
     if not weights or tiles.is_too_narrow(tensor, machine):
         return False
-    if all(weight.is_constant for weight in weights):
+    if all(weight.can_be_packed_once for weight in weights):
         return True
     uses = extent([axis for axis in tensor.axes if axis not in weights[0].axes])
     is_strided = any(load.address.stride(tensor.axes[-1]) != 1 for load in weights)
@@ -147,7 +147,7 @@ class Matmul:
 
     @property
     def has_constant_weights(self) -> bool:
-        return all(weight.is_constant for weight in self.weights)
+        return all(weight.can_be_packed_once for weight in self.weights)
 
     def choose_packing(self, s: Schedule) -> bool:
         """Whether to pack the weights. The tuner decides for live ones that are contiguous."""

@@ -6,6 +6,7 @@ An op that is not here is tried with PyTorch's own decomposition, unless `REFUSA
 from mlirpipe.import_.decompositions import (  # noqa: F401 - importing fills the table
     attention,
     contractions,
+    experts,
     indexing,
     norms,
     pointwise,
@@ -17,6 +18,6 @@ from mlirpipe.import_.decompositions import (  # noqa: F401 - importing fills th
     training,
     views,
 )
-from mlirpipe.import_.decompositions.table import DECOMPOSITIONS, REFUSALS
+from mlirpipe.import_.decompositions.table import BY_NAME, DECOMPOSITIONS, REFUSALS
 
-__all__ = ["DECOMPOSITIONS", "REFUSALS"]
+__all__ = ["BY_NAME", "DECOMPOSITIONS", "REFUSALS"]

@@ -15,6 +15,9 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 DECOMPOSITIONS: dict[OpOverload, Callable[..., Any]] = {}
 
+BY_NAME: dict[str, Callable[..., Any]] = {}
+"""For the ops of other libraries, which exist only once those are imported."""
+
 REFUSALS: dict[OpOverloadPacket, str] = {
     aten._local_scalar_dense: "it reads a tensor's value in Python",
     aten.linspace: "it reads its bounds in Python",

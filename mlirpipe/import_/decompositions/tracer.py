@@ -11,7 +11,7 @@ from torch._ops import OpOverload
 from torch.fx.node import map_aggregate
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from mlirpipe.import_.decompositions import DECOMPOSITIONS, REFUSALS
+from mlirpipe.import_.decompositions import BY_NAME, DECOMPOSITIONS, REFUSALS
 from mlirpipe.import_.linalg.primitives import (
     Traced,
     Value,
@@ -119,8 +119,8 @@ class _Tracer(TorchDispatchMode):
         return result
 
     def _apply(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
-        if op in DECOMPOSITIONS:
-            return DECOMPOSITIONS[op](*args, **kwargs)
+        if function := DECOMPOSITIONS.get(op) or BY_NAME.get(op.name()):
+            return function(*args, **kwargs)
         if op.overloadpacket in REFUSALS:
             raise Unsupported(REFUSALS[op.overloadpacket])
         if op is torch.ops.aten.lstm.input:  # With oneDNN on, it stays one fused op.

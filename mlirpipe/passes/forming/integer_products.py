@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from mlirpipe.index_ir import integers, scalar
-from mlirpipe.index_ir.contraction import Contraction
+from mlirpipe.index_ir.contraction import Contraction, for_every_choice
 from mlirpipe.index_ir.expr import Apply, Constant, Expr, Load, Reduce, find, guarded, reduce
 from mlirpipe.index_ir.integers import as_i32, with_number
 from mlirpipe.index_ir.quantized import (
@@ -60,7 +60,7 @@ class IntegerProducts:
         inputs = self._inputs(sides[0], origins)
         if inputs and (total := sums.of_integers(inputs, weights)):
             return total
-        is_weight = all(
+        is_weight = for_every_choice(weights.code) or all(
             type(x.tensor) is Tensor or x.tensor.is_constant for x in find(weights.code, Load)
         )
         if reduction.dtype != "f32" or not is_weight:

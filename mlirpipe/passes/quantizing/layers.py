@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 
 from mlirpipe.index_ir import structure
-from mlirpipe.index_ir.contraction import Contraction, Factor, contraction_of
+from mlirpipe.index_ir.contraction import Contraction, Factor, contraction_of, for_every_choice
 from mlirpipe.index_ir.expr import Apply, Load, Reduce, find, is_constant, without_casts
 from mlirpipe.index_ir.index import Axis, Index, extent
 from mlirpipe.index_ir.tensor import CallResult, Computed, Graph, Tensor, in_order
@@ -28,7 +28,7 @@ def layer_of(tensor: Computed) -> Contraction | None:
     if not found or found.reduction.dtype != "f32" or typical(found.k) < _SHORTEST_SUM:
         return None
     is_plain = all(side.is_load and side.dtype in _ROUNDABLE for side in (found.lhs, found.rhs))
-    is_quantized = found.rhs.is_constant and _is_quantized(found.rhs.tensor)
+    is_quantized = found.rhs.can_be_packed_once and _is_quantized(found.rhs.tensor)
     return found if is_plain and not is_quantized else None
 
 
@@ -54,7 +54,7 @@ def channel_of(layer: Contraction) -> Axis | None:
     taps = {axis for index in _windows(layer) for axis in index.axes}
     channels = [axis for axis in layer.reduction.over if axis not in taps]
     channel = max(channels, key=lambda axis: typical(axis.extent), default=None)
-    if channel is None or not layer.rhs.is_constant or not layer.columns:
+    if channel is None or not layer.rhs.can_be_packed_once or not layer.columns:
         return None
     is_shared = channel in layer.lhs.axes and channel in layer.rhs.axes
     return channel if is_shared and (not taps or channel.extent >= FEWEST_CHANNELS) else None
@@ -73,12 +73,17 @@ def operand_of(layer: Contraction, side: Factor, channel: Axis) -> tuple[Operand
     windows = _windows(layer) if side is layer.lhs else []
     whole = {n: Axis(load.tensor.shape[n]) for n, i in enumerate(load.indices) if i in windows}
     indices = [whole[n].index if n in whole else index for n, index in enumerate(load.indices)]
+    if stack := for_every_choice(load):
+        whole[0], indices[0] = stack[1], stack[1].index
     element = load.tensor.load(indices)
     plain = [axis for axis in (*layer.axes, *over) if axis in element.axes and axis is not channel]
     # Padding on the way saves storing the padded floats.
     padded = load.tensor if isinstance(load.tensor, Computed) else None
     value = padded.at(indices) if padded and without_padding(padded) else element
     outer = (*plain, *whole.values())
+    if stack:  # Its matrices come first, as in the stack, and each has scales of its own.
+        operand = Operand((whole[0], *plain), channel, as_f32(value), frozenset(over))
+        return operand, [stack[2], *(axis.index for axis in plain)]
     operand = Operand(outer, channel, as_f32(value), frozenset([*over, *whole.values()]))
     return operand, [*(axis.index for axis in plain), *(load.indices[n] for n in whole)]
 

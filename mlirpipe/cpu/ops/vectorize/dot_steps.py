@@ -52,7 +52,7 @@ def _by_words(reduction: Reduce, dot: Dot, across: Axis) -> Expr | None:
             return None
     if not isinstance(inputs, Load) or inputs.dtype != dot.dtype or across in inputs.axes:
         return None
-    word = next(iter(find(weights, Load)), None)
+    word = next(reversed(find(weights, Load)), None)  # Any before it pick from a stack.
     if word is None or word.dtype != "i32" or inputs.address.stride(last) != 1:
         return None
     bits = next((n for n in widths if _is_same(weights, integers.field_of(word, last.index, n))), 0)
