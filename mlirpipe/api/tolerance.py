@@ -133,7 +133,7 @@ class RoundedModel:
         searched = [call for n, call in enumerate(self.calls) if n not in self._held_back]
         ((shapes, _),) = Counter(shapes_of(call.tensors) for call in searched).most_common(1)
         alike = [call for call in searched if shapes_of(call.tensors) == shapes]
-        with compiling:
+        with compiling():
             graph = capture(self.model, alike[0])
         try:
             return measure_noise(graph, [alike[n % len(alike)].tensors for n in range(_PROBES)])

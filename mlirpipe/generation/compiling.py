@@ -71,7 +71,7 @@ class Compilation:
 
     def _compile_all(self, compiler: ModelCompiler) -> tuple[list[Variant], list[Variant]]:
         functions, longest = self._functions, min(self._context, _LONGEST_TRIED)
-        with compiling:
+        with compiling():
             sizes = list(_step_sizes(longest, is_recurrent=bool(functions.states)))
             steps = self._cover(compiler, functions.step(), _step_shapes(functions), sizes)
             if functions.source is None:
