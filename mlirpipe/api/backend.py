@@ -100,6 +100,9 @@ def backend(
 
     def compiler_of(kind: str) -> Any:
         def compile_graph(graph: fx.GraphModule, _inputs: Sequence[Any]) -> AtenGraph:
+            if kind == "forward":
+                # No kernel overwrites a saved tensor, and that right would forbid `retain_graph`.
+                torch._guards.TracingContext.get().fw_metadata.bw_donated_idxs = []
             return AtenGraph(graph, Role.of(kind, graph, has_own_layouts), start, is_cached)
 
         return (
@@ -119,8 +122,6 @@ def backend(
     with (
         starting_with(start),
         keeping_resizes_whole(),
-        # No kernel overwrites a saved tensor, and allowing that would forbid `retain_graph=True`.
-        torch._functorch.config.patch(donated_buffer=False),
         postponing_full_collections(),
         caching_traces(COMPILER_VERSION) if is_cached else nullcontext(),
     ):
