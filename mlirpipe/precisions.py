@@ -15,21 +15,21 @@ class Kind(NamedTuple):
     """How a layer's two operands are stored. None leaves one as the model has it."""
 
     weights: str | None
-    """`bf16`; `int8` with a scale for each output; `int8-fine` or `int4`, for each block."""
+    """`bf16`, `int8` or `int4` with a scale for each block, or `int8-channels` for each output."""
     inputs: str | None
     """`bf16`, `int8` with a scale for each block, or `int8-coarse` with one for each token."""
 
 
 NONE, BF16, INT4 = "none", "bf16", "int4"
-INT8_FINE, INT8, INT8_COARSE = "int8-fine", "int8", "int8-coarse"
+INT8, INT8_CHANNELS, INT8_COARSE = "int8", "int8-channels", "int8-coarse"
 KINDS = {
     NONE: Kind(None, None),
     BF16: Kind(BF16, BF16),
-    INT8_FINE: Kind(INT8_FINE, INT8),
     INT8: Kind(INT8, INT8),
-    INT8_COARSE: Kind(INT8, INT8_COARSE),
+    INT8_CHANNELS: Kind(INT8_CHANNELS, INT8),
+    INT8_COARSE: Kind(INT8_CHANNELS, INT8_COARSE),
     INT4: Kind(INT4, INT8),
-    "int8-weights": Kind(INT8, None),
+    "int8-weights": Kind(INT8_CHANNELS, None),
     "int4-weights": Kind(INT4, None),
 }
 

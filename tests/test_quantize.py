@@ -19,8 +19,8 @@ pytestmark = pytest.mark.usefixtures("no_gradients")
 # The least and most relative error of one layer on normal numbers.
 ERRORS = {
     "bf16": (1e-3, 4e-3),
-    "int8-fine": (4e-3, 1e-2),
-    "int8": (4e-3, 1.2e-2),
+    "int8": (4e-3, 1e-2),
+    "int8-channels": (4e-3, 1.2e-2),
     "int8-coarse": (4e-3, 1.5e-2),
     "int8-weights": (2e-3, 6e-3),
     "int4": (3e-2, 8e-2),
@@ -119,7 +119,11 @@ def test_each_kind_has_its_error_and_its_size(kind):
 def test_int8_has_a_scale_for_each_block_at_any_size(channels, block):
     layer = nn.Linear(channels, 37)
     compiled = mlirpipe.compile(
-        layer, (torch.randn(5, channels),), quantize="int8", dynamic_shapes=True, fallback=False
+        layer,
+        (torch.randn(5, channels),),
+        quantize="int8-channels",
+        dynamic_shapes=True,
+        fallback=False,
     )
     for rows in (1, 7, 50):
         x = torch.randn(rows, channels)
@@ -129,7 +133,7 @@ def test_int8_has_a_scale_for_each_block_at_any_size(channels, block):
         assert_near(actual, F.linear(in_bytes(x, block), in_bytes(layer.weight), layer.bias), 1e-4)
 
 
-@pytest.mark.parametrize("kind", ["int8-coarse", "int4"])
+@pytest.mark.parametrize("kind", ["int8", "int8-coarse", "int4"])
 def test_what_is_not_finite_spoils_only_its_own_row_or_column(kind):
     layer, x = nn.Linear(64, 32), torch.randn(6, 64)
     layer.weight[0], layer.weight[1, 3], layer.weight[2, 40] = 0, math.inf, math.nan
@@ -157,7 +161,7 @@ def test_convolutions(kind):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_int4_keeps_delicate_layers_wider(dtype):
     model, ids = Language().to(dtype), torch.randint(256, (2, 20))
-    wider = {"": "int4", "table": "int8", "head": "int8", "*.v": "int8"}
+    wider = {"": "int4"} | dict.fromkeys(["table", "head", "*.v"], "int8-channels")
     compiled = mlirpipe.compile(model, (ids,), quantize="int4", fallback=False)
     assert torch.equal(compiled(ids), run(model, ids, quantize=wider))
     assert error(compiled(ids), copy.deepcopy(model).float()(ids)) < 0.03

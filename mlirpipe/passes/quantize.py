@@ -21,7 +21,7 @@ from mlirpipe.passes.quantizing import layers
 from mlirpipe.passes.quantizing.rounding import Rounder, as_f32, padded_to_blocks
 from mlirpipe.pipeline.graph_pass import GraphPass
 from mlirpipe.pipeline.registry import register_pass
-from mlirpipe.precisions import BF16, BLOCK, INT4, INT8, KINDS, Kind, Precisions
+from mlirpipe.precisions import BF16, BLOCK, INT4, INT8, INT8_CHANNELS, KINDS, Kind, Precisions
 
 Products = Literal["bytes", "bytes-and-bf16", "tensor-cores"]
 """What a target multiplies faster than f32."""
@@ -73,7 +73,7 @@ class Quantize(GraphPass):
                 continue
             kind, rounder.origin = KINDS[kind_of(origin.scope)], origin
             if kind == KINDS[INT4] and tensor in delicate:
-                kind = KINDS[INT8]
+                kind = KINDS[INT8_CHANNELS]
             if layer and kind.weights:
                 self._round_layer(tensor, layer, kind, rounder)
             elif row and kind.weights:
@@ -127,7 +127,7 @@ class Quantize(GraphPass):
 
 def _form_of_weights(kind: Kind, are_blocks_whole: bool) -> tuple[int, bool]:
     """Their bits, and whether each block has a scale. Without that, four bits are too few."""
-    has_blocks = are_blocks_whole and kind.weights != INT8
+    has_blocks = are_blocks_whole and kind.weights != INT8_CHANNELS
     return 4 if has_blocks and kind.weights == INT4 else 8, has_blocks
 
 

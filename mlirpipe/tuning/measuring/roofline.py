@@ -19,7 +19,7 @@ from mlirpipe.index_ir.quantized import quantized, unsigned_byte
 from mlirpipe.index_ir.tensor import Computed, Graph, Tensor
 from mlirpipe.mlir.context import walk
 from mlirpipe.passes.flops import FLOPS, flops_of
-from mlirpipe.precisions import INT4, INT8, INT8_COARSE, INT8_FINE
+from mlirpipe.precisions import INT8_CHANNELS, INT8_COARSE
 from mlirpipe.schedule.target import Peaks
 from mlirpipe.sizes import value_of
 
@@ -95,11 +95,9 @@ def _precision(stages: list[Computed]) -> str | None:
     bits, _ = integers.field_for(integers.bounds(weights.code)) or (8, 0)
     if not product.lhs.is_byte:
         return f"int{bits}-weights"
-    if bits == 4:
-        return INT4
-    return (
-        INT8_COARSE if unsigned_byte(product.lhs.element) else INT8_FINE if weights.scales else INT8
-    )
+    if bits == 8 and not weights.scales:
+        return INT8_COARSE if unsigned_byte(product.lhs.element) else INT8_CHANNELS
+    return f"int{bits}"
 
 
 def _read(use: KernelUse) -> tuple[Graph | None, Counter[str | None]]:

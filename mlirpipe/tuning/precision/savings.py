@@ -5,12 +5,12 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
-from mlirpipe.precisions import BF16, INT4, INT8, INT8_COARSE, INT8_FINE, KINDS, NONE
+from mlirpipe.precisions import BF16, INT4, INT8, INT8_CHANNELS, INT8_COARSE, KINDS, NONE
 from mlirpipe.schedule.target import Peaks
 from mlirpipe.scopes import module_of
 from mlirpipe.tuning.measuring.roofline import limits
 
-_WEIGHT_BITS = {None: 32, BF16: 16, INT8_FINE: 8.5, INT8: 8, INT4: 4.5}
+_WEIGHT_BITS = {None: 32, BF16: 16, INT8: 8.5, INT8_CHANNELS: 8, INT4: 4.5}
 _INPUT_BLOCKS_COST, _WEIGHT_BLOCKS_COST = 1.15, 1.08
 """By how much a scale for each block slows products of bytes, as measured with VNNI."""
 _PRODUCTS = ("matmul", "convolution", "attention")
@@ -45,7 +45,7 @@ def predicted_seconds(work: Work, kind: str, peaks: Peaks, model_bytes: int) -> 
         elif inputs in (INT8, INT8_COARSE):
             rate = peaks.half_flops_per_second * max(2, peaks.int8_speedup)
             rate /= _INPUT_BLOCKS_COST if inputs == INT8 else 1
-            rate /= _WEIGHT_BLOCKS_COST if weights != INT8 else 1
+            rate /= _WEIGHT_BLOCKS_COST if weights != INT8_CHANNELS else 1
         narrow = int(work.weight_bytes * _WEIGHT_BITS[weights] / 32)
         moved = work.bytes - work.weight_bytes + narrow
         # Kernels overlap these only in part, so their sum ranks kinds better than the longest.

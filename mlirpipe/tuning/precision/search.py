@@ -8,7 +8,16 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeVar
 
-from mlirpipe.precisions import BF16, INT4, INT8, INT8_COARSE, INT8_FINE, KINDS, NONE, Precisions
+from mlirpipe.precisions import (
+    BF16,
+    INT4,
+    INT8,
+    INT8_CHANNELS,
+    INT8_COARSE,
+    KINDS,
+    NONE,
+    Precisions,
+)
 from mlirpipe.schedule.target import Peaks
 from mlirpipe.scopes import matches, module_of
 from mlirpipe.tuning.precision import assignment, savings
@@ -28,7 +37,14 @@ _MOST_MIXTURES, _MOST_RANDOM_MIXTURES = 8, 64
 _CLEAR_WIN = 0.99
 """A mixture must beat the best uniform precision by this ratio, or the simpler one is chosen."""
 _FEWEST_ROUNDS, _MOST_ROUNDS, _TIMING_SECONDS = 3, 31, 3.0
-_FORM_NOISE = {None: 0.0, BF16: 1e-6, INT8_FINE: 5e-6, INT8: 1e-5, INT8_COARSE: 1e-4, INT4: 1e-3}
+_FORM_NOISE = {
+    None: 0.0,
+    BF16: 1e-6,
+    INT8: 5e-6,
+    INT8_CHANNELS: 1e-5,
+    INT8_COARSE: 1e-4,
+    INT4: 1e-3,
+}
 """Roughly what rounding one operand adds, for where gradients cannot be had."""
 
 T = TypeVar("T")

@@ -17,7 +17,7 @@ from torch.nn import functional
 
 from mlirpipe.import_.graph.graph import Graph, at_example, origin, weight
 from mlirpipe.passes.quantizing.layers import FEWEST_CHANNELS
-from mlirpipe.precisions import BF16, BLOCK, INT4, INT8, INT8_COARSE, KINDS
+from mlirpipe.precisions import BF16, BLOCK, INT4, INT8, KINDS
 from mlirpipe.scopes import module_of
 
 Noise = dict[str, dict[str, float]]
@@ -104,7 +104,7 @@ def _tapped(
         value, gradient = (x.float().movedim(dim, -1) for x in (value, gradient))
         # A filter has one scale for all its taps, and coarsely an image has one too.
         shared = value.dim() - 1 if has_window else 1
-        known = functools.cache(lambda form: _noise(value, gradient, form, is_weight, shared))
+        known = functools.cache(lambda form: _noise(value, gradient, form, shared))
         for label, kind in KINDS.items():
             form = kind.weights if is_weight else kind.inputs
             form = form if suits_integers else kind.inputs and BF16
@@ -131,13 +131,11 @@ class _Tap(torch.autograd.Function):
         return gradient, None, None
 
 
-def _noise(
-    value: torch.Tensor, gradient: torch.Tensor, form: str, is_weight: bool, shared: int
-) -> float:
+def _noise(value: torch.Tensor, gradient: torch.Tensor, form: str, shared: int) -> float:
     """Channels are last. Without blocks, the last `shared` dims have one scale."""
     if form == BF16:
         return _BF16_VARIANCE * _squared_norm(gradient * value)
-    if form != (INT8 if is_weight else INT8_COARSE):
+    if form in (INT8, INT4):
         padded = (functional.pad(x, (0, -x.shape[-1] % BLOCK)) for x in (value, gradient))
         value, gradient = (x.unflatten(-1, (-1, BLOCK)) for x in padded)
         shared = 1

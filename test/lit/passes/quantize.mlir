@@ -1,4 +1,4 @@
-// RUN: mlirpipe-opt %s --mlirpipe-quantize=kinds=int8,second=bf16 | FileCheck %s
+// RUN: mlirpipe-opt %s --mlirpipe-quantize=kinds=int8-channels,second=bf16 | FileCheck %s
 // RUN: mlirpipe-opt %s --mlirpipe-quantize=kinds=first=int4-weights | FileCheck %s --check-prefix=INT4
 // RUN: mlirpipe-opt %s --mlirpipe-quantize | FileCheck %s --check-prefix=IDLE
 // RUN: not mlirpipe-opt %s --mlirpipe-quantize=kinds=frist=int8 2>&1 | FileCheck %s --check-prefix=TYPO
