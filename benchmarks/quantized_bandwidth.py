@@ -44,8 +44,10 @@ def main() -> None:
     x = torch.randn(1, WIDTH)
     header = ["Recipe", "MB", "GB/s", "Of the bandwidth", "Of a plain read"]
     table = publishing.Table("quantized bandwidth", header)
-    for recipe in recipes.TORCHAO:
-        compiled = mlirpipe.compile(recipes.quantized(layers, recipe), (x,), fallback=False)
+    options = {f'`quantize="{kind}"`': kind for kind in ("int8", "int4")}
+    for recipe in (*recipes.TORCHAO, *options):
+        model = layers if recipe in options else recipes.quantized(layers, recipe)
+        compiled = mlirpipe.compile(model, (x,), quantize=options.get(recipe), fallback=False)
         nbytes = sum(w.nbytes for plan in compiled._first.program.plans for w in plan.weights)
         runs = {"ours": partial(compiled, x), "read": plain_read(nbytes)}
         rates, shares, speedups = [], [], []

@@ -24,7 +24,7 @@ _ROWS_WORTH_A_PANEL_OF_BF16 = 6
 """A panel in bf16 pays sooner, since its products are twice as fast."""
 _ROWS_TO_HIDE_FETCHING = 128
 """Up to this many rows, even small weights are fetched once and ahead, as large ones are."""
-_FETCH_AHEAD = 16 << 10
+_FETCH_AHEAD = 2 << 10
 """How many bytes ahead of their use the words are prefetched, if a single row reads them."""
 
 
@@ -123,7 +123,7 @@ class WordMatmul(Matmul):
                 "unroll": self.k_unit,
             }
         if not self.rows:
-            ahead = [0, _FETCH_AHEAD // 8, _FETCH_AHEAD]
+            ahead = [0, _FETCH_AHEAD, 4 * _FETCH_AHEAD]
             tile.options["prefetch_ahead"] = self.knob(s, "prefetch_ahead", ahead, _FETCH_AHEAD)
         return None
 
