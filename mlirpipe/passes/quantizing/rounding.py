@@ -19,7 +19,7 @@ from mlirpipe.sizes import Size
 
 _LARGEST_BYTE = 127
 _NIBBLES = (-8, 7)
-_STEPS_TO_EXTREME = (7.0, 7.6, 8.1, 8.6)
+_STEPS_TO_EXTREME = (7.0, 7.5, 8.0, 8.5)
 """The scales that a block of int4 tries: its extreme weight is so many steps from zero."""
 _SMALLEST_SCALE = 1e-30
 """What divides a block of zeros. Its reciprocal is still finite."""
@@ -138,26 +138,31 @@ class Rounder:
         return self._poisoned(self._op("arith.mulf", largest, 1 / _LARGEST_BYTE))
 
     def _scale_of_nibbles(self, kept: Sequence[Axis], over: Sequence[Axis], value: Expr) -> Expr:
-        """Of a few scales, the one that leaves the least squared error.
+        """Of a few scales, each refitted by least squares, the one that leaves the least error.
 
         Its sign puts the block's extreme weight on the side of -8, where there is one more step.
+        An error counts by its weight's square: in trained models, large weights meet large inputs.
         """
         op = self._op
         high, low = (reduce(f"arith.{n}imumf", over, value, self.origin) for n in ("max", "min"))
         is_high = self._exceeds(high, op("arith.negf", low))
         extreme = self._stored(kept, self._poisoned(scalar.select(is_high, high, low)))
         share = op("arith.mulf", value, self._reciprocal(extreme))
-        errors = {}
+        weight = op("arith.mulf", share, share)
+        fits = []
         for steps in _STEPS_TO_EXTREME:
-            exact = op("arith.mulf", share, -steps)
-            miss = op("arith.subf", exact, self._nearest(exact, _NIBBLES))
-            total = reduce("arith.addf", over, op("arith.mulf", miss, miss), self.origin)
-            errors[_number(-1 / steps)] = op("arith.mulf", total, steps**-2)
-        (first, least), *others = errors.items()
-        best: Expr = first
-        for factor, error in others:
-            best = scalar.select(self._exceeds(least, error), factor, best)
-            least = op("arith.minimumf", least, error)
+            code = self._nearest(op("arith.mulf", share, -steps), _NIBBLES)
+            weighted = op("arith.mulf", weight, code)
+            cross, own = (
+                reduce("arith.addf", over, op("arith.mulf", weighted, other), self.origin)
+                for other in (share, code)
+            )
+            factor = op("arith.divf", cross, self._at_least_tiny(own))
+            fits.append((factor, op("arith.mulf", factor, cross)))
+        (best, most), *others = fits
+        for factor, explained in others:
+            best = scalar.select(self._exceeds(explained, most), factor, best)
+            most = op("arith.maximumf", most, explained)
         return op("arith.mulf", extreme, best)
 
     def _code(self, value: Expr, scale: Expr, bits: int) -> Expr:
