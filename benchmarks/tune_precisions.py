@@ -3,7 +3,7 @@
     python benchmarks/tune_precisions.py [tune] [race] [steering] [--models NAME ...] [--publish]
 
 `tune` searches for at most five minutes, and keeps the result for the other parts. `race` times it
-in turns with our f32, each uniform precision that the search tried, and the peers in each of
+in turns with our f32, each uniform precision of 8 bits or more, and the peers in each of
 theirs. `steering` counts the trials that a search needs which knows no layer's flops or time.
 """
 
@@ -25,6 +25,7 @@ import mlirpipe
 
 TOLERANCE, BUDGET = 0.02, 300
 PARTS = ("tune", "race", "steering")
+UNIFORM = ["none", "bf16", "int8", "int8-channels", "int8-coarse"]
 TUNED, F32 = "tuned", "none"
 _AS_FAST = 0.98
 """A speed-up over the guided search's result that counts as having reached it."""
@@ -44,7 +45,7 @@ def _tuned(subject: Subject, **options: object) -> dict:
     return report.to_dict()
 
 
-def _compiled(subject: Subject, precisions: dict[str, str]) -> Callable:
+def _compiled(subject: Subject, precisions: dict[str, str] | str) -> Callable:
     return mlirpipe.compile(subject.model, subject.workload[0], quantize=precisions, fallback=False)
 
 
@@ -72,8 +73,7 @@ def _peers(name: str, subject: Subject) -> dict[str, Callable]:
 
 def race(name: str, subject: Subject, kept: dict, rounds: int) -> tuple[list, list[float]]:
     """A row of the table, and its ratios."""
-    uniform = [p for p in kept["findings"]["curve"] if not p["name"].startswith("mixed")]
-    ours = {point["name"]: _compiled(subject, point["precisions"]) for point in uniform}
+    ours = {kind: _compiled(subject, kind) for kind in UNIFORM}
     ours[TUNED], rivals = _compiled(subject, kept["precisions"]), _peers(name, subject)
     exact = [subject.model(*args) for args in subject.workload]
 
@@ -94,7 +94,7 @@ def race(name: str, subject: Subject, kept: dict, rounds: int) -> tuple[list, li
     def fastest(labels: list[str], most_error: float) -> str:
         return timing.fastest_rival(times, TUNED, [x for x in labels if errors[x] <= most_error])
 
-    kind = fastest([point["name"] for point in uniform], TOLERANCE)
+    kind = fastest(UNIFORM, TOLERANCE)
     rival = fastest(list(rivals), TOLERANCE)
     as_exact = fastest(list(ours), max(errors[rival], errors[F32]))
     pairs = (TUNED, F32), (TUNED, kind), (TUNED, rival), (as_exact, rival)

@@ -2,7 +2,7 @@
 
 import statistics
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from mlirpipe.precisions import BF16, INT4, INT8, INT8_CHANNELS, INT8_COARSE, KINDS, NONE
@@ -63,13 +63,18 @@ def steadied(runs: Sequence[Sequence[Work]]) -> list[Work]:
     return [w._replace(seconds=medians[w.kernel, w.flops, w.bytes]) for w in runs[0]]
 
 
-def by_layer(works: Iterable[Work], layers: Collection[str]) -> dict[str, float]:
-    """Each layer's seconds. A kernel that is no product counts under a layer that it holds ops of.
+def by_layer(works: Sequence[Work], layers: Collection[str]) -> dict[str, float]:
+    """Each layer's seconds. A kernel counts under the first layer that it holds ops of.
 
-    So rounding a layer's inputs counts against that layer.
+    So rounding a layer's inputs counts against that layer. Fused layers share a kernel's time.
     """
     seconds = dict.fromkeys(layers, 0.0)
+    leading = {module_of(work.scopes[0]) for work in works if work.is_product and work.scopes}
     for work in works:
-        if owner := [module for module in map(module_of, work.scopes or [""]) if module in layers]:
-            seconds[owner[0]] += work.seconds
+        held = [
+            each for each in dict.fromkeys(map(module_of, work.scopes or [""])) if each in layers
+        ]
+        owners = held[:1] + [each for each in held[1:] if work.is_product and each not in leading]
+        for owner in owners:
+            seconds[owner] += work.seconds / len(owners)
     return seconds

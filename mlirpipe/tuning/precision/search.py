@@ -1,10 +1,11 @@
 """One search of precisions. A trial is a compile, so predictions choose the few that are made."""
 
+import itertools
 import math
 import random
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -36,7 +37,7 @@ _SAME_SPEED = 0.05
 _MOST_MIXTURES, _MOST_RANDOM_MIXTURES = 8, 64
 _CLEAR_WIN = 0.99
 """A mixture must beat the best uniform precision by this ratio, or the simpler one is chosen."""
-_FEWEST_ROUNDS, _MOST_ROUNDS, _TIMING_SECONDS = 3, 31, 3.0
+_FEWEST_ROUNDS, _MOST_ROUNDS, _TIMING_SECONDS = 3, 31, 2.0
 _FORM_NOISE = {
     None: 0.0,
     BF16: 1e-6,
@@ -116,21 +117,30 @@ class PrecisionSearch:
         self._works = savings.steadied(_in_turns([self._base.built.works])[0])
         self._noise = self._noise_of_layers()
         self._base.kinds = dict.fromkeys(self._noise, NONE)
+        self._uniform = {NONE: self._base}
+        self._predicted = {kind: self._predicted_works(kind) for kind in KINDS}
+        self._whole = {
+            kind: Cost(sum(w.seconds for w in works), sum(n[kind] for n in self._noise.values()))
+            for kind, works in self._predicted.items()
+        }
+        """What is predicted for the whole model in each kind."""
 
     def run(self) -> Findings:
         is_guided = self._settings.search == "guided"
-        kinds = self._promising_kinds() if is_guided else [kind for kind in KINDS if kind != NONE]
-        for kind in [NONE] * bool(self._pins) + kinds if self._noise else ():
-            if self._may_try():
-                name = f"{kind}, as pinned" if self._pins else kind
-                self._try(name, Precisions.of(kind) + self._pins, dict.fromkeys(self._noise, kind))
-        costs = self._costs()
-        mixtures = self._guided(costs) if is_guided else self._at_random(costs)
-        for number, mixture in enumerate(mixtures, 1):
+        self._ladder = self._promising_kinds() if is_guided else list(KINDS)
+        kinds = self._around_the_tolerance() if is_guided else self._ladder[1:]
+        for kind in itertools.chain([NONE] * bool(self._pins), kinds) if self._noise else ():
+            if not self._may_try():
+                break
+            name, everywhere = kind + ", as pinned" * bool(self._pins), Precisions.of(kind)
+            chosen = dict.fromkeys(self._noise, kind)
+            self._uniform[kind] = self._try(name, everywhere + self._pins, chosen)
+        self._costs = self._measured_costs()
+        for number, mixture in enumerate(self._guided() if is_guided else self._at_random(), 1):
             if not self._may_try():
                 break
             self._try(f"mixed {number}", assignment.as_precisions(mixture) + self._pins, mixture)
-        return self._findings(self._race(), costs)
+        return self._findings(self._race())
 
     def _noise_of_layers(self) -> Noise:
         """For each layer that the search may change. One with no measure is taken as typical."""
@@ -149,7 +159,7 @@ class PrecisionSearch:
             if not any(matches(pattern, layer) for pattern in patterns)
         }
 
-    def _predicted(self, kind: str) -> list[Work]:
+    def _predicted_works(self, kind: str) -> list[Work]:
         nbytes = sum(work.weight_bytes for work in self._works)
         return [
             work._replace(seconds=savings.predicted_seconds(work, kind, self._peaks, nbytes))
@@ -157,41 +167,75 @@ class PrecisionSearch:
         ]
 
     def _promising_kinds(self) -> list[str]:
-        """Those that no more accurate kind is as fast as, the likeliest to win first."""
-        seconds = {kind: sum(work.seconds for work in self._predicted(kind)) for kind in KINDS}
-        noise = {kind: sum(each[kind] for each in self._noise.values()) for kind in KINDS}
+        """From `none` on, each is noisier and faster than the one before."""
         found = [NONE]
-        for kind in sorted(KINDS, key=noise.__getitem__):
-            if seconds[kind] < (1 - _SAME_SPEED) * seconds[found[-1]]:
+        for kind in sorted(KINDS, key=lambda kind: self._whole[kind].noise):
+            if self._whole[kind].seconds < (1 - _SAME_SPEED) * self._whole[found[-1]].seconds:
                 found.append(kind)
-        return sorted(found[1:], key=lambda k: (noise[k] > self._tolerance**2, seconds[k]))
+        return found
 
-    def _costs(self) -> Costs:
-        """Each layer's time and noise, corrected by what each uniform trial measured."""
-        uniform = {next(iter(t.kinds.values()), NONE): t for t in self._trials}
-        runs = _in_turns([trial.built.works for trial in uniform.values()])
-        costs: dict[str, dict[str, Cost]] = {layer: {} for layer in self._noise}
-        for (kind, trial), timed in zip(uniform.items(), runs, strict=True):
-            seconds = savings.by_layer(savings.steadied(timed), self._noise)
-            predicted = sum(each[kind] for each in self._noise.values())
-            measured = trial.built.errors.l2**2 - uniform[NONE].built.errors.l2 ** 2
-            factor = measured / predicted if predicted and 0 < measured < math.inf else 1
-            for layer, noise in self._noise.items():
-                costs[layer][kind] = Cost(seconds[layer], factor * noise[kind])
-        # A kind that does to a layer what an earlier one does has that one's cost, and so loses.
-        return {
-            layer: {k: own.get(self._in_effect(layer, k), own[k]) for k in KINDS if k in own}
-            for layer, own in costs.items()
+    def _around_the_tolerance(self) -> Iterator[str]:
+        """The uniform trials that find the last kind to meet the tolerance, and the next."""
+        ladder = self._ladder[1:]
+        fitting = sum(self._whole[kind].noise <= self._tolerance**2 for kind in ladder)
+        start = max(0, fitting - 1)
+        for kind in ladder[start:]:
+            yield kind
+            if self._uniform[kind] not in self._passing():
+                break
+        for kind in reversed(ladder[:start]):
+            # A more accurate kind matters if none has passed, or they are slower than predicted.
+            passing = self._timed(self._passing())
+            speedup = self._base.seconds / min(trial.seconds for trial in passing)
+            if speedup < self._whole[NONE].seconds / self._whole[kind].seconds:
+                yield kind
+
+    def _measured_costs(self) -> Costs:
+        """Each layer's time and noise in each kind: predictions, corrected by the trials so far."""
+        measured: dict[str, dict[str, list[float]]] = {layer: {} for layer in self._noise}
+        runs = _in_turns([trial.built.works for trial in self._trials])
+        for trial, timed in zip(self._trials, runs, strict=True):
+            for layer, seconds in savings.by_layer(savings.steadied(timed), self._noise).items():
+                measured[layer].setdefault(self._in_effect(layer, trial.kinds[layer]), []).append(
+                    seconds
+                )
+        predicted = {
+            k: savings.by_layer(works, self._noise) for k, works in self._predicted.items()
         }
+
+        def cost(layer: str, asked: str) -> Cost:
+            kind = self._in_effect(layer, asked)
+            near = self._nearest(kind, measured[layer])
+            ratio = predicted[kind][layer] / predicted[near][layer] if predicted[near][layer] else 1
+            seconds = ratio * statistics.median(measured[layer][near])
+            return Cost(seconds, self._surprise(kind) * self._noise[layer][kind])
+
+        return {layer: {kind: cost(layer, kind) for kind in self._ladder} for layer in self._noise}
+
+    def _nearest(self, kind: str, among: Collection[str]) -> str:
+        seconds = self._whole[kind].seconds
+        return (
+            kind
+            if kind in among
+            else min(among, key=lambda k: abs(self._whole[k].seconds - seconds))
+        )
+
+    def _surprise(self, kind: str) -> float:
+        """The measured noise over the predicted, in the nearest uniform trial."""
+        near = self._nearest(kind, self._uniform)
+        found, floor = (self._uniform[each].built.errors.l2 ** 2 for each in (near, NONE))
+        predicted = self._whole[near].noise
+        return (found - floor) / predicted if predicted and 0 < found - floor < math.inf else 1
 
     def _in_effect(self, layer: str, kind: str) -> str:
         """The kind that a layer really gets, as attention gets bf16 for int8."""
         noise = self._noise[layer]
         return next(k for k in KINDS if noise[k] == noise[kind]) if any(noise.values()) else kind
 
-    def _guided(self, costs: Costs) -> Iterator[Assignment]:
+    def _guided(self) -> Iterator[Assignment]:
         """The fastest mixture for the noise that the trials so far say is allowed."""
         for _ in range(_MOST_MIXTURES):
+            costs = self._costs
             mixture = assignment.fastest_within(costs, self._allowed_noise(costs))
             best = min(assignment.total(costs, t.kinds).seconds for t in self._passing())
             is_new = all(trial.kinds != mixture for trial in self._trials)
@@ -200,15 +244,18 @@ class PrecisionSearch:
             ):
                 return
             yield mixture
+            self._costs = self._measured_costs()
 
-    def _at_random(self, costs: Costs) -> Iterator[Assignment]:
+    def _at_random(self) -> Iterator[Assignment]:
         """The baseline knows no layer's flops or time. It varies guesses at them, from equal."""
+        costs = self._costs
         rng, weights = random.Random(self._settings.seed), dict.fromkeys(costs, 1.0)
-        whole = {next(iter(t.kinds.values()), NONE): t.seconds for t in self._timed(self._trials)}
+        self._timed(self._trials)
+        whole = {kind: trial.seconds for kind, trial in self._uniform.items()}
         guesses, best = weights, min(self._passing(), key=lambda trial: trial.seconds)
         for _ in range(_MOST_RANDOM_MIXTURES):
             guessed = {
-                layer: {k: Cost(guesses[layer] * whole[k], c.noise) for k, c in kinds.items()}
+                layer: {k: Cost(guesses[layer] * whole[k], kinds[k].noise) for k in whole}
                 for layer, kinds in costs.items()
             }
             mixture = assignment.fastest_within(guessed, self._allowed_noise(costs))
@@ -273,8 +320,8 @@ class PrecisionSearch:
         ratio = statistics.median(mixed / plain for mixed, plain in rounds)
         return fastest if ratio < _CLEAR_WIN else uniform
 
-    def _findings(self, winner: _Trial, costs: Costs) -> Findings:
-        layers = []
+    def _findings(self, winner: _Trial) -> Findings:
+        layers, costs = [], self._costs
         for layer, kind in winner.kinds.items():
             cost, whole = costs[layer][kind], costs[layer][NONE].seconds
             real = self._in_effect(layer, kind)
