@@ -22,6 +22,8 @@ from mlirpipe.compiler.subgraph_compiler import SubgraphCompiler
 from mlirpipe.compiler.variants import Options
 from mlirpipe.compiler.weights import WeightStore
 from mlirpipe.errors import InputError
+from mlirpipe.generation.generator import Generator
+from mlirpipe.generation.profiling import serving, usual_calls
 from mlirpipe.import_.capture.capture import Model, captures, example_arguments
 from mlirpipe.import_.capture.dynamic_shapes import changed, declared, shapes_of
 from mlirpipe.import_.capture.patches.isolation import compiling
@@ -46,7 +48,10 @@ from mlirpipe.tuning.session import Settings
 from mlirpipe.tuning.workers import sandbox
 from mlirpipe.tuning.workload import representatives
 
-Tunable: TypeAlias = Model | Linalg
+Tunable: TypeAlias = Model | Linalg | Generator
+
+_USUAL_REPLY = 128
+"""Tokens. It weighs a generator's steps against its prompts."""
 
 
 def tune(
@@ -75,7 +80,7 @@ def tune(
     `model`, `args`, `kwargs`, `target`, `database`, `pipeline`, `exact`, `dynamic_shapes` and
     `quantize` are as for `compile`. Run-time sizes are tuned at their values in `args`, or for
     `workload`: a list of such `args`, as frequent as in real use. Each range of sizes then gets its
-    own schedules.
+    own schedules. A generator is tuned as it was compiled, for prompts in `args` or `workload`.
     Tuning stops after `budget` seconds or `trials` candidates, or when little is left to gain.
     `search` is "guided" or "random". `executor` is a Dask client or a
     `concurrent.futures.Executor` to build and time on. `progress` shows a table on stderr.
@@ -87,7 +92,10 @@ def tune(
     started = time.monotonic()
     settings = Settings(budget, trials, search, seed, executor)
     options = Options(target, database=database, pipeline=pipeline, exact=exact, quantize=quantize)
-    if tolerance is not None:
+    if isinstance(model, Generator):
+        given = {"kwargs": kwargs, "dynamic_shapes": dynamic_shapes, "tolerance": tolerance}
+        options = _options_of_generator(model, options, given)
+    elif tolerance is not None:
         if isinstance(model, ir.Module | str | PathLike):
             raise InputError(
                 "tolerance is for a PyTorch model: linalg has no real weights or inputs"
@@ -98,7 +106,7 @@ def tune(
         return tune_precisions(subject, tolerance, settings, progress)
     if error is not None:
         raise InputError("error says how to measure a tolerance, and none was given")
-    opened = Database(database).create()
+    opened = Database(options.database).create()
     # The first worker takes seconds to start, which it can do while the model is compiled.
     with sandbox.children.one() if executor is None else contextlib.nullcontext():
         parts, resolved = subject_of(model, args, kwargs, options, dynamic_shapes, workload)
@@ -125,6 +133,8 @@ def subject_of(
     dynamic_shapes: Any = None,
     workload: Sequence[Any] | None = None,
 ) -> tuple[TunableModel, Target]:
+    if isinstance(model, Generator):
+        return _of_generator(model, [args] if workload is None else workload, options)
     if isinstance(model, ir.Module | str | PathLike):
         if workload is not None:
             raise InputError("a workload is for a PyTorch model; linalg is tuned at sizes of 128")
@@ -163,6 +173,32 @@ def _examples_and_calls(
         if kind(call) != kind(examples):
             raise InputError(f"call {number} of the workload differs in more than its sizes")
     return examples, [call.tensors for call in calls]
+
+
+def _options_of_generator(generator: Generator, options: Options, given: dict[str, Any]) -> Options:
+    own = generator._compiled("tuning").options
+    if dataclasses.replace(options, database=None) != Options():
+        raise InputError("a generator is tuned as it was compiled: give these options to that")
+    for name in (name for name, value in given.items() if value is not None):
+        raise InputError(f"tuning a generator takes no {name}")
+    return dataclasses.replace(own, database=options.database or own.database)
+
+
+def _of_generator(
+    generator: Generator, workload: Sequence[Any], options: Options
+) -> tuple[TunableModel, Target]:
+    """Its step, in reading each of the prompts and in a reply to it."""
+    if not isinstance(workload, list | tuple) or not workload:
+        raise InputError("workload must be a list with the `input_ids` of at least one call")
+    compilation, calls = generator._compiled("tuning"), []
+    for inputs in workload:
+        inputs = inputs[0] if isinstance(inputs, tuple) and len(inputs) == 1 else inputs
+        first, step = usual_calls(compilation.saved(), generator._example(inputs))
+        calls += [first, *[step] * _USUAL_REPLY]
+    variant = compilation.variants[serving([each.program for each in compilation.variants], step)]
+    calls = [each for each in calls if serving([variant.program], each) == 0]
+    with compiling():
+        return _of_graph(_PartCompiler(options, ()), compilation.graph_of(variant), calls)
 
 
 def _of_linalg(source: Linalg, options: Options) -> tuple[TunableModel, Target]:

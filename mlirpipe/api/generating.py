@@ -19,6 +19,7 @@ def compile_generator(
     *,
     quantize: Quantize = None,
     target: str = "auto",
+    emulate: bool = False,
     database: str | PathLike[str] | None = None,
     pipeline: Any = None,
     tokenizer: Any = None,
@@ -29,12 +30,17 @@ def compile_generator(
     `model` is a transformers model, "hf:NAME" or a folder. `tokenizer` replaces the one that is
     stored with it, and `dtype` that of a checkpoint. The other arguments are as for `compile`.
     """
-    options = {"target": target, "database": database, "pipeline": pipeline}
+    options: dict[str, Any] = {
+        "target": target,
+        "emulate": emulate,
+        "database": database,
+        "pipeline": pipeline,
+    }
     if not isinstance(model, str | PathLike):
         if dtype is not None:
             raise InputError("dtype is for a checkpoint: convert a model with model.to(dtype)")
         made = _compilation(model, tokenizer, None, quantize=quantize, **options)
-        return Generator(made.saved(), lambda: made)
+        return Generator(made.saved(), lambda: made, emulate)
     dtype = dtype and str(dtype).removeprefix("torch.")
     if dtype not in (None, "float32", "float16", "bfloat16", "float64"):
         raise InputError(f"dtype must be float32, float16, bfloat16 or float64, not {dtype}")
@@ -51,12 +57,14 @@ def compile_generator(
         return saved.name, saved.target, saved.levels, saved.generator
 
     settings = "generator", Precisions.of(quantize), dtype, tokenizer is None
-    name, built_for, levels, spec = compiled_once(checkpoint, settings, build, **options)  # type: ignore[arg-type]
+    name, built_for, levels, spec = compiled_once(checkpoint, settings, build, **options)
     if tokenizer is not None:
         from mlirpipe.generation.compiling import saved_tokenizer
 
         spec = replace(spec, tokenizer=saved_tokenizer(tokenizer))
-    return Generator(Saved(name, built_for, levels, generator=spec), functools.cache(compilation))
+    return Generator(
+        Saved(name, built_for, levels, generator=spec), functools.cache(compilation), emulate
+    )
 
 
 def _compilation(model: Any, tokenizer: Any, source: Checkpoint | None, **options: Any) -> Any:
@@ -66,7 +74,7 @@ def _compilation(model: Any, tokenizer: Any, source: Checkpoint | None, **option
         # Without one, a generator still works on tokens, and `chat` says what it lacks.
         with contextlib.suppress(OSError, ValueError, ImportError):
             tokenizer = (source or Checkpoint(f"hf:{name}")).pretrained("AutoTokenizer")
-    return Compilation(model, tokenizer, Options(**options))
+    return Compilation(model, tokenizer, Options(**options, waits=False))
 
 
 def _auto_class(config: dict[str, Any]) -> str:

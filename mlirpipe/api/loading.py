@@ -43,7 +43,7 @@ def load(path: str | PathLike[str], *, emulate: bool = False) -> Any:
     With `emulate`, a GPU program runs on the CPU with checks on.
     """
     saved = read_saved(path, emulate)
-    return Generator(saved) if saved.generator else Loaded(saved, emulate)
+    return Generator(saved, None, emulate) if saved.generator else Loaded(saved, emulate)
 
 
 class Loaded(CalledLikeTheModel):

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from mlirpipe.cli import generate, options
-from mlirpipe.cli.programs import compile_example, use_threads
+from mlirpipe.cli.programs import compile_example
 from mlirpipe.cli.terminal import print_json, progress
 from mlirpipe.compiler.source_cache import compiled_once
 from mlirpipe.errors import CompileError, InputError
@@ -73,10 +73,6 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _generator(arguments: argparse.Namespace) -> tuple[Saved, int]:
-    for name in ("shape", "exact"):
-        if getattr(arguments, name):
-            raise InputError(f"--{name} does not apply to a generator")
-    use_threads(arguments.threads)
     saved = generate.compiled(arguments)._with_levels(arguments.also_for)
     fallbacks = [f"\n  {op}" for program in saved.levels[0] for op in program.summary.fallbacks]
     if fallbacks and arguments.no_fallback:

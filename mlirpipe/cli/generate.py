@@ -25,7 +25,7 @@ _KEYWORDS = {
     "prompt_lookup_num_tokens": (int, "guess up to so many tokens from the text so far"),
 }
 _SAMPLING = {"temperature", "top_k", "top_p", "min_p"}
-_FOR_COMPILING = ("dtype", "quantize", "database", "load_pass_plugin", "pass_pipeline")
+_FOR_COMPILING = ("target", "dtype", "quantize", "database", "load_pass_plugin", "pass_pipeline")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,14 +41,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_pipeline_options(parser)
     parser.add_argument("--database", metavar="FILE", help="the tuning database to use")
     parser.add_argument("--threads", type=options.positive(int), help="CPU threads (default: all)")
-    parser.set_defaults(target="auto")
+    parser.add_argument(
+        "--target", default="auto", help="cpu, cuda, or an architecture such as sm_80"
+    )
+    parser.add_argument("--emulate", action="store_true", help="run GPU kernels on the CPU")
 
 
 def run(arguments: argparse.Namespace) -> int:
     keywords = {n: value for n in _KEYWORDS if (value := getattr(arguments, n)) is not None}
     if keywords.keys() & _SAMPLING:
         keywords["do_sample"] = keywords.get("temperature") != 0
-    use_threads(arguments.threads)
     generator = _loaded(arguments) if Path(arguments.model).is_file() else compiled(arguments)
     can_chat = bool((text := generator._spec.tokenizer) and text.chat_templates)
     if arguments.system and not can_chat:
@@ -85,23 +87,31 @@ def run(arguments: argparse.Namespace) -> int:
 def compiled(arguments: argparse.Namespace) -> Generator:
     if arguments.model.endswith(".mlp") and not Path(arguments.model).exists():
         raise InputError(f"there is no file {arguments.model}")
+    for name in ("shape", "exact"):
+        if getattr(arguments, name, None):
+            raise InputError(f"--{name} does not apply to a generator")
+    use_threads(arguments.threads)
     has_pipeline = arguments.load_pass_plugin or arguments.pass_pipeline
     with progress("Compiling"):
         return mlirpipe.compile_generator(
             arguments.model,
             quantize=options.quantize_of(arguments),
             pipeline=options.pipeline_of(arguments) if has_pipeline else None,
-            **{name: getattr(arguments, name) for name in ("target", "database", "dtype")},
+            **{
+                name: getattr(arguments, name)
+                for name in ("target", "emulate", "database", "dtype")
+            },
         )
 
 
 def _loaded(arguments: argparse.Namespace) -> Generator:
     for name in _FOR_COMPILING:
-        if getattr(arguments, name):
+        if getattr(arguments, name) not in (None, [], "auto"):
             raise InputError(
                 f"{_flag(name)} applies to compiling, and {arguments.model} is compiled"
             )
-    loaded: Any = mlirpipe.load(arguments.model)
+    use_threads(arguments.threads)
+    loaded: Any = mlirpipe.load(arguments.model, emulate=arguments.emulate)
     if not isinstance(loaded, Generator):
         raise InputError(f"{arguments.model} is not a generator: compile it with --generator")
     return loaded

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from mlirpipe.api.autotune import tune
-from mlirpipe.cli import options
+from mlirpipe.cli import generate, options
 from mlirpipe.cli.models import load_model
 from mlirpipe.cli.terminal import print_json, users_code
 from mlirpipe.errors import Error, InputError
@@ -33,6 +33,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=60.0,
         help="wall time, from when the model is loaded (default: 60)",
     )
+    parser.add_argument(
+        "--generator", action="store_true", help="tune hf:NAME or a folder for `mlirpipe generate`"
+    )
+    parser.set_defaults(emulate=False)
     parser.add_argument("--trials", type=int, help="stop after this many candidates")
     parser.add_argument("--database", metavar="FILE", help="the tuning database to use")
     parser.add_argument("--search", choices=list(SEARCHES), default="guided")
@@ -63,13 +67,18 @@ def run(arguments: argparse.Namespace) -> int:
     database = Database(arguments.database).create()
     try:
         with _client(arguments.scheduler) as executor, contextlib.redirect_stdout(sys.stderr):
-            model, args, kwargs = model_and_inputs(arguments)
+            if arguments.generator:
+                model, args, kwargs, compiling = generate.compiled(arguments), None, None, {}
+            else:
+                model, args, kwargs = model_and_inputs(arguments)
+                compiling = {"target": arguments.target, "exact": arguments.exact}
+                compiling |= {"pipeline": pipeline, "quantize": options.quantize_of(arguments)}
+                compiling |= options.size_keywords(arguments)
             report = tune(
                 model,
                 *(() if workload else (args, kwargs)),
                 workload=workload,
                 tolerance=arguments.tolerance,
-                target=arguments.target,
                 budget=arguments.budget,
                 trials=arguments.trials,
                 database=database.path,
@@ -77,10 +86,7 @@ def run(arguments: argparse.Namespace) -> int:
                 seed=arguments.seed,
                 executor=executor,
                 progress=True,
-                pipeline=pipeline,
-                exact=arguments.exact,
-                quantize=options.quantize_of(arguments),
-                **options.size_keywords(arguments),
+                **compiling,
             )
     except KeyboardInterrupt:
         if not arguments.tolerance:

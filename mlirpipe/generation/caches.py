@@ -19,9 +19,9 @@ _STATES = {
 
 
 class Columns(NamedTuple):
-    """Those that a step reads."""
+    """Those that a step reads, from `first`. Attention is shown those up to `end`."""
 
-    first: int
+    first: Any
     end: int
     indices: torch.Tensor
 
@@ -34,12 +34,15 @@ class _Attention(stock.DynamicLayer):
         for whole, new in zip(self._whole, (keys, values), strict=True):
             torch._check(self._columns.end <= whole.shape[2])
             whole.index_copy_(2, self._columns.indices, new)
-        self.is_initialized, self._length = True, self._columns.end
-        self.keys, self.values = (whole[:, :, : self._length] for whole in self._whole)
+        self.is_initialized, self._length = True, self._columns.first + keys.shape[2]
+        self.keys, self.values = (whole[:, :, : self._columns.end] for whole in self._whole)
         return self.keys, self.values
 
     def get_seq_length(self) -> int:
         return self._length
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return self._columns.end, 0
 
 
 class _Hybrid(_Attention, stock.LinearAttentionLayer):
@@ -105,7 +108,7 @@ class Contents(NamedTuple):
             layer = cache.layers[number]
             getattr(layer, name)[key] = state = next(tensors)
             getattr(layer, _STATES[name])[key] = layer.has_previous_state[key] = True
-            layer.cumulative_length_linear = torch.full((), columns.first)
+            layer.cumulative_length_linear = columns.indices[0].clone()
             if name == "conv_states":
                 layer.conv_kernel_size[key] = state.shape[-1]
         return cache

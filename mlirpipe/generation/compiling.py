@@ -1,8 +1,9 @@
 """Compiles a model's step and encoder for every size that the loop can ask for."""
 
+import functools
 import itertools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from mlirpipe.import_.capture.dynamic_shapes import Freedom, Varying
 from mlirpipe.import_.capture.patches.isolation import compiling
 from mlirpipe.import_.capture.state.buffers import ModelState
 from mlirpipe.import_.capture.state.stores import without_stores
+from mlirpipe.import_.graph.graph import Graph
 from mlirpipe.runtime.files.saved import Saved
 from mlirpipe.runtime.program.arguments import Arguments
 from mlirpipe.runtime.program.binding import complaint, sizes_for
@@ -40,8 +42,8 @@ class Compilation:
     def __init__(self, model: Any, tokenizer: Any, options: Options) -> None:
         _refuse_unsuitable(model)
         self._name, self._compiler = type(model).__name__, ModelCompiler(options, ())
-        if self._compiler.target.name != "cpu":
-            raise InputError(f"a generator cannot yet be compiled for the GPU {options.target}")
+        self.options, self._target = options, self._compiler.target.name
+        self._traces: dict[int, Callable[[], Graph]] = {}
         try:
             self._functions = functions = Functions(model)
             self._state, self._context = ModelState(functions.model), _context(model.config)
@@ -53,30 +55,35 @@ class Compilation:
             len(steps),
             functions.vocabulary,
             self._context,
-            functions.keys_and_values,
-            functions.states,
-            functions.sources,
+            functions.cache,
             model.main_input_name,
             _generation_config(model),
             saved_tokenizer(tokenizer),
         )
 
     def saved(self) -> Saved:
-        return Saved(self._name, "cpu", [_programs(self.variants)], generator=self._spec)
+        return Saved(self._name, self._target, [_programs(self.variants)], generator=self._spec)
 
     def for_level(self, name: str) -> list[Program]:
         """The same programs for another CPU."""
         steps, encoders = self._compile_all(self._compiler.for_level(name))
         return _programs(steps + encoders)
 
+    def graph_of(self, variant: Variant) -> Graph:
+        """A new trace, since compiling changes one."""
+        with compiling():
+            return self._traces[id(variant)]()
+
     def _compile_all(self, compiler: ModelCompiler) -> tuple[list[Variant], list[Variant]]:
         functions, longest = self._functions, min(self._context, _LONGEST_TRIED)
+        is_for_gpu = self._target != "cpu"
         with compiling():
-            sizes = list(_step_sizes(longest, is_recurrent=bool(functions.states)))
-            steps = self._cover(compiler, functions.step(), _step_shapes(functions), sizes)
+            sizes = list(_step_sizes(longest, is_recurrent=bool(functions.cache.states)))
+            shapes = _step_shapes(functions, is_for_gpu)
+            steps = self._cover(compiler, functions.step(is_for_gpu), shapes, sizes)
             if functions.source is None:
                 return steps, []
-            shapes: list[Shape] = [(functions.source.dtype, ("rows", *functions.source.shape[1:]))]
+            shapes = [(functions.source.dtype, ("rows", *functions.source.shape[1:]))]
             if functions.source.dtype == "int64":
                 shapes = [("int64", ("rows", "source")), ("bool", ("rows", "source"))]
             return steps, self._cover(compiler, functions.encoder(), shapes, sizes)
@@ -99,31 +106,29 @@ class Compilation:
             if len(variants) == _MOST_PROGRAMS:
                 reason = complaint(variants[0].program, inputs)
                 raise CompileError(f"its code depends on sizes in too many ways: {reason}")
-            arguments = Arguments.of(_examples(shapes, each, "cpu"), {})
-            graph = capture(function, arguments, self._state, Varying(named))
-            compiler.options.check_patterns(function, graph)
-            variants.append(compiler.compile(graph))
+            trace = functools.partial(self._trace, function, shapes, each, Varying(named))
+            variants.append(compiler.compile(trace()))
+            self._traces[id(variants[-1])] = trace
         return variants
+
+    def _trace(
+        self, function: Function, shapes: list[Shape], sizes: Sizes, varying: Varying
+    ) -> Graph:
+        arguments = Arguments.of(_examples(shapes, sizes, "cpu"), {})
+        graph = capture(function, arguments, self._state, varying)
+        self.options.check_patterns(function, graph)
+        return graph
 
 
 def _programs(variants: Sequence[Variant]) -> list[Program]:
     return [without_stores(variant.program) for variant in variants]
 
 
-def _step_shapes(functions: Functions) -> list[Shape]:
-    count, kept = (1, 1) if functions.states else ("count", "kept")
+def _step_shapes(functions: Functions, is_for_gpu: bool) -> list[Shape]:
+    count, kept = (1, 1) if functions.cache.states else ("count", "kept")
     shapes: list[Shape] = [("int64", ("rows", count)), ("int64", ("rows",))]
-    shapes += [("uint8", ("end",)), ("uint8", (kept,))]
-    for shape, dtype, *_ in functions.keys_and_values:
-        shapes.append((dtype, ("rows", shape[1], "capacity", shape[3])))
-    for shape, dtype, *_ in functions.states:
-        shapes.append((dtype, ("rows", *shape[1:])))
-    for shape, dtype, *_ in functions.sources:
-        dims: list[int | str] = ["rows", *shape[1:]]
-        if functions.source and functions.source.dtype == "int64":
-            dims[2 if len(shape) == 4 else 1] = "source"
-        shapes.append((dtype, tuple(dims)))
-    return shapes
+    shapes += [("uint8", ("end",)), ("uint8", (kept,)), *[("int64", ())] * is_for_gpu]
+    return shapes + functions.cache.shapes("rows", "capacity", "source")
 
 
 def _step_sizes(longest: int, is_recurrent: bool) -> Iterator[Sizes]:
@@ -156,7 +161,7 @@ def _refuse_unsuitable(model: Any) -> None:
     if not model.can_generate():
         raise InputError(f"a {name} cannot generate: load it with AutoModelForCausalLM or its kin")
     if model.device.type != "cpu":
-        raise InputError(f"the model must be on the CPU, not on {model.device}")
+        raise InputError(f'the model is on {model.device}: pass it on the CPU, with target="cuda"')
     has_own_loop = type(model).generate is not transformers.GenerationMixin.generate
     if has_own_loop and model.main_input_name != "input_features":
         raise CompileError(f"cannot make a generator of {name}: it has a `generate` of its own")

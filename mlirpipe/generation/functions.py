@@ -19,6 +19,7 @@ from mlirpipe.errors import CompileError
 from mlirpipe.generation.caches import Columns, Contents, empty_cache, with_cross_attention
 from mlirpipe.generation.routing import ComparingRouters
 from mlirpipe.import_.failures import cause_of
+from mlirpipe.runtime.program.generator import CacheSpec
 from mlirpipe.runtime.program.program import Layout
 from mlirpipe.runtime.torch.specs import TensorSpec
 
@@ -44,12 +45,11 @@ class Functions:
             raise CompileError(f"it fails on tensors with no values: {cause_of(error)}") from error
         self._contents = Contents.of(cache)
         self.vocabulary = output.logits.shape[-1]
-        self.keys_and_values = _layouts(self._contents.keys_and_values(cache))
-        self.states = _layouts(self._contents.state_tensors(cache))
-        self.sources = _layouts(sources)
-        if not self.keys_and_values and not self.states:
+        growing, states = self._contents.keys_and_values(cache), self._contents.state_tensors(cache)
+        self.cache = CacheSpec(*map(_layouts, (growing, states, sources)))
+        if not growing and not states:
             raise CompileError("it leaves its cache empty; an encoder needs is_decoder=True")
-        if any(len(each.shape) != 4 or each.shape[2] != 1 for each in self.keys_and_values):
+        if any(len(each.shape) != 4 or each.shape[2] != 1 for each in growing):
             raise CompileError("its cache does not gain one key and one value for each token")
 
     def source_inputs(self, rows: int, length: int) -> list[torch.Tensor]:
@@ -71,15 +71,13 @@ class Functions:
 
         return encode
 
-    def step(self) -> Function:
+    def step(self, is_for_gpu: bool) -> Function:
         model = self.model
 
         def step(tokens: Any, starts: Any, seen: Any, kept: Any, *tensors: Any) -> torch.Tensor:
-            count, end = tokens.shape[1], seen.shape[0]
-            columns, rest = (
-                Columns(end - count, end, torch.arange(count) + end - count),
-                iter(tensors),
-            )
+            count, end, rest = tokens.shape[1], seen.shape[0], iter(tensors)
+            first = next(rest) if is_for_gpu else end - count
+            columns = Columns(first, end, torch.arange(count) + first)
             cache = self._contents.cache(model.config, columns, rest)
             states = self._contents.state_tensors(cache)
             if self.source is None:

@@ -22,12 +22,13 @@ from mlirpipe.generation.text import Text
 from mlirpipe.runtime import forks
 from mlirpipe.runtime.calls.adapter import Adapter, NeedsTorch, present_adapter, torch_adapter
 from mlirpipe.runtime.calls.entry import Entry
-from mlirpipe.runtime.files.saved import Saved, write_saved
+from mlirpipe.runtime.files.saved import Saved, to_stored, write_saved
 from mlirpipe.runtime.loop.records import Stage
 from mlirpipe.runtime.loop.session import Run, Session
 from mlirpipe.runtime.program.summary import Summary
 
-_PROFILED_TOKENS = 128
+_USUAL_PROMPT = 128
+"""The tokens that `profile` and `tune` take if they are given none."""
 
 
 class Output(dict[str, Any]):
@@ -44,8 +45,11 @@ class Generator:
     `compilation` gives its `compiling.Compilation`, which a loaded generator lacks.
     """
 
-    def __init__(self, saved: Saved, compilation: Callable[[], Any] | None = None) -> None:
+    def __init__(
+        self, saved: Saved, compilation: Callable[[], Any] | None = None, emulate: bool = False
+    ) -> None:
         assert saved.generator is not None
+        self._emulate = emulate
         self._saved, self._spec, self._compilation = saved, saved.generator, compilation
         self._idle: deque[Session] = deque(maxlen=1)
         self._known_assistants = weakref.WeakKeyDictionary[Any, Generator]()
@@ -69,7 +73,11 @@ class Generator:
         """As transformers' `generate`. Given torch's tensors it returns them, and else NumPy's."""
         for name in ("inputs", self._spec.source_name):
             inputs = keywords.pop(name) if inputs is None and name in keywords else inputs
-        convert = sys.modules["torch"].from_numpy if is_tensor(inputs) else np.asarray
+        convert = (
+            functools.partial(sys.modules["torch"].as_tensor, device=inputs.device)
+            if is_tensor(inputs)
+            else np.asarray
+        )
         values = merged(self.generation_config, keywords)
         if is_speech := speech.is_steered(self._spec):
             rows = len(np.atleast_1d(as_array(inputs, self._spec.source_name)))
@@ -100,7 +108,7 @@ class Generator:
         """As `chat`, for a plain text: yield its continuation, or an encoder-decoder's answer."""
         tokens = self._text.encode(text)
         return self._text.pieces(
-            self._stream(tokens, keywords), () if self._spec.sources else tokens
+            self._stream(tokens, keywords), () if self._spec.cache.sources else tokens
         )
 
     def profile(self, inputs: Any = None) -> Any:
@@ -108,13 +116,8 @@ class Generator:
         with needing_the_compiler("profiling"):
             from mlirpipe.generation.profiling import profile
 
-        if inputs is None:
-            shape, dtype, *_ = self._first_input
-            length = min(_PROFILED_TOKENS, self._spec.context)
-            inputs = np.zeros((1, length), int) if dtype == "int64" else np.zeros((1, *shape[1:]))
-        start = {"decoder_start_token_id": 0}
         compilation = self._compilation and self._compilation()
-        return profile(self._checked(), compilation, self._prompts(inputs, Settings(start)))
+        return profile(self._checked(), compilation, self._example(inputs), self._emulate)
 
     def save(self, path: str | PathLike[str], also_for: Sequence[str] = ()) -> None:
         """Write one file for `mlirpipe.load`, with the tokenizer and the chat template.
@@ -166,6 +169,10 @@ class Generator:
             with forks.native_state:
                 return [Entry(each, adapter, None, None, **flags) for each in self._saved.programs]
 
+        if self._saved.target != "cpu":
+            from mlirpipe.runtime.gpu.generating import entries_of
+
+            return entries_of(to_stored(self._saved, self._emulate).programs, self._emulate)
         try:
             return linked(present_adapter())
         except NeedsTorch:
@@ -177,16 +184,23 @@ class Generator:
     def _session(self, rows: int) -> Iterator[Session]:
         """Only a single text's cache can be reused, so only that is kept."""
         self._checked()
-        is_kept = rows == 1 and not self._spec.sources
+        is_kept = rows == 1 and not self._spec.cache.sources
         try:
-            session = self._idle.pop() if is_kept else Session(self._spec, self._entries)
+            session = self._idle.pop() if is_kept else self._new_session()
         except IndexError:
-            session = Session(self._spec, self._entries)
+            session = self._new_session()
         try:
             yield session
         finally:
             if is_kept:
                 self._idle.append(session)
+
+    def _new_session(self) -> Session:
+        if self._saved.target == "cpu":
+            return Session(self._spec, self._entries)
+        from mlirpipe.runtime.gpu.generating import GpuSession
+
+        return GpuSession(self._spec, self._entries)
 
     @property
     def _first_input(self) -> Any:
@@ -195,6 +209,14 @@ class Generator:
 
     def _prompts(self, inputs: Any, settings: Settings) -> Prompts:
         return prompts_of(inputs, settings, self._spec, self._first_input)
+
+    def _example(self, inputs: Any) -> Prompts:
+        """To profile or tune with."""
+        if inputs is None:
+            shape, dtype, *_ = self._first_input
+            length = min(_USUAL_PROMPT, self._spec.context)
+            inputs = np.zeros((1, length), int) if dtype == "int64" else np.zeros((1, *shape[1:]))
+        return self._prompts(inputs, Settings({"decoder_start_token_id": 0}))
 
     def _all(self, inputs: Any, values: dict[str, Any]) -> np.ndarray:
         settings = Settings(values)
@@ -254,14 +276,14 @@ class Generator:
         found = [] if assistant is None else [assistant]
         if rows > 1:
             raise InputError(f"{name} is for one row at a time, as in transformers")
-        if any(each._spec.states for each in (self, *found)):
+        if any(each._spec.cache.states for each in (self, *found)):
             raise InputError(
                 f"{name} cannot work with recurrent layers, which cannot take back a token"
             )
         if found and assistant._spec.vocabulary != self._spec.vocabulary:
             sizes = f"{self._spec.vocabulary} tokens, and it has {assistant._spec.vocabulary}"
             raise InputError(f"assistant_model must have the model's vocabulary of {sizes}")
-        if found and bool(assistant._spec.sources) != bool(self._spec.sources):
+        if found and bool(assistant._spec.cache.sources) != bool(self._spec.cache.sources):
             raise InputError("the model and assistant_model must both have an encoder, or neither")
         return found
 

@@ -1,18 +1,21 @@
-"""Profiles of a generator: as it reads a prompt, and in the step after that."""
+"""A generator's calls as it reads a prompt and in the step after that, and their profiles."""
 
+import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from mlirpipe.compiler import targets
 from mlirpipe.generation.prompts import Prompts
 from mlirpipe.report.profile import Profile, profile_program
-from mlirpipe.runtime.calls.entry import Entry
-from mlirpipe.runtime.files.saved import Saved
+from mlirpipe.runtime.files.saved import Saved, to_stored
 from mlirpipe.runtime.program.arguments import Arguments
 from mlirpipe.runtime.program.binding import sizes_for
 from mlirpipe.runtime.program.generator import GeneratorSpec
-from mlirpipe.runtime.torch.adapter import TORCH
-from mlirpipe.runtime.torch.executor import CpuExecutor
+from mlirpipe.runtime.program.program import Program
+
+Inputs = list[torch.Tensor]
 
 
 class Profiles(NamedTuple):
@@ -26,36 +29,51 @@ class Profiles(NamedTuple):
         return f"{self.prompt}\n\n{self.step}"
 
 
-def profile(saved: Saved, compilation: Any, prompts: Prompts) -> Profiles:
+def profile(saved: Saved, compilation: Any, prompts: Prompts, emulate: bool) -> Profiles:
     """With a `compilation`, the reports have the IR."""
-    spec, variants = saved.generator, compilation.variants if compilation else []
-    assert spec is not None
-    programs = [variant.program for variant in variants] or saved.programs
+    on_device = saved.target != "cpu" and not emulate
+    variants = compilation.variants if compilation and not on_device else []
+    programs = [each.program for each in variants]
+    programs = programs or (to_stored(saved) if on_device else saved).programs
+    executor_for = None if emulate else targets.resolve(saved.target).executor
 
-    def position(inputs: list[torch.Tensor]) -> int:
-        alike = (n for n, each in enumerate(programs) if len(each.inputs) == len(inputs))
-        return next(n for n in alike if sizes_for(programs[n], inputs) is not None)
-
-    def timed(part: str, inputs: list[torch.Tensor]) -> Profile:
-        number, arguments = position(inputs), Arguments.of(tuple(inputs), {})
+    def timed(part: str, inputs: Inputs) -> Profile:
+        number = serving(programs, inputs)
+        arguments = Arguments.of(tuple(x.cuda() if on_device else x for x in inputs), {})
         name, modules = f"{part} of {saved.name}", variants[number].modules if variants else ()
-        return profile_program(name, programs[number], arguments, "cpu", CpuExecutor, modules)
+        return profile_program(
+            name, programs[number], arguments, saved.target, executor_for, modules
+        )
 
+    return Profiles(*map(timed, ("The prompt", "A step"), usual_calls(saved, prompts)))
+
+
+def serving(programs: Sequence[Program], inputs: Inputs) -> int:
+    """The position of the first program for these inputs, or else their count."""
+    alike = (n for n, each in enumerate(programs) if len(each.inputs) == len(inputs))
+    return next((n for n in alike if sizes_for(programs[n], inputs) is not None), len(programs))
+
+
+def usual_calls(saved: Saved, prompts: Prompts) -> tuple[Inputs, Inputs]:
+    """The inputs for reading the prompts, and for the next step. Their caches hold zeros."""
+    spec, width = saved.generator, prompts.packed.shape[1]
+    assert spec is not None
+    inputs = functools.partial(_step_inputs, spec, prompts, saved.target != "cpu")
+    step = inputs(1, min(width + 1, spec.context))
+    if not spec.cache.sources:
+        return inputs(1 if spec.cache.states else width, width), step
     sources = [torch.from_numpy(x).view(getattr(torch, dtype)) for dtype, x in prompts.sources]
-    encoded = list(Entry(programs[position(sources)], TORCH).run(sources)) if sources else []
-    width = prompts.packed.shape[1]
-    first = step_inputs(spec, prompts, 1 if spec.states else width, width)
-    step = step_inputs(spec, prompts, 1, min(width + 1, spec.context)) + encoded
-    return Profiles(timed("The prompt", sources or first), timed("A step", step))
+    return sources, step
 
 
-def step_inputs(spec: GeneratorSpec, prompts: Prompts, count: int, end: int) -> list[torch.Tensor]:
-    """For reading the prompts' last `count` tokens up to the column `end`, with an empty cache."""
+def _step_inputs(
+    spec: GeneratorSpec, prompts: Prompts, is_for_gpu: bool, count: int, end: int
+) -> Inputs:
     tokens, starts = torch.tensor(prompts.packed[:, -count:]), torch.tensor(prompts.starts)
-    shapes = [(x.shape[1], end + 1, x.shape[3]) for x in spec.keys_and_values]
-    shapes += [x.shape[1:] for x in spec.states]
+    source = prompts.sources[0][1].shape[1] if prompts.sources else 0
     cache = [
-        torch.zeros(len(tokens), *shape, dtype=getattr(torch, layout.dtype))
-        for shape, layout in zip(shapes, spec.keys_and_values + spec.states, strict=True)
+        (torch.ones if dtype == "bool" else torch.zeros)(shape, dtype=getattr(torch, dtype))
+        for dtype, shape in spec.cache.shapes(len(tokens), end + 1, source)
     ]
-    return [tokens, starts, *(torch.zeros(n, dtype=torch.uint8) for n in (end, 1)), *cache]
+    marks = [torch.zeros(n, dtype=torch.uint8) for n in (end, 1)]
+    return [tokens, starts, *marks, *[torch.tensor(end - count)] * is_for_gpu, *cache]

@@ -24,7 +24,7 @@ class Prompts(NamedTuple):
 def prompts_of(inputs: Any, settings: Settings, spec: GeneratorSpec, first: Layout) -> Prompts:
     """`first` is the first input of the encoder, if there is one."""
     copies = settings.number("num_return_sequences")
-    if not spec.sources:
+    if not spec.cache.sources:
         if settings["decoder_input_ids"] is not None:
             raise InputError("decoder_input_ids is for encoder-decoders, and this is a decoder")
         if inputs is None and settings["bos_token_id"] is not None:

@@ -25,7 +25,7 @@ _WITHOUT_LIMITS = (
 
 
 def is_steered(spec: GeneratorSpec) -> bool:
-    return spec.source_name == "input_features" and bool(spec.sources)
+    return spec.source_name == "input_features" and bool(spec.cache.sources)
 
 
 def with_prompt(

@@ -41,7 +41,7 @@ def test_turns_and_padded_batches(kind):
     free = same_logits(model, generator, **inputs, max_new_tokens=WINDOW)
     same_tokens(model, generator, **inputs, eos_token_id=free[1, -WINDOW + 1].item())
     repeating = prompt(6).repeat(1, 4)
-    if generator._spec.states:
+    if generator._spec.cache.states:
         with pytest.raises(InputError, match="cannot work with recurrent layers"):
             generator.generate(repeating, prompt_lookup_num_tokens=4)
         return
@@ -55,7 +55,7 @@ def test_turns_and_padded_batches(kind):
 def test_low_precision(dtype, quantize):
     model, tokens = model_of("llama", initializer_range=0.05).to(dtype), prompt(40, 2)
     generator = mlirpipe.compile_generator(model, quantize=quantize)
-    assert {each.dtype for each in generator._spec.keys_and_values} == {str(dtype)[6:]}
+    assert {each.dtype for each in generator._spec.cache.keys_and_values} == {str(dtype)[6:]}
     got = generator.generate(
         tokens, return_dict_in_generate=True, output_logits=True, eos_token_id=None
     )

@@ -1,6 +1,7 @@
 """Generators in a file, from a folder, on the command line and in C."""
 
 import shutil
+import sqlite3
 import subprocess
 import sys
 from pathlib import Path
@@ -99,3 +100,20 @@ def test_a_file_may_hold_two_levels_of_cpu(tmp_path):
     assert len(loaded._saved.levels) == 2
     same_logits(model, loaded, prompt(5), max_new_tokens=4)
     assert loaded.profile().step.total.flops
+
+
+@pytest.mark.slow
+def test_the_step_is_tuned_for_the_kernels_that_a_compile_looks_up(tmp_path):
+    model, generator = llama()
+    report = mlirpipe.tune(generator, prompt(40), trials=6, database=tmp_path / "tuning.db")
+    assert not report.all_failed
+    keys = {kernel._use.source.key for kernel in generator.kernels}
+    with sqlite3.connect(tmp_path / "tuning.db") as database:
+        tried = {row[0].split()[0] for row in database.execute("SELECT kernel FROM trials")}
+    assert tried & keys
+    tuned = mlirpipe.compile_generator(model, database=tmp_path / "tuning.db")
+    same_logits(model, tuned, prompt(40), max_new_tokens=3)
+    with pytest.raises(InputError, match="tuned as it was compiled"):
+        mlirpipe.tune(generator, quantize="int8")
+    with pytest.raises(InputError, match="takes no tolerance"):
+        mlirpipe.tune(generator, tolerance=0.1)

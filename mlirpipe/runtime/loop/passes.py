@@ -41,7 +41,8 @@ def read(decoder: Word, request: Word, end: Word, kept: Word, frame: Word, inter
     if first + count > end - kept:
         count = end - first
     rows = _begun(request, first + count)
-    tokens = c.malloc(8 * rows * (count + 1))
+    # Its bytes also stand for the two inputs of which only the size counts.
+    tokens = c.malloc(8 * rows * (count + 1) + first)
     if not tokens or not cache.reserve(decoder, first + count):
         c.free(tokens)
         cache.clear(decoder)

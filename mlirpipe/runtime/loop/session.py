@@ -10,7 +10,7 @@ import numpy as np
 
 from mlirpipe.errors import Error, InputError
 from mlirpipe.runtime import forks
-from mlirpipe.runtime.calls.entry import Entry
+from mlirpipe.runtime.calls.entry import Linked
 from mlirpipe.runtime.cpu.image import DTYPES
 from mlirpipe.runtime.cpu.linker import linker
 from mlirpipe.runtime.cpu.native.arguments import MAX_RANK
@@ -51,21 +51,21 @@ def argument_words(dtype: str, shape: Sequence[Any], address: int = 0) -> list[A
 
 def operand_words(spec: GeneratorSpec) -> list[int]:
     """`Decoder.operands` with an empty cache."""
-    tensors = [(x.dtype, x.shape) for x in (*spec.keys_and_values, *spec.states, *spec.sources)]
+    tensors = spec.cache.shapes(1, 1, 1)
     return [word for each in (*_LEADING, *tensors) for word in argument_words(*each)]
 
 
 def decoder_fields(spec: GeneratorSpec, programs: int) -> dict[str, int]:
     """Those of a `Decoder` that are not addresses."""
-    growing_end = LEADING_INPUTS + len(spec.keys_and_values)
+    growing_end = LEADING_INPUTS + len(spec.cache.keys_and_values)
     return {
         "step_count": spec.step_count,
         "callee_count": programs,
         "vocabulary": spec.vocabulary,
         "context": spec.context,
         "growing_end": growing_end,
-        "state_end": growing_end + len(spec.states),
-        "operand_count": growing_end + len(spec.states) + len(spec.sources),
+        "state_end": growing_end + len(spec.cache.states),
+        "operand_count": growing_end + len(spec.cache.states) + len(spec.cache.sources),
     }
 
 
@@ -92,8 +92,10 @@ def _words(values: Any) -> np.ndarray:
 class Session:
     """A model with a cache of its own, for one `Run` at a time."""
 
-    def __init__(self, spec: GeneratorSpec, entries: Sequence[Entry]) -> None:
+    def __init__(self, spec: GeneratorSpec, entries: Sequence[Linked]) -> None:
         self.spec, self.entries = spec, entries
+        self.order = _words([])
+        """The present run's `Request.order`."""
         self.logits = _words(argument_words("float32", ()))
         self.decoder = _Record(
             Decoder,
@@ -131,6 +133,8 @@ class Run:
         self._tokens = np.zeros((height, pitch), np.int64)
         self._tokens[:, :width] = prompts
         self._order = _words(np.argsort(starts, kind="stable"))
+        for session in sessions:
+            session.order = self._order
         self.ends, self.cutoffs = np.zeros(height, np.int64), np.zeros(height, np.float64)
         lists = {name: _words([*settings[name], -1]) for name in LISTS}
         self._request = _Record(

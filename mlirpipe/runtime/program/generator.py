@@ -12,7 +12,8 @@ A step reads some columns of a matrix of tokens, whose rows are padded on the le
 | states | rows, ... | what recurrent layers carry; it updates them |
 | sources | rows, ... | the outputs of the encoder, if there is one |
 
-It returns float32 logits of the shape [rows, kept, vocabulary].
+On a GPU, `seen` may be longer, and `kept` is followed by the number of the first column to read.
+A step returns float32 logits of the shape [rows, kept, vocabulary].
 """
 
 from dataclasses import dataclass
@@ -35,15 +36,30 @@ class Tokenizer:
 
 
 @dataclass(frozen=True)
+class CacheSpec:
+    """The tensors that follow a step's leading inputs, for one row and one token."""
+
+    keys_and_values: tuple[Layout, ...]
+    states: tuple[Layout, ...]
+    sources: tuple[Layout, ...]
+
+    def shapes(self, rows: Any, capacity: Any, source: Any) -> list[tuple[str, tuple[Any, ...]]]:
+        """Each dtype and shape. `source` counts the encoder's tokens, if it has a mask of them."""
+        found = [(x.dtype, (rows, x.shape[1], capacity, x.shape[3])) for x in self.keys_and_values]
+        others = [(x.dtype, [rows, *x.shape[1:]]) for x in self.states + self.sources]
+        if any(each.dtype == "bool" for each in self.sources):
+            for _, shape in others[len(self.states) :]:
+                shape[2 if len(shape) == 4 else 1] = source
+        return [*found, *((dtype, tuple(shape)) for dtype, shape in others)]
+
+
+@dataclass(frozen=True)
 class GeneratorSpec:
     step_count: int
     """So many of the programs are steps, each for some sizes. The rest are the encoder."""
     vocabulary: int
     context: int
-    keys_and_values: tuple[Layout, ...]
-    states: tuple[Layout, ...]
-    sources: tuple[Layout, ...]
-    """These three are for one row and one token."""
+    cache: CacheSpec
     source_name: str
     """The keyword of the model's main input, such as `input_ids` or `input_features`."""
     generation_config: dict[str, Any]
