@@ -1,10 +1,11 @@
-"""Checks that plain `generate()` gives eager's tokens with trained models, and counts the compiles.
+"""Checks that a generator, and `generate()` under `torch.compile`, give eager's tokens in f32.
 
-python benchmarks/generated_tokens.py [MODEL ...]
+python benchmarks/generated_tokens.py [MODEL ...] [--ways generator]
 """
 
 import argparse
 import copy
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,10 +18,12 @@ import mlirpipe
 WHISPER = "openai/whisper-tiny"
 MODELS = {
     "distilbert/distilgpt2": hf.AutoModelForCausalLM,
+    "openai-community/gpt2": hf.AutoModelForCausalLM,
     pretrained.SMOLLM: hf.AutoModelForCausalLM,
     "google-t5/t5-small": hf.AutoModelForSeq2SeqLM,
     WHISPER: hf.AutoModelForSpeechSeq2Seq,
 }
+GENERATOR = "generator"
 WAYS = {
     "default cache": (1, {}),
     "static cache": (1, {"cache_implementation": "static"}),
@@ -55,17 +58,31 @@ def compiles_to_match(name: str, batch: int, options: dict[str, Any]) -> int:
     return len(mlirpipe.summaries()) - before
 
 
+def generator_matches(name: str) -> int:
+    """Returns its number of programs: a step, and an encoder if there is one."""
+    eager = MODELS[name].from_pretrained(name, dtype=torch.float32).eval()
+    generator = mlirpipe.compile_generator(f"hf:{name}", dtype=torch.float32)
+    for batch in (1, 3):
+        for prompt in itertools.islice(prompts(name, batch), 2):
+            request = {**prompt, "max_new_tokens": NEW_TOKENS, "do_sample": False}
+            if not torch.equal(generator.generate(**request), eager.generate(**request)):
+                raise SystemExit(f"{name} differs from eager in a batch of {batch}")
+    return len(generator._saved.programs)
+
+
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=list(MODELS))
-    parser.add_argument("--ways", nargs="+", choices=WAYS, default=list(WAYS))
+    parser.add_argument("--ways", nargs="+", choices=[GENERATOR, *WAYS], default=[GENERATOR, *WAYS])
     flags = parser.parse_args()
     torch.manual_seed(0)
     torch._dynamo.config.fail_on_recompile_limit_hit = True
     for name in flags.models:
         for way in flags.ways:
-            count = compiles_to_match(name, *WAYS[way])
+            count = (
+                generator_matches(name) if way == GENERATOR else compiles_to_match(name, *WAYS[way])
+            )
             print(f"{name}, {way}: eager's tokens, {count} compiles", flush=True)
 
 

@@ -10,8 +10,6 @@ import numpy as np
 import peers
 import torch
 
-_CONTEXT_TOKENS = 512
-
 
 @api.llama_log_callback
 def _say_nothing(*_: object) -> None:
@@ -54,7 +52,7 @@ def write_gguf(model: torch.nn.Module, path: Path) -> None:
 
 
 def quantized_gguf(model: torch.nn.Module, folder: Path, kind: str) -> Path:
-    """SmolLM2 as llama.cpp's own quantiser writes it. `kind` is `Q8_0` or `Q4_0`."""
+    """SmolLM2 as llama.cpp's own quantiser writes it. `kind` is `BF16`, `Q8_0` or `Q4_0`."""
     source, path = (folder / f"smollm2-{name}.gguf" for name in ("f32", kind))
     folder.mkdir(parents=True, exist_ok=True)
     if not source.exists():
@@ -71,14 +69,17 @@ def quantized_gguf(model: torch.nn.Module, folder: Path, kind: str) -> Path:
 class LlamaCpp:
     """Called through its C interface, with its defaults, which keep keys and values in f16."""
 
-    def __init__(self, path: Path, vocabulary: int, flash_attention: bool) -> None:
+    def __init__(
+        self, path: Path, vocabulary: int, flash_attention: bool, context: int = 512
+    ) -> None:
         api.llama_log_set(_say_nothing, None)
         api.llama_backend_init()
         model = api.llama_model_load_from_file(bytes(path), api.llama_model_default_params())
         if not model:
             raise SystemExit(f"llama.cpp cannot load {path}")
         settings = api.llama_context_default_params()
-        settings.n_ctx, settings.flash_attn_type = _CONTEXT_TOKENS, int(flash_attention)
+        settings.n_ctx, settings.flash_attn_type = context, int(flash_attention)
+        settings.n_batch = max(settings.n_batch, context)
         settings.n_threads = settings.n_threads_batch = peers.THREADS
         self._context, self._vocabulary = api.llama_init_from_model(model, settings), vocabulary
 
@@ -93,10 +94,10 @@ class LlamaCpp:
         pointer = api.llama_get_logits(self._context)
         return np.ctypeslib.as_array(pointer, [len(tokens), self._vocabulary]).copy()
 
-    def logits(self, prompt: list[int]) -> Iterator[np.ndarray]:
-        """For each new token. The likeliest is fed back."""
-        api.llama_memory_clear(api.llama_get_memory(self._context), False)
-        tokens = prompt
+    def logits(self, prompt: list[int], known: int = 0) -> Iterator[np.ndarray]:
+        """For each new token. The likeliest is fed back. The cache has the first `known` tokens."""
+        api.llama_memory_seq_rm(api.llama_get_memory(self._context), 0, known, -1)
+        tokens = prompt[known:]
         while True:
             array = (api.llama_token * len(tokens))(*tokens)
             if status := api.llama_decode(

@@ -18,7 +18,7 @@ from transformers.modeling_outputs import BaseModelOutput
 from mlirpipe.errors import CompileError
 from mlirpipe.generation.caches import Columns, Contents, empty_cache, with_cross_attention
 from mlirpipe.generation.routing import ComparingRouters
-from mlirpipe.import_.failures import cause_of
+from mlirpipe.import_.capture.tracing import reported
 from mlirpipe.runtime.program.generator import CacheSpec
 from mlirpipe.runtime.program.program import Layout
 from mlirpipe.runtime.torch.specs import TensorSpec
@@ -38,11 +38,12 @@ class Functions:
         self.model = _twin(model)
         # The first call may store tensors in the modules, and those must not be fakes.
         probed = _twin(model, experts="batched_mm")
-        try:
-            with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
-                output, cache, sources = self._first_call(probed, *self.source_inputs(1, 2))
-        except Exception as error:  # The model's own code may raise anything.
-            raise CompileError(f"it fails on tensors with no values: {cause_of(error)}") from error
+        failure, fakes = (
+            "it could not be run on tensors with no values",
+            FakeTensorMode(allow_non_fake_inputs=True),
+        )
+        with reported(failure), fakes, torch.no_grad():
+            output, cache, sources = self._first_call(probed, *self.source_inputs(1, 2))
         self._contents = Contents.of(cache)
         self.vocabulary = output.logits.shape[-1]
         growing, states = self._contents.keys_and_values(cache), self._contents.state_tensors(cache)
