@@ -34,7 +34,9 @@ from mlirpipe.rounding import round_up
 from mlirpipe.runtime.calls.adapter import present_adapter
 from mlirpipe.runtime.files.encoding import Decoder, Encoder
 from mlirpipe.runtime.files.memory import aligned_copy
+from mlirpipe.runtime.files.saved import copy_state
 from mlirpipe.runtime.program.plan import ALIGNMENT
+from mlirpipe.runtime.program.program import Program, map_leaves
 
 _PACKAGES = ("torch", "torchao", "numpy", "transformers", "tokenizers", "safetensors")
 
@@ -259,4 +261,7 @@ def _own(block: np.ndarray) -> np.ndarray:
 
 
 def _decoded(encoded: Any, blocks: Sequence[np.ndarray]) -> Any:
-    return Decoder(blocks, {}).decode(encoded)
+    value, leaves = Decoder(blocks, {}).decode(encoded), list[Any]()
+    map_leaves(value, leaves.append)
+    copy_state([leaf for leaf in leaves if isinstance(leaf, Program)])
+    return value

@@ -64,7 +64,8 @@ def copy_into(target: torch.Tensor, source: torch.Tensor) -> None:
         for first in range(0, tiles, _TILES_PER_TASK):
             end = min(tiles, first + _TILES_PER_TASK)
             tasks.append((to.data_ptr(), of.data_ptr(), first, end, *counts, *strides))
-    on_threads(lambda arguments: kernel(*arguments), tasks)
+    # After a Ctrl-C a thread may finish its task alone, so it holds the tensors.
+    on_threads(lambda arguments, _=(target, source): kernel(*arguments), tasks)  # type: ignore[misc]
 
 
 def _with_rows_merged(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:

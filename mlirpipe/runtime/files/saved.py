@@ -102,7 +102,7 @@ def _decode(contents: Any, blocks: Sequence[np.ndarray], emulate: bool, path: Pa
     device, home = "cpu" if target == "cpu" or emulate else _gpu(path, target), contents["device"]
     decoder = Decoder(blocks, {home: device, home.partition(":")[0]: device})
     levels = decoder.decode(contents.get("levels") or [contents["programs"]])
-    _copy_state([program for level in levels for program in level])
+    copy_state([program for level in levels for program in level])
     return Saved(
         contents["name"], target, levels, generator=decoder.decode(contents.get("generator"))
     )
@@ -119,7 +119,7 @@ def _gpu(path: Path, target: str) -> str:
     return device
 
 
-def _copy_state(programs: Programs) -> None:
+def copy_state(programs: Programs) -> None:
     """Out of the file's pages, which are only read."""
     written = (program.constants[n] for program in programs for n in program.state)
     blocks = {id(each.memory): each.memory for each in written if isinstance(each, Stored)}
