@@ -267,7 +267,16 @@ def encode_job(backend: str) -> Facts:
 
     model, texts = SentenceTransformer(pretrained.MINILM), pretrained.sentences(SENTENCES)
     loaded = _clock()
-    if backend != "eager":
+    if backend == "hf:NAME":
+        import mlirpipe
+
+        tokens = model.tokenizer(texts[:2], padding=True, return_tensors="pt")
+        examples = {**tokens, "return_dict": True}
+        model[0].auto_model.forward = mlirpipe.compile(f"hf:{pretrained.MINILM}", kwargs=examples)
+    elif backend != "eager":
+        import torch._dynamo
+
+        torch._dynamo.config.specialize_float = True
         options = {"freeze": True} if backend == "mlirpipe" else None
         model.compile(backend=backend, options=options, dynamic=True)
     vectors = model.encode(texts)
@@ -289,9 +298,10 @@ def encode(flags: Any) -> publishing.Table:
 
     alone(encode_job, "eager")  # It downloads the model, and reads the libraries from the disk.
     add("eager", eager := alone(encode_job, "eager"))
-    for backend in ("mlirpipe", "inductor")[: 1 + flags.inductor]:
+    ways = {"hf:NAME": "`mlirpipe.compile`", "mlirpipe": "`torch.compile`", "inductor": "Inductor"}
+    for backend in list(ways)[: 2 + flags.inductor]:
         for start, facts in starts(encode_job, backend):
-            add(f"{backend}, {start}", facts)
+            add(f"{ways[backend]}, {start}", facts)
     return table
 
 

@@ -14,6 +14,7 @@ from torch import nn
 
 import mlirpipe
 from mlirpipe.compiler import subgraph_compiler
+from mlirpipe.import_.graph import partition
 from mlirpipe.import_.graph.periods import periodic_runs
 from mlirpipe.import_.linalg import repeats
 from mlirpipe.mlir.context import walk
@@ -219,13 +220,26 @@ def test_a_backward_graph(lowered):
     assert [max(calls.values(), default=0) >= 4 for calls in lowered] == [True, True]
 
 
-class Sorting(nn.Module):
+def test_a_backward_graph_that_is_cut_to_free_memory_is_cut_alike_in_each_layer(
+    lowered, monkeypatch
+):
+    monkeypatch.setattr(partition, "_LEAST_FREED_BYTES", 0)
+    model, x = Stack(Block() for _ in range(14)), torch.randn(9, 16)
+    torch.compiler.reset()
+    with poisoned():
+        actual = gradients(model, torch.compile(model, backend="mlirpipe"), x)
+    assert_near(actual, gradients(model, model, x))
+    assert mlirpipe.summaries()[-1].num_delegated_subgraphs >= 12
+    assert len(lowered) <= 6
+
+
+class Factoring(nn.Module):
     def forward(self, x):
         return torch.linalg.qr(x.tanh() + 1)[0] * 3
 
 
 def test_like_subgraphs_between_fallbacks_are_lowered_once(lowered):
-    model, x = Stack(Sorting() for _ in range(6)), torch.randn(4, 4)
+    model, x = Stack(Factoring() for _ in range(6)), torch.randn(4, 4)
     compiled = mlirpipe.compile(model, (x,))
     assert_near(compiled(x), model(x))
     assert (compiled.summary.num_delegated_subgraphs, len(lowered)) == (7, 3)

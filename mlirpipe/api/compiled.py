@@ -18,6 +18,7 @@ from mlirpipe.api.loading import Loaded
 from mlirpipe.compiler.kernel import Kernel
 from mlirpipe.compiler.linalg import Linalg
 from mlirpipe.compiler.other_sides import OtherSides
+from mlirpipe.compiler.source_cache import compiled_once
 from mlirpipe.compiler.variants import (
     CACHED_VARIANTS,
     ModelCompiler,
@@ -39,12 +40,14 @@ from mlirpipe.import_.capture.exported import with_tensors
 from mlirpipe.import_.capture.patches.isolation import compiling
 from mlirpipe.import_.capture.state.buffers import ModelState
 from mlirpipe.import_.capture.state.stores import without_stores
+from mlirpipe.import_.checkpoint import Checkpoint
 from mlirpipe.import_.graph.graph import Graph, Weight
 from mlirpipe.import_.graph.identity import identity, is_wrapper, overlap
 from mlirpipe.pipeline.pipeline import Pipeline
 from mlirpipe.precisions import Quantize
 from mlirpipe.report.profile import Profile, profile_program
 from mlirpipe.runtime.calls.program_set import CalledLikeTheModel, ProgramSet
+from mlirpipe.runtime.files.encoding import Encoder
 from mlirpipe.runtime.files.saved import Saved, to_stored, write_saved
 from mlirpipe.runtime.library.export import export_library
 from mlirpipe.runtime.program.arguments import Arguments
@@ -69,10 +72,11 @@ def compile(
     exact: bool = False,
     dynamic_shapes: Any = None,
     quantize: Quantize = None,
-) -> "Compiled | CompiledLinalg":
+) -> "Compiled | CompiledLinalg | Loaded":
     """Compile `model` for inference, with a snapshot of its weights.
 
-    `model` is an `nn.Module`, a function, an `ExportedProgram`, or a module of linalg or its path;
+    `model` is an `nn.Module`, a function, an `ExportedProgram`, or a module of linalg or its path.
+    For "hf:NAME", a Hugging Face base model, the result is as from `load`.
     `args` and `kwargs` are example inputs. `target` is "cpu", a level such as "x86-64-v3", "cuda"
     or an architecture such as "sm_80", whose kernels run on the CPU with checks on if `emulate` is
     set. `database` is the path of a tuning database, and `pipeline` replaces the target's own. With
@@ -87,11 +91,31 @@ def compile(
     "int4-weights". A dict gives one of those, or "none", for each pattern of scopes.
     """
     options = Options(target, emulate, database, pipeline, fallback, exact, quantize)
+    if isinstance(model, str) and model.startswith("hf:"):
+        return _of_checkpoint(
+            model, example_arguments(torch.nn.Module(), args, kwargs), options, dynamic_shapes
+        )
     if isinstance(model, ir.Module | str | PathLike):
         if kwargs:
             raise InputError("a module of linalg takes no keyword arguments")
         return CompiledLinalg(model, args, options)
     return Compiled(model, example_arguments(model, args, kwargs), options, dynamic_shapes)
+
+
+def _of_checkpoint(name: str, examples: Arguments, options: Options, dynamic_shapes: Any) -> Loaded:
+    """It keeps no model with which to compile new shapes, so by default sizes vary."""
+    checkpoint, call = Checkpoint(name), _Call.of(examples)
+    dynamic_shapes = True if dynamic_shapes is None else dynamic_shapes
+
+    def build() -> tuple[Any, ...]:
+        model = checkpoint.load()
+        model.config.use_cache = False
+        saved = Compiled(model, examples, options, dynamic_shapes)._saved()
+        return saved.name, saved.target, saved.levels
+
+    settings = Encoder().encode(call.structure), *call[1:], options, dynamic_shapes
+    shared = {key: getattr(options, key) for key in ("target", "emulate", "database", "pipeline")}
+    return Loaded(Saved(*compiled_once(checkpoint, settings, build, **shared)), options.emulate)
 
 
 class _Call(NamedTuple):

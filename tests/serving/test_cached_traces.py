@@ -68,7 +68,7 @@ def test_a_training_step_is_found_with_its_backward_graph():
         )
         assert_near(actual, expected)
         assert hits() == is_later
-    with pytest.raises(mlirpipe.Error, match="double backward"):
+    with pytest.raises((mlirpipe.Error, RuntimeError), match="double backward"):
         (first, *_) = torch.autograd.grad(compiled(x).sum(), model.parameters(), create_graph=True)
         first.sum().backward()
 

@@ -224,3 +224,21 @@ def test_a_standalone_program_lets_the_model_go():
     gc.collect()
     assert storage() is None
     assert_same([alone(x), alone(x)], expected)
+
+
+def test_compile_takes_a_checkpoint_and_traces_it_once(folder, monkeypatch):
+    transformers = pytest.importorskip("transformers")
+    model = transformers.AutoModel.from_pretrained(folder)
+
+    def inputs(*shape):
+        return {"input_ids": torch.randint(64, shape), "return_dict": True}
+
+    for _ in range(2):
+        compiled = mlirpipe.compile(f"hf:{folder}", kwargs=inputs(2, 5), dynamic_shapes=False)
+        with torch.no_grad():
+            assert_same(compiled(**(given := inputs(2, 5))), model(**given))
+        monkeypatch.setattr(Checkpoint, "load", None)
+    with pytest.raises(TypeError, match="not callable"):
+        mlirpipe.compile(
+            f"hf:{folder}", kwargs=inputs(2, 5) | {"return_dict": False}, dynamic_shapes=False
+        )

@@ -11,13 +11,15 @@ from torch import fx
 from mlirpipe.import_.graph.aliasing import Views
 from mlirpipe.import_.graph.constants import Constants
 from mlirpipe.import_.graph.delegation import Delegation, used_results
-from mlirpipe.import_.graph.graph import Graph, example_spec, is_item, predecessors, spec
+from mlirpipe.import_.graph.graph import Graph, example_spec, is_item, origin, predecessors, spec
+from mlirpipe.import_.graph.periods import periodic_runs
 from mlirpipe.runtime.torch.specs import TensorSpec
 
 aten = torch.ops.aten
 _CONTRACTIONS = (aten.mm, aten.addmm, aten.convolution_backward)
 _MOST_CUTS, _LEAST_FREED_BYTES = 12, 4 << 20
 """Cutting a backward graph frees saved tensors early, but costs a call and some fusion."""
+_FEWEST_LAYERS = 3
 
 
 @dataclass
@@ -136,13 +138,36 @@ def _cuts_that_free_inputs(graph: Graph, views: set[fx.Node]) -> set[fx.Node]:
         if isinstance(item := example_spec(node), TensorSpec):
             freed[user] += math.prod(item.shape) * item.dtype.itemsize
     enough, pending, cuts = max(_LEAST_FREED_BYTES, freed.total() // _MOST_CUTS), 0, set()
+    decided = _cuts_between_layers(graph.calls, freed, enough)
     for node in graph.calls:
-        # Nothing is fused across the start of a contraction, and so nothing is lost there.
-        if pending >= enough and getattr(node.target, "overloadpacket", None) in _CONTRACTIONS:
+        if decided.get(node, pending >= enough and _is_contraction(node)):
             cuts.add(node)
             pending = 0
         pending += freed[node]
     return cuts
+
+
+def _cuts_between_layers(
+    calls: list[fx.Node], freed: Counter[fx.Node], enough: int
+) -> dict[fx.Node, bool]:
+    """Cuts at the same place in each layer, or each few, which give subgraphs that are alike."""
+    decided: dict[fx.Node, bool] = {}
+    for start, stop, period in periodic_runs(
+        [(n.target, origin(n)[1:]) for n in calls], _FEWEST_LAYERS
+    ):
+        layer = calls[start : start + period]
+        if (nbytes := sum(map(freed.__getitem__, layer))) and any(map(_is_contraction, layer)):
+            step = period * max(1, round(enough / nbytes))
+            first = start + next(n for n, node in enumerate(layer) if _is_contraction(node))
+            if first + step < stop:
+                decided |= dict.fromkeys(calls[first:stop] if step > period else (), False)
+                decided |= dict.fromkeys(calls[first:stop:step], True)
+    return decided
+
+
+def _is_contraction(node: fx.Node) -> bool:
+    """Nothing is fused across the start of one, and so nothing is lost by a cut there."""
+    return getattr(node.target, "overloadpacket", None) in _CONTRACTIONS
 
 
 def is_empty(node: fx.Node) -> bool:
