@@ -84,7 +84,9 @@ def test_sums_of_blocks_are_exact_at_the_ends_of_their_range(dot, bits, monkeypa
 
 
 @pytest.mark.parametrize(("rows", "knob"), [(1, "split_k"), (270, "k_block")])
-@pytest.mark.parametrize("kind", ["bf16", "int8", "int4 in blocks"])
+@pytest.mark.parametrize(
+    "kind", ["bf16", pytest.param("int8", marks=pytest.mark.slow), "int4 in blocks"]
+)
 def test_a_long_k_of_narrow_weights_is_cut_in_chunks(kind, rows, knob):
     depth, width = 1 << 15, 70
     if kind == "bf16":
