@@ -34,6 +34,10 @@ def no_gradients():
         yield
 
 
+def slow(*values):
+    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
+
+
 def run(model, *args, **options):
     compiled = mlirpipe.compile(model.eval(), args, fallback=False, **options)
     with poisoned():
@@ -144,7 +148,7 @@ def test_what_is_not_finite_spoils_only_its_own_row_or_column(kind):
     assert error(actual[3, 3:], expected[3, 3:]) < ERRORS[kind][1] * 1.5
 
 
-@pytest.mark.parametrize("kind", ["bf16", "int8", "int8-coarse", "int4"])
+@pytest.mark.parametrize("kind", ["int8", "int8-coarse", *slow("bf16", "int4")])
 def test_convolutions(kind):
     model = nn.Sequential(
         nn.Conv2d(3, 24, 3, padding=1),
@@ -158,7 +162,7 @@ def test_convolutions(kind):
         assert 2e-4 < error(actual, expected) < 2 * ERRORS[kind][1]
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, *slow(torch.float32, torch.float16)])
 def test_int4_keeps_delicate_layers_wider(dtype):
     model, ids = Language().to(dtype), torch.randint(256, (2, 20))
     wider = {"": "int4"} | dict.fromkeys(["table", "head", "*.v"], "int8-channels")
@@ -185,7 +189,7 @@ def test_scopes_choose_the_layers():
     assert max(map(error, run(model, x), model(x))) < 1e-5
 
 
-@pytest.mark.parametrize("kind", ["bf16", "int8", "int8-coarse", "int4"])
+@pytest.mark.parametrize("kind", ["int8", *slow("bf16", "int8-coarse", "int4")])
 def test_a_gpu_multiplies_on_tensor_cores(kind):
     model, x = Block(), torch.randn(1, 32, 64)
     compiled = mlirpipe.compile(model, (x,), quantize=kind, target="sm_80", emulate=True)
@@ -223,3 +227,11 @@ def test_torch_compile_follows_scopes_across_graph_breaks():
         compiled({"3": "int8"})(x)
     with torch.enable_grad(), pytest.warns(UserWarning, match="needs gradients"):
         assert max(map(error, compiled("int8")(x), model(x))) < 1e-5
+
+
+def test_int4_keeps_a_blocks_outlier():
+    """Large weights meet large inputs in trained models, so they must not be clipped."""
+    layer = nn.Linear(64, 256, bias=False)
+    layer.weight.normal_()[:, 7] = 4 * layer.weight[:, 7].sign()
+    rounded = run(layer, torch.eye(64), quantize="int4-weights")
+    assert error(rounded[7], layer.weight[:, 7]) < 0.015

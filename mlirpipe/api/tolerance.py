@@ -37,7 +37,7 @@ from mlirpipe.tuning.workload import representatives
 Measure: TypeAlias = Callable[[Any, Any], float]
 
 _HELD_BACK_EVERY = 3
-_PROBES = 4
+_FEWEST_PROBES, _MOST_PROBES = 4, 8
 """The backward passes for sensitivities. Only their ranking counts, since trials set the scale."""
 
 
@@ -133,10 +133,11 @@ class RoundedModel:
         searched = [call for n, call in enumerate(self.calls) if n not in self._held_back]
         ((shapes, _),) = Counter(shapes_of(call.tensors) for call in searched).most_common(1)
         alike = [call for call in searched if shapes_of(call.tensors) == shapes]
+        probes = min(max(len(alike), _FEWEST_PROBES), _MOST_PROBES)
         with compiling():
             graph = capture(self.model, alike[0])
         try:
-            return measure_noise(graph, [alike[n % len(alike)].tensors for n in range(_PROBES)])
+            return measure_noise(graph, [alike[n % len(alike)].tensors for n in range(probes)])
         except Exception as error:  # Any op may be in the graph, and trials still check the error.
             cause = cause_of(error)
             warnings.warn(f"mlirpipe takes all layers as equally sensitive: {cause}", stacklevel=2)

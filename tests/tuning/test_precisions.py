@@ -151,7 +151,7 @@ def test_a_tuned_model_has_the_reported_error_and_its_profile_shows_it(tmp_path,
         return TIMES[kinds.kind_of("delicate")] + TIMES[kinds.kind_of("faint")]
 
     monkeypatch.setattr("mlirpipe.api.tolerance._Built.seconds", seconds)
-    monkeypatch.setattr(search.PrecisionSearch, "_promising_kinds", lambda _: ["none", "bf16"])
+    monkeypatch.setattr(search.Forecast, "promising_kinds", lambda _: ["none", "bf16"])
     model, workload = Uneven().eval(), [(torch.randn(rows, 256),) for rows in (4, 9, 9)]
     database = tmp_path / "tuning.db"
     report = mlirpipe.tune(model, workload=workload, tolerance=0.01, database=database, budget=None)

@@ -5,25 +5,20 @@ import math
 import random
 import statistics
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeVar
 
 from mlirpipe.precisions import (
-    BF16,
-    INT4,
-    INT8,
-    INT8_CHANNELS,
-    INT8_COARSE,
     KINDS,
     NONE,
     Precisions,
 )
 from mlirpipe.schedule.target import Peaks
-from mlirpipe.scopes import matches, module_of
 from mlirpipe.tuning.precision import assignment, savings
 from mlirpipe.tuning.precision.assignment import Assignment, Cost, Costs
 from mlirpipe.tuning.precision.findings import Findings, Layer, Point
+from mlirpipe.tuning.precision.forecast import Forecast
 from mlirpipe.tuning.precision.savings import Work
 from mlirpipe.tuning.precision.sensitivity import Noise
 from mlirpipe.tuning.session import Settings
@@ -32,22 +27,10 @@ _AIM = 0.96
 """The share of the tolerance that a mixture aims at, since a near miss costs another trial."""
 _WORTH_A_TRIAL = 0.015
 """The share of the best time so far that a mixture must be predicted to save."""
-_SAME_SPEED = 0.05
-"""Predicted times that are closer than this do not tell which kind is faster."""
 _MOST_MIXTURES, _MOST_RANDOM_MIXTURES = 8, 64
 _CLEAR_WIN = 0.99
 """A mixture must beat the best uniform precision by this ratio, or the simpler one is chosen."""
 _FEWEST_ROUNDS, _MOST_ROUNDS, _TIMING_SECONDS = 3, 31, 2.0
-_FORM_NOISE = {
-    None: 0.0,
-    BF16: 1e-6,
-    INT8: 5e-6,
-    INT8_CHANNELS: 1e-5,
-    INT8_COARSE: 1e-4,
-    INT4: 1e-3,
-}
-"""Roughly what rounding one operand adds, for where gradients cannot be had."""
-
 T = TypeVar("T")
 
 
@@ -91,6 +74,10 @@ class _Trial:
     built: Built
     seconds: float = math.nan
 
+    @property
+    def is_mixed(self) -> bool:
+        return self.name.startswith("mixed")
+
     def point(self) -> Point:
         return Point(self.name, self.precisions.to_dict(), self.seconds, self.built.errors.worst)
 
@@ -107,33 +94,30 @@ class PrecisionSearch:
         on_trial: Callable[[Point], None],
     ) -> None:
         """`pins` are the user's own choices, which the search leaves as they are."""
-        self._subject, self._tolerance, self._pins, self._peaks = subject, tolerance, pins, peaks
+        self._subject, self._tolerance, self._pins = subject, tolerance, pins
         self._settings, self._on_trial = settings, on_trial
         self._deadline = started + (math.inf if settings.budget is None else settings.budget)
         self._trials: list[_Trial] = []
         self._trial_seconds = 0.0
         self.is_cut_short = False
         self._base = self._try(NONE, Precisions(), {})
-        self._works = savings.steadied(_in_turns([self._base.built.works])[0])
-        self._noise = self._noise_of_layers()
-        self._base.kinds = dict.fromkeys(self._noise, NONE)
+        works = savings.steadied(_in_turns([self._base.built.works])[0])
+        pinned = [pattern for pattern, _ in pins.rules]
+        self._forecast = forecast = Forecast(works, subject.noise(), pinned, peaks)
+        self._base.kinds = dict.fromkeys(forecast.layers, NONE)
         self._uniform = {NONE: self._base}
-        self._predicted = {kind: self._predicted_works(kind) for kind in KINDS}
-        self._whole = {
-            kind: Cost(sum(w.seconds for w in works), sum(n[kind] for n in self._noise.values()))
-            for kind, works in self._predicted.items()
-        }
-        """What is predicted for the whole model in each kind."""
+        self._is_guided = settings.search == "guided"
+        self._ladder = forecast.promising_kinds() if self._is_guided else list(KINDS)
+        self._costs: Costs = {}
 
     def run(self) -> Findings:
-        is_guided = self._settings.search == "guided"
-        self._ladder = self._promising_kinds() if is_guided else list(KINDS)
+        is_guided, layers = self._is_guided, self._forecast.layers
         kinds = self._around_the_tolerance() if is_guided else self._ladder[1:]
-        for kind in itertools.chain([NONE] * bool(self._pins), kinds) if self._noise else ():
+        for kind in itertools.chain([NONE] * bool(self._pins), kinds) if layers else ():
             if not self._may_try():
                 break
             name, everywhere = kind + ", as pinned" * bool(self._pins), Precisions.of(kind)
-            chosen = dict.fromkeys(self._noise, kind)
+            chosen = dict.fromkeys(layers, kind)
             self._uniform[kind] = self._try(name, everywhere + self._pins, chosen)
         self._costs = self._measured_costs()
         for number, mixture in enumerate(self._guided() if is_guided else self._at_random(), 1):
@@ -142,42 +126,10 @@ class PrecisionSearch:
             self._try(f"mixed {number}", assignment.as_precisions(mixture) + self._pins, mixture)
         return self._findings(self._race())
 
-    def _noise_of_layers(self) -> Noise:
-        """For each layer that the search may change. One with no measure is taken as typical."""
-        measured = self._subject.noise()
-        typical = {
-            kind: statistics.median(each[kind] for each in measured.values())
-            if measured
-            else sum(_FORM_NOISE[form] for form in KINDS[kind])
-            for kind in KINDS
-        }
-        products = (module_of(next(iter(w.scopes), "")) for w in self._works if w.is_product)
-        patterns = [pattern for pattern, _ in self._pins.rules]
-        return {
-            layer: measured.get(layer, typical)
-            for layer in dict.fromkeys([*products, *measured])
-            if not any(matches(pattern, layer) for pattern in patterns)
-        }
-
-    def _predicted_works(self, kind: str) -> list[Work]:
-        nbytes = sum(work.weight_bytes for work in self._works)
-        return [
-            work._replace(seconds=savings.predicted_seconds(work, kind, self._peaks, nbytes))
-            for work in self._works
-        ]
-
-    def _promising_kinds(self) -> list[str]:
-        """From `none` on, each is noisier and faster than the one before."""
-        found = [NONE]
-        for kind in sorted(KINDS, key=lambda kind: self._whole[kind].noise):
-            if self._whole[kind].seconds < (1 - _SAME_SPEED) * self._whole[found[-1]].seconds:
-                found.append(kind)
-        return found
-
     def _around_the_tolerance(self) -> Iterator[str]:
         """The uniform trials that find the last kind to meet the tolerance, and the next."""
-        ladder = self._ladder[1:]
-        fitting = sum(self._whole[kind].noise <= self._tolerance**2 for kind in ladder)
+        ladder, whole = self._ladder[1:], self._forecast.whole
+        fitting = sum(whole[kind].noise <= self._tolerance**2 for kind in ladder)
         start = max(0, fitting - 1)
         for kind in ladder[start:]:
             yield kind
@@ -187,50 +139,14 @@ class PrecisionSearch:
             # A more accurate kind matters if none has passed, or they are slower than predicted.
             passing = self._timed(self._passing())
             speedup = self._base.seconds / min(trial.seconds for trial in passing)
-            if speedup < self._whole[NONE].seconds / self._whole[kind].seconds:
+            if speedup < whole[NONE].seconds / whole[kind].seconds:
                 yield kind
 
     def _measured_costs(self) -> Costs:
-        """Each layer's time and noise in each kind: predictions, corrected by the trials so far."""
-        measured: dict[str, dict[str, list[float]]] = {layer: {} for layer in self._noise}
-        runs = _in_turns([trial.built.works for trial in self._trials])
-        for trial, timed in zip(self._trials, runs, strict=True):
-            for layer, seconds in savings.by_layer(savings.steadied(timed), self._noise).items():
-                measured[layer].setdefault(self._in_effect(layer, trial.kinds[layer]), []).append(
-                    seconds
-                )
-        predicted = {
-            k: savings.by_layer(works, self._noise) for k, works in self._predicted.items()
-        }
-
-        def cost(layer: str, asked: str) -> Cost:
-            kind = self._in_effect(layer, asked)
-            near = self._nearest(kind, measured[layer])
-            ratio = predicted[kind][layer] / predicted[near][layer] if predicted[near][layer] else 1
-            seconds = ratio * statistics.median(measured[layer][near])
-            return Cost(seconds, self._surprise(kind) * self._noise[layer][kind])
-
-        return {layer: {kind: cost(layer, kind) for kind in self._ladder} for layer in self._noise}
-
-    def _nearest(self, kind: str, among: Collection[str]) -> str:
-        seconds = self._whole[kind].seconds
-        return (
-            kind
-            if kind in among
-            else min(among, key=lambda k: abs(self._whole[k].seconds - seconds))
-        )
-
-    def _surprise(self, kind: str) -> float:
-        """The measured noise over the predicted, in the nearest uniform trial."""
-        near = self._nearest(kind, self._uniform)
-        found, floor = (self._uniform[each].built.errors.l2 ** 2 for each in (near, NONE))
-        predicted = self._whole[near].noise
-        return (found - floor) / predicted if predicted and 0 < found - floor < math.inf else 1
-
-    def _in_effect(self, layer: str, kind: str) -> str:
-        """The kind that a layer really gets, as attention gets bf16 for int8."""
-        noise = self._noise[layer]
-        return next(k for k in KINDS if noise[k] == noise[kind]) if any(noise.values()) else kind
+        runs = map(savings.steadied, _in_turns([trial.built.works for trial in self._trials]))
+        timed = zip((trial.kinds for trial in self._trials), runs, strict=True)
+        errors = {kind: trial.built.errors.l2 for kind, trial in self._uniform.items()}
+        return self._forecast.costs(self._ladder, timed, errors)
 
     def _guided(self) -> Iterator[Assignment]:
         """The fastest mixture for the noise that the trials so far say is allowed."""
@@ -238,10 +154,8 @@ class PrecisionSearch:
             costs = self._costs
             mixture = assignment.fastest_within(costs, self._allowed_noise(costs))
             best = min(assignment.total(costs, t.kinds).seconds for t in self._passing())
-            is_new = all(trial.kinds != mixture for trial in self._trials)
-            if not is_new or assignment.total(costs, mixture).seconds >= best * (
-                1 - _WORTH_A_TRIAL
-            ):
+            gain = 1 - assignment.total(costs, mixture).seconds / best if best else 0
+            if gain < _WORTH_A_TRIAL or any(trial.kinds == mixture for trial in self._trials):
                 return
             yield mixture
             self._costs = self._measured_costs()
@@ -267,13 +181,12 @@ class PrecisionSearch:
             guesses = {layer: each * rng.lognormvariate(0, 0.5) for layer, each in weights.items()}
 
     def _allowed_noise(self, costs: Costs) -> float:
-        """Interpolates between the trials on either side of the aim, mixtures before the others."""
+        """Interpolates between the trials on either side of the aim."""
         aim = _AIM * self._tolerance
-        mixed = [trial for trial in self._trials if trial.name.startswith("mixed")]
-        points = [
-            (assignment.total(costs, trial.kinds).noise ** 0.5, trial.built.errors.worst)
-            for trial in mixed or self._trials
-        ]
+        noises = {t: assignment.total(costs, t.kinds).noise ** 0.5 for t in self._trials}
+        # Mixtures spare the layers whose noise is least predictable, so they outrank the others.
+        reached = max((noises[trial] for trial in self._trials if trial.is_mixed), default=-1)
+        points = [(n, t.built.errors.worst) for t, n in noises.items() if t.is_mixed or n > reached]
         high, too_much = min(((n, e) for n, e in points if e > self._tolerance), default=(0, 0))
         fitting = ((n, e) for n, e in points if e <= self._tolerance and (n < high or not high))
         low, little = max(fitting, default=(0, 0))
@@ -303,9 +216,8 @@ class PrecisionSearch:
         return trial
 
     def _timed(self, trials: Sequence[_Trial]) -> Sequence[_Trial]:
-        for trial, seconds in zip(
-            trials, _in_turns([t.built.seconds for t in trials]), strict=True
-        ):
+        runs = _in_turns([trial.built.seconds for trial in trials])
+        for trial, seconds in zip(trials, runs, strict=True):
             trial.seconds = statistics.median(seconds)
         return trials
 
@@ -313,7 +225,7 @@ class PrecisionSearch:
         """All trials are timed for the curve, and then the fastest mixture must win once more."""
         self._timed(self._trials)
         ranked = sorted(self._passing(), key=lambda trial: trial.seconds)
-        fastest, uniform = ranked[0], next(t for t in ranked if not t.name.startswith("mixed"))
+        fastest, uniform = ranked[0], next(t for t in ranked if not t.is_mixed)
         if fastest is uniform:
             return uniform
         rounds = zip(*_in_turns([fastest.built.seconds, uniform.built.seconds]), strict=True)
@@ -324,7 +236,7 @@ class PrecisionSearch:
         layers, costs = [], self._costs
         for layer, kind in winner.kinds.items():
             cost, whole = costs[layer][kind], costs[layer][NONE].seconds
-            real = self._in_effect(layer, kind)
+            real = self._forecast.in_effect(layer, kind)
             layers.append(Layer(layer, real, math.sqrt(cost.noise), whole - cost.seconds))
         curve, held_back = tuple(t.point() for t in self._trials), winner.built.errors.held_back
         return Findings(self._tolerance, curve, winner.point(), tuple(layers), held_back)
