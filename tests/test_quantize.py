@@ -235,3 +235,12 @@ def test_int4_keeps_a_blocks_outlier():
     layer.weight.normal_()[:, 7] = 4 * layer.weight[:, 7].sign()
     rounded = run(layer, torch.eye(64), quantize="int4-weights")
     assert error(rounded[7], layer.weight[:, 7]) < 0.015
+
+
+@pytest.mark.parametrize("kind", ["int8", *slow("int4-weights")])
+def test_a_tied_table_is_stored_once(kind):
+    model = nn.Sequential(nn.Embedding(256, 96), nn.Linear(96, 256, bias=False))
+    model[1].weight, ids = model[0].weight, torch.randint(256, (2, 5))
+    compiled = mlirpipe.compile(model, (ids,), quantize=kind, fallback=False)
+    assert error(compiled(ids), model(ids)) < 2 * ERRORS[kind][1]
+    assert weight_bytes(compiled) * 8 / (256 * 96) <= int(kind[3]) + 1

@@ -36,7 +36,7 @@ from mlirpipe.mlir.locations import Origin
 from mlirpipe.rounding import ceil_div, round_up
 from mlirpipe.schedule import operands
 from mlirpipe.schedule.transform_ops import graph_rewrite
-from mlirpipe.sizes import is_static
+from mlirpipe.sizes import is_multiple, is_static, typical
 
 PANEL = 64
 """The columns in a panel: four vectors of AVX-512, which is the widest register tile."""
@@ -337,15 +337,17 @@ def pack_tables(graph: Graph, bf16: bool = False) -> None:
         names, changes = _Names(f"{tensor.name}.table"), {}
         for load, code in lookups(tensor, bf16):
             table, origin = load.tensor, next(iter(tensor.origins), Origin())
-            row, k = Axis(table.shape[0]), Axis(table.size // table.shape[0])
+            # A table with a scale for each block may come with its blocks as rows.
+            blocks = max(1, *map(typical, load.indices[0].terms.values()))
+            rows = table.shape[0] // (blocks if is_multiple(table.shape[0], blocks) else 1)
+            row, k = Axis(rows), Axis(table.size // rows)
             source = table.load_flat(row.index * k.extent + k.index)
             whole = replace(code, expr=scalar.replace(code.expr, {load: source}))
-            at = ix.linearize(load.indices[1:], table.shape[1:])
-            words, field = whole.packed([], row, [k], at, origin)
+            words, field = whole.packed([], row, [k], load.address % k.extent, origin)
             names.give(words)
             if code.bits == 16:  # It comes as an f32, and rounding that could flush a denormal.
                 bits = with_number("shrsi", scalar.apply("arith.bitcast", (field,), "i32"), 16)
                 half = scalar.apply("arith.trunci", (bits,), "i16")
                 field = scalar.apply("arith.bitcast", (half,), "bf16")
-            changes[code.expr] = scalar.rewrite(field, {row: load.indices[0]})
+            changes[code.expr] = scalar.rewrite(field, {row: load.address // k.extent})
         tensor.body = scalar.replace(tensor.body, changes)
