@@ -118,14 +118,17 @@ class RoundedModel:
         return _Built(compiled, self.timed, self._errors(results))
 
     def _errors(self, results: Sequence[Any]) -> Errors:
-        pairs, measure = list(zip(results, self.wanted, strict=True)), self.measure or relative_l2
-        # NaN would compare as neither too much nor little enough.
-        errors = [math.inf if math.isnan(e := float(measure(*pair))) else e for pair in pairs]
+        pairs = list(zip(results, self.wanted, strict=True))
+        errors = usual = [relative_l2(*pair) for pair in pairs]
+        if self.measure is not None:
+            # NaN would compare as neither too much nor little enough.
+            measured = (float(self.measure(*pair)) for pair in pairs)
+            errors = [math.inf if math.isnan(each) else each for each in measured]
         searched = [n for n in range(len(pairs)) if n not in self._held_back]
         return Errors(
             max(errors[n] for n in searched),
             max((errors[n] for n in self._held_back), default=None),
-            statistics.fmean(relative_l2(*pairs[n]) ** 2 for n in searched) ** 0.5,
+            statistics.fmean(usual[n] ** 2 for n in searched) ** 0.5,
         )
 
     def noise(self) -> Noise:

@@ -8,6 +8,7 @@ import torch
 
 _TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 5e-2}
 _FULL_PRECISION_TOLERANCE = 1e-4
+_PIECE = 1 << 16
 
 
 def default_tolerance(dtypes: Iterable[torch.dtype]) -> float:
@@ -24,6 +25,10 @@ def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
         actual, expected = (torch.stack([x.real, x.imag]) for x in (actual, expected))
     if not expected.is_floating_point():
         return 0.0 if torch.equal(actual, expected) else math.inf
+    if expected.dtype != torch.float64:  # A sum of these squares cannot leave the range of f64.
+        gap, size = _squared_norms(actual.flatten(), expected.flatten())
+        if math.isfinite(gap) and 0 < size < math.inf:
+            return math.sqrt(gap / size)
     actual, expected = actual.double(), expected.double()
     finite = actual.isfinite() & expected.isfinite()
     if not torch.allclose(actual[~finite], expected[~finite], equal_nan=True):
@@ -34,6 +39,16 @@ def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
     # Scaled, so that the squares neither overflow nor vanish.
     scale = torch.maximum(actual.abs().max(), expected.abs().max())
     return float((actual / scale - expected / scale).norm() / (expected / scale).norm())
+
+
+def _squared_norms(actual: torch.Tensor, expected: torch.Tensor) -> tuple[float, float]:
+    """Of their difference and of `expected`, in pieces whose temporaries stay in the cache."""
+    gap = size = 0.0
+    for left, right in zip(actual.split(_PIECE), expected.split(_PIECE), strict=True):
+        wide = right.double()
+        gap += float((left - wide).square().sum())
+        size += float(wide.square().sum())
+    return gap, size
 
 
 def worst_error(actual: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> float:

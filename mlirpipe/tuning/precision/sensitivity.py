@@ -27,6 +27,8 @@ _BF16_VARIANCE = 2.7e-6
 """Of rounding to 8 significant bits, as a share of the number's square."""
 _BYTE_STEPS, _NIBBLE_STEPS = 127, 8
 """From zero to the largest number that shares a scale."""
+_PIECE = 1 << 17
+"""The elements of an operand that are taken at a time, so that temporaries stay in the cache."""
 _SUMMED_DIMS: dict[str, Sequence[int | None]] = {
     **dict.fromkeys(("linear", "embedding"), (-1, -1)),
     **dict.fromkeys(("mm", "bmm", "matmul"), (-1, -2)),
@@ -104,7 +106,9 @@ def _tapped(
         value, gradient = (x.float().movedim(dim, -1) for x in (value, gradient))
         # A filter has one scale for all its taps, and coarsely an image has one too.
         shared = value.dim() - 1 if has_window else 1
-        known = functools.cache(lambda form: _noise(value, gradient, form, shared))
+        pieces = 1 + value.numel() // _PIECE
+        pairs = list(zip(value.chunk(pieces), gradient.chunk(pieces), strict=True))
+        known = functools.cache(lambda form: sum(_noise(*pair, form, shared) for pair in pairs))
         for label, kind in KINDS.items():
             form = kind.weights if is_weight else kind.inputs
             form = form if suits_integers else kind.inputs and BF16
