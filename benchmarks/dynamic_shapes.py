@@ -30,7 +30,7 @@ def compare(name: str) -> list[str]:
     args, runs, seconds = models.build(name).args, {}, {}
     for kind, work in WORKS.items():
         with tempfile.TemporaryDirectory() as folder:
-            seconds[kind] = compile_time.first_result(work, name, folder, saves=True)
+            seconds[kind] = compile_time.first_result(work, name, folder, saves=True).seconds
             runs[kind] = partial(mlirpipe.load(Path(folder, "model.mlp")), *args)
     times = timing.interleave(runs, ROUNDS)
     return [

@@ -50,6 +50,11 @@ _BUILDERS: dict[str, Callable[[int | None], torch.nn.Module]] = {
     "llama": _llama,
 }
 NAMES = tuple(_BUILDERS)
+_BUILDERS["narrow_bert"] = lambda layers: hf.BertModel(
+    hf.BertConfig(
+        num_hidden_layers=layers, hidden_size=128, intermediate_size=512, num_attention_heads=2
+    )
+)
 
 _UNSEEN: dict[str, tuple[Callable[[], torch.nn.Module], tuple[int, ...]]] = {
     "convnext": (lambda: hf.ConvNextModel(hf.ConvNextConfig()), (1, 3, 200, 168)),

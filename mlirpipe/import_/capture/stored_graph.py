@@ -45,7 +45,7 @@ def to_bytes(module: fx.GraphModule) -> bytes | None:
     """None if it has bodies, custom ops, or sizes that depend on data."""
     places = {node: _Operand(place) for place, node in enumerate(module.graph.nodes)}
     numbers: dict[Hashable, int] = {}
-    nodes, values, constants = [], [], {}
+    nodes, values, constants = [], list[Any](), {}
     try:
         for node in places:
             value = None if node.op == "output" else node.meta.get("val")

@@ -122,7 +122,8 @@ class SubgraphSteps:
 
     def _result(self, node: fx.Node, layout: fx.Node) -> Step:
         if 0 in spec(node).shape:
-            return Step(Value(*spec(node)[:2], linalg_ops.full, (0,)), (), origin(node))
+            shape, dtype = spec(node)[:2]
+            return Step(Value(shape, dtype, linalg_ops.full, (0,)), (), origin(node))
         order = memory_order(spec(layout)) if self._follows_memory else None
         return self._operand(node, node).stored_in(order, origin(node))
 
