@@ -195,3 +195,11 @@ def test_the_command_writes_what_quantize_reads(tmp_path, monkeypatch, capsys):
 def test_a_bad_request_is_an_error(options, message):
     with pytest.raises(InputError, match=message):
         mlirpipe.tune(nn.Linear(8, 8), torch.randn(2, 8), **options)
+
+
+def test_the_roof_of_int8_counts_its_instructions_once():
+    x = torch.randn(64, 256)
+    profile = mlirpipe.compile(nn.Linear(256, 256), x, quantize="int8").profile(x)
+    (product,) = (event for event in profile._events if event.precision == "int8")
+    peak = profile._peaks.flops_per_second * max(2, profile._peaks.int8_speedup)
+    assert product.flops / product.limits["compute"] == pytest.approx(peak, rel=0.1)

@@ -136,7 +136,7 @@ def _products(stage: Computed, flops: int, peaks: Peaks) -> tuple[int, float]:
     found = [pair for pair in pairs if pair]
     if all(any(factor.is_byte for factor in pair) for pair in found):
         # Even with no dot instruction, one multiply does two products in each lane.
-        rate = peaks.flops_per_second * max(2, peaks.int8_speedup)
+        rate = peaks.half_flops_per_second * max(2, peaks.int8_speedup)
     elif all(factor.dtype == "bf16" for pair in found for factor in pair):
         rate *= peaks.bf16_speedup
     # A causal mask spares half of the products.
