@@ -11,6 +11,7 @@ from mlirpipe.cli.terminal import print_json, progress
 from mlirpipe.compiler.source_cache import compiled_once
 from mlirpipe.errors import CompileError, InputError
 from mlirpipe.generation.generator import Generator
+from mlirpipe.generation.kernels import kernels_of
 from mlirpipe.import_.checkpoint import Checkpoint
 from mlirpipe.report import text
 from mlirpipe.runtime.files.saved import Saved, write_saved
@@ -77,7 +78,7 @@ def _generator(arguments: argparse.Namespace) -> tuple[Saved, int]:
     fallbacks = [f"\n  {op}" for program in saved.levels[0] for op in program.summary.fallbacks]
     if fallbacks and arguments.no_fallback:
         raise CompileError(f"--no-fallback, but PyTorch would have to run:{''.join(fallbacks)}")
-    return saved, len({code.code for p in saved.levels[0][0].plans for code in p.kernels.values()})
+    return saved, len(kernels_of(saved.levels[0][0]))
 
 
 def _compiled(arguments: argparse.Namespace) -> tuple[Saved, int]:

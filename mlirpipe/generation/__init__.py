@@ -13,5 +13,5 @@ Read in this order. Only the first four and `profiling` import torch or transfor
 | `hooks` | what a call does in Python between steps |
 | `speech` | the prompts and results of a model whose configuration lists languages |
 | `text` | the tokenizer and the chat template |
-| `profiling` | profiles of a prompt and of a step |
+| `profiling`, `kernels` | profiles of a prompt and of a step; a loaded generator's kernels |
 """

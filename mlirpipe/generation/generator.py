@@ -16,13 +16,20 @@ import numpy as np
 from mlirpipe.errors import InputError, needing_the_compiler
 from mlirpipe.generation import speech
 from mlirpipe.generation.hooks import Convert, Hooks
+from mlirpipe.generation.kernels import kernels_of
 from mlirpipe.generation.prompts import Prompts, as_array, is_tensor, prompts_of
 from mlirpipe.generation.settings import Settings, merged
 from mlirpipe.generation.text import Text
 from mlirpipe.runtime import forks
 from mlirpipe.runtime.calls.adapter import Adapter, NeedsTorch, present_adapter, torch_adapter
 from mlirpipe.runtime.calls.entry import Entry
-from mlirpipe.runtime.files.saved import Saved, to_stored, write_saved
+from mlirpipe.runtime.files.saved import (
+    Saved,
+    from_plain_data,
+    to_plain_data,
+    to_stored,
+    write_saved,
+)
 from mlirpipe.runtime.loop.records import Stage
 from mlirpipe.runtime.loop.session import Run, Session
 from mlirpipe.runtime.program.summary import Summary
@@ -67,7 +74,9 @@ class Generator:
     @property
     def kernels(self) -> list[Any]:
         """The distinct kernels of the step."""
-        return self._compiled("its kernels").variants[0].kernels
+        if self._compilation is None:
+            return kernels_of(self._saved.programs[0])
+        return self._compilation().variants[0].kernels
 
     def generate(self, inputs: Any = None, /, **keywords: Any) -> Any:
         """As transformers' `generate`. Given torch's tensors it returns them, and else NumPy's."""
@@ -139,6 +148,10 @@ class Generator:
 
     def __repr__(self) -> str:
         return f"<mlirpipe.Generator {self._saved.name} for {self._saved.target}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy is as a loaded generator, and starts with an empty cache."""
+        return _unpickle, (*to_plain_data(self._checked()), self._emulate)
 
     def _with_levels(self, names: Sequence[str]) -> Saved:
         if not names:
@@ -225,6 +238,8 @@ class Generator:
 
     def _stream(self, tokens: list[int], keywords: dict[str, Any]) -> Iterator[int]:
         """The keywords are checked at once, and the work starts when a token is asked for."""
+        if not tokens:
+            raise InputError("the text has no tokens to continue")
         values = merged(self.generation_config, keywords)
         if values.get("max_new_tokens") is None and keywords.get("max_length") is None:
             values["max_new_tokens"] = self._spec.context + 1
@@ -283,8 +298,8 @@ class Generator:
         if found and assistant._spec.vocabulary != self._spec.vocabulary:
             sizes = f"{self._spec.vocabulary} tokens, and it has {assistant._spec.vocabulary}"
             raise InputError(f"assistant_model must have the model's vocabulary of {sizes}")
-        if found and bool(assistant._spec.cache.sources) != bool(self._spec.cache.sources):
-            raise InputError("the model and assistant_model must both have an encoder, or neither")
+        if len({(x._spec.source_name, bool(x._spec.cache.sources)) for x in (self, *found)}) > 1:
+            raise InputError("the model and assistant_model must have one kind of encoder, or none")
         return found
 
     def _compiled_assistant(self, model: Any) -> "Generator":
@@ -297,3 +312,7 @@ class Generator:
         if model not in self._known_assistants:
             self._known_assistants[model] = Generator(Compilation(model, None, Options()).saved())
         return self._known_assistants[model]
+
+
+def _unpickle(contents: Any, blocks: list[bytes], emulate: bool) -> Generator:
+    return Generator(from_plain_data(contents, blocks, emulate), None, emulate)

@@ -1,5 +1,6 @@
 """Generators in a file, from a folder, on the command line and in C."""
 
+import pickle
 import shutil
 import sqlite3
 import subprocess
@@ -52,6 +53,9 @@ def test_a_saved_generator_chats_with_neither_torch_nor_transformers(tmp_path):
     loaded = mlirpipe.load(path)
     same_logits(model, loaded, prompt(5, 2), max_new_tokens=4)
     assert loaded.summary.to_dict() == generator.summary.to_dict()
+    calls = [{each.name: each.calls for each in x.kernels} for x in (loaded, generator)]
+    assert calls[0] == calls[1]
+    same_logits(model, pickle.loads(pickle.dumps(loaded)), prompt(5), max_new_tokens=2)
     with pytest.raises(InputError, match="a loaded generator has no IR"):
         loaded.save(path, also_for="x86-64-v3")
     assert main(["run", str(path)]) == main(["generate", str(path), "--quantize", "int8"]) == 1

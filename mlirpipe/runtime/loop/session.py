@@ -104,11 +104,8 @@ class Session:
             logits=self.logits,
             **decoder_fields(spec, len(entries)),
         )
-        weakref.finalize(self, _clear, self.decoder).atexit = False
-
-
-def _clear(decoder: _Record) -> None:
-    ctypes.CFUNCTYPE(None, ctypes.c_uint64)(_function("clear"))(decoder.address)
+        clear = ctypes.CFUNCTYPE(None, ctypes.c_uint64)(_function("clear"))
+        weakref.finalize(self, lambda decoder: clear(decoder.address), self.decoder).atexit = False
 
 
 class Run:
