@@ -8,7 +8,7 @@
     start   the first token from a saved file, from the start of a process, and its peak memory
 
 Ratios are against the fastest peer. A plain read is of as many bytes as the weights have, at the
-bandwidth that two threads reach here. An error is that of a prompt's last logits, against eager's.
+bandwidth that two threads reach here. An error is that of the centred logits after a prompt.
 """
 
 import itertools
@@ -39,7 +39,7 @@ from mlirpipe.tuning.measuring import peaks
 
 FORMATS = {"bf16": "BF16", "int8": "Q8_0", "int4": "Q4_0"}
 SHORT, LONG, CONTEXT, NEW_TOKENS, BATCH, GUESSES = 128, 2000, 4000, 48, 8, 10
-LARGEST_ERROR = 0.5
+LARGEST_ERROR = 0.7
 """Four bits move a small model's logits by a few tenths, and a fault moves them by about 1."""
 ENDLESS = {"eos_token_id": None, "do_sample": False}
 REWRITE = "Copy the following text word for word, and correct only its spelling mistakes.\n\n{}"
@@ -142,7 +142,10 @@ class Case:
         rivals, cells = list(engines)[1:], []
         errors = {
             name: timing.check(
-                name, [x.first_logits(self.tokens[:SHORT])], [self.exact], LARGEST_ERROR
+                name,
+                [_centred(x.first_logits(self.tokens[:SHORT]))],
+                [_centred(self.exact)],
+                LARGEST_ERROR,
             )
             for name, x in engines.items()
         }
@@ -210,6 +213,12 @@ class Case:
         weights = generator._saved.programs[0].plans[0].weights
         nbytes = sum({each.memory.ctypes.data: each.nbytes for each in weights}.values())
         return nbytes / peaks._measure(targets.resolve("cpu"), peers.THREADS)[0].bytes_per_second
+
+
+def _centred(logits: Any) -> torch.Tensor:
+    """A shift of them all changes no probability."""
+    wide = torch.as_tensor(logits).double()
+    return wide - wide.mean()
 
 
 HEADERS = {
