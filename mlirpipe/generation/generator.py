@@ -142,7 +142,7 @@ class Generator:
         if self._first_input.dtype != "int64":
             raise InputError(f"a library for C takes only tokens, not {self._spec.source_name}")
         settings = Settings(merged(self.generation_config, {"seed": 0}))
-        first = self._prompts([[0]], Settings(settings.values | {"attention_mask": [[1]]})).given
+        first = self._prompts([[0]], Settings({**settings.values, "attention_mask": [[1]]})).given
         defaults = settings.for_loop(1, self._spec.context) | {"first_token": first[0, 0]}
         export_library(self._checked(), folder, name, defaults)
 

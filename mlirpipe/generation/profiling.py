@@ -33,7 +33,7 @@ def profile(saved: Saved, compilation: Any, prompts: Prompts, emulate: bool) -> 
     """With a `compilation`, the reports have the IR."""
     on_device = saved.target != "cpu" and not emulate
     variants = compilation.variants if compilation and not on_device else []
-    programs = [each.program for each in variants]
+    programs: Sequence[Program] = [each.program for each in variants]
     programs = programs or (to_stored(saved) if on_device else saved).programs
     executor_for = None if emulate else targets.resolve(saved.target).executor
 

@@ -290,7 +290,10 @@ def test_threads_share_a_generator(model, generator):
     assert all(got.equal(model.generate(x)) for got, x in zip(results, prompts, strict=True))
 
 
-def test_ctrl_c_stops_the_loop(model, generator, monkeypatch):
+def test_ctrl_c_stops_the_loop(model, generator, monkeypatch, request):
+    # A shell's background job starts with the signal ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     runs, iterate = [], session.Run.__iter__
 
     def interrupted(run):

@@ -188,6 +188,7 @@ class Run:
     def _fail(self, outcome: Outcome) -> None:
         for session in self._sessions if outcome == Outcome.PROGRAM_FAILED else ():
             if failure := session.decoder["callee_failure"]:
-                session.entries[session.decoder["failed_callee"]].native[FAIL](failure, None)
+                fail: Any = session.entries[session.decoder["failed_callee"]].native[FAIL]
+                fail(failure, None)
         limit = f" of {self._sessions[0].spec.context} tokens" * (outcome == Outcome.PAST_CONTEXT)
         raise _ERRORS.get(outcome, Error)(MESSAGES[outcome] + limit)
