@@ -23,6 +23,7 @@ from mlirpipe.precisions import Precisions
 from mlirpipe.records.database import Database
 from mlirpipe.report.agreement import worst_error
 from mlirpipe.report.events import kernel_timer
+from mlirpipe.report.profile import work_of
 from mlirpipe.runtime.program.arguments import Arguments
 from mlirpipe.runtime.program.structure import flatten
 from mlirpipe.tuning import display
@@ -171,7 +172,7 @@ class _Built:
             variants = (self.compiled._serve(call) for call, _ in self.timed)
             self._timers = [kernel_timer(each.program, each.target.executor) for each in variants]
         return [
-            event.work._replace(seconds=weight * event.seconds)
+            work_of(event)._replace(seconds=weight * event.seconds)
             for timer, (call, weight) in zip(self._timers, self.timed, strict=True)
             for event in timer(call.tensors)
         ]

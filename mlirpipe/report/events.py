@@ -20,7 +20,6 @@ from mlirpipe.runtime.program.plan import Executor, Plan, Step
 from mlirpipe.runtime.program.program import CallOp, Program
 from mlirpipe.runtime.torch.adapter import TORCH
 from mlirpipe.sizes import value_of
-from mlirpipe.tuning.precision.savings import Work
 
 _SECONDS, _FEWEST_RUNS, _MOST_RUNS = 1.0, 5, 200
 _SAMPLED_ABOVE_FLOPS, _SAMPLED_BLOCKS = 1e9, 4
@@ -56,11 +55,6 @@ class Event:
     @property
     def scope(self) -> str:
         return self.scopes[0] if self.scopes else ""
-
-    @property
-    def work(self) -> Work:
-        sizes = self.flops or 0, self.bytes, self.weight_bytes
-        return Work(self.name, self.scopes, self.seconds, *sizes)
 
 
 def measure(

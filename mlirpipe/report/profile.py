@@ -28,7 +28,7 @@ from mlirpipe.schedule.target import Peaks
 from mlirpipe.tuning.display import findings_as_text
 from mlirpipe.tuning.measuring.peaks import peaks_of
 from mlirpipe.tuning.measuring.roofline import limits, roofline_of
-from mlirpipe.tuning.precision.savings import predicted_seconds
+from mlirpipe.tuning.precision.savings import Work, predicted_seconds
 
 _MOST_SCOPES_PRINTED = 40
 _LINE_WIDTH = 100
@@ -182,7 +182,7 @@ def _with_limits(
             peaks, (event.flops or 0) / rates[key], event.bytes, event.weight_bytes, weights
         )
         if precisions.get(key) == "f32":
-            saving = event.seconds - predicted_seconds(event.work, INT8, peaks, weights)
+            saving = event.seconds - predicted_seconds(work_of(event), INT8, peaks, weights)
         return replace(event, limits=least, precision=precisions.get(key), int8_saving=saving)
 
     return list(map(described, events))
@@ -215,3 +215,8 @@ def profile_program(
     events = _with_limits(events, program, kernels, peaks)
     summary = program.summary.at(sizes_for(program, arguments.tensors) or program.example_sizes)
     return Profile(name, target, measured, summary, events, hardware, peaks, program.plans, kernels)
+
+
+def work_of(event: Event) -> Work:
+    sizes = event.flops or 0, event.bytes, event.weight_bytes
+    return Work(event.name, event.scopes, event.seconds, *sizes)
