@@ -10,7 +10,7 @@ theirs. `steering` counts the trials that a search needs which knows no layer's 
 import json
 import statistics
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import peers
@@ -50,17 +50,18 @@ def _compiled(subject: Subject, precisions: dict[str, str] | str) -> Callable:
 
 
 def _peers(name: str, subject: Subject) -> dict[str, Callable]:
-    """Static int8 is calibrated on the workload. A peer that cannot load a form is left out."""
+    """Static int8 is calibrated on the workload. A peer that cannot make or load a form is left out."""
     case = Case(f"trained-{name}", subject.model, subject.workload[0])
-    plain, dynamic = peers.onnx_file(case, publishing.FOLDER), quantized_onnx(case, "dynamic")
-    static = quantized_onnx(case, "static", subject.workload)
+    plain = peers.onnx_file(case, publishing.FOLDER)
+    dynamic = partial(quantized_onnx, case, "dynamic")
+    static = cache(partial(quantized_onnx, case, "static", subject.workload))
     loaders = {
         "ONNX Runtime, f32": partial(peers.onnx_runtime_function, plain),
-        "ONNX Runtime, dynamic int8": partial(peers.onnx_runtime_function, dynamic),
-        "ONNX Runtime, static int8": partial(peers.onnx_runtime_function, static),
+        "ONNX Runtime, dynamic int8": lambda: peers.onnx_runtime_function(dynamic()),
+        "ONNX Runtime, static int8": lambda: peers.onnx_runtime_function(static()),
         "OpenVINO, f32": partial(peers.openvino_function, plain),
         "OpenVINO, default": partial(peers.openvino_function, plain, in_f32=False),
-        "OpenVINO, static int8": partial(peers.openvino_function, static, in_f32=False),
+        "OpenVINO, static int8": lambda: peers.openvino_function(static(), in_f32=False),
     }
     found = {}
     for engine, load in loaders.items():
@@ -107,6 +108,7 @@ def race(name: str, subject: Subject, kept: dict, rounds: int) -> tuple[list, li
         f"{ratios[2]:.2f}x {rival}, at {errors[rival]:.2g}",
         f"{ratios[3]:.2f}x",
     ]
+    print(" ", *row, sep=" | ", flush=True)
     return row, ratios
 
 
