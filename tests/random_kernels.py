@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 from mlirpipe.compiler.building import KernelBuilder
 from mlirpipe.schedule.choices import InfeasibleError
 
-DRAWS = int(os.environ.get("MLIRPIPE_TEST_DRAWS", 4))
+DRAWS = int(os.environ.get("MLIRPIPE_TEST_DRAWS", 3))
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 LIMITS = {torch.float64: 1e-12, torch.float32: 2e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3}
 

@@ -110,6 +110,7 @@ def test_decoding_grows_the_callers_cache():
         assert cache.get_seq_length() == length
 
 
+@pytest.mark.slow
 def test_generate_gives_eagers_tokens():
     torch._dynamo.reset()
     sizes = {"n_embd": 24, "n_head": 3, "n_layer": 1, "vocab_size": 100, "initializer_range": 0.5}

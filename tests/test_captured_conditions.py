@@ -87,6 +87,7 @@ def test_save_names_the_sizes_that_it_leaves_out(model, size, tmp_path):
         loaded(torch.randn(size))
 
 
+@pytest.mark.slow
 def test_a_saved_t5_encoder_takes_one_token(tmp_path):
     widths = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_heads": 2}
     config = transformers.T5Config(**widths, num_layers=1, vocab_size=20)

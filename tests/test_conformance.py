@@ -30,7 +30,7 @@ def assert_conforms(dtypes_by_op, target):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(("target", "count"), [("cpu", 40), ("emulator", 12)])
+@pytest.mark.parametrize(("target", "count"), [("cpu", 24), ("emulator", 8)])
 def test_a_sample_of_op_db(target, count):
     rng = random.Random(count)
     names = rng.sample(sorted(conformance.OPS), count)

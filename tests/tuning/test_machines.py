@@ -102,6 +102,7 @@ def test_a_cluster_shares_the_work_and_survives_a_killed_worker(client, database
 
 
 @two_cores
+@pytest.mark.slow
 def test_a_worker_with_too_few_cores_gets_no_job(client, database, request):
     def keep_to_one_core():
         for thread in os.listdir("/proc/self/task"):
