@@ -50,7 +50,7 @@ def _compiled(subject: Subject, precisions: dict[str, str] | str) -> Callable:
 
 
 def _peers(name: str, subject: Subject) -> dict[str, Callable]:
-    """Static int8 is calibrated on the workload. A peer that cannot make or load a form is left out."""
+    """Static int8 is calibrated on the workload. A form that a peer cannot take is left out."""
     case = Case(f"trained-{name}", subject.model, subject.workload[0])
     plain = peers.onnx_file(case, publishing.FOLDER)
     dynamic = partial(quantized_onnx, case, "dynamic")

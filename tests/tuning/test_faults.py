@@ -148,7 +148,11 @@ mlirpipe.tune(elementwise, operands(), budget=900, database=sys.argv[1], pipelin
 """
 
 
-@pytest.mark.parametrize("how", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)], ids=["ctrl-c", "kill"])
+@pytest.mark.parametrize(
+    "how",
+    [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)],
+    ids=["ctrl-c", "kill"],
+)
 def test_a_tuner_that_is_stopped_leaves_no_process_and_is_resumed(how, database, tmp_path):
     script = tmp_path / "script.py"
     script.write_text(UNGUARDED_SCRIPT)
