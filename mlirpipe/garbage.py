@@ -1,6 +1,5 @@
-"""Deals with the garbage of a compile: not while it runs, and then so that the process shrinks."""
+"""Keeps Python's garbage collector from walking the whole heap again and again in a compile."""
 
-import ctypes
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,8 +18,3 @@ def postponing_full_collections() -> Iterator[None]:
         # Otherwise it is for an outer block, or another thread's, to put back.
         if old != _NEVER:
             gc.set_threshold(young, middle, old)
-
-
-def give_back_freed_memory() -> None:
-    """`malloc` would keep what MLIR and LLVM have freed, between the blocks that are in use."""
-    ctypes.CDLL(None).malloc_trim(0)

@@ -20,7 +20,6 @@ from mlirpipe.compiler.program_cache import cache_entry
 from mlirpipe.compiler.subgraph_compiler import Options as Options
 from mlirpipe.compiler.subgraph_compiler import SubgraphCompiler
 from mlirpipe.errors import InputError
-from mlirpipe.garbage import give_back_freed_memory
 from mlirpipe.import_.graph.graph import Graph
 from mlirpipe.progress import showing
 from mlirpipe.runtime.calls.entry import Entry
@@ -84,7 +83,6 @@ class ModelCompiler(SubgraphCompiler):
                 result = build_program(graph, self)
                 if entry is not None:
                     entry.write(result, usage)
-                give_back_freed_memory()
         program, modules = result
         _summaries.append(program.summary)
         self.warn_of_idle_schedules(modules)
