@@ -14,7 +14,7 @@ from torch._ops import HigherOrderOperator, OpOverload
 
 from mlirpipe.compiler.weights import Given
 from mlirpipe.import_.graph.constants import Constants, Snapshot
-from mlirpipe.import_.graph.graph import Graph, Weight, weight
+from mlirpipe.import_.graph.graph import ARITHMETIC_MODULES, Graph, Weight, weight
 from mlirpipe.import_.graph.identity import is_plain, storage_of
 from mlirpipe.import_.graph.scopes import op_name
 from mlirpipe.import_.graph.strides import reads_layout
@@ -26,7 +26,6 @@ _PLAIN = (
 )
 _NOT_COMPILED = ("signature", "moves")
 """The fields of a graph that only pass through the compiler."""
-_PYTHONS_OWN = ("_operator", "math", "builtins", "torch")
 
 
 class Uncacheable(Exception):
@@ -83,7 +82,7 @@ class Fingerprint:
             case OpOverload() | HigherOrderOperator() if not _has_users_decomposition(value):
                 return {"op": op_name(value)}
             case types.BuiltinFunctionType() | types.FunctionType() if (
-                value.__module__ in _PYTHONS_OWN
+                value.__module__ in ARITHMETIC_MODULES
             ):
                 return {"function": (value.__module__, value.__qualname__)}
             case type() if value is float:

@@ -73,12 +73,13 @@ def build_program(graph: Graph, compiler: SubgraphCompiler) -> tuple[Program, li
 
 
 class _Compiled(NamedTuple):
-    """A subgraph's plan, and what `SubgraphSteps` says of how to call it."""
+    """A subgraph's plan, how to call it, and its flops."""
 
     plan: Plan
     inputs: list[fx.Node]
     sizes: tuple[Size, ...]
     updates: dict[int, int]
+    flops: dict[Origin, Size | None]
 
 
 class _Lowered(NamedTuple):
@@ -129,7 +130,6 @@ class _Builder:
             self._note_layout(number, spec(node))
         self._has_view_of_input = False
         self._bodies: list[Summary] = []
-        self._flops: dict[Any, dict[Origin, Size | None]] = {}
         self._plans: dict[Any, _Compiled] = {}
         self._kinds, self._twins = Kinds(), dict[Hashable, _Lowered]()
         self._targets: dict[fx.Node, fx.Node] = {}
@@ -190,9 +190,8 @@ class _Builder:
             )
             lowered = self._lowered(steps)
             self._modules[id(lowered.module.plan)] = lowered.module
-            self._flops[self._key(segment)] = lowered.flops
             self._plans[self._key(segment)] = _Compiled(
-                lowered.module.plan, steps.inputs, lowered.sizes, steps.updates
+                lowered.module.plan, steps.inputs, lowered.sizes, steps.updates, lowered.flops
             )
         except (InputError, OutOfRangeError):
             raise
@@ -238,7 +237,7 @@ class _Builder:
         self._delegation.reasons |= dict.fromkeys(blamed or nodes, f"compiler fault: {cause}")
 
     def _run_plan(self, segment: Segment) -> None:
-        plan, read, sizes, updates = self._plans[self._key(segment)]
+        plan, read, sizes, updates, _ = self._plans[self._key(segment)]
         inputs = tuple(_buffer(self._operand(node).number, spec(node)) for node in read)
         self._registers |= {node: next(self._numbers) for node in segment.outputs}
         outputs = tuple(
@@ -417,13 +416,14 @@ class _Builder:
         uncounted |= {node for node in self._graph.calls if is_item(node) or is_added(node)}
         nodes = [node for node in self._graph.calls if node not in uncounted]
         flops: dict[Origin, Size | None] = {}
-        for segment in used:
-            for place, count in self._flops[self._key(segment)].items():
+        compiled = [self._plans[self._key(segment)] for segment in used]
+        for each in compiled:
+            for place, count in each.flops.items():
                 flops[place] = (flops.get(place) or 0) + (count or 0)
         records = [self._delegation.record(node, flops) for node in nodes]
         calls = [
             (next(iter(step.scopes), ""), value_of(step.flops, sizes))
-            for plan, _, sizes, _ in (self._plans[self._key(segment)] for segment in used)
+            for plan, _, sizes, *_ in compiled
             for step in plan.steps
             if plan.kernels[step.kernel].library
         ]

@@ -15,11 +15,9 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.fx.node import map_aggregate, map_arg
 from torch.utils._python_dispatch import _disable_current_modes
 
+from mlirpipe.import_.graph.graph import ARITHMETIC_MODULES
 from mlirpipe.import_.graph.scopes import module_stack
 from mlirpipe.runtime.torch.specs import TensorSpec
-
-_PLAIN_MODULES = ("_operator", "math", "builtins", "torch")
-"""Of the functions that compute sizes."""
 
 
 class _Operand(int):
@@ -81,7 +79,7 @@ def _target(node: fx.Node) -> Any:
     target = node.target
     if isinstance(target, OpOverload) and target.namespace in ("aten", "prims"):
         return tuple(str(target).split("."))
-    if isinstance(target, str) or getattr(target, "__module__", None) in _PLAIN_MODULES:
+    if isinstance(target, str) or getattr(target, "__module__", None) in ARITHMETIC_MODULES:
         return target
     raise _Unstorable
 

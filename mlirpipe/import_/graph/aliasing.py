@@ -9,6 +9,7 @@ from torch._ops import OpOverload
 from mlirpipe.import_.decompositions.tracer import is_composite, out_of_place
 from mlirpipe.import_.failures import reraise_interrupt
 from mlirpipe.import_.graph.graph import (
+    ARITHMETIC_MODULES,
     Graph,
     argument,
     call_key,
@@ -107,7 +108,7 @@ def make_functional(graph: Graph) -> bool:
 def _has_hidden_effect(node: fx.Node) -> bool:
     if not isinstance(node.target, OpOverload):
         # Such as control flow, or the calls that enter and leave vmap.
-        return node.target.__module__ not in ("_operator", "builtins", "math", "torch")
+        return node.target.__module__ not in ARITHMETIC_MODULES
     if argument(node, "running_mean") is None:
         return False
     return bool(argument(node, "training") or argument(node, "use_input_stats"))

@@ -26,6 +26,8 @@ from mlirpipe.runtime.torch.specs import TensorSpec
 from mlirpipe.sizes import Size
 
 aten = torch.ops.aten
+ARITHMETIC_MODULES = ("_operator", "math", "builtins", "torch")
+"""Those of the plain functions with which a trace computes sizes and picks results."""
 _REBINDING = ("aten.set_.source_Tensor", "aten.shallow_copy_data_.default")
 """What `x.data = y` is traced as, in torch 2.13 and in 2.14."""
 

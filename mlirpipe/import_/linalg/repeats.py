@@ -146,7 +146,7 @@ class _Finder:
         moving = [
             (place, dim)
             for place, step in enumerate(first.steps)
-            if self._may_move(step) and step not in first.arguments
+            if self._may_move(step)
             for dim in range(len(step.shape))
             if len({_start(each, place, dim) for each in instances}) > 1
         ]

@@ -110,14 +110,12 @@ class Kinds:
         self._primitives: dict[tuple[Value, int | None], int] = {}
 
     def of(self, step: Step, but_argument: int | None = None) -> int:
-        return self._number((self.of_primitive(step.primitive, but_argument), step.origin[1:]))
-
-    def of_primitive(self, value: Value, but_argument: int | None = None) -> int:
+        value = step.primitive
         if (key := (value, but_argument)) not in self._primitives:
             args = [_spelt(arg) for n, arg in enumerate(value.args) if n != but_argument]
             # As text, 1, 1.0 and True differ, and NaN equals itself.
             self._primitives[key] = self._number((value.op, value.shape, value.dtype, repr(args)))
-        return self._primitives[key]
+        return self._number((self._primitives[key], step.origin[1:]))
 
     def _number(self, key: Hashable) -> int:
         return self._numbers.setdefault(key, len(self._numbers))
