@@ -1,6 +1,8 @@
 """`mlirpipe.dynamo_summary`."""
 
+import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import mlirpipe
 from mlirpipe.import_.capture import dynamo_summary
@@ -41,3 +43,27 @@ def test_a_compile_that_dynamo_starts_again_is_one_graph():
     norm = torch.nn.Sequential(torch.nn.LayerNorm(4)).requires_grad_(False)
     torch.compile(lambda x: norm(x), backend="mlirpipe", dynamic=True)(torch.randn(3, 4))
     assert len(mlirpipe.dynamo_summary().graphs) == 1
+
+
+def test_a_summary_says_when_its_graph_is_only_a_part_of_the_call():
+    def untraceable(x):
+        torch._dynamo.graph_break()
+        return x.sin()
+
+    def looping(x):
+        for _ in range(2):
+            x = scaled(checkpoint(untraceable, x, use_reentrant=False), "ab")
+        return x
+
+    torch._dynamo.reset()
+    x = torch.ones(3, requires_grad=True)
+    with pytest.warns(UserWarning, match="nothing of a checkpointed function.*test_dynamo_summary"):
+        torch.compile(looping, backend="mlirpipe")(x)
+    part = mlirpipe.summaries()[-1]
+    assert "only a part of the call.\nNot counted: what runs in eager in looping at" in str(part)
+    assert "graph_break" in part.left_out[0]
+    assert mlirpipe.dynamo_summary().skipped[-1].name == "looping"
+    torch.compile(branching, backend="mlirpipe")(x)
+    assert all("branching" in each.left_out[0] for each in mlirpipe.summaries()[-2:])
+    torch.compile(torch.nn.Sequential(torch.nn.Tanh()), backend="mlirpipe")(x)
+    assert not mlirpipe.summaries()[-1].left_out

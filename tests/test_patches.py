@@ -281,3 +281,20 @@ def test_dynamo_skips_a_hidden_function_and_what_it_calls():
     assert torch.compile(outer, backend="eager")(torch.zeros(())) == 1
     torch._dynamo.reset()
     assert torch.compile(hooks.hidden_from_dynamo(outer), backend="eager")(torch.zeros(())) == 0
+
+
+def test_only_our_backend_traces_a_checkpoint_with_side_effects():
+    seen = []
+
+    def noting(x):
+        seen.append(x.cos())
+        return x.sin()
+
+    def function(x):
+        return torch.utils.checkpoint.checkpoint(noting, x, use_reentrant=False)
+
+    x = torch.randn(3, requires_grad=True)
+    with pytest.raises(torch._dynamo.exc.TorchDynamoException, match="side effect"):
+        compiled(function, "eager")(x)
+    compiled(function, "mlirpipe")(x).sum().backward()
+    assert_near([x.grad, *seen], [x.cos(), x.cos()])

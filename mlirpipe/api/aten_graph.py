@@ -37,6 +37,8 @@ class Settings:
     parameters: dict[int, str]
     """Like `buffers`, the name of each by its position among Dynamo's inputs."""
     buffers: dict[int, str]
+    left_out: tuple[str, ...]
+    """As in a `Summary`."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -161,7 +163,8 @@ class CompiledGraph:
             tune_graph(options, self._graph(inputs, frozen), inputs, self._settings.budget)
             self._tuned.add(kind)
         compiler = ModelCompiler(options, inputs)
-        folded.add(compiler.compile(self._graph(inputs, frozen)), compiler.snapshot.contents())
+        variant = compiler.compile(self._graph(inputs, frozen), self._settings.left_out)
+        folded.add(variant, compiler.snapshot.contents())
         assert folded.programs.find(None, inputs), "the program does not serve its own example"
 
     def _graph(self, inputs: Sequence[Any], frozen: Sequence[int]) -> Graph:

@@ -19,8 +19,9 @@ from mlirpipe.errors import InputError
 from mlirpipe.garbage import postponing_full_collections
 from mlirpipe.import_.capture.dynamo import reads_strides, recompiles, scope_namer, weight_names
 from mlirpipe.import_.capture.dynamo_scopes import all_scopes, share_only_among_alike
-from mlirpipe.import_.capture.dynamo_summary import note_graph
+from mlirpipe.import_.capture.dynamo_summary import left_out, note_graph
 from mlirpipe.import_.capture.patches.autograd_cache import caching_traces, is_worth_caching
+from mlirpipe.import_.capture.patches.checkpoints import trace_checkpoints_for
 from mlirpipe.import_.capture.patches.double_backward import refusing_double_backward
 from mlirpipe.import_.capture.patches.whole_resizes import keeping_resizes_whole
 from mlirpipe.import_.capture.patches.wrapper_guards import (
@@ -72,7 +73,13 @@ def backend(
             for names in (parameters, buffers)
         )
     settings = Settings(
-        Options(**given), scope_namer(module), budget, reads_strides(), parameters, buffers
+        Options(**given),
+        scope_namer(module),
+        budget,
+        reads_strides(),
+        parameters,
+        buffers,
+        left_out(module),
     )
     if any(pattern for pattern, _ in precisions.rules):
         if (scopes := all_scopes(module, settings.name_scope)) is not None:
@@ -127,3 +134,6 @@ def backend(
     ):
         function = compiler(module, example_inputs)
     return refusing_double_backward(function) if is_training else function
+
+
+trace_checkpoints_for(backend)

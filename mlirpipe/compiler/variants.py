@@ -74,7 +74,7 @@ class ModelCompiler(SubgraphCompiler):
     """Compiles one model for any number of shapes, which share its snapshot of the weights."""
 
     @showing("Compiling")
-    def compile(self, graph: Graph) -> Variant:
+    def compile(self, graph: Graph, left_out: tuple[str, ...] = ()) -> Variant:
         with torch.no_grad(), _disable_current_modes(), self.store.one_program() as usage:
             self.snapshot.admit(graph)
             self.store.changed = self.snapshot.changed
@@ -84,7 +84,7 @@ class ModelCompiler(SubgraphCompiler):
                 if entry is not None:
                     entry.write(result, usage)
         program, modules = result
-        _summaries.append(program.summary)
+        _summaries.append(replace(program.summary, left_out=left_out))
         self.warn_of_idle_schedules(modules)
         return Variant(program, modules, self.target, graph.moves)
 

@@ -49,6 +49,8 @@ class Summary:
     """The scope and flops of each delegated matmul that is left to cuBLAS."""
     example_sizes: tuple[int, ...] = ()
     """Where flops hold symbols, the values for which shares and the printed table are given."""
+    left_out: tuple[str, ...] = ()
+    """If Dynamo made this graph from only a part of a call: where it went on in eager, and why."""
 
     def at(self, sizes: Sequence[int]) -> "Summary":
         """With the flops of a call in which the symbols have these values."""
@@ -57,7 +59,7 @@ class Summary:
             for r in self.records
         )
         calls = ((scope, value_of(flops, sizes)) for scope, flops in self.library_calls)
-        return Summary(self.num_delegated_subgraphs, tuple(records), tuple(calls))
+        return replace(self, records=tuple(records), library_calls=tuple(calls), example_sizes=())
 
     @property
     def fallbacks(self) -> list[OpRecord]:
@@ -102,6 +104,7 @@ class Summary:
             "by_operator": {op: _plain(asdict(row)) for op, row in self.by_operator().items()},
             "by_scope": {scope: _plain(asdict(row)) for scope, row in self.by_scope().items()},
             "library_calls": [_plain({"scope": s, "flops": n}) for s, n in self.library_calls],
+            "left_out": list(self.left_out),
             "fallbacks": [
                 _plain(
                     {k: getattr(record, k) for k in ("op", "scope", "source", "reason", "flops")}
@@ -130,7 +133,10 @@ class Summary:
         subgraphs = self.num_delegated_subgraphs
         lines = [
             f"Delegated {self.num_delegated_nodes} of {len(self.records)} ops in {subgraphs} "
-            f"subgraph{'s' * (subgraphs != 1)}: {estimated}{percent:g}% of the flops."
+            f"subgraph{'s' * (subgraphs != 1)}: {estimated}{percent:g}% of the flops"
+            + " of this graph, which is only a part of the call" * bool(self.left_out)
+            + ".",
+            *(f"Not counted: {each}" for each in self.left_out),
         ]
         return "\n".join(
             lines + self._library_line() + self._operator_table() + self._fallback_list()

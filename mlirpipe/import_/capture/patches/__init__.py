@@ -13,5 +13,6 @@ Read in this order:
 | `autograd_cache` | the key under which AOTAutograd keeps a trace | a trace |
 | `double_backward` | differentiating a compiled backward graph is an error | one graph |
 | `wrapper_guards` | Dynamo's guards on frozen tensor subclasses | one graph |
+| `checkpoints` | under this backend, a checkpointed function may have side effects | the process |
 | `hooks` | optimisers report their steps, and Dynamo skips our own hook | the process |
 """

@@ -20,22 +20,39 @@ from mlirpipe.import_.graph.scopes import module_stack
 
 FEWEST_NODES = 100
 """A smaller graph is traced in about the time that it takes to store it."""
+_CHECKPOINT = torch.ops.higher_order.tag_activation_checkpoint
 
 
 def is_worth_caching(module: fx.GraphModule, inputs: Sequence[Any]) -> bool:
     """Custom ops and tensor subclasses are traced through Python code that no key covers."""
-    nodes = module.graph.nodes
+    nodes = _all_nodes(module)
     return (
         len(nodes) >= FEWEST_NODES
         and hasattr(AOTAutogradCacheDetails, "_init_fx_graph_hash_details")
         and all(is_plain(item) for item in inputs if isinstance(item, torch.Tensor))
-        and not any(node.op in ("get_attr", "call_module") or _is_custom(node) for node in nodes)
+        and not any(_is_opaque(node) or _is_custom(node) for node in nodes)
     )
+
+
+def _all_nodes(module: fx.GraphModule) -> list[fx.Node]:
+    graphs = (each.graph for each in module.modules() if isinstance(each, fx.GraphModule))
+    return [node for graph in graphs for node in graph.nodes]
+
+
+def _is_opaque(node: fx.Node) -> bool:
+    """Of the attributes that a graph may read, the key covers only checkpointed functions."""
+    if node.op == "get_attr":
+        return any(user.target is not _CHECKPOINT for user in node.users)
+    return node.op == "call_module"
 
 
 def _is_custom(node: fx.Node) -> bool:
     is_op = isinstance(node.target, OperatorBase | OpOverloadPacket)
-    return is_op and not str(node.target).startswith(("aten.", "prims."))
+    return (
+        is_op
+        and node.target is not _CHECKPOINT
+        and not str(node.target).startswith(("aten.", "prims."))
+    )
 
 
 @contextmanager
@@ -45,7 +62,7 @@ def caching_traces(version: str) -> Iterator[None]:
     def describe(details: Any, module: fx.GraphModule, inputs: Any, _inductors: Any) -> None:
         details.gm, details.example_inputs, details.version = module, inputs, version
         details.settings = _settings()
-        details.origins = repr([_origin(node) for node in module.graph.nodes])
+        details.origins = repr([_origin(node) for node in _all_nodes(module)])
 
     with (
         patch.object(AOTAutogradCacheDetails, "_init_fx_graph_hash_details", describe),

@@ -1,4 +1,4 @@
-"""The two changes to torch that last for the rest of the process."""
+"""Two small hooks in torch, which last for the rest of the process."""
 
 import functools
 from collections.abc import Callable, Iterable
