@@ -152,7 +152,7 @@ class Case:
         for length, count in [(SHORT, 1), (LONG, 1), (SHORT, NEW_TOKENS), (CONTEXT, NEW_TOKENS)]:
             prompt, decodes = self.tokens[:length], count > 1
             for each in engines.values() if decodes else ():
-                each.run(prompt, 1, False)
+                each.run(prompt[:-1], 1, False)
             runs = {name: partial(x.run, prompt, count, decodes) for name, x in engines.items()}
             times = timing.interleave(runs, self.rounds)
             seconds = statistics.median(times[OURS]) / count

@@ -229,8 +229,28 @@ def test_guesses_spare_passes_and_change_no_token(generator, passes, keywords):
     passes.clear()
     got = generator.generate(tokens, prompt_lookup_num_tokens=6, **keywords)
     assert got.sequences.equal(want.sequences)
-    torch.testing.assert_close(got.logits, want.logits, atol=1e-4, rtol=1e-4)
-    assert len(passes) < 45 and max(columns for _, columns in passes) == 7
+    assert torch.stack(got.logits).equal(torch.stack(want.logits))
+    assert len(passes) < 45 and max(columns for _, columns in passes[1:]) == 7
+
+
+@pytest.mark.parametrize("quantize", [None, pytest.param("int4", marks=pytest.mark.slow)])
+def test_neither_guesses_nor_a_cached_prompt_change_a_bit_of_the_logits(generator, quantize):
+    if quantize:
+        wide = model_of("llama", hidden_size=256, intermediate_size=2304)
+        generator = mlirpipe.compile_generator(wide, quantize=quantize)
+
+    def repeating(tokens, scores):
+        return scores.index_fill(1, tokens[0, -20:-19], 1e4)
+
+    keywords = {"max_new_tokens": 40, "logits_processor": [repeating], **ENDLESS}
+    keywords |= {"return_dict_in_generate": True, "output_logits": True}
+    for length in (100, 260):
+        tokens = prompt(20).repeat(1, length // 20)
+        alone, *others = (
+            torch.stack(generator.generate(tokens, prompt_lookup_num_tokens=n, **keywords).logits)
+            for n in (None, None, 30, 4)
+        )
+        assert all(alone.equal(each) for each in others)
 
 
 def test_an_assistant_spares_passes_and_changes_no_token(model, generator, passes):

@@ -21,6 +21,8 @@ def plan_drafts(request: Word) -> Word:
     settings, width = request.settings, request.width
     wanted = request.prompt_width + settings.max_new_tokens - width - 1
     room = min(wanted, request.decoder.context - width)
+    # In a longer pass, or in the prompt's, a guess would be rounded otherwise than a token alone.
+    room = min(room, passes.FEW_TOKENS - 1) if width > request.prompt_width else 0
     request.draft_limit = 0
     if settings.prompt_lookup_num_tokens > 0 and not cache.is_recurrent(request.decoder):
         request.drafted = _look_up(

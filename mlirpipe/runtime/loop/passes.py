@@ -6,6 +6,9 @@ from mlirpipe.runtime.loop import cache
 from mlirpipe.runtime.loop.records import Outcome
 from mlirpipe.runtime.program.generator import LEADING_INPUTS
 
+FEW_TOKENS = 12
+"""A pass of up to this many tokens rounds as one of a single token does, and all longer passes
+round alike. It is where attention's kernels change their form."""
 _NARROWEST_CHUNK = 32
 """Of each prompt in a large batch. With fewer queries, attention leaves vector lanes idle."""
 
@@ -24,10 +27,14 @@ def begin(decoder: Word, request: Word, frame: Word, interpret: Word) -> Word:
 
 
 def _reusable(decoder: Word, request: Word) -> Word:
-    """The last token is always read again, for its logits. A state cannot be taken back."""
+    """The last token is always read again, for its logits. A state cannot be taken back.
+
+    A prompt that comes twice ends with the same kind of pass, so it gets the very same logits.
+    """
     if request.height != 1 or decoder.cache_rows != 1 or decoder.operand_count > decoder.state_end:
         return 0
-    count, most = 0, min(decoder.filled, request.width - 1)
+    again = decoder.last_pass_of_prompt if request.width == decoder.last_prompt_width else 1
+    count, most = 0, min(decoder.filled, request.width - min(again, FEW_TOKENS + 1))
     while count < most and decoder.cached_tokens[count] == request.tokens[count]:
         count += 1
     return count if count == decoder.filled or not cache.is_recurrent(decoder) else 0
@@ -68,6 +75,8 @@ def read(decoder: Word, request: Word, end: Word, kept: Word, frame: Word, inter
     if not outcome:
         c.memcpy(decoder.cached_tokens + 8 * first, tokens, 8 * count)
         decoder.filled = first + count
+        if decoder.filled == request.prompt_width:
+            decoder.last_prompt_width, decoder.last_pass_of_prompt = decoder.filled, count
     c.free(tokens)
     return outcome
 

@@ -50,6 +50,9 @@ class Decoder(Struct):
     """How many columns the cache holds."""
     cached_tokens: Word
     """Those of its first row."""
+    last_prompt_width: Word
+    last_pass_of_prompt: Word
+    """The tokens of the latest prompt, and of the pass that ended it."""
     failed_callee: Word
     callee_failure: Word
 

@@ -38,6 +38,9 @@ def emit(code: Loops, result: Stored, chunk: int, accumulators: int, enabled: Si
     The queries along an axis of run-time size are done in turn, while their chunk stays in cache.
     """
     work = code.work
+    # A chunk is one running sum, so hidden keys at its end change no bit: a query gets the same
+    # result with later queries beside it as alone.
+    code.share_of_tile = 0
     fixed = [axis for axis in work.rows if is_static(axis.extent)]
     outer = [*work.batch, *(axis for axis in work.rows if axis not in fixed)]
     counts, chunks = [axis.extent for axis in fixed], ceil_div(work.keys.extent, chunk)
@@ -72,11 +75,13 @@ def emit(code: Loops, result: Stored, chunk: int, accumulators: int, enabled: Si
             for at in code.vectors(work.column.extent)
             for row in map(ix.constant, range(len(rows)))
         ]
-        for start in range(0, len(stores), accumulators):
-            code.store(stores[start : start + accumulators])
+        with code.unrolling(1):  # A step that is left over would round its product.
+            for start in range(0, len(stores), accumulators):
+                code.store(stores[start : start + accumulators])
     with code.shared_loop([*batch, *turns, math.prod(counts) * enabled]) as place:
         point = dict(zip(axes, (*place[:-1], *ix.delinearize(place[-1], counts)), strict=True))
         code.store(_combined(code, result, sums, totals, place, point))
+    code.share_of_tile = 1
 
 
 def _multiply(

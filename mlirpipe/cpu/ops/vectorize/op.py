@@ -156,7 +156,8 @@ def _emit(
     address = tile.destination.load(tile.position).address
     start = list(op.block.operations).index(op)
     with ir.InsertionPoint(op):
-        for points, is_whole in variants:
+        for points, is_whole, share_of_tile in variants:
+            emitter.share_of_tile = share_of_tile
             emitter.unroll = steps if is_whole else min(steps, unroll_at_edges)
             elements = [scalar.rewrite(element, point) for point in points]
             if write_out:

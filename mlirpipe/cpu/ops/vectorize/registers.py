@@ -54,10 +54,10 @@ class _Fold:
     lanes: list[Lane | None]
     is_sum: list[bool]
 
-    def block_sizes(self, trips: Size, terms: Size) -> list[int]:
+    def block_sizes(self, trips: Size, terms: Size, share_of_tile: float) -> list[int]:
         """The nested blocks in which to sum a loop of `trips` steps, each of `terms` terms."""
         block, longest = summation.FAN_IN, 2 * summation.FAN_IN
-        if len(self.accumulators) > _FEW_ACCUMULATORS:
+        if len(self.accumulators) > _FEW_ACCUMULATORS * share_of_tile:
             block, longest = _SPILLED_BLOCK, _LONGEST_SPILLED_SUM
         if not any(self.is_sum) or trips * terms <= longest:
             return []
@@ -69,6 +69,9 @@ class RegisterEmitter(MemoryEmitter):
 
     unpacks = ""
     """How narrow integers become floats: by a `shuffle` or a `table`, or else by shifts."""
+    share_of_tile = 1.0
+    """The part of a whole tile that is being emitted. An edge sums in the same blocks as a whole
+    tile does, so that a row's result does not depend on how many rows come with it."""
 
     def __init__(self, unroll: int = 1) -> None:
         super().__init__()
@@ -223,7 +226,7 @@ class RegisterEmitter(MemoryEmitter):
                 scf.yield_(step(list(op.inner_iter_args)))
             return list(op.results)
 
-        sizes = fold.block_sizes(axis.extent, terms)
+        sizes = fold.block_sizes(axis.extent, terms, self.share_of_tile)
         bounds = self.index(start), self.index(end)
         return summation.in_blocks(sizes, *bounds, values, fold.is_sum, loop)
 

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -26,6 +27,8 @@ class Variant(NamedTuple):
     """For each of its vectors, the tile's axes, and what is known of the loops around it."""
     is_whole: bool
     """False for the pieces of an edge whose size is known only at run time."""
+    share_of_tile: float
+    """Its vectors, over those of the largest form."""
 
 
 class Variants:
@@ -43,11 +46,14 @@ class Variants:
         """Yields each form. Along dim `peel`, the tiles between two edges are a form too."""
         tile = self._tile
         along = [a for a in tile.loops if peel is not None and a in tile.position[peel].axes]
+        *rows, columns = [axis.extent for axis in tile.axes] or [1]
+        most = math.prod(rows) * ceil_div(columns, self._lanes)
         for loops in self._peeled(along[-1]) if along else [{}]:
             sizes = [size.substitute(loops) for size in tile.sizes]
             for choices, is_whole in self._dims(sizes, 0):
                 points = (zip(tile.axes, each, strict=True) for each in itertools.product(*choices))
-                yield Variant([{**dict(point), **loops} for point in points], is_whole)
+                vectors = [{**dict(point), **loops} for point in points]
+                yield Variant(vectors, is_whole, len(vectors) / max(1, most))
 
     def _dims(self, sizes: list[Index], dim: int) -> Iterator[tuple[list[list[Index]], bool]]:
         if dim == len(sizes):
