@@ -94,6 +94,19 @@ def test_the_users_measure_may_have_any_shape(measure):
     json.dumps(own.to_dict(), allow_nan=False)
 
 
+def test_calls_that_differ_widely_leave_a_margin_for_unseen_ones():
+    class Varied(MadeUp):
+        def build(self, precisions):
+            trial = super().build(precisions)
+            errors = [trial.errors.worst * share for share in (0.2, 0.3, 0.5, 0.6, 1)]
+            trial.errors = trial.errors._replace(unseen=search.error_on_unseen(errors))
+            return trial
+
+    assert search.error_on_unseen([0.01] * 4) == search.error_on_unseen([0.01]) == 0.01
+    assert 0.013 < searched(Varied(0), 0.02).chosen.error < 0.0165
+    assert searched(MadeUp(0), 0.02).chosen.error > 0.018
+
+
 def test_pins_and_limits_are_kept():
     found = searched(MadeUp(0), 0.02, {"layer.1?": "none", "layer.2": "int8"})
     kinds = Precisions.of(found.chosen.precisions)

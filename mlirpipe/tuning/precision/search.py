@@ -30,6 +30,8 @@ _WORTH_A_TRIAL = 0.015
 _MOST_MIXTURES, _MOST_RANDOM_MIXTURES = 8, 64
 _CLEAR_WIN = 0.99
 """A mixture must beat the best uniform precision by this ratio, or the simpler one is chosen."""
+_DEVIATIONS, _SLACK_ON_UNSEEN = 3, 1.25
+"""A call that is so many deviations worse than the mean may exceed the tolerance by this factor."""
 _FEWEST_ROUNDS, _MOST_ROUNDS, _TIMING_SECONDS = 3, 31, 2.0
 T = TypeVar("T")
 
@@ -40,10 +42,25 @@ class Errors(NamedTuple):
     held_back: float | None
     l2: float
     """The root mean square of those calls' relative L2 errors, which is what noise predicts."""
+    unseen: float = 0
+    """What a bad call outside the workload is expected to have."""
 
     @property
     def worst(self) -> float:
         return self.searched if self.held_back is None else max(self.searched, self.held_back)
+
+    @property
+    def binding(self) -> float:
+        """What must be within the tolerance. Where calls differ widely, it keeps a margin."""
+        return max(self.worst, self.unseen / _SLACK_ON_UNSEEN)
+
+
+def error_on_unseen(errors: Sequence[float]) -> float:
+    """An upper bound for one more call, from the spread of these calls' errors."""
+    if len(errors) < 2 or math.inf in errors:
+        return max(errors)
+    spread = statistics.stdev(errors) * math.sqrt(1 + 1 / len(errors))
+    return statistics.fmean(errors) + _DEVIATIONS * spread
 
 
 class Built(Protocol):
@@ -186,7 +203,9 @@ class PrecisionSearch:
         noises = {t: assignment.total(costs, t.kinds).noise ** 0.5 for t in self._trials}
         # Mixtures spare the layers whose noise is least predictable, so they outrank the others.
         reached = max((noises[trial] for trial in self._trials if trial.is_mixed), default=-1)
-        points = [(n, t.built.errors.worst) for t, n in noises.items() if t.is_mixed or n > reached]
+        points = [
+            (n, t.built.errors.binding) for t, n in noises.items() if t.is_mixed or n > reached
+        ]
         high, too_much = min(((n, e) for n, e in points if e > self._tolerance), default=(0, 0))
         fitting = ((n, e) for n, e in points if e <= self._tolerance and (n < high or not high))
         low, little = max(fitting, default=(0, 0))
@@ -198,7 +217,7 @@ class PrecisionSearch:
 
     def _passing(self) -> list[_Trial]:
         return [
-            t for t in self._trials if t is self._base or t.built.errors.worst <= self._tolerance
+            t for t in self._trials if t is self._base or t.built.errors.binding <= self._tolerance
         ]
 
     def _may_try(self) -> bool:
