@@ -4,13 +4,16 @@ import difflib
 import functools
 import glob
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from fnmatch import fnmatchcase
 
 from mlirpipe.errors import InputError
 
 _REPEAT = re.compile(r"@\d+$")
 _MOST_SUGGESTIONS = 3
+_known: ContextVar[frozenset[str] | None] = ContextVar("known_scopes", default=None)
 
 
 def module_of(scope: str) -> str:
@@ -25,6 +28,22 @@ def matches(pattern: str, scope: str) -> bool:
     The name of a module takes in all its calls, and `name@1` only the second.
     """
     return any(fnmatchcase(name, pattern) for name in _names_around(scope))
+
+
+def selects(patterns: Iterable[str], scopes: Collection[str]) -> bool:
+    """Whether any of `patterns` matches any of `scopes`."""
+    return any(matches(pattern, scope) for pattern in patterns for scope in scopes)
+
+
+def as_patterns(given: object, option: str) -> tuple[str, ...]:
+    """The value of an option that takes one pattern or several."""
+    if given is None:
+        return ()
+    found = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+    patterns = tuple(each for each in found if isinstance(each, str))
+    if patterns != found:
+        raise InputError(f"{option} takes patterns of scopes, which are strings, not {given!r}")
+    return patterns
 
 
 def pattern_for(scope: str) -> str:
@@ -48,6 +67,26 @@ def check_patterns(patterns: Iterable[str], scopes: Collection[str]) -> None:
         else:
             hint = "it has no modules, so its only scope is ''"
         raise InputError(f"the pattern {pattern!r} matches no scope of the model: {hint}")
+
+
+@contextmanager
+def of_model(scopes: Iterable[str] | None) -> Iterator[None]:
+    """Around a compile: all of the model's scopes, or None if only a piece of it is known."""
+    token = _known.set(None if scopes is None else frozenset(scopes))
+    try:
+        yield
+    finally:
+        _known.reset(token)
+
+
+def check_against_model(patterns: Iterable[str]) -> None:
+    """For the patterns that a pass or a schedule names only as it runs."""
+    patterns = as_patterns(patterns, "a selection")
+    if (known := _known.get()) is not None:
+        _check_once(patterns, known)
+
+
+_check_once = functools.lru_cache(maxsize=64)(check_patterns)
 
 
 def _names_around(scope: str) -> list[str]:

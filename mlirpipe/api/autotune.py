@@ -30,7 +30,7 @@ from mlirpipe.import_.capture.patches.isolation import compiling
 from mlirpipe.import_.graph.graph import Graph
 from mlirpipe.import_.linalg.subgraph import Subgraph
 from mlirpipe.index_ir import functions
-from mlirpipe.passes.quantize import scopes_in
+from mlirpipe.index_ir.selection import scopes_in
 from mlirpipe.pipeline.pipeline import Pipeline
 from mlirpipe.precisions import Quantize
 from mlirpipe.records.database import Database, DatabasePath
@@ -40,6 +40,7 @@ from mlirpipe.runtime.program.binding import complaint, sizes_for
 from mlirpipe.runtime.program.plan import Plan
 from mlirpipe.runtime.program.program import Program, RunPlan
 from mlirpipe.schedule.target import Target
+from mlirpipe.scopes import as_patterns, check_patterns, of_model
 from mlirpipe.sizes import value_of
 from mlirpipe.tuning import display, session
 from mlirpipe.tuning.measuring.subject import Part, TunableModel
@@ -74,6 +75,7 @@ def tune(
     quantize: Quantize = None,
     tolerance: float | None = None,
     error: Measure | None = None,
+    scopes: str | Sequence[str] = (),
 ) -> Report:
     """Search for faster schedules, and store those that win in `database` for `compile` to use.
 
@@ -84,13 +86,14 @@ def tune(
     Tuning stops after `budget` seconds or `trials` candidates, or when little is left to gain.
     `search` is "guided" or "random". `executor` is a Dask client or a
     `concurrent.futures.Executor` to build and time on. `progress` shows a table on stderr.
+    With `scopes`, only the kernels that have a scope which one of those patterns selects are tuned.
 
     With `tolerance`, it searches each layer's precision instead, keeping `error(got, want)` within
     that on every call. By default that is the relative L2 error. Give the report's `precisions` to
     `compile` as `quantize`. The scopes that `quantize` selects here are left as it says.
     """
     started = time.monotonic()
-    settings = Settings(budget, trials, search, seed, executor)
+    settings = Settings(budget, trials, search, seed, executor, as_patterns(scopes, "scopes"))
     options = Options(target, database=database, pipeline=pipeline, exact=exact, quantize=quantize)
     if isinstance(model, Generator):
         given = {"kwargs": kwargs, "dynamic_shapes": dynamic_shapes, "tolerance": tolerance}
@@ -99,6 +102,11 @@ def tune(
         if isinstance(model, ir.Module | str | PathLike):
             raise InputError(
                 "tolerance is for a PyTorch model: linalg has no real weights or inputs"
+            )
+        if settings.scopes:
+            raise InputError(
+                "scopes says whose schedules to tune: with tolerance, keep other layers as they are"
+                " with quantize={pattern: 'none'}"
             )
         examples, tensors = _examples_and_calls(model, args, kwargs, workload)
         calls = [examples._replace(tensors=each) for each in tensors]
@@ -109,7 +117,9 @@ def tune(
     opened = Database(options.database).create()
     # The first worker takes seconds to start, which it can do while the model is compiled.
     with sandbox.children.one() if executor is None else contextlib.nullcontext():
-        parts, resolved = subject_of(model, args, kwargs, options, dynamic_shapes, workload)
+        parts, resolved = subject_of(
+            model, args, kwargs, options, dynamic_shapes, workload, settings.scopes
+        )
     with display.watching(progress) as watcher:
         report = session.run(parts, resolved, opened, settings, started, watcher)
     return dataclasses.replace(report, precisions=options.precisions.to_dict())
@@ -132,13 +142,17 @@ def subject_of(
     options: Options,
     dynamic_shapes: Any = None,
     workload: Sequence[Any] | None = None,
+    scopes: Sequence[str] = (),
 ) -> tuple[TunableModel, Target]:
+    """The patterns in `scopes` are only checked."""
     if isinstance(model, Generator):
-        return _of_generator(model, [args] if workload is None else workload, options)
+        found = _of_generator(model, [args] if workload is None else workload, options)
+        check_patterns(scopes, {s for each in found[0].kernels.values() for s in each.use.scopes})
+        return found
     if isinstance(model, ir.Module | str | PathLike):
         if workload is not None:
             raise InputError("a workload is for a PyTorch model; linalg is tuned at sizes of 128")
-        return _of_linalg(model, options)
+        return _of_linalg(model, options, scopes)
     examples, calls = _examples_and_calls(model, args, kwargs, workload)
     compiler, shapes = _PartCompiler(options, examples.tensors), shapes_of(examples.tensors)
     with compiling():
@@ -149,8 +163,9 @@ def subject_of(
         for each in {shapes, *map(shapes_of, calls)}:
             varying.check(each)
         graph = next(captures(model, examples, varying))
-        options.check_patterns(model, graph)
-        return _of_graph(compiler, graph, calls)
+        check_patterns(scopes, known := options.check_patterns(model, graph))
+        with of_model(known):
+            return _of_graph(compiler, graph, calls)
 
 
 def _examples_and_calls(
@@ -201,13 +216,17 @@ def _of_generator(
         return _of_graph(_PartCompiler(options, ()), compilation.graph_of(variant), calls)
 
 
-def _of_linalg(source: Linalg, options: Options) -> tuple[TunableModel, Target]:
+def _of_linalg(
+    source: Linalg, options: Options, scopes: Sequence[str]
+) -> tuple[TunableModel, Target]:
     compiler = SubgraphCompiler(options, ())
     target, module = _runnable(compiler.target), compiler.marked(LinalgSource.of(source).parse())
-    options.precisions.check(scopes_in(module.operation))
+    options.precisions.check(known := scopes_in(module.operation))
+    check_patterns(scopes, known)
     if not functions.functions(module):
         return TunableModel([]), target
-    return TunableModel([Part(module, None, target, options.pipeline, WeightStore())]), target
+    with of_model(known):
+        return TunableModel([Part(module, None, target, options.pipeline, WeightStore())]), target
 
 
 class _PartCompiler(SubgraphCompiler):

@@ -13,6 +13,7 @@ import torch
 from torch.export import ExportedProgram
 from torch_mlir import ir
 
+from mlirpipe import scopes
 from mlirpipe.api.linalg import CompiledLinalg
 from mlirpipe.api.loading import Loaded
 from mlirpipe.compiler.kernel import Kernel
@@ -386,11 +387,12 @@ class Compiled(CalledLikeTheModel):
         return modes
 
     def _compile(self, graph: Graph) -> Variant:
-        if not self._compiles:
-            self._compiler.options.check_patterns(self._model, graph)
+        options = self._compiler.options
+        known = None if self._compiles else options.check_patterns(self._model, graph)
         generation = self._compiler.snapshot.generation
         try:
-            return self._compiler.compile(graph)
+            with scopes.of_model(known):
+                return self._compiler.compile(graph)
         finally:
             if self._compiler.snapshot.generation != generation:
                 # This graph writes a weight that the earlier programs took for a constant.

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch_mlir import ir
 
+from mlirpipe import scopes
 from mlirpipe.compiler.kernel import Kernel
 from mlirpipe.compiler.linalg import Linalg, LinalgSource, compile_linalg, spec_of
 from mlirpipe.compiler.module import main_function
@@ -15,7 +16,7 @@ from mlirpipe.compiler.variants import ModelCompiler, Options, Variant
 from mlirpipe.errors import InputError
 from mlirpipe.import_.capture.state.weight_stamp import WeightStamp
 from mlirpipe.index_ir import functions
-from mlirpipe.passes.quantize import scopes_in
+from mlirpipe.index_ir.selection import scopes_in
 from mlirpipe.report.profile import Profile, profile_program
 from mlirpipe.runtime.calls.program_set import CalledLikeTheModel, ProgramSet
 from mlirpipe.runtime.files.saved import Saved, write_saved
@@ -41,7 +42,7 @@ class CompiledLinalg(CalledLikeTheModel):
         args = (args,) if isinstance(args, torch.Tensor) else args
         self._source, self._compiler = LinalgSource.of(source), ModelCompiler(options, args or ())
         module = self._source.parse()
-        options.precisions.check(scopes_in(module.operation))
+        options.precisions.check(known := scopes_in(module.operation))
         with module.context, ir.Location.unknown():
             self._arguments, _ = functions.signature(main_function(module))
         if args is None:
@@ -55,7 +56,8 @@ class CompiledLinalg(CalledLikeTheModel):
         self._constants = [n for n, kind in enumerate(self._arguments) if kind.is_constant]
         self._use(ProgramSet())
         self._stamp = WeightStamp({})
-        self._first = self._serve(Arguments.of(self._examples, {}))
+        with scopes.of_model(known):
+            self._first = self._serve(Arguments.of(self._examples, {}))
 
     @property
     def summary(self) -> Summary:

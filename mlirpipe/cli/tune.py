@@ -38,6 +38,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.set_defaults(emulate=False)
     parser.add_argument("--trials", type=int, help="stop after this many candidates")
+    parser.add_argument(
+        "--scope",
+        metavar="PATTERN",
+        action="append",
+        default=[],
+        help="tune only the kernels of these scopes; may be repeated",
+    )
     parser.add_argument("--database", metavar="FILE", help="the tuning database to use")
     parser.add_argument("--search", choices=list(SEARCHES), default="guided")
     parser.add_argument("--seed", type=int, default=0, help="makes the proposals repeatable")
@@ -79,6 +86,7 @@ def run(arguments: argparse.Namespace) -> int:
                 *(() if workload else (args, kwargs)),
                 workload=workload,
                 tolerance=arguments.tolerance,
+                scopes=arguments.scope,
                 budget=arguments.budget,
                 trials=arguments.trials,
                 database=database.path,

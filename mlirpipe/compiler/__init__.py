@@ -8,7 +8,7 @@ Read in this order:
 | `program_cache`, `fingerprint`, `cache` | programs, kernels and packed weights on disk |
 | `source_cache` | a checkpoint's programs, found there with no trace |
 | `program_builder`, `subgraph_compiler` | subgraphs, strung together with the other ops |
-| `module`, `records` | one module, into distinct kernels |
+| `module`, `records`, `selecting` | one module, into distinct kernels |
 | `weight_marks`, `exactness`, `bounds` | what passes need to know of the weights' values |
 | `building`, `all_cores`, `kernel` | kernels, into machine code |
 | `planner`, `ordering`, `arena` | a module's calls and buffers |

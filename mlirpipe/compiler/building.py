@@ -13,7 +13,7 @@ from torch_mlir import ir
 
 from mlirpipe.compiler import cache
 from mlirpipe.index_ir import attributes as attrs
-from mlirpipe.index_ir import functions
+from mlirpipe.index_ir import functions, selection
 from mlirpipe.index_ir.symbols import argument_attributes, data_arguments
 from mlirpipe.index_ir.tensor import Graph
 from mlirpipe.mlir import builder
@@ -23,7 +23,7 @@ from mlirpipe.mlir.isolation import in_child
 from mlirpipe.passes.merge_kernels import structure_text
 from mlirpipe.pipeline.pipeline import Pipeline
 from mlirpipe.pipeline.registry import info_of
-from mlirpipe.pipeline.stages import Nested, Stage, name_of
+from mlirpipe.pipeline.stages import Nested, Stage, name_of, patterns_of
 from mlirpipe.pipeline.upstream import Upstream
 from mlirpipe.records.decisions import Choices, Decision
 from mlirpipe.runtime.program.plan import KernelCode
@@ -48,22 +48,30 @@ def parsed(text: str) -> Iterator[ir.Module]:
         yield ir.Module.parse(text)
 
 
+def text_of(function: ir.Operation) -> str:
+    return function.get_asm(enable_debug_info=True, use_local_scope=True, assume_verified=True)
+
+
 @dataclass(frozen=True)
 class KernelSource:
     """One function of linalg on tensors, as text, so that it can go to another process."""
 
     name: str
     key: str
-    """A hash of its structure. Names and locations are no part of it."""
+    """A hash of its structure. Names and locations are no part of it.
+
+    Where a selection sets it apart from its twins, what that does to it is hashed too.
+    """
     text: str
     sizes: tuple[int, ...] | None = None
     """Values for its symbols, at which it is evaluated and timed. Its code serves all."""
+    declined: tuple[int, ...] = ()
+    """The positions, among the stages that schedule it, of the user's that leave it alone."""
 
     @classmethod
     def of(cls, function: ir.Operation) -> "KernelSource":
         key = hashlib.sha256(structure_text(function).encode()).hexdigest()
-        text = function.get_asm(enable_debug_info=True, use_local_scope=True, assume_verified=True)
-        return cls(builder.name_of(function), key, text)
+        return cls(builder.name_of(function), key, text_of(function))
 
     def graph(self, sizes: Sequence[Size] | None = None) -> Graph:
         """With `sizes`, its symbols have those values."""
@@ -117,8 +125,16 @@ class KernelBuilder:
     scheduling: Pipeline
     """From the first schedule to the last."""
     lowering: Pipeline
-    is_default: bool = True
-    """Whether the whole pipeline is the target's own."""
+    usual_scheduling: Pipeline | None
+    """The target's own, if the rest of the pipeline is the target's own too."""
+
+    @property
+    def patterns(self) -> tuple[str, ...]:
+        """The patterns of scopes that its stages name in advance."""
+        return patterns_of(Nested("", (self.scheduling + self.lowering).stages))
+
+    def scheduling_of(self, source: KernelSource) -> Pipeline:
+        return Pipeline(s for n, s in enumerate(self.scheduling) if n not in source.declined)
 
     @property
     def users_schedules(self) -> list[str]:
@@ -133,13 +149,14 @@ class KernelBuilder:
         self, source: KernelSource, choices: Choices, chooser: Chooser | None = None
     ) -> tuple[Decision, ...]:
         """The knobs that these choices lead to, with no compiling. Raises `InfeasibleError`."""
-        needs_payload = not all(getattr(stage, "is_schedule", False) for stage in self.scheduling)
+        scheduling = self.scheduling_of(source)
+        needs_payload = not all(getattr(stage, "is_schedule", False) for stage in scheduling)
         with (
             parsed(source.text) as module,
             recording(Record(choices, needs_payload, chooser)) as record,
         ):
             try:
-                self.scheduling.run(module, verify_each=False)
+                scheduling.run(module, verify_each=False)
             except PassError as error:
                 if isinstance(error.__cause__, InfeasibleError):
                     raise error.__cause__ from None
@@ -162,10 +179,11 @@ class KernelBuilder:
     ) -> Callable[[], KernelCode]:
         """What a user's pipeline makes may abort LLVM, so it is finished in a child process."""
         # The user's own passes run here, where what they print and count is seen.
-        lowers_here = self.is_default or not all(map(_is_ours, self.lowering))
+        is_default = self.scheduling_of(source) == self.usual_scheduling
+        lowers_here = is_default or not all(map(_is_ours, self.lowering))
         if lowers_here:
             self._lower(module, source, choices)
-        if self.is_default:
+        if is_default:
             return self.target.generate(module)
 
         def finish() -> KernelCode:
@@ -178,7 +196,7 @@ class KernelBuilder:
 
     def _key(self, source: KernelSource, choices: Choices) -> str | None:
         """None if a stage is the user's own, which may have been edited."""
-        pipeline = self.scheduling + self.lowering
+        pipeline = self.scheduling_of(source) + self.lowering
         parts = [source.key, self.target.identity, str(pipeline), sorted(choices.items())]
         return repr(parts) if all(map(_is_ours, pipeline)) else None
 
@@ -207,7 +225,7 @@ class KernelBuilder:
         self, source: KernelSource, choices: Choices, stages: Sequence[str]
     ) -> dict[str, str]:
         """The IR at each of `stages`, from the cache or else from one build."""
-        pipeline = self.scheduling + self.lowering
+        pipeline = self.scheduling_of(source) + self.lowering
         if not all(map(_is_ours, pipeline)):
             return self._print(source, choices, stages)
         # Unlike code, IR holds names and locations, so the whole text is in the key.
@@ -241,9 +259,10 @@ class KernelBuilder:
     def _scheduled(
         self, source: KernelSource, choices: Choices
     ) -> Iterator[tuple[ir.Module, Record]]:
-        with parsed(source.text) as module:
+        with parsed(source.text) as module, selection.split_only_by(self.patterns):
             with recording(Record(choices)) as record:
-                self.scheduling.run(module, remake_input=None if choices else lambda: source.text)
+                remake_input = None if choices else lambda: source.text
+                self.scheduling_of(source).run(module, remake_input=remake_input)
             yield module, record
 
     def _lower(self, module: ir.Module, source: KernelSource, choices: Choices) -> None:

@@ -57,7 +57,8 @@ class ConstantKernel:
             return None
         pipeline = HOST.pipeline()
         first = next(number for number, stage in enumerate(pipeline) if is_schedule(stage))
-        builder = KernelBuilder(HOST, pipeline[first : first + 1], pipeline[first + 1 :])
+        scheduling = pipeline[first : first + 1]
+        builder = KernelBuilder(HOST, scheduling, pipeline[first + 1 :], scheduling)
         code = builder.start_cached(_as_ordinary(self.source), {})().code
         reads = [Slot("input", n, _bytes(each)) for n, each in enumerate(self.graph.arguments)]
         sizes = _bytes(self.graph.results[0]), *code.workspace_bytes

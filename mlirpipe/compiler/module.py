@@ -20,6 +20,7 @@ from mlirpipe.compiler.kernel import Kernel, KernelUse
 from mlirpipe.compiler.ordering import checks_first, siblings_together
 from mlirpipe.compiler.planner import Planner, Scheduled
 from mlirpipe.compiler.records import graph_key, recorded_kernels, recorded_skips
+from mlirpipe.compiler.selecting import sources_for
 from mlirpipe.compiler.weight_marks import Verdicts
 from mlirpipe.compiler.weights import Recipe, WeightStore
 from mlirpipe.errors import CompileError, InputError
@@ -124,7 +125,13 @@ class OutlinedModule:
         for call in self._calls:
             sites[call.callee].append(call)
         kernels = {builder.name_of(kernel): kernel for kernel in functions.kernels(module)}
-        self.kernels = [_use(kernels[name], calls) for name, calls in sites.items()]
+        taken = set(map(builder.name_of, functions.functions(module)))
+        uses = {
+            calls[0]: use
+            for name, all_calls in sites.items()
+            for use, calls in _uses(kernels[name], all_calls, self.builder, taken)
+        }
+        self.kernels = [uses[call] for call in self._calls if call in uses]
         """The kernels that run in every call, not on weights alone, in order of first use."""
         self._constant_kernels = {
             name: KernelSource.of(kernel)
@@ -244,8 +251,10 @@ def split(pipeline: Pipeline, target: Target) -> tuple[Pipeline, KernelBuilder]:
     start, end = pipeline.index(_OUTLINING), pipeline.index(lowering)
     schedules = [position for position in range(start, end) if is_schedule(pipeline[position])]
     first, last = (schedules[0], schedules[-1] + 1) if schedules else (end, end)
-    builder = KernelBuilder(target, pipeline[first:last], pipeline[last:], pipeline == default)
-    return pipeline[:first], builder
+    forming, lowers = pipeline[:first], pipeline[last:]
+    usual = default[first : len(default) - len(lowers)]
+    is_usual = forming + usual + lowers == default
+    return forming, KernelBuilder(target, pipeline[first:last], lowers, usual if is_usual else None)
 
 
 def _expanded(pipeline: Pipeline, but: str) -> Pipeline:
@@ -266,9 +275,15 @@ def main_function(module: ir.Module) -> ir.Operation:
     return (named or candidates)[0]
 
 
-def _use(kernel: ir.Operation, calls: list[Call]) -> KernelUse:
-    origins = tuple(dict.fromkeys(origin for call in calls for origin in call.origins))
+def _uses(
+    kernel: ir.Operation, all_calls: list[Call], builder: KernelBuilder, taken: set[str]
+) -> Iterator[tuple[KernelUse, list[Call]]]:
+    """One, unless a selection splits the kernel. The calls then get their own kernels' names."""
     if FLOPS not in kernel.attributes:  # The user's pipeline may leave the pass out.
         CountFlops().run(kernel.opview)
-    source, sizes = KernelSource.of(kernel), tuple(calls[0].sizes)
-    return KernelUse(source, len(calls), flops_of(kernel), count_bytes(kernel), origins, sizes)
+    flops, nbytes = flops_of(kernel), count_bytes(kernel)
+    for source, calls in sources_for(kernel, all_calls, builder, taken):
+        for call in calls:
+            call.callee = source.name
+        origins = tuple(dict.fromkeys(origin for call in calls for origin in call.origins))
+        yield KernelUse(source, len(calls), flops, nbytes, origins, tuple(calls[0].sizes)), calls

@@ -212,7 +212,7 @@ class _Builder:
             for place, (_, count) in flops_by_origin(main_function(subgraph.module)).items()
         }
         lowered = _Lowered(self._compiler.compile_subgraph(subgraph), subgraph.sizes, flops, scopes)
-        if self._compiler.shares_layers and isinstance(lowered.module, CompiledModule):
+        if self._compiler.shares_subgraphs and isinstance(lowered.module, CompiledModule):
             self._twins[key] = lowered
         return lowered
 

@@ -23,12 +23,12 @@ _WEIGHT_NAME = re.compile(r'mlirpipe\.name = "(?:[^"\\]|\\.)*"')
 def key_of(source: KernelSource, builder: KernelBuilder) -> Key:
     target = builder.target
     threads = torch.get_num_threads() if target.name == "cpu" else 0
-    return Key(source.key, target.name, target.hardware, threads, _schedule_of(builder))
+    return Key(source.key, target.name, target.hardware, threads, _schedule_of(source, builder))
 
 
-def _schedule_of(builder: KernelBuilder) -> str:
+def _schedule_of(source: KernelSource, builder: KernelBuilder) -> str:
     """The schedule's text for a key, less the option that only an attached GPU turns on."""
-    return str(builder.scheduling).replace(" cublas=large", "")
+    return str(builder.scheduling_of(source)).replace(" cublas=large", "")
 
 
 def script_of(built: BuiltKernel) -> str:
@@ -78,7 +78,7 @@ def _read(path: DatabasePath, builder: KernelBuilder) -> list[TuningRecord]:
             _warn(f"there is no tuning database '{path}', so kernels keep their default schedules")
         return []
     try:
-        return database.records(target=builder.target.name, schedule=_schedule_of(builder))
+        return database.records(target=builder.target.name)
     except InputError as error:
         if path is not None:
             raise
@@ -94,6 +94,7 @@ def _most_trusted(
         record
         for record in records
         if (record.key.kernel, record.key.threads) == (key.kernel, key.threads)
+        and (record.key.schedule == key.schedule or record.name == GRAPH)
         and (record.key.hardware == key.hardware or is_estimated or not record.measured)
     ]
     return max(usable, key=lambda record: (record.measured, record.adopted), default=None)

@@ -52,14 +52,15 @@ class Options:
     def precisions(self) -> Precisions:
         return Precisions.of(self.quantize)
 
-    def check_patterns(self, model: Any, graph: Graph) -> None:
+    def check_patterns(self, model: Any, graph: Graph) -> set[str]:
         """Raise for a pattern that matches neither a module of `model` nor a scope of `graph`.
 
-        A module that this graph does not run counts, since another call may run it.
+        Returns all those. A module that this graph does not run counts: another call may run it.
         """
-        if self.precisions.rules:
-            modules = (prefix.removesuffix(".") for prefix in modules_of(root_module(model)))
-            self.precisions.check({*modules, *(origin(node).scope or "" for node in graph.calls)})
+        modules = (prefix.removesuffix(".") for prefix in modules_of(root_module(model)))
+        known = {*modules, *(origin(node).scope or "" for node in graph.calls)}
+        self.precisions.check(known)
+        return known
 
 
 def _quantizes(pipeline: Pipeline) -> bool:
@@ -93,6 +94,11 @@ class SubgraphCompiler:
             split(each, self.target)[0] for each in (pipeline, self.target.pipeline())
         )
         return forming == usual
+
+    @functools.cached_property
+    def shares_subgraphs(self) -> bool:
+        """Whether like subgraphs may be compiled as one. A user's stage may select by scope."""
+        return self.options.pipeline in (None, self.target.pipeline())
 
     def selections(self, scopes: Sequence[str]) -> Hashable:
         """What the options say of each of these scopes."""

@@ -14,6 +14,7 @@ Read in this order:
 | `attributes`, `symbols`, `signatures`, `updates` | marks on functions, their sizes and updates |
 | `functions`, `reader`, `tensor_ops`, `shapes` | from linalg |
 | `repeats` | functions that stand for several layers, and their calls |
+| `selection` | ops by scope, and splitting the functions that layers share |
 | `function_writer`, `writer`, `named_ops` | back to linalg |
 | `emitter`, `summation` | to scalar or vector ops, with long sums in blocks |
 | `contraction`, `attention`, `rows`, `structure` | recognise what a tensor or a kernel computes |

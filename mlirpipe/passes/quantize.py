@@ -11,10 +11,10 @@ from mlirpipe.index_ir import functions, repeats, scalar
 from mlirpipe.index_ir.contraction import Contraction
 from mlirpipe.index_ir.expr import Expr, Load, Reduce
 from mlirpipe.index_ir.index import Axis
+from mlirpipe.index_ir.selection import scopes_in
 from mlirpipe.index_ir.tensor import CallResult, Computed, Graph
 from mlirpipe.mlir import builder
-from mlirpipe.mlir.context import walk
-from mlirpipe.mlir.locations import Origin, origins
+from mlirpipe.mlir.locations import Origin
 from mlirpipe.passes.forming.stacks import read_stacks_in_place
 from mlirpipe.passes.fuse import Fuse
 from mlirpipe.passes.quantizing import layers
@@ -162,7 +162,3 @@ def set_precisions(module: ir.Module, precisions: Precisions) -> None:
         with module.context:
             rules = ir.ArrayAttr.get([*map(ir.StringAttr.get, whole.spell())])
         module.operation.attributes[attrs.QUANTIZE] = rules
-
-
-def scopes_in(module: ir.OpView | ir.Operation) -> set[str]:
-    return {origin.scope or "" for op in walk(module) for origin in origins(op.location)}

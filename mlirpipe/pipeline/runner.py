@@ -14,7 +14,7 @@ from mlirpipe.mlir.context import walk
 from mlirpipe.mlir.diagnostics import Diagnostic, PassError, errors_of
 from mlirpipe.mlir.locations import LocatedError, origin_of
 from mlirpipe.pipeline.graph_pass import GraphPass, run_graph_passes
-from mlirpipe.pipeline.stages import ANY_OP, MODULE, Nested, Stage, anchor_of, name_of
+from mlirpipe.pipeline.stages import ANY_OP, MODULE, Nested, Stage, anchor_of, name_of, patterns_of
 from mlirpipe.pipeline.upstream import Upstream
 
 Setup = Callable[[PassManager], None]
@@ -46,6 +46,7 @@ class Runner:
                 self._run_native(list(group), op)
             elif batching and kind == "graph" and op.name == MODULE:
                 passes = list(group)
+                _split_for(Nested(MODULE, tuple(passes)), op)
                 run_graph_passes(passes, op, lambda each: _running(name_of(each), op))
                 self._verify(name_of(passes[-1]), op)
             else:
@@ -53,6 +54,7 @@ class Runner:
                     self._run_stage(stage, op)
 
     def _run_stage(self, stage: Stage, op: ir.Operation) -> None:
+        _split_for(stage, op)
         stage = _nest_implicitly(stage, op.name)
         if isinstance(stage, Nested):
             for child in _children(op, stage.name):
@@ -99,6 +101,14 @@ class Runner:
             blame = f" (after pass '{name}')"
             errors = [each._replace(message=each.message + blame) for each in errors_of(error)]
             raise PassError.of(name, errors) from None
+
+
+def _split_for(stage: Stage, op: ir.Operation) -> None:
+    if op.name == MODULE and (patterns := patterns_of(stage)):
+        from mlirpipe.index_ir.selection import split_by_patterns  # Slow to import.
+
+        with _running(name_of(stage), op):
+            split_by_patterns(op, patterns)
 
 
 @contextlib.contextmanager

@@ -47,6 +47,15 @@ def anchor_of(stage: Stage) -> str | None:
     return stage.anchor if isinstance(stage, Upstream) else info_of(stage).anchor
 
 
+def patterns_of(stage: Stage) -> tuple[str, ...]:
+    """The patterns in a pass's option `scopes`. Shared kernels are split by them before it runs."""
+    if isinstance(stage, Nested):
+        return tuple(pattern for inner in stage.stages for pattern in patterns_of(inner))
+    given = getattr(stage, "scopes", None) or ()
+    found = given if isinstance(given, tuple | list) else (given,)
+    return tuple(each for each in found if isinstance(each, str))
+
+
 def stage_named(name: str, options: str = "") -> Stage:
     info = find_pass(name)
     return info.create(options) if info else Upstream(name, options)

@@ -1,19 +1,24 @@
 """A transform-dialect schedule as a stage of a pipeline."""
 
+import functools
 import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from torch_mlir import ir
 
-from mlirpipe.errors import InputError
-from mlirpipe.index_ir import functions
-from mlirpipe.mlir.context import walk
+from mlirpipe.errors import CompileError, InputError
+from mlirpipe.index_ir import functions, selection
+from mlirpipe.mlir.context import body, new_context, walk
 from mlirpipe.mlir.parsing import parse_module
 from mlirpipe.pipeline.registry import register_pass
 from mlirpipe.schedule.choices import current_record, fill_in
 from mlirpipe.schedule.interpreter import interpret, noting_changes
-from mlirpipe.schedule.transform_ops import load_transform_ops
+from mlirpipe.schedule.transform_ops import load_transform_ops, python_value
+from mlirpipe.scopes import as_patterns
+
+_ONLY_IN = "mlirpipe.only_in"
 
 
 @register_pass("mlirpipe-apply-schedule")
@@ -38,7 +43,7 @@ class ApplySchedule:
 
     def run(self, payload: ir.OpView) -> None:
         load_transform_ops(payload.context)
-        schedule = parse_module(self._source(), str(self.file or "<schedule>"), payload.context)
+        schedule = parse_module(self.source(), str(self.file or "<schedule>"), payload.context)
         for sequence in walk(schedule, "transform.named_sequence"):
             if sequence.attributes["sym_name"].value == self.entry_point:
                 break
@@ -55,10 +60,51 @@ class ApplySchedule:
         """What messages call it."""
         return str(self.file or f"@{self.entry_point} ({zlib.crc32(self.text.encode()):08x})")
 
-    def _source(self) -> str:
+    @property
+    def scopes(self) -> tuple[str, ...]:
+        """The patterns of its `mlirpipe.only_in` ops."""
+        return _selections(self.source(), self.entry_point).patterns
+
+    def declines(self, kernel: ir.Operation) -> bool:
+        """Whether it reaches the payload only through selections that leave this kernel out."""
+        gates = _selections(self.source(), self.entry_point).gates
+        return bool(gates) and not any(selection.is_in(kernel, *each) for each in gates)
+
+    def source(self) -> str:
         if self.file is None:
             return self.text
         try:
             return Path(self.file).read_text(encoding="utf-8-sig")
         except (OSError, UnicodeError) as error:
             raise InputError(f"cannot read the schedule '{self.file}': {error}") from None
+
+
+class _Selections(NamedTuple):
+    patterns: tuple[str, ...] = ()
+    gates: tuple[tuple[str, ...], ...] = ()
+    """The patterns of each use of the root handle, if all its uses are selections."""
+
+
+@functools.lru_cache(maxsize=32)
+def _selections(text: str, entry_point: str) -> _Selections:
+    if _ONLY_IN not in text:
+        return _Selections()
+    load_transform_ops(context := new_context())
+    try:
+        schedule = parse_module(text, "<schedule>", context)
+    except (CompileError, ir.MLIRError):
+        return _Selections()  # Running it reports the error, at its place.
+    given = {
+        op: as_patterns(python_value(op.attributes["patterns"]), _ONLY_IN)
+        for op in walk(schedule, _ONLY_IN)
+        if "patterns" in op.attributes
+    }
+    users = [
+        use.owner.operation
+        for sequence in walk(schedule, "transform.named_sequence")
+        if sequence.attributes["sym_name"].value == entry_point and len(sequence.regions[0].blocks)
+        for root in body(sequence).arguments
+        for use in root.uses
+    ]
+    gates = tuple(given[op] for op in users) if given.keys() >= set(users) else ()
+    return _Selections(tuple(pattern for each in given.values() for pattern in each), gates)

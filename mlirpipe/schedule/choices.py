@@ -33,6 +33,8 @@ class Record:
     scripts: list[str] = field(default_factory=list)
     changed_by: list[str] = field(default_factory=list)
     """The names of the user's schedules that did something."""
+    reads_scopes: bool = False
+    """Whether a schedule looked at where the kernel comes from, so that its twins may differ."""
 
 
 _record: ContextVar[Record | None] = ContextVar("record", default=None)

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias
 
 from torch_mlir import ir
@@ -11,13 +11,13 @@ from torch_mlir.dialects.transform import structured, tune
 
 from mlirpipe.errors import CompileError
 from mlirpipe.index_ir import attributes as attrs
-from mlirpipe.index_ir import function_writer, functions, structure
+from mlirpipe.index_ir import function_writer, functions, selection, structure
 from mlirpipe.index_ir.symbols import size_arguments
 from mlirpipe.index_ir.tensor import Computed, Graph
 from mlirpipe.mlir import builder
 from mlirpipe.mlir.context import walk
 from mlirpipe.pipeline.registry import register_pass, suggestion
-from mlirpipe.schedule.choices import InfeasibleError, current_record, decide
+from mlirpipe.schedule.choices import InfeasibleError, Record, current_record, decide, recording
 from mlirpipe.schedule.interpreter import interpret, noting_changes
 from mlirpipe.schedule.transform_ops import check_options, load_transform_ops, transform_ops
 
@@ -42,8 +42,7 @@ class Schedule:
     """The schedule of one kernel, under construction. Each method appends transform ops."""
 
     def __init__(self, kernel: ir.Operation, root: Handle, graph: Graph) -> None:
-        self.payload = kernel
-        """The kernel's `func.func`, which nothing changes until the schedule is complete."""
+        self._kernel = kernel
         self.graph = graph
         """The kernel's index IR, with the rewrites that the schedule starts with."""
         self.root = root
@@ -51,6 +50,21 @@ class Schedule:
         self.function = self._match(root, ops=["func.func"])
         self.rewrites: list[ir.Operation] = []
         """The ops of the script whose work has been done on `graph`."""
+
+    @property
+    def payload(self) -> ir.Operation:
+        """The kernel's `func.func`, which nothing changes until the schedule is complete."""
+        current_record().reads_scopes = True  # They are in its locations.
+        return self._kernel
+
+    @property
+    def scopes(self) -> tuple[str, ...]:
+        """The scopes of one call of the kernel, with the one that does the most work first.
+
+        A schedule that reads this is run for each call, and calls share a kernel only if it does
+        the same to them.
+        """
+        return selection.scopes_of(self.payload)
 
     @property
     def stages(self) -> list[Computed]:
@@ -66,6 +80,10 @@ class Schedule:
         """Unless `condition` holds, leave this kernel to the next schedule in the pipeline."""
         if not condition:
             raise _DeclinedError
+
+    def only_in(self, *patterns: str) -> None:
+        """Decline the kernel in each call that has no scope which one of `patterns` selects."""
+        self.only_if(selection.is_in(self.payload, *patterns))
 
     def require(self, condition: object, what: str) -> None:
         """Rule out choices that do not go together, so that the tuner never compiles them."""
@@ -148,7 +166,7 @@ class Schedule:
         )
 
     def eliminate_duplicates(self) -> None:
-        if size_arguments(self.payload):
+        if size_arguments(self._kernel):
             # Tiling asks its operands for their sizes, which would keep a fused producer alive.
             with ir.InsertionPoint(transform.ApplyPatternsOp(self.function).patterns):
                 ir.Operation.create(_RESOLVE_SIZES)
@@ -198,16 +216,36 @@ def register_schedule(name: Any = None) -> Any:
             configured = functools.partial(build, **options)
             if info.is_builtin:
                 return schedule_kernels(module, configured)
+            _split_by_script(module, configured)
             with noting_changes(module.operation, info.name):
                 schedule_kernels(module, configured, is_trusted=False)
 
         run.__signature__ = inspect.signature(build)  # type: ignore[attr-defined]
         registered: Any = register_pass(name, anchor="builtin.module")(run)
         info = registered.__pass__
-        info.cls.is_schedule = True
+        info.cls.is_schedule, info.cls.is_users_schedule = True, not info.is_builtin
         return registered
 
     return register
+
+
+def _split_by_script(module: ir.OpView, build: Callable[[Schedule], None]) -> None:
+    """Where a module has the calls too, those that `build` treats differently get a kernel each."""
+
+    def outcome(kernel: ir.Operation, site: selection.Site) -> tuple[Hashable, bool]:
+        ir.SymbolTable(module).insert(copy := kernel.clone(ip=ir.InsertionPoint(kernel)).operation)
+        selection.relocate(copy, site)
+        try:
+            with recording(Record({}, applies=False)) as record:
+                if graph := functions.try_read(copy):
+                    schedule_kernel(copy, graph, build)
+        finally:
+            copy.erase()
+        return tuple(record.scripts), record.reads_scopes
+
+    for kernel in filter(functions.awaits_a_schedule, functions.kernels(module)):
+        if len(sites := selection.sites_of(kernel)) > 1 and outcome(kernel, sites[0])[1]:
+            selection.split_kernel(kernel, functools.partial(outcome, kernel))
 
 
 def schedule_kernels(
@@ -237,7 +275,8 @@ def schedule_kernel(
         with ir.InsertionPoint(main.body):
             schedule = Schedule(kernel, main.bodyTarget, graph)
             try:
-                build(schedule)
+                with selection.split_only_by(None):
+                    build(schedule)
             except _DeclinedError:
                 del record.decisions[decided:]
                 return

@@ -17,8 +17,10 @@ from typing import Any, TypeVar
 from torch_mlir import ir
 from torch_mlir.dialects import ext, transform
 
+from mlirpipe import scopes
 from mlirpipe.errors import CompileError, InputError
-from mlirpipe.index_ir import function_writer, functions
+from mlirpipe.index_ir import attributes as attrs
+from mlirpipe.index_ir import function_writer, functions, selection
 from mlirpipe.mlir import rewriting
 from mlirpipe.mlir.context import walk
 from mlirpipe.mlir.diagnostics import Diagnostic, PassError
@@ -166,7 +168,7 @@ def _apply(op: ir.Operation, results: Any, state: Any) -> None:
     attributes = {name: op.attributes[name] for name in op.attributes}
     for name, knob in zip(attributes.pop("knobs", ()), knobs, strict=True):
         (attributes[name.value],) = state.get_params(knob)
-    options = {name: _python_value(value) for name, value in attributes.items()}
+    options = {name: python_value(value) for name, value in attributes.items()}
     check_options(definition, options)
     if len(op.results) not in (0, count := definition.results or int(not definition.consumes)):
         raise CompileError(f"{op.name} returns {count} handles, not {len(op.results)}")
@@ -208,9 +210,9 @@ def _refuse_stale_handles(op: ir.Operation, targets: list[ir.Operation], state: 
                 raise PassError.of("", [Diagnostic("error", message, origin_of(user), (note,))])
 
 
-def _python_value(attribute: ir.Attribute) -> Any:
+def python_value(attribute: ir.Attribute) -> Any:
     if isinstance(attribute, ir.ArrayAttr):
-        return tuple(map(_python_value, attribute))
+        return tuple(map(python_value, attribute))
     return True if isinstance(attribute, ir.UnitAttr) else attribute.value
 
 
@@ -233,3 +235,18 @@ class _Effects(ir.MemoryEffectsOpInterface):
 @transform_op("expect", consumes=False, keeps_handles=True)
 def expect(op: ir.Operation) -> None:
     """Fail if the handle is empty, which upstream's matchers take for success."""
+
+
+@transform_op("only_in", consumes=False, results=1, keeps_handles=True)
+def only_in(op: ir.Operation, patterns: Sequence[str]) -> list[ir.Operation]:
+    """Keep the ops behind a handle that have a scope which one of `patterns` selects.
+
+    A module stands for its kernels. A kernel that other scopes share is split from them first. The
+    result may hold any number of ops, so walk it with `transform.foreach`.
+    """
+    patterns, found = scopes.as_patterns(patterns, "mlirpipe.only_in"), [op]
+    if op.name == "builtin.module" or attrs.KERNEL in op.attributes:
+        key_of = functools.partial(selection.matched_by, patterns)
+        kernels = found if attrs.KERNEL in op.attributes else functions.kernels(op)
+        found = [each for kernel in kernels for each in selection.split_kernel(kernel, key_of)]
+    return [each for each in found if selection.is_in(each, *patterns)]

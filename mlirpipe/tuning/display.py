@@ -120,7 +120,7 @@ def as_text(report: "Report") -> str:
     if report.findings:
         return _precisions_as_text(report, report.findings)
     if not report.tasks:
-        return "Nothing to tune: the model has no compiled kernels."
+        return f"Nothing to tune: {report.remark or 'the model has no compiled kernels'}."
     lines = [rendered(_table(_heaviest_first(report), report.measured)), ""]
     for task in report.tasks:
         for kind, count in Counter(failure.kind for failure in task.failures).items():

@@ -17,6 +17,7 @@ from mlirpipe.compiler.records import key_of, recorded_kernels, script_of
 from mlirpipe.errors import InputError
 from mlirpipe.records.database import Database, TuningRecord
 from mlirpipe.schedule.target import Target
+from mlirpipe.scopes import selects
 from mlirpipe.tuning import jobs, racing
 from mlirpipe.tuning.graph import CandidateError, GraphSearch
 from mlirpipe.tuning.measuring.bench import Timing, Workload
@@ -63,6 +64,8 @@ class Settings:
     search: str = "guided"
     seed: int = 0
     executor: Any = None
+    scopes: tuple[str, ...] = ()
+    """Patterns. With any, only the kernels in those scopes are tuned, and the graph is not."""
     skips_tuned: bool = False
     """Whether a kernel that has a record is left alone."""
 
@@ -77,6 +80,9 @@ class Settings:
         if not isinstance(self.seed, numbers.Integral):
             raise InputError(f"seed must be an integer, not {self.seed!r}")
         check_executor(self.executor)
+
+    def selects(self, use: KernelUse) -> bool:
+        return not self.scopes or selects(self.scopes, use.scopes or ("",))
 
 
 Watcher = Callable[[Report], None]
@@ -93,6 +99,9 @@ def run(
     """Tune `model`. The budget began at the `time.monotonic` of `started`, before its import."""
     if not model.kernels:
         return Report([], not target.is_estimated, time.monotonic() - started)
+    if not any(settings.selects(each.use) for each in model.kernels.values()):
+        remark = "the ops of those scopes fall back, are folded or do not run"
+        return Report([], not target.is_estimated, time.monotonic() - started, remark=remark)
     return _Session(model, database, settings, started).run(watcher or (lambda _: None))
 
 
@@ -124,7 +133,7 @@ class _Session:
             if self.target.is_estimated:
                 self._estimate_defaults()
             watcher(self._report())
-            if not self.target.is_estimated:
+            if not self.target.is_estimated and not self.settings.scopes:
                 self._search_graph()
             self._rebuild_earlier_finalists()
             while shares := self._next_shares():
@@ -138,6 +147,7 @@ class _Session:
         self.model = model
         with self._machine_alone():
             self.tasks = self._new_tasks()
+        self.selected = [task for task in self.tasks if self.settings.selects(task.use)]
         self._recall()
 
     def _search_graph(self) -> None:
@@ -191,9 +201,10 @@ class _Session:
         built = recorded_kernels(sources, self.builder, self.database.path)
         for task in self.tasks:
             task.resume(self.database.trials(**task.key._asdict(), revision=task.revision))
+            task.is_skipped = task not in self.selected
             if not (record := records.get(task.key)):
                 continue
-            task.is_skipped = self.settings.skips_tuned and record.revision == task.revision
+            task.is_skipped |= self.settings.skips_tuned and record.revision == task.revision
             kernel = built.get(task.key.kernel)
             if kernel and script_of(kernel) == record.script:
                 ratio = record.seconds / record.default_seconds
@@ -238,7 +249,7 @@ class _Session:
             task.consider(candidate)
 
     def _may_search(self) -> bool:
-        return self._trials_left() > 0 and has_room_to_gain(self.tasks)
+        return self._trials_left() > 0 and has_room_to_gain(self.selected)
 
     def _trials_made(self) -> int:
         return self.graph.trials + sum(len(task.trials) - task.resumed for task in self.tasks)
@@ -375,12 +386,12 @@ class _Session:
         elapsed, measured = time.monotonic() - self.started, not self.target.is_estimated
         graph = GraphReport(self.graph.trials, tuple(sorted(self.model.skipped)), self.graph.ratio)
         if verdict is None:
-            tasks = [TaskReport.of(task, None) for task in self.tasks]
+            tasks = [TaskReport.of(task, None) for task in self.selected]
             return Report(tasks, measured, elapsed, graph=graph)
-        is_cut_short = has_room_to_gain(self.tasks)
+        is_cut_short = has_room_to_gain(self.selected)
         tasks = [
             TaskReport.of(task, verdict.picks.get(task, task.incumbent), is_cut_short)
-            for task in self.tasks
+            for task in self.selected
         ]
         before = verdict.untuned_seconds and verdict.untuned_seconds / graph.ratio
         after = verdict.tuned_seconds

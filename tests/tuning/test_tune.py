@@ -21,7 +21,7 @@ from mlirpipe.tuning.measuring.subject import LinkedModel
 from mlirpipe.tuning.search import task as task_module
 from mlirpipe.tuning.workers import sandbox
 
-from .schedules import before_the_default, elementwise, operands
+from .schedules import before_the_default, elementwise, operands, scalar_by_default
 
 MATMUL = """\ufeff\
 func.func @main(%a: tensor<37x48xf32>, %b: tensor<48x50xf32>) -> tensor<37x50xf32> {
@@ -426,3 +426,39 @@ def test_run_time_sizes_are_tuned_at_the_example(target, tmp_path):
     compiled = mlirpipe.compile(model, args, emulate=target != "cpu", **options)
     x, cache = torch.randn(7, 48), torch.zeros(3, 96)
     torch.testing.assert_close(compiled(x, cache), model(x, cache).detach())
+
+
+class Scaled(torch.nn.Module):
+    def forward(self, x):
+        return elementwise(x, x)
+
+
+class Branches(torch.nn.ModuleList):
+    def forward(self, *inputs):
+        return [branch(x) for branch, x in zip(self, inputs, strict=True)]
+
+
+def test_scopes_choose_the_kernels_to_tune(database):
+    model, args = Branches([Scaled(), Scaled()]), (operands(96)[0], operands(64)[0])
+    options = {"pipeline": before_the_default("scalar-by-default"), "database": database}
+    (task,) = mlirpipe.tune(model, args, scopes="1", budget=None, **options).tasks
+    assert (task.scopes, task.choices) == (("1",), {"lanes": 8})
+    kernels = mlirpipe.compile(model, args, **options).kernels
+    assert ['knob<"lanes"> = 8 ' in kernel.schedule for kernel in kernels] == [False, True]
+    with pytest.raises(InputError, match="'2' matches no scope"):
+        mlirpipe.tune(model, args, scopes=["2"], **options)
+
+
+def test_the_record_of_a_selected_layer_is_not_its_twins(database):
+    @mlirpipe.register_schedule
+    def scalar_in_the_second(s):
+        s.only_in("1")
+        scalar_by_default.__wrapped__(s)
+
+    model, args = Branches([Scaled(), Scaled()]), operands()
+    options = {"pipeline": before_the_default(scalar_in_the_second), "database": database}
+    (task,) = mlirpipe.tune(model, args, scopes=["1"], budget=None, **options).tasks
+    assert (task.scopes, task.weight, task.choices) == (("1",), 1, {"lanes": 8})
+    first, second = mlirpipe.compile(model, args, **options).kernels
+    assert first.schedule == mlirpipe.compile(model, args).kernels[0].schedule
+    assert 'knob<"lanes"> = 8 ' in second.schedule
