@@ -30,7 +30,6 @@ from mlirpipe.import_.capture.patches.isolation import compiling
 from mlirpipe.import_.graph.graph import Graph
 from mlirpipe.import_.linalg.subgraph import Subgraph
 from mlirpipe.index_ir import functions
-from mlirpipe.index_ir.selection import scopes_in
 from mlirpipe.pipeline.pipeline import Pipeline
 from mlirpipe.precisions import Quantize
 from mlirpipe.records.database import Database, DatabasePath
@@ -76,13 +75,14 @@ def tune(
     tolerance: float | None = None,
     error: Measure | None = None,
     scopes: str | Sequence[str] = (),
+    eager: str | Sequence[str] = (),
 ) -> Report:
     """Search for faster schedules, and store those that win in `database` for `compile` to use.
 
-    `model`, `args`, `kwargs`, `target`, `database`, `pipeline`, `exact`, `dynamic_shapes` and
-    `quantize` are as for `compile`. Run-time sizes are tuned at their values in `args`, or for
-    `workload`: a list of such `args`, as frequent as in real use. Each range of sizes then gets its
-    own schedules. A generator is tuned as it was compiled, for prompts in `args` or `workload`.
+    `model`, `args`, `kwargs`, `target`, `database`, `pipeline`, `exact`, `dynamic_shapes`,
+    `quantize` and `eager` are as for `compile`. Run-time sizes are tuned at their values in `args`,
+    or for `workload`: a list of such `args`, as frequent as in real use. Each range of sizes then
+    gets its own schedules. A generator is tuned as it was compiled, for prompts in either.
     Tuning stops after `budget` seconds or `trials` candidates, or when little is left to gain.
     `search` is "guided" or "random". `executor` is a Dask client or a
     `concurrent.futures.Executor` to build and time on. `progress` shows a table on stderr.
@@ -94,7 +94,9 @@ def tune(
     """
     started = time.monotonic()
     settings = Settings(budget, trials, search, seed, executor, as_patterns(scopes, "scopes"))
-    options = Options(target, database=database, pipeline=pipeline, exact=exact, quantize=quantize)
+    options = Options(
+        target, database=database, pipeline=pipeline, exact=exact, quantize=quantize, eager=eager
+    )
     if isinstance(model, Generator):
         given = {"kwargs": kwargs, "dynamic_shapes": dynamic_shapes, "tolerance": tolerance}
         options = _options_of_generator(model, options, given)
@@ -221,8 +223,7 @@ def _of_linalg(
 ) -> tuple[TunableModel, Target]:
     compiler = SubgraphCompiler(options, ())
     target, module = _runnable(compiler.target), compiler.marked(LinalgSource.of(source).parse())
-    options.precisions.check(known := scopes_in(module.operation))
-    check_patterns(scopes, known)
+    check_patterns(scopes, known := options.check_linalg(module))
     if not functions.functions(module):
         return TunableModel([]), target
     with of_model(known):

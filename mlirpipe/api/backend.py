@@ -81,10 +81,10 @@ def backend(
         buffers,
         left_out(module),
     )
-    if any(pattern for pattern, _ in precisions.rules):
+    if settings.options.eager or any(pattern for pattern, _ in precisions.rules):
         if (scopes := all_scopes(module, settings.name_scope)) is not None:
-            precisions.check(scopes)
-        share_only_among_alike(precisions.kind_of)
+            settings.options.check_scopes(scopes)
+        share_only_among_alike(settings.options.choice_for)
     unrounded = dataclasses.replace(settings.options, quantize=None)
     training = dataclasses.replace(settings, options=unrounded)
     note_graph(*(history := recompiles()))

@@ -73,6 +73,7 @@ def compile(
     exact: bool = False,
     dynamic_shapes: Any = None,
     quantize: Quantize = None,
+    eager: str | Sequence[str] = (),
 ) -> "Compiled | CompiledLinalg | Loaded":
     """Compile `model` for inference, with a snapshot of its weights.
 
@@ -90,8 +91,11 @@ def compile(
 
     `quantize` lowers the precision of layers: to "bf16", "int8", "int4", "int8-weights" or
     "int4-weights". A dict gives one of those, or "none", for each pattern of scopes.
+
+    PyTorch runs the ops in the scopes that the patterns in `eager` select, and those under
+    `torch.compiler.disable`.
     """
-    options = Options(target, emulate, database, pipeline, fallback, exact, quantize)
+    options = Options(target, emulate, database, pipeline, fallback, exact, quantize, eager)
     if isinstance(model, str) and model.startswith("hf:"):
         return _of_checkpoint(
             model, example_arguments(torch.nn.Module(), args, kwargs), options, dynamic_shapes

@@ -34,7 +34,9 @@ def check(
     assert program.example is not None
     if culprit is None and outcome.failure and not program.example.is_linalg:
         with progress("Checking each module"):
-            compile_model = functools.partial(mlirpipe.compile, **compile_keywords(arguments))
+            eager = [f"root.{pattern}".rstrip(".") for pattern in arguments.eager]  # See `Tapped`.
+            keywords = compile_keywords(arguments) | {"eager": eager}
+            compile_model = functools.partial(mlirpipe.compile, **keywords)
             modules = compare_modules(
                 _tapped(program), program.fresh_inputs, compile_model, tolerance
             )

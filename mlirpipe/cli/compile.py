@@ -74,6 +74,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _generator(arguments: argparse.Namespace) -> tuple[Saved, int]:
+    if arguments.eager:
+        raise InputError("--eager is not for a generator")
     saved = generate.compiled(arguments)._with_levels(arguments.also_for)
     fallbacks = [f"\n  {op}" for program in saved.levels[0] for op in program.summary.fallbacks]
     if fallbacks and arguments.no_fallback:

@@ -64,6 +64,16 @@ def add_quantize_option(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_eager_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--eager",
+        metavar="PATTERN",
+        action="append",
+        default=[],
+        help="let PyTorch run the ops of these scopes; may be repeated",
+    )
+
+
 def quantize_of(arguments: argparse.Namespace) -> dict[str, str] | None:
     return sum(map(_precisions, arguments.quantize), Precisions()).to_dict() or None
 
@@ -109,6 +119,7 @@ def pipeline_of(arguments: argparse.Namespace) -> "Pipeline | None":
 def add_compile_options(parser: argparse.ArgumentParser, emulates: bool = True) -> None:
     """What `compile_keywords` reads."""
     add_pipeline_options(parser)
+    add_eager_option(parser)
     parser.set_defaults(emulate=False)
     if emulates:
         parser.add_argument(
@@ -129,6 +140,7 @@ def compile_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
         "exact": arguments.exact,
         "pipeline": pipeline_of(arguments),
         "quantize": quantize_of(arguments),
+        "eager": arguments.eager,
         **size_keywords(arguments),
     }
 

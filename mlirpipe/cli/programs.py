@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 _FOR_COMPILING = (
     *("shape", "dtype", "quantize", "dynamic", "exact", "database", "no_fallback"),
-    *("load_pass_plugin", "pass_pipeline"),
+    *("load_pass_plugin", "pass_pipeline", "eager"),
 )
 
 

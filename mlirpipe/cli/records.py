@@ -26,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     exporting = actions.add_parser("export", help="copy a model's records to a small database")
     options.add_model_options(exporting)
+    options.add_eager_option(exporting)
     exporting.add_argument("-o", "--output", metavar="FILE", required=True)
     exporting.set_defaults(act=_export)
 
@@ -71,7 +72,10 @@ def _export(
 ) -> tuple[Any, str]:
     records = database.records(**wanted)
     settings = Options(
-        arguments.target, exact=arguments.exact, quantize=options.quantize_of(arguments)
+        arguments.target,
+        exact=arguments.exact,
+        quantize=options.quantize_of(arguments),
+        eager=arguments.eager,
     )
     subject, _ = subject_of(*model_and_inputs(arguments), settings)
     keys = {*subject.as_recorded(database.path).kernels, *(p.key.kernel for p in subject.parts)}

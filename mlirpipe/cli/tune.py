@@ -26,6 +26,7 @@ _CONNECT_SECONDS = 10
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model_options(parser)
     options.add_pipeline_options(parser)
+    options.add_eager_option(parser)
     parser.add_argument(
         "--budget",
         metavar="SECONDS",
@@ -87,6 +88,7 @@ def run(arguments: argparse.Namespace) -> int:
                 workload=workload,
                 tolerance=arguments.tolerance,
                 scopes=arguments.scope,
+                eager=arguments.eager,
                 budget=arguments.budget,
                 trials=arguments.trials,
                 database=database.path,

@@ -19,6 +19,7 @@ from mlirpipe.errors import CompileError, InputError, OutOfRangeError
 from mlirpipe.import_.failures import cause_of, reraise_interrupt
 from mlirpipe.import_.graph.aliasing import Views
 from mlirpipe.import_.graph.delegation import is_control_flow
+from mlirpipe.import_.graph.eager import keep_eager
 from mlirpipe.import_.graph.graph import (
     Body,
     Graph,
@@ -109,6 +110,7 @@ class _Builder:
         self._options = compiler.options
         graph.symbols.may_fix = not self._options.fallback
         self._views = Views()
+        keep_eager(graph, self._options.eager)
         self._constants, self._delegation = prepare(
             graph,
             compiler.snapshot,

@@ -1,7 +1,7 @@
 """The user's options, and what all the subgraphs of one model share while they are compiled."""
 
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
 from os import PathLike
 from typing import Any
@@ -20,9 +20,11 @@ from mlirpipe.import_.graph.graph import Graph, origin
 from mlirpipe.import_.linalg.subgraph import Subgraph
 from mlirpipe.index_ir import attributes as attrs
 from mlirpipe.index_ir import functions
+from mlirpipe.index_ir.selection import scopes_in
 from mlirpipe.passes.quantize import set_precisions
 from mlirpipe.pipeline.pipeline import Pipeline
 from mlirpipe.precisions import Precisions, Quantize
+from mlirpipe.scopes import as_patterns, check_patterns, selects
 
 _QUANTIZING = "mlirpipe-quantize"
 
@@ -37,6 +39,8 @@ class Options:
     exact: bool = False
     quantize: Quantize = None
     """As the user gave it. It is then replaced by its `Precisions`."""
+    eager: Sequence[str] = ()
+    """Patterns of the scopes whose ops PyTorch runs."""
     waits: bool = True
     """Whether a call waits for the GPU to learn if an index was out of range."""
 
@@ -45,6 +49,7 @@ class Options:
             kind = type(self.pipeline).__name__
             raise InputError(f"pipeline must be a mlirpipe.Pipeline, not {kind}")
         object.__setattr__(self, "quantize", self.precisions)
+        object.__setattr__(self, "eager", as_patterns(self.eager, "eager"))
         if self.precisions and self.pipeline and not _quantizes(self.pipeline):
             raise InputError(f"quantize needs the stage '{_QUANTIZING}' in the pipeline")
 
@@ -59,8 +64,23 @@ class Options:
         """
         modules = (prefix.removesuffix(".") for prefix in modules_of(root_module(model)))
         known = {*modules, *(origin(node).scope or "" for node in graph.calls)}
-        self.precisions.check(known)
+        self.check_scopes(known)
         return known
+
+    def check_scopes(self, known: Collection[str]) -> None:
+        self.precisions.check(known)
+        check_patterns(self.eager, known)
+
+    def check_linalg(self, module: ir.Module) -> set[str]:
+        """As `check_patterns`, for linalg that is given as the model."""
+        if self.eager:
+            raise InputError("eager is for a PyTorch model: linalg has no ops that PyTorch can run")
+        self.check_scopes(known := scopes_in(module.operation))
+        return known
+
+    def choice_for(self, scope: str) -> Hashable:
+        """All that the options say of one scope."""
+        return self.precisions.kind_of(scope), selects(self.eager, [scope])
 
 
 def _quantizes(pipeline: Pipeline) -> bool:
@@ -102,7 +122,7 @@ class SubgraphCompiler:
 
     def selections(self, scopes: Sequence[str]) -> Hashable:
         """What the options say of each of these scopes."""
-        return tuple(map(self.options.precisions.kind_of, scopes))
+        return tuple(map(self.options.choice_for, scopes))
 
     def marked(self, module: ir.Module) -> ir.Module:
         """`module`, with the options that passes read set as attributes."""

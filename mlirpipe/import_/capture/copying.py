@@ -11,6 +11,7 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, is_nested_int
 from torch.fx.node import map_aggregate, map_arg
 
+from mlirpipe.import_.graph.eager import DISABLED
 from mlirpipe.import_.graph.graph import (
     Body,
     Graph,
@@ -142,6 +143,8 @@ class _Copier:
             return None
         copy = self._nodes.call_function(node.target, args, kwargs)
         copy.meta["origin"] = origin_of_node(node, self._name_scope)
+        if DISABLED in node.meta.get("custom", ()):
+            copy.meta[DISABLED] = True
         number = self._describe(copy, value)
         if is_check and isinstance(args[0], Formula) and args[0].function is operator.ge:
             self._sizes.symbols.assume(args[0].operands[0])

@@ -45,7 +45,7 @@ def share_only_among_alike(choice_for: Callable[[str], Hashable]) -> None:
 
 def _being_among(ids: set[int]) -> Callable[[Any, Any], None]:
     def add_guard(builder: Any, guard: Any) -> None:
-        reason = [f"{guard.name} has the precisions of the module that was compiled"]
+        reason = [f"{guard.name} is selected as the module that was compiled is"]
         manager = builder.get_guard_manager(guard)
         manager.add_lambda_guard(lambda module: id(module) in ids, reason, guard.user_stack)
 

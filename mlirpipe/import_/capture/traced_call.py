@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
+from mlirpipe.import_.capture.patches.disabling import record_disabled_ops
 from mlirpipe.import_.capture.patches.export import without_generating_code
 from mlirpipe.import_.capture.patches.gradients import (
     Differentiates,
@@ -108,4 +109,5 @@ class _FlatModel(torch.nn.Module):
 
     def forward(self, *tensors: torch.Tensor) -> tuple[Any, ...]:
         record_source_lines()
+        record_disabled_ops()
         return self.run(tensors)

@@ -22,6 +22,7 @@ from mlirpipe.import_.decompositions.tracer import Expansion, trace
 from mlirpipe.import_.decompositions.updates import SCATTERS
 from mlirpipe.import_.failures import cause_of, reraise_interrupt
 from mlirpipe.import_.graph.constants import Constants
+from mlirpipe.import_.graph.eager import why_eager
 from mlirpipe.import_.graph.estimates import Estimates, counted_flops
 from mlirpipe.import_.graph.graph import (
     Graph,
@@ -80,7 +81,7 @@ class Delegation:
                 continue
             if is_control_flow(node):  # The program runs it, and its bodies are compiled.
                 continue
-            outcome = self._refusal(node) or self._expand(node)
+            outcome = why_eager(node) or self._refusal(node) or self._expand(node)
             if isinstance(outcome, Expansion):
                 self.expansions[node] = outcome
             elif node not in constants:

@@ -7,6 +7,7 @@ Read in this order:
 | `isolation` | other threads keep the model's real weights, and bypass the tracer | a trace |
 | `export` | export's guards on sizes, its generated code, and one of its warnings | a trace |
 | `source_lines` | the line that the tracer notes for each op | a trace |
+| `disabling` | the tracer notes the ops under the user's `torch.compiler.disable` | a trace |
 | `plain_sizes` | a symbolic size passes for an `int` | a trace |
 | `gradients` | `torch.func.grad` is traced below autograd | a trace |
 | `whole_resizes` | AOTAutograd does not decompose resizes | a trace |

@@ -15,6 +15,7 @@ from torch._ops import OpOverload
 from torch.fx.node import map_arg
 
 from mlirpipe.import_.graph.constants import Constants
+from mlirpipe.import_.graph.eager import why_eager
 from mlirpipe.import_.graph.graph import (
     Graph,
     add_call,
@@ -70,7 +71,7 @@ def simplify_constant_masks(graph: Graph, constants: Constants) -> None:
         mask = argument(node, "attn_mask")
         lengths = [spec(operand).shape[-2] for operand in node.args[:2]]
         is_known = mask in constants and mask not in constants.learnt and is_static(*lengths)
-        if not is_known or argument(node, "is_causal"):
+        if not is_known or argument(node, "is_causal") or why_eager(node):
             continue
         kind = kind_of(mask, *lengths)
         node.meta["hides_no_row"] = kind == "partial"
@@ -99,7 +100,7 @@ def _attention_calls(graph: Graph) -> list[fx.Node]:
 
 def _is_plain(node: fx.Node) -> bool:
     """Whether it has no dropout, and nothing for a backward pass is used."""
-    if argument(node, "dropout_p"):
+    if argument(node, "dropout_p") or why_eager(node):
         return False
     return node.target is _ATTENTION or [user.args[1:] for user in node.users] == [(0,)]
 

@@ -7,6 +7,7 @@ in one piece, and a seed still gives eager's numbers.
 import torch
 from torch import fx
 
+from mlirpipe.import_.graph.eager import why_eager
 from mlirpipe.import_.graph.graph import Graph, add_call, argument, spec, symbols_of
 from mlirpipe.import_.graph.layouts import dense_in, order_of_copy
 from mlirpipe.runtime.torch.functions import kept_by_dropout
@@ -29,7 +30,7 @@ def _is_plain(node: fx.Node) -> bool:
         return False
     is_drawn = isinstance(rate, float) and 0 < rate < 1 and argument(node, "train") is not False
     is_known = node.graph.symbols.from_data.isdisjoint(symbols_of(node))
-    return is_drawn and is_known and tensor.dtype.is_floating_point
+    return is_drawn and is_known and tensor.dtype.is_floating_point and not why_eager(node)
 
 
 def _split(graph: Graph, node: fx.Node) -> None:
