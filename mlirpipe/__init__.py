@@ -14,6 +14,7 @@ __version__ = "0.1.0"
 _HOMES = {
     "compile": "mlirpipe.api.compiled",
     "compile_generator": "mlirpipe.api.generating",
+    "custom_op": "mlirpipe.api.custom_ops",
     "load": "mlirpipe.api.loading",
     "tune": "mlirpipe.api.autotune",
     "summaries": "mlirpipe.compiler.variants",

@@ -37,7 +37,9 @@ class CompiledLinalg(CalledLikeTheModel):
     Arguments marked `mlirpipe.constant` are packed, and again when other tensors are passed.
     """
 
-    def __init__(self, source: Linalg, args: Sequence[Any] | None, options: Options) -> None:
+    def __init__(
+        self, source: Linalg | LinalgSource, args: Sequence[Any] | None, options: Options
+    ) -> None:
         args = (args,) if isinstance(args, torch.Tensor) else args
         self._source, self._compiler = LinalgSource.of(source), ModelCompiler(options, args or ())
         module = self._source.parse()

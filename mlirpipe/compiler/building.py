@@ -177,13 +177,14 @@ class KernelBuilder:
     def _generate(
         self, module: ir.Module, source: KernelSource, choices: Choices
     ) -> Callable[[], KernelCode]:
-        """What a user's pipeline makes may abort LLVM, so it is finished in a child process."""
+        """A user's kernel or pipeline may abort LLVM, so it is finished in a child process."""
         # The user's own passes run here, where what they print and count is seen.
         is_default = self.scheduling_of(source) == self.usual_scheduling
-        lowers_here = is_default or not all(map(_is_ours, self.lowering))
+        is_trusted = is_default and attrs.HAND_WRITTEN not in source.text
+        lowers_here = is_trusted or not all(map(_is_ours, self.lowering))
         if lowers_here:
             self._lower(module, source, choices)
-        if is_default:
+        if is_trusted:
             return self.target.generate(module)
 
         def finish() -> KernelCode:

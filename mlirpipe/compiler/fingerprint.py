@@ -18,6 +18,7 @@ from mlirpipe.import_.graph.graph import ARITHMETIC_MODULES, Graph, Weight, weig
 from mlirpipe.import_.graph.identity import is_plain, storage_of
 from mlirpipe.import_.graph.scopes import op_name
 from mlirpipe.import_.graph.strides import reads_layout
+from mlirpipe.import_.linalg.bodies import BODIES
 from mlirpipe.sizes import Symbolic
 
 _PLAIN = (
@@ -79,6 +80,8 @@ class Fingerprint:
                 return {"set": sorted(repr(self._spell(item)) for item in value)}
             case slice():
                 return {"slice": self._spell([value.start, value.stop, value.step])}
+            case OpOverload() if value in BODIES:
+                return {"op": op_name(value), "body": BODIES[value].digest}
             case OpOverload() | HigherOrderOperator() if not _has_users_decomposition(value):
                 return {"op": op_name(value)}
             case types.BuiltinFunctionType() | types.FunctionType() if (

@@ -22,8 +22,9 @@ from mlirpipe.index_ir.updates import updated_arguments
 from mlirpipe.mlir.context import new_context
 from mlirpipe.mlir.parsing import parse_module
 from mlirpipe.passes.flops import flops_by_origin
+from mlirpipe.passes.forming.hand_written import is_hand_written
 from mlirpipe.passes.fuse import Fuse
-from mlirpipe.passes.name_sizes import unnamed_arguments
+from mlirpipe.passes.name_sizes import lacks_symbols, requirements, size_sources
 from mlirpipe.runtime.program.binding import symbol_from
 from mlirpipe.runtime.program.program import (
     Buffer,
@@ -32,12 +33,11 @@ from mlirpipe.runtime.program.program import (
     Register,
     RunPlan,
     Signature,
-    Source,
 )
 from mlirpipe.runtime.program.structure import flatten
 from mlirpipe.runtime.program.summary import OpRecord, Summary
 from mlirpipe.runtime.torch.specs import TensorSpec
-from mlirpipe.sizes import TYPICAL, divided, parse, symbol
+from mlirpipe.sizes import TYPICAL, symbol
 
 Linalg: TypeAlias = ir.Module | str | PathLike[str]
 
@@ -50,9 +50,14 @@ class LinalgSource:
     content: str | bytes
 
     @classmethod
-    def of(cls, source: Linalg) -> "LinalgSource":
+    def of(cls, source: "Linalg | LinalgSource") -> "LinalgSource":
+        if isinstance(source, LinalgSource):
+            return source
         if isinstance(source, ir.Module):
             return cls("<module>", source.operation.get_asm(enable_debug_info=True))
+        if not isinstance(source, str | PathLike):
+            kind = type(source).__name__
+            raise InputError(f"expected MLIR as text, a path or an ir.Module, not {kind}")
         if Path(source).suffix == ".pt2":
             raise InputError(
                 "the model must be an nn.Module, a function, an ExportedProgram or linalg:"
@@ -70,7 +75,7 @@ class LinalgSource:
         """Its constant arguments are named by their positions, and its `?` dims by symbols."""
         module = parse_module(self.content, self.name, new_context())
         with module.context, ir.Location.unknown():
-            if any(map(unnamed_arguments, functions.entry_points(module))):
+            if any(lacks_symbols(f) or is_hand_written(f) for f in functions.entry_points(module)):
                 Fuse().prepare(module.operation.opview)
             for function in functions.entry_points(module):
                 for position, marks in enumerate(argument_attributes(function)):
@@ -90,8 +95,7 @@ def compile_linalg(
         if args is None:
             signatures.unmark_arguments(main, attrs.CONSTANT, attrs.NAME, attrs.EXACT)
         updated, count = updated_arguments(main), len(size_arguments(main))
-        required = main.attributes.get(attrs.REQUIRES)
-        margins = [] if required is None else parse(required.value)
+        margins = requirements(main)
         arguments, results = functions.signature(main)
         records = [
             OpRecord(
@@ -118,7 +122,7 @@ def compile_linalg(
         replace(buffer, updates=live.index(inputs[updated[n]])) if n in updated else buffer
         for n, buffer in enumerate(outputs)
     )
-    sources = tuple(_source(number, arguments) for number in range(count))
+    sources = size_sources(arguments, count)
     examples = tuple(symbol_from(s, args[s.register]) if args else TYPICAL for s in sources)
     markers = [torch.empty(0) for _ in buffers]
     given, returned = tuple(markers[: len(arguments)]), tuple(markers[len(arguments) :])
@@ -139,15 +143,6 @@ def compile_linalg(
         ),
     )
     return Variant(program, [compiled], target)
-
-
-def _source(number: int, arguments: Sequence[Tensor]) -> Source:
-    for register, argument in enumerate(arguments):
-        for dim, size in enumerate(argument.shape):
-            scale, offset = divided(size, symbol(number))
-            if scale != 0 and isinstance(scale, int) and isinstance(offset, int):
-                return Source(number, register, dim, scale, offset)
-    raise InputError(f"no argument has a dim from which s{number} can be read")
 
 
 def spec_of(tensor: Tensor, device: torch.device) -> TensorSpec:

@@ -184,7 +184,9 @@ def _torch_settings() -> dict[str, Any]:
     """Those that differ from what a process has that has not imported torch."""
     if (torch := sys.modules.get("torch")) is None:
         return {}
+    bodies = getattr(sys.modules.get("mlirpipe.import_.linalg.bodies"), "BODIES", {})
     usual = {
+        "custom ops": (sorted(body.digest for body in bodies.values()), []),
         "dtype": (torch.get_default_dtype(), torch.float32),
         "device": (torch.get_default_device().type, "cpu"),
         "autocast": (torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"), False),

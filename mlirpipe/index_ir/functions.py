@@ -224,6 +224,11 @@ def _read_call(
     """Record that the results of `op` are those of this call."""
     tensors = [_as_tensor(reader, value, op) for value in operands]
     call = Call(builder.name_of(callee), tensors, reader.origins(op), sizes)
+    if attrs.HAND_WRITTEN in callee.attributes:
+        call.callee_type = callee.attributes["function_type"].value
+        for (value, marks), tensor in zip(data_arguments(callee), tensors, strict=True):
+            for size, given in zip(marked_shape(value.type, marks), tensor.shape, strict=True):
+                reader.agree(value_of(size, sizes), given)
     for value, marks in zip(op.results, result_attributes(callee), strict=True):
         if attrs.UPDATES in marks:
             call.updates[len(call.results)] = marks[attrs.UPDATES].value

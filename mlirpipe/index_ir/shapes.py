@@ -29,6 +29,7 @@ _LIKE_OPERAND = {
     **dict.fromkeys(("tensor.cast", "tensor.bitcast", "memref.cast"), 0),
     **dict.fromkeys(("bufferization.to_tensor", "bufferization.to_buffer"), 0),
     **dict.fromkeys(("tensor.insert", "tensor.insert_slice", "tensor.scatter"), 1),
+    "vector.transfer_write": 1,
     **dict.fromkeys(
         ("linalg.pack", "linalg.unpack", "bufferization.materialize_in_destination"), 1
     ),

@@ -43,19 +43,26 @@ def append_arguments(function: ir.Operation, types: Sequence[ir.Type]) -> list[i
         old.replace_all_uses_with(block.add_argument(old.type, function.location))
         block.erase_argument(old.arg_number)
         marks.append(ir.DictAttr.get({attrs.SIZE: ir.StringAttr.get(f"s{number}")}))
-    results = function.attributes["function_type"].value.results
-    signature = ir.FunctionType.get([argument.type for argument in block.arguments], results)
-    function.attributes["function_type"] = ir.TypeAttr.get(signature)
-    function.attributes["arg_attrs"] = ir.ArrayAttr.get(marks)
+    _set_arguments(function, marks)
     return added
 
 
 def append_sizes(function: ir.Operation, count: int) -> None:
-    """Give a function that has no symbols yet its `index` arguments."""
-    added = append_arguments(function, [ir.IndexType.get()] * count) if count else []
-    for number, argument in enumerate(added):
-        marks = {attrs.SIZE: ir.StringAttr.get(f"s{number}")}
-        mark_argument(function, ir.BlockArgument(argument).arg_number, marks)
+    """Give a function those that it lacks of the `index` arguments for `count` symbols."""
+    block, marks = body(function), argument_attributes(function)
+    if not (lacking := range(len(size_arguments(function)), count)):
+        return
+    for number in lacking:
+        block.add_argument(ir.IndexType.get(), function.location)
+        marks.append(ir.DictAttr.get({attrs.SIZE: ir.StringAttr.get(f"s{number}")}))
+    _set_arguments(function, marks)
+
+
+def _set_arguments(function: ir.Operation, marks: list[ir.DictAttr]) -> None:
+    results = function.attributes["function_type"].value.results
+    inputs = [argument.type for argument in body(function).arguments]
+    function.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(inputs, results))
+    function.attributes["arg_attrs"] = ir.ArrayAttr.get(marks)
 
 
 def split_operands(call: ir.Operation, callee: ir.Operation) -> tuple[list[ir.Value], ...]:

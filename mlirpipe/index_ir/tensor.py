@@ -147,6 +147,8 @@ class Call:
     """By the position of a result, that of the operand which it is, changed in place."""
     after: list[Tensor] = field(default_factory=list)
     """What must be computed first, because it reads the memory that this call changes."""
+    callee_type: ir.FunctionType | None = None
+    """Of a callee that may have a `?` where the graph knows the size."""
 
     def add_result(self, shape: Sequence[Size], dtype: str, is_constant: bool) -> CallResult:
         self.results.append(CallResult(shape, dtype, is_constant, self))

@@ -82,8 +82,13 @@ class Writer:
         types = [tensor_type(result.shape, result.dtype) for result in call.results]
         operands = [self.values[operand] for operand in call.operands]
         operands += map(self.sizes.size, call.sizes)
-        op = func.CallOp(types, call.callee, operands, loc=fused_location(call.origins))
-        self.values.update(zip(call.results, op.results, strict=True))
+        with fused_location(call.origins):
+            if (kind := call.callee_type) is None:
+                results = list(func.CallOp(types, call.callee, operands).results)
+            else:
+                op = func.CallOp(kind.results, call.callee, [*map(as_type, operands, kind.inputs)])
+                results = list(map(as_type, op.results, types))
+        self.values.update(zip(call.results, results, strict=True))
 
     def _computed(self, node: Computed) -> ir.Value:
         if source := node.reshaped_from:

@@ -21,6 +21,7 @@ from mlirpipe.index_ir.index import extent
 from mlirpipe.index_ir.tensor import Computed, Graph, Tensor
 from mlirpipe.index_ir.views import inline
 from mlirpipe.mlir.context import run_upstream, walk
+from mlirpipe.passes.forming import hand_written
 from mlirpipe.passes.forming.narrow import keep_narrow
 from mlirpipe.passes.forming.skipping import EPILOGUE, Skips
 from mlirpipe.passes.forming.stacks import read_stacks_in_place
@@ -56,7 +57,9 @@ class Fuse(GraphPass):
 
     def prepare(self, module: ir.OpView) -> None:
         if walk(module, "func.call"):
+            hand_written.keep_scheduled_kernels(module)
             run_upstream(module, "inline{default-pipeline=}")
+        hand_written.outline_hand_written(module)
         expand_tm_tensor_ops(module)
         run_upstream(module, "convert-elementwise-to-linalg")
         for function in functions.entry_points(module):

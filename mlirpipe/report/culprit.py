@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 from mlirpipe.compiler.variants import Variant
 from mlirpipe.compiler.weights import make
+from mlirpipe.index_ir import attributes as attrs
 from mlirpipe.index_ir.evaluate import evaluate
 from mlirpipe.index_ir.torch_ops import DTYPES
 from mlirpipe.report.agreement import default_tolerance, describe_error, without_tf32, worst_error
@@ -62,7 +63,8 @@ def compare_kernels(
         def run(inputs: Tensors, outputs: Tensors, sizes: Sequence[int] = ()) -> None:
             stepper = Stepper(plan, variant.target.executor, outputs[0].device)
             for position, ready in enumerate(stepper.steps(inputs, outputs, sizes)):
-                found.append(_compare_step(modules[id(plan)], position, ready, tolerance))
+                if compared := _compare_step(modules[id(plan)], position, ready, tolerance):
+                    found.append(compared)
 
         return SimpleNamespace(run=run)
 
@@ -72,9 +74,12 @@ def compare_kernels(
 
 def _compare_step(
     module: Any, position: int, ready: ReadyStep, tolerance: float | None
-) -> Comparison:
+) -> Comparison | None:
     step = ready.step
     use = next(kernel._use for kernel in module.kernels if kernel.name == step.kernel)
+    if attrs.HAND_WRITTEN in use.source.text:  # It has no linalg to be compared with.
+        ready.run()
+        return None
     graph = use.source.graph()
     operands = []
     for number, (argument, memory) in enumerate(zip(graph.arguments, ready.reads, strict=False)):

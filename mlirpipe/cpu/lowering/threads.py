@@ -24,7 +24,11 @@ USUAL_CHUNKS = 24
 _CHUNKS = "mlirpipe.chunks"
 _PURE = ("arith.", "affine.apply", "affine.min", "affine.max", "memref.reinterpret_cast")
 _READS = (
+    "affine.load",
+    "affine.vector_load",
     "llvm.load",
+    "memref.atomic_rmw",
+    "vector.expandload",
     "memref.load",
     "vector.load",
     "vector.transfer_read",

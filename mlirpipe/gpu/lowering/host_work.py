@@ -54,6 +54,10 @@ _WITHOUT_EFFECTS = (
 
 
 def launch_everything(kernel: ir.Operation) -> None:
+    for launch in _unfinished_launches(kernel) if attrs.HAND_WRITTEN in kernel.attributes else ():
+        _sink_views(launch)  # Its author has shared out its work.
+        with launch.location:
+            place_buffers(launch).attributes[attrs.SCHEDULED] = ir.UnitAttr.get()
     for op in _ops_of(kernel):
         if op.name == "scf.forall" and (threads := block_work.threads_in(op)):
             with op.location:

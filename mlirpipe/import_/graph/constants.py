@@ -33,6 +33,7 @@ from mlirpipe.import_.graph.identity import (
     shared_copy,
     storage_of,
 )
+from mlirpipe.import_.linalg.bodies import BODIES, Body
 from mlirpipe.runtime.torch.specs import TensorSpec
 
 Question = Literal["elements", "is finite"]
@@ -61,6 +62,7 @@ class Snapshot:
         self.asked: set[tuple[Question, Hashable]] = set()
         """What compiling the latest graph has asked of weights' values, by their `identity`."""
         self._names: dict[Hashable, tuple[str, torch.Tensor, torch.Tensor]] = {}
+        self._bodies: dict[str, Body] = {}
         self._storages = WeakIdKeyDictionary()
         self._is_written = WeakIdKeyDictionary()
         """For each storage that a graph has used, whether any graph writes it."""
@@ -93,6 +95,9 @@ class Snapshot:
 
     def admit(self, graph: Graph) -> None:
         """Find `changed` for a graph that is about to be compiled. Refuse what would mix."""
+        for body in filter(None, (BODIES.get(node.target) for node in graph.calls)):
+            if self._bodies.setdefault(body.name, body) != body:
+                raise changed_weight_error(body.name)
         known, self.changed, self.asked = set(self.keys), set(), set()
         items = [item for item in graph.used_weights if self._is_hashed(item)]
         tensors = list(map(self._read, items))

@@ -39,6 +39,7 @@ from mlirpipe.import_.graph.graph import (
 )
 from mlirpipe.import_.graph.scopes import op_name
 from mlirpipe.import_.graph.strides import reads_layout
+from mlirpipe.import_.linalg.bodies import BODIES
 from mlirpipe.import_.linalg.primitives import Value, aten, cast
 from mlirpipe.import_.sizes.symbols import DEPENDS_ON_DATA, Symbols, Unsupported
 from mlirpipe.mlir.locations import Origin
@@ -119,6 +120,8 @@ class Delegation:
             return "it computes a Python value from a tensor's data"
         if sources(node) and isinstance(spec(node), TensorSpec):
             return DEPENDS_ON_DATA
+        if self.is_for_cpu and node.target in BODIES and BODIES[node.target].needs_gpu:
+            return "its body is written for a GPU, so on the CPU it runs in the emulator"
         if reads_layout(node):
             return "it depends on how its input is laid out in memory"
         if not node.target._schema.returns:

@@ -1,5 +1,6 @@
 """Writes primitives as MLIR, and has Torch-MLIR lower its share of them to linalg."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch_mlir.dialects import func
 from torch_mlir.passmanager import PassManager
 
 from mlirpipe.import_.graph.layouts import Order
+from mlirpipe.import_.linalg.bodies import BodyCalls, BodyResult
 from mlirpipe.import_.linalg.element_types import tensor_type, torch_tensor_type
 from mlirpipe.import_.linalg.linalg_ops import Result, create
 from mlirpipe.import_.linalg.primitives import Value
@@ -16,6 +18,7 @@ from mlirpipe.import_.linalg.size_arguments import SizeArguments
 from mlirpipe.import_.linalg.steps import Call, Function, Step, needed
 from mlirpipe.import_.sizes.symbols import Symbols
 from mlirpipe.index_ir import attributes as attrs
+from mlirpipe.index_ir.functions import functions
 from mlirpipe.index_ir.symbols import shape_marks
 from mlirpipe.mlir.context import body, new_context, run_upstream
 from mlirpipe.mlir.locations import LocatedError, Origin, fused_location, origins
@@ -31,21 +34,27 @@ def build_module(
     """`@main` and the functions that it calls, and the sizes to pass to `@main`."""
     with new_context(), ir.Location.unknown():
         module, builders = ir.Module.create(), dict[Function, _FunctionBuilder]()
+        bodies = BodyCalls(module)
+        new_builder = functools.partial(_FunctionBuilder, module, bodies, symbols, may_shift)
         for number, function in enumerate(dict.fromkeys(call.function for call in calls)):
-            builders[function] = _FunctionBuilder(module, f"repeat_{number}", symbols, may_shift)
+            builders[function] = new_builder(f"repeat_{number}")
             builders[function].write(function, (), {})
-        builders[main] = _FunctionBuilder(module, "main", symbols, may_shift)
+        builders[main] = new_builder("main")
         builders[main].write(main, calls, builders)
-        lower(module, _allowing_calls(TO_LINALG) if calls else TO_LINALG)
+        lower(module, _allowing_calls(TO_LINALG) if calls or bodies else TO_LINALG)
         if any(builder.passed for builder in builders.values()):
             _remove_shape_checks(module)
-        for op, (function, builder) in zip(body(module).operations, builders.items(), strict=True):
+        for op, (function, builder) in zip(functions(module), builders.items(), strict=True):
             builder.mark(op, function, is_repeated=function is not main)
+        bodies.inline()
     return module, builders[main].passed
 
 
 class _FunctionBuilder:
-    def __init__(self, module: ir.Module, name: str, symbols: Symbols, may_shift: bool) -> None:
+    def __init__(
+        self, module: ir.Module, bodies: BodyCalls, symbols: Symbols, may_shift: bool, name: str
+    ) -> None:
+        self._bodies = bodies
         self._op = func.FuncOp(name, ([], []), ip=ir.InsertionPoint(module.body))
         self._block = self._op.add_entry_block()
         self._sizes = SizeArguments(self._block, symbols, may_shift)
@@ -82,7 +91,7 @@ class _FunctionBuilder:
         if self.passed:
             self._op.attributes["torch.assume_strict_symbolic_shapes"] = ir.UnitAttr.get()
 
-    def mark(self, op: ir.OpView, function: Function, is_repeated: bool) -> None:
+    def mark(self, op: ir.Operation, function: Function, is_repeated: bool) -> None:
         """Only after Torch-MLIR's lowering, which drops the attributes of arguments."""
 
         def shape(step: Step) -> dict[str, ir.Attribute]:
@@ -117,6 +126,10 @@ class _FunctionBuilder:
             with step.origin.location():
                 if isinstance(value.op, OpOverload):
                     self._values[step] = _torch_op(value, known)
+                elif isinstance(value.op, BodyResult):
+                    kind, args = tensor_type(value.shape, value.dtype), list(value.args)
+                    self._sizes.note(args[1])
+                    self._values[step] = value.op(self._bodies, kind, *self._bind(args, known))
                 else:
                     assert value.op is not None
                     result = Result(self._bind(list(value.shape), known), value.dtype)
@@ -157,7 +170,7 @@ def _location_of(scopes: Sequence[str]) -> ir.Location:
 
 def _remove_shape_checks(module: ir.Module) -> None:
     """Torch-MLIR asserts that sizes agree, which the program's guards see to."""
-    for function in body(module).operations:
+    for function in functions(module):
         for op in [op for op in body(function).operations if op.operation.name == "cf.assert"]:
             op.erase()
     lower(module, "canonicalize")
@@ -178,7 +191,7 @@ def _weight_marks(name: str, is_repeated: bool) -> dict[str, ir.Attribute]:
     return {attrs.CONSTANT: ir.UnitAttr.get(), **named}
 
 
-def _mark(function: ir.OpView, name: str, marks: Sequence[dict[str, ir.Attribute]]) -> None:
+def _mark(function: ir.Operation, name: str, marks: Sequence[dict[str, ir.Attribute]]) -> None:
     if any(marks):
         function.attributes[name] = ir.ArrayAttr.get([ir.DictAttr.get(each) for each in marks])
 

@@ -74,7 +74,7 @@ class Bench:
                 [tensor.at_sizes(self.sizes) for tensor in each]
                 for each in functions.signature(kernel)
             )
-            is_opaque = attrs.OPAQUE in kernel.attributes
+            is_opaque = attrs.OPAQUE in kernel.attributes or attrs.HAND_WRITTEN in kernel.attributes
         self.arguments, self._expected = self._operands(is_opaque)
         self.default = _Rig(self, workload.default, self.arguments)
         self._tolerance = values.tolerance([t.dtype for t in (*self.arguments, *self._expected)])
