@@ -10,13 +10,13 @@ import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompiler
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from mlirpipe.api.aten_graph import AtenGraph, CompiledGraph, Role, Settings, starting_with
 from mlirpipe.compiler.cache import COMPILER_VERSION
 from mlirpipe.compiler.variants import Options, warn_of_recompiles
 from mlirpipe.errors import InputError
 from mlirpipe.garbage import postponing_full_collections
+from mlirpipe.import_.capture import partitioning
 from mlirpipe.import_.capture.dynamo import reads_strides, recompiles, scope_namer, weight_names
 from mlirpipe.import_.capture.dynamo_scopes import all_scopes, share_only_among_alike
 from mlirpipe.import_.capture.dynamo_summary import left_out, note_graph
@@ -94,7 +94,7 @@ def backend(
     def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
         nonlocal has_own_layouts
         has_own_layouts = has_free_layouts(joint)
-        return min_cut_rematerialization_partition(joint, *args, **kwargs)
+        return partitioning.partition(joint, *args, **kwargs)
 
     def start(graph: fx.GraphModule, role: Role) -> CompiledGraph:
         nonlocal is_training

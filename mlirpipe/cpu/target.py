@@ -40,7 +40,9 @@ class CpuTarget:
 
     def pipeline(self) -> Pipeline:
         has_bf16 = machine_named(self.cpu).dots("bf16")
-        kernels = kernel_forming_passes(True, "bytes-and-bf16" if has_bf16 else "bytes")
+        kernels = kernel_forming_passes(
+            True, "bytes-and-bf16" if has_bf16 else "bytes", attention_gradients=True
+        )
         return Pipeline(kernels, CpuSchedule(self.cpu), lowering.LowerForCpu())
 
     def generate(self, lowered: ir.Module) -> Callable[[], KernelCode]:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from mlirpipe.index_ir.attention import attention_of
+from mlirpipe.index_ir.attention_gradient import attention_gradient_of
 from mlirpipe.index_ir.contraction import contraction_of, has_window
 from mlirpipe.index_ir.expr import (
     CASTS,
@@ -55,6 +56,8 @@ def kind_of(group: Sequence[Computed]) -> str:
     """A word for what a kernel with these tensors does."""
     contractions = [found for tensor in group if (found := contraction_of(tensor))]
     reductions = outer_reductions(tensor.body for tensor in group)
+    if len(contractions) > 1 and attention_gradient_of(group):
+        return "attention_gradient"
     if attention_of(group):
         return "attention"
     if contractions:

@@ -1,7 +1,10 @@
 """Replaces loads by the expressions behind them."""
 
+import math
+from collections.abc import Collection
+
 from mlirpipe.index_ir import scalar
-from mlirpipe.index_ir.expr import Apply, Expr, Load, Reduce, find, nodes
+from mlirpipe.index_ir.expr import Apply, Constant, Expr, Load, Reduce, find, nodes
 from mlirpipe.index_ir.tensor import Computed, Graph
 
 _WIDENING = ("arith.extf", "arith.extsi", "arith.extui")
@@ -18,6 +21,14 @@ def inline(reader: Computed, sources: set[Computed]) -> None:
         return None
 
     reader.body = scalar.rewrite(reader.body, {}, expand)
+
+
+def with_inlined(tensor: Computed, sources: Collection[Computed]) -> Computed:
+    """A copy of `tensor` that loads none of `sources`, even through one another."""
+    copy = Computed(tensor.axes, tensor.body, tensor.origins)
+    while not set(sources).isdisjoint(copy.operands):
+        inline(copy, set(sources))
+    return copy
 
 
 def inline_views(graph: Graph) -> None:
@@ -39,6 +50,9 @@ def _is_free(element: Expr) -> bool:
         return _is_free(element.operands[0])
     if isinstance(element, Load):
         return not element.children
+    match element:  # A boolean mask as a bias, which is a widening too.
+        case Apply("arith.select", (Load() as mask, Constant(0), Constant(hidden))):
+            return hidden == -math.inf and _is_free(mask)
     parts = nodes([element])
     is_cheap = len(parts) <= _FREE_NODES and not any(
         isinstance(part, Load | Reduce) for part in parts

@@ -30,7 +30,16 @@ class OutlineKernels(GraphPass):
         metadata={"help": "let a kernel also return earlier stages, for other readers (CPU only)"},
     )
 
+    attention_gradients: bool = field(
+        default=False,
+        metadata={
+            "help": "let each gradient of attention compute its scores again, and store none"
+        },
+    )
+
     def change(self, graph: Graph, function: ir.Operation) -> None:
         copy_where_needed(graph, function)
-        groups = group_tensors(graph, Skips(function), self.several_results)
+        groups = group_tensors(
+            graph, Skips(function), self.several_results, self.attention_gradients
+        )
         outline_groups(graph, groups, function)

@@ -114,7 +114,9 @@ def set_target(module: ir.Module | ir.Operation | ir.OpView, name: str) -> None:
     module.operation.attributes[attrs.TARGET] = ir.StringAttr.get(name, module.context)
 
 
-def kernel_forming_passes(several_results: bool = False, products: Products = USUAL) -> Pipeline:
+def kernel_forming_passes(
+    several_results: bool = False, products: Products = USUAL, attention_gradients: bool = False
+) -> Pipeline:
     """The start of every target's pipeline: from linalg on tensors to calls of distinct kernels."""
     return Pipeline(
         Quantize(products=products),
@@ -122,7 +124,7 @@ def kernel_forming_passes(several_results: bool = False, products: Products = US
         FoldBatchNorm(),
         FoldConstants(),
         ChooseLayouts(),
-        OutlineKernels(several_results),
+        OutlineKernels(several_results, attention_gradients),
         MergeKernels(),
         CountFlops(),
     )

@@ -8,6 +8,7 @@ from torch_mlir import ir
 from mlirpipe.cpu.lowering import threads
 from mlirpipe.cpu.machines.machine import NATIVE, Machine, machine_named
 from mlirpipe.cpu.ops import bf16_operands, winograd, words
+from mlirpipe.cpu.ops.attention import gradient as _registers_its_transform_op  # noqa: F401
 from mlirpipe.cpu.ops.attention import in_bf16
 from mlirpipe.cpu.ops.attention.op import has_few_queries
 from mlirpipe.cpu.ops.attention.work import Work
@@ -71,13 +72,15 @@ def cpu_schedule(s: Schedule, machine: Machine) -> None:
     has_window = s.kind in ("convolution", "pooling")
     if s.kind == "attention" and (work := Work.of(s.graph)) and s.knob("block_keys", [0, 1], 1):
         _block_attention(s, work, machine)
+    elif s.kind == "attention_gradient":
+        _block_attention_gradient(s, machine)
     elif len(tensors) > 1 and not has_window and structure.can_share_a_loop(tensors):
         by_rows(s, machine)
     elif size := _choose_winograd(s, machine):
         _winograd(s, machine, size)
     else:
         _directly(s, machine)
-    if (s.kind == "attention" or is_in_bf16) and not s.graph.is_exact:
+    if (s.kind.startswith("attention") or is_in_bf16) and not s.graph.is_exact:
         s.apply("flush_denormals", s.function)
     chunks = s.knob("chunks", [4, 10, 64], threads.USUAL_CHUNKS)
     s.apply("split_work", s.function, chunks=chunks)
@@ -107,6 +110,19 @@ def _block_attention(s: Schedule, work: Work, machine: Machine) -> None:
         if (dots := machine.dots("bf16")) and in_bf16.suits(work):
             options["dot"] = dots[0].name
     s.apply("block_attention", s.function, **options)
+
+
+def _block_attention_gradient(s: Schedule, machine: Machine) -> None:
+    lanes, vectors = machine.vector_bytes // 4, s.knob("vectors", [1, 2, 3], 3)
+    s.apply(
+        "block_attention_gradient",
+        s.function,
+        lanes=lanes,
+        accumulators=machine.registers * 3 // 4,
+        vectors=vectors,
+        tiles=s.knob("rows_at_a_time", [48, 96, 192, 384], 192) // (vectors * lanes),
+        terms=s.knob("terms_at_a_time", [48, 96, 192], 96),
+    )
 
 
 def _directly(s: Schedule, machine: Machine) -> None:

@@ -170,6 +170,8 @@ def fused_cpu_attention_backward(
     gradient = widen(gradient)
     expected = (gradient * widen(result)).sum(-1, keepdim=True)
     of_scores = weights * (batch_product(gradient, values.mT) - expected) * _factor(query, scale)
+    # As in the forward pass, and in eager, each product's operands have the inputs' dtype.
+    weights, of_scores = (widen(p.cast(each, query.dtype)) for each in (weights, of_scores))
     of_shared = batch_product(of_scores.mT, widen(query)), batch_product(weights.mT, gradient)
     summed = (part.unflatten(1, (key.shape[1], -1)).sum(2) for part in of_shared)
     return tuple(p.cast(part, query.dtype) for part in (batch_product(of_scores, keys), *summed))

@@ -5,10 +5,12 @@ from collections.abc import Callable
 
 from mlirpipe.index_ir import structure
 from mlirpipe.index_ir.attention import attention_of
+from mlirpipe.index_ir.attention_gradient import WIDEST_HEAD
 from mlirpipe.index_ir.expr import outer_reductions
 from mlirpipe.index_ir.index import extent
 from mlirpipe.index_ir.rows import shared_rows
-from mlirpipe.index_ir.tensor import Computed, Graph, Tensor, storage_of
+from mlirpipe.index_ir.tensor import Computed, Graph, Tensor, in_order, storage_of
+from mlirpipe.passes.forming.attention_gradients import separate_gradients, weighted_sums
 from mlirpipe.passes.forming.skipping import ATTENTION, Skips
 from mlirpipe.sizes import typical
 
@@ -22,12 +24,18 @@ _FEWEST_ROWS = 8
 _SMALL_TENSOR = 1 << 14
 """Up to this size, sharing work among threads gains less than a kernel boundary costs."""
 _MOST_SERIAL_TERMS = 1 << 17
-_WIDEST_HEAD = 256
 
 
-def group_tensors(graph: Graph, skips: Skips, several_results: bool) -> list[Group]:
+def group_tensors(
+    graph: Graph, skips: Skips, several_results: bool, attention_gradients: bool
+) -> list[Group]:
     """The kernels of `graph`, in an order that they can run in."""
-    grouping = _Grouping(graph)
+    sums = weighted_sums(graph) if attention_gradients else []
+    gradients = separate_gradients(graph, sums, skips)
+    # Attention that is recomputed must come before its gradients, which read its rows' sums.
+    grouping = _Grouping(graph, _forward_first(sums, gradients))
+    for *members, last in gradients:
+        grouping.close(members, last)
     finders = [grouping.only_reader, *[grouping.first_reader] * several_results]
     for reader_of in finders:
         grouping.join_rows(reader_of)
@@ -35,9 +43,17 @@ def group_tensors(graph: Graph, skips: Skips, several_results: bool) -> list[Gro
     return [grouping.groups[tensor] for tensor in grouping.last_tensors()]
 
 
+def _forward_first(sums: list[Group], gradients: list[Group]) -> list[Computed]:
+    """The results of the forward attention whose scores have the size of some gradient's."""
+    sizes, backward = {group[0].size for group in gradients}, {group[-1] for group in gradients}
+    return [last for first, *_, last in sums if first.size in sizes and last not in backward]
+
+
 class _Grouping:
-    def __init__(self, graph: Graph) -> None:
-        tensors = [tensor for tensor in graph.computed() if not tensor.reshaped_from]
+    def __init__(self, graph: Graph, early: list[Computed]) -> None:
+        ordered = in_order([*early, *graph.results])
+        tensors = [t for t in ordered if isinstance(t, Computed) and not t.reshaped_from]
+        self._closed: set[Computed] = set()
         self.groups: dict[Tensor, Group] = {tensor: [tensor] for tensor in tensors}
         self._places = {tensor: place for place, tensor in enumerate(tensors)}
         self._pinned = set(map(storage_of, graph.pinned()))
@@ -46,6 +62,11 @@ class _Grouping:
         for tensor in tensors:
             for operand in tensor.operands:
                 self._readers[operand].append(tensor)
+
+    def close(self, members: Group, last: Computed) -> None:
+        """Make these tensors a group that takes no others."""
+        self._join(members, self.groups[last])
+        self._closed.add(last)
 
     def last_tensors(self) -> list[Computed]:
         return [tensor for tensor in self._places if self.groups[tensor][-1] is tensor]
@@ -80,6 +101,8 @@ class _Grouping:
             softmax = self.only_reader(scores) if len(self.groups[scores]) == 1 else None
             product = softmax and self.only_reader(softmax[-1])
             if not (softmax and product and len(product) == 1 and self._can_wait(softmax, product)):
+                continue
+            if softmax[-1] in self._closed:
                 continue
             members = [scores, *softmax]
             if _is_fusible_attention([*members, *product]) and skips.allows(ATTENTION, scores):
@@ -153,7 +176,7 @@ def _is_fusible_attention(members: Group) -> bool:
         return False
     if scoring.rhs.tensor.is_constant or weighting.rhs.tensor.is_constant:
         return False
-    if max(typical(scoring.k), typical(extent(weighting.columns))) > _WIDEST_HEAD:
+    if max(typical(scoring.k), typical(extent(weighting.columns))) > WIDEST_HEAD:
         return False
     has_rows = output.axes[:-1] == tuple(row[output] for row in attention.rows)
     return has_rows and _has_rows(members) and bool(attention.keys)

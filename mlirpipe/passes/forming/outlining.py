@@ -75,7 +75,7 @@ def _outline(
     )
     is_narrow = any(t.dtype in ("i8", "bf16") for t in operands)
     is_quantized = is_narrow and kind in ("matmul", "convolution")
-    if is_filter or (graph.is_exact and (kind == "attention" or is_quantized)):
+    if is_filter or (graph.is_exact and (kind.startswith("attention") or is_quantized)):
         marks = (*marks, attrs.EXACT)
     origins = _heaviest_first(group)
     with fused_location(origins):

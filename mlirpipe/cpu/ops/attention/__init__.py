@@ -6,4 +6,5 @@ loops          the emitter that both write with
 many_queries   queries across the lanes, and an online softmax
 in_bf16        the same, with dot instructions
 few_queries    keys split among threads, as decoding needs
+gradient       `mlirpipe.block_attention_gradient`, for the backward pass
 """

@@ -28,11 +28,12 @@ _UNROLL = 2
 START = ix.constant(0)
 
 
-class Loops(RegisterEmitter):
-    def __init__(self, work: Work, arguments: Mapping[Tensor, ir.Value], lanes: int) -> None:
+class BufferLoops(RegisterEmitter):
+    def __init__(self, element: Expr, arguments: Mapping[Tensor, ir.Value], lanes: int) -> None:
+        """`element` is that of the kernel's result."""
         super().__init__(_UNROLL)
-        self.work, self.lanes, self.lane = work, lanes, Lane(lanes)
-        self.repeats_last_lane = can_fail(work.result.body)
+        self.lanes, self.lane = lanes, Lane(lanes)
+        self.repeats_last_lane = can_fail(element)
         for tensor, value in arguments.items():
             self.known[tensor] = flat_buffer(Stored(value, tensor.shape), self)
 
@@ -109,6 +110,14 @@ class Loops(RegisterEmitter):
     def partial(self, start: Index, end: Index | Size) -> Index:
         """Lanes from `start`, which stop before `end`."""
         return start + PartialLane(self.lanes, last=start * -1 + end - 1).index
+
+
+class Loops(BufferLoops):
+    """With the steps that every form of the forward pass has."""
+
+    def __init__(self, work: Work, arguments: Mapping[Tensor, ir.Value], lanes: int) -> None:
+        super().__init__(work.result.body, arguments, lanes)
+        self.work = work
 
     def visible_keys(self, points: Sequence[AxisValues], first: Index, most: int) -> Index:
         """How many of the `most` keys from `first` matter, in whole vectors, to these rows.

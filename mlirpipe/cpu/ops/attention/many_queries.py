@@ -36,7 +36,9 @@ class Blocks:
     """The name of the instruction for products of bf16, if one is used."""
 
 
-def emit(code: Loops, result: Stored, blocks: Blocks, enabled: Size, kind: type["Item"]) -> None:
+def emit(
+    code: Loops, results: list[Stored], blocks: Blocks, enabled: Size, kind: type["Item"]
+) -> None:
     """Emits the loops, which run only in calls where `enabled` is 1 and not 0."""
     work, size = code.work, blocks.vectors * code.lanes * blocks.tiles
     *heads, queries = work.rows
@@ -48,7 +50,7 @@ def emit(code: Loops, result: Stored, blocks: Blocks, enabled: Size, kind: type[
             item.begin(tile)
         with code.loop(ix.constant(ceil_div(work.keys.extent, blocks.keys))) as key_block:
             item.add_keys(key_block * blocks.keys)
-        item.finish(result)
+        item.finish(*results)
 
 
 class Item:
@@ -240,7 +242,7 @@ class Item:
 
         self.code.store(updated(row, at) for row in rows for at in columns)
 
-    def finish(self, result: Stored) -> None:
+    def finish(self, result: Stored, *statistics: Stored) -> None:
         code, work = self.code, self.work
         with code.loop(self.count) as row:
             totals = self.row_max.load([row]), self.row_sum.load([row])
@@ -253,3 +255,7 @@ class Item:
                 )
                 for at in code.vectors(work.column.extent)
             )
+            point = {**self.point, self.query: self.first + row}
+            for place, each in zip(statistics, work.statistics, strict=True):
+                value = scalar.rewrite(work.given(each.body, *totals), point)
+                code.store([(place.load(at.substitute(point) for at in each.indices), value)])

@@ -9,6 +9,7 @@ from mlirpipe.cpu.machines.dots import DOTS
 from mlirpipe.cpu.ops.attention import few_queries, in_bf16, many_queries
 from mlirpipe.cpu.ops.attention.loops import Loops
 from mlirpipe.cpu.ops.attention.work import Work
+from mlirpipe.cpu.ops.vectorize.tile import Stored
 from mlirpipe.errors import CompileError
 from mlirpipe.index_ir import functions
 from mlirpipe.index_ir.index import extent
@@ -56,15 +57,21 @@ def block_attention(
     with ir.InsertionPoint(end):
         code = Loops(work, dict(zip(graph.arguments, body(kernel).arguments, strict=False)), lanes)
         result, has_few = code.allocate(*work.result.shape, dtype=work.result.dtype), _has_few(work)
+        statistics = [code.allocate(*each.shape, dtype=each.dtype) for each in work.statistics]
         if has_few != 0:
             few_queries.emit(code, result, chunk, accumulators, has_few)
         if has_few != 1:
             blocks = many_queries.Blocks(vectors, tiles, keys, accumulators, dot)
             item = in_bf16.ItemInBf16 if dot else many_queries.Item
-            many_queries.emit(code, result, blocks, 1 - has_few, item)
-        kind = end.operands[0].type
-        end.operands[0] = bufferization.to_tensor(kind, result.value, restrict=True, writable=True)
+            many_queries.emit(code, [result, *statistics], blocks, 1 - has_few, item)
+        return_buffers(end, [result, *statistics])
     rewriting.erase(*old)
+
+
+def return_buffers(end: ir.Operation, results: list[Stored]) -> None:
+    for n, result in enumerate(results):
+        kind = end.operands[n].type
+        end.operands[n] = bufferization.to_tensor(kind, result.value, restrict=True, writable=True)
 
 
 def has_few_queries(work: Work) -> bool:
@@ -79,7 +86,7 @@ def _has_few(work: Work) -> Size:
     """
     varying = [axis.extent for axis in work.rows if not is_static(axis.extent)]
     fixed = extent(axis for axis in work.rows if is_static(axis.extent))
-    if fixed > few_queries.MOST_ROWS or work.keys.extent in varying:
+    if fixed > few_queries.MOST_ROWS or work.keys.extent in varying or work.statistics:
         return 0
     if not all(count >= 1 for count in varying):
         return 0

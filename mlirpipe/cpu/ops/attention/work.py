@@ -6,12 +6,12 @@ from typing import Any
 
 from mlirpipe.index_ir import index as ix
 from mlirpipe.index_ir import scalar, structure
-from mlirpipe.index_ir.attention import OnlineForm, attention_of, online_form, visibility
+from mlirpipe.index_ir.attention import Attention, OnlineForm, attention_of, online_form, visibility
 from mlirpipe.index_ir.contraction import factors
 from mlirpipe.index_ir.expr import AxisValues, Expr, Load, Reduce, find
 from mlirpipe.index_ir.index import Axis, Index, extent
-from mlirpipe.index_ir.tensor import Computed, Graph, Tensor
-from mlirpipe.index_ir.views import inline
+from mlirpipe.index_ir.tensor import Computed, Graph, Tensor, storage_of
+from mlirpipe.index_ir.views import with_inlined
 from mlirpipe.sizes import is_static, typical
 
 ZERO = scalar.zero("f32")
@@ -31,16 +31,16 @@ class Work:
     """Each axis that was merged into `keys` or one of `axes`, as an index of the merged axis."""
     is_exact: bool
     """When false, a NaN among hidden keys may go unseen, and a denormal weight may become zero."""
+    statistics: tuple[Computed, ...] = ()
+    """The kernel's other results, over `rows` and `batch`: maxima and sums, for a backward pass."""
 
     @classmethod
     def of(cls, graph: Graph) -> "Work | None":
         stages = structure.stages(graph)
         attention = attention_of(stages)
-        if attention is None or attention.tensors != stages or len(graph.results) != 1:
+        if attention is None or attention.tensors != stages:
             return None
-        result = Computed(stages[-1].axes, stages[-1].body, stages[-1].origins)
-        while not set(stages).isdisjoint(result.operands):
-            inline(result, set(stages))
+        result = with_inlined(stages[-1], stages)
         form = online_form(attention, result.body)
         if form is None or not (pair := factors(form.dots)):
             return None
@@ -66,7 +66,25 @@ class Work:
         is_plain = form.dots.inits[0] is ZERO and form.weighted.inits[0] is ZERO
         is_apart = keys not in query.axes and column not in form.score.axes
         is_whole = is_plain and is_apart and not find(work.epilogue(ZERO, ZERO, ZERO), Reduce)
-        return work if is_whole and is_static(work.depth, column.extent) else None
+        if not (is_whole and is_static(work.depth, column.extent)):
+            return None
+        return work.with_statistics(attention, graph.results[1:])
+
+    def with_statistics(self, attention: Attention, tensors: list[Tensor]) -> "Work | None":
+        """None if one of `tensors` is more than a function of each row's maximum and sum."""
+        found, output = [], attention.output
+        for tensor in map(storage_of, tensors):
+            if tensor not in attention.softmax or self.flat:
+                return None
+            assert isinstance(tensor, Computed)
+            axes = {row[tensor]: row[output] for row in attention.rows}
+            if set(tensor.axes) != axes.keys():
+                return None
+            own = [axes[axis] for axis in tensor.axes]
+            moved = Computed(own, tensor.at([axis.index for axis in own]), tensor.origins)
+            found.append(with_inlined(moved, attention.tensors))
+        is_known = not any(find(self.given(each.body, ZERO, ZERO), Reduce) for each in found)
+        return replace(self, statistics=tuple(found)) if is_known else None
 
     @property
     def column(self) -> Axis:
@@ -107,9 +125,11 @@ class Work:
         if form.divisor is not None:
             weighted = scalar.binary("arith.divf", weighted, form.divisor, form.weighted.origin)
         body = scalar.replace(self.result.body, {form.weighted: weighted})
-        return scalar.replace(
-            scalar.replace(body, {form.row_sum: row_sum}), {form.row_max: row_max}
-        )
+        return self.given(body, row_max, row_sum)
+
+    def given(self, element: Expr, row_max: Expr, row_sum: Expr) -> Expr:
+        element = scalar.replace(element, {self.form.row_sum: row_sum})
+        return scalar.replace(element, {self.form.row_max: row_max})
 
     def stored(self, result: Tensor, point: AxisValues, *totals: Expr) -> tuple[Load, Expr]:
         """The place and the value of the result at `point`, given the totals of `epilogue`."""

@@ -257,9 +257,13 @@ def _before_repeating(node: fx.Node) -> fx.Node | None:
     return node.args[0] if shape == (copies[0], copies[1] * copies[2], *copies[3:]) else None
 
 
+def is_bias_of_a_condition(mask: fx.Node) -> bool:
+    """Whether it is `where(condition, 0, -inf)`."""
+    return _is_call(mask, aten.where) and [*map(_number, mask.args[1:])] == [0, -math.inf]
+
+
 def _boolean(mask: fx.Node) -> fx.Node:
-    """`condition`, if the mask is `where(condition, 0, -inf)`."""
-    if _is_call(mask, aten.where) and [*map(_number, mask.args[1:])] == [0, -math.inf]:
+    if is_bias_of_a_condition(mask):
         condition = mask.args[0]
         if spec(condition)[:2] == (spec(mask).shape, torch.bool):
             return condition

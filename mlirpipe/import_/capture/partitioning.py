@@ -1,0 +1,61 @@
+"""Cuts the graph of a training step into its forward and backward graphs.
+
+PyTorch's partitioner chooses what to save and what to compute again. Attention is shown to it as
+a plain function of a boolean mask, for two reasons. It takes fused attention for a random op, even
+with no dropout, and would recompute it by a call that cannot be compiled. And it would save the
+mask as the bias that PyTorch makes of it, which is up to four times as large.
+"""
+
+from typing import Any
+
+import torch
+from torch import fx
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+
+from mlirpipe.import_.graph.graph import argument
+from mlirpipe.import_.graph.rewrites.attention_operands import is_bias_of_a_condition
+
+aten = torch.ops.aten
+_FORWARD = aten._scaled_dot_product_flash_attention_for_cpu.default
+_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+_BIAS = "mlirpipe_bias"
+"""In a node's `meta`, the graph that makes its bias from its mask."""
+
+
+def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> tuple[fx.GraphModule, ...]:
+    for node in joint.graph.nodes:
+        if node.target in (_FORWARD, _BACKWARD) and not argument(node, "dropout_p"):
+            _disguise(node)
+    modules = min_cut_rematerialization_partition(joint, *args, **kwargs)
+    for module in modules:
+        for node in list(module.graph.nodes):
+            _restore(node)
+        module.recompile()
+    return modules
+
+
+def _attention_without_dropout(*args: Any, **kwargs: Any) -> Any:
+    return _FORWARD(*args, **kwargs)
+
+
+def _disguise(node: fx.Node) -> None:
+    if node.target is _FORWARD and "recompute" in node.meta:
+        node.target = _attention_without_dropout
+    if (bias := node.kwargs.get("attn_mask")) and is_bias_of_a_condition(bias):
+        condition, *numbers = bias.all_input_nodes
+        node.meta[_BIAS] = graph = fx.Graph()
+        copies = {each: graph.node_copy(each) for each in numbers}
+        copies[condition] = graph.placeholder("condition")
+        graph.output(graph.node_copy(bias, copies.__getitem__))
+        node.update_kwarg("attn_mask", condition)
+
+
+def _restore(node: fx.Node) -> None:
+    """Each call makes its own bias, which its kernels then compute and never store."""
+    if node.target is _attention_without_dropout:
+        node.target = _FORWARD
+    if graph := node.meta.pop(_BIAS, None):
+        (condition,) = graph.find_nodes(op="placeholder")
+        with node.graph.inserting_before(node):
+            bias = node.graph.graph_copy(graph, {condition: node.kwargs["attn_mask"]})
+        node.update_kwarg("attn_mask", bias)
