@@ -31,6 +31,8 @@ class KernelUse:
     origins: tuple[Origin, ...]
     sizes: tuple[Size, ...] = ()
     """The kernel's symbols in its first call, in terms of the module's symbols."""
+    reduced_flops: tuple[Size, ...] = ()
+    """For each origin of a call, the part of `flops` that is in its reductions."""
 
     def at(self, symbols: Sequence[int]) -> "KernelUse":
         """As in its first call, with these values for the module's symbols."""

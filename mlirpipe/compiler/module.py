@@ -31,7 +31,7 @@ from mlirpipe.index_ir.tensor import Call, CallResult, in_order
 from mlirpipe.mlir import builder
 from mlirpipe.mlir.diagnostics import PassError
 from mlirpipe.mlir.locations import Origin
-from mlirpipe.passes.flops import FLOPS, CountFlops, count_bytes, flops_of
+from mlirpipe.passes.flops import FLOPS, CountFlops, count_bytes, flops_of, reduced_flops
 from mlirpipe.passes.forming.memory import order_updates
 from mlirpipe.passes.forming.skipping import skip
 from mlirpipe.pipeline.pipeline import Pipeline
@@ -155,7 +155,7 @@ class OutlinedModule:
         store.note_verdicts(self._verdicts, list(recipes.values()))
         planner = Planner(self._graph, recipes, self._constant_kernels, store)
         calls = checks_first(self._calls, {name for name in built if built[name].code.checks})
-        steps = planner.steps(calls, schedules, {u.source.name: u.flops for u in self.kernels})
+        steps = planner.steps(calls, schedules, {use.source.name: use for use in self.kernels})
         code = {each.name: each.built.code for group in schedules.values() for each in group}
         plan = Plan(
             target.name,
@@ -281,9 +281,10 @@ def _uses(
     """One, unless a selection splits the kernel. The calls then get their own kernels' names."""
     if FLOPS not in kernel.attributes:  # The user's pipeline may leave the pass out.
         CountFlops().run(kernel.opview)
-    flops, nbytes = flops_of(kernel), count_bytes(kernel)
+    flops, nbytes, reduced = flops_of(kernel), count_bytes(kernel), reduced_flops(kernel)
     for source, calls in sources_for(kernel, all_calls, builder, taken):
         for call in calls:
             call.callee = source.name
         origins = tuple(dict.fromkeys(origin for call in calls for origin in call.origins))
-        yield KernelUse(source, len(calls), flops, nbytes, origins, tuple(calls[0].sizes)), calls
+        sizes = tuple(calls[0].sizes)
+        yield KernelUse(source, len(calls), flops, nbytes, origins, sizes, reduced), calls

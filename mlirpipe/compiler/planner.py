@@ -11,6 +11,7 @@ import torch
 from mlirpipe.compiler.arena import Arena, Place
 from mlirpipe.compiler.building import BuiltKernel, KernelSource
 from mlirpipe.compiler.constant_kernels import ConstantKernel
+from mlirpipe.compiler.kernel import KernelUse
 from mlirpipe.compiler.ordering import overlaps
 from mlirpipe.compiler.weights import Derived, Recipe, WeightStore
 from mlirpipe.index_ir.dtypes import BYTES
@@ -61,7 +62,7 @@ class Planner:
         self,
         calls: Sequence[Call],
         schedules: Mapping[str, Sequence[Scheduled]],
-        flops: Mapping[str, Size | None],
+        uses: Mapping[str, KernelUse],
     ) -> list[Step]:
         """The first of a kernel's `schedules` is for the sizes that the others are not for."""
         last_reader = {first_value(operand): call for call in calls for operand in call.operands}
@@ -91,7 +92,7 @@ class Planner:
                 self._arena.release(place)
         self.arena_bytes = self._arena.finish()
         return [
-            _step(call, schedules[call.callee], places, flops[call.callee], count)
+            _step(call, schedules[call.callee], places, uses[call.callee], count)
             for call, places, count in zip(calls, planned, overlaps(touched), strict=True)
         ]
 
@@ -131,10 +132,10 @@ def _step(
     call: Call,
     schedules: Sequence[Scheduled],
     places: Sequence[tuple[_Places, _Places]],
-    flops: Size | None,
+    use: KernelUse,
     overlapped: int,
 ) -> Step:
-    shared = scopes_of(call), value_of(flops, call.sizes), tuple(call.sizes), overlapped
+    shared = scopes_of(call), value_of(use.flops, call.sizes), tuple(call.sizes), overlapped
     usual, *others = (
         Step(each.name, tuple(map(_slot, reads)), tuple(map(_slot, writes)), *shared)
         for each, (reads, writes) in zip(schedules, places, strict=True)
@@ -143,7 +144,16 @@ def _step(
         Alternative(tuple(value_of(margin, call.sizes) for margin in each.margins), step)
         for each, step in zip(schedules[1:], others, strict=True)
     )
-    return replace(usual, alternatives=alternatives)
+    return replace(usual, alternatives=alternatives, reduced_flops=_reduced_flops(call, use))
+
+
+def _reduced_flops(call: Call, use: KernelUse) -> tuple[Size, ...]:
+    flops: dict[str | None, Size] = dict.fromkeys(scopes_of(call), 0)
+    # Reductions come first among the origins of every call, so their positions agree.
+    for origin, count in zip(call.origins, use.reduced_flops, strict=False):
+        if origin.scope in flops:
+            flops[origin.scope] += value_of(count, call.sizes)
+    return tuple(flops.values()) if len(flops) > 1 else ()
 
 
 def _room(tensor: Tensor) -> Size:

@@ -16,7 +16,7 @@ from mlirpipe.index_ir.shapes import as_sizes, loop_bounds
 from mlirpipe.mlir.builder import name_of
 from mlirpipe.mlir.context import body, walk
 from mlirpipe.mlir.diagnostics import remark
-from mlirpipe.mlir.locations import Origin, origin_of
+from mlirpipe.mlir.locations import Origin, origin_of, origins
 from mlirpipe.passes.forming.unknown_sizes import LenientReader
 from mlirpipe.pipeline.registry import register_pass
 from mlirpipe.rounding import ceil_div
@@ -105,6 +105,15 @@ def flops_by_origin(function: ir.Operation) -> dict[Origin, tuple[str, Count]]:
         for each, place, flops in parts:
             totals[place] = each.name, _total([totals.get(place, ("", 0))[1], flops])
     return totals
+
+
+def reduced_flops(kernel: ir.Operation) -> tuple[Size, ...]:
+    """For each origin of a kernel that has been counted, the flops of its reductions."""
+    flops = dict.fromkeys(origins(kernel.location), 0)
+    for op in _ops(kernel):
+        if attrs.PART_OF in op.attributes and (place := origin_of(op)) in flops:
+            flops[place] += flops_of(op) or 0
+    return tuple(flops.values())
 
 
 def count_bytes(root: Root) -> Size:

@@ -6,7 +6,8 @@ Read in this order:
 |---|---|
 | `profile` | `Profile`, and its tables as text |
 | `events`, `layers` | time each kernel and fallback, and each module in eager |
-| `breakdown`, `row`, `losses` | add those up by scope and by kernel, and find the largest losses |
+| `breakdown`, `sharing`, `row` | add those up by scope and by kernel |
+| `losses` | find the largest losses |
 | `page`, `plot`, `listing`, `trace`, `text` | the HTML page, the Chrome trace, numbers as text |
 | `culprit`, `agreement` | find where a wrong result first differs, for `mlirpipe run --check` |
 """

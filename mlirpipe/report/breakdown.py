@@ -1,7 +1,7 @@
 """The events of one call, added up by scope and by kernel."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,6 +11,7 @@ from mlirpipe.report import text
 from mlirpipe.report.events import Event
 from mlirpipe.report.losses import Loss, largest_losses, precision_advice
 from mlirpipe.report.row import Row
+from mlirpipe.report.sharing import parts_by_scope
 from mlirpipe.runtime.program.plan import Plan
 from mlirpipe.runtime.program.summary import OpRecord, Summary
 from mlirpipe.schedule.target import Peaks
@@ -60,16 +61,17 @@ class Breakdown:
     def by_scope(self, depth: int | None = None) -> dict[str, Row]:
         """In the order of running. With `depth`, only that many parts of each scope are kept.
 
-        A fused kernel counts under the scope that does most of its work.
+        A fused kernel's flops go to the scopes that did them, and its time and bytes follow.
         """
         if depth is not None and depth < 0:
             raise InputError(f"depth must not be negative, but is {depth}")
-        rows, eager = self._rows(lambda e: _cut(e.scope, depth)), self._eager_by_scope(depth)
+        parts = parts_by_scope(self._events, self.summary, lambda scope: _cut(scope, depth))
+        rows, eager = self._rows(parts, lambda part: part.scope), self._eager_by_scope(depth)
         return {scope: replace(row, eager_seconds=eager.get(scope)) for scope, row in rows.items()}
 
     def by_kernel(self) -> dict[str, Row]:
         """Each distinct kernel and each operator that falls back, the slowest first."""
-        rows = self._rows(self._label)
+        rows = self._rows(self._events, self._label)
         return dict(sorted(rows.items(), key=lambda item: -item[1].seconds))
 
     @property
@@ -110,9 +112,9 @@ class Breakdown:
         is_library = event.plan is not None and event.plan.kernels[event.name].library
         return f"{name} (cuBLAS)" if is_library else name
 
-    def _rows(self, key: Callable[[Event], Hashable]) -> dict[Any, Row]:
+    def _rows(self, events: Iterable[Event], key: Callable[[Event], Hashable]) -> dict[Any, Row]:
         groups = defaultdict(list)
-        for event in self._events:
+        for event in events:
             groups[key(event)].append(event)
         return {name: self._row(events) for name, events in groups.items()}
 

@@ -33,7 +33,7 @@ class Event:
 
     name: str
     scopes: tuple[str, ...]
-    """The scopes of its ops. It counts under the first, which does most of its work."""
+    """The scopes of its ops. The first does most of its work."""
     seconds: float
     flops: int | None
     bytes: int
@@ -51,6 +51,8 @@ class Event:
     """Of its products: a float type or a kind of `quantize`. None if it has none, or no linalg."""
     int8_saving: float = 0.0
     """The seconds that its flops and bytes say int8 would save, if its products are f32."""
+    reduced_flops: tuple[int, ...] = ()
+    """As in its `Step`."""
 
     @property
     def scope(self) -> str:
@@ -153,7 +155,18 @@ def _kernel_event(plan: Plan, step: Step, sizes: Sequence[int]) -> Event:
     weights = sum(nbytes for space, nbytes in read if space == "weight")
     moved = written + sum(nbytes for _, nbytes in read)
     flops = value_of(step.flops, sizes)
-    return Event(step.kernel, step.scopes, 0.0, flops, moved, plan, weights, sizes=sizes)
+    reduced = tuple(value_of(count, sizes) for count in step.reduced_flops)
+    return Event(
+        step.kernel,
+        step.scopes,
+        0.0,
+        flops,
+        moved,
+        plan,
+        weights,
+        sizes=sizes,
+        reduced_flops=reduced,
+    )
 
 
 class _Recorder(Entry):

@@ -116,7 +116,7 @@ class Profile(Breakdown):
         return ["\n".join(["Largest losses:", *items])] * bool(items) + [advice] * bool(advice)
 
     def _depth_that_fits(self) -> int:
-        deepest = max(event.scope.count(".") + 1 for event in self._events)
+        deepest = max(scope.count(".") + 1 for scope in self.by_scope())
         fitting = (
             d for d in range(deepest, 1, -1) if len(self.by_scope(d)) <= _MOST_SCOPES_PRINTED
         )

@@ -122,6 +122,8 @@ class Step:
     """How many of the steps just before it may still be running."""
     alternatives: "tuple[Alternative, ...]" = ()
     """The first that holds for a call's sizes is done in its place."""
+    reduced_flops: tuple[Size, ...] = ()
+    """If it has several scopes, the flops of each one's reductions, such as matmuls."""
 
     @property
     def slots(self) -> tuple[Slot, ...]:
