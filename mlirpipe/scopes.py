@@ -4,7 +4,7 @@ import difflib
 import functools
 import glob
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from fnmatch import fnmatchcase
@@ -49,6 +49,26 @@ def as_patterns(given: object, option: str) -> tuple[str, ...]:
 def pattern_for(scope: str) -> str:
     """The pattern that selects `scope`, even if its name has a wildcard in it."""
     return glob.escape(scope)
+
+
+def scope_name(scope: str) -> str:
+    return scope or "(model)"
+
+
+def scope_pattern(scopes: Sequence[str]) -> str:
+    """Many scopes in short, such as `layer.*.{query,key}`."""
+    paths = [scope.split(".") for scope in dict.fromkeys(scopes)]
+    alike = [path for path in paths if len(path) == len(paths[0])]
+    pattern = ".".join(_one_of(parts) for parts in zip(*alike, strict=True))
+    others = len(paths) - len(alike)
+    return scope_name(pattern) + (f" and {others} more" if others else "")
+
+
+def _one_of(parts: Sequence[str]) -> str:
+    names = list(dict.fromkeys(map(scope_name, parts)))
+    if len(names) == 1:
+        return names[0]
+    return "*" if len(names) > 3 or all(map(str.isdecimal, names)) else f"{{{','.join(names)}}}"
 
 
 def check_patterns(patterns: Iterable[str], scopes: Collection[str]) -> None:

@@ -17,6 +17,7 @@ from mlirpipe.compiler.weights import Derived, Recipe, WeightStore
 from mlirpipe.index_ir.dtypes import BYTES
 from mlirpipe.index_ir.evaluate import literal_value
 from mlirpipe.index_ir.tensor import Call, CallResult, Graph, Literal, Tensor, storage_of
+from mlirpipe.mlir.locations import source_lines
 from mlirpipe.passes.forming.memory import first_value
 from mlirpipe.runtime.program.plan import Alternative, Slot, Step
 from mlirpipe.sizes import Size, largest, value_of
@@ -136,8 +137,9 @@ def _step(
     overlapped: int,
 ) -> Step:
     shared = scopes_of(call), value_of(use.flops, call.sizes), tuple(call.sizes), overlapped
+    lines = source_lines(call.origins)
     usual, *others = (
-        Step(each.name, tuple(map(_slot, reads)), tuple(map(_slot, writes)), *shared)
+        Step(each.name, tuple(map(_slot, reads)), tuple(map(_slot, writes)), *shared, lines=lines)
         for each, (reads, writes) in zip(schedules, places, strict=True)
     )
     alternatives = tuple(

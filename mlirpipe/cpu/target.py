@@ -12,6 +12,7 @@ from mlirpipe.cpu.machines.machine import NATIVE, host_model, machine_named
 from mlirpipe.cpu.ops.vectorize import op as _registers_its_transform_op  # noqa: F401
 from mlirpipe.cpu.schedules.default import CpuSchedule
 from mlirpipe.errors import InputError
+from mlirpipe.mlir.line_tables import site_lines
 from mlirpipe.pipeline.pipeline import Pipeline
 from mlirpipe.pipeline.registry import register_pass
 from mlirpipe.runtime.program.plan import CPU_ENTRY, Executor, KernelCode, Plan
@@ -48,7 +49,7 @@ class CpuTarget:
     def generate(self, lowered: ir.Module) -> Callable[[], KernelCode]:
         kernel, machine = lowering.the_kernel(lowered), machine_named(self.cpu)
         lowering.add_entry(kernel, CPU_ENTRY)
-        text = codegen.to_llvm_ir(lowered, machine)
+        text = codegen.to_llvm_ir(lowered, machine, site_lines(kernel))
         code = KernelCode(
             b"",
             features=machine.extras_in(text),

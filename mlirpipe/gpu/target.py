@@ -22,6 +22,7 @@ from mlirpipe.index_ir.reader import Reader
 from mlirpipe.index_ir.shapes import as_sizes
 from mlirpipe.index_ir.symbols import data_arguments
 from mlirpipe.mlir.context import walk
+from mlirpipe.mlir.line_tables import Lines, site_lines
 from mlirpipe.mlir.locations import LocatedError, origin_of
 from mlirpipe.passes.buffers import bufferize
 from mlirpipe.pipeline.pipeline import Pipeline
@@ -102,7 +103,7 @@ class GpuTarget:
         checks = [m for module in walk(lowered, "gpu.module") for m in nvvm.check_messages(module)]
         launches = tuple(_launch(op, kernel) for op in walk(kernel, "gpu.launch_func"))
         code = KernelCode(
-            self.emit(lowered, "ptx").encode(),
+            self._translated(lowered, "ptx", site_lines(kernel)).encode(),
             checks=tuple(checks),
             workspace_bytes=tuple(buffer.nbytes for buffer in workspace),
             launches=launches,
@@ -115,10 +116,13 @@ class GpuTarget:
             return lowered.operation.get_asm(enable_debug_info=True)
         if kind not in ("llvm", "asm", "ptx"):
             raise InputError(f"a GPU target has no stage '{kind}'")
+        return self._translated(lowered, kind)
+
+    def _translated(self, lowered: ir.Module, kind: str, lines: Lines | None = None) -> str:
         Pipeline(nvvm.LowerToNvvm()).run(lowered, verify_each=False)
         parts = []
         for module in walk(lowered, "gpu.module"):
-            text = codegen.to_llvm_ir(module)
+            text = codegen.to_llvm_ir(module, lines)
             parts.append(text if kind == "llvm" else codegen.to_ptx(text, self._arch_of(module)))
         return "\n".join(parts)
 

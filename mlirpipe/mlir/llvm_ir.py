@@ -1,25 +1,32 @@
 """From the LLVM dialect to LLVM IR that llvmlite can read."""
 
+import itertools
 import struct
 
 from torch_mlir import ir
 from torch_mlir.dialects import llvm as llvm_dialect
 
 from mlirpipe.mlir import constants
-from mlirpipe.mlir.context import walk
+from mlirpipe.mlir.context import body, walk
+from mlirpipe.mlir.line_tables import Lines, mark_lines
 from mlirpipe.mlir.locations import LocatedError, origin_of
 
 
-def translate(module: ir.Operation) -> str:
-    """`module` as LLVM IR. It rewrites the module's float constants on the way."""
-    for op in walk(module)[1:]:
+def translate(module: ir.Operation, lines: Lines | None = None) -> str:
+    """`module` as LLVM IR. It rewrites the module's float constants and locations on the way."""
+    parts, literals = [walk(each) for each in body(module).operations], []
+    for op in itertools.chain(*parts):
         # A failed translation crashes the process, so nothing doubtful may reach it.
-        if not op.name.startswith(("llvm.", "nvvm.")):
-            raise LocatedError(f"'{op.name}' could not be lowered to LLVM", origin_of(op))
-        if op.name == "llvm.mlir.constant":
-            _spell_as_bits(op)
-        elif op.name == "llvm.mlir.global" and "value" in op.attributes:
+        if not (name := op.name).startswith(("llvm.", "nvvm.")):
+            raise LocatedError(f"'{name}' could not be lowered to LLVM", origin_of(op))
+        if name == "llvm.mlir.constant":
+            literals.append(op)
+        elif name == "llvm.mlir.global" and "value" in op.attributes:
             _store_as_bits(op)
+    with module.context:
+        mark_lines([ops for ops in parts if ops[0].name == "llvm.func" and ops[1:]], lines)
+    for constant in literals:
+        _spell_as_bits(constant)
     return llvm_dialect.translate_module_to_llvmir(module)
 
 

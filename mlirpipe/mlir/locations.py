@@ -1,5 +1,9 @@
 """Where an op came from. In IR it is spelled `"scope"("aten op"("file":line:column))`."""
 
+import sys
+import zlib
+from collections import Counter
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch_mlir import ir
@@ -86,3 +90,23 @@ def origin_of(op: ir.Operation | ir.OpView) -> Origin:
 def fused_location(parts: list[Origin]) -> ir.Location:
     locations = [origin.location() for origin in dict.fromkeys(parts)]
     return ir.Location.fused(locations) if locations else ir.Location.unknown()
+
+
+def sites(kernel: Sequence[Origin]) -> dict[Origin, str]:
+    """A tag for each origin of a kernel, such as a hash of "the second of three additions".
+
+    It is the same in each layer and model that makes the kernel of the same ops.
+    """
+    counts, seen, tags = Counter(origin.op for origin in kernel), Counter[str | None](), {}
+    for origin in kernel:
+        seen[origin.op] += 1
+        tags[origin] = (
+            f"{zlib.crc32(f'{origin.op} {seen[origin.op]} {counts[origin.op]}'.encode()):x}"
+        )
+    return tags
+
+
+def source_lines(call: Sequence[Origin]) -> tuple[str, ...]:
+    """A call's `Step.lines`. Layers share the strings, and so pickles hold each once."""
+    placed = ((origin, site) for origin, site in sites(call).items() if origin.line)
+    return tuple(sys.intern(f"{site} {origin.file}:{origin.line}") for origin, site in placed)

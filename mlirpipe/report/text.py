@@ -2,6 +2,9 @@
 
 from collections.abc import Sequence
 
+from mlirpipe.scopes import scope_name as scope_name
+from mlirpipe.scopes import scope_pattern as scope_pattern
+
 
 def duration(seconds: float | None) -> str:
     if seconds is None:
@@ -30,26 +33,6 @@ def percent(share: float | None) -> str:
 
 def rate(gflops: float | None) -> str:
     return "-" if gflops is None else _three_digits(gflops)
-
-
-def scope_name(scope: str) -> str:
-    return scope or "(model)"
-
-
-def scope_pattern(scopes: Sequence[str]) -> str:
-    """Many scopes in short, such as `layer.*.{query,key}`."""
-    paths = [scope.split(".") for scope in dict.fromkeys(scopes)]
-    alike = [path for path in paths if len(path) == len(paths[0])]
-    pattern = ".".join(_one_of(parts) for parts in zip(*alike, strict=True))
-    others = len(paths) - len(alike)
-    return scope_name(pattern) + (f" and {others} more" if others else "")
-
-
-def _one_of(parts: Sequence[str]) -> str:
-    names = list(dict.fromkeys(map(scope_name, parts)))
-    if len(names) == 1:
-        return names[0]
-    return "*" if len(names) > 3 or all(map(str.isdecimal, names)) else f"{{{','.join(names)}}}"
 
 
 def table(rows: Sequence[Sequence[str]], left: Sequence[int] = (0,)) -> str:

@@ -10,6 +10,7 @@ Read in this order:
 | `loop` | a generator's loop: its cache, steps, sampling and stopping |
 | `torch` | torch's tensors and ops. Only this and `gpu` import torch |
 | `gpu` | runs a plan on a GPU, or in the emulator |
+| `symbols` | scopes and lines for perf, gdb and Nsight |
 | `files` | saved programs |
 | `library` | a program as a library for C |
 | `forks` | keeps threads and locks sound across `fork` |

@@ -11,6 +11,7 @@ from torch_mlir import ir
 from mlirpipe.cpu.lowering.helpers import narrowing_helpers
 from mlirpipe.cpu.machines.machine import Machine
 from mlirpipe.mlir.context import walk
+from mlirpipe.mlir.line_tables import Lines
 from mlirpipe.mlir.llvm_ir import translate
 
 
@@ -31,10 +32,10 @@ def _target_machine(machine: Machine, text: str) -> llvm.TargetMachine:
     return _machine_with(machine.features + machine.extras_in(text))
 
 
-def to_llvm_ir(lowered: ir.Module, machine: Machine) -> str:
+def to_llvm_ir(lowered: ir.Module, machine: Machine, lines: Lines | None = None) -> str:
     for function in walk(lowered, "llvm.func"):
         function.attributes["tune_cpu"] = ir.StringAttr.get(machine.tuned_for)
-    return translate(lowered.operation)
+    return translate(lowered.operation, lines)
 
 
 def object_code(text: str, machine: Machine) -> bytes:

@@ -9,6 +9,7 @@ from torch_mlir import ir
 
 from mlirpipe.errors import CompileError
 from mlirpipe.mlir.context import walk
+from mlirpipe.mlir.line_tables import Lines
 from mlirpipe.mlir.llvm_ir import translate
 from mlirpipe.mlir.locations import LocatedError, origin_of
 from mlirpipe.runtime.gpu.specs import spec_of
@@ -20,13 +21,15 @@ _UNSELECTABLE = re.compile(
     r"llvm\.intr\.(exp|exp2|exp10|log|log2|log10|pow|powi|a?sin|a?cos|a?tan|atan2|sinh|cosh|tanh"
     r"|sincos|ldexp|frexp)"
 )
+_FOR_DEBUG_INFO = re.compile(r"(?m)^(\$L__(tmp|func_begin|func_end)\d+:|.*\.debug_macinfo.*)\n")
+"""What LLVM prints along with lines, though only full debug information would refer to it."""
 
 
-def to_llvm_ir(device_module: ir.Operation) -> str:
+def to_llvm_ir(device_module: ir.Operation, lines: Lines | None = None) -> str:
     for op in walk(device_module):
         if _UNSELECTABLE.fullmatch(op.name):
             raise LocatedError(f"'{op.name}' could not be lowered for the GPU", origin_of(op))
-    return translate(device_module)
+    return translate(device_module, lines)
 
 
 def to_ptx(llvm_ir: str, arch: str) -> str:
@@ -46,7 +49,8 @@ def to_ptx(llvm_ir: str, arch: str) -> str:
         for function in module.functions:
             if function.is_declaration and not function.name.startswith("llvm."):
                 raise CompileError(f"a GPU kernel calls '{function.name}', which nothing defines")
-        return machine.emit_assembly(module)
+        text = machine.emit_assembly(module)
+    return text if ".debug_info" in text else _FOR_DEBUG_INFO.sub("", text)
 
 
 @cache

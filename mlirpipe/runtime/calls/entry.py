@@ -16,7 +16,7 @@ from mlirpipe.runtime.cpu.native.layout import Image
 from mlirpipe.runtime.cpu.native.python_host import Mode
 from mlirpipe.runtime.program.binding import complaint
 from mlirpipe.runtime.program.named import find_operator
-from mlirpipe.runtime.program.plan import CPU_ENTRY, Executor, KernelCode, Plan
+from mlirpipe.runtime.program.plan import CPU_ENTRY, Executor, KernelCode, Plan, Step
 from mlirpipe.runtime.program.program import (
     CallOp,
     Operator,
@@ -40,8 +40,8 @@ class Linked:
         self.adapter, self._objects = adapter, list[Any]()
         self._kept: list[Any] = [linker().arena_use()]
 
-    def kernel_address(self, code: KernelCode) -> Hashable:
-        self._kept.append(kernel := linker().load(code.code))
+    def kernel_address(self, code: KernelCode, step: Step) -> Hashable:
+        self._kept.append(kernel := linker().load(code.code, step))
         return kernel[CPU_ENTRY]
 
     def data_address(self, tensor: Any) -> Hashable:

@@ -5,7 +5,7 @@ import functools
 import itertools
 import sys
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from types import ModuleType
 from typing import Any
 
@@ -26,7 +26,10 @@ from mlirpipe.runtime.cpu.native import (
     workers,
 )
 from mlirpipe.runtime.cpu.native.language import Translation, array
-from mlirpipe.runtime.program.plan import CPU_ENTRY
+from mlirpipe.runtime.program.plan import CPU_ENTRY, Step
+from mlirpipe.runtime.symbols import objects
+from mlirpipe.runtime.symbols.announcing import announce
+from mlirpipe.runtime.symbols.naming import Naming, copy_for, is_requested
 
 CORE = (interpreter, tensors, arguments, plans, workers, arenas, pool)
 """The native modules that every host needs."""
@@ -35,6 +38,7 @@ _METH_FASTCALL, _TP_CALL, _BASE_TYPE = 0x80, 50, 1 << 10
 """Of Python's C API."""
 _NAME_TEXT = ctypes.create_string_buffer(b"mlirpipe.native")
 _NAME = ctypes.addressof(_NAME_TEXT)
+_NO_STEP = Step("mlirpipe.helper", (), ())
 
 
 def object_code(text: str, level: int) -> bytes:
@@ -63,7 +67,7 @@ class Linker:
         # and aborts if they land more than 2 GB from each other.
         self._jit = llvm.create_lljit_compiler(use_jit_link=True)
         self._numbers = itertools.count()
-        self._kernels = weakref.WeakValueDictionary[bytes, llvm.ResourceTracker]()
+        self._kernels = weakref.WeakValueDictionary[Hashable, llvm.ResourceTracker]()
         # Optimising saves a call 0.2 us and takes 0.15 s, which only counts where torch is absent.
         level = int(sys.modules.get("torch") is not None)
         self._core = self.compile((*CORE, python_host, python_calls), _EXPORTED, level)
@@ -81,13 +85,15 @@ class Linker:
         self._free_arenas = ctypes.CFUNCTYPE(word, word)(self._core["mlirpipe_free_arenas"])
         self._arena_use: Callable[[], object] = lambda: None
 
-    def load(self, code: bytes) -> llvm.ResourceTracker:
+    def load(self, code: bytes, step: Step = _NO_STEP) -> llvm.ResourceTracker:
         """Link a kernel's object file. It stays in the process for as long as the result lives."""
         with forks.native_state:
-            if (kernel := self._kernels.get(code)) is None:
+            if (kernel := self._kernels.get(key := (code, copy_for(step)))) is None:
                 builder = llvm.JITLibraryBuilder().add_object_img(code)
                 builder.import_symbol("GOMP_barrier", self._core["mlirpipe_barrier"])
-                kernel = self._kernels[code] = self._link(builder, [CPU_ENTRY])
+                kernel = self._kernels[key] = self._link(builder, [CPU_ENTRY])
+                if is_requested():
+                    announce(objects.named(code, Naming([step])), kernel, CPU_ENTRY)
             return kernel
 
     def arena_use(self) -> object:
@@ -102,7 +108,10 @@ class Linker:
         """Native modules as a library, in which each of `names` has the prefix `mlirpipe_`."""
         exported = {name: f"mlirpipe_{name}" for name in names}
         code = object_code(str(Translation(modules, exported)), level)
-        return self._link(llvm.JITLibraryBuilder().add_object_img(code), exported.values())
+        library = self._link(llvm.JITLibraryBuilder().add_object_img(code), exported.values())
+        if is_requested():
+            announce(objects.as_it_is(code), library, min(exported.values()))
+        return library
 
     def _link(self, builder: llvm.JITLibraryBuilder, names: Iterable[str]) -> llvm.ResourceTracker:
         for name in names:

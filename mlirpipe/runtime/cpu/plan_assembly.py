@@ -18,7 +18,7 @@ _DATA = -1
 class Addresses(Protocol):
     """Each is a number, or a stand-in that is replaced by one before the program runs."""
 
-    def kernel_address(self, code: KernelCode) -> Hashable: ...
+    def kernel_address(self, code: KernelCode, step: Step) -> Hashable: ...
 
     def data_address(self, tensor: Any) -> Hashable: ...
 
@@ -33,7 +33,6 @@ def write_plan(
 ) -> list[int]:
     """`sizes` has the plan's own symbols. Returns each step's first row, and then their number."""
     image, given = sizes.image, {"input": inputs, "output": outputs}
-    kernels = {n: image.constant(addresses.kernel_address(c)) for n, c in plan.kernels.items()}
     weights = [image.constant(addresses.data_address(weight)) for weight in plan.weights]
     choices = [list(_choices(step, sizes)) for step in plan.steps]
     steps = [step for group in choices for step, _ in group]
@@ -47,7 +46,7 @@ def write_plan(
         gate, earlier = len(failures), starts[max(0, number - plan.steps[number].overlaps)]
         for step, wanted in group:
             code = plan.kernels[step.kernel]
-            row = {"kernel": kernels[step.kernel], "wanted": wanted}
+            row = {"kernel": image.constant(addresses.kernel_address(code, step)), "wanted": wanted}
             row["arguments"], follows = table + len(terms) // 2, earlier
             if not step.writes:  # After a failed check, nothing may be changed in place.
                 row["gate"], follows = gate, max(earlier, after_checks)

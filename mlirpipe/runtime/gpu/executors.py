@@ -14,12 +14,14 @@ from mlirpipe.runtime.gpu.emulator.estimate import estimate_library_seconds
 from mlirpipe.runtime.gpu.launcher import CudaExecutor
 from mlirpipe.runtime.gpu.switching import by_sizes, switching
 from mlirpipe.runtime.program.plan import Executor, Plan, Step
+from mlirpipe.runtime.symbols import ptx
 from mlirpipe.sizes import value_of
 
 Tensors = Sequence[torch.Tensor]
 
 
 def executor_for(plan: Plan, emulate: bool, waits: bool = True) -> Executor:
+    plan = ptx.named(plan)
     if emulate:
         return switching(plan, lambda each: CudaExecutor(each, EmulatedDriver(each.target), waits))
     return switching(plan, lambda each: _OnTheirDevice(each, waits))

@@ -1,1 +1,1 @@
-"""`export_library`: `export` gathers the code, `elf` joins it, and `header` declares it."""
+"""`export_library`: `export` gathers the code and joins it, and `header` declares it."""

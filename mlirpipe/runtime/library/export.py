@@ -21,12 +21,13 @@ from mlirpipe.runtime.cpu.native.layout import PAGE, Image
 from mlirpipe.runtime.files.archive import checksum, on_pages
 from mlirpipe.runtime.files.replacing import replacing
 from mlirpipe.runtime.files.saved import Saved, features_of, to_stored
-from mlirpipe.runtime.library import elf
 from mlirpipe.runtime.library.header import generator_header, header_for
 from mlirpipe.runtime.loop import c_entry, records, session
 from mlirpipe.runtime.program.generator import GeneratorSpec
-from mlirpipe.runtime.program.plan import CPU_ENTRY, KernelCode
+from mlirpipe.runtime.program.plan import CPU_ENTRY, KernelCode, Step
 from mlirpipe.runtime.program.program import CallOp, Program, RunPlan, Stored
+from mlirpipe.runtime.symbols import elf, objects
+from mlirpipe.runtime.symbols.naming import Naming, copy_for
 
 _FUNCTIONS = {
     "open_model": "open",
@@ -136,11 +137,13 @@ class _Exporter:
         self.blocks: dict[int, np.ndarray] = {}
         self._places: dict[int, _InFile] = {}
         self._end = 0
-        self._kernels: dict[bytes, str] = {}
+        self._kernels: dict[tuple[bytes, Hashable], tuple[str, list[Step]]] = {}
         self._globals: list[str] = []
 
-    def kernel_address(self, code: KernelCode) -> Hashable:
-        name = self._kernels.setdefault(code.code, f"mlirpipe_kernel_{len(self._kernels)}")
+    def kernel_address(self, code: KernelCode, step: Step) -> Hashable:
+        new = f"mlirpipe_kernel_{len(self._kernels)}"
+        name, steps = self._kernels.setdefault((code.code, copy_for(step)), (new, []))
+        steps.append(step)
         return f"ptrtoint (ptr @{name} to i64)"
 
     def data_address(self, tensor: Stored) -> Hashable:
@@ -212,11 +215,14 @@ class _Exporter:
 
     def object_file(self, library: list[Any], name: str, generates: bool) -> bytes:
         self.words(library, "mlirpipe_library")
-        declared = [f"declare void @{kernel}()" for kernel in self._kernels.values()]
+        declared = [f"declare void @{kernel}()" for kernel, _ in self._kernels.values()]
         unit = translation(name, generates)
         modules = str(unit), "\n".join(self._globals + declared)
-        parts = [(object_code(text, level=2), dict[str, str]()) for text in modules]
-        parts += [(code, {CPU_ENTRY: kernel}) for code, kernel in self._kernels.items()]
+        parts = [(elf.ObjectFile(object_code(text, level=2)), dict[str, str]()) for text in modules]
+        parts += [
+            (objects.named(code, Naming(steps)).file, {CPU_ENTRY: kernel})
+            for (code, _), (kernel, steps) in self._kernels.items()
+        ]
         return elf.join(parts, [each for own, each in unit.exported.items() if own != "barrier"])
 
     def _define(self, constant: str, name: str | None = None) -> str:

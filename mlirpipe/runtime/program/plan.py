@@ -124,6 +124,8 @@ class Step:
     """The first that holds for a call's sizes is done in its place."""
     reduced_flops: tuple[Size, ...] = ()
     """If it has several scopes, the flops of each one's reductions, such as matmuls."""
+    lines: tuple[str, ...] = ()
+    """`site file:line` for each site in the line table of the kernel's code, the busiest first."""
 
     @property
     def slots(self) -> tuple[Slot, ...]:
