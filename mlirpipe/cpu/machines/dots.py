@@ -54,22 +54,30 @@ def named(name: str) -> Dot:
 def add_products(dot: Dot, total: ir.Value, *words: ir.Value) -> ir.Value:
     """`words` are one pair or two, as vectors of i32 with at most the instruction's lanes.
 
-    The first of a pair has the unsigned bytes. With two pairs, those must be below 16.
+    The first of a pair has the unsigned bytes. Two pairs are for an instruction that is not fused:
+    their products are added to the 16-bit halves of `total`, which must have room for them.
     """
     count, total = total.type.shape[0], _resized(total, dot.lanes)
     numbers = [cast_bits(_resized(word, dot.lanes), dot.dtype) for word in words]
     pairs = list(zip(numbers[::2], numbers[1::2], strict=True))
     multiply = functools.partial(_call, dot.intrinsic, total.type)
     if dot.is_fused:
-        for pair in pairs:
-            total = multiply(total, *pair)
+        total = multiply(total, *numbers)
     elif len(pairs) == 1:
         total = binary("arith.addi", total, _by_halves(multiply, *pairs[0]))
     else:
-        halves = cast_bits(total, "i16").type
-        sums = binary("arith.addi", *(_call(dot.of_bytes, halves, *pair) for pair in pairs))
-        total = binary("arith.addi", total, multiply(sums, builder.constant(halves, 1)))
+        halves = cast_bits(total, "i16")
+        for pair in pairs:
+            halves = binary("arith.addi", halves, _call(dot.of_bytes, halves.type, *pair))
+        total = cast_bits(halves, "i32")
     return _resized(total, count)
+
+
+def sum_of_halves(dot: Dot, total: ir.Value) -> ir.Value:
+    whole = _resized(total, dot.lanes)
+    halves = cast_bits(whole, "i16")
+    added = _call(dot.intrinsic, whole.type, halves, builder.constant(halves.type, 1))
+    return _resized(added, total.type.shape[0])
 
 
 def _by_halves(multiply: Callable[..., ir.Value], unsigned: ir.Value, signed: ir.Value) -> ir.Value:

@@ -128,6 +128,14 @@ class Matmul:
         return tiles.lanes_for(self.tensor, self.machine)
 
     @property
+    def sums_at_once(self) -> int:
+        return len(self.weights)
+
+    def panel_width(self, vectors: int) -> int:
+        """The columns of weights that one piece of work reads."""
+        return vectors * self.lanes
+
+    @property
     def k_unit(self) -> int:
         """The steps of K whose weights are stored together, so that no split may part them."""
         return 1
@@ -195,7 +203,7 @@ class Matmul:
         return BUSY_ACCUMULATORS
 
     def choose_tile(self, s: Schedule, vectors: int, extents: Extents) -> RegisterTile:
-        tensor, rows, per_row = self.tensor, self.rows, vectors * len(self.weights)
+        tensor, rows, per_row = self.tensor, self.rows, vectors * self.sums_at_once
         tile, height, most = RegisterTile(tensor, self.lanes), 1, max(1, self.most_rows(vectors))
         counts = {axis: planned(extents.get(axis, axis.extent)) for axis in rows}
         rows = [axis for axis in rows if counts[axis] > 1]

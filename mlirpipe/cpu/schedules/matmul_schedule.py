@@ -72,7 +72,7 @@ class _Nest:
     @property
     def steps_in_cache(self) -> int:
         """How many steps of K a panel of weights can have and still stay in L2."""
-        step_bits = self.matmul.column_bits * self.vectors * self.tile.lanes
+        step_bits = self.matmul.column_bits * self.matmul.panel_width(self.vectors)
         return self.matmul.machine.l2_bytes // _PANELS_IN_L2 * 8 // step_bits
 
     @property
@@ -165,7 +165,7 @@ def _choose_shared_chunk(s: Schedule, nest: _Nest) -> int:
         return split(min(most, max(_SHORTEST_CHUNK, k // ceil_div(_ENOUGH_TILES, count))))
     # With K in blocks, a whole panel is one piece of work, which may leave threads idle.
     rows, columns = (planned(extent(each)) for each in (matmul.rows, matmul.columns))
-    pieces = ceil_div(columns, nest.vectors * nest.tile.lanes) * planned(extent(matmul.batch))
+    pieces = ceil_div(columns, matmul.panel_width(nest.vectors)) * planned(extent(matmul.batch))
     if rows <= _ROWS_IN_A_BLOCK and pieces < _FEW_TILES and nest.needs_blocks_of_k:
         return split(most)
     if not is_static(extent(matmul.rows)) and matmul.has_constant_weights:
@@ -214,7 +214,7 @@ def _offer_prefetching(s: Schedule, nest: _Nest, tile: RegisterTile) -> None:
         options["prefetch_epilogue"] = matmul.knob(s, "prefetch_epilogue", [0, 1], overflows)
     if not matmul.has_large_weights:
         tile.offer_to_fetch_ahead(s, matmul.inputs.tensor, matmul.machine)
-    if nest.has_panels:
+    if nest.has_panels and "prefetch_ahead" not in options:
         options["prefetch"] = s.knob(f"{name}.prefetch", [0, 1], matmul.has_large_weights)
 
 

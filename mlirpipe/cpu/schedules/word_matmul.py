@@ -1,5 +1,6 @@
 """The register tile of a matmul whose int4, int8 or bf16 weights are packed into 32-bit words."""
 
+import math
 from dataclasses import dataclass
 
 from mlirpipe.cpu.machines.dots import Dot
@@ -81,15 +82,29 @@ class WordMatmul(Matmul):
         return WORD_BITS // self.bits
 
     @property
+    def sums_at_once(self) -> int:
+        return 1 if self.is_nested and not self.by_panel else len(self.weights)
+
+    @property
+    def takes_turns(self) -> bool:
+        """With a run-time number of rows, a tile is as wide as a panel and takes it in turns.
+
+        A single row then reads the weights in the order that they lie in memory.
+        """
+        return bool(self.dot) and not self.by_panel and not is_static(extent(self.rows))
+
+    def panel_width(self, vectors: int) -> int:
+        return PANEL if self.takes_turns else vectors * self.lanes
+
+    @property
     def has_large_weights(self) -> bool:
         return super().has_large_weights or typical(extent(self.rows)) <= _ROWS_TO_HIDE_FETCHING
 
     def choose_vectors(self, s: Schedule) -> int:
         needed = ceil_div(min(PANEL, self.tensor.shape[-1]), self.lanes)
         options = [n for n in (1, 2, 4, 8, 16) if n == 1 or (n < 2 * needed and self.most_rows(n))]
-        usual = (usual_vectors(self.machine) if self.rows else BUSY_ACCUMULATORS) // len(
-            self.weights
-        )
+        usual = usual_vectors(self.machine) if self.rows else BUSY_ACCUMULATORS
+        usual //= self.sums_at_once
         is_tall = self.is_nested and self.bits == 4 and (not self.dot or self.dot.is_fused)
         if is_tall and self.rows and is_static(extent(self.rows)):
             usual //= 2  # Twice the rows then share the work of unpacking.
@@ -97,7 +112,7 @@ class WordMatmul(Matmul):
 
     def most_rows(self, vectors: int) -> int:
         """Words that are unpacked take a second register, and so does a sum of scaled groups."""
-        per_row = vectors * len(self.weights)
+        per_row = vectors * self.sums_at_once
         is_whole = self.by_panel or (self.dot and self.dot.is_fused and self.bits > 4)
         free = self.machine.registers - (per_row + 1 if is_whole else 2 * per_row + 2)
         if self.dot and not self.dot.is_fused:
@@ -113,7 +128,9 @@ class WordMatmul(Matmul):
         tile.op = "multiply_words"
         if self.dot:
             tile.options["instruction"] = self.dot.name
-            tile.options["unroll"] = self.knob(s, "unroll", [1, 2, 4, 8], 4)
+            # Unrolled further, the steps of an instruction that is not fused run out of registers.
+            usual = 4 if self.dot.is_fused else 2
+            tile.options["unroll"] = self.knob(s, "unroll", [1, 2, 4, 8], usual)
         else:
             # Unpacking bytes by a shuffle shrinks the inputs, so the least of them underflow.
             is_quick = not s.graph.is_exact and self.knob(s, "unpack", [0, 1], 1)
@@ -122,7 +139,11 @@ class WordMatmul(Matmul):
                 "instruction": quickest if is_quick else "shift",
                 "unroll": self.k_unit,
             }
-        if not self.rows:
+        if self.takes_turns:
+            last = self.tensor.axes[-1]
+            tile.options["accumulators"] = math.prod(tile.sizes.values()) // self.lanes
+            tile.sizes[last] = PANEL
+        if not self.rows or self.takes_turns:
             ahead = [0, _FETCH_AHEAD, 4 * _FETCH_AHEAD]
             tile.options["prefetch_ahead"] = self.knob(s, "prefetch_ahead", ahead, _FETCH_AHEAD)
         return None

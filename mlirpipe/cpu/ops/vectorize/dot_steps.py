@@ -18,8 +18,13 @@ from mlirpipe.rounding import ceil_div
 DOT = "mlirpipe.dot"
 """`Apply(DOT, (total, left, right))` on words, of which the left has the unsigned bytes.
 
-Its detail is the name of the instruction. With two pairs of words, the left ones are below 16.
+Its detail is the name of the instruction. With two pairs of words, the left ones are below 16, and
+the total is two halves of 16 bits. That is for instructions that are not fused.
 """
+HALVES = "mlirpipe.sum_of_halves"
+"""`Apply(HALVES, (total,))` adds those halves."""
+_MOST_WORDS_IN_HALVES = 4
+"""Each word adds four products of at most 15 * 128 to a half."""
 WORD_AT = "mlirpipe.word_at"
 """`Apply(WORD_AT, (load,))` is the 32 bits that start at a load's element."""
 _MOST_NIBBLES = 1 << 16
@@ -81,7 +86,12 @@ def _by_words(reduction: Reduce, dot: Dot, across: Axis) -> Expr | None:
     if is_signed:
         word = _in_each_byte("xori", word, 0x88)
         low, high = (_in_each_byte("andi", w, 0x0F) for w in (word, with_number("shrui", word, 4)))
-        return summed(add(total, low, runs[0], high, runs[1]))
+        if dot.is_fused or extent(over) > _MOST_WORDS_IN_HALVES:
+            return summed(add(add(total, low, runs[0]), high, runs[1]))
+        step_of_halves = add(total, low, runs[0], high, runs[1])
+        halves = Reduce(over, (scalar.zero("i32"),), (step_of_halves,), reduction.origin)
+        whole = Apply(HALVES, (halves,), "i32", dot.name, reduction.origin)
+        return scalar.binary("arith.addi", whole, reduction.inits[0], reduction.origin)
     if bits == 4:  # A nibble keeps its sign at the top of its byte, as 16 times itself.
         low, high = (_in_each_byte("andi", w, 0xF0) for w in (with_number("shli", word, 4), word))
         return with_number("shrsi", summed(add(add(total, runs[0], low), runs[1], high)), 4)
@@ -121,5 +131,6 @@ def emit_word_at(emitter: MemoryEmitter, expr: Apply) -> ir.Value:
 def emit_dot(emitter: MemoryEmitter, expr: Apply) -> ir.Value:
     lane = lane_of(expr.axes) or Lane(1)
     total, *words = (emitter.vector(operand, lane) for operand in expr.operands)
-    result = dots.add_products(dots.named(str(expr.detail)), total, *words)
+    dot = dots.named(str(expr.detail))
+    result = dots.add_products(dot, total, *words) if words else dots.sum_of_halves(dot, total)
     return result if lane.extent > 1 else vector.extract(result, [], [0])

@@ -99,13 +99,15 @@ def multiply_words(
     prefetch_epilogue: bool = False,
     prefetch_ahead: int = 0,
     halves: bool = False,
+    accumulators: int = 0,
 ) -> list[ir.Operation]:
     """Compute a tile of a matmul whose weights `mlirpipe.pack_words` has packed.
 
     `instruction` is a dot instruction, such as `vnni512`, and `unroll` then counts words. Or it
     turns the weights into floats: by a `shift`, by a `shuffle` for bytes, or with AVX-512 also by a
-    `table` for nibbles. `unroll` should then be the numbers in a word. The other options and the
-    result are as for `mlirpipe.vectorize`.
+    `table` for nibbles. `unroll` should then be the numbers in a word. A tile of more vectors than
+    `accumulators` takes its columns in turns, so the fewer its rows, the wider it reads. The other
+    options and the result are as for `mlirpipe.vectorize`.
     """
     dot = next((each for each in DOTS if each.name == instruction and lanes <= each.lanes), None)
     if not dot and instruction not in ("shift", "shuffle", "table"):
@@ -115,8 +117,9 @@ def multiply_words(
     emitter = PrefetchingEmitter(unroll, tile.trips, prefetch, prefetch_ahead)
     emitter.unpacks = "" if dot or instruction == "shift" else instruction
     element = with_dots(tile.element, dot, tile.axes[-1]) if dot and tile.axes else tile.element
-    variants = Variants(tile, emitter, lanes, halves).each(None)
+    variants = Variants(tile, emitter, lanes, halves, accumulators).each(None)
     element, at_edges = _with_merged_loops(element), _UNROLL_AT_EDGES if dot else unroll
+    emitter.streams_weights = True
     return _emit(tile, emitter, element, variants, prefetch_epilogue, unroll_at_edges=at_edges)
 
 
@@ -141,7 +144,7 @@ def _with_merged_loops(element: Expr, write_out: int = 0) -> Expr:
 
 def _emit(
     tile: Tile,
-    emitter: RegisterEmitter,
+    emitter: PrefetchingEmitter,
     element: Expr,
     variants: Iterator[Variant],
     prefetch_epilogue: bool,
@@ -156,8 +159,8 @@ def _emit(
     address = tile.destination.load(tile.position).address
     start = list(op.block.operations).index(op)
     with ir.InsertionPoint(op):
-        for points, is_whole, share_of_tile in variants:
-            emitter.share_of_tile = share_of_tile
+        for points, is_whole, share_of_tile, turn in variants:
+            emitter.share_of_tile, emitter.turn = share_of_tile, turn
             emitter.unroll = steps if is_whole else min(steps, unroll_at_edges)
             elements = [scalar.rewrite(element, point) for point in points]
             if write_out:
@@ -165,6 +168,9 @@ def _emit(
             addresses = [address.substitute(point) for point in points]
             if prefetch_epilogue and is_whole:
                 fetch_epilogue(emitter, tile.destination, elements, addresses)
+            for each in outer_reductions([element]) if emitter.streams_weights else ():
+                if outer_reductions(each.updates):  # Its blocks' sums need all the registers.
+                    emitter.prepare([scalar.rewrite(each, point) for point in points])
             _store(emitter, tile, elements, addresses)
     tile.retire()
     ops = list(op.block.operations)

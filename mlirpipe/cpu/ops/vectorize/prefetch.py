@@ -24,6 +24,12 @@ _Access = tuple[Tensor, Index]
 
 
 class PrefetchingEmitter(RegisterEmitter):
+    streams_weights = False
+    """Whether only what is read as vectors is fetched ahead, though the inputs may be larger."""
+    turn: Axis | None = None
+    """A loop over parts of a panel's columns. Memory is faster read in order, so its turns fetch
+    the next panel from start to end, and not what lies ahead in their own columns."""
+
     def __init__(self, unroll: int, trips: Mapping[Axis, Index], panels: bool, ahead: int) -> None:
         """`trips` has the loops around the tile, and how often each runs."""
         super().__init__(unroll)
@@ -33,13 +39,14 @@ class PrefetchingEmitter(RegisterEmitter):
     def before_steps(
         self, over: Sequence[Axis], updates: Sequence[Expr], points: Sequence[AxisValues]
     ) -> None:
-        if self.fetches_panels:
+        if self.fetches_panels or (self.bytes_ahead and self.turn):
             first = outer_nodes(scalar.rewrite(update, points[0]) for update in updates)
             loads = [node for node in first if isinstance(node, Load) and lane_of(node.axes)]
             for load in {load.tensor: load for load in reversed(loads)}.values():
                 self._fetch_next_panel(load, [axis for axis in over if axis.extent != 1])
-        if self.bytes_ahead:
+        if self.bytes_ahead and not self.turn:
             loads = [node for node in outer_nodes(updates) if isinstance(node, Load)]
+            loads = [x for x in loads if lane_of(x.axes) or not self.streams_weights]
             self._fetch_ahead(loads, points)
 
     def _fetch_ahead(self, loads: list[Load], points: Sequence[AxisValues]) -> None:
@@ -68,12 +75,13 @@ class PrefetchingEmitter(RegisterEmitter):
         inner = list(self.tile_loops)
         while any(axis in address.axes for axis in inner):
             inner.pop(0)
+        inner = [self.turn] if self.turn else inner
         panel, line = stride * extent(over), _CACHE_LINE // BYTES[load.dtype]
         if not is_static(panel, load.tensor.size) or load.tensor.size < 2 * panel:
             return
         fixed = {axis: ix.constant(0) for axis in address.axes if axis not in self.tile_loops}
         following = (address.substitute(fixed) + panel).clamp(0, load.tensor.size - panel)
-        if any(self.trips[axis].sizes for axis in inner):
+        if not self.turn and any(self.trips[axis].sizes for axis in inner):
             return self._fetch_share(load.tensor, following, inner, over, stride)
         steps, share = [*inner, *over], ceil_div(stride, extent(inner))
         progress = ix.linearize([axis.index for axis in steps], [axis.extent for axis in steps])

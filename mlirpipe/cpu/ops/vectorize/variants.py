@@ -29,6 +29,8 @@ class Variant(NamedTuple):
     """False for the pieces of an edge whose size is known only at run time."""
     share_of_tile: float
     """Its vectors, over those of the largest form."""
+    turn: Axis | None
+    """The loop in which it takes its columns, if it is too wide to take them at once."""
 
 
 class Variants:
@@ -36,10 +38,15 @@ class Variants:
 
     A static edge is one form. One of a run-time size is done in pieces: along the lanes a masked
     vector at a time, and otherwise an element at a time, or with `halves`, in ever smaller tiles.
+    A form of more than `vectors` vectors takes its last dim in turns.
     """
 
-    def __init__(self, tile: Tile, emitter: Emitter, lanes: int, halves: bool) -> None:
+    def __init__(
+        self, tile: Tile, emitter: Emitter, lanes: int, halves: bool, vectors: int = 0
+    ) -> None:
         self._tile, self._emitter, self._lanes, self._halves = tile, emitter, lanes, halves
+        self._vectors = vectors
+        self._turn: Axis | None = None
         self._by_width = functools.cache(Lane)
 
     def each(self, peel: int | None) -> Iterator[Variant]:
@@ -47,22 +54,40 @@ class Variants:
         tile = self._tile
         along = [a for a in tile.loops if peel is not None and a in tile.position[peel].axes]
         *rows, columns = [axis.extent for axis in tile.axes] or [1]
-        most = math.prod(rows) * ceil_div(columns, self._lanes)
+        most = max(1, math.prod(rows) * ceil_div(columns, self._lanes))
         for loops in self._peeled(along[-1]) if along else [{}]:
             sizes = [size.substitute(loops) for size in tile.sizes]
-            for choices, is_whole in self._dims(sizes, 0):
+            for choices, is_whole in self._dims(sizes, 0, 1):
                 points = (zip(tile.axes, each, strict=True) for each in itertools.product(*choices))
                 vectors = [{**dict(point), **loops} for point in points]
-                yield Variant(vectors, is_whole, len(vectors) / max(1, most))
+                yield Variant(vectors, is_whole, len(vectors) / most, self._turn)
 
-    def _dims(self, sizes: list[Index], dim: int) -> Iterator[tuple[list[list[Index]], bool]]:
+    def _dims(
+        self, sizes: list[Index], dim: int, height: int
+    ) -> Iterator[tuple[list[list[Index]], bool]]:
+        """`height` is the number of points in the dims before `dim`."""
         if dim == len(sizes):
             yield [], True
             return
         lanes = self._lanes if dim == len(sizes) - 1 else 1
         for positions, is_whole in self._dim(sizes[dim], self._tile.axes[dim].extent, lanes):
-            for others, are_whole in self._dims(sizes, dim + 1):
-                yield [positions, *others], is_whole and are_whole
+            for turn in self._turns(positions, height) if lanes > 1 else [positions]:
+                for others, are_whole in self._dims(sizes, dim + 1, height * len(turn)):
+                    yield [turn, *others], is_whole and are_whole
+
+    def _turns(self, vectors: list[Index], height: int) -> Iterator[list[Index]]:
+        """A loop over as many of a row's `vectors` as fit beside the other rows, and the rest."""
+        width = 1 << max(1, self._vectors // height).bit_length() - 1
+        turns = (len(vectors) - (vectors[-1].axes != vectors[0].axes)) // width
+        if not self._vectors or len(vectors) <= width:
+            yield vectors
+            return
+        for turn in self._loop(turns, ix.constant(0), ix.constant(turns)):
+            self._turn = next(iter(turn.axes), None)
+            yield [each + turn * (width * self._lanes) for each in vectors[:width]]
+        self._turn = None
+        if rest := vectors[turns * width :]:
+            yield rest
 
     def _dim(self, size: Index, most: int, lanes: int) -> Iterator[tuple[list[Index], bool]]:
         if not size.sizes:
