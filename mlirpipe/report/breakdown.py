@@ -17,6 +17,11 @@ from mlirpipe.runtime.program.summary import OpRecord, Summary
 from mlirpipe.schedule.target import Peaks
 from mlirpipe.tuning.precision.findings import Findings
 
+GLUE = (
+    "what PyTorch does between kernels to pass a value on. It does no arithmetic on tensors, so it"
+    " is not counted as a fallback."
+)
+
 
 @dataclass(frozen=True, repr=False)
 class Breakdown:
@@ -75,6 +80,20 @@ class Breakdown:
         return dict(sorted(rows.items(), key=lambda item: -item[1].seconds))
 
     @property
+    def _kernel_notes(self) -> list[str]:
+        """What explains the names in `by_kernel`."""
+        rows, notes = self.by_kernel(), []
+        if name := next((n for n, row in rows.items() if row.events[0].plan and "/" in n), None):
+            notes.append(
+                f"`{name}` is a kernel of subgraph {name.partition('/')[0]}. Fallbacks, branches"
+                " and loops cut a model into subgraphs, and each numbers its own kernels. Those of"
+                " subgraph 0 have no prefix."
+            )
+        if kinds := dict.fromkeys(event.glue for event in self._events if event.glue):
+            notes.append(f"{' or '.join(f'({kind})' for kind in kinds)} marks {GLUE}")
+        return notes
+
+    @property
     def _roofline(self) -> str:
         peaks = self._peaks
         rates = [text.amount(peaks.flops_per_second, "FLOP/s")]
@@ -99,7 +118,7 @@ class Breakdown:
 
     def _origins(self, row: Row) -> list[Origin]:
         """The model's ops behind a row of `by_kernel`."""
-        if row.events[0].plan is None:
+        if row.events[0].is_fallback:
             return [origin_of(op) for op in self.summary.fallbacks if op.op == row.events[0].name]
         return list(kernel._use.origins) if (kernel := self._kernel(row)) else []
 
@@ -110,7 +129,8 @@ class Breakdown:
         if kernel := self._kernels.get((id(event.plan), event.name)):
             name = kernel.name
         is_library = event.plan is not None and event.plan.kernels[event.name].library
-        return f"{name} (cuBLAS)" if is_library else name
+        remark = "cuBLAS" if is_library else event.glue
+        return f"{name} ({remark})" if remark else name
 
     def _rows(self, events: Iterable[Event], key: Callable[[Event], Hashable]) -> dict[Any, Row]:
         groups = defaultdict(list)

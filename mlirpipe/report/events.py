@@ -38,7 +38,7 @@ class Event:
     flops: int | None
     bytes: int
     plan: Plan | None = field(default=None, repr=False)
-    """None for a fallback."""
+    """None for what PyTorch runs."""
     weight_bytes: int = 0
     """The part of `bytes` that is weights."""
     counts: dict[str, int] = field(default_factory=dict)
@@ -53,6 +53,12 @@ class Event:
     """The seconds that its flops and bytes say int8 would save, if its products are f32."""
     reduced_flops: tuple[int, ...] = ()
     """As in its `Step`."""
+    glue: str | None = None
+    """For PyTorch's work between kernels that is no fallback: a "view", a "copy" or a "number"."""
+
+    @property
+    def is_fallback(self) -> bool:
+        return self.plan is None and self.glue is None
 
     @property
     def scope(self) -> str:
@@ -212,12 +218,15 @@ class _Recorder(Entry):
         if call.operator.name.endswith(":getitem"):
             return function, operands
         scopes, flops = ((record.scope,), record.flops) if record else ((), 0)
+        name = record.op if record else call.operator.name  # A `view` may be run as a `reshape`.
 
         def timed(given: tuple[Any, ...]) -> Any:
             start = self._clock()
             result = function(given[:-1])
             seconds, moved = self._clock() - start, _bytes_moved(given, result)
-            self._add(id(call), Event(call.operator.name, scopes, seconds, given[-1], moved))
+            has_tensors = any(map(torch.is_tensor, tree_leaves(result)))
+            glue = None if record else "number" if not has_tensors else "copy" if moved else "view"
+            self._add(id(call), Event(name, scopes, seconds, given[-1], moved, glue=glue))
             return result
 
         return timed, [*operands, flops]

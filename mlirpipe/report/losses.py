@@ -54,7 +54,10 @@ def largest_losses(
         if row.seconds <= least:
             break
         if plan is None:
-            losses.append(_fallback(name, row, fallbacks))
+            if row.events[0].is_fallback:
+                losses.append(_fallback(name, row, fallbacks))
+            elif row.events[0].glue == "copy":
+                losses.append(_layout(name, row, []))
         # A copy that checks indices is a lookup, which no layout would spare.
         elif row.events[0].name.startswith("copy") and not plan.kernels[row.events[0].name].checks:
             losses.append(_layout(name, row, origins_of(row)))

@@ -4,27 +4,31 @@ import linecache
 import os
 import re
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePath
 
 import jinja2
 import torch
+from markupsafe import Markup
 from rich.console import Console
 from rich.progress import track
 
 from mlirpipe import __version__
 from mlirpipe.mlir.locations import Origin
 from mlirpipe.report import text
-from mlirpipe.report.breakdown import Breakdown, origin_of
+from mlirpipe.report.breakdown import GLUE, Breakdown, origin_of
 from mlirpipe.report.listing import Passage, listings
 from mlirpipe.report.plot import ErrorCurve, RooflinePlot
 from mlirpipe.report.row import Row, count_cells
 from mlirpipe.runtime.program.summary import OpRecord
 
 _CONTEXT_LINES = 3
+_COLUMN_LETTERS = 29
+"""What fits in the first or last column of a row, at its narrowest."""
 _TORCH = os.path.dirname(torch.__file__) + os.sep
+_BETWEEN_PARTS = re.compile(r"(?<=[^\s./][./,])(?=\S)")
 
 
 @dataclass
@@ -39,8 +43,8 @@ class Module:
     layer: tuple[str, str] = ("", "")
     """Its class and its settings."""
     fallbacks: int = 0
-    kernels: dict[str, None] = field(default_factory=dict)
-    """The kernels that hold its own ops."""
+    kernels: dict[str, float] = field(default_factory=dict)
+    """The kernels that hold its own ops, and each one's seconds where it does the most work."""
     children: dict[str, "Module"] = field(default_factory=dict)
     own: "Module | None" = None
     """If it has children, the part of it that is in none of them."""
@@ -64,10 +68,15 @@ class Module:
 class KernelEntry:
     name: str
     row: Row
-    is_fallback: bool
+    reasons: list[tuple[str | None, int]]
+    """Of a fallback: each reason, and for how many of the model's ops it holds."""
     ops: list[tuple[Origin, list[str]]]
     """Each op and source line, with the scopes that it runs in."""
     listings: dict[str, list[Passage]]
+
+    @property
+    def is_fallback(self) -> bool:
+        return self.row.events[0].is_fallback
 
 
 class Sources:
@@ -124,6 +133,7 @@ def render(profile: Breakdown, shows_progress: bool) -> str:
             module_numbers={scope: number for number, scope in enumerate(scopes)},
             fallbacks=_fallbacks(profile.summary.fallbacks),
             sources=sources,
+            glue=GLUE,
             version=__version__,
         )
     )
@@ -148,10 +158,21 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     formats = text.duration, text.amount, text.percent, text.rate, text.scope_name
-    for function in (*formats, text.scope_pattern, count_cells):
+    for function in (*formats, text.scope_pattern, count_cells, in_parts, if_long):
         environment.filters[function.__name__] = function
     environment.filters["file_name"] = lambda path: PurePath(path).name
     return environment
+
+
+def in_parts(name: str) -> Markup:
+    """A name or a path that a line may break between the parts of."""
+    return Markup("<wbr>").join(_BETWEEN_PARTS.split(name))
+
+
+def if_long(name: str, depth: int = 0) -> str:
+    """The class of a cell that needs a line of its own, since a part would not fit its column."""
+    longest = max(map(len, _BETWEEN_PARTS.split(name)))
+    return " long" if longest + 2 * depth > _COLUMN_LETTERS else ""
 
 
 def _entry(
@@ -160,7 +181,8 @@ def _entry(
     scopes = defaultdict(list)
     for origin in profile._origins(row):
         scopes[Origin(None, origin.op, origin.file, origin.line)].append(origin.scope or "")
-    return KernelEntry(name, row, row.events[0].plan is None, list(scopes.items()), printed)
+    reasons = Counter(op.reason for op in profile.summary.fallbacks if op.op == name)
+    return KernelEntry(name, row, reasons.most_common(), list(scopes.items()), printed)
 
 
 def _fallbacks(records: list[OpRecord]) -> list[tuple[Origin, str | None, list[str]]]:
@@ -180,8 +202,10 @@ def _module_tree(profile: Breakdown) -> Module:
         for module in root.path_to(record.scope):
             module.fallbacks += record.reason is not None
     for name, row in profile.by_kernel().items():
-        for scope in dict.fromkeys(scope for event in row.events for scope in event.scopes):
-            root.path_to(scope)[-1].kernels[name] = None
+        for event in row.events:
+            for scope in event.scopes:
+                held = root.path_to(scope)[-1].kernels
+                held[name] = held.get(name, 0.0) + event.seconds * (scope == event.scope)
     own_rows, own_eager = profile.by_scope(), profile._eager_by_scope(None)
     for depth, level in enumerate(root.levels()):
         rows, eager = profile.by_scope(depth), profile._eager_by_scope(depth)
@@ -189,6 +213,7 @@ def _module_tree(profile: Breakdown) -> Module:
             scope = module.scope
             module.row, module.eager_seconds = rows.get(scope), eager.get(scope)
             module.layer = profile._layers.get(re.sub(r"@\d+$", "", scope), module.layer)
+            module.kernels = dict(sorted(module.kernels.items(), key=lambda item: -item[1]))
             if module.children and module.kernels:
                 module.own = Module("(own ops)", scope, own_rows.get(scope), own_eager.get(scope))
                 module.own.kernels, module.kernels = module.kernels, {}

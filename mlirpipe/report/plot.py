@@ -9,9 +9,9 @@ from mlirpipe.report.row import Row
 from mlirpipe.schedule.target import Peaks
 from mlirpipe.tuning.precision.findings import Findings
 
-_SMALLEST_RADIUS, _LARGEST_RADIUS = 8, 15
-"""The smallest dot still holds its number."""
-_GAP, _STEP = 1.5, 4
+_SMALLEST_RADIUS, _LARGEST_RADIUS, _LABEL_RADIUS = 3, 9, 8
+_GAP, _STEP = 1, 4
+_LETTER_WIDTH = 6.5
 
 Point = tuple[float, float]
 
@@ -39,12 +39,27 @@ class Dot:
     name: str
     row: Row
     point: Point
-    """Its true place, from its flops per byte and its rate."""
-    centre: Point
-    """Where it is drawn: there, or as near as the slower kernels' dots leave room."""
+    """Its place, from its flops per byte and its rate. Dots may overlap."""
+    label: Point
+    """Where its number is: as near as the dots and the slower kernels' numbers leave room."""
     radius: float
     roof: float
     """The height that it would have at 100% of its roofline."""
+
+    @property
+    def beside_label(self) -> Point:
+        """Where the line from its number starts."""
+        (x, y), share = self.label, _LABEL_RADIUS / (math.dist(self.label, self.point) or 1)
+        return round(x + share * (self.point[0] - x), 1), round(y + share * (self.point[1] - y), 1)
+
+    @property
+    def description(self) -> str:
+        row = self.row
+        return (
+            f"{self.name}: {text.duration(row.seconds)}, {text.rate(row.gflops_per_second)} GFLOP/s"
+            f" at {text.rate(row.flops_per_byte)} flops per byte,"
+            f" {text.percent(row.roofline_share)} of its {row.bound} roof"
+        )
 
 
 @dataclass(frozen=True)
@@ -57,11 +72,20 @@ class Roof:
     def degrees(self) -> float:
         return math.degrees(math.atan2(self.end[1] - self.start[1], self.end[0] - self.start[0]))
 
+    @property
+    def letters(self) -> list[Point]:
+        """About where the letters of its label are."""
+        angle, (x, y) = math.radians(self.degrees), self.start
+        first, up = (14, 10) if angle else (0, 22)
+        cos, sin = math.cos(angle), math.sin(angle)
+        along = (first + _LETTER_WIDTH * n for n in range(len(self.label)))
+        return [(x + n * cos + up * sin, y + n * sin - up * cos) for n in along]
+
 
 class RooflinePlot:
     """Flops per byte across, and GFLOP/s up. Rows with no flops have no place on it."""
 
-    width, height = 620, 440
+    width, height, label_radius = 620, 440, _LABEL_RADIUS
 
     def __init__(self, rows: Mapping[str, Row], peaks: Peaks) -> None:
         points = {
@@ -93,13 +117,18 @@ class RooflinePlot:
         levels = {top: note, plain: ""}
         self.roofs += [self._level(level, note, slopes["cache"]) for level, note in levels.items()]
         most = max((rows[name].seconds for name in points), default=1.0)
+        growth = _LARGEST_RADIUS - _SMALLEST_RADIUS
+        radii = {
+            name: round(_SMALLEST_RADIUS + growth * (rows[name].seconds / most) ** 0.5, 1)
+            for name in points
+        }
+        taken = [(self._at(*points[name]), radii[name]) for name in points]
+        taken += [(letter, _LETTER_WIDTH) for roof in self.roofs for letter in roof.letters]
         self.dots: list[Dot] = []
         for name, (x, y) in points.items():
-            row, point = rows[name], self._at(x, y)
-            size = (_LARGEST_RADIUS - _SMALLEST_RADIUS) * (row.seconds / most) ** 0.5
-            radius = round(_SMALLEST_RADIUS + size, 1)
-            roof = self.y(roofs[name])
-            self.dots.append(Dot(name, row, point, self._free_place(point, radius), radius, roof))
+            label = self._free_place(point := self._at(x, y), taken)
+            taken.append((label, _LABEL_RADIUS))
+            self.dots.append(Dot(name, rows[name], point, label, radii[name], self.y(roofs[name])))
 
     def _slope(self, name: str, slope: float, top: float) -> Roof:
         first = max(10.0**self.x.low, 10.0**self.y.low / slope)
@@ -114,14 +143,14 @@ class RooflinePlot:
     def _at(self, x: float, y: float) -> Point:
         return self.x(x), self.y(y)
 
-    def _free_place(self, point: Point, radius: float) -> Point:
-        """The nearest place to `point` that is in the plot and on no dot, or else `point`."""
+    def _free_place(self, point: Point, taken: list[tuple[Point, float]]) -> Point:
+        """The nearest place to `point` in the plot and in no circle of `taken`, or else `point`."""
 
         def is_free(place: Point) -> bool:
             x, y = place
             is_inside = self.x.start <= x <= self.x.end and self.y.end <= y <= self.y.start
             return is_inside and all(
-                math.dist(place, dot.centre) >= radius + dot.radius + _GAP for dot in self.dots
+                math.dist(place, other) >= _LABEL_RADIUS + radius + _GAP for other, radius in taken
             )
 
         return next(filter(is_free, _rings(point, self.width)), point)
@@ -143,13 +172,12 @@ class ErrorCurve:
 
 
 def _rings(centre: Point, reach: int) -> Iterator[Point]:
-    """Places ever further to the sides and below. One above could seem to pass the roof."""
-    yield centre
+    """Places ever further around it, starting on the right and going down."""
     for distance in range(_STEP, reach, _STEP):
-        count = max(4, distance // 4)
-        for angle in (math.pi * turn / count for turn in range(count + 1)):
+        count = max(8, distance // 2)
+        for angle in (math.tau * turn / count for turn in range(count)):
             x = centre[0] + distance * math.cos(angle)
-            y = centre[1] + distance * math.sin(angle) / 2
+            y = centre[1] + distance * math.sin(angle)
             yield round(x, 1), round(y, 1)
 
 

@@ -40,7 +40,7 @@ class Profile(Breakdown):
     def to_dict(self, depth: int | None = None) -> dict[str, Any]:
         def kernel(row: Row) -> dict[str, Any]:
             scopes = list(dict.fromkeys(event.scope for event in row.events))
-            return {**row.to_dict(), "fallback": row.events[0].plan is None, "scopes": scopes}
+            return {**row.to_dict(), "fallback": row.events[0].is_fallback, "scopes": scopes}
 
         return {
             "model": self.name,
@@ -149,10 +149,14 @@ class Profile(Breakdown):
     def _kernel_table(self) -> str:
         rows = [["kernel", "calls", *self._headings(), "scopes"]]
         for name, row in self.by_kernel().items():
-            label = f"{name} (PyTorch)" if row.events[0].plan is None else name
+            label = f"{name} (PyTorch)" if row.events[0].is_fallback else name
             scopes = text.scope_pattern([event.scope for event in row.events])
             rows.append([label, str(row.calls), *self._cells(row), scopes])
-        return text.table(rows, left=(0, len(rows[0]) - 1))
+        notes = (f"  {note}" for note in self._kernel_notes)
+        table = text.table(rows, left=(0, len(rows[0]) - 1))
+        return "\n".join(
+            [table, *(textwrap.fill(n, _LINE_WIDTH, subsequent_indent="  ") for n in notes)]
+        )
 
     def _count_table(self) -> str:
         kernels = {name: row for name, row in self.by_kernel().items() if row.counts}

@@ -48,7 +48,7 @@ class Row:
 
     @property
     def fallback_seconds(self) -> float:
-        return sum(event.seconds for event in self.events if event.plan is None)
+        return sum(event.seconds for event in self.events if event.is_fallback)
 
     @property
     def counts(self) -> dict[str, int]:

@@ -32,7 +32,7 @@ def chrome_trace(
                 continue
             for position in inside:
                 event = events[position]
-                category = "fallback" if event.plan is None else "kernel"
+                category = "fallback" if event.is_fallback else event.glue or "kernel"
                 facts = {"scopes": event.scopes, "flops": event.flops, "bytes": event.bytes}
                 yield span(label(event), category, position, position, args=facts | event.counts)
 

@@ -66,11 +66,12 @@ class Browser:
         self.value(_TWO_FRAMES)
 
     def press(self, key):
+        code = {"windowsVirtualKeyCode": 9} if key == "Tab" else {}  # What moves the focus.
         for kind in ("keyDown", "keyUp"):
-            self._send("Input.dispatchKeyEvent", type=kind, key=key)
+            self._send("Input.dispatchKeyEvent", type=kind, key=key, **code)
 
     def back(self):
-        self.value("new Promise((done) => { onhashchange = () => done(); history.back(); })")
+        self.value("new Promise((done) => { onpopstate = () => done(); history.back(); })")
         self.value(_TWO_FRAMES)
 
     def _send(self, method, **params):

@@ -1,7 +1,9 @@
 """The HTML report, used in a browser on a wide screen and a narrow one."""
 
+import math
 import re
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -26,16 +28,39 @@ class Special(nn.Module):
         return self.function(self.a_projection_with_a_name_as_long_as_some_have(x))
 
 
+class Attention(nn.Module):
+    def forward(self, x):
+        heads = x.view(1, 9, 3, 8).transpose(1, 2)
+        mixed = nn.functional.scaled_dot_product_attention(heads, heads, heads)
+        return mixed.transpose(1, 2).reshape(9, 24)
+
+
+class Block(nn.Module):
+    """The slow matmul takes in attention's last views. PyTorch makes two views, for two reasons."""
+
+    def __init__(self):
+        super().__init__()
+        self.attention, self.token_type_embeddings = Attention(), nn.Linear(24, 8192, bias=False)
+
+    def forward(self, x):
+        spectrum = torch.fft.rfft(x).view(-1)
+        return self.token_type_embeddings(self.attention(x)), torch.view_as_real(spectrum).flatten()
+
+
 @pytest.fixture(scope="module")
 def pages(tmp_path_factory):
-    """In the page of many fallbacks, equal matmuls crowd one spot of the roofline."""
+    """In the crowd, thirty ops have almost the same place on the roofline."""
     many = nn.Sequential(nn.Linear(24, 24, bias=False), nn.Dropout(), *map(Special, SPECIAL * 2))
     args, kwargs = inputs()
     profiles = {
         "model": mlirpipe.compile(Net(), (X,)).profile(X),
         "saved": mlirpipe.load(FOLDER / "v1-cpu.mlp").profile(*args, **kwargs),
+        "block": mlirpipe.compile(Block(), (X,)).profile(X),
         "fallbacks": mlirpipe.compile(many, (X,)).profile(X),
     }
+    event = replace(profiles["model"].total.events[0], plan=None)
+    crowd = [replace(event, name=f"op_{n}", seconds=event.seconds * 1.01**n) for n in range(30)]
+    profiles["crowd"] = replace(profiles["model"], _events=crowd)
     paths = {name: tmp_path_factory.mktemp("page") / f"{name}.html" for name in profiles}
     for name, profile in profiles.items():
         profile.to_html(paths[name])
@@ -189,3 +214,113 @@ def test_nothing_is_covered_or_cut_off(name, width, browser, pages):
     assert browser.value(COVERED_DOTS) == []
     assert browser.value(CUT_OFF) == []
     assert ("A saved program holds no IR." in browser.texts(".body p")) == (name == "saved")
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+def test_back_returns_to_the_link_though_something_above_has_opened(width, browser, pages):
+    browser.open(pages["fallbacks"], width)
+    kernel, trail = kernel_id(browser, "matmul_1"), []
+    browser.click("[data-open=false]")
+    # The second link leads to where the address is already. The third opens the module tree.
+    links = [f".file a[href='#{kernel}']"] * 2 + [f"#{kernel} .scopes a:last-child"]
+    for link in links:
+        trail.append(browser.scroll_to(link)["y"])
+        browser.click(link)
+        assert is_on_screen(browser, ":target")
+    for link, middle in zip(links[::-1], trail[::-1], strict=True):
+        browser.back()
+        assert browser.value(f"document.activeElement === all({link!r})[0]")
+        box = browser.value("document.activeElement.getClientRects()[0].toJSON()")
+        assert box["y"] + box["height"] / 2 == pytest.approx(middle, abs=2)
+        if link == links[-1]:
+            browser.press("Tab")
+            assert browser.value(f"document.activeElement === all('#{kernel} td a')[0]")
+
+
+def test_all_that_pytorch_runs_has_a_reason_and_a_count(browser, pages):
+    browser.open(pages["block"], 1280)
+    for name, mark, words in [
+        ("aten.view.default", ["PyTorch"], "1 such op: complex64 tensors are not supported"),
+        ("aten.flatten.using_ints (view)", [], "1 call of what PyTorch does between kernels"),
+    ]:
+        kernel = kernel_id(browser, name)
+        browser.click(f"#{kernel} .name > :last-child")
+        assert browser.texts(f"#{kernel} .badge") == mark
+        assert words in browser.texts(f"#{kernel} .reason")[0]
+    marked = len(browser.texts("#kernels .badge"))
+    assert marked == len(browser.texts("#fallbacks td:first-child a")) == 3
+    assert browser.texts("#modules .badge") == ["3 in PyTorch"]
+    assert any(note.startswith("(view) marks") for note in browser.texts(".note"))
+
+
+def test_a_modules_row_leads_first_to_its_own_kernel(browser, pages):
+    browser.open(pages["block"], 1280)
+    row = browser.value("all('#modules .row').find((e) => /^attention/.test(e.innerText)).id")
+    own, other = browser.texts(f"#{row} a")
+    assert own.endswith("attention_0") and other.endswith("matmul_0")
+    assert browser.texts(f"#{row} .minor") == [other]
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+def test_headings_stay_in_view_and_cover_no_target(width, browser, pages):
+    browser.open(pages["fallbacks"], width)
+    browser.click("[data-open=true]")
+    browser.click(".legend a.code")
+    heading, target = (
+        f"all('{s}')[0].getBoundingClientRect()" for s in ("#kernels .head", ":target")
+    )
+    assert browser.value(f"{heading}.bottom <= {target}.top")
+    for section in ("#modules", "#kernels"):
+        browser.value(f"scrollBy(0, all('{section} .rows')[0].getBoundingClientRect().top + 150)")
+        on_top = "document.elementFromPoint(innerWidth / 2, 5).closest('.head')"
+        assert browser.value(f"{on_top} === all('{section} .head')[0]")
+
+
+BROKEN_WORDS = r"""
+for (const details of document.querySelectorAll("details")) details.open = true;
+for (const tab of all("[role=tab]:nth-child(2)")) tab.click();
+const texts = document.createTreeWalker(document.body, NodeFilter.SHOW_TEXT), broken = [];
+while (texts.nextNode()) {
+  const node = texts.currentNode, range = new Range();
+  if (!node.parentElement.checkVisibility() || node.parentElement.matches(".listing pre")) continue;
+  for (const word of node.data.matchAll(/(--)?\w{2,}/g)) {
+    range.setStart(node, word.index);
+    range.setEnd(node, word.index + word[0].length);
+    if (new Set([...range.getClientRects()].map((box) => box.top)).size > 1) broken.push(word[0]);
+  }
+}
+broken"""
+
+
+@pytest.mark.parametrize("width", [1280, 900, 640])
+@pytest.mark.parametrize("name", ["block", "fallbacks"])
+def test_no_name_or_line_number_breaks_in_the_middle(name, width, browser, pages):
+    browser.open(pages[name], width)
+    assert browser.value(BROKEN_WORDS) == []
+    assert browser.value(CUT_OFF) == []
+
+
+def test_every_dot_is_at_its_values_however_crowded(browser, pages):
+    browser.open(pages["crowd"], 1280)
+    assert browser.value(COVERED_DOTS) == []
+    ticks = browser.value("""all("#roofline .grid").map(({ x1, x2, y1, nextElementSibling }) =>
+        [x1.baseVal.value, x2.baseVal.value, y1.baseVal.value, nextElementSibling.textContent])""")
+    across = [(x, text) for x, end, _, text in ticks if x == end]
+    up = [(y, text) for x, end, y, text in ticks if x != end]
+
+    def value_at(place, axis):
+        (first, low), (second, _) = axis[:2]
+        return float(low.replace(",", "")) * math.pow(10, (place - first) / (second - first))
+
+    dots = browser.value("""all(".mark circle").map((circle) =>
+        [circle.cx.baseVal.value, circle.cy.baseVal.value, circle.parentElement.textContent])""")
+    assert len(dots) == 30
+    for x, y, text in dots:
+        rate, intensity = re.search(r"([\d.]+) GFLOP/s at ([\d.]+)", text).groups()
+        said = pytest.approx([float(intensity), float(rate)], rel=0.02, abs=0.006)
+        assert [value_at(x, across), value_at(y, up)] == said
+
+
+def test_the_prefix_of_a_kernel_is_explained(browser, pages):
+    browser.open(pages["model"], 1280)
+    assert browser.texts(".note")[0].startswith("1/matmul_0 is a kernel of subgraph 1. Fallbacks")

@@ -1,11 +1,28 @@
-// A link may point into a module, a kernel or a file that is folded away. Only the browser scrolls
-// to it, so that Back returns to where the link was.
-function unfold(hash) {
-  const target = document.getElementById(hash.slice(1));
+const links = [...document.querySelectorAll("a")];
+const targetOf = (hash) => document.getElementById(hash.slice(1));
+
+// A link may point into a module, a kernel or a file that is folded away.
+function unfold(target) {
   for (let node = target; node; node = node.parentElement) {
     if (node.matches("details")) node.open = true;
   }
   return target;
+}
+
+// Back would restore a distance from the page's top, which is wrong once something above has been
+// unfolded. So the entry of the history that is left keeps the link, and its place in the window.
+function follow(link) {
+  const hash = link.getAttribute("href");
+  history.replaceState({ link: links.indexOf(link), top: link.getBoundingClientRect().top }, "");
+  // For the address that it is at already, the browser would make no new entry.
+  if (hash === location.hash) history.pushState(null, "");
+  unfold(targetOf(hash));
+}
+
+function returnTo(link, top) {
+  if (!link.checkVisibility()) unfold(link);
+  link.focus({ preventScroll: true });
+  scrollBy(0, link.getBoundingClientRect().top - top);
 }
 
 function selectTab(tab) {
@@ -23,7 +40,7 @@ function foldModules(open) {
 
 document.addEventListener("click", ({ target }) => {
   const link = target.closest("a");
-  if (link) unfold(link.getAttribute("href"));
+  if (link) follow(link);
   if (target.matches("[role=tab]")) selectTab(target);
   if (target.matches("[data-open]")) foldModules(target.dataset.open === "true");
 });
@@ -37,4 +54,9 @@ document.addEventListener("keydown", (event) => {
   event.preventDefault();
   selectTab(tabs.at(next % tabs.length));
 });
-unfold(location.hash)?.scrollIntoView();
+addEventListener("popstate", ({ state }) => {
+  // The next frame comes after the browser's own scrolling, and before anything is painted.
+  if (state) requestAnimationFrame(() => returnTo(links[state.link], state.top));
+  else unfold(targetOf(location.hash));
+});
+unfold(targetOf(location.hash))?.scrollIntoView();
