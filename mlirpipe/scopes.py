@@ -4,7 +4,7 @@ import difflib
 import functools
 import glob
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from fnmatch import fnmatchcase
@@ -13,7 +13,7 @@ from mlirpipe.errors import InputError
 
 _REPEAT = re.compile(r"@\d+$")
 _MOST_SUGGESTIONS = 3
-_known: ContextVar[frozenset[str] | None] = ContextVar("known_scopes", default=None)
+_known: ContextVar[Callable[[], frozenset[str]] | None] = ContextVar("known_scopes", default=None)
 
 
 def module_of(scope: str) -> str:
@@ -91,8 +91,11 @@ def check_patterns(patterns: Iterable[str], scopes: Collection[str]) -> None:
 
 @contextmanager
 def of_model(scopes: Iterable[str] | None) -> Iterator[None]:
-    """Around a compile: all of the model's scopes, or None if only a piece of it is known."""
-    token = _known.set(None if scopes is None else frozenset(scopes))
+    """Around a compile: all of the model's scopes, or None if only a piece of it is known.
+
+    They are read when a pattern is first checked.
+    """
+    token = _known.set(None if scopes is None else functools.cache(lambda: frozenset(scopes)))
     try:
         yield
     finally:
@@ -103,7 +106,7 @@ def check_against_model(patterns: Iterable[str]) -> None:
     """For the patterns that a pass or a schedule names only as it runs."""
     patterns = as_patterns(patterns, "a selection")
     if (known := _known.get()) is not None:
-        _check_once(patterns, known)
+        _check_once(patterns, known())
 
 
 _check_once = functools.lru_cache(maxsize=64)(check_patterns)

@@ -93,10 +93,10 @@ def add_pipeline_options(parser: argparse.ArgumentParser) -> None:
     """What `pipeline_of` reads."""
     parser.add_argument(
         "--load-pass-plugin",
-        metavar="FILE",
+        metavar="PLUGIN",
         action="append",
         default=[],
-        help="load the passes and schedules of this Python file; may be repeated",
+        help="load the passes and schedules of this file, package or module; may be repeated",
     )
     parser.add_argument(
         "--pass-pipeline",
@@ -108,7 +108,7 @@ def add_pipeline_options(parser: argparse.ArgumentParser) -> None:
 def pipeline_of(arguments: argparse.Namespace) -> "Pipeline | None":
     # Imported here, since running a saved program needs no MLIR.
     from mlirpipe.cli.opt.driver import parse_pass_pipeline
-    from mlirpipe.cli.opt.plugins import load_plugin
+    from mlirpipe.pipeline.plugins import load_plugin
 
     for plugin in arguments.load_pass_plugin:
         load_plugin(plugin)

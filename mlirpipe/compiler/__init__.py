@@ -6,6 +6,7 @@ Read in this order:
 |---|---|
 | `variants`, `targets` | the top: a program for each graph of a model |
 | `program_cache`, `fingerprint`, `cache` | programs, kernels and packed weights on disk |
+| `pipeline_keys` | when a user's pipeline may be cached |
 | `source_cache` | a checkpoint's programs, found there with no trace |
 | `program_builder`, `subgraph_compiler` | subgraphs, strung together with the other ops |
 | `module`, `records`, `selecting` | one module, into distinct kernels |

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from torch_mlir import ir
 
 from mlirpipe.compiler import cache
+from mlirpipe.compiler.pipeline_keys import pipeline_key
 from mlirpipe.index_ir import attributes as attrs
 from mlirpipe.index_ir import functions, selection
 from mlirpipe.index_ir.symbols import argument_attributes, data_arguments
@@ -109,12 +110,10 @@ def is_schedule(stage: Stage) -> bool:
 
 
 def _is_ours(stage: Stage) -> bool:
-    """Whether the stage is upstream's or built in, so that its text can be a cache key."""
+    """Whether the stage is upstream's or built in, so that it prints and counts nothing."""
     if isinstance(stage, Nested):
         return all(map(_is_ours, stage.stages))
-    return isinstance(stage, Upstream) or (
-        info_of(stage).is_builtin and not getattr(stage, "file", None)
-    )
+    return isinstance(stage, Upstream) or info_of(stage).is_builtin
 
 
 @dataclass(frozen=True)
@@ -196,10 +195,8 @@ class KernelBuilder:
         return lambda: code
 
     def _key(self, source: KernelSource, choices: Choices) -> str | None:
-        """None if a stage is the user's own, which may have been edited."""
-        pipeline = self.scheduling_of(source) + self.lowering
-        parts = [source.key, self.target.identity, str(pipeline), sorted(choices.items())]
-        return repr(parts) if all(map(_is_ours, pipeline)) else None
+        stages = pipeline_key(self.scheduling_of(source) + self.lowering)
+        return stages and repr([source.key, self.target.identity, stages, sorted(choices.items())])
 
     def would_cache(self, source: KernelSource) -> bool:
         """Whether its default build is missing from the cache, and would be kept there."""
@@ -226,11 +223,10 @@ class KernelBuilder:
         self, source: KernelSource, choices: Choices, stages: Sequence[str]
     ) -> dict[str, str]:
         """The IR at each of `stages`, from the cache or else from one build."""
-        pipeline = self.scheduling_of(source) + self.lowering
-        if not all(map(_is_ours, pipeline)):
+        if (pipeline := pipeline_key(self.scheduling_of(source) + self.lowering)) is None:
             return self._print(source, choices, stages)
         # Unlike code, IR holds names and locations, so the whole text is in the key.
-        key = repr([source.text, self.target.identity, str(pipeline), dict(choices), stages])
+        key = repr([source.text, self.target.identity, pipeline, dict(choices), stages])
         if stored := cache.read(key):
             return json.loads(zlib.decompress(stored))
         texts = self._print(source, choices, stages)

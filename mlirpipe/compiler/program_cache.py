@@ -22,6 +22,7 @@ from mlirpipe.compiler import cache
 from mlirpipe.compiler.building import KernelBuilder
 from mlirpipe.compiler.fingerprint import Fingerprint, Uncacheable
 from mlirpipe.compiler.module import CompiledModule, split, weight_passes
+from mlirpipe.compiler.pipeline_keys import pipeline_key
 from mlirpipe.compiler.subgraph_compiler import SubgraphCompiler
 from mlirpipe.compiler.weight_marks import Verdicts
 from mlirpipe.compiler.weights import Given, Usage
@@ -54,12 +55,12 @@ def cache_entry(graph: Graph, compiler: SubgraphCompiler) -> "_Entry | None":
 def _settings(compiler: SubgraphCompiler) -> list[Any]:
     """All that a program depends on besides its graph, tuning and the compiler's own version."""
     options, target, backends = compiler.options, compiler.target, torch.backends
-    if options.pipeline is not None:
+    if (pipeline := pipeline_key(options.pipeline or target.pipeline())) is None:
         raise Uncacheable("the user's passes may have been edited")
     # PyTorch's own kernels fold some constants, and these say how they round.
     kinds = backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv
     return [
-        *(vars(options), target.identity, str(target.pipeline())),
+        *(vars(options), target.identity, pipeline),
         *(compiler.device, torch.__version__, torch.get_default_dtype()),
         *(kind.fp32_precision for kind in kinds),
         torch.are_deterministic_algorithms_enabled(),
@@ -234,4 +235,5 @@ class _Entry:
 
     @functools.cached_property
     def _builder(self) -> KernelBuilder:
-        return split(self._compiler.target.pipeline(), self._compiler.target)[1]
+        target = self._compiler.target
+        return split(self._compiler.options.pipeline or target.pipeline(), target)[1]

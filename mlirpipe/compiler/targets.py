@@ -31,14 +31,20 @@ def resolve(name: str, emulate: bool = False, gpu: int | None = None, waits: boo
 
 def emit(module: ir.Module, kind: str) -> str:
     """Finish lowering a module from whatever stage it is at, and print it as `kind`."""
-    on_gpu = kind == "ptx" or bool(walk(module, "gpu.module", "gpu.launch"))
+    target = finish_lowering(module, kind == "ptx")
+    with module.context, module.operation.location:
+        return target.emit(module, kind)
+
+
+def finish_lowering(module: ir.Module, on_gpu: bool = False) -> Target:
+    """Run what is left of its target's pipeline, and return that target."""
+    on_gpu = on_gpu or bool(walk(module, "gpu.module", "gpu.launch"))
     name = target_of(module) or ("sm_80" if on_gpu else "cpu")
     target, on_gpu = resolve(name), name.startswith("sm_")
     _remaining_stages(module, target.pipeline()).run(module)
     if on_gpu and not walk(module, "gpu.module"):
         raise CompileError("the module has no GPU kernel, and no linalg on tensors to make one of")
-    with module.context, module.operation.location:
-        return target.emit(module, kind)
+    return target
 
 
 def _remaining_stages(module: ir.Module, pipeline: Pipeline) -> Pipeline:

@@ -129,7 +129,7 @@ def _split(function: ir.Operation, key_of: Callable[..., Hashable]) -> list[ir.O
         return [function]
     with function.context:
         repeats.split_calls(function, key_of)
-    symbols, first = ir.SymbolTable(function.parent), {}
+    symbols, first = ir.SymbolTable(function.parent), dict[ir.Operation, ir.Operation]()
     for call in calls:
         first.setdefault(symbols[call.attributes["callee"].value].operation, call)
     for copy, call in first.items():

@@ -14,6 +14,7 @@ from typing import Any, TypeVar, overload
 from mlirpipe.errors import InputError
 from mlirpipe.pipeline.options import REQUIRED, Option, options_of, spell
 from mlirpipe.pipeline.pipeline_text import split
+from mlirpipe.pipeline.plugins import note_definition
 
 Definition = TypeVar("Definition")
 
@@ -109,6 +110,7 @@ def register_pass(name: Any = None, *, anchor: str | None = None) -> Any:
             raise InputError(f"'{pass_name}' cannot name a pass: use letters, digits and dashes")
         info = PassInfo(pass_name, _as_class(definition), anchor)
         _claim_name(info)
+        note_definition(definition)
         definition.__pass__ = info.cls.__pass__ = info  # type: ignore[attr-defined]
         if "name" not in getattr(info.cls, "__dataclass_fields__", ()):
             info.cls.name = pass_name  # type: ignore[attr-defined]
@@ -202,7 +204,7 @@ def _class_of_function(function: Callable[..., Any]) -> type:
     cls = dataclasses.make_dataclass(
         function.__name__, fields, namespace=namespace, frozen=True, kw_only=True
     )
-    cls.__module__ = function.__module__
+    cls.__module__, cls.__qualname__ = function.__module__, function.__qualname__
     function.__pass__ = PassInfo(_dashed(function.__name__), cls)  # type: ignore[attr-defined]
     return cls
 

@@ -11,7 +11,8 @@ from torch_mlir import ir
 from mlirpipe.errors import InputError
 from mlirpipe.pipeline.options import spell
 from mlirpipe.pipeline.pipeline_text import Element, parse_elements
-from mlirpipe.pipeline.registry import find_pass, info_of, instantiate
+from mlirpipe.pipeline.plugins import load_installed_plugins
+from mlirpipe.pipeline.registry import find_pass, info_of, instantiate, upstream_names
 from mlirpipe.pipeline.upstream import Upstream
 
 Stage = Any
@@ -57,6 +58,8 @@ def patterns_of(stage: Stage) -> tuple[str, ...]:
 
 
 def stage_named(name: str, options: str = "") -> Stage:
+    if find_pass(name) is None and name not in upstream_names():
+        load_installed_plugins()
     info = find_pass(name)
     return info.create(options) if info else Upstream(name, options)
 

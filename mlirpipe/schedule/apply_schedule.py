@@ -12,6 +12,7 @@ from mlirpipe.errors import CompileError, InputError
 from mlirpipe.index_ir import functions, selection
 from mlirpipe.mlir.context import body, new_context, walk
 from mlirpipe.mlir.parsing import parse_module
+from mlirpipe.pipeline.plugins import load_installed_plugins
 from mlirpipe.pipeline.registry import register_pass
 from mlirpipe.schedule.choices import current_record, fill_in
 from mlirpipe.schedule.interpreter import interpret, noting_changes
@@ -40,6 +41,7 @@ class ApplySchedule:
     def __post_init__(self) -> None:
         if bool(self.text) == bool(self.file):
             raise InputError("give the schedule as either 'file' or 'text'")
+        load_installed_plugins()  # The script may use their transform ops.
 
     def run(self, payload: ir.OpView) -> None:
         load_transform_ops(payload.context)

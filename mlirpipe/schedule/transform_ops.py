@@ -25,6 +25,7 @@ from mlirpipe.mlir import rewriting
 from mlirpipe.mlir.context import walk
 from mlirpipe.mlir.diagnostics import Diagnostic, PassError
 from mlirpipe.mlir.locations import origin_of
+from mlirpipe.pipeline.plugins import note_definition
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -80,6 +81,7 @@ def transform_op(
         elif _OPS[full_name].function.__module__.startswith("mlirpipe."):
             raise InputError(f"the name '{name}' is taken by one of mlirpipe's own transform ops")
         _OPS[full_name] = TransformOp(full_name, function, consumes, results, keeps_handles)
+        note_definition(function)
         return function
 
     return define
@@ -106,6 +108,17 @@ def graph_rewrite(name: str) -> Callable[[Function], Function]:
 
 def transform_ops() -> dict[str, TransformOp]:
     return _OPS
+
+
+def users_transform_ops() -> list[TransformOp]:
+    ordered = (op for _, op in sorted(_OPS.items()))
+    return [op for op in ordered if not op.function.__module__.startswith("mlirpipe.")]
+
+
+def adopt(definition: TransformOp) -> None:
+    """Define an op that another process has sent."""
+    transform_op(definition.name.removeprefix("mlirpipe."))(definition.function)
+    _OPS[definition.name] = definition
 
 
 def load_transform_ops(context: ir.Context) -> None:

@@ -18,6 +18,7 @@ from mlirpipe.errors import InputError
 from mlirpipe.records.decisions import Choice, Choices
 from mlirpipe.schedule.choices import InfeasibleError
 from mlirpipe.schedule.target import Target
+from mlirpipe.schedule.transform_ops import adopt, users_transform_ops
 from mlirpipe.tuning.measuring.bench import Bench, Checked, Timing, Workload
 from mlirpipe.tuning.search.space import Proposals, Sampler, Space, Suggestion
 from mlirpipe.tuning.workers import faults, resources, sandbox
@@ -68,7 +69,9 @@ def _machine(target: Target) -> tuple[str, ...]:
 
 def _pickled(builder: KernelBuilder) -> bytes:
     """Pickle the builder, and the user's passes by value: a worker may be unable to import them."""
+    ops = users_transform_ops() if builder.users_schedules else []
     homes = {type(stage).__module__ for stage in builder.scheduling + builder.lowering}
+    homes |= {op.function.__module__ for op in ops}
     shipped = cloudpickle.list_registry_pickle_by_value()
     with contextlib.ExitStack() as registrations:
         for home in homes & sys.modules.keys() - shipped:
@@ -76,12 +79,17 @@ def _pickled(builder: KernelBuilder) -> bytes:
                 cloudpickle.register_pickle_by_value(sys.modules[home])
                 registrations.callback(cloudpickle.unregister_pickle_by_value, sys.modules[home])
         try:
-            return cloudpickle.dumps(builder)
+            return cloudpickle.dumps((builder, ops))
         except (pickle.PicklingError, TypeError) as error:
             raise InputError(f"the pipeline cannot be sent to a worker: {error}") from error
 
 
-_unpickled = functools.lru_cache(maxsize=4)(pickle.loads)
+@functools.lru_cache(maxsize=4)
+def _unpickled(pickled: bytes) -> KernelBuilder:
+    builder, ops = pickle.loads(pickled)
+    for op in ops:
+        adopt(op)
+    return builder
 
 
 def probe(setting: Setting) -> None:

@@ -85,6 +85,8 @@ def test_a_failure_does_not_destroy_the_input_that_it_would_overwrite(opt):
         (["--affine-loop-unroll"], "Nest it, as in 'func.func(the-pass)'"),
         (["--sparse-vectorization"], "'sparse-vectorization' gave no reason for failing"),
         (["--load-pass-plugin=none.py"], "cannot open the plugin 'none.py'"),
+        (["--load-pass-plugin=no_such.module"], "is no file, entry point or module"),
+        (["--run", "--emit=asm"], "'--run' cannot be used with '--emit'"),
         (["--load-pass-plugin=in.mlir"], "the plugin 'in.mlir' is not a Python file"),
     ],
 )

@@ -1,6 +1,7 @@
 """A selection by scope reaches its own layers and no others, though equal layers share kernels."""
 
 import functools
+import re
 from collections import Counter
 from unittest import mock
 
@@ -204,3 +205,14 @@ def test_a_pass_cannot_select_unannounced_in_a_shared_kernel(before):
 def test_a_pattern_that_matches_nothing_is_an_error(stage):
     with pytest.raises(InputError, match=r"'1.upp' matches no scope.*did you mean '1.up'"):
         mlirpipe.compile(blocks(), (torch.randn(7, 32),), **with_stages(stage))
+
+
+def test_mlirpipe_opt_selects_and_checks_patterns_too(opt):
+    text = mlirpipe.import_model(linears(), (torch.randn(7, 32),)).operation.get_asm(
+        enable_debug_info=True
+    )
+    forming = ["--mlirpipe-fuse", "--mlirpipe-outline-kernels", "--mlirpipe-merge-kernels"]
+    printed = opt(text, *forming, "--tile-in-scopes=patterns=1").out.decode()
+    assert re.findall(r"call @(\w+)", printed) == ["matmul_0", "matmul_0_0", "matmul_0"]
+    assert re.findall(r"@(\w+)\(.*mlirpipe.scheduled", printed) == ["matmul_0_0"]
+    assert "'3' matches no scope" in opt(text, *forming, "--tile-in-scopes=patterns=3").err

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from torch_mlir import ir
 
+from mlirpipe import scopes
 from mlirpipe.cli.opt.flags import CommandLine, Flags, parse_command_line, unknown_flag
 from mlirpipe.cli.opt.instruments import IRPrinter, Timer, printing_options
-from mlirpipe.cli.opt.plugins import load_plugin
 from mlirpipe.cli.opt.report import Printer, print_traceback
 from mlirpipe.cli.opt.source import Source, check_limits, read_source
 from mlirpipe.cli.opt.startup import register_everything, register_passes
@@ -21,9 +21,12 @@ from mlirpipe.mlir.locations import LocatedError, Origin
 from mlirpipe.mlir.parsing import parse_module
 from mlirpipe.pipeline.pipeline import Pipeline
 from mlirpipe.pipeline.pipeline_text import Element, parse_elements
+from mlirpipe.pipeline.plugins import load_installed_plugins, load_plugin
 from mlirpipe.pipeline.registry import all_passes, find_pass, suggestion, upstream_names
 from mlirpipe.pipeline.runner import Observer, observing
 from mlirpipe.pipeline.stages import ANY_OP, MODULE, Nested, anchor_of, stage_from, stage_named
+
+_KERNEL = "mlirpipe.kernel"
 
 
 def run(arguments: list[str]) -> int:
@@ -43,11 +46,14 @@ def _run(command: CommandLine) -> int:
     if flags.help or flags.list_passes or flags.version:
         from mlirpipe.cli.opt import help
 
+        load_installed_plugins()
         text = help.help_text if flags.help else help.pass_list
         print((help.version_text if flags.version else text)(), end="")
         return 0
     if flags.emit and flags.emit_bytecode:
         raise InputError("'--emit' cannot be used with '--emit-bytecode'")
+    if flags.run is not None and (flags.emit or flags.emit_bytecode):
+        raise InputError("'--run' cannot be used with '--emit' or '--emit-bytecode'")
     _check_pass_names(command)
     pipeline = _pipeline(command)
     if flags.dump_pass_pipeline:
@@ -189,7 +195,11 @@ class _Job:
         with self.timer.measuring("Parser"):
             check_limits(chunk)
             module = parse_module(chunk.content, chunk.name, context)
-        self._pipeline.run(module, verify_each=flags.verify_each)
+        if flags.run is not None:
+            from mlirpipe.cli.opt.running import run_module
+
+            return run_module(module, flags.run, self._run_passes)
+        self._run_passes(module)
         with self.timer.measuring("Output"):
             if flags.emit:
                 from mlirpipe.compiler import targets
@@ -200,6 +210,19 @@ class _Job:
             bytecode = io.BytesIO()
             module.operation.write_bytecode(bytecode)
             return bytecode.getvalue()
+
+    def _run_passes(self, module: ir.Module) -> None:
+        # A kernel on its own, as in a reproducer, has only a few of its model's scopes.
+        ops = (op.operation for op in module.body.operations)
+        is_whole = any(op.name == "func.func" and _KERNEL not in op.attributes for op in ops)
+        with scopes.of_model(_scopes_in(module) if is_whole else None):
+            self._pipeline.run(module, verify_each=self._flags.verify_each)
+
+
+def _scopes_in(module: ir.Module) -> Iterator[str]:
+    from mlirpipe.index_ir.selection import scopes_in  # Slow to import, and seldom needed.
+
+    yield from scopes_in(module.operation)
 
 
 def _write(output: bytes, path: str) -> None:

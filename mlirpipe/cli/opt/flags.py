@@ -11,7 +11,7 @@ from mlirpipe.pipeline.registry import suggestion
 SPLIT_MARKER = "// -----"
 _ALIASES = {"p": "pass-pipeline", "h": "help"}
 # What these mean when they are given with no value.
-_IMPLIED = {"split-input-file": SPLIT_MARKER, "verify-diagnostics": "all"}
+_IMPLIED = {"split-input-file": SPLIT_MARKER, "verify-diagnostics": "all", "run": "main"}
 
 
 def _flag(default: Any, help: str) -> Any:
@@ -25,8 +25,9 @@ class Flags:
     o: str = _flag("-", "Write the output to this file")
     emit_bytecode: bool = _flag(False, "Write bytecode in place of text")
     emit: Literal["llvm", "asm", "ptx"] | None = _flag(None, "Finish the lowering and print that")
+    run: str | None = _flag(None, "Run @main, or this function, and write what it prints")
     pass_pipeline: str | None = _flag(None, "The passes to run, as 'builtin.module(...)'")
-    load_pass_plugin: tuple[str, ...] = _flag((), "Load the passes of this Python file")
+    load_pass_plugin: tuple[str, ...] = _flag((), "Load the passes of this file, package or module")
     dump_pass_pipeline: bool = _flag(False, "Print the pipeline before it runs")
     verify_each: bool = _flag(True, "Verify the IR after each pass; on by default")
     allow_unregistered_dialect: bool = _flag(False, "Accept ops of unknown dialects")

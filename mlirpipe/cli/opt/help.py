@@ -44,6 +44,7 @@ A handle is stale once its ops have been rewritten, and using it is an error at 
 | `pipeline`, `sum_in_blocks` | the loop along K | is consumed | the new loop |
 | `store_tile`, `reduce_rows`, `transpose_tile` | the blocks' loop | is consumed | the new loop |
 | `expect` | any op | stays valid, as do all others | the same ops |
+| `only_in` | a module, or any ops | stays valid, as do all others | those that it selects |
 | `split_work`, `flush_denormals` | a kernel | stays valid, as do all others | the same kernel |
 | the others | a kernel | is consumed if the op has a result | the kernel, to match in again |
 

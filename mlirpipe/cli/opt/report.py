@@ -12,7 +12,7 @@ from mlirpipe.mlir.locations import Origin
 _LONGEST_LINE = 240
 _PLUMBING = {
     *("contextlib", "importlib._bootstrap", "importlib._bootstrap_external"),
-    *("mlirpipe.pipeline.runner", "mlirpipe.pipeline.registry", "mlirpipe.cli.opt.plugins"),
+    *("mlirpipe.pipeline.runner", "mlirpipe.pipeline.registry", "mlirpipe.pipeline.plugins"),
 }
 
 

@@ -7,6 +7,8 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
+from mlirpipe.pipeline.plugins import load_installed_plugins
+
 
 class _DeferredNumpy(ModuleType):
     def __getattr__(self, name: str) -> Any:
@@ -26,8 +28,9 @@ def import_bindings() -> None:
 
 
 def register_everything() -> None:
-    """Register every pass and transform op of mlirpipe."""
+    """Register every pass and transform op of mlirpipe and of the installed plug-ins."""
     import_module("mlirpipe.compiler.targets")
+    load_installed_plugins()
 
 
 def register_passes(names: Iterable[str]) -> None:
