@@ -43,10 +43,17 @@ def swaps(cache, new, at):
     return head + 1
 
 
+def a_view_sees_the_write(cache, new, at):
+    view = cache[:, ::2]
+    cache.index_copy_(1, at, new)
+    return view * 2
+
+
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize(
     "function",
     [
+        a_view_sees_the_write,
         write_then_read,
         read_old_and_new,
         two_writes_and_a_look_between,
@@ -73,7 +80,9 @@ def test_matches_eager(function, dynamic):
             )
 
 
-def test_an_update_touches_only_what_it_writes():
+def test_an_update_touches_only_what_it_writes_and_needs_one_trace(monkeypatch):
+    monkeypatch.delattr("mlirpipe.import_.capture.exported.decompose")
+
     def write(cache, new, at):
         cache.index_copy_(0, at, new)
 

@@ -28,6 +28,7 @@ _UNMARKED_VIEWS = (
     aten.unsafe_split_with_sizes.default,
 )
 """These ops return views, though their schemas do not say so."""
+_INDEXED_WRITES = (aten.index_copy.default, aten.index_put.default)
 
 
 class Views:
@@ -86,7 +87,8 @@ def _shared_operands(node: fx.Node) -> list[int]:
 def make_functional(graph: Graph) -> bool:
     """Rewrite each in-place op whose target nothing else sees. False if any other remains.
 
-    This covers `x += y` and `relu_`, and is much quicker than PyTorch's functionalisation.
+    This covers `x += y`, `relu_` and a write into a cache that is an input, and is much quicker
+    than PyTorch's functionalisation.
     """
     views, results = Views(), set(graph.results)
     for node in graph.calls:
@@ -94,15 +96,18 @@ def make_functional(graph: Graph) -> bool:
             return False
         if not isinstance(node.target, OpOverload) or not node.target._schema.is_mutable:
             continue
-        pure = out_of_place(node.target)
-        if (
-            pure is None
-            or not _is_private(node, views, results)
-            or not _gives_same_type(pure, node)
-        ):
+        pure, target = out_of_place(node.target), next(iter(node.args), None)
+        is_input = pure in _INDEXED_WRITES and target in graph.inputs
+        if pure is None or not _is_private(node, views, results, is_input):
+            return False
+        if not _gives_same_type(pure, node):
             return False
         node.target = pure
-    return True
+        if is_input:
+            graph.writes[node.all_input_nodes[0]] = node
+            results.add(node)
+    returned = map(views.aliased, graph.output_nodes if graph.writes else ())
+    return all(nodes.isdisjoint(graph.writes.values()) for nodes in returned)
 
 
 def _has_hidden_effect(node: fx.Node) -> bool:
@@ -114,15 +119,18 @@ def _has_hidden_effect(node: fx.Node) -> bool:
     return bool(argument(node, "training") or argument(node, "use_input_stats"))
 
 
-def _is_private(write: fx.Node, views: Views, results: set[fx.Node]) -> bool:
-    """Whether the memory written is an intermediate that is read later only through `write`."""
+def _is_private(write: fx.Node, views: Views, results: set[fx.Node], is_input: bool) -> bool:
+    """Whether the memory written is read later only through `write`.
+
+    Unless it `is_input`, it must be an intermediate.
+    """
     reader, target = write, write.args[0]
-    while isinstance(target, fx.Node) and target.op == "call_function":
+    while isinstance(target, fx.Node) and (is_input or target.op == "call_function"):
         if target in results:
             return False
         if any(other > write or other in views for other in target.users if other is not reader):
             return False
-        if target not in views:
+        if is_input or target not in views:
             return True
         if len(target.all_input_nodes) != 1:
             return False
