@@ -114,6 +114,11 @@ def _fold_float(name: str, operands: tuple[Expr, ...], dtype: str) -> Expr | Non
         small_integer = name == "arith.sitofp" and abs(first.value) < 2**53
         if small_integer or name in ("arith.truncf", "arith.extf"):
             return Constant(dtypes.round_float(float(first.value), dtype), dtype)
+    if name == "arith.extf" and isinstance(first, Apply) and first.name == "arith.select":
+        test, *choices = first.operands
+        if dtype in ("f32", "f64") and all(isinstance(each, Constant) for each in choices):
+            then, otherwise = (apply(name, (each,), dtype) for each in choices)
+            return select(test, then, otherwise, first.origin)
     if name == "arith.mulf":
         one = Constant(1.0, dtype)
         return operands[1] if first is one else first if operands[1] is one else None

@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection
 
 from mlirpipe.index_ir import scalar
-from mlirpipe.index_ir.expr import Apply, Constant, Expr, Load, Reduce, find, nodes
+from mlirpipe.index_ir.expr import Apply, Constant, Expr, Load, Position, Reduce, find, nodes
 from mlirpipe.index_ir.tensor import Computed, Graph
 
 _WIDENING = ("arith.extf", "arith.extsi", "arith.extui")
@@ -50,9 +50,20 @@ def _is_free(element: Expr) -> bool:
         return _is_free(element.operands[0])
     if isinstance(element, Load):
         return not element.children
-    match element:  # A boolean mask as a bias, which is a widening too.
+    match element:
+        # A boolean mask as a bias, which is a widening too.
         case Apply("arith.select", (Load() as mask, Constant(0), Constant(hidden))):
             return hidden == -math.inf and _is_free(mask)
+        # One number in each row of zeros, as in the gradient of a loss.
+        case Apply(
+            "arith.select",
+            (
+                Apply("arith.cmpi", (Position() as at, Load() as chosen)),
+                Load() as number,
+                Constant(0),
+            ),
+        ):
+            return all(_is_free(x) and x.axes.isdisjoint(at.axes) for x in (chosen, number))
     parts = nodes([element])
     is_cheap = len(parts) <= _FREE_NODES and not any(
         isinstance(part, Load | Reduce) for part in parts

@@ -87,11 +87,15 @@ def panels_of(
 
 
 @graph_rewrite("pack_inputs")
-def pack_inputs(graph: Graph, stage: str = "result") -> None:
-    """Copy the other operand of a stage's contractions into `<stage>.inputs`: [batch, M, K]."""
+def pack_inputs(graph: Graph, stage: str = "result", widen: bool = False) -> None:
+    """Copy the other operand of a stage's contractions into `<stage>.inputs`: [batch, M, K].
+
+    With `widen`, the copy has the type of the sum.
+    """
     reader = tensor_named(graph, stage)
     for number, contraction in enumerate(contractions_along_last_axis(reader)):
-        element, origins = contraction.lhs.narrow, [contraction.reduction.origin]
+        element = contraction.lhs.element if widen else contraction.lhs.narrow
+        origins = [contraction.reduction.origin]
         order = [a for a in (*contraction.axes, *contraction.reduction.over) if a in element.axes]
         copy = Computed.over(order, element, origins)
         copy.name = f"{stage}.inputs{number or ''}"

@@ -11,7 +11,7 @@ from mlirpipe.cpu.schedules.word_matmul import in_words
 from mlirpipe.index_ir.axes import rough_stride
 from mlirpipe.index_ir.contraction import contractions_along_last_axis, has_window
 from mlirpipe.index_ir.dtypes import BYTES
-from mlirpipe.index_ir.expr import outer_reductions
+from mlirpipe.index_ir.expr import Reduce, outer_reductions
 from mlirpipe.index_ir.index import Axis, extent
 from mlirpipe.index_ir.tensor import Computed
 from mlirpipe.rounding import ceil_div
@@ -28,6 +28,8 @@ _PANELS_IN_L2 = 4
 """A panel of weights may fill a quarter of L2. So may the next one; the inputs get the rest."""
 _STRIDED_K, _COLUMNS_WORTH_PACKING = 256, 128
 """Inputs whose K is strided are transposed first if K and N are at least this large."""
+_LONGEST_K_TO_WIDEN = 8192
+"""A longer K is a vocabulary or the like, whose copy in f32 would raise the peak of memory."""
 _FEW_TILES = 32
 """A result with fewer register tiles cannot keep the threads busy, so K is split among them too."""
 _ENOUGH_TILES = 64
@@ -141,10 +143,22 @@ def _pack_inputs(s: Schedule, matmul: Matmul) -> list[Computed]:
     is_strided = rough_stride(load.address, reduction.over[-1]) > 1
     is_long = planned(reduction.over[-1].extent) >= _STRIDED_K
     is_reused = planned(extent(matmul.columns)) >= _COLUMNS_WORTH_PACKING and matmul.rows
+    if is_reused and _is_worth_widening(matmul, reduction) and matmul.knob(s, "widen", [0, 1], 1):
+        return rewrite(s, "pack_inputs", tensor, widen=True)
     may_pack = is_strided and is_long and is_reused and not has_window(load, reduction)
     if may_pack and not matmul.inputs.is_constant and matmul.knob(s, "pack_inputs", [0, 1], 1):
         return rewrite(s, "pack_inputs", tensor)
     return []
+
+
+def _is_worth_widening(matmul: Matmul, reduction: Reduce) -> bool:
+    """Without a dot instruction, broadcasting a bf16 takes three instructions, and an f32 one."""
+    inputs, is_short = matmul.inputs, planned(extent(reduction.over)) <= _LONGEST_K_TO_WIDEN
+    is_plain = inputs.dtype == "bf16" and not has_window(inputs.load, reduction)
+    is_live = not (matmul.has_constant_weights or inputs.is_constant)
+    return (
+        is_plain and is_live and is_short and planned(extent(matmul.rows)) >= _ROWS_WORTH_BLOCKING
+    )
 
 
 def _pack_in_each_call(s: Schedule, nest: _Nest) -> None:

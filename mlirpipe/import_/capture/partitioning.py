@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch.utils.checkpoint import CheckpointPolicy
 
 from mlirpipe.import_.graph.graph import argument
 from mlirpipe.import_.graph.rewrites.attention_operands import is_bias_of_a_condition
@@ -26,12 +27,20 @@ def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> tuple[fx.Grap
     for node in joint.graph.nodes:
         if node.target in (_FORWARD, _BACKWARD) and not argument(node, "dropout_p"):
             _disguise(node)
+        elif _is_part_of_a_loss(node):
+            node.meta.setdefault("recompute", CheckpointPolicy.PREFER_RECOMPUTE)
     modules = min_cut_rematerialization_partition(joint, *args, **kwargs)
     for module in modules:
         for node in list(module.graph.nodes):
             _restore(node)
         module.recompile()
     return modules
+
+
+def _is_part_of_a_loss(node: fx.Node) -> bool:
+    """Log-probabilities are as large as the logits or larger, and a loss reads one in each row."""
+    is_picked = any(user.target is aten.nll_loss_forward.default for user in node.users)
+    return is_picked and node.target is aten._log_softmax.default
 
 
 def _attention_without_dropout(*args: Any, **kwargs: Any) -> Any:

@@ -16,15 +16,16 @@ from mlirpipe.sizes import is_static
 _BAND_SIZES = range(128, 2048)
 
 
-def _shifted(tensor: Tensor, dim: int) -> tuple[Tensor, list[int]]:
+def _shifted(tensor: Tensor, dim: int) -> tuple[Tensor, Tensor, list[int]]:
     dims = [axis(dim, tensor)] if tensor.dim() else []
     wide = widen(tensor)
-    return wide - reduce("max", wide, dims), dims
+    peak = reduce("max", wide, dims)
+    return wide - peak, peak, dims
 
 
 @decomposes(aten._softmax)
 def softmax(tensor: Tensor, dim: int, half_to_float: bool = False) -> Tensor:
-    shifted, dims = _shifted(tensor, dim)
+    shifted, _, dims = _shifted(tensor, dim)
     weights = shifted.exp()
     result = weights / accurate_sum(weights, dims)
     return result if half_to_float else p.cast(result, tensor.dtype)
@@ -32,8 +33,9 @@ def softmax(tensor: Tensor, dim: int, half_to_float: bool = False) -> Tensor:
 
 @decomposes(aten._log_softmax)
 def log_softmax(tensor: Tensor, dim: int, half_to_float: bool = False) -> Tensor:
-    shifted, dims = _shifted(tensor, dim)
-    result = shifted - accurate_sum(shifted.exp(), dims).log()
+    shifted, peak, dims = _shifted(tensor, dim)
+    # A second reader of `shifted` would have it stored, which a loss over a vocabulary must avoid.
+    result = (0 - accurate_sum(shifted.exp(), dims).log()) - (peak - widen(tensor))
     return result if half_to_float else p.cast(result, tensor.dtype)
 
 

@@ -34,6 +34,7 @@ def group_tensors(
     gradients = separate_gradients(graph, sums, skips)
     # Attention that is recomputed must come before its gradients, which read its rows' sums.
     grouping = _Grouping(graph, _forward_first(sums, gradients))
+    grouping.softmax_weights = {stages[-2] for stages in sums}
     for *members, last in gradients:
         grouping.close(members, last)
     finders = [grouping.only_reader, *[grouping.first_reader] * several_results]
@@ -54,6 +55,8 @@ class _Grouping:
         ordered = in_order([*early, *graph.results])
         tensors = [t for t in ordered if isinstance(t, Computed) and not t.reshaped_from]
         self._closed: set[Computed] = set()
+        self.softmax_weights: set[Computed] = set()
+        """Those of attention, which is computed by rows whatever the layout of its scores."""
         self.groups: dict[Tensor, Group] = {tensor: [tensor] for tensor in tensors}
         self._places = {tensor: place for place, tensor in enumerate(tensors)}
         self._pinned = set(map(storage_of, graph.pinned()))
@@ -90,7 +93,8 @@ class _Grouping:
                 continue
             is_private = self.only_reader(tensor) is not None
             if _joins_by_row(members, group):
-                joins = is_private or not _sums_long_columns([*members, *group])
+                is_attention = group[-1] in self.softmax_weights
+                joins = is_private or is_attention or not _sums_long_columns([*members, *group])
             else:
                 joins = is_private and len(members) == 1 and _is_padding_for(tensor, group)
             if joins:

@@ -21,7 +21,7 @@ from mlirpipe.errors import CompileError
 from mlirpipe.index_ir import functions, scalar, structure
 from mlirpipe.index_ir import index as ix
 from mlirpipe.index_ir.attention_gradient import AttentionGradient, attention_gradient_of
-from mlirpipe.index_ir.expr import AxisValues, Expr, Load, find, reduce
+from mlirpipe.index_ir.expr import AxisValues, Expr, Load, find, reduce, without_casts
 from mlirpipe.index_ir.index import Axis, Index, extent
 from mlirpipe.mlir import builder, rewriting
 from mlirpipe.mlir.context import body
@@ -54,7 +54,7 @@ def block_attention_gradient(
     work = graph and len(graph.results) == 1 and attention_gradient_of(structure.stages(graph))
     if not (graph and work):
         raise CompileError("mlirpipe.block_attention_gradient needs a gradient of attention")
-    blocks = _Blocks(vectors, tiles, terms, accumulators // vectors, skips=not graph.is_exact)
+    blocks = _Blocks(vectors, tiles, terms, accumulators // vectors, graph.is_exact)
     *old, end = (op.operation for op in body(kernel).operations)
     with ir.InsertionPoint(end):
         arguments = dict(zip(graph.arguments, body(kernel).arguments, strict=False))
@@ -76,7 +76,7 @@ class _Blocks:
     terms: int
     height: int
     """How many elements a register tile broadcasts in each step."""
-    skips: bool
+    is_exact: bool
 
 
 def _along(axes: Sequence[Axis], position: Index) -> AxisValues:
@@ -190,7 +190,7 @@ class _Rows:
     def _visible_terms(self, tile: Index, first: Index, count: Index) -> tuple[Index, Index]:
         """Where in a block the terms that matter to a tile start and end, in whole vectors."""
         code, work, most = self.code, self.work, self.blocks.terms
-        if not self.blocks.skips or work.visible.axes.isdisjoint(work.total.over):
+        if self.blocks.is_exact or work.visible.axes.isdisjoint(work.total.over):
             return START, count
         rows = self.first + tile * self.width
         row, term = Axis(self.width), Axis(code.lanes)
@@ -256,6 +256,8 @@ class _Rows:
     def _weigh(self, tile: Index, first: Index, count: Index) -> None:
         """Turns the products into weights, which take the place of the first."""
         code, work = self.code, self.work
+        # Weights are rounded for the sake of tensor cores. Here that would only cost time.
+        weight = work.weight if self.blocks.is_exact else without_casts(work.weight)
 
         def weights(terms: list[Index], vector: Index) -> None:
             lane, rows = vector * code.lanes + code.lane.index, self._at_rows(tile, vector)
@@ -264,9 +266,7 @@ class _Rows:
                 places = [each.load([term, lane]) for each in self.dots]
                 known = {dot.reduction: at for dot, at in zip(work.dots, places, strict=True)}
                 point = {**rows, **_along(work.total.over, first + term)}
-                stores.append(
-                    (places[0], scalar.rewrite(scalar.replace(work.weight, known), point))
-                )
+                stores.append((places[0], scalar.rewrite(scalar.replace(weight, known), point)))
             code.store(stores)
 
         # A mask whose rows are not contiguous is transposed a square at a time.

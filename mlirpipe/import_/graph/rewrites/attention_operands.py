@@ -32,6 +32,7 @@ from mlirpipe.sizes import Size, is_static
 aten = torch.ops.aten
 _ATTENTION = aten.scaled_dot_product_attention.default
 _FUSED = aten._scaled_dot_product_flash_attention_for_cpu.default
+_FUSED_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 _RESHAPES = (aten.view, aten._unsafe_view, aten.reshape, aten.flatten)
 _COPIES = (aten.clone, aten.contiguous, aten._to_copy, aten.to)
 _WRITES = (aten.index_copy, aten.index_put, aten.scatter, aten.slice_scatter, aten.select_scatter)
@@ -47,6 +48,17 @@ def tie_keys_to_values(graph: Graph) -> None:
         keys, values = (spec(argument(node, name)).shape[-2] for name in ("key", "value"))
         if not graph.symbols.depends_on_data(keys - values):
             graph.symbols.are_equal(keys, values)
+
+
+def fix_heads_for_training(graph: Graph) -> None:
+    """Blocked gradients need a static head size, and groups of heads. Dynamo may vary both."""
+    for node in graph.calls:
+        if node.target is _FUSED_BACKWARD or (node.target is _FUSED and len(node.users) > 1):
+            query, key = (spec(argument(node, name)).shape for name in ("query", "key"))
+            heads = (query[1], key[1]) if query[1] != key[1] else ()
+            for size in (query[-1], key[-1], spec(argument(node, "value")).shape[-1], *heads):
+                if not graph.symbols.depends_on_data(size):
+                    graph.symbols.are_equal(size, graph.symbols.example(size))
 
 
 def simplify_attention(graph: Graph, reads_masks: bool) -> None:

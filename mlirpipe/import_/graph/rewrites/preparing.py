@@ -6,6 +6,7 @@ from mlirpipe.import_.graph.constants import Constants, Snapshot
 from mlirpipe.import_.graph.delegation import Delegation
 from mlirpipe.import_.graph.graph import Graph
 from mlirpipe.import_.graph.rewrites.attention_operands import (
+    fix_heads_for_training,
     simplify_attention,
     simplify_constant_masks,
     tie_keys_to_values,
@@ -32,6 +33,7 @@ def prepare(
     if not is_body:
         tie_like_inputs(graph)
         tie_keys_to_values(graph)
+        fix_heads_for_training(graph)
         substitute_equalities(graph)
     use_eager_strides(graph)
     split_dropout(graph)
