@@ -64,7 +64,7 @@ def weighted_mean(x, w):
 
 @pytest.fixture(scope="module")
 def pool():
-    op = mlirpipe.custom_op("custom::pool", BODIES / "pool.mlir")
+    op = mlirpipe.custom_op("custom::pool", Path(__file__).parents[2] / "examples/pool.mlir")
 
     def backward(ctx, grad):
         x, w, mean = ctx.saved_tensors
