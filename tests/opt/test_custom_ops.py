@@ -125,6 +125,27 @@ def test_linalg_is_fused_and_saved_with_run_time_sizes(pool, options, tmp_path):
         assert_computes(loaded, model, *sequences(*shape))
 
 
+def test_a_result_may_declare_its_shape():
+    op = mlirpipe.custom_op(
+        "custom::negated",
+        """func.func @f(%x: memref<?xf32>, %negate: i1)
+            -> (memref<?xf32> {mlirpipe.shape = "[s0]"}) {
+          %c0 = arith.constant 0 : index
+          %n = memref.dim %x, %c0 : memref<?xf32>
+          %y = memref.alloc(%n) : memref<?xf32>
+          linalg.negf ins(%x : memref<?xf32>) outs(%y : memref<?xf32>)
+          %picked = scf.if %negate -> memref<?xf32> {
+            scf.yield %y : memref<?xf32>
+          } else {
+            scf.yield %x : memref<?xf32>
+          }
+          return %picked : memref<?xf32>
+        }""",
+    )
+    for negate in (True, False):
+        assert_computes(op, lambda x, negate: -x if negate else x, torch.randn(11), negate)
+
+
 @pytest.mark.slow
 def test_linalg_is_tuned_under_its_scope(pool, tmp_path):
     class Pool(nn.Module):
@@ -243,7 +264,17 @@ def test_a_buffer_on_the_stack_lasts_from_loop_to_loop():
       return %out : memref<64xf32>
     }"""
     op = mlirpipe.custom_op("custom::reversed", source)
-    assert_computes(op, lambda x: x.flip(0), torch.randn(64))
+    for function in (op, mlirpipe.compile(op, (torch.randn(64),), fallback=False, **EMULATED)):
+        assert_computes(function, lambda x: x.flip(0), torch.randn(64))
+
+
+def test_the_manuals_kernel_adds_whole_vectors():
+    page = (Path(__file__).parents[2] / "docs/custom-ops.md").read_text(encoding="utf-8")
+    add = mlirpipe.custom_op("custom::add", re.search(r"(?s)```mlir\n(.*?)```", page)[1])
+    assert_computes(add, torch.add, torch.randn(40), torch.randn(40))
+    for sizes in ((40, 32), (12, 12)):
+        with pytest.raises(InputError, match="must have the shape"):
+            add(*map(torch.randn, sizes))
 
 
 def test_an_edited_body_is_never_served_from_a_cache(program_cache, tmp_path, monkeypatch):

@@ -189,11 +189,12 @@ def _mark_result_shapes(kernel: ir.Operation) -> None:
         try:
             shape = reader.shape(value)
         except UnreadableError:
-            if (shape := declared) is None:
+            if declared is None:
                 raise UnreadableError(
                     f"the shape of result {position} does not follow from its ops:"
                     f' declare it, as in {{{attrs.SHAPE} = "[s0, 64]"}}'
                 ) from None
+            shape = declared
         if declared not in (None, shape):
             raise UnreadableError(f"result {position} has the shape {shape}, not {declared}")
         signatures.mark_result(kernel, position, shape_marks(shape))
