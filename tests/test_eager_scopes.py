@@ -55,6 +55,7 @@ class Branch(nn.Module):
         return torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
 
 
+@pytest.mark.slow
 def test_a_selected_branch_takes_its_bodies_along():
     model = nn.Sequential(nn.Tanh(), Branch())
     compiled = check(model, torch.randn(5), fallback=True, options={"eager": "1"})
@@ -86,6 +87,7 @@ class Broken(nn.Linear):
         return super().forward(x)
 
 
+@pytest.mark.slow
 def test_the_backend_selects_in_both_directions_and_across_graph_breaks():
     model, x = nn.Sequential(*(Broken(8, 8) for _ in range(3))), torch.randn(5, 8)
     (wanted,) = torch.autograd.grad(model(x).sum(), model[0].weight)

@@ -449,6 +449,7 @@ def test_scopes_choose_the_kernels_to_tune(database):
         mlirpipe.tune(model, args, scopes=["2"], **options)
 
 
+@pytest.mark.slow
 def test_the_record_of_a_selected_layer_is_not_its_twins(database):
     @mlirpipe.register_schedule
     def scalar_in_the_second(s):
