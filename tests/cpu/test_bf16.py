@@ -123,3 +123,18 @@ def test_a_gpu_multiplies_a_bf16_models_int4_on_tensor_cores():
     compiled = mlirpipe.compile(model, (x,), target="sm_80", emulate=True)
     assert_matches(compiled(x), model, (x,))
     assert "mma.sync" in compiled.kernels[-1].ir("ptx")
+
+
+def test_a_cpu_with_no_instruction_for_f16_converts_every_one():
+    halves = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.float16)
+    ties = (halves[:-1].float() + halves[1:].float()) / 2
+    limits = torch.tensor([65519.996, 65520, 1e30, 1e-40])
+    floats = torch.cat([ties, ties.nextafter(ties * 2), ties.nextafter(ties / 2), limits])
+
+    def convert(halves, floats):
+        return halves.float(), floats.half(), floats.double().mul(1).bfloat16()
+
+    compiled = mlirpipe.compile(convert, (halves, floats), target="x86-64-v2", fallback=False)
+    for got, want in zip(compiled(halves, floats), convert(halves, floats), strict=True):
+        torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
+        assert got.signbit().eq(want.signbit())[~want.isnan()].all()
