@@ -61,6 +61,8 @@ def empty_kernel(
         described = shape_marks([value_of(size, renamed) for size in argument.shape])
         if argument.is_constant:
             described[attrs.CONSTANT] = ir.UnitAttr.get()
+        if argument.bounds:
+            described[attrs.BOUNDS] = ir.DenseI64ArrayAttr.get(list(argument.bounds))
         if described:
             mark_argument(kernel, position, described)
     append_sizes(kernel, count)

@@ -8,6 +8,8 @@ from mlirpipe.index_ir.tensor import Computed
 Bounds = tuple[int, int]
 
 WORD_BITS = 32
+SYMMETRIC_BYTE = (-127, 127)
+"""The bounds of a byte that can be negated."""
 _DEEPEST = 12
 """How many ops deep `bounds` looks. A deeper search could take exponential time."""
 

@@ -83,6 +83,20 @@ def test_sums_of_blocks_are_exact_at_the_ends_of_their_range(dot, bits, monkeypa
     assert ("vpdpbusd" if dot.is_fused else "pmaddwd") in assembly(compiled)
 
 
+@pytest.mark.parametrize("target", ["x86-64-v3", pytest.param("x86-64-v2", marks=pytest.mark.slow)])
+def test_rounded_inputs_take_the_weights_signs_exactly(target):
+    model, x = torch.nn.Linear(96, 150, bias=False), codes(7, 96).clamp(min=-127).float()
+    model.weight.data = codes(150, 96).clamp(min=-127).float()
+    for values in (x, model.weight.data):  # Every block's scale is then 1.
+        values[:, ::32], values[0], values[1] = 127, -127, 127
+    rows = ({0: torch.export.Dim.AUTO},)
+    compiled = mlirpipe.compile(model, (x,), quantize="int8", target=target, dynamic_shapes=rows)
+    for count in (7, 2, 1):
+        with fenced_results():
+            assert torch.equal(compiled(fenced(x[:count])), model(x[:count]))
+    assert "psignb" in assembly(compiled)
+
+
 @pytest.mark.parametrize(("rows", "knob"), [(1, "split_k"), (270, "k_block")])
 @pytest.mark.parametrize(
     "kind", ["bf16", pytest.param("int8", marks=pytest.mark.slow), "int4 in blocks"]

@@ -22,6 +22,8 @@ class Dot:
     intrinsic: str
     of_bytes: str = ""
     """If it multiplies 16-bit numbers, the intrinsic that does bytes, whose sums saturate."""
+    sign: str = ""
+    """The intrinsic that gives bytes the signs of others, so `of_bytes` can take signed ones."""
 
     @property
     def is_fused(self) -> bool:
@@ -34,8 +36,16 @@ DOTS = (
     Dot("vnni256", "i8", 8, ("avx512vnni", "avx512vl"), "avx512.vpdpbusd.256"),
     Dot("avxvnni", "i8", 8, ("avxvnni",), "avx512.vpdpbusd.256"),
     Dot("pmaddwd512", "i8", 16, ("avx512bw",), "avx512.pmaddw.d.512", "avx512.pmaddubs.w.512"),
-    Dot("pmaddwd256", "i8", 8, ("avx2",), "avx2.pmadd.wd", "avx2.pmadd.ub.sw"),
-    Dot("pmaddwd128", "i8", 4, ("ssse3",), "sse2.pmadd.wd", "ssse3.pmadd.ub.sw.128"),
+    Dot("pmaddwd256", "i8", 8, ("avx2",), "avx2.pmadd.wd", "avx2.pmadd.ub.sw", "avx2.psign.b"),
+    Dot(
+        "pmaddwd128",
+        "i8",
+        4,
+        ("ssse3",),
+        "sse2.pmadd.wd",
+        "ssse3.pmadd.ub.sw.128",
+        "ssse3.psign.b.128",
+    ),
     Dot("bf16x512", "bf16", 16, ("avx512bf16",), "avx512bf16.dpbf16ps.512"),
 )
 """Every dot instruction that a schedule may use, the fastest first."""
@@ -71,6 +81,15 @@ def add_products(dot: Dot, total: ir.Value, *words: ir.Value) -> ir.Value:
             halves = binary("arith.addi", halves, _call(dot.of_bytes, halves.type, *pair))
         total = cast_bits(halves, "i32")
     return _resized(total, count)
+
+
+def add_signed_products(dot: Dot, total: ir.Value, weights: ir.Value, inputs: ir.Value) -> ir.Value:
+    """Both have signed bytes. The inputs take the weights' signs, so none may be -128."""
+    left, right = (cast_bits(_resized(word, dot.lanes), "i8") for word in (weights, inputs))
+    sizes, signed = create("math.absi", left.type, [left]), _call(dot.sign, left.type, right, left)
+    halves = _call(dot.of_bytes, cast_bits(left, "i16").type, sizes, signed)
+    sums = sum_of_halves(dot, cast_bits(halves, "i32"))
+    return binary("arith.addi", total, _resized(sums, total.type.shape[0]))
 
 
 def sum_of_halves(dot: Dot, total: ir.Value) -> ir.Value:

@@ -183,7 +183,7 @@ class WordProduct:
         strides = [index.stride(self.k) for index in self.contraction.lhs.load.indices]
         return strides.index(1) if strides.count(0) == len(strides) - 1 and 1 in strides else None
 
-    def packed(self, names: "_Names", is_nested: bool, uses_dots: bool) -> Expr:
+    def packed(self, names: "_Names", is_nested: bool, uses_dots: bool, signed: bool) -> Expr:
         """The contraction's sum, rewritten to read its weights from words."""
         contraction, code, k = self.contraction, self.code, self.k
         *outer, column = (axis for axis in contraction.axes if axis in code.expr.axes)
@@ -212,7 +212,7 @@ class WordProduct:
             return reduce(f"arith.add{kind}", axes, term, origin)
 
         if input_scale:
-            inner = as_f32(self._sum_of_block(field, longer, names))
+            inner = as_f32(self._sum_of_block(field, longer, names, signed))
             if self.scale:
                 inner = scalar.binary(
                     "arith.mulf", inner, scalar.replace(self.scale, changes), origin
@@ -230,13 +230,16 @@ class WordProduct:
             return total(over, inputs, scalar.replace(contraction.rhs.element, changes))
         return total(groups, inner, scalar.replace(self.scale, changes)) if self.scale else inner
 
-    def _sum_of_block(self, weight: Expr, k: Axis, names: "_Names") -> Expr:
-        """The sum of signed inputs times `weight`, of which a dot instruction needs one unsigned.
+    def _sum_of_block(self, weight: Expr, k: Axis, names: "_Names", signed: bool) -> Expr:
+        """The sum of signed inputs times `weight`. Most dot instructions need one unsigned.
 
         So the weights get an offset, and the sum starts at minus that times the inputs' own sum.
         """
         load, offset = self._contiguous_inputs(k, names), 2 ** (self.code.bits - 1)
         source, origin = load.tensor, self.contraction.reduction.origin
+        if signed and self.code.bits == 8 and source.bounds == integers.SYMMETRIC_BYTE:
+            term = scalar.binary("arith.muli", as_i32(load), weight, origin)
+            return reduce("arith.addi", [k], term, origin)
 
         def correction(at: tuple[Index, ...]) -> Expr:
             within = Axis(k.extent)
@@ -289,16 +292,19 @@ class _Names:
 
 
 @graph_rewrite("pack_words")
-def pack_words(graph: Graph, stage: str = "result", nest: bool = True, dots: bool = False) -> None:
+def pack_words(
+    graph: Graph, stage: str = "result", nest: bool = True, dots: bool = False, signed: bool = False
+) -> None:
     """Copy a stage's int4, int8 or bf16 weights into words, in stages `<stage>.packed0` and so on.
 
     With `nest`, a group of weights that share a scale is summed first, and then scaled. With
-    `dots`, sums are put in the form that `mlirpipe.multiply_words` has dot instructions for.
+    `dots`, sums are put in the form that `mlirpipe.multiply_words` has dot instructions for. With
+    `signed`, that instruction takes two signed bytes, if the inputs are known to exclude -128.
     """
     reader, names = operands.tensor_named(graph, stage), _Names(stage)
     found = (WordProduct.of(each, graph.is_exact) for each in contractions_along_last_axis(reader))
     sums: dict[Expr, Expr] = {
-        p.contraction.reduction: p.packed(names, nest, dots) for p in found if p
+        p.contraction.reduction: p.packed(names, nest, dots, signed) for p in found if p
     }
     reader.body = scalar.replace(reader.body, sums)
 

@@ -49,7 +49,8 @@ def in_words(s: Schedule, matmul: Matmul) -> tuple[Matmul, list[Computed]] | Non
         least = _ROWS_WORTH_A_PANEL_OF_BF16 if of_panel else _ROWS_WORTH_A_PANEL
         by_panel = bool(matmul.knob(s, "by_panel", [0, 1], rows >= least))
     nest = not (by_panel or s.graph.is_exact)
-    copies = rewrite(s, "pack_words", tensor, hoist=True, nest=nest, dots=bool(dot))
+    form = {"dots": bool(dot), "signed": bool(dot and dot.sign)}
+    copies = rewrite(s, "pack_words", tensor, hoist=True, nest=nest, **form)
     dot = of_panel if by_panel else dot
     packed = WordMatmul(tensor, machine, matmul.inputs, [], min(widths), dot, by_panel)
     return packed.for_stage(tensor), copies

@@ -3,7 +3,7 @@
 from torch_mlir import ir
 
 from mlirpipe.index_ir import attributes as attrs
-from mlirpipe.index_ir import axes, function_writer, scalar, structure
+from mlirpipe.index_ir import axes, function_writer, integers, scalar, structure
 from mlirpipe.index_ir import index as ix
 from mlirpipe.index_ir.contraction import contraction_of
 from mlirpipe.index_ir.expr import Expr, Load, Reduce, outer_reductions
@@ -85,6 +85,8 @@ def _outline(
     call = Call(builder.name_of(function), operands, origins, sizes)
     for tensor, inner in zip(results, kernel.results, strict=True):
         result = call.add_result(inner.shape, tensor.dtype, attrs.CONSTANT in marks)
+        if tensor.dtype == "i8" and integers.bounds(tensor.body) == integers.SYMMETRIC_BYTE:
+            result.bounds = integers.SYMMETRIC_BYTE
         tensor.name, tensor.body = "", result.load_flat(ix.linearize(tensor.indices, tensor.shape))
 
 
@@ -114,6 +116,7 @@ def detached(group: Group, results: Group) -> tuple[Graph, list[Tensor]]:
         if all(load.address.is_linear for load in loads):
             shape = axes.linear_shape([load.address for load in loads], tensor.size)
         inside[tensor] = Tensor(shape, tensor.dtype, storage.is_constant)
+        inside[tensor].bounds = storage.bounds if isinstance(storage, CallResult) else None
         operands.append(reshaped(storage, shape, _origins_of(storage) or group[-1].origins[:1]))
 
     def redirect(node: Expr) -> Expr | None:

@@ -179,7 +179,10 @@ class Rounder:
         if bits == 4:  # Only ops on integers tell later passes that it fits four bits.
             for name, limit in zip(("arith.maxsi", "arith.minsi"), _NIBBLES, strict=True):
                 code = op(name, code, Constant(limit, "i32"))
-        return op("arith.trunci", code, dtype="i8")
+        byte = op("arith.trunci", code, dtype="i8")
+        if bits == 8 and not is_constant(value):  # Tells the matmul that it can negate them.
+            return op("arith.maxsi", byte, Constant(-_LARGEST_BYTE, "i8"))
+        return byte
 
     def _nearest(self, exact: Expr, limits: tuple[int, int]) -> Expr:
         raised = self._op("arith.maximumf", self._op("math.roundeven", exact), float(limits[0]))

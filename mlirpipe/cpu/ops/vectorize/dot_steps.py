@@ -1,5 +1,7 @@
 """Finds the sums in which one dot instruction can do all the products of a word of weights."""
 
+from collections.abc import Callable
+
 from torch_mlir import ir
 from torch_mlir.dialects import vector
 
@@ -21,6 +23,8 @@ DOT = "mlirpipe.dot"
 Its detail is the name of the instruction. With two pairs of words, the left ones are below 16, and
 the total is two halves of 16 bits. That is for instructions that are not fused.
 """
+SIGNED_DOT = "mlirpipe.signed_dot"
+"""`Apply(SIGNED_DOT, (total, weights, inputs))` on words of signed bytes."""
 HALVES = "mlirpipe.sum_of_halves"
 """`Apply(HALVES, (total,))` adds those halves."""
 _MOST_WORDS_IN_HALVES = 4
@@ -29,6 +33,11 @@ WORD_AT = "mlirpipe.word_at"
 """`Apply(WORD_AT, (load,))` is the 32 bits that start at a load's element."""
 _MOST_NIBBLES = 1 << 16
 """The longest sum of int4 that fits an i32, given that each is multiplied as 16 times itself."""
+EMITTERS: dict[str, Callable[..., ir.Value]] = {
+    DOT: dots.add_products,
+    SIGNED_DOT: dots.add_signed_products,
+    HALVES: dots.sum_of_halves,
+}
 
 
 def with_dots(element: Expr, dot: Dot, across: Axis) -> Expr:
@@ -41,7 +50,7 @@ def with_dots(element: Expr, dot: Dot, across: Axis) -> Expr:
 
 
 def _by_words(reduction: Reduce, dot: Dot, across: Axis) -> Expr | None:
-    *outer, last = reduction.over
+    (*outer, last), name = reduction.over, DOT
     match reduction.combining:
         case ("arith.addi", Apply("arith.muli", (Apply("arith.extui", (inputs,)), weights))):
             widths, is_signed = (4, 8) if extent(reduction.over) <= _MOST_NIBBLES else (8,), False
@@ -49,6 +58,9 @@ def _by_words(reduction: Reduce, dot: Dot, across: Axis) -> Expr | None:
             match unsigned:
                 case Apply("arith.addi", (weights, Constant(8 | 128 as half))):
                     widths, is_signed = (int(half).bit_length(),), True
+                case weights if dot.sign and integers.bounds(inputs) == integers.SYMMETRIC_BYTE:
+                    widths, is_signed = (8,), False
+                    name = SIGNED_DOT
                 case _:
                     return None
         case ("arith.addf", Apply("arith.mulf", (Apply("arith.extf", (inputs,)), weights))):
@@ -75,12 +87,14 @@ def _by_words(reduction: Reduce, dot: Dot, across: Axis) -> Expr | None:
     runs = [_run(inputs, last, first + start) for start in range(0, count, 4)]
 
     def add(total: Expr, *words: Expr) -> Expr:
-        return Apply(DOT, (total, *words), total.dtype, dot.name, reduction.origin)
+        return Apply(name, (total, *words), total.dtype, dot.name, reduction.origin)
 
     def summed(update: Expr) -> Expr:
         return Reduce(over, reduction.inits, (update,), reduction.origin)
 
     total = Accumulator(0, reduction.dtype)
+    if name == SIGNED_DOT:
+        return summed(add(total, word, runs[0]))
     if is_signed and bits == 8:
         return summed(add(total, _in_each_byte("xori", word, 0x80), runs[0]))
     if is_signed:
@@ -130,7 +144,6 @@ def emit_word_at(emitter: MemoryEmitter, expr: Apply) -> ir.Value:
 
 def emit_dot(emitter: MemoryEmitter, expr: Apply) -> ir.Value:
     lane = lane_of(expr.axes) or Lane(1)
-    total, *words = (emitter.vector(operand, lane) for operand in expr.operands)
-    dot = dots.named(str(expr.detail))
-    result = dots.add_products(dot, total, *words) if words else dots.sum_of_halves(dot, total)
+    operands = (emitter.vector(operand, lane) for operand in expr.operands)
+    result = EMITTERS[expr.name](dots.named(str(expr.detail)), *operands)
     return result if lane.extent > 1 else vector.extract(result, [], [0])

@@ -9,7 +9,7 @@ import numpy as np
 from torch_mlir import ir
 from torch_mlir.dialects import scf
 
-from mlirpipe.cpu.ops.vectorize.dot_steps import DOT, HALVES, WORD_AT, emit_dot, emit_word_at
+from mlirpipe.cpu.ops.vectorize.dot_steps import EMITTERS, WORD_AT, emit_dot, emit_word_at
 from mlirpipe.cpu.ops.vectorize.memory import MemoryEmitter, at_lane
 from mlirpipe.cpu.ops.vectorize.reductions import with_fma
 from mlirpipe.cpu.ops.vectorize.unpacking import unpacked
@@ -84,7 +84,7 @@ class RegisterEmitter(MemoryEmitter):
         if isinstance(expr, Reduce):
             self.prepare([expr])
             return self.known[expr]
-        if isinstance(expr, Apply) and expr.name in (DOT, HALVES, WORD_AT):
+        if isinstance(expr, Apply) and expr.name in (*EMITTERS, WORD_AT):
             return (emit_word_at if expr.name == WORD_AT else emit_dot)(self, expr)
         if self.unpacks and (value := unpacked(self, expr, self.unpacks == "table")):
             return value

@@ -7,14 +7,14 @@ from torch_mlir.dialects import bufferization, linalg, memref, tensor
 
 from mlirpipe.index_ir import index as ix
 from mlirpipe.index_ir import scalar
-from mlirpipe.index_ir.attributes import UnreadableError, dtype_of
+from mlirpipe.index_ir.attributes import BOUNDS, UnreadableError, dtype_of
 from mlirpipe.index_ir.dtypes import BYTES
 from mlirpipe.index_ir.emitter import Emitter
 from mlirpipe.index_ir.expr import Expr, Load
 from mlirpipe.index_ir.index import Axis, Index
 from mlirpipe.index_ir.reader import Reader
 from mlirpipe.index_ir.shapes import as_sizes, loop_bounds, slice_operands
-from mlirpipe.index_ir.symbols import SizeEmitter, enclosing_function
+from mlirpipe.index_ir.symbols import SizeEmitter, argument_attributes, enclosing_function
 from mlirpipe.index_ir.tensor import Computed, Tensor, in_order
 from mlirpipe.index_ir.tensor_ops import READERS, kept_dims
 from mlirpipe.index_ir.views import inline
@@ -74,7 +74,9 @@ class _TileReader(Reader):
         if value not in self.tensors:
             owner = value.owner
             if isinstance(owner, ir.Block) and owner.owner.operation.name == "func.func":
-                self.tensors[value] = self.stored(value)
+                self.tensors[value] = stored = self.stored(value)
+                marks = argument_attributes(owner.owner.operation)[value.arg_number]
+                stored.bounds = tuple(marks[BOUNDS]) if BOUNDS in marks else None
             elif getattr(owner, "name", "") == "bufferization.to_tensor":
                 self.tensors[value] = self.stored(owner.operands[0])
             elif isinstance(value.type, ir.MemRefType):
