@@ -71,8 +71,8 @@ class Ours:
         keywords = {"return_dict_in_generate": True, "output_logits": True}
         return self.generator.generate([prompt], max_new_tokens=1, **keywords).logits[0][0]
 
-    def run(self, prompt: list[int], count: int, is_known: bool) -> None:
-        if not is_known:
+    def run(self, prompt: list[int], count: int, known: int) -> None:
+        if not known:
             self.generator._idle.clear()
         self.generator.generate([prompt], max_new_tokens=count, **ENDLESS)
 
@@ -86,8 +86,8 @@ class Peer:
     def first_logits(self, prompt: list[int]) -> np.ndarray:
         return next(self._logits(prompt, 0)).copy()
 
-    def run(self, prompt: list[int], count: int, is_known: bool) -> None:
-        for _ in itertools.islice(self._logits(prompt, (len(prompt) - 1) * is_known), count):
+    def run(self, prompt: list[int], count: int, known: int) -> None:
+        for _ in itertools.islice(self._logits(prompt, known), count):
             pass
 
 
@@ -121,14 +121,16 @@ def onnxruntime_genai(name: str, folder: Path) -> Peer:
 class Case:
     """One model in one format."""
 
-    def __init__(self, size: str, kind: str, rounds: int) -> None:
+    def __init__(self, size: str, kind: str, rounds: int, long_rounds: int) -> None:
+        self.long_rounds = long_rounds
         self.name, self.label = f"HuggingFaceTB/SmolLM2-{size}-Instruct", [size, kind]
         self.folder, self.kind, self.rounds = publishing.FOLDER / f"smollm2-{size}", kind, rounds
         self.tokenizer = hf.AutoTokenizer.from_pretrained(self.name)
         self.tokens = self.tokenizer(" ".join(pretrained.sentences(400))).input_ids[:CONTEXT]
         model = hf.AutoModelForCausalLM.from_pretrained(self.name).requires_grad_(False)
-        self.exact = model(torch.tensor([self.tokens[:SHORT]]), logits_to_keep=1).logits[0, 0]
         self.gguf = llama_peer.quantized_gguf(model, self.folder, FORMATS[kind])
+        prompt = torch.tensor([self.tokens[:SHORT]])
+        self.exact = model.float()(prompt, logits_to_keep=1).logits[0, 0]
         self.path, quantize = self.folder / f"{kind}.mlp", None if kind == "bf16" else kind
         mlirpipe.compile_generator(f"hf:{self.name}", quantize=quantize).save(self.path)
 
@@ -139,7 +141,7 @@ class Case:
             engines["llama.cpp" + ", flash attention" * flash] = Peer(peer.logits)
         if self.kind == "int4" and find_spec("onnxruntime_genai"):
             engines["onnxruntime-genai"] = onnxruntime_genai(self.name, self.folder / "onnx")
-        rivals, cells = list(engines)[1:], []
+        rivals = list(engines)[1:]
         errors = {
             name: timing.check(
                 name,
@@ -149,19 +151,34 @@ class Case:
             )
             for name, x in engines.items()
         }
-        for length, count in [(SHORT, 1), (LONG, 1), (SHORT, NEW_TOKENS), (CONTEXT, NEW_TOKENS)]:
-            prompt, decodes = self.tokens[:length], count > 1
-            for each in engines.values() if decodes else ():
-                each.run(prompt[:-1], 1, False)
-            runs = {name: partial(x.run, prompt, count, decodes) for name, x in engines.items()}
-            times = timing.interleave(runs, self.rounds)
-            seconds = statistics.median(times[OURS]) / count
-            cells += [f"{1 / seconds:.1f}" if decodes else f"{1e3 * seconds:.0f}"]
-            cells += [timing.against_fastest(times, OURS, rivals)]
-            if decodes and length == SHORT:
-                fastest = timing.fastest_rival(times, OURS, rivals)
-                cells += [fastest, f"{self._plain_read(engines[OURS].generator) / seconds:.0%}"]
-        return [*cells, f"{errors[OURS]:.3f}", f"{errors[fastest]:.3f}"]
+
+        def race(length: int, count: int, known: int, rounds: int) -> timing.Times:
+            prompt = self.tokens[:length]
+            runs = {name: partial(x.run, prompt, count, known) for name, x in engines.items()}
+            return timing.interleave(runs, rounds)
+
+        reading, decoding = [], []
+        for length, context, rounds in (
+            (SHORT, SHORT + 2, self.rounds),
+            (LONG, CONTEXT, self.long_rounds),
+        ):
+            reading.append(race(length, 1, 0, rounds))
+            for each in engines.values():
+                each.run(self.tokens[: context - 1], 1, length)
+            decoding.append(race(context, NEW_TOKENS, context - 1, self.rounds))
+
+        def ratio(times: timing.Times) -> str:
+            return timing.against_fastest(times, OURS, rivals)
+
+        short, long = (statistics.median(times[OURS]) / NEW_TOKENS for times in decoding)
+        fastest = timing.fastest_rival(decoding[0], OURS, rivals)
+        return [
+            *(x for t in reading for x in (f"{1e3 * statistics.median(t[OURS]):.0f}", ratio(t))),
+            *(f"{1 / short:.1f}", ratio(decoding[0]), fastest),
+            f"{self._plain_read(engines[OURS].generator) / short:.0%}",
+            *(f"{1 / long:.1f}", ratio(decoding[1])),
+            *(f"{errors[OURS]:.3f}", f"{errors[fastest]:.3f}"),
+        ]
 
     def more(self) -> list[str]:
         generator = mlirpipe.load(self.path)
@@ -245,9 +262,14 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", default=["135M", "360M", "1.7B"])
     parser.add_argument("--kinds", nargs="+", choices=FORMATS, default=list(FORMATS))
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--long-rounds", type=int, default=1, help=f"of reading {LONG:,} tokens")
     flags = parser.parse_args()
     torch.set_num_threads(peers.THREADS)
-    cases = [Case(size, kind, flags.rounds) for size in flags.models for kind in flags.kinds]
+    cases = [
+        Case(size, kind, flags.rounds, flags.long_rounds)
+        for size in flags.models
+        for kind in flags.kinds
+    ]
     for part in flags.parts:
         table = publishing.Table(f"generator, {part}", ["SmolLM2", "Format", *HEADERS[part]])
         for case in cases:

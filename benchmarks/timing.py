@@ -51,7 +51,7 @@ def fastest_rival(times: Times, name: str, rivals: Iterable[str]) -> str:
 def against_fastest(times: Times, name: str, rivals: Iterable[str]) -> str:
     """The speed-up over the fastest rival, with its quartiles."""
     rival = fastest_rival(times, name, rivals)
-    spread = "" if rival == name else f" ({quartiles(times, name, rival)})"
+    spread = "" if rival == name or len(times[name]) < 2 else f" ({quartiles(times, name, rival)})"
     return f"{speedup(times, name, rival):.2f}x{spread}"
 
 

@@ -105,11 +105,6 @@ def tune(
             raise InputError(
                 "tolerance is for a PyTorch model: linalg has no real weights or inputs"
             )
-        if settings.scopes:
-            raise InputError(
-                "scopes says whose schedules to tune: with tolerance, keep other layers as they are"
-                " with quantize={pattern: 'none'}"
-            )
         examples, tensors = _examples_and_calls(model, args, kwargs, workload)
         calls = [examples._replace(tensors=each) for each in tensors]
         subject = RoundedModel(model, examples, calls, options, dynamic_shapes, error)

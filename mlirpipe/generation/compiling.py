@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import transformers
 
+from mlirpipe import scopes
 from mlirpipe.compiler.variants import ModelCompiler, Variant
 from mlirpipe.compiler.variants import Options as Options
 from mlirpipe.errors import CompileError, InputError
@@ -107,7 +108,8 @@ class Compilation:
                 reason = complaint(variants[0].program, inputs)
                 raise CompileError(f"its code depends on sizes in too many ways: {reason}")
             trace = functools.partial(self._trace, function, shapes, each, Varying(named))
-            variants.append(compiler.compile(trace()))
+            with scopes.of_model(self.options.check_patterns(function, graph := trace())):
+                variants.append(compiler.compile(graph))
             self._traces[id(variants[-1])] = trace
         return variants
 
@@ -115,9 +117,7 @@ class Compilation:
         self, function: Function, shapes: list[Shape], sizes: Sizes, varying: Varying
     ) -> Graph:
         arguments = Arguments.of(_examples(shapes, sizes, "cpu"), {})
-        graph = capture(function, arguments, self._state, varying)
-        self.options.check_patterns(function, graph)
-        return graph
+        return capture(function, arguments, self._state, varying)
 
 
 def _programs(variants: Sequence[Variant]) -> list[Program]:

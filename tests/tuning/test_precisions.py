@@ -107,6 +107,14 @@ def test_calls_that_differ_widely_leave_a_margin_for_unseen_ones():
     assert searched(MadeUp(0), 0.02).chosen.error > 0.018
 
 
+def test_only_the_selected_scopes_are_lowered():
+    kinds = Precisions.of(searched(MadeUp(0), 0.01, scopes=("layer.1?",)).chosen.precisions)
+    lowered = {n for n in range(24) if kinds.kind_of(f"layer.{n}") != "none"}
+    assert len(lowered) > 5 and lowered <= set(range(10, 20))
+    with pytest.raises(InputError, match="matches no scope"):
+        searched(MadeUp(0), 0.01, scopes=("layers.1",))
+
+
 def test_pins_and_limits_are_kept():
     found = searched(MadeUp(0), 0.02, {"layer.1?": "none", "layer.2": "int8"})
     kinds = Precisions.of(found.chosen.precisions)

@@ -1,7 +1,7 @@
 """Chooses a kind for each layer: the least time for a given sum of noise."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from mlirpipe.precisions import NONE, Precisions
@@ -56,10 +56,11 @@ def total(costs: Costs, assignment: Assignment) -> Cost:
     return Cost(sum(cost.seconds for cost in chosen), sum(cost.noise for cost in chosen))
 
 
-def as_precisions(assignment: Assignment) -> Precisions:
-    """The commonest kind for the whole model, and then the exceptions, outermost first."""
+def as_precisions(assignment: Assignment, patterns: Sequence[str] = ("",)) -> Precisions:
+    """The commonest kind for all that `patterns` select, then the exceptions, outermost first."""
     commonest = Counter(assignment.values()).most_common(1)
-    precisions = Precisions.of(assignment.get("", commonest[0][0] if commonest else NONE))
+    usual = assignment.get("", commonest[0][0] if commonest else NONE)
+    precisions = Precisions.of(dict.fromkeys(patterns, usual))
     for layer in sorted(assignment):
         if precisions.kind_of(layer) != assignment[layer]:
             precisions += Precisions.of({pattern_for(layer): assignment[layer]})

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from mlirpipe.precisions import BF16, INT4, INT8, INT8_CHANNELS, INT8_COARSE, KINDS, NONE
 from mlirpipe.schedule.target import Peaks
-from mlirpipe.scopes import matches, module_of
+from mlirpipe.scopes import module_of, selects
 from mlirpipe.tuning.precision import savings
 from mlirpipe.tuning.precision.assignment import Assignment, Cost, Costs
 from mlirpipe.tuning.precision.savings import Work
@@ -20,14 +20,19 @@ _FORM_NOISE = {None: 0, BF16: 1e-6, INT8: 5e-6, INT8_CHANNELS: 1e-5, INT8_COARSE
 
 class Forecast:
     def __init__(
-        self, works: Sequence[Work], measured: Noise, pinned: Collection[str], peaks: Peaks
+        self,
+        works: Sequence[Work],
+        measured: Noise,
+        selected: Collection[str],
+        pinned: Collection[str],
+        peaks: Peaks,
     ) -> None:
-        """`works` are of the model as it is. The patterns in `pinned` leave layers out."""
+        """`works` are of the model as it is. Patterns say which layers are open, and which not."""
         products = (module_of(next(iter(work.scopes), "")) for work in works if work.is_product)
         self.layers = [
             layer
             for layer in dict.fromkeys([*products, *measured])
-            if not any(matches(pattern, layer) for pattern in pinned)
+            if selects(selected, [layer]) and not selects(pinned, [layer])
         ]
         typical = {kind: _typical_noise(measured, kind) for kind in KINDS}
         self._noise = {layer: measured.get(layer, typical) for layer in self.layers}

@@ -15,6 +15,7 @@ from mlirpipe.precisions import (
     Precisions,
 )
 from mlirpipe.schedule.target import Peaks
+from mlirpipe.scopes import check_patterns
 from mlirpipe.tuning.precision import assignment, savings
 from mlirpipe.tuning.precision.assignment import Assignment, Cost, Costs
 from mlirpipe.tuning.precision.findings import Findings, Layer, Point
@@ -120,7 +121,9 @@ class PrecisionSearch:
         self._base = self._try(NONE, Precisions(), {})
         works = savings.steadied(_in_turns([self._base.built.works])[0])
         pinned = [pattern for pattern, _ in pins.rules]
-        self._forecast = forecast = Forecast(works, subject.noise(), pinned, peaks)
+        check_patterns(settings.scopes, {scope for work in works for scope in work.scopes})
+        self._open = settings.scopes or ("",)
+        self._forecast = forecast = Forecast(works, subject.noise(), self._open, pinned, peaks)
         self._base.kinds = dict.fromkeys(forecast.layers, NONE)
         self._uniform = {NONE: self._base}
         self._is_guided = settings.search == "guided"
@@ -133,14 +136,16 @@ class PrecisionSearch:
         for kind in itertools.chain([NONE] * bool(self._pins), kinds) if layers else ():
             if not self._may_try():
                 break
-            name, everywhere = kind + ", as pinned" * bool(self._pins), Precisions.of(kind)
+            name = kind + ", as pinned" * bool(self._pins)
+            everywhere = Precisions.of(dict.fromkeys(self._open, kind))
             chosen = dict.fromkeys(layers, kind)
             self._uniform[kind] = self._try(name, everywhere + self._pins, chosen)
         self._costs = self._measured_costs()
         for number, mixture in enumerate(self._guided() if is_guided else self._at_random(), 1):
             if not self._may_try():
                 break
-            self._try(f"mixed {number}", assignment.as_precisions(mixture) + self._pins, mixture)
+            precisions = assignment.as_precisions(mixture, self._open)
+            self._try(f"mixed {number}", precisions + self._pins, mixture)
         return self._findings(self._race())
 
     def _around_the_tolerance(self) -> Iterator[str]:

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -53,8 +52,8 @@ class Variants:
         """Yields each form. Along dim `peel`, the tiles between two edges are a form too."""
         tile = self._tile
         along = [a for a in tile.loops if peel is not None and a in tile.position[peel].axes]
-        *rows, columns = [axis.extent for axis in tile.axes] or [1]
-        most = max(1, math.prod(rows) * ceil_div(columns, self._lanes))
+        columns = tile.axes[-1].extent if tile.axes else 1
+        most = max(1, int(ix.extent(tile.axes[:-1]) * ceil_div(columns, self._lanes)))
         for loops in self._peeled(along[-1]) if along else [{}]:
             sizes = [size.substitute(loops) for size in tile.sizes]
             for choices, is_whole in self._dims(sizes, 0, 1):
