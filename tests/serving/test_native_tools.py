@@ -18,6 +18,7 @@ import mlirpipe
 from mlirpipe.errors import InputError
 from mlirpipe.runtime.gpu.assembler import assemble
 from mlirpipe.runtime.gpu.emulator import EmulatedDriver
+from mlirpipe.runtime.symbols import announcing
 
 X = torch.randn(8, 32)
 FIRST = """\
@@ -78,6 +79,9 @@ def requested(monkeypatch, tmp_path):
     monkeypatch.setenv("MLIRPIPE_DEBUG_INFO", "1")
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    yield
+    announcing._perf_files.cache_clear()
+    Path(f"/tmp/perf-{os.getpid()}.map").unlink(missing_ok=True)
 
 
 def lines_by_symbol(compiled, folder):

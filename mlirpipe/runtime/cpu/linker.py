@@ -5,7 +5,7 @@ import functools
 import itertools
 import sys
 import weakref
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -27,9 +27,7 @@ from mlirpipe.runtime.cpu.native import (
 )
 from mlirpipe.runtime.cpu.native.language import Translation, array
 from mlirpipe.runtime.program.plan import CPU_ENTRY, Step
-from mlirpipe.runtime.symbols import objects
-from mlirpipe.runtime.symbols.announcing import announce
-from mlirpipe.runtime.symbols.naming import Naming, copy_for, is_requested
+from mlirpipe.runtime.symbols.naming import copy_for, is_requested
 
 CORE = (interpreter, tensors, arguments, plans, workers, arenas, pool)
 """The native modules that every host needs."""
@@ -38,7 +36,6 @@ _METH_FASTCALL, _TP_CALL, _BASE_TYPE = 0x80, 50, 1 << 10
 """Of Python's C API."""
 _NAME_TEXT = ctypes.create_string_buffer(b"mlirpipe.native")
 _NAME = ctypes.addressof(_NAME_TEXT)
-_NO_STEP = Step("mlirpipe.helper", (), ())
 
 
 def object_code(text: str, level: int) -> bytes:
@@ -85,15 +82,13 @@ class Linker:
         self._free_arenas = ctypes.CFUNCTYPE(word, word)(self._core["mlirpipe_free_arenas"])
         self._arena_use: Callable[[], object] = lambda: None
 
-    def load(self, code: bytes, step: Step = _NO_STEP) -> llvm.ResourceTracker:
+    def load(self, code: bytes, step: Step | None = None) -> llvm.ResourceTracker:
         """Link a kernel's object file. It stays in the process for as long as the result lives."""
         with forks.native_state:
-            if (kernel := self._kernels.get(key := (code, copy_for(step)))) is None:
-                builder = llvm.JITLibraryBuilder().add_object_img(code)
-                builder.import_symbol("GOMP_barrier", self._core["mlirpipe_barrier"])
-                kernel = self._kernels[key] = self._link(builder, [CPU_ENTRY])
-                if is_requested():
-                    announce(objects.named(code, Naming([step])), kernel, CPU_ENTRY)
+            if (kernel := self._kernels.get(key := (code, step and copy_for(step)))) is None:
+                barrier = self._core["mlirpipe_barrier"]
+                kernel = self._link(code, [CPU_ENTRY], step, GOMP_barrier=barrier)
+                self._kernels[key] = kernel
             return kernel
 
     def arena_use(self) -> object:
@@ -108,15 +103,22 @@ class Linker:
         """Native modules as a library, in which each of `names` has the prefix `mlirpipe_`."""
         exported = {name: f"mlirpipe_{name}" for name in names}
         code = object_code(str(Translation(modules, exported)), level)
-        library = self._link(llvm.JITLibraryBuilder().add_object_img(code), exported.values())
-        if is_requested():
-            announce(objects.as_it_is(code), library, min(exported.values()))
-        return library
+        return self._link(code, list(exported.values()))
 
-    def _link(self, builder: llvm.JITLibraryBuilder, names: Iterable[str]) -> llvm.ResourceTracker:
+    def _link(
+        self, code: bytes, names: Sequence[str], step: Step | None = None, **imported: int
+    ) -> llvm.ResourceTracker:
+        builder = llvm.JITLibraryBuilder().add_object_img(code)
+        for name, address in imported.items():
+            builder.import_symbol(name, address)
         for name in names:
             builder.export_symbol(name)
-        return builder.add_current_process().link(self._jit, f"mlirpipe{next(self._numbers)}")
+        library = builder.add_current_process().link(self._jit, f"mlirpipe{next(self._numbers)}")
+        if is_requested():
+            from mlirpipe.runtime.symbols.announcing import announce  # Spared in a usual start.
+
+            announce(code, step, library, names[0])
+        return library
 
 
 def _python(name: str, *pointers: Any) -> Any:

@@ -11,15 +11,18 @@ import time
 import llvmlite.binding as llvm
 
 from mlirpipe.errors import InputError
-from mlirpipe.runtime.symbols import elf
+from mlirpipe.runtime.program.plan import Step
+from mlirpipe.runtime.symbols import elf, objects
 from mlirpipe.runtime.symbols.dwarf import Function
+from mlirpipe.runtime.symbols.naming import Naming
 from mlirpipe.runtime.symbols.objects import Named
 
 _JITDUMP_MAGIC, _CODE_LOAD, _DEBUG_INFO = 0x4A695444, 0, 2
 
 
-def announce(named: Named, library: llvm.ResourceTracker, exported: str) -> None:
-    """`library` is the linked file, and `exported` one of its symbols."""
+def announce(code: bytes, step: Step | None, library: llvm.ResourceTracker, exported: str) -> None:
+    """`library` is `code`, linked, and `exported` one of its symbols. Only kernels have a step."""
+    named = objects.named(code, Naming([step])) if step else objects.as_it_is(code)
     # Never freed: perf would go on giving these names to whatever code took its place.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))
     offset = next(each.value for each in named.file.symbols if each.name == exported.encode())
@@ -59,10 +62,7 @@ class _PerfFiles:
         name, address, size = os.fsencode(function.name), start + function.offset, function.size
         os.write(self._map, b"%x %x %s\n" % (address, size, name))
         end = function.offset + size
-        earlier = [row for row in named.rows if row.offset <= function.offset][-1:]
-        rows = [row._replace(offset=function.offset) for row in earlier]
-        rows += [row for row in named.rows if function.offset < row.offset < end]
-        if rows:
+        if rows := [row for row in named.rows if function.offset <= row.offset < end]:
             rows.append(rows[-1]._replace(offset=end))  # perf ends the table at its last row.
             entries = b"".join(
                 struct.pack("<QII", start + offset, line, 0) + os.fsencode(file) + b"\0"

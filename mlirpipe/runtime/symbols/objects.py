@@ -1,5 +1,6 @@
 """Puts a step's scope and lines into a kernel's object file."""
 
+import bisect
 import functools
 import itertools
 import os
@@ -39,22 +40,23 @@ def named(code: bytes, naming: Naming) -> Named:
             functions.append(Function(name, symbol.value, symbol.size))
         if is_entry:  # Nothing in the file refers to it.
             file.symbols.append(symbol._replace(info=elf.GLOBAL, size=0))
-    rows = _rows(file, naming)
+    rows = _rows(file, functions, naming)
     _replace_debug_info(file, functions, rows, naming.symbol)
     return Named(file, functions, rows)
 
 
-def _rows(file: elf.ObjectFile, naming: Naming) -> list[Row]:
-    """The code of a program that an earlier release saved has no line table."""
-    sites = [Row(0, "", 0)]
+def _rows(file: elf.ObjectFile, functions: list[Function], naming: Naming) -> list[Row]:
+    """Each function starts a row. Code that an earlier release saved has no table of sites."""
+    starts = sorted(function.offset for function in functions)
+    sites = [Row(start, "", 0) for start in starts]
     if table := file.find(".debug_line"):
         addends = {place: to.value + addend for place, _, to, addend in file.relocations(table)}
         sites += dwarf.read_rows(file.sections[table].data, addends)
     line_at = functools.cache(naming.line_at)
     lines = {row.offset: line_at(row.file) for row in sites}
     known = next(filter(None, lines.values()), None)
-    runs = itertools.groupby(sorted(lines), key=lines.__getitem__)
-    return [Row(next(at), *(line or (known[0], 0))) for line, at in runs] if known else []
+    runs = itertools.groupby(sorted(lines), key=lambda at: (lines[at], bisect.bisect(starts, at)))
+    return [Row(next(at), *(line or (known[0], 0))) for (line, _), at in runs] if known else []
 
 
 def _replace_debug_info(
