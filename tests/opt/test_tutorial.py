@@ -44,7 +44,7 @@ def test_tutorial(tmp_path):
     before, after = numbers("loss")
     assert after < before
     assert numbers("C") == pytest.approx(numbers("Python"), abs=1e-5)
-    assert "PASS: my passes :: divide.test" in done.stdout
+    assert re.search(r"PASS: .* :: divide\.mlir", done.stdout)
 
 
 def test_its_op_is_the_one_that_is_tested_and_timed():
