@@ -14,6 +14,7 @@ import torch
 from eager import assert_near
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
+from torch._higher_order_ops import scan
 from torch._meta_registrations import meta_copy_
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.export import Dim
@@ -29,6 +30,7 @@ from mlirpipe.import_.capture.patches import (
     gradients,
     hooks,
     isolation,
+    padding_masks,
     plain_sizes,
     source_lines,
     whole_resizes,
@@ -121,6 +123,26 @@ def test_retracing_adds_no_guard_gives_no_warning_and_leaves_no_filter():
             program.run_decompositions({})
         assert export._LEAF_SPEC_FILTER not in warnings.filters
     assert size.node.shape_env.guards == guards
+
+
+def test_a_scan_may_capture_a_tensor_that_has_data():
+    weight = torch.randn(4)
+
+    def function(x):
+        return scan(lambda total, row: (total + row * weight, row * 2), x[0] * 0, x)
+
+    with pytest.raises(RuntimeError, match="data pointer"):
+        exported(function)
+    with export.scanning_with_real_tensors():
+        exported(function)
+
+
+def test_transformers_keeps_only_a_traced_padding_mask():
+    masking = pytest.importorskip("transformers.masking_utils")
+    assert "fast_all" in masking.flex_attention_mask.__code__.co_names
+    with padding_masks.keeping_padding_masks():
+        assert masking.fast_all(torch.ones(3))
+        assert masking.fast_all(symbolic_tensor()) is False
 
 
 def test_exports_check_of_inputs():

@@ -21,6 +21,7 @@ from mlirpipe.import_.graph.aliasing import Views
 from mlirpipe.import_.graph.delegation import is_control_flow
 from mlirpipe.import_.graph.eager import keep_eager
 from mlirpipe.import_.graph.graph import (
+    FLEX_ATTENTION,
     Body,
     Graph,
     is_added,
@@ -321,6 +322,8 @@ class _Builder:
     def _body(self, graph: Graph, owner: str) -> Program:
         program = _Builder(self._compiler, graph, self._modules, owner).build()
         self._bodies.append(program.summary)
+        if owner == op_name(FLEX_ATTENTION):  # It passes wider types than it traced with.
+            return replace(program, inputs=(None,) * len(program.inputs), needs_strides=False)
         return program
 
     def _append(

@@ -136,6 +136,14 @@ def masked(expr: Expr, tensors: Sequence[Computed] = ()) -> Masked | None:
     return found if keeps else None
 
 
+def without_mask(score: Expr) -> Expr:
+    """`score` where it is visible. A table of blocks in its mask is no reason to split an axis."""
+    match score:
+        case Apply("arith.select", (_, shown, Constant(value))) if value == -math.inf:
+            return shown if find(shown, Reduce) else score
+    return score
+
+
 def visibility(score: Expr) -> Expr:
     """A condition, cheap as it needs no product, that is false only where `score` is -inf."""
     match score:

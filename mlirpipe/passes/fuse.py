@@ -7,6 +7,7 @@ from torch_mlir import ir
 
 from mlirpipe.index_ir import axes, functions, scalar
 from mlirpipe.index_ir import index as ix
+from mlirpipe.index_ir.attention import without_mask
 from mlirpipe.index_ir.expr import (
     Constant,
     Expr,
@@ -40,6 +41,8 @@ _CHEAP_NODES = 3
 """The most nodes in a cheap tensor's expression: one op and its operands."""
 _LARGEST_BODY = 160
 """The most nodes in a fused expression. Beyond this, registers run out and compile time grows."""
+_SMALL_TABLE, _FORMULA_GROWTH = 1 << 12, 32
+"""A constant of that many elements, and that many times its weights, is fused and not stored."""
 
 
 @register_pass("mlirpipe-fuse", anchor="builtin.module")
@@ -85,13 +88,14 @@ def _started_from_identity(reduction: Reduce) -> Expr:
 
 
 def _inline_single_uses(graph: Graph, skips: Skips) -> None:
-    pinned = graph.pinned()
+    pinned, formulas = graph.pinned(), _large_formulas(graph)
     readers: dict[Tensor, set[Computed]] = defaultdict(set)
     for tensor in reversed(graph.computed()):
         home = tensor
         if tensor not in pinned and len(readers[tensor]) == 1:
             (reader,) = readers[tensor]
-            if _can_inline(tensor, reader) and skips.allows(EPILOGUE, tensor):
+            is_alike = tensor.is_constant == reader.is_constant or tensor in formulas
+            if is_alike and _can_inline(tensor, reader) and skips.allows(EPILOGUE, tensor):
                 inline(reader, {tensor})
                 reader.add_origins(tensor.origins)
                 home = reader
@@ -99,10 +103,23 @@ def _inline_single_uses(graph: Graph, skips: Skips) -> None:
             readers[operand].add(home)
 
 
+def _large_formulas(graph: Graph) -> set[Computed]:
+    """The constants that are far larger than the weights behind them, as a mask of scores is."""
+    sources: dict[Tensor, set[Tensor]] = {}
+    found = set()
+    for tensor in graph.computed():
+        if tensor.is_constant and not outer_reductions([tensor.body]):
+            sources[tensor] = {t for each in tensor.operands for t in sources.get(each, {each})}
+            stored = sum(typical(source.size) for source in sources[tensor])
+            if typical(tensor.size) >= max(_SMALL_TABLE, _FORMULA_GROWTH * stored):
+                found.add(tensor)
+    return found
+
+
 def _can_inline(tensor: Computed, reader: Computed) -> bool:
     parts = nodes([reader.body])
     loads = [part for part in parts if isinstance(part, Load) and part.tensor is tensor]
-    if len(loads) != 1 or tensor.is_constant != reader.is_constant:
+    if len(loads) != 1:
         return False
     if len(parts) + len(nodes([tensor.body])) > _LARGEST_BODY:
         return False
@@ -155,6 +172,6 @@ def _refined(tensor: Computed) -> Computed | None:
     if outer_reductions([body]):
         body = scalar.rewrite(body, {}, split_reduction)
     refined = Computed([axis for axis in tensor.axes if axis.extent != 1], body, tensor.origins)
-    while split := axes.split_divided(refined.axes, [refined.body]):
+    while split := axes.split_divided(refined.axes, [without_mask(refined.body)]):
         refined = axes.regrouped(refined, split)
     return axes.view_as(tensor, refined)

@@ -20,6 +20,7 @@ from mlirpipe.cpu.schedules.tiles import RegisterTile
 from mlirpipe.index_ir import attributes as attrs
 from mlirpipe.index_ir import structure
 from mlirpipe.index_ir.contraction import contraction_of
+from mlirpipe.index_ir.masks import block_side
 from mlirpipe.index_ir.quantized import widens
 from mlirpipe.index_ir.tensor import Computed
 from mlirpipe.pipeline.registry import register_pass
@@ -100,13 +101,18 @@ def _block_attention(s: Schedule, work: Work, machine: Machine) -> None:
     else:
         count = work.rows[-1].extent
         # Three vectors of queries use registers best, but with many lanes leave too many idle.
-        widths = (3, 2) if is_static(count) or lanes < 16 else (2,)
+        widths: tuple[int, ...] = (3, 2) if is_static(count) or lanes < 16 else (2,)
+        # A tile that lies within one block of a block mask is skipped or shown with one test.
+        rows, keys = (block_side(work.form.score, axis) for axis in (work.rows[-1], work.keys))
+        widths = tuple(n for n in (*widths, 1) if rows and rows % (n * lanes) == 0)[:1] or widths
         default = min(widths, key=lambda n: round_up(tiles.planned(count), n * lanes))
         options["vectors"] = vectors = s.knob("vectors", [1, 2, 3], default)
         needed = ceil_div(tiles.planned(count), vectors * lanes)
         most = s.knob("queries_at_a_time", [48, 96, 192, 384], 192) // (vectors * lanes)
         options["tiles"] = ceil_div(needed, ceil_div(needed, most))
-        options["keys"] = s.knob("keys_at_a_time", [48, 96, 192], 96)
+        fitting = [n for n in (16, 32, 64, 128) if keys and keys % n == 0]
+        usual = fitting[-1] if fitting else 96
+        options["keys"] = s.knob("keys_at_a_time", fitting or [48, 96, 192], usual)
         if (dots := machine.dots("bf16")) and in_bf16.suits(work):
             options["dot"] = dots[0].name
     s.apply("block_attention", s.function, **options)

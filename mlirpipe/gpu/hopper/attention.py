@@ -1,5 +1,6 @@
 """Attention on Hopper. The online softmax is that of `mapping.attention`."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -23,7 +24,8 @@ from mlirpipe.gpu.work import split_around_attention
 from mlirpipe.index_ir import index as ix
 from mlirpipe.index_ir import scalar
 from mlirpipe.index_ir.expr import Expr
-from mlirpipe.index_ir.index import Index, extent
+from mlirpipe.index_ir.index import Axis, Index, extent
+from mlirpipe.index_ir.masks import Span
 from mlirpipe.rounding import ceil_div, round_up
 from mlirpipe.runtime.gpu.specs import GpuSpec
 from mlirpipe.schedule.transform_ops import transform_op
@@ -112,6 +114,23 @@ class WarpgroupAttention:
         query_ring, ring = Ring(thread, 1), Ring(thread, self.stages)
         steps = ceil_div(extent(work.key.outer), self.keys)
 
+        def over_keys(
+            point: dict[Axis, Index],
+            first_row: Index,
+            state: Values,
+            step: Callable[[Index, Values], Values],
+        ) -> Values:
+            """Both roles skip the same tiles of keys, and so keep their turns in step."""
+
+            def if_seen(number: Index, state: Values) -> Values:
+                spans = Span(first_row, self.rows), Span(number * self.keys, self.keys)
+                return thread.update_when(
+                    work.may_see(point, *spans), state, lambda: step(number, state)
+                )
+
+            end = work.needed_steps(first_row, self.rows, self.keys)
+            return thread.loop(steps, state, if_seen, end)
+
         def produce(number: Index, turns: Values) -> Values:
             batch, row_tile = ix.delinearize(number, self._grid)
             point, first_row = axis_values(work.batch, batch), row_tile * self.rows
@@ -123,8 +142,7 @@ class WarpgroupAttention:
                 )
 
             query_turn = query_ring.fill(Turn(*turns[:2]), [(queries, (first_row, _START))], point)
-            end = work.needed_steps(first_row, self.rows, self.keys)
-            return query_turn + thread.loop(steps, turns[2:], fetch, end)
+            return query_turn + over_keys(point, first_row, turns[2:], fetch)
 
         def consume(number: Index, turns: Values) -> Values:
             batch, row_tile = ix.delinearize(number, self._grid)
@@ -146,8 +164,7 @@ class WarpgroupAttention:
                 ring.release(turn.slot)
                 return ring.after(turn) + statistics + sums
 
-            end = work.needed_steps(first_row, self.rows, self.keys)
-            state = thread.loop(steps, turns[2:] + softmax.empty(), step, end)
+            state = over_keys(point, first_row, turns[2:] + softmax.empty(), step)
             query_ring.release(query_turn.slot)
             maxima, row_sums, sums = softmax.totals(state[2:])
             with thread.when(scalar.inside(thread.id % weighting.row_lanes, 1)):

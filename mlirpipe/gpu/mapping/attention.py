@@ -25,9 +25,17 @@ from mlirpipe.gpu.mapping.thread import Thread, Values, axis_values
 from mlirpipe.gpu.mapping.tiles import Operand, Tile, pipeline, slots_for
 from mlirpipe.index_ir import dtypes, expr, scalar
 from mlirpipe.index_ir import index as ix
-from mlirpipe.index_ir.attention import HIDDEN, ORDERED_EQUAL, Attention, OnlineForm, online_form
+from mlirpipe.index_ir.attention import (
+    HIDDEN,
+    ORDERED_EQUAL,
+    Attention,
+    OnlineForm,
+    online_form,
+    visibility,
+)
 from mlirpipe.index_ir.expr import Expr, Reduce, find
 from mlirpipe.index_ir.index import Axis, Index, extent
+from mlirpipe.index_ir.masks import Span, may_show
 from mlirpipe.index_ir.scalar import zero
 from mlirpipe.index_ir.tensor import Tensor
 from mlirpipe.rounding import ceil_div, round_up
@@ -100,6 +108,14 @@ class AttentionWork:
         last_row = dict.fromkeys(self.query.outer, first_row + (rows - 1))
         needed = self.last_visible_key.substitute(last_row) // keys + 1
         return needed.clamp(1, ceil_div(extent(self.key.outer), keys))
+
+    def may_see(self, point: dict[Axis, Index], rows: Span, keys: Span) -> Expr:
+        """False where a block mask hides all these keys from all these rows."""
+        axes = *self.query.outer, *self.key.outer
+        if (len(self.query.outer), len(self.key.outer)) not in ((0, 1), (1, 1)):
+            return scalar.TRUE
+        tile = dict(zip(axes, (rows, keys)[-len(axes) :], strict=True))
+        return scalar.rewrite(may_show(visibility(self.form.score), tile), point)
 
 
 @dataclass(frozen=True)
@@ -219,12 +235,23 @@ class _AttentionThread:
     def _first_key(self, step: Index) -> Index:
         return (self.split * self.mapping.steps + step) * self.mapping.tiling.columns
 
+    def _is_needed(self, step: Index) -> Expr:
+        tiling = self.mapping.tiling
+        keys = Span(self._first_key(step), tiling.columns)
+        return self.work.may_see(self.point, Span(self.first_row, tiling.rows), keys)
+
     def _fetch(self, step: Index, slot: Index) -> None:
         first_key, start = self._first_key(step), ix.constant(0)
-        self.keys.fetch(self.work.key, slot, (first_key, start), self.point)
-        self.values.fetch(self.work.value, slot, (start, first_key), self.point)
+        with self.thread.when(self._is_needed(step)):
+            self.keys.fetch(self.work.key, slot, (first_key, start), self.point)
+            self.values.fetch(self.work.value, slot, (start, first_key), self.point)
 
     def _step(self, step: Index, slot: Index, state: Values) -> Values:
+        return self.thread.update_when(
+            self._is_needed(step), state, lambda: self._add_keys(step, slot, state)
+        )
+
+    def _add_keys(self, step: Index, slot: Index, state: Values) -> Values:
         thread, form = self.thread, self.work.form
         with thread.location(form.dots.origin):
             queries, start = (self.queries, ix.constant(0)), zeros(thread, self.scoring, "f32")

@@ -316,6 +316,17 @@ class Thread(IntegerEmitter):
             yield
             scf.yield_([])
 
+    def update_when(self, condition: Expr, state: Values, update: Callable[[], Values]) -> Values:
+        """The new state from `update` where `condition` holds, and elsewhere the old."""
+        if condition is scalar.TRUE:
+            return update()
+        branch = scf.IfOp(self.value(condition), [value.type for value in state], has_else=True)
+        with self.scope(branch.then_block):
+            scf.yield_(update())
+        with self.scope(branch.else_block):
+            scf.yield_(state)
+        return list(branch.results)
+
     @contextmanager
     def within(self, indices: Sequence[Index], extents: Sequence[Size]) -> Iterator[list[Index]]:
         """Runs only where each index is below its extent, and gives indices known to be so."""

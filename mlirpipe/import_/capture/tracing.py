@@ -8,8 +8,12 @@ from contextlib import contextmanager
 import torch
 
 from mlirpipe.errors import CompileError, Error
-from mlirpipe.import_.capture.patches.export import copying_without_guards
+from mlirpipe.import_.capture.patches.export import (
+    copying_without_guards,
+    scanning_with_real_tensors,
+)
 from mlirpipe.import_.capture.patches.isolation import tracing_alone
+from mlirpipe.import_.capture.patches.padding_masks import keeping_padding_masks
 from mlirpipe.import_.failures import cause_of, reraise_interrupt
 from mlirpipe.import_.graph.scopes import user_line
 
@@ -31,6 +35,8 @@ def tracing(failure: str) -> Iterator[None]:
     with (
         tracing_alone(),
         copying_without_guards(),
+        scanning_with_real_tensors(),
+        keeping_padding_masks(),
         reported(failure),
         torch.inference_mode(False),
         torch.no_grad(),

@@ -23,7 +23,9 @@ _BEYOND_ANY_SIZE = 1 << 62
 """As the end of `x[1:]` is in a trace."""
 
 
-@decomposes(aten.alias, aten.detach, aten.clone, aten.lift_fresh, aten.lift_fresh_copy)
+@decomposes(
+    aten.alias, aten.detach, aten.detach_copy, aten.clone, aten.lift_fresh, aten.lift_fresh_copy
+)
 def identity(tensor: Tensor, **_layout: Any) -> Tensor:
     return p.same(tensor)
 

@@ -10,6 +10,7 @@ from mlirpipe.import_.decompositions.tracer import is_composite, out_of_place
 from mlirpipe.import_.failures import reraise_interrupt
 from mlirpipe.import_.graph.graph import (
     ARITHMETIC_MODULES,
+    FLEX_ATTENTION,
     Graph,
     argument,
     call_key,
@@ -46,7 +47,7 @@ class Views:
         if is_item(node):
             return [node.args[0]] if node.args[0] in self else []
         if not isinstance(node.target, OpOverload):
-            return node.all_input_nodes
+            return [] if node.target is FLEX_ATTENTION else node.all_input_nodes
         if not is_composite(node.target):
             return node.all_input_nodes[:1] if node.target.is_view else []
         key = call_key(node)

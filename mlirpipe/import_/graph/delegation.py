@@ -15,6 +15,7 @@ from mlirpipe.import_.decompositions.contractions import (
     product_with_shared_matrix,
     with_any_weights,
 )
+from mlirpipe.import_.decompositions.flex_attention import flex_attention
 from mlirpipe.import_.decompositions.indexing import FEW_UPDATES
 from mlirpipe.import_.decompositions.reductions import CPU_SCANS
 from mlirpipe.import_.decompositions.table import DECOMPOSITIONS
@@ -25,10 +26,12 @@ from mlirpipe.import_.graph.constants import Constants
 from mlirpipe.import_.graph.eager import why_eager
 from mlirpipe.import_.graph.estimates import Estimates, counted_flops
 from mlirpipe.import_.graph.graph import (
+    FLEX_ATTENTION,
     Graph,
     argument,
     call_key,
     is_added,
+    is_complex_view,
     is_item,
     operands,
     origin,
@@ -37,6 +40,7 @@ from mlirpipe.import_.graph.graph import (
     spec,
     symbols_of,
 )
+from mlirpipe.import_.graph.replaying import with_bodies_replayed
 from mlirpipe.import_.graph.scopes import op_name
 from mlirpipe.import_.graph.strides import reads_layout
 from mlirpipe.import_.linalg.bodies import BODIES
@@ -80,6 +84,8 @@ class Delegation:
                 continue
             if is_added(node) and sources(node):  # It reads a size, and is no op of the model.
                 continue
+            if is_complex_view(node):  # PyTorch makes that view, which costs nothing.
+                continue
             if is_control_flow(node):  # The program runs it, and its bodies are compiled.
                 continue
             outcome = why_eager(node) or self._refusal(node) or self._expand(node)
@@ -112,6 +118,8 @@ class Delegation:
         )
 
     def _refusal(self, node: fx.Node) -> str | None:
+        if node.target is FLEX_ATTENTION:
+            return self._refusal_of_tensors(node)
         if isinstance(node.target, HigherOrderOperator):
             return "it calls a function of the model in a way of its own"
         if node.target is kept_by_dropout:
@@ -126,6 +134,9 @@ class Delegation:
             return "it depends on how its input is laid out in memory"
         if not node.target._schema.returns:
             return "it only checks values, or has some other side effect"
+        return self._refusal_of_tensors(node)
+
+    def _refusal_of_tensors(self, node: fx.Node) -> str | None:
         results = [result_specs(node)[index] for index in used_results(node)]
         for item in (*results, *map(spec, node.all_input_nodes)):
             if item is not None and not isinstance(item, TensorSpec):
@@ -138,6 +149,8 @@ class Delegation:
 
     def _expand(self, node: fx.Node) -> Expansion | str:
         function, hints = node.target, {}
+        if node.target is FLEX_ATTENTION:
+            function = with_bodies_replayed(flex_attention)
         if node.meta.get("hides_no_row"):
             function, hints = DECOMPOSITIONS[node.target], {"may_hide_rows": False}
         if node.target in CUDA_ATTENTION:  # The dispatcher crashes on a result that is left out.

@@ -6,7 +6,7 @@ arguments and outputs as a `Symbolic` or a `Formula`.
 """
 
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +16,7 @@ from torch._ops import OpOverload
 from torch.fx.node import map_aggregate, map_arg
 
 from mlirpipe.import_.graph.identity import is_wrapper
+from mlirpipe.import_.graph.layouts import dense_in
 from mlirpipe.import_.sizes.sym_numbers import evaluate
 from mlirpipe.import_.sizes.symbols import DEPENDS_ON_DATA, Symbols, Unsupported
 from mlirpipe.import_.sizes.traced_sizes import TracedSizes, numbers_in, sources_of
@@ -28,6 +29,7 @@ from mlirpipe.sizes import Size
 aten = torch.ops.aten
 ARITHMETIC_MODULES = ("_operator", "math", "builtins", "torch")
 """Those of the plain functions with which a trace computes sizes and picks results."""
+FLEX_ATTENTION = torch.ops.higher_order.flex_attention
 _REBINDING = ("aten.set_.source_Tensor", "aten.shallow_copy_data_.default")
 """What `x.data = y` is traced as, in torch 2.13 and in 2.14."""
 
@@ -186,9 +188,30 @@ def add_call(user: fx.Node, target: Any, args: tuple[Any, ...], result: Spec) ->
     return node
 
 
+def add_dense_call(
+    user: fx.Node, target: Any, args: tuple[Any, ...], shape: Sequence[Size], dtype: torch.dtype
+) -> fx.Node:
+    """As `add_call`, for a contiguous result on the device of the result of `user`."""
+    device = result_specs(user)[0].device
+    node = add_call(user, target, args, dense_in(TensorSpec(tuple(shape), dtype, (), device), None))
+    if not node.all_input_nodes:
+        node.kwargs = {"device": device}
+    return node
+
+
+def is_call(node: Any, *packets: Any) -> bool:
+    """Whether the node calls any overload of these ops."""
+    return getattr(getattr(node, "target", None), "overloadpacket", None) in packets
+
+
 def is_added(node: fx.Node) -> bool:
     """Whether the import has added the node, which is then left out of the summary."""
     return node.meta.get("is_added", False)
+
+
+def is_complex_view(node: fx.Node) -> bool:
+    """Whether the node only views a complex tensor whose parts kernels read or write."""
+    return node.meta.get("is_complex_view", False)
 
 
 def result_specs(node: fx.Node) -> list[Any]:

@@ -95,6 +95,8 @@ class _Scope:
         self._program, self._host, self._image, self._registers = program, host, image, registers
         examples = {n: image.constant(size) for n, size in enumerate(program.example_sizes)}
         self._sizes = Sizes(image, examples | symbols)
+        self._writes_inputs = True
+        """False in a body, whose writes go to its loop's own tensors and need not be undone."""
         self.changed: dict[Slot, None] = {}
         self._kept: dict[int, list[Slot]] = {}
         """By register, the slots of this scope that must last as long as it does."""
@@ -227,7 +229,7 @@ class _Scope:
     def _run_plan(self, call: RunPlan) -> None:
         inputs = list(map(self._dense, call.inputs))
         updated = [call.inputs[b.updates] for b in call.outputs if b.updates is not None]
-        if updated and _may_fail_after_update(call, self._program):
+        if updated and self._writes_inputs and _may_fail_after_update(call, self._program):
             for target in [self._tensor(buffer.register) for buffer in updated]:
                 self._image.emit(Op.BACK_UP, self._image.slot(), target)
         outputs = [
@@ -321,8 +323,14 @@ class _Scope:
         start, holds = len(image.code), _Number(image.variables())
         self._body(condition, carried + given).leave_in([holds])
         end = image.jump_ahead(unless=holds.position)
-        self._body(body, carried + given).leave_in(following)
+        step = self._body(body, carried + given)
+        # What the body has written in place, as a scan's results, stays where it is.
+        triples = zip(carried, following, body.outputs, strict=True)
+        following = [old if step.holds(item, old) else new for old, new, item in triples]
+        step.leave_in(following)
         for place, new in zip(carried, following, strict=True):
+            if new is place:
+                continue
             if isinstance(place, Slot):
                 image.emit(Op.MOVE, place, new)
             else:
@@ -338,14 +346,20 @@ class _Scope:
     def _body(self, program: Program, inputs: Sequence[Any]) -> "_Scope":
         registers = dict(enumerate(inputs))
         body = _Scope(program, self._host, self._image, registers, self._sizes.symbols)
+        body._writes_inputs = False
         body.check_inputs()
         body.write_instructions()
         return body
+
+    def holds(self, item: Any, place: Slot | _Number) -> bool:
+        return _is_register(item) and self._registers.get(item.number) is place
 
     def leave_in(self, places: Sequence[Slot | _Number]) -> None:
         """End a body: hand over its results, and free all else that it has made."""
         outputs = self._program.outputs
         for place, item in zip(places, outputs, strict=True):
+            if self.holds(item, place):
+                continue
             is_made = _is_register(item) and item.number not in self._program.constants
             kept = self._kept_by(item) if is_made and outputs.count(item) == 1 else []
             if isinstance(place, Slot) and len(kept) == 1 and self._keepers[kept[0]] == 1:

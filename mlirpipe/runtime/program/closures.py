@@ -7,6 +7,9 @@ from typing import Any
 
 from mlirpipe.runtime.program.named import of_torch
 
+FLEX_ATTENTION_MODULE = "torch.nn.attention.flex_attention"
+"""Its `and_masks` and `or_masks` return closures over the user's functions."""
+
 
 class FunctionCode:
     """A function without the values that it has captured. Equal for all of one `def`."""
@@ -36,7 +39,8 @@ def captured_by(function: types.FunctionType) -> list[tuple[str, Any]]:
     One that can be imported by name and uses no such globals counts as plain code.
     """
     code, namespace = function.__code__, function.__globals__
-    if str(function.__module__).partition(".")[0] == "torch":
+    module = str(function.__module__)
+    if module.partition(".")[0] == "torch" and module != FLEX_ATTENTION_MODULE:
         return []
     # Other globals are code, or belong to its library.
     data = (int, float, str, *of_torch("Tensor", "nn.Module"))
@@ -56,6 +60,8 @@ def new_function(source: FunctionCode) -> types.FunctionType:
     """With cells and globals of its own, which `set_captured` fills."""
     cells = tuple(types.CellType() for _ in source.code.co_freevars)
     function = types.FunctionType(source.code, dict(source.namespace), closure=cells)
+    # Dynamo, which traces a `mask_mod` or a branch, would read the globals of the module so named.
+    function.__globals__.pop("__name__", None)
     function.__qualname__ = f"<copy of {function.__qualname__}>"
     return function
 

@@ -13,7 +13,13 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from mlirpipe.errors import InputError
-from mlirpipe.runtime.program.closures import FunctionCode, captured_by, new_function, set_captured
+from mlirpipe.runtime.program.closures import (
+    FLEX_ATTENTION_MODULE,
+    FunctionCode,
+    captured_by,
+    new_function,
+    set_captured,
+)
 from mlirpipe.runtime.program.named import of_torch
 
 _LEAVES = ("Tensor", "SymInt", "SymFloat", "SymBool")
@@ -57,6 +63,20 @@ class Stores(NamedTuple):
 
 Structure = Literal | Container | Again | Stores | None
 """None stands for the next tensor."""
+
+
+class _Lengths(tuple[Any, ...]):
+    """A `BlockMask`'s lengths as the shape of an empty tensor, so that they vary as sizes do."""
+
+    __slots__ = ()
+
+    @classmethod
+    def of(cls, mask: Any) -> "_Lengths":
+        return cls([mask.kv_num_blocks.new_empty((*mask.seq_lengths, 0))])
+
+    @staticmethod
+    def _make(items: list[Any]) -> tuple[Any, ...]:
+        return tuple(items[0].shape[:-1])
 
 
 def _slots_of(kind: type) -> dict[str, Any]:
@@ -125,6 +145,8 @@ class _Flattener:
 
     def flatten_contents(self, value: Any) -> Container:
         items, attributes = contents(value)
+        if type(value).__name__ == "BlockMask" and type(value).__module__ == FLEX_ATTENTION_MODULE:
+            attributes = [*(dict(attributes) | {"seq_lengths": _Lengths.of(value)}).items()]
         return Container(
             type(value),
             tuple([(key, self.flatten(item)) for key, item in items]),
@@ -257,7 +279,8 @@ def _is_container(value: Any) -> bool:
 def _has_state(function: Any) -> bool:
     """Whether a callable holds values that may be different in the next call."""
     if isinstance(function, types.FunctionType):
-        return bool(captured_by(function))
+        # A local function is a new object each time, but has the same code.
+        return bool(captured_by(function)) or "<locals>" in function.__qualname__
     if type(function) is functools.partial or isinstance(function, types.MethodType):
         return True
     is_operator = type(function).__module__.startswith("torch._")

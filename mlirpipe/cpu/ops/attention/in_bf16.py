@@ -42,7 +42,7 @@ class ItemInBf16(Item):
         self.weights = code.allocate(self.blocks.keys // 2, self.width, dtype="i32")
         return (
             code.allocate(self.blocks.tiles, depth // 2, self.width, dtype="i32"),
-            code.allocate(keys, depth, dtype="bf16"),
+            code.allocate(keys + self.key_rows, depth, dtype="bf16"),
             code.allocate(self.blocks.keys // 2, columns, dtype="i32"),
         )
 
@@ -98,7 +98,12 @@ class ItemInBf16(Item):
                 self.code.store([(self.weights.load([pair, lane]), word)])
 
     def _add_values(
-        self, tile: Index, count: Index, rows: Sequence[Index], columns: Sequence[Index]
+        self,
+        tile: Index,
+        start: Index,
+        count: Index,
+        rows: Sequence[Index],
+        columns: Sequence[Index],
     ) -> None:
         code, dot = self.code, dots.named(self.blocks.dot)
         cells = list(itertools.product(rows, columns))
@@ -106,7 +111,7 @@ class ItemInBf16(Item):
 
         def step(pair: Index, totals: Values) -> Values:
             weights = code.values([self.weights.load([pair, row]) for row in rows])
-            values = code.values([self.values.load([pair, at]) for at in columns])
+            values = code.values([self.values.load([start // 2 + pair, at]) for at in columns])
             return [
                 dots.add_products(dot, total, builder.create("vector.broadcast", v.type, [w]), v)
                 for total, (w, v) in zip(totals, itertools.product(weights, values), strict=True)

@@ -15,12 +15,15 @@ from mlirpipe.cpu.ops.vectorize.registers import RegisterEmitter, Values
 from mlirpipe.cpu.ops.vectorize.tile import Stored
 from mlirpipe.index_ir import index as ix
 from mlirpipe.index_ir import scalar
-from mlirpipe.index_ir.emitter import Lane, PartialLane
-from mlirpipe.index_ir.expr import AxisValues, Expr, Load, reduce
+from mlirpipe.index_ir.emitter import Lane, PartialLane, lane_of
+from mlirpipe.index_ir.expr import Apply, AxisValues, Constant, Expr, Load, reduce
 from mlirpipe.index_ir.index import Axis, Index
+from mlirpipe.index_ir.integers import as_i32, with_number
+from mlirpipe.index_ir.masks import Span, Tile, in_tile, outcomes
 from mlirpipe.index_ir.tensor import Tensor
 from mlirpipe.mlir import builder
 from mlirpipe.mlir.locations import Origin
+from mlirpipe.rounding import ceil_div
 from mlirpipe.sizes import Size
 
 _CACHE_LINE = 64
@@ -120,27 +123,63 @@ class Loops(BufferLoops):
         self.work = work
 
     def visible_keys(self, points: Sequence[AxisValues], first: Index, most: int) -> Index:
-        """How many of the `most` keys from `first` matter, in whole vectors, to these rows.
+        """How many of the `most` keys from `first` matter, in whole vectors, to these rows."""
+        return self.visible_range(points, {self.work.keys: Span(first, most)})[1]
 
-        A point may hold an axis that no loop has bound, and then stands for all its values.
+    def visible_range(self, points: Sequence[AxisValues], tile: Tile) -> tuple[Index, Index]:
+        """Where among the keys of `tile` those that matter start and end, in whole vectors.
+
+        The rows are those of `tile` at each of `points`.
         """
-        work = self.work
+        work, (first, most) = self.work, tile[self.work.keys]
         count = (first * -1 + work.keys.extent).clamp(0, most)
-        if work.keys not in work.visible.axes:
-            return count
+        if work.visible.axes.isdisjoint(tile):
+            return START, count
+        visible = in_tile(work.visible, tile)
+        rows = {
+            axis: (span.first + Axis(span.count).index).at_most(axis.extent - 1)
+            for axis, span in tile.items()
+        }
 
         def step(vector: Index, ends: Values) -> Values:
             keys = {work.keys: self.partial(first + vector * self.lanes, work.keys.extent)}
-            seen: Expr = scalar.FALSE
-            for test in dict.fromkeys(scalar.rewrite(work.visible, {**p, **keys}) for p in points):
-                free = [a for a in test.axes if a not in self.known and not isinstance(a, Lane)]
-                test = reduce("arith.ori", free, test, Origin()) if free else test
-                seen = scalar.apply("arith.ori", (seen, test), "i1")
-            is_seen = builder.any_lane(self.values([seen])[0])
-            return [builder.select(is_seen, self.index((vector + 1) * self.lanes), ends[0])]
+            tests = (scalar.rewrite(visible, {**point, **rows, **keys}) for point in points)
+            is_seen = builder.any_lane(self.broadcast(self._any(tests), self.lane))
+            start, end = (self.index((vector + n) * self.lanes) for n in range(2))
+            start = builder.binary("arith.minsi", start, ends[0])
+            return [builder.select(is_seen, *pair) for pair in zip((start, end), ends, strict=True)]
 
-        (end,) = self.fold(START, (count + self.lanes - 1) // self.lanes, [self.index(START)], step)
-        return self.bound(builder.binary("arith.minsi", end, self.index(count)), most)
+        # The keys are looked at only where the mask may show some scores and hide others.
+        surely, possibly = outcomes(work.visible, tile)
+        is_whole, is_touched = (
+            self._any(scalar.rewrite(test, point) for point in points)
+            for test in (surely, possibly)
+        )
+        none, every = self.index(START), self.index(count)
+        vectors = builder.select(
+            is_touched, self.index((count + self.lanes - 1) // self.lanes), none
+        )
+        vectors = self.bound(builder.select(is_whole, none, vectors), ceil_div(most, self.lanes))
+        ends = [builder.select(is_whole, *pair) for pair in ((none, every), (every, none))]
+        start, end = self.fold(START, vectors, ends, step)
+        return self.bound(start, most), self.bound(builder.binary("arith.minsi", end, every), most)
+
+    def _any(self, tests: Iterable[Expr]) -> ir.Value:
+        """Whether any holds, for any value of the axes that no loop has bound."""
+        found: Expr = scalar.FALSE
+        for test in dict.fromkeys(tests):
+            free = [a for a in test.axes if a not in self.known and not isinstance(a, Lane)]
+            test = reduce("arith.ori", free, test, Origin()) if free else test
+            found = scalar.apply("arith.ori", (found, test), "i1")
+        return self.values([found])[0]
+
+    def emit(self, expr: Expr) -> ir.Value:
+        match expr:
+            case Apply("arith.sitofp", (whole,), "f32") if whole.dtype == "i64" and lane_of(
+                whole.axes
+            ):
+                return self.value(_float_by_halves(whole))
+        return super().emit(expr)
 
     def weighted_sum(self, key: Axis, count: Index, weight: Expr, value: Expr) -> Expr:
         """The sum of `weight * value` over the first `count` values of `key`."""
@@ -157,6 +196,16 @@ class Loops(BufferLoops):
 
     def splat(self, number: float) -> ir.Value:
         return builder.constant(ir.VectorType.get([self.lanes], ir.F32Type.get()), number)
+
+
+def _float_by_halves(whole: Expr) -> Expr:
+    """A distance between positions as an f32. AVX2 converts an i64 only one lane at a time.
+
+    Beyond 32 bits it is rounded twice.
+    """
+    upper = with_number("shrsi", with_number("addi", whole, 1 << 31), 32)
+    high, low = (scalar.apply("arith.sitofp", (as_i32(half),), "f32") for half in (upper, whole))
+    return scalar.apply("math.fma", (high, Constant(2.0**32, "f32"), low), "f32")
 
 
 def larger(so_far: ir.Value, score: ir.Value) -> ir.Value:

@@ -18,6 +18,7 @@ from mlirpipe.index_ir import scalar
 from mlirpipe.index_ir.attention import HIDDEN
 from mlirpipe.index_ir.expr import AxisValues, Expr, Load, find, reduce
 from mlirpipe.index_ir.index import Axis, Index
+from mlirpipe.index_ir.masks import Span, Tile, in_tile
 from mlirpipe.mlir import builder
 from mlirpipe.rounding import ceil_div, round_up
 from mlirpipe.sizes import Size
@@ -72,9 +73,10 @@ class Item:
         self.lanes = [code.lane.index + vector * code.lanes for vector in range(blocks.vectors)]
 
     def _allocate_operands(self, keys: int, columns: int) -> tuple[Stored, Stored, Stored]:
+        """The last product of a tile may reach beyond the block, as it starts at any vector."""
         allocate, depth = self.code.allocate, self.work.depth
         queries = allocate(self.blocks.tiles, depth, self.width)
-        return queries, allocate(keys, depth), allocate(keys, columns)
+        return queries, allocate(keys + self.key_rows, depth), allocate(keys, columns)
 
     def _at_queries(self, position: Index) -> AxisValues:
         """A vector of queries from `position` on. Lanes beyond the end repeat the last query."""
@@ -104,21 +106,24 @@ class Item:
     def _put_queries(self, tile: Index, start: Index, lane: Index, dims: Sequence[Expr]) -> None:
         self.code.store((self.queries.load([tile, start + n, lane]), x) for n, x in enumerate(dims))
 
+    def _scores_of(self, tile: Index, first_key: Index) -> Tile:
+        rows, keys = Span(self.first + tile * self.width, self.width), self.blocks.keys
+        return {self.query: rows, self.work.keys: Span(first_key, keys)}
+
     def add_keys(self, first: Index) -> None:
+        """For each tile, `scores` holds only the keys from `start` on that its queries may see."""
         code, most = self.code, self.blocks.keys
 
         def step(tile: Index, copied: Values) -> Values:
-            row = (self.first + tile * self.width + Axis(self.width).index).at_most(
-                self.query.extent - 1
-            )
-            count = code.visible_keys([{**self.point, self.query: row}], first, most)
-            with code.only_if(scalar.guard(count - 1)):
-                self._copy(first, code.bound(copied[0], most), count)
-                self._multiply(tile, count)
-                maxima = self._score(tile, first, count)
+            start, end = code.visible_range([self.point], self._scores_of(tile, first))
+            count, is_seen = (end - start).clamp(0, most), scalar.guard(end - start - 1)
+            with code.only_if(is_seen):
+                self._copy(first, code.bound(copied[0], most), end)
+                self._multiply(tile, start, count)
+                maxima = self._score(tile, first, start, count)
                 self._exponentiate(tile, count, maxima)
-                self._accumulate(tile, count)
-            return [builder.binary("arith.maxsi", copied[0], code.index(count))]
+                self._accumulate(tile, start, count)
+            return [builder.binary("arith.maxsi", copied[0], code.index(end))]
 
         code.fold(START, self.tiles, [code.index(START)], step)
 
@@ -147,37 +152,38 @@ class Item:
         pair = self.keys.load([key, depth.index]), self.queries.load([tile, depth.index, lane])
         return reduce("arith.addf", [depth], scalar.binary("arith.mulf", *pair, origin), origin)
 
-    def _multiply(self, tile: Index, count: Index) -> None:
+    def _multiply(self, tile: Index, start: Index, count: Index) -> None:
         """Multiplies keys by queries, in whole tiles. Scores beyond `count` are never read."""
         with self.code.loop((count + self.key_rows - 1) // self.key_rows) as step:
             keys = [step * self.key_rows + n for n in range(self.key_rows)]
             self.code.store(
-                (self.scores.load([k, at]), self._dot(tile, k, at))
+                (self.scores.load([k, at]), self._dot(tile, start + k, at))
                 for k in keys
                 for at in self.lanes
             )
 
-    def _score(self, tile: Index, first: Index, count: Index) -> Values:
+    def _score(self, tile: Index, first: Index, start: Index, count: Index) -> Values:
         """Apply the scale and the mask. Returns the new maxima."""
         code, work = self.code, self.work
         starts = [tile * self.width + vector * code.lanes for vector in range(len(self.lanes))]
         points = list(map(self._at_queries, starts))
+        row, column = map(Axis, self.scores.shape)
+        dot = self.scores.load([row.index, column.index])
+        element = in_tile(work.score(dot, {}), self._scores_of(tile, first))
 
         def step(group: Index, maxima: Values, size: int) -> Values:
             keys, larger_ones = [group * size + n for n in range(size)], []
             for point, lane, so_far in zip(points, self.lanes, maxima, strict=True):
                 places = [self.scores.load([key, lane]) for key in keys]
-                pairs = zip(places, keys, strict=True)
-                scores = code.values(
-                    [work.score(p, {**point, work.keys: first + k}) for p, k in pairs]
-                )
+                at_keys = ({work.keys: first + start + k, row: k, column: lane} for k in keys)
+                scores = code.values([scalar.rewrite(element, {**point, **at}) for at in at_keys])
                 for place, score in zip(places, scores, strict=True):
                     code.put(place, score)
                 larger_ones.append(functools.reduce(larger, scores, so_far))
             return larger_ones
 
         # A mask or a bias with a row for each query is transposed a square at a time.
-        loads = find(work.score(ZERO, {}), Load)
+        loads = find(element, Load)
         size = code.lanes if any({self.query, work.keys} <= load.axes for load in loads) else 1
         maxima = code.values([self.row_max.load([at + code.lane.index]) for at in starts])
         maxima = code.fold(START, count // size, maxima, functools.partial(step, size=size))
@@ -208,7 +214,7 @@ class Item:
             code.put(places[0], new_max)
             code.put(places[1], builder.create("math.fma", total.type, [old_sum, rescale, total]))
 
-    def _accumulate(self, tile: Index, count: Index) -> None:
+    def _accumulate(self, tile: Index, start: Index, count: Index) -> None:
         code, columns = self.code, self.code.vectors(self.work.column.extent)
         # The registers that hold no sums, a third as many, hold a row of values and one weight.
         widest = min(math.isqrt(self.blocks.accumulators) + 1, self.blocks.accumulators // 3 - 1)
@@ -216,10 +222,10 @@ class Item:
         most = self.blocks.accumulators // across
         height = max(n for n in range(1, most + 1) if self.width % n == 0)
         count_of_rows = (self.count - tile * self.width).clamp(0, self.width)
-        for start in range(0, len(columns), across):
+        for left in range(0, len(columns), across):
             with code.loop((count_of_rows + height - 1) // height) as step:
                 rows = [step * height + n for n in range(height)]
-                self._add_values(tile, count, rows, columns[start : start + across])
+                self._add_values(tile, start, count, rows, columns[left : left + across])
 
     def _rescaled(self, tile: Index, row: Index, at: Index) -> tuple[Load, Expr]:
         """The place of a sum of values, and what it comes to under the new maximum."""
@@ -230,13 +236,18 @@ class Item:
         return place, scalar.binary("arith.mulf", place, self.rescale.load([row]), origin)
 
     def _add_values(
-        self, tile: Index, count: Index, rows: Sequence[Index], columns: Sequence[Index]
+        self,
+        tile: Index,
+        start: Index,
+        count: Index,
+        rows: Sequence[Index],
+        columns: Sequence[Index],
     ) -> None:
         key, origin = Axis(self.blocks.keys), self.work.form.weighted.origin
 
         def updated(row: Index, at: Index) -> tuple[Load, Expr]:
             place, old = self._rescaled(tile, row, at)
-            pair = self.scores.load([key.index, row]), self.values.load([key.index, at])
+            pair = self.scores.load([key.index, row]), self.values.load([start + key.index, at])
             added = self.code.weighted_sum(key, count, *pair)
             return place, scalar.binary("arith.addf", added, old, origin)
 

@@ -34,7 +34,7 @@ def block_attention(
 
     A thread takes `tiles` tiles of queries, each `vectors` vectors of `lanes` wide. A product keeps
     its sums in `accumulators` registers. With only a few queries, threads share the keys instead,
-    `chunk` at a time. Keys that a mask hides at the end of a block are skipped.
+    `chunk` at a time. Keys that a mask hides at either end of a block are skipped.
 
     For queries, keys and values in bf16, `dot` names an instruction for the products of many
     queries, such as `bf16x512`. The softmax's weights are then rounded to bf16 too.

@@ -5,7 +5,8 @@ Read in this order:
 | Module | What it changes | For how long |
 |---|---|---|
 | `isolation` | other threads keep the model's real weights, and bypass the tracer | a trace |
-| `export` | export's guards on sizes, its generated code, and one of its warnings | a trace |
+| `export` | export's guards on sizes, generated code, a warning, and `scan`'s copies | a trace |
+| `padding_masks` | transformers does not read a padding mask to see if it can drop it | a trace |
 | `source_lines` | the line that the tracer notes for each op | a trace |
 | `disabling` | the tracer notes the ops under the user's `torch.compiler.disable` | a trace |
 | `plain_sizes` | a symbolic size passes for an `int` | a trace |

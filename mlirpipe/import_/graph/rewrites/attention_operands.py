@@ -19,12 +19,13 @@ from mlirpipe.import_.graph.eager import why_eager
 from mlirpipe.import_.graph.graph import (
     Graph,
     add_call,
+    add_dense_call,
     argument,
+    is_call,
     origin,
     remove_dead_calls,
     spec,
 )
-from mlirpipe.import_.graph.layouts import dense_in
 from mlirpipe.runtime.program.program import Source
 from mlirpipe.runtime.torch.specs import TensorSpec
 from mlirpipe.sizes import Size, is_static
@@ -121,10 +122,6 @@ def _is_tensor(node: fx.Node) -> bool:
     return isinstance(spec(node), TensorSpec)
 
 
-def _is_call(node: Any, *packets: Any) -> bool:
-    return getattr(getattr(node, "target", None), "overloadpacket", None) in packets
-
-
 class _Rewriter:
     def __init__(self, graph: Graph, reads_masks: bool) -> None:
         self._graph, self._reads_masks = graph, reads_masks
@@ -180,12 +177,10 @@ class _Rewriter:
             return False
         if is_static(keys) and keys <= _SHORT_CACHE:
             return False
-        while isinstance(key.target, OpOverload) and (
-            key.target.is_view or _is_call(key, *_COPIES)
-        ):
+        while isinstance(key.target, OpOverload) and (key.target.is_view or is_call(key, *_COPIES)):
             key = key.args[0]
         # A model that cuts its cache at a run-time size has left out the empty part itself.
-        return _is_call(key, *_WRITES) and (is_static(keys) or keys in spec(key).shape)
+        return is_call(key, *_WRITES) and (is_static(keys) or keys in spec(key).shape)
 
     def _filled_parts(self, key: fx.Node, value: fx.Node, mask: fx.Node) -> list[fx.Node]:
         if mask not in self._filled:
@@ -212,11 +207,10 @@ class _Rewriter:
 
     def _visible_keys(self, mask: fx.Node) -> fx.Node:
         """How many keys there are up to the last one that any query attends to. At least 1."""
-        shape, dtype, _, device = spec(mask)
+        shape, dtype = spec(mask)[:2]
 
         def call(op: Any, args: Any, dtype: Any, shape: Any = shape) -> fx.Node:
-            result = dense_in(TensorSpec(tuple(shape), dtype, (), device), None)
-            return add_call(self._user, op, args, result)
+            return add_dense_call(self._user, op, args, shape, dtype)
 
         if dtype.is_floating_point:
             # A row that is all `finfo.min` hides nothing, and attends to every key alike.
@@ -256,12 +250,12 @@ def _before_repeating(node: fx.Node) -> fx.Node | None:
         return None
     if node.target is aten.repeat_interleave.self_int and argument(node, "dim") in (1, -3):
         return node.args[0]
-    if not _is_call(node, *_RESHAPES):
+    if not is_call(node, *_RESHAPES):
         return None
     node = node.args[0]
-    while _is_call(node, aten.clone, aten.contiguous):
+    while is_call(node, aten.clone, aten.contiguous):
         node = node.args[0]
-    if not _is_call(node, aten.expand):
+    if not is_call(node, aten.expand):
         return None
     source, copies = spec(node.args[0]).shape, spec(node).shape
     if len(copies) != 5 or source != (*copies[:2], 1, *copies[3:]):
@@ -271,7 +265,7 @@ def _before_repeating(node: fx.Node) -> fx.Node | None:
 
 def is_bias_of_a_condition(mask: fx.Node) -> bool:
     """Whether it is `where(condition, 0, -inf)`."""
-    return _is_call(mask, aten.where) and [*map(_number, mask.args[1:])] == [0, -math.inf]
+    return is_call(mask, aten.where) and [*map(_number, mask.args[1:])] == [0, -math.inf]
 
 
 def _boolean(mask: fx.Node) -> fx.Node:
@@ -283,4 +277,4 @@ def _boolean(mask: fx.Node) -> fx.Node:
 
 
 def _number(item: Any) -> Any:
-    return item.args[0] if _is_call(item, aten.scalar_tensor) else item
+    return item.args[0] if is_call(item, aten.scalar_tensor) else item

@@ -11,8 +11,11 @@ from mlirpipe.import_.graph.rewrites.attention_operands import (
     simplify_constant_masks,
     tie_keys_to_values,
 )
+from mlirpipe.import_.graph.rewrites.block_masks import tabulate_block_masks
+from mlirpipe.import_.graph.rewrites.complex_numbers import split_complex
 from mlirpipe.import_.graph.rewrites.dropout import split_dropout
 from mlirpipe.import_.graph.rewrites.equalities import substitute_equalities, tie_like_inputs
+from mlirpipe.import_.graph.rewrites.scans import scans_to_loops
 from mlirpipe.import_.graph.strides import use_eager_strides
 
 
@@ -37,6 +40,9 @@ def prepare(
         substitute_equalities(graph)
     use_eager_strides(graph)
     split_dropout(graph)
+    split_complex(graph)
+    scans_to_loops(graph)
+    tabulate_block_masks(graph)
     simplify_attention(graph, reads_masks=is_for_cpu and may_split and not (exact or is_body))
     while True:
         constants = Constants(graph, snapshot)
