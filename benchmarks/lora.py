@@ -36,7 +36,7 @@ from torch.distributed.tensor import DTensor
 from mlirpipe.runtime.cpu.linker import linker
 
 BACKENDS = {"Inductor": "inductor", OURS: "mlirpipe"}
-RANK, WARM_UP_TOKENS, PROCESSES = 16, 150, 2
+RANK, WARM_UP_TOKENS, PROCESSES = 16, 256, 2
 ERROR_LIMITS = {"f32": 1e-3, "bf16": 0.2}
 """For the gradients, against eager's in f32."""
 

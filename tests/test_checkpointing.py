@@ -112,6 +112,7 @@ def train_beside_another(rank, kind, store):
     model = copy.deepcopy(plain)
     if kind == "ddp":
         # Buckets this small make Dynamo cut the graph between the layers.
+        dist._DEFAULT_FIRST_BUCKET_BYTES = 1000
         model = torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1e-3)
     else:
         for part in (*model.model.layers, model):

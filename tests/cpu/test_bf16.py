@@ -138,3 +138,16 @@ def test_a_cpu_with_no_instruction_for_f16_converts_every_one():
     for got, want in zip(compiled(halves, floats), convert(halves, floats), strict=True):
         torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
         assert got.signbit().eq(want.signbit())[~want.isnan()].all()
+
+
+@pytest.mark.skipif(HAS_DOTS, reason="dot instructions read bf16 as it is")
+def test_inputs_are_widened_once_for_live_weights():
+    def operands(rows):
+        return fenced(randn(rows, 37, dtype=BF16)), fenced(randn(131, 37, dtype=BF16))
+
+    sizes = (({0: torch.export.Dim.AUTO}, None),)
+    compiled = mlirpipe.compile(lambda *both: F.linear(*both), operands(30), dynamic_shapes=sizes)
+    for x, weight in map(operands, (2, 53)):
+        with fenced_results():
+            assert error(compiled(x, weight), F.linear(x.double(), weight.double())) < 3e-3
+    assert "widen" in str(compiled.kernels[0].schedule)

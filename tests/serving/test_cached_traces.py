@@ -5,6 +5,7 @@ import torch
 from eager import assert_near, poisoned
 from torch import nn
 from torch._dynamo.utils import counters
+from torch.utils.checkpoint import checkpoint
 
 import mlirpipe
 from mlirpipe.compiler import variants
@@ -98,3 +99,14 @@ def test_a_graph_that_cannot_be_stored_still_runs(caplog):
             assert_near(start(function)(x := torch.randn(9)), function(x))
     assert not hits()
     assert not [record for record in caplog.records if record.levelname == "WARNING"]
+
+
+def test_the_key_covers_a_checkpointed_function():
+    x = torch.randn(4, requires_grad=True)
+    for factor, is_known in ((2, False), (3, False), (2, True)):
+
+        def function(x, factor=factor):
+            return checkpoint(lambda x: (x * factor).sin(), x, use_reentrant=False).sum()
+
+        assert_near(*(torch.autograd.grad(run(x), x) for run in (start(function), function)))
+        assert hits() == is_known
