@@ -18,6 +18,7 @@ from torch import nn
 
 import mlirpipe
 from mlirpipe.compiler import targets
+from mlirpipe.cpu.machines.machine import NATIVE, machine_named
 from mlirpipe.runtime.program.plan import Plan, Slot, Step
 from mlirpipe.runtime.torch.specs import allocate
 from mlirpipe.tuning.measuring import peak_kernels, peaks
@@ -28,7 +29,7 @@ WIDTH, LAYERS = 4096, 16
 def plain_read(nbytes: int) -> peers.Run:
     """Each thread reads its share of the bytes, and does nothing with them."""
     target, memory = targets.resolve("cpu"), allocate(nbytes).zero_()
-    code, _ = peak_kernels.reads(target.features, nbytes // peers.THREADS, 1)
+    code, _ = peak_kernels.reads(machine_named(NATIVE), nbytes // peers.THREADS, 1)
     step = Step("read", (Slot("input", 0, nbytes),), ())
     plan = Plan(target.name, target.features, {"read": code}, (step,), (), 0)
     return partial(target.executor(plan).time_steps, [memory], [])

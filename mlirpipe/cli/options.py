@@ -40,8 +40,8 @@ def add_model_options(parser: argparse.ArgumentParser, takes_saved: bool = False
     parser.add_argument(
         "--target",
         default="auto",
-        help="cpu, a level from x86-64-v2 to x86-64-v4, cuda, or an architecture such as sm_80"
-        " (default: the inputs' device)",
+        help="cpu, a level (x86-64-v2, -v3, -v4, armv8.2-a or armv8.6-a), cuda, or an architecture"
+        " such as sm_80 (default: the inputs' device)",
     )
     parser.add_argument(
         "--exact",

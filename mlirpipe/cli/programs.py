@@ -75,7 +75,7 @@ def _load_saved(arguments: argparse.Namespace) -> Prepared:
     seconds = time.perf_counter() - start
     if isinstance(loaded, Generator):
         raise InputError(f"{arguments.model} is a generator: use `mlirpipe generate`")
-    if arguments.target.startswith("x86-64"):
+    if arguments.target.startswith(("x86-64", "armv")):
         raise InputError(f"a CPU level applies to compiling, and {arguments.model} is compiled")
     if arguments.target not in ("auto", loaded.target, "cpu" if loaded.target == "cpu" else "cuda"):
         raise InputError(f"{arguments.model} was built for {loaded.target}, not {arguments.target}")

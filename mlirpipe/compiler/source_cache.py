@@ -32,6 +32,7 @@ from mlirpipe.mlir.isolation import fork_quietly
 from mlirpipe.records.database import Database
 from mlirpipe.rounding import round_up
 from mlirpipe.runtime.calls.adapter import present_adapter
+from mlirpipe.runtime.cpu.architectures import host_features
 from mlirpipe.runtime.files.encoding import Decoder, Encoder
 from mlirpipe.runtime.files.memory import aligned_copy
 from mlirpipe.runtime.files.saved import copy_state
@@ -156,9 +157,9 @@ def _in_a_child(work: Callable[[], object]) -> None:
 def _machine(target: str, emulate: bool, path: str | os.PathLike[str] | None) -> Any:
     """The hardware and its tuning records. None if the compiler has to complain of the database."""
     caches = sorted(Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size"))
-    facts = [llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()]
+    facts = [llvm.get_host_cpu_name(), repr(sorted(host_features().items()))]
     facts += [file.read_text() for file in caches]
-    if not (target in ("auto", "cpu") or str(target).startswith("x86-64")):
+    if not (target in ("auto", "cpu") or str(target).startswith(("x86-64", "armv"))):
         from mlirpipe.compiler.targets import resolve
 
         facts.append(

@@ -24,8 +24,8 @@ def resolve(name: str, emulate: bool = False, gpu: int | None = None, waits: boo
     if isinstance(name, str) and re.fullmatch(r"cuda|sm_\d+a?", name):
         return gpu_target(name, emulate, gpu, waits)
     raise InputError(
-        f"unknown target {name!r}: use 'cpu', a level like 'x86-64-v3', 'cuda' or an architecture"
-        " like 'sm_80'"
+        f"unknown target {name!r}: use 'cpu', a level like 'x86-64-v3' or 'armv8.2-a', 'cuda' or an"
+        " architecture like 'sm_80'"
     )
 
 

@@ -23,6 +23,7 @@ from mlirpipe.errors import InputError
 from mlirpipe.import_.graph.graph import Graph
 from mlirpipe.progress import showing
 from mlirpipe.runtime.calls.entry import Entry
+from mlirpipe.runtime.cpu.architectures import architecture_with
 from mlirpipe.runtime.program.program import Program
 from mlirpipe.runtime.program.summary import Summary
 from mlirpipe.runtime.torch.adapter import TORCH
@@ -93,6 +94,8 @@ class ModelCompiler(SubgraphCompiler):
         twin = ModelCompiler(replace(self.options, target=name), ())
         if {twin.target.name, self.target.name} != {"cpu"}:
             raise InputError("one file can hold several levels of CPU, but only one kind of GPU")
+        if len({architecture_with(each.target.features) for each in (self, twin)}) > 1:
+            raise InputError(f"one file holds code for one architecture, and {name} is of another")
         twin.snapshot, twin.store = self.snapshot, self.store
         return twin
 

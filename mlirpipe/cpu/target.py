@@ -8,7 +8,7 @@ from torch_mlir import ir
 
 from mlirpipe.cpu.lowering import codegen
 from mlirpipe.cpu.lowering import passes as lowering
-from mlirpipe.cpu.machines.machine import NATIVE, host_model, machine_named
+from mlirpipe.cpu.machines.machine import CPU_HELP, NATIVE, host_model, machine_named
 from mlirpipe.cpu.ops.vectorize import op as _registers_its_transform_op  # noqa: F401
 from mlirpipe.cpu.schedules.default import CpuSchedule
 from mlirpipe.errors import InputError
@@ -48,7 +48,7 @@ class CpuTarget:
 
     def generate(self, lowered: ir.Module) -> Callable[[], KernelCode]:
         kernel, machine = lowering.the_kernel(lowered), machine_named(self.cpu)
-        lowering.add_entry(kernel, CPU_ENTRY)
+        lowering.add_entry(kernel, CPU_ENTRY, machine)
         text = codegen.to_llvm_ir(lowered, machine, site_lines(kernel))
         code = KernelCode(
             b"",
@@ -82,7 +82,7 @@ class CpuTarget:
 class ToCpu:
     """The whole CPU pipeline: from linalg on tensors to the LLVM dialect."""
 
-    cpu: str = field(default=NATIVE, metadata={"help": "native, or x86-64-v2, -v3 or -v4"})
+    cpu: str = field(default=NATIVE, metadata={"help": CPU_HELP})
 
     def pipeline(self) -> Pipeline:
         return CpuTarget(self.cpu).pipeline()

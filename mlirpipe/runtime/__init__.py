@@ -15,3 +15,11 @@ Read in this order:
 | `library` | a program as a library for C |
 | `forks` | keeps threads and locks sound across `fork` |
 """
+
+import platform
+
+if platform.system() != "Linux" or platform.machine() not in ("x86_64", "aarch64"):
+    raise ImportError(
+        "mlirpipe runs only on Linux, on x86-64 or AArch64, "
+        f"and this is {platform.system()} on {platform.machine()}"
+    )

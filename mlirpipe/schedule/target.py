@@ -43,7 +43,7 @@ class Peaks:
     def for_products_in(self, code: KernelCode) -> float:
         """The flops a second of the unit that a kernel does its matrix products on."""
         if code.phases:
-            is_bf16 = "avx512bf16" in code.features
+            is_bf16 = any("bf16" in feature for feature in code.features)
             speedup = self.bf16_speedup if is_bf16 else self.int8_speedup if code.features else 1
             return self.flops_per_second * speedup
         library = code.library.dtype if code.library else None

@@ -16,6 +16,7 @@ from eager import assert_near, tensors_in
 from torch import nn
 
 import mlirpipe
+from mlirpipe.runtime.cpu.architectures import X86_64
 from mlirpipe.runtime.cpu.image import DTYPES
 from mlirpipe.runtime.cpu.native import language
 from mlirpipe.runtime.cpu.native.c_host import Status
@@ -35,12 +36,12 @@ class Failed(NamedTuple):
 class Program:
     """`caller.c`, linked with a model."""
 
-    def __init__(self, compiled, folder, source=HERE / "caller.c", flags=()):
+    def __init__(self, compiled, folder, source=HERE / "caller.c", flags=(), compiler="cc"):
         compiled.export_library(folder)
         self.folder, self.path, self.weights = folder, folder / "caller", folder / "model.weights"
         files = ["-I", folder, source, folder / "model.o", "-lpthread", "-lm", "-o", self.path]
         subprocess.run(
-            ["cc", "-Wall", "-Werror", "-Wl,--fatal-warnings", *flags, *files], check=True
+            [compiler, "-Wall", "-Werror", "-Wl,--fatal-warnings", *flags, *files], check=True
         )
 
     def start(self, calls, threads=2, callers=1, resets=(), prefix=()):
@@ -136,7 +137,7 @@ def test_damaged_weights_and_the_wrong_cpu_are_refused(encoder, tmp_path, monkey
     program.weights.unlink()
     assert program.start([]).returncode == Status.CANNOT_READ
     # No CPU sets bit 16 of this word.
-    monkeypatch.setitem(library._FEATURE_BITS[0], "sse3", 16)
+    monkeypatch.setitem(X86_64.feature_bits[0], "sse3", 1 << 16)
     done = Program(encoder[1], tmp_path).start([])
     assert done.returncode == Status.WRONG_CPU and "needs a CPU with sse3" in done.stderr
 

@@ -17,7 +17,7 @@ from test_threads_and_forks import in_a_child
 from torch import nn
 
 import mlirpipe
-from mlirpipe.runtime.cpu import linker
+from mlirpipe.runtime.cpu import architectures
 from mlirpipe.runtime.files import archive, mapping
 
 FIXTURES = Path(__file__).parents[1] / "report" / "fixtures"
@@ -183,9 +183,11 @@ def test_one_file_for_several_levels_of_cpu(tmp_path, monkeypatch):
     compiled = mlirpipe.compile(model, (x,), {"total": torch.zeros(2)}, target="x86-64-v2")
     compiled(x, total=torch.zeros(2))
     compiled.save(path, also_for=["x86-64-v3"])
-    present = linker._host_features()
+    present = architectures.host_features()
     for lacking, calls in (("sve", 2), ("avx2", 3)):
-        monkeypatch.setattr(linker, "_host_features", lambda name=lacking: {**present, name: False})
+        monkeypatch.setattr(
+            architectures, "host_features", lambda name=lacking: {**present, name: False}
+        )
         loaded, total = mlirpipe.load(path), torch.zeros(2)
         assert ("avx2" in loaded._all[0].plans[0].features) == (lacking != "avx2")
         assert_near(loaded(x, total=total)["y"], model.layer(x).relu())

@@ -28,7 +28,7 @@ from mlirpipe.mlir.locations import LocatedError, origin_of
 from mlirpipe.passes.fuse import Fuse
 from mlirpipe.passes.name_sizes import requirements, unnamed_arguments
 from mlirpipe.pipeline.pipeline import Pipeline
-from mlirpipe.runtime.cpu.linker import require_features
+from mlirpipe.runtime.cpu.architectures import require_features
 from mlirpipe.schedule.target import target_of
 from mlirpipe.sizes import symbol, value_of
 

@@ -13,19 +13,12 @@ from mlirpipe.cpu.machines.machine import Machine
 from mlirpipe.mlir.context import walk
 from mlirpipe.mlir.line_tables import Lines
 from mlirpipe.mlir.llvm_ir import translate
+from mlirpipe.runtime.cpu.architectures import architecture_with
 
 
 @functools.cache
 def _machine_with(features: tuple[str, ...]) -> llvm.TargetMachine:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    return llvm.Target.from_default_triple().create_target_machine(
-        cpu="x86-64",
-        features=",".join(f"+{feature}" for feature in features),
-        opt=2,
-        reloc="pic",
-        codemodel="small",
-    )
+    return architecture_with(features).target_machine(features)
 
 
 def _target_machine(machine: Machine, text: str) -> llvm.TargetMachine:

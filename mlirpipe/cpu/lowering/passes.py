@@ -1,8 +1,7 @@
 """From scheduled kernels to the LLVM dialect."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 from torch_mlir import ir
@@ -14,7 +13,7 @@ from mlirpipe.cpu.lowering.limits import compare_with_limits
 from mlirpipe.cpu.lowering.vector_math import approximate_math
 from mlirpipe.cpu.lowering.vectorize_rest import VectorizeRest
 from mlirpipe.cpu.machines import dots
-from mlirpipe.cpu.machines.machine import NATIVE, machine_named
+from mlirpipe.cpu.machines.machine import NATIVE, Machine, machine_named
 from mlirpipe.index_ir import attributes as attrs
 from mlirpipe.index_ir import functions, scalar, signatures
 from mlirpipe.index_ir.index import HIGHEST
@@ -35,8 +34,6 @@ PHASES = "mlirpipe.phases"
 _SIZES = "mlirpipe.sizes"
 """On a lowered kernel: how many of its last arguments are sizes."""
 
-_FLUSH_TO_ZERO = 1 << 15
-"""The bit of x86's MXCSR register."""
 _FLOAT_ARITHMETIC = (
     *("arith.addf", "arith.subf", "arith.mulf", "arith.divf", "arith.remf", "arith.negf"),
     *("arith.maximumf", "arith.minimumf", "arith.maxnumf", "arith.minnumf"),
@@ -92,8 +89,8 @@ class ExpandMath:
         _narrow_to_half_through_f32(module)
         _compute_bf16_in_f32(module)
         machine = machine_named(target_of(module) or NATIVE)
-        _round_to_bf16(module, bool(machine.dots("bf16")))
-        if "fma" not in machine.features:
+        _round_to_bf16(module, next(iter(machine.dots("bf16")), None))
+        if not machine.has_fma:
             _multiply_then_add(module)
 
 
@@ -173,7 +170,7 @@ def _compute_bf16_in_f32(module: ir.OpView) -> None:
         op.erase()
 
 
-def _round_to_bf16(module: ir.OpView, has_instruction: bool) -> None:
+def _round_to_bf16(module: ir.OpView, dot: dots.Dot | None) -> None:
     """Upstream picks NaN last, among vectors of bf16, which LLVM then does one lane at a time."""
     for op in walk(module, "arith.truncf"):
         (value,), kind = op.operands, op.result.type
@@ -181,7 +178,7 @@ def _round_to_bf16(module: ir.OpView, has_instruction: bool) -> None:
             continue
         with ir.InsertionPoint(op), op.location:
             may_flush = attrs.FLUSHES in enclosing_function(op).attributes
-            quick = dots.rounded_to_bf16(value) if has_instruction and may_flush else None
+            quick = dots.rounded_to_bf16(dot, value) if dot and may_flush else None
             op.result.replace_all_uses_with(quick or _upper_halves(value))
         op.erase()
 
@@ -255,7 +252,7 @@ def the_kernel(lowered: ir.Module) -> ir.Operation:
     return kernel
 
 
-def add_entry(kernel: ir.Operation, name: str) -> None:
+def add_entry(kernel: ir.Operation, name: str, machine: Machine) -> None:
     """Add the runtime's entry point, which finds the kernel's pointers and sizes in a table."""
     pointer, i64 = llvm.PointerType.get(), builder.element_type("i64")
     signature = ir.TypeAttr.get(ir.Type.parse("!llvm.func<i64 (ptr, ptr, i64, i64, i64)>"))
@@ -267,27 +264,11 @@ def add_entry(kernel: ir.Operation, name: str) -> None:
         cells = [llvm.getelementptr(pointer, table, [], [n], pointer, None) for n in range(count)]
         operands = [llvm.load(pointer, cell) for cell in cells[: count - sizes]] + others
         operands += [llvm.load(i64, cell) for cell in cells[count - sizes :]]
-        with _flushing_denormals() if attrs.FLUSHES in kernel.attributes else nullcontext():
+        flushing = machine.instructions.flushing_denormals
+        with flushing() if attrs.FLUSHES in kernel.attributes else nullcontext():
             count = llvm.call(i64, operands, [], [], callee=builder.name_of(kernel))
         llvm.return_(arg=count)
     if attrs.FLUSHES in kernel.attributes:
         # Inlined, its arithmetic could move past the changes of mode.
         kernel.attributes["no_inline"] = ir.UnitAttr.get()
     kernel.attributes["linkage"] = ir.Attribute.parse("#llvm.linkage<internal>")
-
-
-@contextmanager
-def _flushing_denormals() -> Iterator[None]:
-    """Ops created inside round denormal results to zero. The thread's mode is then put back."""
-    i32 = builder.element_type("i32")
-    cell = llvm.alloca(llvm.PointerType.get(), llvm.mlir_constant(ir.IntegerAttr.get(i32, 1)), i32)
-    llvm.call_intrinsic(None, "llvm.x86.sse.stmxcsr", [cell], [], [])
-    old = llvm.load(i32, cell)
-
-    def set_mode(mode: ir.Value) -> None:
-        llvm.store(mode, cell)
-        llvm.call_intrinsic(None, "llvm.x86.sse.ldmxcsr", [cell], [], [])
-
-    set_mode(llvm.or_(old, llvm.mlir_constant(ir.IntegerAttr.get(i32, _FLUSH_TO_ZERO))))
-    yield
-    set_mode(old)

@@ -1,1 +1,1 @@
-"""A CPU's features, caches and dot instructions."""
+"""A CPU's features, vectors, caches and dot instructions."""

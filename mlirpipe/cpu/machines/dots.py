@@ -20,10 +20,31 @@ class Dot:
     lanes: int
     features: tuple[str, ...]
     intrinsic: str
+    """Empty if it has only `of_signed`."""
     of_bytes: str = ""
     """If it multiplies 16-bit numbers, the intrinsic that does bytes, whose sums saturate."""
     sign: str = ""
     """The intrinsic that gives bytes the signs of others, so `of_bytes` can take signed ones."""
+    of_signed: str = ""
+    """The intrinsic for two signed bytes."""
+    to_bf16: str = ""
+    """The intrinsic that rounds f32, and takes denormals for zero."""
+    by_lane: bool = False
+    """Whether one operand can be any lane of a register, so that one load serves four steps."""
+    matrix: str = ""
+    """The intrinsic that does two steps of `intrinsic` for two rows and two columns."""
+    signed_matrix: str = ""
+    """The same for `of_signed`."""
+
+    @property
+    def rows(self) -> int:
+        return 2 if self.matrix else 1
+
+    @property
+    def intrinsics(self) -> list[str]:
+        """Those that may need features of their own."""
+        names = self.intrinsic, self.of_signed, self.to_bf16, self.matrix, self.signed_matrix
+        return list(filter(None, names))
 
     @property
     def is_fused(self) -> bool:
@@ -32,25 +53,45 @@ class Dot:
 
 
 DOTS = (
-    Dot("vnni512", "i8", 16, ("avx512vnni",), "avx512.vpdpbusd.512"),
-    Dot("vnni256", "i8", 8, ("avx512vnni", "avx512vl"), "avx512.vpdpbusd.256"),
-    Dot("avxvnni", "i8", 8, ("avxvnni",), "avx512.vpdpbusd.256"),
-    Dot("pmaddwd512", "i8", 16, ("avx512bw",), "avx512.pmaddw.d.512", "avx512.pmaddubs.w.512"),
-    Dot("pmaddwd256", "i8", 8, ("avx2",), "avx2.pmadd.wd", "avx2.pmadd.ub.sw", "avx2.psign.b"),
+    Dot("vnni512", "i8", 16, ("avx512vnni",), "x86.avx512.vpdpbusd.512"),
+    Dot("vnni256", "i8", 8, ("avx512vnni", "avx512vl"), "x86.avx512.vpdpbusd.256"),
+    Dot("avxvnni", "i8", 8, ("avxvnni",), "x86.avx512.vpdpbusd.256"),
+    Dot(
+        "pmaddwd512",
+        "i8",
+        16,
+        ("avx512bw",),
+        "x86.avx512.pmaddw.d.512",
+        "x86.avx512.pmaddubs.w.512",
+    ),
+    Dot(
+        "pmaddwd256",
+        "i8",
+        8,
+        ("avx2",),
+        "x86.avx2.pmadd.wd",
+        "x86.avx2.pmadd.ub.sw",
+        "x86.avx2.psign.b",
+    ),
     Dot(
         "pmaddwd128",
         "i8",
         4,
         ("ssse3",),
-        "sse2.pmadd.wd",
-        "ssse3.pmadd.ub.sw.128",
-        "ssse3.psign.b.128",
+        "x86.sse2.pmadd.wd",
+        "x86.ssse3.pmadd.ub.sw.128",
+        "x86.ssse3.psign.b.128",
     ),
-    Dot("bf16x512", "bf16", 16, ("avx512bf16",), "avx512bf16.dpbf16ps.512"),
+    Dot(
+        "bf16x512",
+        "bf16",
+        16,
+        ("avx512bf16",),
+        "x86.avx512bf16.dpbf16ps.512",
+        to_bf16="x86.avx512bf16.cvtneps2bf16.512",
+    ),
 )
 """Every dot instruction that a schedule may use, the fastest first."""
-TO_BF16 = "avx512bf16.cvtneps2bf16.512"
-"""Comes with the dot instruction for bf16."""
 _ANY_LANE = -1
 """In a shuffle, a lane whose value does not matter, and so costs no instruction."""
 TABLE_LANES = 16
@@ -108,22 +149,22 @@ def _by_halves(multiply: Callable[..., ir.Value], unsigned: ir.Value, signed: ir
     return binary("arith.addi", even, odd)
 
 
-def rounded_to_bf16(floats: ir.Value) -> ir.Value | None:
+def rounded_to_bf16(dot: Dot, floats: ir.Value) -> ir.Value | None:
     """By one instruction, which takes denormals for zero. None if it does not suit their type."""
-    shape, lanes = getattr(floats.type, "shape", []), named("bf16x512").lanes
-    if len(shape) != 1 or shape[0] > lanes:
+    shape, lanes = getattr(floats.type, "shape", []), dot.lanes
+    if not dot.to_bf16 or len(shape) != 1 or shape[0] > lanes:
         return None
     whole = _resized(floats, lanes)
-    return _resized(_call(TO_BF16, builder.like(whole.type, "bf16"), whole), shape[0])
+    return _resized(_call(dot.to_bf16, builder.like(whole.type, "bf16"), whole), shape[0])
 
 
 def looked_up(table: ir.Value, indices: ir.Value) -> ir.Value:
     """The floats of `table` at the low four bits of each index."""
-    return _call("avx512.permvar.sf.512", table.type, table, indices)
+    return _call("x86.avx512.permvar.sf.512", table.type, table, indices)
 
 
 def _call(intrinsic: str, result: ir.Type, *operands: ir.Value) -> ir.Value:
-    return llvm.call_intrinsic(result, f"llvm.x86.{intrinsic}", operands, [], [])
+    return llvm.call_intrinsic(result, f"llvm.{intrinsic}", operands, [], [])
 
 
 def cast_bits(value: ir.Value, dtype: str) -> ir.Value:

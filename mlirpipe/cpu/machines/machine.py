@@ -4,21 +4,26 @@ import contextlib
 import functools
 import os
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
 import llvmlite.binding as llvm
 
-from mlirpipe.cpu.machines.dots import DOTS, TO_BF16, Dot
+from mlirpipe.cpu.machines.dots import DOTS, Dot
+from mlirpipe.cpu.machines.instruction_sets import INSTRUCTION_SETS, InstructionSet, Vectors
 from mlirpipe.errors import InputError
+from mlirpipe.runtime.cpu.architectures import (
+    Architecture,
+    architecture_with,
+    host_architecture,
+    host_features,
+)
 
 NATIVE = "native"
 
-_SSE = ("sse3", "ssse3", "sse4.1", "sse4.2")
-_AVX2 = (*_SSE, "avx", "avx2", "fma", "f16c", "bmi", "bmi2")
-_AVX512 = (*_AVX2, "avx512f", "avx512vl", "avx512bw", "avx512dq")
-_EXTRAS = sorted({feature for dot in DOTS for feature in dot.features}.difference(_AVX512))
-LEVELS = {"x86-64-v2": _SSE, "x86-64-v3": _AVX2, "x86-64-v4": _AVX512}
+LEVELS = {name: level for each in INSTRUCTION_SETS.values() for name, level in each.levels.items()}
+CPU_HELP = "native, or a level such as x86-64-v3 or armv8.2-a"
 
 _CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
 _USUAL_CACHE_BYTES = {1: 32 << 10, 2: 1 << 20, 3: 32 << 20}
@@ -36,54 +41,79 @@ class Machine:
     extras: tuple[str, ...] = ()
     """Features that only the kernels with a dot instruction use, and so require."""
 
+    @property
+    def architecture(self) -> Architecture:
+        return architecture_with(self.features)
+
+    @property
+    def instructions(self) -> InstructionSet:
+        return INSTRUCTION_SETS[self.architecture]
+
     def speedup(self, dtype: str) -> float:
         """Products of `dtype` for each in f32, if a dot instruction issues as often as an FMA."""
         per_lane = 2 if dtype == "bf16" else 4
-        rates = (
-            per_lane * 4 * dot.lanes / self.vector_bytes for dot in self.dots(dtype) if dot.is_fused
-        )
+        fused = (dot for dot in self.dots(dtype) if dot.is_fused)
+        rates = (per_lane * 4 * dot.lanes * dot.rows / self.vector_bytes for dot in fused)
         return max(rates, default=1.0)
 
     def extras_in(self, llvm_ir: str) -> tuple[str, ...]:
         usable = [dot for dtype in ("i8", "bf16") for dot in self.dots(dtype)]
-        used = {dot.intrinsic: dot for dot in reversed(usable) if dot.intrinsic in llvm_ir}
-        needs = [*used.values(), *(self.dots("bf16") if TO_BF16 in llvm_ir else ())]
-        return tuple(name for name in self.extras if any(name in dot.features for dot in needs))
+        used = {name: dot for dot in reversed(usable) for name in dot.intrinsics if name in llvm_ir}
+        return tuple(name for name in self.extras if any(name in d.features for d in used.values()))
 
     def dots(self, dtype: str) -> list[Dot]:
         """Its instructions for products of `dtype`, the fastest first."""
         present = {*self.features, *self.extras}
         return [dot for dot in DOTS if dot.dtype == dtype and present.issuperset(dot.features)]
 
+    @functools.cached_property
+    def vectors(self) -> Vectors:
+        return next(v for v in self.instructions.vectors if v.feature in ("", *self.features))
+
+    @property
+    def has_fma(self) -> bool:
+        return self.instructions.fma in self.features
+
     @property
     def vector_bytes(self) -> int:
-        return 64 if "avx512f" in self.features else 32 if "avx" in self.features else 16
+        return self.vectors.nbytes
 
     @property
     def looks_up_nibbles(self) -> bool:
         """Whether one instruction picks from 16 floats, as `dots.looked_up` needs."""
-        return "avx512f" in self.features
+        return self.vectors.looks_up_nibbles
 
     @property
     def registers(self) -> int:
-        return 32 if "avx512f" in self.features else 16
+        return self.vectors.registers
 
 
 @functools.cache
 def machine_named(name: str) -> Machine:
     if name in LEVELS:
-        return Machine(LEVELS[name], name)
+        features, tuned_for = LEVELS[name]
+        return Machine(features, tuned_for, extras=_extras_among(features))
     if name != NATIVE:
         raise InputError(f"unknown CPU '{name}': use {', '.join([NATIVE, *LEVELS])}")
     # Only these are used, so that saved code runs on as many other machines as it can.
-    present = llvm.get_host_cpu_features()
+    present = [feature for feature, is_there in host_features().items() if is_there]
     return Machine(
-        tuple(feature for feature in _AVX512 if present.get(feature)),
+        tuple(
+            feature
+            for feature in INSTRUCTION_SETS[host_architecture()].general
+            if feature in present
+        ),
         llvm.get_host_cpu_name(),
         host_cache_bytes()[1],
         host_cache_bytes()[2],
-        tuple(feature for feature in _EXTRAS if present.get(feature)),
+        _extras_among(present),
     )
+
+
+def _extras_among(features: Collection[str]) -> tuple[str, ...]:
+    general = INSTRUCTION_SETS[architecture_with(features)].general
+    of_dots = {feature for dot in DOTS for feature in dot.features}
+    return tuple(sorted(of_dots.intersection(features).difference(general)))
 
 
 def host_cache_bytes() -> dict[int, int]:
@@ -107,5 +137,5 @@ def host_cache_bytes() -> dict[int, int]:
 
 @functools.cache
 def host_model() -> str:
-    found = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    found = re.search(r"(?:model name|CPU part)\s*: (.*)", Path("/proc/cpuinfo").read_text())
     return f"{found[1] if found else 'unknown'} ({llvm.get_host_cpu_name()})"

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from torch_mlir import ir
 
 from mlirpipe.cpu.lowering import threads
-from mlirpipe.cpu.machines.machine import NATIVE, Machine, machine_named
+from mlirpipe.cpu.machines.machine import CPU_HELP, NATIVE, Machine, machine_named
 from mlirpipe.cpu.ops import bf16_operands, winograd, words
 from mlirpipe.cpu.ops.attention import gradient as _registers_its_transform_op  # noqa: F401
 from mlirpipe.cpu.ops.attention import in_bf16
@@ -46,7 +46,7 @@ class CpuSchedule:
     A level is recorded in the module's `mlirpipe.target`, which later stages follow.
     """
 
-    cpu: str = field(default=NATIVE, metadata={"help": "native, or x86-64-v2, -v3 or -v4"})
+    cpu: str = field(default=NATIVE, metadata={"help": CPU_HELP})
     is_schedule = True
 
     def __post_init__(self) -> None:

@@ -8,9 +8,10 @@ from typing import Any
 from mlirpipe.errors import InputError
 from mlirpipe.runtime import forks
 from mlirpipe.runtime.calls.adapter import NOT_A_TENSOR, NUMPY, Adapter, data_address
+from mlirpipe.runtime.cpu.architectures import require_features
 from mlirpipe.runtime.cpu.assembly import assemble
 from mlirpipe.runtime.cpu.image import ImageWriter
-from mlirpipe.runtime.cpu.linker import linker, require_features
+from mlirpipe.runtime.cpu.linker import linker
 from mlirpipe.runtime.cpu.native.language import array
 from mlirpipe.runtime.cpu.native.layout import Image
 from mlirpipe.runtime.cpu.native.python_host import Mode

@@ -11,8 +11,8 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from mlirpipe.errors import InputError
 from mlirpipe.runtime import forks
+from mlirpipe.runtime.cpu.architectures import Architecture, host_architecture
 from mlirpipe.runtime.cpu.native import (
     arenas,
     arguments,
@@ -38,13 +38,9 @@ _NAME_TEXT = ctypes.create_string_buffer(b"mlirpipe.native")
 _NAME = ctypes.addressof(_NAME_TEXT)
 
 
-def object_code(text: str, level: int) -> bytes:
-    """Of LLVM IR, for any CPU of the host's architecture. `level` is as for `-O`."""
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    llvm.initialize_native_asmparser()
-    target = llvm.Target.from_default_triple()
-    machine = target.create_target_machine(opt=level, reloc="pic", codemodel="small")
+def object_code(text: str, level: int, architecture: Architecture | None = None) -> bytes:
+    """Of LLVM IR, for any CPU of an architecture, by default the host's. `level` is as for `-O`."""
+    machine = (architecture or host_architecture()).target_machine(level=level)
     with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
         passes = llvm.create_new_module_pass_manager()
@@ -102,7 +98,7 @@ class Linker:
     def compile(self, modules: Iterable[ModuleType], names: Iterable[str], level: int) -> Any:
         """Native modules as a library, in which each of `names` has the prefix `mlirpipe_`."""
         exported = {name: f"mlirpipe_{name}" for name in names}
-        code = object_code(str(Translation(modules, exported)), level)
+        code = object_code(str(Translation(modules, exported, host_architecture())), level)
         return self._link(code, list(exported.values()))
 
     def _link(
@@ -138,14 +134,3 @@ def linker() -> Linker:
     # Unlocked, two threads could each make one.
     with forks.native_state:
         return _the_linker()
-
-
-def require_features(features: Iterable[str]) -> None:
-    present = _host_features()
-    if missing := [feature for feature in features if not present.get(feature)]:
-        raise InputError(
-            f"the program was built for a CPU with {', '.join(missing)}, which this one lacks"
-        )
-
-
-_host_features = functools.cache(llvm.get_host_cpu_features)

@@ -1,6 +1,5 @@
 """Saves the programs of a compiled model, and reads them back."""
 
-import platform
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
@@ -11,7 +10,7 @@ import numpy as np
 from mlirpipe import __version__
 from mlirpipe.errors import InputError
 from mlirpipe.runtime.calls.adapter import NeedsTorch
-from mlirpipe.runtime.cpu.linker import require_features
+from mlirpipe.runtime.cpu.architectures import Architecture, architecture_with, require_features
 from mlirpipe.runtime.files.archive import Path, read_archive, write_archive
 from mlirpipe.runtime.files.encoding import Decoder, Encoder
 from mlirpipe.runtime.files.mapping import MappedFile
@@ -31,6 +30,10 @@ class Saved:
     """The same programs for each level of CPU. They share their state."""
     file: MappedFile | None = None
     generator: GeneratorSpec | None = None
+
+    @property
+    def architecture(self) -> Architecture:
+        return architecture_with(features_of(self.levels[0]))
 
     @property
     def programs(self) -> Programs:
@@ -57,7 +60,9 @@ def write_saved(path: Path, saved: Saved) -> None:
 def read_saved(path: Path, emulate: bool) -> Saved:
     """A GPU program takes tensors on the current GPU, wherever it was compiled, unless emulated."""
     contents, blocks, file = read_archive(path)
-    return replace(_decode(contents, blocks, emulate, path), file=file)
+    saved = replace(_decode(contents, blocks, emulate, path), file=file)
+    require_features(min(map(features_of, saved.levels), key=len), str(path))
+    return saved
 
 
 def to_plain_data(saved: Saved) -> tuple[Any, list[bytes]]:
@@ -82,7 +87,7 @@ def _encode(saved: Saved) -> tuple[Any, list[np.ndarray]]:
         "written_by": f"mlirpipe {__version__}",
         "name": saved.name,
         "target": saved.target,
-        "architecture": platform.machine(),
+        "architecture": saved.architecture.name,
         "device": next((device for device in devices if device.startswith("cuda")), "cpu"),
         "levels": encoder.encode(list(map(list, saved.levels))),
     }
@@ -92,11 +97,9 @@ def _encode(saved: Saved) -> tuple[Any, list[np.ndarray]]:
 
 
 def _decode(contents: Any, blocks: Sequence[np.ndarray], emulate: bool, path: Path) -> Saved:
-    target, architecture = contents["target"], contents.get("architecture", "x86_64")
+    target = contents["target"]
     if target == "cpu" and emulate:
         raise InputError(f"{path} was built for the CPU, and only GPU programs can be emulated")
-    if target == "cpu" and architecture != platform.machine():
-        raise InputError(f"{path} was built for {architecture}, and this is {platform.machine()}")
     if target != "cpu" and not find_spec("torch"):
         raise NeedsTorch(f"its target {target}")
     device, home = "cpu" if target == "cpu" or emulate else _gpu(path, target), contents["device"]

@@ -10,9 +10,10 @@ import numpy as np
 
 from mlirpipe.errors import InputError, OutOfRangeError
 from mlirpipe.rounding import round_up
+from mlirpipe.runtime.cpu.architectures import AARCH64, X86_64, Architecture
 from mlirpipe.runtime.cpu.assembly import assemble
 from mlirpipe.runtime.cpu.linker import CORE, object_code
-from mlirpipe.runtime.cpu.native import c_host, host
+from mlirpipe.runtime.cpu.native import c_host, features_of_arm, features_of_x86, host
 from mlirpipe.runtime.cpu.native import checksum as summing
 from mlirpipe.runtime.cpu.native.arguments import MAX_RANK
 from mlirpipe.runtime.cpu.native.c_host import Exported, Library, Status
@@ -47,15 +48,7 @@ _OUTCOMES = {
     records.Outcome.PAST_CONTEXT: Status.OUT_OF_RANGE,
     records.Outcome.BAD_SCORES: Status.BAD_INPUT,
 }
-_FEATURE_BITS: tuple[dict[str, int], ...] = (
-    {"sse3": 0, "ssse3": 9, "fma": 12, "sse4.1": 19, "sse4.2": 20, "avx": 28, "f16c": 29},
-    {"bmi": 3, "avx2": 5, "bmi2": 8, "avx512f": 16, "avx512dq": 17, "avx512bw": 30, "avx512vl": 31},
-    {"avx512vnni": 11},
-    {},
-    {"avxvnni": 4, "avx512bf16": 5},
-)
-"""In each of `c_host.CPUID_WORDS`."""
-_REGISTER_BITS = {"avx": 0x6, "avx512f": 0xE0}
+_FEATURE_TESTS = {X86_64: features_of_x86, AARCH64: features_of_arm}
 
 
 def export_library(
@@ -71,7 +64,7 @@ def export_library(
         raise InputError(f"only CPU programs can be exported for C; this is for {saved.target}")
     programs, spec = to_stored(saved).levels[0], saved.generator
     programs = programs if spec else _with_one_signature(programs)
-    exporter = _Exporter()
+    exporter = _Exporter(saved.architecture)
     records = [word for program in programs for word in exporter.record(program)]
     blocks = list(exporter.blocks.values()) or [np.zeros(1, np.uint8)]
     path = Path(folder)
@@ -86,7 +79,7 @@ def export_library(
     library = Library.words(
         file_bytes=len(written),
         file_checksum=checksum(written),
-        cpu_bits=exporter.words(_cpu_masks(features)),
+        cpu_bits=exporter.words(saved.architecture.masks_for(features)),
         cpu_complaint=exporter.text(complaint),
         programs=exporter.words(records),
         program_count=len(programs),
@@ -110,22 +103,16 @@ def _with_one_signature(programs: Sequence[Program]) -> list[Program]:
     return [program for program in programs if signature(program) == signature(programs[0])]
 
 
-def _cpu_masks(features: Sequence[str]) -> list[int]:
-    if unknown := set(features).difference(*_FEATURE_BITS):
-        raise InputError(f"a library cannot test a CPU for {', '.join(sorted(unknown))}")
-    masks = [sum(1 << bits[name] for name in features if name in bits) for bits in _FEATURE_BITS]
-    return [*masks, sum(_REGISTER_BITS.get(name, 0) for name in features)]
-
-
 class _InFile(NamedTuple):
     offset: int
 
 
-def translation(name: str, generates: bool = False) -> Translation:
+def translation(name: str, generates: bool, architecture: Architecture) -> Translation:
     functions = _OF_GENERATORS if generates else _FUNCTIONS
     exported = {own: f"{name}_{suffix}" for own, suffix in functions.items()}
-    modules = (*CORE, summing, host, c_host, *(*session.MODULES, c_entry) * generates)
-    return Translation(modules, exported | {"barrier": "GOMP_barrier"})
+    modules = [*CORE, summing, host, c_host, _FEATURE_TESTS[architecture]]
+    modules += [*session.MODULES, c_entry] * generates
+    return Translation(modules, exported | {"barrier": "GOMP_barrier"}, architecture)
 
 
 class _Exporter:
@@ -133,7 +120,8 @@ class _Exporter:
 
     count_writes: int | None = None
 
-    def __init__(self) -> None:
+    def __init__(self, architecture: Architecture) -> None:
+        self._architecture = architecture
         self.blocks: dict[int, np.ndarray] = {}
         self._places: dict[int, _InFile] = {}
         self._end = 0
@@ -216,9 +204,10 @@ class _Exporter:
     def object_file(self, library: list[Any], name: str, generates: bool) -> bytes:
         self.words(library, "mlirpipe_library")
         declared = [f"declare void @{kernel}()" for kernel, _ in self._kernels.values()]
-        unit = translation(name, generates)
+        unit = translation(name, generates, self._architecture)
         modules = str(unit), "\n".join(self._globals + declared)
-        parts = [(elf.ObjectFile(object_code(text, level=2)), dict[str, str]()) for text in modules]
+        codes = [object_code(text, 2, self._architecture) for text in modules]
+        parts = [(elf.ObjectFile(code), dict[str, str]()) for code in codes]
         parts += [
             (objects.named(code, Naming(steps)).file, {CPU_ENTRY: kernel})
             for (code, _), (kernel, steps) in self._kernels.items()

@@ -30,7 +30,7 @@ def announce(code: bytes, step: Step | None, library: llvm.ResourceTracker, expo
     _gdb().add_object_file(llvm.ObjectFileRef.from_data(elf.debug_file(named.file, start)))
     try:
         for function in named.functions:
-            _perf_files(os.getpid()).add(named, function, start)
+            _perf_files(os.getpid(), named.file.machine).add(named, function, start)
     except OSError as error:
         raise InputError(f"MLIRPIPE_DEBUG_INFO cannot write the files for perf: {error}") from error
 
@@ -45,7 +45,7 @@ def _gdb() -> llvm.ExecutionEngine:
 class _PerfFiles:
     """The map has names. The dump also has code and lines, for `perf inject --jit`."""
 
-    def __init__(self, pid: int) -> None:
+    def __init__(self, pid: int, machine: int) -> None:
         # perf looks only in /tmp. A map that is there is from an earlier process of this number.
         flags = os.O_CREAT | os.O_TRUNC | os.O_APPEND | os.O_RDWR | os.O_NOFOLLOW
         self._map = os.open(f"/tmp/perf-{pid}.map", flags, 0o600)
@@ -53,7 +53,7 @@ class _PerfFiles:
         folder = tempfile.mkdtemp(prefix=f"mlirpipe-perf-{pid}-")
         self._dump, self._pid = os.open(f"{folder}/jit-{pid}.dump", flags, 0o600), pid
         self._count = 0
-        fields = _JITDUMP_MAGIC, 1, 40, elf.X86_64, 0, pid, time.monotonic_ns(), 0
+        fields = _JITDUMP_MAGIC, 1, 40, machine, 0, pid, time.monotonic_ns(), 0
         os.write(self._dump, struct.pack("<6IQQ", *fields))
         # `perf record` learns of the dump from its being mapped as code.
         self._mark = mmap.mmap(self._dump, 0, mmap.MAP_PRIVATE, mmap.PROT_READ | mmap.PROT_EXEC)

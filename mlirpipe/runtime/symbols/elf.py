@@ -12,9 +12,8 @@ _PROGBITS, _SYMTAB, _STRTAB, _RELA, _NOBITS = 1, 2, 3, 4, 8
 _ALLOC, _INFO_LINK, _FIRST_SPECIAL_SECTION = 2, 0x40, 0xFF00
 FUNCTION, _SECTION_START, GLOBAL = 2, 3, 0x10
 """Of a symbol's `info`."""
-X86_64 = 62
-ADDRESS_RELOCATIONS = {8: 1, 4: 10}
-"""By width in bytes: R_X86_64_64 and R_X86_64_32."""
+_ADDRESS_RELOCATIONS = {62: {8: 1, 4: 10}, 183: {8: 257, 4: 258}}
+"""By machine and width in bytes: R_X86_64_64 and _32, and R_AARCH64_ABS64 and _ABS32."""
 
 
 class _Section(NamedTuple):
@@ -57,6 +56,15 @@ class ObjectFile:
             _Symbol(_text(self.sections[table.link].data, start), *rest)
             for start, *rest in _SYMBOL.iter_unpack(table.data)
         ]
+
+    @property
+    def machine(self) -> int:
+        return _HEADER.unpack(self.header)[2]
+
+    @property
+    def address_relocations(self) -> dict[int, int]:
+        """The kind of relocation that gives an address, by its width in bytes."""
+        return _ADDRESS_RELOCATIONS[self.machine]
 
     def find(self, name: str) -> int:
         """The number of a section, or 0."""
@@ -130,7 +138,7 @@ def join(
 
 def debug_file(file: ObjectFile, start: int) -> bytes:
     """Only the debug information, for a `.text` that lies at `start`. It has nothing to load."""
-    text, widths = file.find(".text"), {kind: n for n, kind in ADDRESS_RELOCATIONS.items()}
+    text, widths = file.find(".text"), {kind: n for n, kind in file.address_relocations.items()}
     code = file.sections[text]._replace(kind=_NOBITS, data=b"", address=start)
     sections = [file.sections[0], code]
     for number, section in enumerate(file.sections):

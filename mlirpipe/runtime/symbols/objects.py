@@ -72,7 +72,7 @@ def _replace_debug_info(
         (".debug_info", dwarf.unit(rows[0].file if rows else name, functions, size)),
     ):
         relocations = [
-            (place, elf.ADDRESS_RELOCATIONS[width], file.start_of(other), offset)
+            (place, file.address_relocations[width], file.start_of(other), offset)
             for place, width, other, offset in data.references
         ]
         file.add(section_name, bytes(data), relocations)

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from mlirpipe.runtime.calls.entry import Linked
+from mlirpipe.runtime.cpu.architectures import require_features
 from mlirpipe.runtime.cpu.image import ImageWriter, Sizes
-from mlirpipe.runtime.cpu.linker import linker, require_features
+from mlirpipe.runtime.cpu.linker import linker
 from mlirpipe.runtime.cpu.native.layout import Op
 from mlirpipe.runtime.cpu.native.python_host import Mode
 from mlirpipe.runtime.cpu.plan_assembly import write_plan

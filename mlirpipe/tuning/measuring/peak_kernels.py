@@ -1,15 +1,14 @@
 """Loops that do nothing but multiply and add, or nothing but read."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import llvmlite.binding as llvm
 from llvmlite import ir
 
+from mlirpipe.cpu.machines.machine import Machine
 from mlirpipe.runtime.program.plan import CPU_ENTRY, KernelCode
 
 _I64, _POINTER = ir.IntType(64), ir.PointerType()
-_SUMS = 12
-"""Enough to hide the latency of an FMA, and few enough for 16 registers."""
 _TURNS = 40_000
 _STREAMS = 4
 _LINE_BYTES = 64
@@ -17,27 +16,29 @@ _LINE_BYTES = 64
 _Values = list[ir.Value]
 
 
-def multiply_adds(features: Sequence[str]) -> tuple[KernelCode, int]:
+def multiply_adds(machine: Machine) -> tuple[KernelCode, int]:
     """A kernel of independent FMAs, and the flops that each thread does in it."""
     code, memory, _ = _entry()
-    vector = _vector(features)
+    vector = _vector(machine)
     signature = ir.FunctionType(vector, [vector] * 3)
     fused = ir.Function(code.module, signature, f"llvm.fmuladd.v{vector.count}f32")
     # The compiler cannot know that what is read is the same each time, so it merges no sums.
-    factor, *sums = (_read(code, memory, vector) for _ in range(_SUMS + 1))
+    factor, *sums = (
+        _read(code, memory, machine) for _ in range(machine.instructions.busy_sums + 1)
+    )
     sums = _repeat(
         code, _TURNS, sums, lambda _, sums: [code.call(fused, [s, factor, factor]) for s in sums]
     )
     for total in sums:
         code.store(total, memory, align=4)
         code.fence("seq_cst")
-    return _finish(code, features), 2 * _TURNS * _SUMS * vector.count
+    return _finish(code, machine), 2 * _TURNS * len(sums) * vector.count
 
 
-def reads(features: Sequence[str], most_bytes: int, passes: int) -> tuple[KernelCode, int]:
+def reads(machine: Machine, most_bytes: int, passes: int) -> tuple[KernelCode, int]:
     """A kernel in which each thread reads its own piece `passes` times, and the bytes it reads."""
     code, memory, thread = _entry()
-    vector = _vector(features)
+    vector = _vector(machine)
     lines = most_bytes // (_STREAMS * _LINE_BYTES)
     piece = lines * _STREAMS * _LINE_BYTES
     start = code.mul(thread, _I64(piece))
@@ -47,16 +48,15 @@ def reads(features: Sequence[str], most_bytes: int, passes: int) -> tuple[Kernel
         for stream in range(0, piece, piece // _STREAMS):
             for offset in range(stream, stream + _LINE_BYTES, 4 * vector.count):
                 position = code.add(first, _I64(offset))
-                _read(code, code.gep(memory, [position], source_etype=ir.IntType(8)), vector)
+                _read(code, code.gep(memory, [position], source_etype=ir.IntType(8)), machine)
         return []
 
     _repeat(code, passes, [], lambda *_: _repeat(code, lines, [], read_lines))
-    return _finish(code, features), piece * passes
+    return _finish(code, machine), piece * passes
 
 
-def _vector(features: Sequence[str]) -> ir.VectorType:
-    lanes = 16 if "avx512f" in features else 8 if "avx" in features else 4
-    return ir.VectorType(ir.FloatType(), lanes)
+def _vector(machine: Machine) -> ir.VectorType:
+    return ir.VectorType(ir.FloatType(), machine.vector_bytes // 4)
 
 
 def _entry() -> tuple[ir.IRBuilder, ir.Value, ir.Value]:
@@ -67,10 +67,10 @@ def _entry() -> tuple[ir.IRBuilder, ir.Value, ir.Value]:
     return code, code.load(entry.args[0], typ=_POINTER), entry.args[2]
 
 
-def _read(code: ir.IRBuilder, address: ir.Value, vector: ir.VectorType) -> ir.Value:
+def _read(code: ir.IRBuilder, address: ir.Value, machine: Machine) -> ir.Value:
     """A load that stays even if its value is unused; the builder has no volatile one."""
-    load = f"{'v' if vector.count > 4 else ''}movups ($1), $0"
-    return code.asm(ir.FunctionType(vector, [_POINTER]), load, "=v,r", [address], side_effect=True)
+    signature = ir.FunctionType(_vector(machine), [_POINTER])
+    return code.asm(signature, *machine.vectors.load, [address], side_effect=True)
 
 
 def _repeat(
@@ -92,15 +92,7 @@ def _repeat(
     return results
 
 
-def _finish(code: ir.IRBuilder, features: Sequence[str]) -> KernelCode:
+def _finish(code: ir.IRBuilder, machine: Machine) -> KernelCode:
     code.ret_void()
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    llvm.initialize_native_asmparser()
-    machine = llvm.Target.from_default_triple().create_target_machine(
-        cpu="x86-64",
-        features=",".join(f"+{feature}" for feature in features),
-        reloc="pic",
-        codemodel="small",
-    )
-    return KernelCode(machine.emit_object(llvm.parse_assembly(str(code.module))))
+    target = machine.architecture.target_machine(machine.features)
+    return KernelCode(target.emit_object(llvm.parse_assembly(str(code.module))))

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from mlirpipe.cpu.machines.machine import host_cache_bytes, machine_named
+from mlirpipe.cpu.machines.machine import Machine, host_cache_bytes, machine_named
 from mlirpipe.cpu.target import CpuTarget
 from mlirpipe.errors import InputError
 from mlirpipe.records.folder import cache_folder
@@ -50,9 +50,13 @@ def _of_cpu(target: Target, threads: int) -> Peaks:
             peaks = dataclasses.replace(peaks, flops_per_second=rate, half_flops_per_second=rate)
     if is_news:
         _keep(peaks, path)
-    assert isinstance(target, CpuTarget)
-    int8, bf16 = map(machine_named(target.cpu).speedup, ("i8", "bf16"))
+    int8, bf16 = map(_machine_of(target).speedup, ("i8", "bf16"))
     return dataclasses.replace(peaks, int8_speedup=int8, bf16_speedup=bf16)
+
+
+def _machine_of(target: Target) -> Machine:
+    assert isinstance(target, CpuTarget)
+    return machine_named(target.cpu)
 
 
 def _keep(peaks: Peaks, path: Path) -> None:
@@ -63,11 +67,11 @@ def _keep(peaks: Peaks, path: Path) -> None:
 
 
 def _measure(target: Target, threads: int) -> tuple[Peaks, bool]:
-    features, cache_bytes = target.features, max(host_cache_bytes().values())
+    machine, cache_bytes = _machine_of(target), max(host_cache_bytes().values())
     memory = allocate(min(max(8 * cache_bytes, 2 * threads * _PIECE), _MOST_BYTES)).zero_()
     pieces = memory[: len(memory) - len(memory) % (threads * _PIECE)].split(threads * _PIECE)
-    streaming, streamed = peak_kernels.reads(features, _PIECE, 1)
-    rereading, reread = peak_kernels.reads(features, _FITS_L2, 64)
+    streaming, streamed = peak_kernels.reads(machine, _PIECE, 1)
+    rereading, reread = peak_kernels.reads(machine, _FITS_L2, 64)
 
     def rates(cores: int) -> tuple[float, float]:
         cache_rate = cores * reread / _quick(target, rereading, pieces[:1], 200)
@@ -88,7 +92,7 @@ def _measure(target: Target, threads: int) -> tuple[Peaks, bool]:
 
 
 def _flop_rate(target: Target, cores: int) -> float:
-    multiplying, flops = peak_kernels.multiply_adds(target.features)
+    multiplying, flops = peak_kernels.multiply_adds(_machine_of(target))
     memory = allocate(torch.get_num_threads() * _PIECE).zero_()
     return cores * flops / _quick(target, multiplying, [memory], 200)
 

@@ -14,5 +14,6 @@ Read in this order:
 | `host` | what the interpreter asks of its caller, which is one of the next two |
 | `python_host`, `python_calls` | Python as the caller: its tensors, and its calls |
 | `c_host` | a C program as the caller |
+| `features_of_x86`, `features_of_arm` | whether that program's CPU has the instructions |
 | `checksum` | of a file's blocks |
 """

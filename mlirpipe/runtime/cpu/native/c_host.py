@@ -22,16 +22,11 @@ from mlirpipe.runtime.cpu.native.language import (
     atomic_load,
     atomic_swap,
     c,
-    cpuid,
     int32,
-    saved_registers,
     stack,
 )
 from mlirpipe.runtime.cpu.native.layout import Failure, Frame, Image
 
-CPUID_WORDS = ((1, 0, 2), (7, 0, 1), (7, 0, 2), (7, 0, 3), (7, 1, 0))
-"""The leaf, subleaf and register of each word that `Library.cpu_bits` has a mask for."""
-_OSXSAVE = 1 << 27
 _READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 _STAT_WORDS, _MUTEX_WORDS, _CPU_SET_WORDS = 32, 8, 16
 _SIZE, _SECONDS, _NANOSECONDS = 6, 11, 12
@@ -50,7 +45,7 @@ class Library(Struct):
     file_bytes: Word
     file_checksum: Word
     cpu_bits: Word
-    """Masks for `CPUID_WORDS`, and then one for XCR0."""
+    """The masks for `has_features`."""
     cpu_complaint: Word
     programs: Word
     program_count: Word
@@ -81,7 +76,7 @@ class Model(Struct):
 
 def open_model(path: Word, result: Word, message: Word) -> Word:
     exported, result[0] = library(), 0
-    if not _has_features(exported.cpu_bits):
+    if not has_features(exported.cpu_bits):
         return report(message, Status.WRONG_CPU, exported.cpu_complaint)
     model = c.calloc(Model.WORDS + _MUTEX_WORDS, 8)
     if not model:
@@ -166,18 +161,8 @@ def report(message: Word, status: Word, text: Word) -> Word:
     return status
 
 
-def _has_features(masks: Word) -> Word:
-    found = stack(6)
-    c.memset(found, 0, 48)
-    found[0] = cpuid(1, 0, 2)
-    if cpuid(0, 0, 0) >= 7:
-        found[1], found[2], found[3] = cpuid(7, 0, 1), cpuid(7, 0, 2), cpuid(7, 0, 3)
-        found[4] = cpuid(7, 1, 0) if cpuid(7, 0, 0) >= 1 else 0
-    found[5] = saved_registers() if found[0] & _OSXSAVE else 0
-    lacking = 0
-    for n in range(6):
-        lacking |= masks[n] & (found[n] ^ -1)
-    return not lacking
+def has_features(masks: Word) -> Word:
+    """Each architecture replaces this."""
 
 
 def _usable_cpus() -> Word:

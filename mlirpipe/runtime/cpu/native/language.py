@@ -16,6 +16,8 @@ from dataclasses import dataclass
 from types import FunctionType, ModuleType
 from typing import Any, ClassVar, TypeAlias
 
+from mlirpipe.runtime.cpu.architectures import Architecture
+
 Word: TypeAlias = Any
 Trailing: TypeAlias = Any
 """As a struct's last field: the address of the words that follow it."""
@@ -118,15 +120,7 @@ stack = Primitive("{r}.p = alloca i64, i64 {0}, align 16\n{r} = ptrtoint ptr {r}
 """So many words, until the function returns."""
 sum_overflows, product_overflows = _overflows("sadd"), _overflows("smul")
 rotate_left = Primitive("{r} = call i64 @llvm.fshl.i64(i64 {0}, i64 {0}, i64 {1})")
-cpuid = Primitive(
-    '{r}.s = call {{i64, i64, i64, i64}} asm "cpuid", '
-    '"={{ax}},={{bx}},={{cx}},={{dx}},{{ax}},{{cx}}"'
-    "(i64 {0}, i64 {1})\n{r} = extractvalue {{i64, i64, i64, i64}} {r}.s, {2}"
-)
-"""leaf, subleaf, and as a literal, which of eax, ebx, ecx and edx to return."""
-saved_registers = Primitive('{r} = call i64 asm "xgetbv", "={{ax}},{{cx}},~{{dx}}"(i64 0)')
-"""XCR0: a bit for each kind of register that the operating system saves."""
-pause = Primitive("call void @llvm.x86.sse2.pause()")
+pause = Primitive("{architecture.spin_hint}")
 _BUILT_IN = {
     min: Primitive("{r} = call i64 @llvm.smin.i64(i64 {0}, i64 {1})"),
     max: Primitive("{r} = call i64 @llvm.smax.i64(i64 {0}, i64 {1})"),
@@ -148,8 +142,10 @@ class Translation:
     Only those in `exported` are visible, by the names that it gives them.
     """
 
-    def __init__(self, modules: Iterable[ModuleType], exported: dict[str, str]) -> None:
-        self.exported, self.imported = exported, set[str]()
+    def __init__(
+        self, modules: Iterable[ModuleType], exported: dict[str, str], architecture: Architecture
+    ) -> None:
+        self.exported, self.imported, self.architecture = exported, set[str](), architecture
         self._globals: dict[Any, str] = {}
         self._parts: dict[str, str] = {}
         for module in modules:
@@ -358,7 +354,9 @@ class _Function:
 
     def _apply(self, primitive: Primitive, *operands: str) -> str:
         result = f"%v.{next(self._numbers)}"
-        self._lines.append(primitive.text.format(*operands, r=result))
+        self._lines.append(
+            primitive.text.format(*operands, r=result, architecture=self._unit.architecture)
+        )
         return result
 
     def _emit(self, instruction: str) -> str:
