@@ -14,6 +14,7 @@ import torch
 from eager import assert_near
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.comptime import comptime
 from torch._higher_order_ops import scan
 from torch._meta_registrations import meta_copy_
 from torch._subclasses import FakeTensor, FakeTensorMode
@@ -320,3 +321,26 @@ def test_only_our_backend_traces_a_checkpoint_with_side_effects():
         compiled(function, "eager")(x)
     compiled(function, "mlirpipe")(x).sum().backward()
     assert_near([x.grad, *seen], [x.cos(), x.cos()])
+
+
+def test_a_hook_that_asks_for_gradients_does_not_have_the_rest_traced_in_vain():
+    traces, counts = [], {}
+
+    def note(_context):
+        traces.append(None)
+
+    def rest(x):
+        comptime(note)
+        return x.sin()
+
+    def function(x):
+        return rest(first(x))
+
+    first = Calls(torch.cos)
+    first.register_forward_hook(lambda _module, _inputs, output: output.requires_grad_())
+    for name in ("eager", "mlirpipe"):
+        torch._dynamo.reset()
+        traces.clear()
+        assert torch.compile(function, backend=name)(torch.ones(3)).requires_grad
+        counts[name] = len(traces)
+    assert counts["eager"] > counts["mlirpipe"] == 1

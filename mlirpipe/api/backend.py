@@ -21,7 +21,10 @@ from mlirpipe.import_.capture.dynamo import reads_strides, recompiles, scope_nam
 from mlirpipe.import_.capture.dynamo_scopes import all_scopes, share_only_among_alike
 from mlirpipe.import_.capture.dynamo_summary import left_out, note_graph
 from mlirpipe.import_.capture.patches.autograd_cache import caching_traces, is_worth_caching
-from mlirpipe.import_.capture.patches.checkpoints import trace_checkpoints_for
+from mlirpipe.import_.capture.patches.checkpoints import (
+    break_early_in_hooks_for,
+    trace_checkpoints_for,
+)
 from mlirpipe.import_.capture.patches.double_backward import refusing_double_backward
 from mlirpipe.import_.capture.patches.whole_resizes import keeping_resizes_whole
 from mlirpipe.import_.capture.patches.wrapper_guards import (
@@ -137,3 +140,4 @@ def backend(
 
 
 trace_checkpoints_for(backend)
+break_early_in_hooks_for(backend)

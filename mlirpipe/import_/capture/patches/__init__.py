@@ -15,6 +15,6 @@ Read in this order:
 | `autograd_cache` | the key under which AOTAutograd keeps a trace | a trace |
 | `double_backward` | differentiating a compiled backward graph is an error | one graph |
 | `wrapper_guards` | Dynamo's guards on frozen tensor subclasses | one graph |
-| `checkpoints` | under this backend, a checkpointed function may have side effects | the process |
+| `checkpoints` | for us, checkpoints may have side effects, and hooks break early | the process |
 | `hooks` | optimisers report their steps, and Dynamo skips our own hook | the process |
 """

@@ -12,6 +12,9 @@ from typing import Any
 from torch._dynamo.eval_frame import innermost_backend
 from torch._dynamo.exc import Unsupported
 from torch._dynamo.variables.higher_order_ops import CheckpointHigherOrderVariable
+from torch._dynamo.variables.tensor import TensorVariable
+
+_CALLS_HOOKS = "Module._call_impl.<locals>.inner"
 
 
 def trace_checkpoints_for(backend: Callable[..., Any]) -> None:
@@ -30,6 +33,25 @@ def trace_checkpoints_for(backend: Callable[..., Any]) -> None:
             raise
 
     CheckpointHigherOrderVariable._call_function = trace_with_side_effects  # type: ignore[method-assign]
+
+
+def break_early_in_hooks_for(backend: Callable[..., Any]) -> None:
+    """Break the graph at once where a module's hook calls `requires_grad_()`.
+
+    With checkpointing, transformers does that to its embeddings. Dynamo would find that it must
+    break there only after tracing the whole model, and again for each function around the hook.
+    """
+    trace = TensorVariable.method_requires_grad_
+
+    @functools.wraps(trace)
+    def trace_or_break(tensor: Any, frame: Any, *args: Any, **kwargs: Any) -> Any:
+        caller = frame.parent and frame.parent.f_code.co_qualname
+        is_hook = caller == _CALLS_HOOKS and frame.f_code.co_name != "forward"
+        if is_hook and _backend_of(frame) is backend and not frame.output.root_tx.one_graph:
+            frame.speculation_log.graph_break_on_requires_grad_ = True
+        return trace(tensor, frame, *args, **kwargs)
+
+    TensorVariable.method_requires_grad_ = trace_or_break  # type: ignore[method-assign]
 
 
 def _backend_of(frame: Any) -> Any:
