@@ -19,6 +19,7 @@ Read in this order:
 | `workers.pool`, `workers.cluster`, `workers.resources` | where jobs go, and what they may use |
 | `workers.sandbox`, `workers.fork_server`, `workers.faults` | child processes, which may crash |
 | `racing` | the finalists, timed inside the whole model |
+| `emulating` | with no GPU: the winners, checked in the emulator |
 | `precision` | the search of each layer's precision, which `tolerance` asks for instead |
 | `report`, `display` | the result, and the live table |
 """

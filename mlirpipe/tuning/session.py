@@ -18,7 +18,7 @@ from mlirpipe.errors import InputError
 from mlirpipe.records.database import Database, TuningRecord
 from mlirpipe.schedule.target import Target
 from mlirpipe.scopes import selects
-from mlirpipe.tuning import jobs, racing
+from mlirpipe.tuning import emulating, jobs, racing
 from mlirpipe.tuning.graph import CandidateError, GraphSearch
 from mlirpipe.tuning.measuring.bench import Timing, Workload
 from mlirpipe.tuning.measuring.peaks import peaks_of
@@ -47,14 +47,14 @@ HANG_SECONDS = 10.0
 _RUNS_IN_A_JOB = 200
 _SLOWEST_BUILD, _SLOWEST_EVALUATION = 1e3, 2e7
 """The bytes a second, on a slow and busy core, of code compiled and of operands evaluated."""
+_SLOWEST_EMULATION = 40
+"""How many times its rough guess a plain schedule may take to emulate, on a busy core."""
 _JUDGING_SHARE = 0.4
-"""The most of the budget that is kept for judging the finalists."""
+"""The most of the budget that is kept for judging the finalists, unless one check needs more."""
 _GRAPH_SHARE, _GRAPH_RACE_SHARE = 0.3, 0.1
 """The most of the budget that goes to searching the graph, and to confirming what that found."""
 _RESUMING_SHARE = 0.25
 _RESUMED_FINALISTS = 2
-_EMULATED_FLOPS, _EMULATED_BYTES = 2e8, 2e7
-"""Roughly what the emulator gets through in a second."""
 
 
 @dataclass(frozen=True)
@@ -139,7 +139,9 @@ class _Session:
             while shares := self._next_shares():
                 self._try(self._propose(shares))
                 watcher(self._report())
-            verdict = self._judge_estimates() if self.target.is_estimated else self._race()
+                if self.target.is_estimated:
+                    self.winners.time_a_check(self.deadline)
+            verdict = self._judge()
         self._adopt(verdict.picks)
         return self._report(verdict)
 
@@ -149,6 +151,7 @@ class _Session:
             self.tasks = self._new_tasks()
         self.selected = [task for task in self.tasks if self.settings.selects(task.use)]
         self._recall()
+        self.winners = emulating.Winners(self.tasks, self._check)
 
     def _search_graph(self) -> None:
         now = time.monotonic()
@@ -234,7 +237,7 @@ class _Session:
             if trial.ratio < WORTHWHILE * task.incumbent.ratio and not task.is_skipped
             if trial.choices != task.incumbent.choices
         ]
-        best.sort(key=lambda pair: -_gain(pair[0], pair[1].ratio))
+        best.sort(key=lambda pair: -pair[0].gain(pair[1].ratio))
         now = time.monotonic()
         deadline = now + (self.deadline - now) * (_RESUMING_SHARE if self._may_search() else 0.5)
         results = self._build([(task, trial.decisions) for task, trial in best], deadline)
@@ -247,6 +250,8 @@ class _Session:
             candidates if self.target.is_estimated else self._check(candidates, checking)
         ):
             task.consider(candidate)
+        if self.target.is_estimated:
+            self.winners.check_all(self.deadline)
 
     def _may_search(self) -> bool:
         return self._trials_left() > 0 and has_room_to_gain(self.selected)
@@ -266,12 +271,13 @@ class _Session:
         return share_out(self.tasks, int(min(count, self._trials_left())), by_headroom)
 
     def _search_deadline(self) -> float:
+        budget = self.deadline - self.started
         if self.target.is_estimated:
-            checks = [_emulation_seconds(task) for task in self.tasks if task.finalists]
-            needed = max([sum(checks) / self.workers.slots, *checks]) if checks else 0.0
+            needed = self.winners.seconds_to_keep(self.workers.slots, _JUDGING_SHARE * budget)
         else:
-            needed = racing.seconds_needed(self.model, self.tasks, self.deadline - self.started)
-        return self.deadline - min(needed, _JUDGING_SHARE * (self.deadline - self.started))
+            needed = racing.seconds_needed(self.model, self.tasks, budget)
+            needed = min(needed, _JUDGING_SHARE * budget)
+        return self.deadline - needed
 
     def _propose(self, shares: Mapping[Task, int]) -> list[tuple[Task, Trace]]:
         self.search.learn(self.history)
@@ -342,27 +348,12 @@ class _Session:
                 passed.append((task, replace(candidate, checked=result)))
         return passed
 
-    def _race(self) -> racing.Verdict:
+    def _judge(self) -> racing.Verdict:
+        if self.target.is_estimated:
+            self.winners.check_all(self.deadline)
+            return self.winners.verdict()
         with self._machine_alone():
             return racing.judge(self.model, self.tasks, self.deadline, self.peaks.cache_bytes)
-
-    def _judge_estimates(self) -> racing.Verdict:
-        """Each kernel's best estimate wins, if the emulator finds its values right."""
-        picks = {task: task.incumbent for task in self.tasks}
-
-        def unchecked() -> list[tuple[Task, Candidate]]:
-            leaders = [(task, task.finalists[0]) for task in self.tasks if task.finalists]
-            better = [(t, e) for t, e in leaders if e.ratio < WORTHWHILE * picks[t].ratio]
-            return sorted(better, key=lambda pair: -_gain(pair[0], pair[1].ratio))
-
-        while unchecked() and time.monotonic() < self.deadline:
-            picks.update(self._check(unchecked(), self.deadline))
-        late = [task for task, _ in unchecked()]
-        remark = f"{len(late)} winners are yet to be checked in the emulator: tune again"
-        before = sum(task.use.calls * (task.default_seconds or 0.0) for task in self.tasks)
-        after = before - sum(_gain(task, candidate.ratio) for task, candidate in picks.items())
-        judged = {task: candidate for task, candidate in picks.items() if task not in late}
-        return racing.Verdict(judged, before, after, remark if late else "")
 
     def _adopt(self, picks: racing.Picks) -> None:
         self.database.adopt(
@@ -403,19 +394,15 @@ class _Session:
         return sandbox.machine_lock(True, lambda: time.monotonic() < patience)
 
 
-def _gain(task: Task, ratio: float) -> float:
-    return task.use.calls * (task.default_seconds or 0.0) * (1 - ratio)
-
-
 def _build_limit(task: Task) -> float:
     return HANG_SECONDS + len(task.default.built.code.code) / _SLOWEST_BUILD
 
 
 def _bench_limit(task: Task, is_timing: bool) -> float:
     """The seconds before a job has hung. They allow for torch's evaluation of the kernel."""
-    runs = _RUNS_IN_A_JOB * task.workload.seconds if is_timing else 4 * _emulation_seconds(task)
+    runs = (
+        _RUNS_IN_A_JOB * task.workload.seconds
+        if is_timing
+        else _SLOWEST_EMULATION * emulating.rough_seconds(task)
+    )
     return HANG_SECONDS + task.use.bytes / _SLOWEST_EVALUATION + runs
-
-
-def _emulation_seconds(task: Task) -> float:
-    return 0.5 + (task.use.flops or 0) / _EMULATED_FLOPS + task.use.bytes / _EMULATED_BYTES

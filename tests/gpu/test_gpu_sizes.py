@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 from eager import assert_same, poisoned
+from emulated import check
 from gpu_models import run_with_reports
 from random_graphs import random_graph
 from random_kernels import DRAWS, assert_matches, choose_at_random, randn
@@ -59,6 +60,29 @@ def test_one_compile_serves_every_size(name, is_tuned, monkeypatch):
         with poisoned():
             assert_matches(compiled(*make_args(size)), model, make_args(size))
     assert len(mlirpipe.summaries()) == compiles
+
+
+@pytest.mark.parametrize(
+    ("model", "dims"),
+    [(nn.LayerNorm(64), (0, 1)), (nn.RMSNorm(64), (1,)), (nn.Softmax(-1), (0, 1, 2))],
+)
+def test_rows_of_a_run_time_number_take_one_launch(model, dims):
+    shapes = [dict.fromkeys(dims, torch.export.Dim.DYNAMIC)]
+    compiled, (step,) = check(model, randn(3, 5, 64), dynamic_shapes=shapes)
+    assert compiled.kernels[0].ir("ptx").count(".entry") == 1
+    assert step.counts.footprint_sectors * 32 <= 1.1 * 2 * randn(3, 5, 64).nbytes
+
+
+def test_a_size_with_an_upper_bound():
+    """The Linear fixes the product of the image's sides, so each has a bound."""
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Flatten(), nn.Linear(64, 8))
+    x, options = randn(2, 3, 6, 6), {"target": "sm_80", "emulate": True}
+    for dim in (0, 2, 3):
+        torch._dynamo.maybe_mark_dynamic(x, dim)
+    earlier = len(mlirpipe.summaries())
+    actual = torch.compile(model, backend="mlirpipe", options=options)(x)
+    assert_same(actual, model(x), atol=1e-4, rtol=1e-4)
+    assert not any(summary.fallbacks for summary in mlirpipe.summaries()[earlier:])
 
 
 @pytest.mark.parametrize("name", ["elementwise", "sums", "M", "K"])

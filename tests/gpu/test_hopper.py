@@ -86,6 +86,17 @@ def test_the_default_for_a_large_matmul_neither_spills_nor_is_serialised(few_mul
     compiled, (step,) = check(model, *args, arch="sm_90a")
     assert step.counts.wgmma_instructions == step.counts.mma_instructions > 0
     assert "setmaxnreg" in compiled.kernels[0].ir("ptx")
+    assert step.registers == 168, "relocatable code, which ignores setmaxnreg, would have fewer"
+
+
+def test_warpgroups_share_only_the_registers_that_their_block_started_with(
+    few_multiprocessors, monkeypatch, tmp_path
+):
+    monkeypatch.setenv("MLIRPIPE_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr("mlirpipe.gpu.hopper.roles._PRODUCER_REGISTERS", 48)
+    args = randn(1200, 64, dtype=BFLOAT), randn(500, 64, dtype=BFLOAT)
+    with pytest.raises(mlirpipe.Error, match="than the block started with"):
+        mlirpipe.compile(F.linear, args, **OPTIONS)(*args)
 
 
 def test_a_quotient_in_an_epilogue_is_eagers():

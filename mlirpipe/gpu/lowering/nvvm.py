@@ -112,6 +112,9 @@ def _mark_parameters(function: ir.Operation, given: list[ir.Value]) -> None:
         function.attributes["nvvm.maxnreg"] = ir.IntegerAttr.get(
             builder.element_type("i32"), share // 8 * 8
         )
+    elif "nvvm.maxntid" in function.attributes:
+        # Left to itself, the assembler spills a few registers so that more blocks fit.
+        function.attributes["nvvm.minctasm"] = ir.IntegerAttr.get(builder.element_type("i32"), 1)
 
 
 def check_messages(device_module: ir.Operation) -> list[str]:

@@ -19,6 +19,7 @@ from mlirpipe.rounding import ceil_div
 from mlirpipe.sizes import (
     Size,
     common_factor,
+    is_static,
     largest,
     smallest,
 )
@@ -110,7 +111,9 @@ class Transposing:
     @cached_property
     def _sides(self) -> dict[Axis, int]:
         axes = self.across, self.task.axes[-1]
-        return {axis: axis.extent if axis.extent <= 2 * _SIDE else _SIDE for axis in axes}
+        return {
+            a: a.extent if is_static(a.extent) and a.extent <= 2 * _SIDE else _SIDE for a in axes
+        }
 
     @property
     def tile(self) -> list[int]:

@@ -238,7 +238,7 @@ class Thread(IntegerEmitter):
         def at(point: dict[Axis, Index]) -> list[tuple[Expr, ...]]:
             return [tuple(scalar.rewrite(update, point) for update in group) for group in updates]
 
-        if not extent(over) <= _UNROLLED_STEPS:
+        if not is_static(*(axis.extent for axis in over)) or extent(over) > _UNROLLED_STEPS:
             outer, *inner = over
             piece = Axis(1 if inner else common_factor(outer.extent, 4))
 

@@ -18,6 +18,7 @@ from mlirpipe.index_ir.expr import CHECK, Accumulator, Apply, Expr, Load
 from mlirpipe.index_ir.index import Axis, Index
 from mlirpipe.index_ir.reader import Reader
 from mlirpipe.index_ir.shapes import loop_bounds, slice_operands
+from mlirpipe.index_ir.symbols import SizeEmitter
 from mlirpipe.index_ir.tensor import Computed, Tensor
 from mlirpipe.mlir import builder, rewriting
 from mlirpipe.mlir.context import body, walk
@@ -100,6 +101,24 @@ class Nest(Reader):
             trip = variable if step == 1 else builder.binary("arith.divui", variable, step)
             thread.known[axis] = resized(trip, dtype_for(axis.index))
         return thread
+
+    def resolve_dims(self) -> list[ir.Operation]:
+        """Compute from the kernel's sizes each `tensor.dim` of a linalg op outside the loops.
+
+        Tiling takes its bounds from those, which would keep an op alive, as a launch of its own,
+        after its work has moved into the tiles. Returns the dims, which are now unused.
+        """
+        dims = [op for op in walk(self.kernel, "tensor.dim") if self._is_untiled(op.operands[0])]
+        sizes = [self.index(dim.result).offset for dim in dims]
+        for dim, size in zip(dims, sizes, strict=True):
+            with ir.InsertionPoint(dim):
+                dim.result.replace_all_uses_with(SizeEmitter().size(size))
+        return dims
+
+    def _is_untiled(self, value: ir.Value) -> bool:
+        owner = value.owner
+        is_linalg = not isinstance(owner, ir.Block) and owner.name.startswith("linalg.")
+        return is_linalg and owner.operation.parent == self.kernel
 
     # Tiles
 

@@ -219,7 +219,7 @@ def _replacing(blocks: ir.Operation, threads: int) -> Iterator[tuple[TiledResult
 
 def hand_over(tiled: TiledResults, buffers: Sequence[ir.Value], writer: ir.Operation) -> None:
     """Make what follows the loop read the `buffers` of `writer`, and the loop compute no tensor."""
-    unused = [output.value.owner.operation for output in tiled.outputs]
+    unused = [output.value.owner.operation for output in tiled.outputs] + tiled.nest.resolve_dims()
     for output, buffer in zip(tiled.outputs, buffers, strict=True):
         with ir.InsertionPoint.after(writer):
             output.value.replace_all_uses_with(as_type(as_tensor(buffer), output.value.type))

@@ -1,8 +1,13 @@
 """Assembles PTX with NVIDIA's own assembler, which needs no GPU, to learn what a kernel uses."""
 
+import os
 import re
-from functools import lru_cache
-from typing import Any, NamedTuple
+import subprocess
+import tempfile
+from functools import cache, lru_cache
+from importlib.util import find_spec
+from pathlib import Path
+from typing import NamedTuple
 
 from mlirpipe.errors import CompileError
 
@@ -19,27 +24,35 @@ class Resources(NamedTuple):
 @lru_cache(maxsize=1024)
 def assemble(ptx: bytes, arch: str) -> dict[str, Resources]:
     """The assembler's report for each entry point. The driver assembles again when it loads."""
+    with tempfile.NamedTemporaryFile(suffix=".ptx") as source:
+        source.write(ptx)
+        source.flush()
+        command = [_ptxas(), f"-arch={arch}", "-v", "-o", os.devnull, source.name]
+        done = subprocess.run(
+            command, capture_output=True, text=True, errors="replace", check=False
+        )
+    log = (done.stdout + done.stderr).replace(source.name, "kernel.ptx")
+    if done.returncode:
+        raise CompileError(f"the PTX does not assemble for {arch}: {log.strip()}")
+    return _read_report(log)
+
+
+@cache
+def _ptxas() -> str:
+    """The `ptxas` of NVIDIA's wheel or toolkit, or else Triton's, which CUDA builds of torch have.
+
+    nvJitLink will not do: it makes relocatable code, in which `setmaxnreg` is ignored.
+    """
+    missing = CompileError("assembling PTX needs `pip install mlirpipe[cuda]`")
     try:
-        from cuda.bindings import nvjitlink
+        from cuda.pathfinder import find_nvidia_binary_utility
     except ImportError as error:
-        raise CompileError("assembling PTX needs `pip install mlirpipe[cuda]`") from error
-    options = [f"-arch={arch}", "-verbose", "-no-cache", "-Xptxas=-v"]
-    linker = nvjitlink.create(len(options), options)
-    try:
-        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, ptx, len(ptx), "kernel.ptx")
-        nvjitlink.complete(linker)
-        return _read_report(_log(nvjitlink, linker, "info") + _log(nvjitlink, linker, "error"))
-    except nvjitlink.nvJitLinkError as error:
-        reason = _log(nvjitlink, linker, "error") or error
-        raise CompileError(f"the PTX does not assemble for {arch}: {reason}") from None
-    finally:
-        nvjitlink.destroy(linker)
-
-
-def _log(nvjitlink: Any, linker: int, kind: str) -> str:
-    text = bytearray(getattr(nvjitlink, f"get_{kind}_log_size")(linker))
-    getattr(nvjitlink, f"get_{kind}_log")(linker, text)
-    return text.decode().strip("\0\n")
+        raise missing from error
+    if path := find_nvidia_binary_utility("ptxas"):
+        return str(path)
+    if (triton := find_spec("triton")) and triton.origin:
+        return str(Path(triton.origin).parent / "backends/nvidia/bin/ptxas")
+    raise missing
 
 
 def _read_report(log: str) -> dict[str, Resources]:

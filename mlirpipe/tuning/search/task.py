@@ -144,6 +144,10 @@ class Task:
         self.trials.append(trial)
         return trial
 
+    def gain(self, ratio: float) -> float:
+        """The seconds that the model saves if this kernel takes `ratio` of its default's time."""
+        return self.use.calls * (self.default_seconds or 0.0) * (1 - ratio)
+
     def consider(self, candidate: Candidate) -> None:
         """Keep it if it is among the best. A candidate whose code equals another's is dropped."""
         rivals = (self.default, self.incumbent, *self.finalists)

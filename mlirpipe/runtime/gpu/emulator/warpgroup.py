@@ -23,7 +23,6 @@ from mlirpipe.runtime.gpu.emulator.ptx import (
 from mlirpipe.runtime.gpu.emulator.shared import CHUNK_BYTES, swizzled
 from mlirpipe.runtime.gpu.emulator.threads import Groups, Threads, executes
 from mlirpipe.runtime.gpu.specs import (
-    REGISTERS_PER_MULTIPROCESSOR,
     WARP_SIZE,
     WARPGROUP_SIZE,
 )
@@ -43,6 +42,7 @@ class Products(Groups):
         self.fenced = np.zeros((1, 1), bool)
         """The threads that have had a `wgmma.fence` since they last waited for all products."""
         self.registers = None if registers is None else np.full((1, threads.shape[1]), registers)
+        self.register_pool = (registers or 0) * threads.shape[1]
 
 
 @executes("setmaxnreg")
@@ -59,8 +59,8 @@ def set_registers(threads: Threads, instruction: Instruction) -> None:
 
 def check_registers(threads: Threads) -> None:
     held = threads.products.registers
-    if held is not None and held.sum(axis=1).max() > REGISTERS_PER_MULTIPROCESSOR:
-        raise Fault("its warpgroups ask for more registers than a multiprocessor has")
+    if held is not None and held.sum(axis=1).max() > threads.products.register_pool:
+        raise Fault("its warpgroups ask for more registers than the block started with")
 
 
 @executes("wgmma")
