@@ -1,54 +1,100 @@
-"""The host's time for one call of a model compiled for a GPU, against a stand-in for the driver.
+"""The host's time for models compiled for a GPU, against a stand-in for the driver.
 
-    python benchmarks/gpu_host_time.py [MODEL ...]
+    python benchmarks/gpu_host_time.py [inference] [decoding] [training]
 
-It counts mlirpipe's Python. It leaves out the driver's own work and torch's CUDA calls.
+It counts the CPU time inside mlirpipe's programs: guards, allocating outputs, and the launcher. It
+leaves out the driver's own work, and what torch and transformers do around a program. Tensors are
+on the CPU and nothing is computed. Layers are narrow, which changes only how long compiling takes,
+and leaves no matmul to cuBLAS.
 """
 
-import collections
 import statistics
 import time
+from unittest import mock
 
-import models
 import publishing
 import torch
+import transformers
 from gpu_stand_in import StandIn
 
-import mlirpipe
-from mlirpipe.report.events import observed
+from mlirpipe.runtime.calls.program_set import ProgramSet
+from mlirpipe.runtime.gpu import executors
 from mlirpipe.runtime.gpu.launcher import CudaExecutor
-from mlirpipe.runtime.program.arguments import Arguments
+from mlirpipe.runtime.gpu.switching import switching
 
-ROUNDS, CALLS = 15, 200
-
-
-def microseconds(compiled, args, kept: int) -> float:
-    """CPU time. With earlier results `kept` alive, each call's outputs are somewhere else."""
-    results, samples = collections.deque(maxlen=kept), []
-    for _ in range(ROUNDS):
-        start = time.thread_time()
-        for _ in range(CALLS):
-            results.append(compiled(*args))
-        samples.append((time.thread_time() - start) / CALLS * 1e6)
-    return statistics.median(samples)
+ROUNDS = 30
+NARROW = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2, "vocab_size": 64}
 
 
-@torch.no_grad()
+def compiled(model, **options):
+    model.bfloat16().compile(backend="mlirpipe", options={"target": "sm_90a", **options})
+    return model
+
+
+def inference():
+    bert = transformers.BertModel(transformers.BertConfig(**NARROW))
+    model = compiled(bert.eval(), freeze=True)
+    return torch.no_grad()(lambda: model(torch.ones(1, 128, dtype=torch.long)))
+
+
+def decoding():
+    """A token of a Llama of 32 layers. The default cache grows, so no sizes come twice."""
+    config = transformers.LlamaConfig(num_hidden_layers=32, **NARROW)
+    model = compiled(transformers.LlamaForCausalLM(config).eval())
+    states = torch.zeros(1, 2, 8, 64, dtype=torch.bfloat16)
+    cache = transformers.DynamicCache([(states, states)] * 32)
+    for layer in cache.layers:
+        for tensor in (layer.keys, layer.values):
+            torch._dynamo.maybe_mark_dynamic(tensor, 2)
+    token = torch.ones(1, 1, dtype=torch.long)
+    return torch.no_grad()(lambda: model(token, past_key_values=cache))
+
+
+def training():
+    """The forward and backward passes of a BERT of 12 layers."""
+    model = compiled(transformers.BertForSequenceClassification(transformers.BertConfig(**NARROW)))
+    tokens, labels = torch.ones(2, 128, dtype=torch.long), torch.zeros(2, dtype=torch.long)
+
+    def step():
+        model.zero_grad()
+        model(tokens, labels=labels).loss.backward()
+
+    return step
+
+
+def measure(step) -> str:
+    plans, seconds, run = [], [], ProgramSet._run
+
+    def executor_for(plan, _emulate, waits=True):
+        plans.append(plan)
+        return switching(plan, lambda each: CudaExecutor(each, driver, waits))
+
+    def timed(*arguments):
+        with stand_in.installed():  # Not for longer, since Dynamo trips over its mocks.
+            start = time.thread_time()
+            result = run(*arguments)
+            seconds[-1] += time.thread_time() - start
+        return result
+
+    with (stand_in := StandIn(records=False)).installed() as driver:
+        pass
+    with (
+        mock.patch.object(executors, "executor_for", executor_for),
+        mock.patch.object(ProgramSet, "_run", timed),
+    ):
+        for _ in range(ROUNDS):
+            seconds.append(0.0)
+            step()
+    kernels = sum(len(plan.steps) for plan in plans)
+    return f"{len(plans)} plans, {kernels} kernels, {statistics.median(seconds) * 1e6:.0f} us"
+
+
 def main() -> None:
+    cases = {case.__name__: case for case in (inference, decoding, training)}
     parser = publishing.command_line(__doc__)
-    parser.add_argument("models", nargs="*", default=["bert"])
-    for name in parser.parse_args().models:
-        case = models.build(name)
-        args = tuple(arg.bfloat16() if arg.is_floating_point() else arg for arg in case.args)
-        compiled = mlirpipe.compile(case.model.bfloat16(), args, target="sm_90a")
-        variant = compiled._first
-        with StandIn(records=False).installed() as driver:
-            entry = observed(variant.program, lambda plan: CudaExecutor(plan, driver))
-            compiled._programs.clear()
-            compiled._programs.add(compiled._key(Arguments.of(args, {})), entry, variant)
-            still, moving = (microseconds(compiled, args, kept) for kept in (0, 3))
-        steps = sum(len(plan.steps) for plan in variant.program.plans)
-        print(f"{name}: {steps} kernels, {still:.0f} us; {moving:.0f} us when the outputs move")
+    parser.add_argument("cases", nargs="*", default=list(cases))
+    for name in parser.parse_args().cases:
+        print(f"{name}: {measure(cases[name]())}")
 
 
 if __name__ == "__main__":

@@ -1,14 +1,15 @@
 """Stands in for CUDA's driver library, so that the real launcher runs with no GPU.
 
-Each call is held to the real binding's signature. Parameters are read from the packed memory, as
-the driver reads them, and recorded. Nothing is computed.
+Each call is held to the real binding's signature, or from native code, to that in cuda.h.
+Parameters are read from the packed memory, as the driver reads them, and recorded. Nothing is
+computed.
 """
 
 import contextlib
 import ctypes
 import inspect
 import re
-from types import SimpleNamespace
+import struct
 from unittest import mock
 
 import torch
@@ -20,6 +21,25 @@ _SUCCESS = api.CUresult.CUDA_SUCCESS
 _WITHOUT_RESULTS = (
     "cuInit cuCtxPushCurrent cuCtxPopCurrent cuFuncSetAttribute cuGraphDestroy cuGraphExecDestroy"
 )
+_POINTER, _UINT = ctypes.c_void_p, ctypes.c_uint32
+_UINTS, _WORDS = ctypes.POINTER(_UINT), ctypes.POINTER(ctypes.c_uint64)
+_C_PARAMETERS = {
+    "cuGraphExecKernelNodeSetParams": (ctypes.c_uint64, ctypes.c_uint64, _POINTER),
+    "cuGraphNodeSetEnabled": (ctypes.c_uint64, ctypes.c_uint64, _UINT),
+    "cuTensorMapEncodeTiled": (
+        _POINTER,
+        _UINT,
+        _UINT,
+        _POINTER,
+        _WORDS,
+        _WORDS,
+        _UINTS,
+        _UINTS,
+        *[_UINT] * 4,
+    ),
+}
+_RETURNS_ZERO = ctypes.CDLL("libm.so.6").fegetround
+"""Native code that takes no time."""
 
 
 class StandIn:
@@ -29,6 +49,9 @@ class StandIn:
         self.records, self.stream, self.is_capturing, self.failing = records, 7, False, None
         self.calls, self.launched = [], []
         """Each call's name and arguments; and each kernel's stream, grid and parameters."""
+        self.tensor_maps = []
+        """Each one's address, shape, strides and box. As a parameter, it is its position here."""
+        self._disabled, self._callbacks = set(), []
         self._modules, self._functions, self._graphs = [], [None], []
 
     @contextlib.contextmanager
@@ -40,13 +63,16 @@ class StandIn:
         stand_ins = {
             "is_available": lambda: True,
             "device": lambda _: contextlib.nullcontext(),
-            "current_stream": lambda _: SimpleNamespace(cuda_stream=self.stream),
+            "current_stream": lambda _: None,
             "is_current_stream_capturing": lambda: self.is_capturing,
         }
         with (
             mock.patch.multiple(api, **bindings),
             mock.patch.multiple(torch.cuda, **stand_ins),
             mock.patch.object(torch.Tensor, "record_stream"),
+            mock.patch.object(
+                torch._C, "_cuda_getCurrentRawStream", lambda _: self.stream, create=True
+            ),
         ):
             driver = CudaDriver(torch.device("cuda", 0))
             driver.device = torch.device("cpu")
@@ -98,8 +124,32 @@ class StandIn:
     def cuFuncGetAttribute(self, key, _function):
         return (1024 if "THREADS" in key.name else 0,)
 
-    def cuTensorMapEncodeTiled(self, *_arguments):
-        return (api.CUtensorMap(),)
+    def cuGetProcAddress(self, symbol, _version, _flags):
+        name = symbol.decode()
+
+        def call(*arguments):
+            self.calls.append((name, arguments))
+            is_valid = name != self.failing and getattr(self, f"_{name}")(*arguments)
+            return (_SUCCESS if is_valid else api.CUresult.CUDA_ERROR_INVALID_VALUE).value
+
+        self._callbacks.append(ctypes.CFUNCTYPE(_UINT, *_C_PARAMETERS[name])(call))
+        function = self._callbacks[-1] if self.records else _RETURNS_ZERO
+        return ctypes.cast(function, _POINTER).value, 0
+
+    def _cuTensorMapEncodeTiled(self, result, _type, rank, address, shape, strides, box, *_rest):
+        shape, strides = shape[:rank], strides[: rank - 1]
+        ctypes.memmove(result, struct.pack("q", len(self.tensor_maps)), 8)
+        self.tensor_maps.append((address, shape, strides, box[:rank]))
+        return result % 64 == 0 and all(shape) and not any(n % 16 for n in (address, *strides))
+
+    def _cuGraphExecKernelNodeSetParams(self, graph, position, address):
+        node = self._node(api.CUDA_KERNEL_NODE_PARAMS(address))
+        self._graphs[graph - 1][position] = node
+        return all(node[0])
+
+    def _cuGraphNodeSetEnabled(self, graph, position, is_enabled):
+        (self._disabled.discard if is_enabled else self._disabled.add)((graph, position))
+        return True
 
     def _parameters(self, function, address):
         if not self.records:
@@ -121,23 +171,20 @@ class StandIn:
 
     def cuGraphCreate(self, _flags):
         self._graphs.append([])
-        return (len(self._graphs) - 1,)
+        return (len(self._graphs),)
 
     def cuGraphAddKernelNode(self, graph, before, count, node):
-        nodes = self._graphs[graph]
+        nodes = self._graphs[graph - 1]
         assert (before, count) == ([len(nodes) - 1][: len(nodes)], len(before))
         nodes.append(self._node(node))
+        assert all(nodes[-1][0])
         return (len(nodes) - 1,)
 
     def cuGraphInstantiate(self, graph, _flags):
         return (graph,)
 
-    def cuGraphExecKernelNodeSetParams(self, graph, position, node):
-        if self.records:
-            self._graphs[graph][position] = self._node(node)
-        return ()
-
     def cuGraphLaunch(self, graph, stream):
         if self.records:
-            self.launched += [(stream, *node) for node in self._graphs[graph]]
+            nodes = enumerate(self._graphs[graph - 1])
+            self.launched += [(stream, *x) for n, x in nodes if (graph, n) not in self._disabled]
         return ()

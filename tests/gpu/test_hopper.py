@@ -178,7 +178,7 @@ def test_the_driver_is_given_tensor_maps_and_a_grid_that_it_can_hold():
     with (gpu := StandIn()).installed() as driver:
         CudaExecutor(plan, driver).run([x, x], [x.clone()])
     assert gpu.launched[0][1] == (132, 1, 1)
-    boxes = [[*map(int, a["boxDim"])] for name, a in gpu.calls if name == "cuTensorMapEncodeTiled"]
+    boxes = [box for *_, box in gpu.tensor_maps]
     assert sorted(boxes) == [[64, 64], [64, 128]]
 
 

@@ -1,6 +1,8 @@
 import gc
 import itertools
+import random
 import weakref
+from contextlib import nullcontext
 from dataclasses import replace
 from unittest import mock
 
@@ -14,7 +16,7 @@ from mlirpipe.runtime.gpu.cuda import CudaDriver
 from mlirpipe.runtime.gpu.driver import DeviceError, attached_architecture
 from mlirpipe.runtime.gpu.emulator import EmulatedDriver
 from mlirpipe.runtime.gpu.launcher import CudaExecutor
-from mlirpipe.runtime.program.plan import KernelCode, LibraryCall, Scalar, Slot, Step
+from mlirpipe.runtime.program.plan import KernelCode, LibraryCall, Scalar, Slot, Step, TensorMap
 from mlirpipe.sizes import symbol
 
 ADD_ONE = """mad.lo.u64 %a0, %t, 4, %p0; ld.global.u32 %r1, [%a0]; add.u32 %r1, %r1, 1;
@@ -145,9 +147,63 @@ def test_the_driver_gets_the_arguments_the_grid_and_the_stream_of_each_call(gpu)
         executor.run([source], [out], [1, size])
         parameters = [out.data_ptr(), 2 * size + 2, source.data_ptr()]
         assert gpu.launched.pop() == (gpu.stream, (size + 1, 3, 4), parameters)
-    assert gpu.count("cuGraphLaunch") == 8
+    assert (gpu.count("cuGraphInstantiate"), gpu.count("cuGraphLaunch")) == (2, 10)
     with pytest.raises(DeviceError, match=r"hand_written.*grid .* exceeds"):
         executor.run([source], [out], [1, 2**31])
+
+
+def test_one_graph_follows_sizes_and_addresses_through_tensor_maps_and_empty_grids(gpu):
+    n = symbol(0)
+    described = TensorMap(0, 16 * n, 4, (4, n - 1), (16 * n,), (4, 2), 0)
+    plan = with_launch(grid=(n - 1, 1, 1), arguments=(1, described, Scalar(n)))
+    first = replace(plan.steps[0], sizes=(n,), writes=(Slot("arena", 256 * n, 128),))
+    second = replace(plan.steps[0], sizes=(symbol(1),), reads=first.writes)
+    executor = CudaExecutor(replace(plan, steps=(first, second), arena_bytes=4096), gpu.driver)
+    rng, tensors, arena = random.Random(0), [words(32) for _ in range(3)], None
+    for a, b in [(2, 2), (1, 2), *((rng.randint(1, 3), rng.randint(1, 3)) for _ in range(40))]:
+        source, out = rng.sample(tensors, 2)
+        gpu.launched.clear()
+        executor.run([source], [out], [a, b])
+        arena = arena or gpu.launched[0][2][0] - 256 * a
+        middle = arena + 256 * a
+        assert [(x[0], to, gpu.tensor_maps[m], s) for _, x, (to, m, s) in gpu.launched] == [
+            (size - 1, to, (start + 16 * size, [4, size - 1], [16 * size], [4, 2]), size)
+            for size, start, to in [(a, source.data_ptr(), middle), (b, middle, out.data_ptr())]
+            if size > 1
+        ]
+    assert (gpu.count("cuGraphInstantiate"), gpu.count("cuLaunchKernel")) == (1, 2)
+
+
+@pytest.mark.parametrize("name", ["cuGraphExecKernelNodeSetParams", "cuTensorMapEncodeTiled"])
+def test_an_update_that_the_driver_refused_is_made_again(gpu, name):
+    plan = with_launch(arguments=(1, TensorMap(0, 0, 4, (32,), (), (32,), 0), 2))
+    executor = CudaExecutor(plan, gpu.driver)
+    old, new, out = (words(32) for _ in range(3))
+    for _ in range(2):
+        executor.run([old], [out])
+    gpu.failing = name
+    with pytest.raises(DeviceError, match=f"hand_written.*{name} failed with CUDA_ERROR_INVALID"):
+        executor.run([new], [out])
+    gpu.failing = None
+    executor.run([new], [out])
+    assert gpu.tensor_maps[gpu.launched[-1][2][1]][0] == new.data_ptr()
+
+
+def test_an_output_is_refused_exactly_when_it_overlaps_another_argument(gpu):
+    steps = (
+        Step("hand_written", (Slot("input", n, 128),), (Slot("output", n, 128),)) for n in range(5)
+    )
+    executor = CudaExecutor(replace(PLAN, steps=tuple(steps)), gpu.driver)
+    rng, memory, verdicts = random.Random(0), words(2048), set()
+    for _ in range(100):
+        starts = [16 * rng.randrange(100) for _ in range(10)]
+        tensors = [memory[start : start + 32] for start in starts]
+        overlaps = any(abs(starts[n] - other) < 32 for n in range(5, 10) for other in starts[:n])
+        verdicts.add(overlaps)
+        for _ in range(2):
+            with pytest.raises(InputError, match="shares memory") if overlaps else nullcontext():
+                executor.run(tensors[:5], tensors[5:])
+    assert verdicts == {False, True}
 
 
 def long_chain(length):

@@ -1,26 +1,19 @@
 """A real GPU as a `Driver`, through `cuda.bindings.driver`."""
 
-import ctypes
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from mlirpipe.errors import InputError
-from mlirpipe.runtime.gpu.driver import (
-    Buffer,
-    Call,
-    DeviceError,
-    Function,
-    Limits,
-    MappedBuffer,
-    require_gpu,
-)
+from mlirpipe.runtime.gpu.driver import Call, DeviceError, Function, Limits, Values, require_gpu
+from mlirpipe.runtime.gpu.records import DRIVER_FUNCTIONS, Parameters
 
 _LOG_BYTES = 4096
+_ABI = 12000
+"""The release of CUDA whose versions of the driver's functions native code calls."""
 
 
 class CudaDriver:
@@ -37,7 +30,8 @@ class CudaDriver:
             raise InputError("running on a GPU needs `pip install mlirpipe[cuda]`") from error
         self.api = driver
         index = getattr(device, "index", None)
-        self.device = torch.device("cuda", torch.cuda.current_device() if index is None else index)
+        self._index = torch.cuda.current_device() if index is None else index
+        self.device = torch.device("cuda", self._index)
         self.call("cuInit", 0)
         handle = self.call("cuDeviceGet", self.device.index)
         self._context = self.call("cuDevicePrimaryCtxRetain", handle)
@@ -63,18 +57,11 @@ class CudaDriver:
             raise DeviceError(f"{name} failed with {status.name}")
         return results[0] if results else None
 
-    @contextmanager
-    def current(self) -> Iterator[None]:
-        with torch.cuda.device(self.device):
-            # On a new thread, torch binds no context until its own first kernel.
-            self.call("cuCtxPushCurrent", self._context)
-            try:
-                yield
-            finally:
-                self.call("cuCtxPopCurrent")
+    def current(self) -> "_Current":
+        return _Current(self, self._context)
 
     def stream(self) -> int:
-        return torch.cuda.current_stream(self.device).cuda_stream
+        return torch._C._cuda_getCurrentRawStream(self._index)
 
     def load(self, code: bytes, entries: Sequence[str]) -> list[Function]:
         if code not in self._modules:
@@ -111,18 +98,37 @@ class CudaDriver:
         for tensor in tensors:
             tensor.record_stream(stream)
 
-    def launch(self, call: Call, stream: int) -> None:
-        launch, packed = call.launch, _Packed(self, call)
-        shape = (*call.grid, *launch.block, launch.dynamic_shared_bytes)
-        self.call("cuLaunchKernel", call.function.handle, *shape, stream, packed.address, 0)
+    def launch(self, call: Call, values: Values, stream: int) -> None:
+        grid = [values[position] for position in call.grid]
+        if not all(grid):
+            return
+        parameters = self.parameters([call], values)
+        shape = (*grid, *call.launch.block, call.launch.dynamic_shared_bytes)
+        address = parameters.of_nodes[0].kernelParams
+        try:
+            self.call("cuLaunchKernel", call.function.handle, *shape, stream, address, 0)
+        except DeviceError as error:
+            raise DeviceError(f"{call.step}: {error}") from None
 
-    def graph(self, calls: Sequence[Call]) -> "_CudaGraph":
+    def parameters(self, calls: Sequence[Call], values: Values) -> Parameters:
+        parameters = Parameters(self.api, self._functions, calls)
+        parameters.refresh(values)
+        return parameters
+
+    @functools.cached_property
+    def _functions(self) -> dict[str, int]:
+        return {
+            field: int(self.call("cuGetProcAddress", name.encode(), _ABI, 0))
+            for field, name in DRIVER_FUNCTIONS.items()
+        }
+
+    def graph(self, calls: Sequence[Call], values: Values) -> "_CudaGraph":
         # Not from the garbage collector, which may run during a capture that this would break.
         while self._dropped_graphs:
             executable, template = self._dropped_graphs.pop()
             self.call("cuGraphExecDestroy", executable)
             self.call("cuGraphDestroy", template)
-        graph = _CudaGraph(self, calls)
+        graph = _CudaGraph(self, calls, values)
         weakref.finalize(graph, self._dropped_graphs.append, (graph.executable, graph.template))
         return graph
 
@@ -152,74 +158,47 @@ class CudaDriver:
         """The default stream cannot be captured."""
         return torch.cuda.Stream(self.device)
 
-    def encode(self, mapped: MappedBuffer) -> Any:
-        api, described = self.api, mapped.map
-        swizzle = f"{described.swizzle_bytes}B" if described.swizzle_bytes else "NONE"
-        # A copy only moves bits, so an integer type of the same width serves for any.
-        bits = f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * described.element_bytes}"
-        return self.call(
-            "cuTensorMapEncodeTiled",
-            getattr(api.CUtensorMapDataType, bits),
-            len(described.shape),
-            mapped.buffer.address + described.offset,
-            list(map(api.cuuint64_t, described.shape)),
-            list(map(api.cuuint64_t, described.strides)),
-            list(map(api.cuuint32_t, described.box)),
-            [api.cuuint32_t(1)] * len(described.box),
-            api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            getattr(api.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
-            api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-            api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-        )
-
 
 cuda_driver = functools.cache(CudaDriver)
 """The one driver of a device, so that all its programs share code, weights and arenas."""
 
 
-class _Packed:
-    """A call's arguments as the driver takes them: an array with a pointer to each value."""
+class _Current:
+    """A class, since `contextmanager` would add microseconds to each call."""
 
-    def __init__(self, driver: CudaDriver, call: Call) -> None:
-        count = len(call.arguments)
-        self._words, self._maps = (ctypes.c_int64 * (2 * count))(), []
-        self.address = ctypes.addressof(self._words)
-        for position, argument in enumerate(call.arguments):
-            if isinstance(argument, MappedBuffer):
-                self._maps.append(driver.encode(argument))
-                self._words[position] = self._maps[-1].getPtr()
-                continue
-            value = argument.address if isinstance(argument, Buffer) else argument
-            self._words[count + position] = value
-            self._words[position] = self.address + 8 * (count + position)
+    def __init__(self, driver: CudaDriver, context: Any) -> None:
+        self._driver, self._context = driver, context
+        self._device = torch.cuda.device(driver.device.index)
+
+    def __enter__(self) -> None:
+        self._device.__enter__()
+        try:  # On a new thread, torch binds no context until its own first kernel.
+            self._driver.call("cuCtxPushCurrent", self._context)
+        except BaseException:
+            self._device.__exit__(None, None, None)
+            raise
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            self._driver.call("cuCtxPopCurrent")
+        finally:
+            self._device.__exit__(None, None, None)
 
 
 class _CudaGraph:
-    def __init__(self, driver: CudaDriver, calls: Sequence[Call]) -> None:
-        self._driver, self._nodes = driver, list[Any]()
-        self.template = driver.call("cuGraphCreate", 0)
-        self._parameters = list(map(self._node_parameters, calls))
-        for call, parameters in zip(calls, self._parameters, strict=True):
-            packed, before = _Packed(driver, call), self._nodes[-1:]
-            parameters.kernelParams = packed.address
-            self._nodes.append(
+    def __init__(self, driver: CudaDriver, calls: Sequence[Call], values: Values) -> None:
+        self._driver, self._values = driver, values
+        self._parameters = driver.parameters(calls, values)
+        # An update names its node by the template's, so that is kept.
+        self.template, nodes = driver.call("cuGraphCreate", 0), list[Any]()
+        for parameters in self._parameters.of_nodes:
+            before = nodes[-1:]
+            nodes.append(
                 driver.call("cuGraphAddKernelNode", self.template, before, len(before), parameters)
             )
         self.executable = driver.call("cuGraphInstantiate", self.template, 0)
-
-    def update(self, position: int, call: Call) -> None:
-        packed, parameters = _Packed(self._driver, call), self._parameters[position]
-        parameters.kernelParams = packed.address
-        node = self._nodes[position]
-        self._driver.call("cuGraphExecKernelNodeSetParams", self.executable, node, parameters)
+        self._parameters.attach(self.executable, nodes)
 
     def launch(self, stream: int) -> None:
+        self._parameters.refresh(self._values)
         self._driver.call("cuGraphLaunch", self.executable, stream)
-
-    def _node_parameters(self, call: Call) -> Any:
-        parameters = self._driver.api.CUDA_KERNEL_NODE_PARAMS()
-        parameters.func = call.function.handle
-        parameters.gridDimX, parameters.gridDimY, parameters.gridDimZ = call.grid
-        parameters.blockDimX, parameters.blockDimY, parameters.blockDimZ = call.launch.block
-        parameters.sharedMemBytes = call.launch.dynamic_shared_bytes
-        return parameters

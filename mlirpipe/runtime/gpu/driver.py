@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import torch
 
@@ -54,23 +54,43 @@ class MappedBuffer(NamedTuple):
 Argument = Buffer | MappedBuffer | int
 
 
+Values: TypeAlias = Any
+"""A ctypes array of words: every size and address that a plan's launches need."""
+ZERO = 0
+"""The position of a value that is always 0."""
+
+
+class Pointer(NamedTuple):
+    """A `Buffer` whose numbers are positions among the values."""
+
+    base: int
+    offset: int
+    nbytes: int
+    writable: bool
+
+
+class Mapped(NamedTuple):
+    """The map's offset, shape and strides are positions. Its offset is from the pointer's base."""
+
+    pointer: Pointer
+    map: TensorMap
+
+
 class Call(NamedTuple):
-    """A launch that is ready to go: its grid is numbers, and its arguments are values."""
+    """A launch whose grid and arguments are positions among the values."""
 
     step: Step
     function: Function
     launch: Launch
     grid: tuple[int, ...]
-    arguments: Sequence[Argument]
+    arguments: Sequence[Pointer | Mapped | int]
 
 
 class Graph(Protocol):
     """Calls that are queued one after another, at the host's cost of one."""
 
-    def update(self, position: int, call: Call) -> None:
-        """Give a call other arguments. Launches that are queued already keep the old ones."""
-
-    def launch(self, stream: int) -> None: ...
+    def launch(self, stream: int) -> None:
+        """With the values as they are now. Launches that are queued already keep the old ones."""
 
 
 class Driver(Protocol):
@@ -94,9 +114,10 @@ class Driver(Protocol):
     def keep_for_stream(self, tensors: Sequence[torch.Tensor]) -> None:
         """Once these are freed, hold their memory until the current stream has done with it."""
 
-    def launch(self, call: Call, stream: int) -> None: ...
+    def launch(self, call: Call, values: Values, stream: int) -> None:
+        """Here and in a graph, a call whose grid is empty does nothing. Errors name its step."""
 
-    def graph(self, calls: Sequence[Call]) -> Graph: ...
+    def graph(self, calls: Sequence[Call], values: Values) -> Graph: ...
 
     def is_capturing(self) -> bool:
         """Whether launches are being recorded into a CUDA graph, so that nothing may wait."""

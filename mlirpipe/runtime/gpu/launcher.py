@@ -2,8 +2,7 @@
 
 import os
 import threading
-from collections import OrderedDict
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -16,14 +15,15 @@ from mlirpipe.errors import InputError
 from mlirpipe.runtime.gpu import limits
 from mlirpipe.runtime.gpu.driver import DeviceError, Driver, Function
 from mlirpipe.runtime.gpu.limits import POINTER_ALIGNMENT
-from mlirpipe.runtime.gpu.replay import LoadedPlan, Replay
+from mlirpipe.runtime.gpu.loaded import LoadedPlan
+from mlirpipe.runtime.gpu.replay import Replay
 from mlirpipe.runtime.program.plan import KernelCode, Plan
 from mlirpipe.runtime.torch.adapter import as_tensor
 
 Tensors = Sequence[torch.Tensor]
 
-_KEPT_REPLAYS = 64
-"""For each plan. Each holds a CUDA graph for one stream and one set of sizes."""
+_ARENA_SPARE = 16
+"""An arena that grows takes this fraction more, since each move makes every graph stale."""
 
 
 @dataclass
@@ -42,6 +42,7 @@ class _Arena:
 
     def at_least(self, nbytes: int) -> torch.Tensor:
         if self._memory.nbytes < nbytes:
+            nbytes += nbytes // _ARENA_SPARE if self._memory.nbytes else 0
             self._memory = self._memory.new_empty(0)  # So that the two never exist together.
             with torch.inference_mode(False):
                 self._memory = self._memory.new_empty(nbytes)
@@ -73,47 +74,46 @@ class CudaExecutor:
         self._has_checks = any(code.checks for code in plan.kernels.values())
         changed = (step.reads[0] for step in plan.steps if step.reads and not step.writes)
         self._updated = {slot.position for slot in changed if slot.space == "input"}
-        self._gates = _gates(plan)
-        self._replays: OrderedDict[Hashable, Replay] = OrderedDict()
-        self._streams: set[int] = set()
+        self._replays: dict[_Arena, Replay] = {}
 
     def run(self, inputs: Tensors, outputs: Tensors, sizes: Sequence[int] = ()) -> None:
-        checked = self._checked(inputs, outputs)
-        self._run(checked, outputs, sizes)
-        for position in self._updated:
-            if checked[position] is not inputs[position]:
-                inputs[position].copy_(checked[position])
+        with self.driver.current():
+            run = self._capture if self.driver.is_capturing() else self._replay
+            used = run(inputs, outputs, tuple(sizes))
+        for position in self._updated if used is not inputs else ():
+            if used[position] is not inputs[position]:
+                inputs[position].copy_(used[position])
 
-    def _run(self, inputs: Tensors, outputs: Tensors, sizes: Sequence[int]) -> None:
-        driver = self.driver
-        with driver.current():
-            if driver.is_capturing():
-                _captured.add(self)
-                replay = self._replay_of_its_own(inputs, outputs, sizes)
-                replay.launch_each()
-                return self._report_failed_check(replay, waits=False)
-            stream = driver.stream()
-            arena = _arenas.get((driver, stream))
-            arena = arena or _arenas.setdefault((driver, stream), _Arena(driver.device))
-            with arena.lock:
-                replay = self._replay(arena, stream, tuple(sizes))
-                replay.point_at(inputs, outputs, arena.at_least(replay.arena_bytes))
-                try:
-                    self._launch(replay, stream)
-                finally:
-                    replay.release()
-                self._report_failed_check(replay, self._waits)
+    def _replay(self, inputs: Tensors, outputs: Tensors, sizes: tuple[int, ...]) -> Tensors:
+        """Returns the inputs that the kernels were given, some of which may be copies."""
+        driver, stream = self.driver, self.driver.stream()
+        arena = _arenas.get((driver, stream))
+        arena = arena or _arenas.setdefault((driver, stream), _Arena(driver.device))
+        with arena.lock:
+            if (replay := self._replays.get(arena)) is None:
+                driver.keep_for_stream(self._loaded.weights)
+                gates = _gates(self.plan) if self._waits else set()
+                replay = self._replays[arena] = Replay(self._loaded, gates)
+            memory = arena.at_least(replay.resize(sizes))
+            try:
+                if not replay.point_at_usual(inputs, outputs, memory):
+                    inputs = self._checked(inputs, outputs)
+                    replay.point_at(inputs, outputs, memory)
+                # Only a launch from Python can be given a span with its kernel's scope.
+                launch = replay.launch_each if profiler._is_profiler_enabled else replay.launch
+                launch(stream, self._report_failed_check)
+            finally:
+                replay.release()
+            self._report_failed_check(replay, self._waits)
+        return inputs
 
-    def _launch(self, replay: Replay, stream: int) -> None:
-        gates = self._gates if self._waits else []
-        # Only a launch from Python can be given a span with its kernel's scope.
-        by_steps = profiler._is_profiler_enabled or len(gates) > 1
-        for number in range(len(self.plan.steps) if by_steps else sum(gates) + len(gates)):
-            replay.launch_step(number, stream)
-            if number in gates:
-                self._report_failed_check(replay, waits=True)
-        if not by_steps:  # The steps up to the first gate change nothing, so they can be repeated.
-            replay.launch(stream)
+    def _capture(self, inputs: Tensors, outputs: Tensors, sizes: tuple[int, ...]) -> Tensors:
+        _captured.add(self)
+        inputs = self._checked(inputs, outputs)
+        replay = self._replay_of_its_own(inputs, outputs, sizes)
+        replay.launch_each(self.driver.stream(), self._report_failed_check)
+        self._report_failed_check(replay, waits=False)
+        return inputs
 
     def time_steps(
         self, inputs: Tensors, outputs: Tensors, sizes: Sequence[int] = ()
@@ -125,24 +125,16 @@ class CudaExecutor:
             self._report_failed_check(replay, waits=True)
         return seconds
 
-    def _replay(self, arena: _Arena, stream: int, sizes: tuple[int, ...]) -> Replay:
-        if stream not in self._streams:
-            self.driver.keep_for_stream(self._loaded.weights)
-            self._streams.add(stream)
-        replay = self._replays.pop((arena, sizes), None) or Replay(self._loaded, sizes)
-        self._replays[arena, sizes] = replay
-        if len(self._replays) > _KEPT_REPLAYS:
-            self._replays.popitem(last=False)
-        return replay
-
     def _replay_of_its_own(self, inputs: Tensors, outputs: Tensors, sizes: Sequence[int]) -> Replay:
         """Under capture, torch's allocator gives it memory that stays with the graph."""
-        replay = Replay(self._loaded, sizes)
-        arena = torch.empty(replay.arena_bytes, dtype=torch.uint8, device=self.driver.device)
+        replay = Replay(self._loaded)
+        arena = torch.empty(
+            replay.resize(tuple(sizes)), dtype=torch.uint8, device=self.driver.device
+        )
         replay.point_at(inputs, outputs, arena)
         return replay
 
-    def _report_failed_check(self, replay: Replay, waits: bool) -> None:
+    def _report_failed_check(self, replay: Replay, waits: bool = True) -> None:
         if not self._has_checks:
             return
         if not waits:  # As torch's own indexing kernels fail.
@@ -179,24 +171,23 @@ class CudaExecutor:
         for tensor in (*inputs, *outputs):
             if tensor.device != self.driver.device:
                 raise InputError(f"expected tensors on {self.driver.device}, not {tensor.device}")
-        for position, output in enumerate(outputs):
-            if any(output is inputs[updated] for updated in self._updated):
-                continue
-            if output.data_ptr() % POINTER_ALIGNMENT:
-                raise InputError(f"outputs must be aligned to {POINTER_ALIGNMENT} bytes")
-            if any(_overlap(output, other) for other in (*inputs, *outputs[:position])):
-                raise InputError(f"output {position} shares memory with another argument")
+        updated = {id(inputs[position]) for position in self._updated}
+        written = {n: output for n, output in enumerate(outputs) if id(output) not in updated}
+        if any(output.data_ptr() % POINTER_ALIGNMENT for output in written.values()):
+            raise InputError(f"outputs must be aligned to {POINTER_ALIGNMENT} bytes")
+        if (position := _overlapping_output(inputs, written)) is not None:
+            raise InputError(f"output {position} shares memory with another argument")
         return list(map(_aligned, inputs))
 
 
-def _gates(plan: Plan) -> list[int]:
+def _gates(plan: Plan) -> set[int]:
     """The last step with checks before each update, which must not run if one has failed."""
-    gates, last = dict[int, None](), None
+    gates, last = set(), None
     for number, step in enumerate(plan.steps):
         if last is not None and not step.writes:
-            gates[last] = None
+            gates.add(last)
         last = number if plan.kernels[step.kernel].checks else last
-    return list(gates)
+    return gates
 
 
 def _aligned(tensor: torch.Tensor) -> torch.Tensor:
@@ -204,6 +195,15 @@ def _aligned(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.clone() if tensor.data_ptr() % POINTER_ALIGNMENT else tensor
 
 
-def _overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
-    start = max(first.data_ptr(), second.data_ptr())
-    return start < min(first.data_ptr() + first.nbytes, second.data_ptr() + second.nbytes)
+def _overlapping_output(inputs: Tensors, outputs: dict[int, torch.Tensor]) -> int | None:
+    numbered = [*((-1, tensor) for tensor in inputs), *outputs.items()]
+    reach = written_reach = last_written = 0
+    for start, nbytes, position in sorted((t.data_ptr(), t.nbytes, n) for n, t in numbered):
+        if not nbytes:
+            continue
+        if start < (written_reach if position < 0 else reach):
+            return last_written if position < 0 else position
+        reach = max(reach, start + nbytes)
+        if position >= 0:
+            written_reach, last_written = start + nbytes, position
+    return None

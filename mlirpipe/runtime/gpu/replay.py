@@ -1,39 +1,26 @@
-"""A plan's launches for one set of sizes, made ready once and queued many times.
+"""Queues a plan's launches, call after call, at any sizes.
 
-The second time, they become a CUDA graph. After that, a call costs the host one launch, and an
-update for each kernel whose input or output has moved.
+From the second call they are a CUDA graph. A call then costs the host one launch, and an update
+for each kernel whose sizes or addresses have changed.
 """
 
 import itertools
-import math
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Sequence
 
+import numpy as np
 import torch
 
 from mlirpipe.errors import InputError
-from mlirpipe.runtime.gpu.driver import (
-    Argument,
-    Buffer,
-    Call,
-    DeviceError,
-    Driver,
-    Function,
-    Graph,
-    MappedBuffer,
-)
-from mlirpipe.runtime.gpu.limits import POINTER_ALIGNMENT, check_grid, resident_blocks
-from mlirpipe.runtime.program.plan import Launch, LibraryCall, Plan, Scalar, Slot, TensorMap
+from mlirpipe.runtime.cpu.native.language import array
+from mlirpipe.runtime.gpu.driver import DeviceError, Graph
+from mlirpipe.runtime.gpu.limits import MAX_GRID, POINTER_ALIGNMENT, check_grid
+from mlirpipe.runtime.gpu.loaded import STATUS_BYTES, LoadedPlan
+from mlirpipe.runtime.gpu.records import Operands
+from mlirpipe.runtime.program.plan import LibraryCall
 from mlirpipe.runtime.torch.stepping import profiler_span
-from mlirpipe.sizes import Size, Symbolic, evaluator
 
 Tensors = Sequence[torch.Tensor]
 
-_STATUS_BYTES = 4
 _LIBRARY_DTYPES = {
     "f16": torch.half,
     "bf16": torch.bfloat16,
@@ -43,228 +30,123 @@ _LIBRARY_DTYPES = {
 }
 
 
-class Values(dict[Size, int]):
-    """The number that each size stands for."""
-
-    def __missing__(self, number: int) -> int:
-        return number
-
-    def each(self, sizes: Sequence[Size]) -> tuple[int, ...]:
-        return tuple(self[size] for size in sizes)
-
-
-def _evaluator(item: object) -> Callable[[Sequence[int]], Values]:
-    sizes = list(dict.fromkeys(_sizes_in(item)))
-    evaluate = evaluator(sizes)
-    return lambda symbols: Values(zip(sizes, evaluate(symbols), strict=True))
-
-
-def _sizes_in(item: object) -> Iterator[Size]:
-    if isinstance(item, Symbolic):
-        yield item
-    elif isinstance(item, tuple) or hasattr(item, "__dataclass_fields__"):
-        for part in item if isinstance(item, tuple) else vars(item).values():
-            yield from _sizes_in(part)
-
-
-@dataclass(eq=False)
-class LoadedPlan:
-    """A plan whose code and weights are on a device."""
-
-    plan: Plan
-    driver: Driver
-    functions: dict[str, list[Function]]
-    weights: Tensors
-
-    @cached_property
-    def plan_sizes(self) -> Callable[[Sequence[int]], Values]:
-        return _evaluator((self.plan.arena_bytes, self.plan.steps))
-
-    @cached_property
-    def kernel_sizes(self) -> dict[str, Callable[[Sequence[int]], Values]]:
-        """A kernel has symbols of its own, whose values each step gives."""
-        return {name: _evaluator(code) for name, code in self.plan.kernels.items()}
-
-
-class _Launch(NamedTuple):
-    step: int
-    launch: Launch
-    function: Function
-    grid: tuple[int, ...]
-
-
 class Replay:
-    """Serves one call at a time: `point_at` its tensors, launch, and `release` them."""
+    """Serves one call at a time: `resize` it, point it at tensors, launch, and `release` them.
 
-    def __init__(self, loaded: LoadedPlan, symbols: Sequence[int]) -> None:
-        self._plan, self._driver = loaded.plan, loaded.driver
-        self._values = loaded.plan_sizes(symbols)
-        self._kernel_values = [
-            loaded.kernel_sizes[step.kernel](self._values.each(step.sizes))
-            for step in self._plan.steps
-        ]
-        self.arena_bytes = self._values[self._plan.arena_bytes]
+    After each step among the `gates`, the launching methods call their `check`.
+    """
+
+    def __init__(self, loaded: LoadedPlan, gates: Collection[int] = ()) -> None:
+        self._loaded, self._plan, self._driver = loaded, loaded.plan, loaded.driver
+        self._gates, self._values = gates, array(loaded.initial)
+        self._numbers = np.frombuffer(self._values, np.int64)
+        self._varying = np.array(loaded.varying, np.intp)
+        self._grids = np.array(list(loaded.varying_grids), np.intp).reshape(-1, len(MAX_GRID))
+        self._symbols: Sequence[int] | None = None
         with torch.inference_mode(False):
             has_checks = any(code.checks for code in self._plan.kernels.values())
             words = torch.zeros if has_checks else torch.empty
-            shape = len(self._plan.steps), POINTER_ALIGNMENT // _STATUS_BYTES
+            shape = len(self._plan.steps), POINTER_ALIGNMENT // STATUS_BYTES
             self.status = words(shape, dtype=torch.int32, device=self._driver.device)[:, 0]
-        self._tensors: dict[str, Tensors] = {"weight": loaded.weights}
-        self._by_step = [list(self._launches(loaded, n)) for n in range(len(self._plan.steps))]
-        self._needed: dict[tuple[str, int], int] = {}
-        for slot in (slot for step in self._plan.steps for slot in step.slots):
-            if slot.space in ("input", "output"):
-                key = slot.space, slot.position
-                self._needed[key] = max(self._needed.get(key, 0), self._values[slot.nbytes])
+        self._values[loaded.status] = self.status.data_ptr()
+        self._operands = Operands(self._driver.device, loaded.operands)
+        self._tensors: dict[str, Tensors] = {}
         self._has_run = False
-        self._graphs: list[tuple[int, Graph | None]] = []
-        """Each with its first step. cuBLAS is called between graphs, through torch."""
-        self._users: dict[tuple[str, int], list[tuple[Graph, int, _Launch]]] = defaultdict(list)
-        self._addresses: dict[tuple[str, int], int] = {}
-        """What the graphs hold for each tensor that may move between calls."""
+        self._graphs: list[tuple[int, Graph | None, int]] = []
+        """Each with its first and last step. cuBLAS and the gates come between graphs."""
+
+    def resize(self, symbols: tuple[int, ...]) -> int:
+        """Returns the bytes that the arena needs."""
+        if symbols != self._symbols:
+            self._symbols = None
+            self._numbers[self._varying] = self._loaded.evaluate(symbols)
+            if (self._numbers[self._grids] > MAX_GRID).any():
+                self._refuse_grid()
+            self._symbols = symbols
+        return self._values[self._loaded.arena_bytes]
+
+    def point_at_usual(self, inputs: Tensors, outputs: Tensors, arena: torch.Tensor) -> bool:
+        """False unless all are on the device, aligned, large enough, not empty, and apart."""
+        self._hold(inputs, outputs, arena)
+        return self._operands.take(self._values, inputs, outputs)
 
     def point_at(self, inputs: Tensors, outputs: Tensors, arena: torch.Tensor) -> None:
+        """The caller has checked their devices, alignment and overlaps."""
         given = {"input": list(inputs), "output": list(outputs)}
-        for (space, position), nbytes in self._needed.items():
-            tensor = given[space][position]
+        for (space, position), (address, needed) in self._loaded.operands.items():
+            tensor, nbytes = given[space][position], self._values[needed]
             if not tensor.numel():  # A clamped index may still read it.
-                given[space][position] = tensor.new_zeros(nbytes, dtype=torch.uint8)
+                tensor = given[space][position] = tensor.new_zeros(nbytes, dtype=torch.uint8)
             elif tensor.nbytes < nbytes:
                 raise InputError(f"{space} {position} has {tensor.nbytes} bytes, not {nbytes}")
-        self._tensors |= {**given, "arena": [arena]}
+            self._values[address] = tensor.data_ptr()
+        self._hold(given["input"], given["output"], arena)
 
     def release(self) -> None:
-        self._tensors = {"weight": self._tensors["weight"]}
+        self._tensors = {}
 
-    def launch(self, stream: int) -> None:
-        if not self._has_run:  # Sizes that come only once are not worth a graph.
+    def launch(self, stream: int, check: Callable[["Replay"], None]) -> None:
+        if not self._has_run:  # A plan that runs only once is not worth a graph.
             self._has_run = True
-            return self.launch_each()
-        if self._graphs:
-            self._update_graphs()
-        else:
-            self._build_graphs()
-        for step, graph in self._graphs:
-            self._call_library(step)
+            return self.launch_each(stream, check)
+        self._graphs = self._graphs or self._built_graphs()
+        for first, graph, last in self._graphs:
+            if first in self._loaded.matrices:
+                self._call_library(first)
             if graph:
                 graph.launch(stream)
+            if last in self._gates:
+                check(self)
 
-    def launch_each(self) -> None:
-        stream = self._driver.stream()
+    def launch_each(self, stream: int, check: Callable[["Replay"], None]) -> None:
         for number in range(len(self._plan.steps)):
             self.launch_step(number, stream)
+            if number in self._gates:
+                check(self)
 
     def launch_step(self, number: int, stream: int | None = None) -> None:
         stream = self._driver.stream() if stream is None else stream
-        with profiler_span(self._plan.steps[number]), self._naming(number):
-            self._call_library(number)
-            for launch in self._by_step[number]:
-                self._driver.launch(self._call(launch), stream)
+        with profiler_span(self._plan.steps[number]):
+            if number in self._loaded.matrices:
+                self._call_library(number)
+            for call in self._loaded.calls[number]:
+                self._driver.launch(call, self._values, stream)
 
-    @contextmanager
-    def _naming(self, step: int) -> Iterator[None]:
-        try:
-            yield
-        except DeviceError as error:
-            raise type(error)(f"{self._plan.steps[step]}: {error}") from None
+    def _hold(self, inputs: Tensors, outputs: Tensors, arena: torch.Tensor) -> None:
+        self._values[self._loaded.arena] = arena.data_ptr()
+        weights = self._loaded.weights
+        self._tensors = {"input": inputs, "output": outputs, "arena": [arena], "weight": weights}
 
-    def _launches(self, loaded: LoadedPlan, step: int) -> Iterator[_Launch]:
-        name = self._plan.steps[step].kernel
-        launches = self._plan.kernels[name].launches
-        for launch, function in zip(launches, loaded.functions[name], strict=True):
-            grid = self._kernel_values[step].each(launch.grid)
-            if launch.is_persistent:
-                grid = (min(grid[0], resident_blocks(launch, self._driver)), *grid[1:])
-            if grid != launch.grid:
-                with self._naming(step):
-                    check_grid(grid)
-            if math.prod(grid):
-                yield _Launch(step, launch, function, grid)
+    def _each(self, positions: Sequence[int]) -> tuple[int, ...]:
+        return tuple(self._values[position] for position in positions)
 
-    # Graphs
+    def _refuse_grid(self) -> None:
+        for grid, step in self._loaded.varying_grids.items():
+            try:
+                check_grid(self._each(grid))
+            except DeviceError as error:
+                raise DeviceError(f"{step}: {error}") from None
 
-    def _build_graphs(self) -> None:
-        steps, kernels = self._plan.steps, self._plan.kernels
-        starts = [n for n, step in enumerate(steps) if not n or kernels[step.kernel].library]
+    def _built_graphs(self) -> list[tuple[int, Graph | None, int]]:
+        cuts = {0, *self._loaded.matrices, *(n + 1 for n in self._gates), len(self._plan.steps)}
         graphs = []
-        self._users.clear()
-        for start, end in itertools.pairwise([*starts, len(steps)]):
-            launches = [launch for own in self._by_step[start:end] for launch in own]
-            graph = self._driver.graph(list(map(self._call, launches))) if launches else None
-            graphs.append((start, graph))
-            for position, launch in enumerate(launches):
-                assert graph is not None
-                for key in self._movable(launch):
-                    self._users[key].append((graph, position, launch))
-        self._addresses = {
-            (space, n): self._tensors[space][n].data_ptr() for space, n in self._users
-        }
-        self._graphs = graphs
-
-    def _movable(self, launch: _Launch) -> set[tuple[str, int]]:
-        slots, arguments = self._plan.steps[launch.step].slots, launch.launch.arguments
-        numbers = [each.slot if isinstance(each, TensorMap) else each for each in arguments]
-        used = [slots[n] for n in numbers if isinstance(n, int) and n < len(slots)]
-        return {
-            (slot.space, 0 if slot.space == "arena" else slot.position)
-            for slot in used
-            if slot.space != "weight"
-        }
-
-    def _update_graphs(self) -> None:
-        now = {(space, n): self._tensors[space][n].data_ptr() for space, n in self._users}
-        if now == self._addresses:
-            return
-        moved = [key for key in now if now[key] != self._addresses.get(key)]
-        stale = {(graph, n): launch for key in moved for graph, n, launch in self._users[key]}
-        self._addresses = {}  # If this is interrupted, the next call updates everything.
-        for (graph, position), launch in stale.items():
-            graph.update(position, self._call(launch))
-        self._addresses = now
-
-    # Arguments
-
-    def _call(self, ready: _Launch) -> Call:
-        arguments = [self._argument(ready.step, each) for each in ready.launch.arguments]
-        step = self._plan.steps[ready.step]
-        return Call(step, ready.function, ready.launch, ready.grid, arguments)
-
-    def _argument(self, step: int, wanted: int | Scalar | TensorMap) -> Argument:
-        if isinstance(wanted, int):
-            return self._buffer(step, wanted)
-        values = self._kernel_values[step]
-        if isinstance(wanted, Scalar):
-            return values[wanted.value]
-        shape, strides = values.each(wanted.shape), values.each(wanted.strides)
-        described = replace(wanted, offset=values[wanted.offset], shape=shape, strides=strides)
-        return MappedBuffer(self._buffer(step, wanted.slot), described)
-
-    def _buffer(self, number: int, position: int) -> Buffer:
-        step = self._plan.steps[number]
-        if position == len(slots := step.slots):
-            return Buffer(self.status.data_ptr() + POINTER_ALIGNMENT * number, _STATUS_BYTES, True)
-        tensor, offset = self._locate(slots[position])
-        nbytes = self._values[slots[position].nbytes]
-        is_written = position >= len(step.reads) or not (position or step.writes)  # Or updated.
-        return Buffer(tensor.data_ptr() + offset, nbytes, is_written)
-
-    def _locate(self, slot: Slot) -> tuple[torch.Tensor, int]:
-        if slot.space == "arena":
-            return self._tensors["arena"][0], self._values[slot.position]
-        return self._tensors[slot.space][slot.position], 0
+        for start, end in itertools.pairwise(sorted(cuts)):
+            calls = [call for own in self._loaded.calls[start:end] for call in own]
+            graph = self._driver.graph(calls, self._values) if calls else None
+            graphs.append((start, graph, end - 1))
+        return graphs
 
     def _call_library(self, number: int) -> None:
-        step = self._plan.steps[number]
-        if call := self._plan.kernels[step.kernel].library:
-            _multiply(call, *(self._matrices(call, number, side) for side in range(3)))
-
-    def _matrices(self, call: LibraryCall, step: int, side: int) -> torch.Tensor:
-        position, shape, strides = call.operands[side]
-        slot, values = self._plan.steps[step].slots[position], self._kernel_values[step]
-        tensor, start = self._locate(slot)
-        memory = tensor.detach().view(-1).view(torch.uint8)[start:][: self._values[slot.nbytes]]
-        elements = memory.view(_LIBRARY_DTYPES[call.dtype])
-        return elements.as_strided(values.each(shape), values.each(strides))
+        library = self._plan.kernels[self._plan.steps[number].kernel].library
+        assert library is not None
+        matrices = []
+        for slot, pointer, shape, strides in self._loaded.matrices[number]:
+            tensor = self._tensors[slot.space][0 if slot.space == "arena" else slot.position]
+            start, nbytes = self._each((pointer.offset, pointer.nbytes))
+            flat = tensor.detach().as_strided([tensor.numel()], [1])
+            elements = flat.view(torch.uint8)[start:][:nbytes].view(_LIBRARY_DTYPES[library.dtype])
+            matrices.append(elements.as_strided(self._each(shape), self._each(strides)))
+        _multiply(library, *matrices)
 
 
 def _multiply(

@@ -5,13 +5,26 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
 
 from mlirpipe.rounding import ceil_div
 from mlirpipe.runtime.gpu.assembler import assemble
-from mlirpipe.runtime.gpu.driver import Call, DeviceError, Function, Graph, Limits
+from mlirpipe.runtime.gpu.driver import (
+    Argument,
+    Buffer,
+    Call,
+    DeviceError,
+    Function,
+    Graph,
+    Limits,
+    Mapped,
+    MappedBuffer,
+    Pointer,
+    Values,
+)
 from mlirpipe.runtime.gpu.emulator import ptx
 from mlirpipe.runtime.gpu.emulator.counts import Counts
 from mlirpipe.runtime.gpu.emulator.estimate import estimate_seconds
@@ -63,24 +76,32 @@ class EmulatedDriver:
     def keep_for_stream(self, tensors: Sequence[torch.Tensor]) -> None:
         """A launch here has finished when it returns."""
 
-    def launch(self, call: Call, stream: int) -> None:
-        kernel: Kernel = call.function.handle
-        launch = replace(call.launch, grid=call.grid)  # type: ignore[arg-type]
+    def launch(self, call: Call, values: Values, stream: int) -> None:
+        grid: Any = tuple(values[position] for position in call.grid)
+        if not all(grid):
+            return
+        arguments = [_argument(each, values) for each in call.arguments]
+        try:
+            self._run(call.function.handle, replace(call.launch, grid=grid), arguments)
+        except DeviceError as error:
+            raise type(error)(f"{call.step}: {error}") from None
+
+    def _run(self, kernel: Kernel, launch: Launch, arguments: Sequence[Argument]) -> None:
         by_default = _DEFAULT_SHARED_BYTES - kernel.static_shared_bytes
         if launch.dynamic_shared_bytes > self._allowed_shared.get(kernel, by_default):
             raise DeviceError("the launch asks for more shared memory than was allowed")
         total = math.prod(launch.grid)
         blocks = np.linspace(0, total - 1, min(self.sampled_blocks or total, total)).round()
-        counts = kernel.run(launch, call.arguments, blocks.astype(np.int64))
+        counts = kernel.run(launch, arguments, blocks.astype(np.int64))
         if len(blocks) < total:
             counts = counts.scaled(total / len(blocks))
-            whole = sum(ceil_div(each.nbytes, SECTOR_BYTES) for each in buffers_in(call.arguments))
+            whole = sum(ceil_div(each.nbytes, SECTOR_BYTES) for each in buffers_in(arguments))
             counts.footprint_sectors = min(counts.footprint_sectors, whole)
         if (launches := getattr(self._recording, "launches", None)) is not None:
             launches.append((kernel, launch, counts))
 
-    def graph(self, calls: Sequence[Call]) -> Graph:
-        return _Graph(self, list(calls))
+    def graph(self, calls: Sequence[Call], values: Values) -> Graph:
+        return _Graph(self, calls, values)
 
     def is_capturing(self) -> bool:
         return False
@@ -109,14 +130,26 @@ class EmulatedDriver:
 @dataclass(eq=False)
 class _Graph:
     driver: EmulatedDriver
-    calls: list[Call]
-
-    def update(self, position: int, call: Call) -> None:
-        self.calls[position] = call
+    calls: Sequence[Call]
+    values: Values
 
     def launch(self, stream: int) -> None:
         for call in self.calls:
-            try:
-                self.driver.launch(call, stream)
-            except DeviceError as error:
-                raise type(error)(f"{call.step}: {error}") from None
+            self.driver.launch(call, self.values, stream)
+
+
+def _argument(given: Pointer | Mapped | int, values: Values) -> Argument:
+    if isinstance(given, int):
+        return values[given]
+    if isinstance(given, Pointer):
+        return _buffer(given, values)
+    pointer, described = given
+    shape, strides = (tuple(values[n] for n in x) for x in (described.shape, described.strides))
+    offset = values[described.offset] - values[pointer.offset]
+    described = replace(described, offset=offset, shape=shape, strides=strides)
+    return MappedBuffer(_buffer(pointer, values), described)
+
+
+def _buffer(pointer: Pointer, values: Values) -> Buffer:
+    address = values[pointer.base] + values[pointer.offset]
+    return Buffer(address, values[pointer.nbytes], pointer.writable)

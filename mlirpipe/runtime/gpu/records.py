@@ -1,0 +1,164 @@
+"""Builds the records that the loops of `native` work on, and calls those loops."""
+
+import ctypes
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from mlirpipe.rounding import round_up
+from mlirpipe.runtime import forks
+from mlirpipe.runtime.cpu.linker import linker
+from mlirpipe.runtime.cpu.native.language import array
+from mlirpipe.runtime.cpu.native.layout import CPU, CUDA
+from mlirpipe.runtime.gpu import native
+from mlirpipe.runtime.gpu.driver import ZERO, Call, DeviceError, Mapped, Pointer, Values
+from mlirpipe.runtime.torch.adapter import TORCH
+
+DRIVER_FUNCTIONS = {
+    "set_parameters": "cuGraphExecKernelNodeSetParams",
+    "set_enabled": "cuGraphNodeSetEnabled",
+    "encode_map": "cuTensorMapEncodeTiled",
+}
+"""Those that native code calls, by their fields in `native.Nodes`."""
+_MAP_BYTES = 128
+"""A `CUtensorMap`'s size. The driver wants it aligned to 64 bytes, and CUDA 13's type to 128."""
+
+
+class _Loops:
+    def __init__(self) -> None:
+        with forks.native_state:
+            self._code = linker().compile([native], ["take_addresses", "refresh"], level=1)
+        word, item = ctypes.c_int64, ctypes.py_object
+        taking = ctypes.PYFUNCTYPE(word, word, word, item, item)
+        self.take_addresses = taking(self._code["mlirpipe_take_addresses"])
+        self.refresh = ctypes.CFUNCTYPE(word, word, word)(self._code["mlirpipe_refresh"])
+
+
+_loops = functools.cache(_Loops)
+
+
+class _Records:
+    def __init__(self) -> None:
+        self._kept: list[Any] = []
+        self._loops = _loops()
+
+    def _place(self, words: Sequence[int]) -> int:
+        return self._keep(array(words))
+
+    def _keep(self, memory: Any) -> int:
+        self._kept.append(memory)
+        return ctypes.addressof(memory)
+
+
+class Operands(_Records):
+    """Reads the addresses of a call's tensors, and checks them."""
+
+    def __init__(
+        self, device: torch.device, places: Mapping[tuple[str, int], tuple[int, int]]
+    ) -> None:
+        """`places` has the positions of each tensor's address, and of the bytes that it needs."""
+        super().__init__()
+        operands = [
+            native.Operand.words(
+                is_output=space == "output", ordinal=n, address_at=address, needed_at=needed
+            )
+            for (space, n), (address, needed) in places.items()
+        ]
+        head = native.Operands.words(
+            torch_adapter=TORCH.address,
+            device_type=CUDA if device.type == "cuda" else CPU,
+            device_number=device.index or 0,
+            tensor_count=len(operands),
+        )
+        self._address = self._place([*head, *map(self._place, operands)])
+
+    def take(self, values: Values, inputs: Sequence[Any], outputs: Sequence[Any]) -> bool:
+        """False if any tensor needs a closer look."""
+        return self._loops.take_addresses(self._address, ctypes.addressof(values), inputs, outputs)
+
+
+class Parameters(_Records):
+    """The parameters of some calls, as CUDA takes them."""
+
+    def __init__(self, api: Any, functions: Mapping[str, int], calls: Sequence[Call]) -> None:
+        """`functions` has the address of each of the `DRIVER_FUNCTIONS`."""
+        super().__init__()
+        self._api, self._functions, self._calls = api, functions, calls
+        self.of_nodes: list[Any] = []
+        """A `CUDA_KERNEL_NODE_PARAMS` for each call."""
+        self._nodes = [array(self._node(call)) for call in calls]
+        head = native.Nodes.words(node_count=len(calls), **functions)
+        self._record = array([*head, *map(ctypes.addressof, self._nodes)])
+
+    def attach(self, executable: Any, handles: Sequence[Any]) -> None:
+        """From now on `refresh` also updates this graph, which has the parameters as they are."""
+        self._record[_field(native.Nodes, "executable")] = int(executable)
+        for node, handle in zip(self._nodes, handles, strict=True):
+            node[_field(native.Node, "node_handle")] = int(handle)
+
+    def refresh(self, values: Values) -> None:
+        status = self._loops.refresh(ctypes.addressof(self._record), ctypes.addressof(values))
+        if status:
+            failed = self._record[_field(native.Nodes, "failed_function")]
+            name = next(DRIVER_FUNCTIONS[k] for k, at in self._functions.items() if at == failed)
+            step = self._calls[self._record[_field(native.Nodes, "failed_node")]].step
+            raise DeviceError(f"{step}: {name} failed with {self._api.CUresult(status).name}")
+
+    def _node(self, call: Call) -> list[int]:
+        plain = [each for each in call.arguments if not isinstance(each, Mapped)]
+        terms = [
+            (each.base, each.offset) if isinstance(each, Pointer) else (each, ZERO)
+            for each in (*call.grid, *plain)
+        ]
+        held = self._place([0] * len(terms))
+        next_word, pointers, maps = held + 8 * len(call.grid), [], []
+        for each in call.arguments:
+            if isinstance(each, Mapped):
+                memory = self._keep(ctypes.create_string_buffer(2 * _MAP_BYTES))
+                pointers.append(round_up(memory, _MAP_BYTES))
+                maps.append(self._map(each, pointers[-1]))
+            else:
+                pointers.append(next_word)
+                next_word += 8
+        parameters = self._api.CUDA_KERNEL_NODE_PARAMS()
+        parameters.func, parameters.kernelParams = call.function.handle, self._place(pointers)
+        parameters.gridDimX = parameters.gridDimY = parameters.gridDimZ = 1
+        parameters.blockDimX, parameters.blockDimY, parameters.blockDimZ = call.launch.block
+        parameters.sharedMemBytes = call.launch.dynamic_shared_bytes
+        self.of_nodes.append(parameters)
+        head = native.Node.words(
+            node_parameters=parameters.getPtr(),
+            is_enabled=True,
+            plain_part=self._part(terms, held),
+            map_count=len(maps),
+        )
+        return head + maps
+
+    def _map(self, mapped: Mapped, address: int) -> int:
+        described = mapped.map
+        dims = (*described.shape, *described.strides)
+        terms = [(mapped.pointer.base, described.offset), *((each, ZERO) for each in dims)]
+        swizzle = f"{described.swizzle_bytes}B" if described.swizzle_bytes else "NONE"
+        # A copy only moves bits, so an integer type of the same width serves for any.
+        bits = f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * described.element_bytes}"
+        each_dim = ctypes.c_uint32 * len(described.box)
+        return self._part(
+            terms,
+            self._place([0] * len(terms)),
+            tensor_map=address,
+            map_type=getattr(self._api.CUtensorMapDataType, bits).value,
+            box=self._keep(each_dim(*described.box)),
+            element_strides=self._keep(each_dim(*[1] * len(described.box))),
+            swizzle=getattr(self._api.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}").value,
+        )
+
+    def _part(self, terms: Sequence[tuple[int, int]], held: int, **others: int) -> int:
+        flat = self._place([position for pair in terms for position in pair])
+        fields = {"is_stale": True, "word_count": len(terms), "held": held, "terms": flat}
+        return self._place(native.Part.words(**fields, **others))
+
+
+def _field(struct: type, name: str) -> int:
+    return list(struct.__annotations__).index(name)
