@@ -251,6 +251,8 @@ def default_rows(work: RowWork, spec: GpuSpec) -> Rows:
         plenty = usual(extent(work.rows)) >= spec.multiprocessors * spec.resident_threads // 4
         lanes = 1 if plenty else min(next_power_of_two(runs), _STRIDED_ROW_LANES)
         return Rows(work, _STRIDED_ROW_THREADS, lanes, width)
+    if work.factors_for(width):
+        return Rows(work, _FEWEST_ROW_THREADS, WARP_SIZE, width)
     # Before a row that starts inside a sector some lanes idle, so that warps start on sectors.
     idle = _SECTOR_RUNS - 1 if runs % _SECTOR_RUNS else 0
     to_fit = ceil_div(runs + idle, ELEMENTS_IN_REGISTERS // width)

@@ -73,6 +73,23 @@ def test_rows_of_a_run_time_number_take_one_launch(model, dims):
     assert step.counts.footprint_sectors * 32 <= 1.1 * 2 * randn(3, 5, 64).nbytes
 
 
+@pytest.mark.parametrize("dtype", [HALF, torch.float])
+def test_a_row_of_a_run_time_length_is_read_widely_where_that_is_aligned(dtype):
+    def model(x, bias):
+        return (x + bias).softmax(-1)
+
+    def make_args(length):
+        return randn(5, length, dtype=dtype), randn(length, dtype=dtype)
+
+    compiled, requests = mlirpipe.compile(model, make_args(37), **OPTIONS), {}
+    for length in (8, 72, 76, 520, 521):
+        args = make_args(length)
+        actual, (step,) = run_with_reports(compiled, args)
+        assert_matches(actual, model, args)
+        requests[length] = step.counts.global_requests
+    assert requests[520] < requests[521] / 3
+
+
 def test_a_size_with_an_upper_bound():
     """The Linear fixes the product of the image's sides, so each has a bound."""
     model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Flatten(), nn.Linear(64, 8))

@@ -239,3 +239,8 @@ def test_without_a_gpu_code_compiles_but_is_never_emulated_silently():
         mlirpipe.compile(torch.relu, (x,), target="cuda")
     with pytest.raises(InputError, match=r"unknown GPU architecture 'sm_70'.*sm_80"):
         mlirpipe.compile(torch.relu, (x,), target="sm_70")
+
+
+def test_a_transposed_operand_goes_through_shared_memory_whichever_it_is():
+    _, (step,) = check(lambda x, y: x + y.T, randn(96, 64), randn(64, 96))
+    assert step.counts.sectors == step.counts.minimum_sectors

@@ -53,11 +53,12 @@ class Task:
 
 
 def map_elements(task: Task, threads: int, width: int) -> "Elements | Transposing":
-    load = runs.main_load(task.body)
-    if load and load in outer_nodes([task.body]) and len(load.axes) == len(task.axes) > 1:
-        strides = [runs.stride_along(load, axis) for axis in task.axes]
-        if strides[-1] > 2 and 1 in strides:
-            return Transposing(task, threads, width, load, task.axes[strides.index(1)])
+    outer = outer_nodes([task.body])
+    for load in runs.main_loads(task.body):
+        if load in outer and len(load.axes) == len(task.axes) > 1:
+            strides = [runs.stride_along(load, axis) for axis in task.axes]
+            if strides[-1] > 2 and 1 in strides:
+                return Transposing(task, threads, width, load, task.axes[strides.index(1)])
     return Elements(task, threads, width)
 
 

@@ -28,7 +28,7 @@ from mlirpipe.index_ir.summation import is_float_sum
 from mlirpipe.mlir import builder
 from mlirpipe.rounding import ceil_div
 from mlirpipe.runtime.gpu.specs import SECTOR_BYTES, WARP_SIZE
-from mlirpipe.sizes import Size, common_factor, is_static, typical
+from mlirpipe.sizes import Size, is_static, symbol, symbols_in, typical
 
 ELEMENTS_IN_REGISTERS = 32
 """How much of a row one thread holds. Longer rows are read again in each pass."""
@@ -90,7 +90,12 @@ class RowWork:
             moved = at_position(load, over, position)
             return moved.address if isinstance(moved, Load) else None
 
-        return runs.run_width(address_at, extent(over), widest)
+        return runs.run_width(address_at, extent(over), widest, self.factors_for(widest))
+
+    def factors_for(self, width: int) -> runs.Factors:
+        """What wide accesses need to be tested at run time, if a row's length is a symbol."""
+        length = extent(self._longest.over)
+        return {n: width for n in symbols_in(length) if length == symbol(n) and width > 1}
 
 
 @dataclass(frozen=True)
@@ -106,7 +111,13 @@ class Rows:
         return ceil_div(extent(self.work.rows), self.threads // self.lanes)
 
     def emit(self, thread: Thread) -> None:
-        _RowThread(self, thread).emit()
+        emit = _RowThread(self, thread).emit
+        if not (factors := self.work.factors_for(self.width)):
+            return emit()
+        (length,) = map(symbol, factors)
+        is_aligned = scalar.inside(ix.constant(length % self.width), 1)
+        keeps_lanes_busy = scalar.inside(ix.constant(self.lanes * self.width // 4), length)
+        thread.with_and_without(factors, scalar.both(is_aligned, keeps_lanes_busy), emit)
 
 
 class _RowThread:
@@ -187,7 +198,8 @@ class _RowThread:
         blocking: Blocking | None = None,
     ) -> Values:
         """Call `visit` on this thread's share of a row of `length`, unrolled if it is short."""
-        width: Size = common_factor(self.mapping.width, length)
+        widths = runs.widths(self.mapping.width)
+        width = next(n for n in widths if runs.divides(n, length, self.thread.factors))
         count, lead = length // width, self._lead(length, width)
         steps = ceil_div(count + lead.bounds[1], self.lanes)
 

@@ -1,15 +1,19 @@
 """Finds neighbouring accesses that one wide instruction can do."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import MappingProxyType
 
 from mlirpipe.index_ir import dtypes
 from mlirpipe.index_ir.expr import Expr, Load, find
 from mlirpipe.index_ir.index import Axis, Index
-from mlirpipe.sizes import Size, constant_term, is_multiple, typical
+from mlirpipe.sizes import Size, constant_term, is_multiple, symbol, symbols_in, typical, value_of
 
 VECTOR_BYTES = 16
 MAX_WIDTH = 8
 """The most elements in one access. Sixteen int8s would each take a register, for little gain."""
+Factors = Mapping[int, int]
+"""By a symbol's number, a factor that a test at run time has found it to have."""
+NO_FACTORS: Factors = MappingProxyType({})
 
 
 def full_width(dtype: str) -> int:
@@ -20,48 +24,64 @@ def widths(widest: int) -> list[int]:
     return [width for width in (8, 4, 2, 1) if width <= widest]
 
 
-def is_aligned(address: Index, width: int) -> bool:
-    return all(is_multiple(part, width) for part in (address.offset, *address.terms.values()))
+def divides(width: int, size: Size, factors: Factors = NO_FACTORS) -> bool:
+    if factors:
+        size = value_of(size, {n: symbol(n) * factors.get(n, 1) for n in symbols_in(size)})
+    return is_multiple(size, width)
 
 
-def is_run(addresses: Sequence[Index]) -> bool:
+def is_aligned(address: Index, width: int, factors: Factors = NO_FACTORS) -> bool:
+    return all(divides(width, part, factors) for part in (address.offset, *address.terms.values()))
+
+
+def is_run(addresses: Sequence[Index], factors: Factors = NO_FACTORS) -> bool:
     """Whether `addresses` are consecutive, and the first is aligned to their count."""
     first = addresses[0]
     following = all(address == first + lane for lane, address in enumerate(addresses))
-    return following and is_aligned(first, len(addresses))
+    return following and is_aligned(first, len(addresses), factors)
 
 
-def group_into_runs(addresses: Iterable[Index], widest: int) -> dict[Index, tuple[Index, int]]:
+def group_into_runs(
+    addresses: Iterable[Index], widest: int, factors: Factors = NO_FACTORS
+) -> dict[Index, tuple[Index, int]]:
     """For each address, the start and the width of the widest run that holds it."""
     present = dict.fromkeys(addresses)
 
     def run_of(address: Index) -> tuple[Index, int]:
         for width in widths(widest)[:-1]:
             start = address - constant_term(address.offset) % width
-            if is_aligned(start, width) and all(start + lane in present for lane in range(width)):
+            is_whole = all(start + lane in present for lane in range(width))
+            if is_whole and is_aligned(start, width, factors):
                 return start, width
         return address, 1
 
     return {address: run_of(address) for address in present}
 
 
+def main_loads(expr: Expr) -> list[Load]:
+    """The loads that move the most data."""
+    moved = {load: (len(load.axes), typical(load.tensor.nbytes)) for load in find(expr, Load)}
+    most = max(moved.values(), default=None)
+    return [load for load in moved if moved[load] == most]
+
+
 def main_load(expr: Expr) -> Load | None:
-    """The load that moves the most data."""
-    return max(
-        find(expr, Load),
-        key=lambda load: (len(load.axes), typical(load.tensor.nbytes)),
-        default=None,
-    )
+    return next(iter(main_loads(expr)), None)
 
 
-def run_width(address_at: Callable[[Index], Index | None], extent: Size, widest: int) -> int:
+def run_width(
+    address_at: Callable[[Index], Index | None],
+    extent: Size,
+    widest: int,
+    factors: Factors = NO_FACTORS,
+) -> int:
     """The widest aligned access, up to `widest`, that works at each of `extent` positions."""
     for width in widths(widest)[:-1]:
-        if not is_multiple(extent, width):
+        if not divides(width, extent, factors):
             continue
         start = Axis(extent // width).index * width
         found = [address for lane in range(width) if (address := address_at(start + lane))]
-        if len(found) == width and is_run(found):
+        if len(found) == width and is_run(found, factors):
             return width
     return 1
 

@@ -121,6 +121,7 @@ class Thread(IntegerEmitter):
         """Which of a mapping's blocks it is in. Whoever emits the mapping sets this."""
         self.divide: Callable[[ir.Value, ir.Value], ir.Value] | None = None
         """If set, it emits f32 divisions in place of `arith.divf`."""
+        self.factors = runs.NO_FACTORS
         self._shared: Values = []
         self._runs: dict[Load, tuple[Index, int]] = {}
 
@@ -163,7 +164,7 @@ class Thread(IntegerEmitter):
     def store(self, tensor: Tensor, addresses: Sequence[Index], values: Values) -> None:
         """Store each value at its address, with neighbours in one wide instruction."""
         value_at = dict(zip(addresses, values, strict=True))
-        found = runs.group_into_runs(addresses, runs.full_width(tensor.dtype))
+        found = runs.group_into_runs(addresses, runs.full_width(tensor.dtype), self.factors)
         for start, width in dict.fromkeys(found.values()):
             self.write(tensor, self.address(start), [value_at[start + i] for i in range(width)])
 
@@ -213,7 +214,8 @@ class Thread(IntegerEmitter):
             if isinstance(node, Load):
                 by_tensor[node.tensor].append(node)
         for tensor, loads in by_tensor.items():
-            groups = runs.group_into_runs((x.address for x in loads), runs.full_width(tensor.dtype))
+            addresses = [load.address for load in loads]
+            groups = runs.group_into_runs(addresses, runs.full_width(tensor.dtype), self.factors)
             for load in loads:
                 if groups[load.address][1] > 1:
                     self._runs[load] = groups[load.address]
@@ -326,6 +328,18 @@ class Thread(IntegerEmitter):
         with self.scope(branch.else_block):
             scf.yield_(state)
         return list(branch.results)
+
+    def with_and_without(
+        self, factors: runs.Factors, condition: Expr, emit: Callable[[], None]
+    ) -> None:
+        """Emit code twice: where `condition` holds, which implies `factors`, and elsewhere."""
+        branch, outer = scf.IfOp(self.value(condition), has_else=True), (self.factors, self._runs)
+        for block, known in ((branch.then_block, factors), (branch.else_block, self.factors)):
+            self.factors, self._runs = known, dict(outer[1])
+            with self.scope(block):
+                emit()
+                scf.yield_([])
+        self.factors, self._runs = outer
 
     @contextmanager
     def within(self, indices: Sequence[Index], extents: Sequence[Size]) -> Iterator[list[Index]]:
