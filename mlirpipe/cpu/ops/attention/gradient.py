@@ -264,7 +264,9 @@ class _Rows:
             stores = []
             for term in terms:
                 places = [each.load([term, lane]) for each in self.dots]
-                known = {dot.reduction: at for dot, at in zip(work.dots, places, strict=True)}
+                known: dict[Expr, Expr] = {
+                    dot.reduction: at for dot, at in zip(work.dots, places, strict=True)
+                }
                 point = {**rows, **_along(work.total.over, first + term)}
                 stores.append((places[0], scalar.rewrite(scalar.replace(weight, known), point)))
             code.store(stores)

@@ -32,7 +32,7 @@ def trace_checkpoints_for(backend: Callable[..., Any]) -> None:
             warnings.warn(_explained(error), stacklevel=2)
             raise
 
-    CheckpointHigherOrderVariable._call_function = trace_with_side_effects  # type: ignore[method-assign]
+    CheckpointHigherOrderVariable._call_function = trace_with_side_effects
 
 
 def break_early_in_hooks_for(backend: Callable[..., Any]) -> None:
@@ -51,7 +51,7 @@ def break_early_in_hooks_for(backend: Callable[..., Any]) -> None:
             frame.speculation_log.graph_break_on_requires_grad_ = True
         return trace(tensor, frame, *args, **kwargs)
 
-    TensorVariable.method_requires_grad_ = trace_or_break  # type: ignore[method-assign]
+    TensorVariable.method_requires_grad_ = trace_or_break
 
 
 def _backend_of(frame: Any) -> Any:
