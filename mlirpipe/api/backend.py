@@ -37,7 +37,7 @@ from mlirpipe.import_.capture.saved_layouts import (
 from mlirpipe.import_.graph.identity import is_wrapper
 from mlirpipe.precisions import Precisions
 
-_OPTIONS = ("freeze", "budget", *(f.name for f in dataclasses.fields(Options) if f.name != "waits"))
+_OPTIONS = ("freeze", "budget", *(f.name for f in dataclasses.fields(Options)))
 _TUNING_MODES = ("max-autotune", "max-autotune-no-cudagraphs")
 _USUAL_BUDGET = 60
 _NOT_QUANTIZED = (
@@ -62,7 +62,7 @@ def backend(
     if mode not in (None, "default", "reduce-overhead", *_TUNING_MODES):
         raise InputError(f"unknown mode {mode!r}")
     # In the modes where Inductor uses CUDA graphs, a call does not wait for the GPU either.
-    given["waits"] = mode not in ("reduce-overhead", "max-autotune")
+    given.setdefault("waits", mode not in ("reduce-overhead", "max-autotune"))
     precisions = Precisions.of(given.get("quantize"))
     if not (freeze := given.pop("freeze", bool(precisions))) and precisions:
         raise InputError("quantize rounds weights as they are packed, so it needs freeze")

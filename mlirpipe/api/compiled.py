@@ -50,6 +50,7 @@ from mlirpipe.report.profile import Profile, profile_program
 from mlirpipe.runtime.calls.program_set import CalledLikeTheModel, ProgramSet
 from mlirpipe.runtime.files.encoding import Encoder
 from mlirpipe.runtime.files.saved import Saved, to_stored, write_saved
+from mlirpipe.runtime.gpu.driver import require_gpu
 from mlirpipe.runtime.library.export import export_library
 from mlirpipe.runtime.program.arguments import Arguments
 from mlirpipe.runtime.program.binding import complaint, sizes_for
@@ -104,7 +105,25 @@ def compile(
         if kwargs:
             raise InputError("a module of linalg takes no keyword arguments")
         return CompiledLinalg(model, args, options)
-    return Compiled(model, example_arguments(model, args, kwargs), options, dynamic_shapes)
+    examples = example_arguments(model, args, kwargs)
+    if (
+        target == "cuda"
+        and not emulate
+        and not any(x.is_cuda for x in _placed(model, examples, options))
+    ):
+        require_gpu()
+        raise InputError(
+            'the target is "cuda", but the model and its inputs are on the CPU: move them'
+        )
+    return Compiled(model, examples, options, dynamic_shapes)
+
+
+def _placed(model: Model, examples: Arguments, options: Options) -> list[torch.Tensor]:
+    """The tensors whose first GPU is the program's. A model may move its own inputs there."""
+    root = model if isinstance(model, ExportedProgram) else root_module(model)
+    may_use_gpu = options.target in ("auto", "cuda") and not options.emulate
+    weights = [*root.parameters(), *root.buffers()] if root is not None and may_use_gpu else []
+    return [*examples.tensors, *weights]
 
 
 def _of_checkpoint(name: str, examples: Arguments, options: Options, dynamic_shapes: Any) -> Loaded:
@@ -161,11 +180,12 @@ class Compiled(CalledLikeTheModel):
         self._model, self._calls = model, {_Call.of(examples): None}
         self._declared = declared(model, examples, dynamic_shapes)
         self._mode = dynamic_shapes if isinstance(dynamic_shapes, bool) else None
-        self._compiler = ModelCompiler(options, examples.tensors)
+        self._compiler = ModelCompiler(options, _placed(model, examples, options))
         self._state = ModelState(root_module(model))
+        devices = {tensor.device.type for tensor in examples.tensors}
         self._autocast = {
             device: (torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
-            for device in {"cpu", *(tensor.device.type for tensor in examples.tensors)} - {"meta"}
+            for device in {"cpu", self._compiler.device.type, *devices} - {"meta"}
         }
         self._start(examples)
 
@@ -447,7 +467,7 @@ class Compiled(CalledLikeTheModel):
         (options, self._autocast, self._calls, sizes), weights, plain, written = rest
         self._declared, self._mode = sizes
         self._model, examples = model, self._example.arguments()
-        self._compiler = compiler = ModelCompiler(options, examples.tensors)
+        self._compiler = compiler = ModelCompiler(options, _placed(model, examples, options))
         compiler.import_weights(weights)
         self._state = ModelState(root_module(model))
         self._state.restore(plain, values)

@@ -6,6 +6,7 @@ An op that is not here is tried with PyTorch's own decomposition, unless `REFUSA
 from mlirpipe.import_.decompositions import (  # noqa: F401 - importing fills the table
     attention,
     contractions,
+    cuda_only,
     experts,
     indexing,
     norms,

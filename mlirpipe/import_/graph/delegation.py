@@ -15,6 +15,7 @@ from mlirpipe.import_.decompositions.contractions import (
     product_with_shared_matrix,
     with_any_weights,
 )
+from mlirpipe.import_.decompositions.cuda_only import CELL_GRADIENTS
 from mlirpipe.import_.decompositions.flex_attention import flex_attention
 from mlirpipe.import_.decompositions.indexing import FEW_UPDATES
 from mlirpipe.import_.decompositions.reductions import CPU_SCANS
@@ -153,7 +154,8 @@ class Delegation:
             function = with_bodies_replayed(flex_attention)
         if node.meta.get("hides_no_row"):
             function, hints = DECOMPOSITIONS[node.target], {"may_hide_rows": False}
-        if node.target in CUDA_ATTENTION:  # The dispatcher crashes on a result that is left out.
+        # The dispatcher crashes on a result that is left out.
+        if node.target in (*CUDA_ATTENTION, *CELL_GRADIENTS):
             function = DECOMPOSITIONS[node.target]
         if node.target is aten.bmm.default and _repeats_one_matrix(spec(node.args[1])):
             function = product_with_shared_matrix

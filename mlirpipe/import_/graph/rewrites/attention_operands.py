@@ -14,6 +14,7 @@ from torch import fx
 from torch._ops import OpOverload
 from torch.fx.node import map_arg
 
+from mlirpipe.import_.decompositions.attention import CUDA_ATTENTION
 from mlirpipe.import_.graph.constants import Constants
 from mlirpipe.import_.graph.eager import why_eager
 from mlirpipe.import_.graph.graph import (
@@ -45,7 +46,7 @@ _SHORT_CACHE = 128
 
 def tie_keys_to_values(graph: Graph) -> None:
     """PyTorch traces attention without noting that there are as many values as keys."""
-    for node in _attention_calls(graph):
+    for node in _attention_calls(graph, *CUDA_ATTENTION):
         keys, values = (spec(argument(node, name)).shape[-2] for name in ("key", "value"))
         if not graph.symbols.depends_on_data(keys - values):
             graph.symbols.are_equal(keys, values)
@@ -106,8 +107,8 @@ def _mask_kind(mask: torch.Tensor, queries: int, keys: int) -> str:
     return "partial" if visible.any(-1).all() else "hides rows"
 
 
-def _attention_calls(graph: Graph) -> list[fx.Node]:
-    calls = (node for node in graph.calls if node.target in (_ATTENTION, _FUSED))
+def _attention_calls(graph: Graph, *others: OpOverload) -> list[fx.Node]:
+    calls = (node for node in graph.calls if node.target in (_ATTENTION, _FUSED, *others))
     return [node for node in calls if all(map(_is_tensor, node.all_input_nodes))]
 
 
