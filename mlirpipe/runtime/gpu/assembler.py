@@ -50,8 +50,11 @@ def _ptxas() -> str:
         raise missing from error
     if path := find_nvidia_binary_utility("ptxas"):
         return str(path)
-    if (triton := find_spec("triton")) and triton.origin:
-        return str(Path(triton.origin).parent / "backends/nvidia/bin/ptxas")
+    triton = find_spec("triton")
+    folders = triton.submodule_search_locations if triton else None
+    if found := [p for f in folders or () for p in Path(f).glob("backends/nvidia/bin/ptxas*")]:
+        # Where it has two, the one with a suffix is the newer, and reads later versions of PTX.
+        return str(max(found))
     raise missing
 
 
