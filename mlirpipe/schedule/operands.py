@@ -1,5 +1,7 @@
 """Transform ops that rearrange a contraction: they copy its operands, or cut its K in chunks."""
 
+from collections.abc import Sequence
+
 from mlirpipe.errors import CompileError
 from mlirpipe.index_ir import scalar, structure
 from mlirpipe.index_ir.axes import merge_reduction_axes
@@ -71,8 +73,15 @@ def in_panels(weight: Expr, contraction: Contraction, width: int) -> Load:
 
 
 def panels_of(
-    weight: Expr, outer: list[Axis], last: Axis, k: list[Axis], width: int, origins: list[Origin]
+    weight: Expr,
+    outer: list[Axis],
+    last: Axis,
+    k: list[Axis],
+    width: int,
+    origins: list[Origin],
+    inner: Sequence[Axis] = (),
 ) -> Load:
+    """A load of `weight` from a copy as [outer, panels, k, `width` columns, inner]."""
     panel, column = Axis(ceil_div(last.extent, width)), Axis(width)
     # Columns beyond the edge repeat the last one. They are never stored as results.
     source = (panel.index * width + column.index).clamp(0, last.extent - 1)
@@ -82,8 +91,9 @@ def panels_of(
         outer = [each for each in outer if each in weight.axes]
         before, outer = [choice, *(each.index for each in outer)], [axis, *outer]
     element = scalar.rewrite(weight, {last: source})
-    packed = Computed.over([*outer, panel, *k, column], element, origins)
-    return packed.load([*before, last.index // width, *after, last.index % width])
+    packed = Computed.over([*outer, panel, *k, column, *inner], element, origins)
+    within = [last.index % width, *(axis.index for axis in inner)]
+    return packed.load([*before, last.index // width, *after, *within])
 
 
 @graph_rewrite("pack_inputs")

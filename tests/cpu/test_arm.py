@@ -1,14 +1,16 @@
 """Code for AArch64 is right under qemu, and is refused where it cannot run."""
 
+import random
 import subprocess
 import sys
 
 import pytest
+import test_blocks_of_activations as blocks
+import test_narrow_weights as narrow
 import torch
-from eager import assert_near, tensors_in
-from serving.test_c_library import Encoder
+from random_kernels import DRAWS, assert_matches, choose_at_random
 from torch import nn
-from under_qemu import linked, needs_qemu, qemu, results_of
+from under_qemu import CPUS, linked, needs_qemu, qemu, results_of
 
 import mlirpipe
 from mlirpipe.errors import InputError
@@ -22,19 +24,6 @@ on_x86 = pytest.mark.skipif(
 
 def small(target):
     return mlirpipe.compile(nn.ReLU(), (torch.randn(7),), target=target)
-
-
-@needs_qemu
-@pytest.mark.parametrize("target", ["armv8.2-a", pytest.param("armv8.6-a", marks=pytest.mark.slow)])
-def test_an_encoder_with_run_time_sizes(target, tmp_path):
-    model = Encoder().eval().requires_grad_(False)
-    sizes = ({0: torch.export.Dim("batch"), 1: torch.export.Dim("tokens", max=300)},)
-    calls = [(torch.randint(50, shape),) for shape in ((3, 9), (2, 2), (2, 53))]
-    compiled = mlirpipe.compile(model, calls[0], dynamic_shapes=sizes, target=target)
-    for actual, call in zip(results_of(compiled, target, calls, tmp_path, 3), calls, strict=True):
-        expected = tensors_in(model(*call))
-        assert_near(actual[:2], expected[:2], 1e-6)
-        assert_near(actual[2:], expected[2:], 1e-4)
 
 
 @needs_qemu
@@ -61,3 +50,92 @@ def test_an_unsupported_host_gets_one_sentence(system, machine):
     command = [sys.executable, "-c", script + "; import mlirpipe"]
     complaint = subprocess.run(command, capture_output=True, text=True, check=False).stderr
     assert complaint.endswith(f"on x86-64 or AArch64, and this is {system} on {machine}\n")
+
+
+FAMILIES = {
+    "linear": narrow.linear,
+    "convolution": narrow.convolution,
+    "embedding": narrow.embedding,
+    "linear in blocks": blocks.linear,
+    "convolution in blocks": blocks.convolution,
+}
+
+
+@needs_qemu
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(DRAWS))
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("target", CPUS)
+def test_narrow_weights_with_any_knobs(target, family, seed, monkeypatch, tmp_path):
+    rng = random.Random(f"arm {target} {family} {seed}")
+    choose_at_random(monkeypatch, rng)
+    model, *args = FAMILIES[family](rng)
+    args = tuple(each.contiguous() for each in args)
+    is_dynamic = "convolution" not in family and len(args[0]) > 3 and rng.random() < 0.4
+    rows = ({0: torch.export.Dim.AUTO},) * len(args) if is_dynamic else False
+    compiled = mlirpipe.compile(model, args, target=target, fallback=False, dynamic_shapes=rows)
+    calls = [args, tuple(each[: len(each) // 2 + 1] for each in args)][: 1 + is_dynamic]
+    for (actual,), call in zip(results_of(compiled, target, calls, tmp_path), calls, strict=True):
+        assert_matches(actual, model, call, limit=4e-6)
+
+
+class Dots(nn.Module):
+    """Each form of dot instruction, with an odd row and ragged columns. Every sum is exact."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("bytes", narrow.codes(22, 64))
+        self.register_buffer("nibbles", narrow.codes(22, 64, bits=4))
+        self.register_buffer("halves", narrow.codes(22, 64, bits=4).bfloat16())
+
+    def forward(self, unsigned, signed, factors):
+        in_blocks, small = blocks.scaled(signed, factors), (signed // 64).bfloat16()
+        sums = [
+            x @ w.float().T
+            for x in (unsigned.float(), in_blocks)
+            for w in (self.bytes, self.nibbles)
+        ]
+        return *sums, (small @ self.halves.T).float()
+
+
+@needs_qemu
+@pytest.mark.parametrize(
+    ("target", "instructions"),
+    [("armv8.2-a", ["sdot"]), ("armv8.6-a", ["usmmla", "smmla", "bfmmla", "sudot", "bfdot"])],
+)
+def test_each_dot_instruction_is_exact(target, instructions, tmp_path):
+    model, factors = Dots(), torch.randint(1, 3, (7, 2)).float()
+    args = narrow.codes(7, 64, dtype=torch.uint8), narrow.codes(7, 64), factors
+    compiled = mlirpipe.compile(model, args, target=target, fallback=False)
+    (actual,) = results_of(compiled, target, [args], tmp_path, 5)
+    torch.testing.assert_close(actual, model(*args), rtol=0, atol=0)
+    assert set(instructions) <= set(narrow.assembly(compiled).split())
+
+
+@needs_qemu
+@pytest.mark.slow
+def test_math_functions_and_casts_keep_special_values(tmp_path):
+    names = "exp expm1 log log1p sqrt rsqrt sin cos tanh sigmoid erf floor round sign relu atan"
+    special = [
+        0.0,
+        -0.0,
+        1e-40,
+        0.5,
+        2.5,
+        88.0,
+        -104.0,
+        7e4,
+        3e38,
+        torch.inf,
+        -torch.inf,
+        torch.nan,
+    ]
+    x = torch.cat([torch.tensor(special), torch.randn(39) * 5])
+
+    def model(x):
+        casts = x.half().float(), x.bfloat16().float(), x.double().half().float()
+        return *(getattr(torch, name)(x) for name in names.split()), *casts, x.amax(), x.argmax()
+
+    compiled = mlirpipe.compile(model, (x,), target="armv8.2-a", fallback=False)
+    (actual,) = results_of(compiled, "armv8.2-a", [(x,)], tmp_path, len(model(x)))
+    torch.testing.assert_close(actual, model(x), equal_nan=True, rtol=2e-6, atol=1e-7)

@@ -23,10 +23,8 @@ def qemu(target):
     return ["qemu-aarch64", "-cpu", CPUS[target]]
 
 
-def linked(compiled, folder, **options):
-    return Program(
-        compiled, folder, flags=["-static", *_FENCES], compiler=CROSS_COMPILER, **options
-    )
+def linked(compiled, folder, fences=_FENCES, **options):
+    return Program(compiled, folder, flags=["-static", *fences], compiler=CROSS_COMPILER, **options)
 
 
 def results_of(compiled, target, calls, folder, outputs=1):

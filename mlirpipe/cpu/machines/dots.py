@@ -90,6 +90,27 @@ DOTS = (
         "x86.avx512bf16.dpbf16ps.512",
         to_bf16="x86.avx512bf16.cvtneps2bf16.512",
     ),
+    Dot(
+        "smmla",
+        "i8",
+        4,
+        ("dotprod", "i8mm"),
+        "aarch64.neon.usdot",
+        of_signed="aarch64.neon.sdot",
+        by_lane=True,
+        matrix="aarch64.neon.usmmla",
+        signed_matrix="aarch64.neon.smmla",
+    ),
+    Dot("sdot", "i8", 4, ("dotprod",), "", of_signed="aarch64.neon.sdot", by_lane=True),
+    Dot(
+        "bfmmla",
+        "bf16",
+        4,
+        ("bf16",),
+        "aarch64.neon.bfdot",
+        by_lane=True,
+        matrix="aarch64.neon.bfmmla",
+    ),
 )
 """Every dot instruction that a schedule may use, the fastest first."""
 _ANY_LANE = -1
@@ -113,7 +134,8 @@ def add_products(dot: Dot, total: ir.Value, *words: ir.Value) -> ir.Value:
     pairs = list(zip(numbers[::2], numbers[1::2], strict=True))
     multiply = functools.partial(_call, dot.intrinsic, total.type)
     if dot.is_fused:
-        total = multiply(total, *numbers)
+        # The operand that can be a lane is the last, and it is the first that callers broadcast.
+        total = multiply(total, *numbers[:: -1 if dot.by_lane and dot.dtype == "bf16" else 1])
     elif len(pairs) == 1:
         total = binary("arith.addi", total, _by_halves(multiply, *pairs[0]))
     else:
@@ -125,12 +147,28 @@ def add_products(dot: Dot, total: ir.Value, *words: ir.Value) -> ir.Value:
 
 
 def add_signed_products(dot: Dot, total: ir.Value, weights: ir.Value, inputs: ir.Value) -> ir.Value:
-    """Both have signed bytes. The inputs take the weights' signs, so none may be -128."""
+    """Both have signed bytes. With `sign`, inputs take the weights' signs, so none may be -128."""
     left, right = (cast_bits(_resized(word, dot.lanes), "i8") for word in (weights, inputs))
+    if dot.of_signed:
+        whole = _resized(total, dot.lanes)
+        return _resized(_call(dot.of_signed, whole.type, whole, left, right), total.type.shape[0])
     sizes, signed = create("math.absi", left.type, [left]), _call(dot.sign, left.type, right, left)
     halves = _call(dot.of_bytes, cast_bits(left, "i16").type, sizes, signed)
     sums = sum_of_halves(dot, cast_bits(halves, "i32"))
     return binary("arith.addi", total, _resized(sums, total.type.shape[0]))
+
+
+def add_square(intrinsic: str, total: ir.Value, rows: ir.Value, columns: ir.Value) -> ir.Value:
+    """`total` is 2 by 2. The others have two words for each of two rows or columns."""
+    dtype = "bf16" if isinstance(total.type.element_type, ir.F32Type) else "i8"
+    return _call(intrinsic, total.type, total, cast_bits(rows, dtype), cast_bits(columns, dtype))
+
+
+def sixteenths_as_floats(sums: ir.Value) -> ir.Value:
+    """`sums` / 16 in one instruction, which comes with those that multiply by lane."""
+    whole, bits = _resized(sums, 4), builder.constant(sums.type.element_type, 4)
+    floats = _call("aarch64.neon.vcvtfxs2fp", builder.like(whole.type, "f32"), whole, bits)
+    return _resized(floats, sums.type.shape[0])
 
 
 def sum_of_halves(dot: Dot, total: ir.Value) -> ir.Value:

@@ -23,6 +23,8 @@ class Vectors(NamedTuple):
     load: tuple[str, str]
     """A load as inline assembly, and its constraints."""
     looks_up_nibbles: bool = False
+    by_lane: bool = False
+    """Whether an FMA takes a factor from a lane, so that an f32 needs no broadcast."""
 
 
 class Level(NamedTuple):
@@ -99,7 +101,7 @@ INSTRUCTION_SETS = {
             "armv8.6-a": Level(("neon", "dotprod", "i8mm", "bf16"), "neoverse-v1"),
         },
         general=("neon",),
-        vectors=(Vectors("", 16, 32, ("ldr ${0:q}, [$1]", "=w,r")),),
+        vectors=(Vectors("", 16, 32, ("ldr ${0:q}, [$1]", "=w,r"), by_lane=True),),
         fma="neon",
         busy_sums=24,
         flushing_denormals=_flushing_by_fpcr,

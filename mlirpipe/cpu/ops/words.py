@@ -1,11 +1,14 @@
 """Transform ops that pack narrow weights into 32-bit words: 8 nibbles, 4 bytes or 2 bf16 each.
 
 The layout is [N / 64, K / numbers in a word, 64]. It is the same for every tile, instruction and
-batch size, and for an embedding, so that one copy serves them all.
+batch size, and for an embedding, so that one copy serves them all. Only an instruction that
+multiplies matrices has another, in which each of those columns has a pair of words.
 """
 
 from dataclasses import dataclass, replace
 
+from mlirpipe.cpu.machines.dots import DOTS, Dot
+from mlirpipe.errors import CompileError
 from mlirpipe.index_ir import index as ix
 from mlirpipe.index_ir import integers, scalar, structure
 from mlirpipe.index_ir.contraction import Contraction, contractions_along_last_axis
@@ -52,6 +55,7 @@ class Code:
     bits: int
     offset: int = 0
     """Subtracted from the number before it is stored, to make it signed."""
+    is_paired: bool = False
 
     @classmethod
     def around(cls, main: Load | None, element: Expr) -> "Code | None":
@@ -70,6 +74,10 @@ class Code:
     def per_word(self) -> int:
         return WORD_BITS // self.bits
 
+    def in_pairs_along(self, k: Axis) -> "Code":
+        """For an instruction that multiplies matrices, if `k` has whole pairs of words."""
+        return replace(self, is_paired=is_multiple(k.extent, 2 * self.per_word))
+
     def packed(
         self, outer: list[Axis], column: Axis, over: list[Axis], at: Index, origin: Origin
     ) -> tuple[Computed, Expr]:
@@ -84,9 +92,16 @@ class Code:
         part = integers.in_place(value, within.index, self.bits)
         part = scalar.select(scalar.inside(position, k.extent), part, Constant(0, "i32"))
         word = reduce("arith.addi", [within], part, origin)
-        width = min(PANEL, round_up(column.extent, _LINE))
-        load = operands.panels_of(word, outer, column, [*others, step], width, [origin])
-        field = integers.field_of(scalar.rewrite(load, {step: at // self.per_word}), at, self.bits)
+        width = _width_for(column)
+        if self.is_paired:
+            pair, half, place = Axis(step.extent // 2), Axis(2), at // self.per_word
+            word = scalar.rewrite(word, {step: pair.index * 2 + half.index})
+            load = operands.panels_of(word, outer, column, [*others, pair], width, [origin], [half])
+            read = scalar.rewrite(load, {pair: place // 2, half: place % 2})
+        else:
+            load = operands.panels_of(word, outer, column, [*others, step], width, [origin])
+            read = scalar.rewrite(load, {step: at // self.per_word})
+        field = integers.field_of(read, at, self.bits)
         assert isinstance(load.tensor, Computed)
         if self.bits == 16:
             return load.tensor, field
@@ -95,6 +110,10 @@ class Code:
             cast = "arith.extsi" if self.expr.dtype == "i64" else "arith.trunci"
             field = scalar.apply(cast, (field,), self.expr.dtype)
         return load.tensor, field
+
+
+def _width_for(column: Axis) -> int:
+    return min(PANEL, round_up(column.extent, _LINE))
 
 
 @dataclass(frozen=True)
@@ -178,18 +197,25 @@ class WordProduct:
         is_aligned = start % size == ix.constant(0) and load.tensor.shape[dim] % size == 0
         return scale if is_aligned and self.k not in scale.axes else None
 
+    def is_paired_for(self, dot: Dot) -> bool:
+        """Pairs are slower to pack, so they are only for weights that are packed once."""
+        is_constant = self.contraction.rhs.can_be_packed_once
+        return bool(dot.matrix) and is_constant and self.code.in_pairs_along(self.k).is_paired
+
     def _dim_of_inputs(self) -> int | None:
         """The dim of the inputs along which `k` steps, if there is exactly one."""
         strides = [index.stride(self.k) for index in self.contraction.lhs.load.indices]
         return strides.index(1) if strides.count(0) == len(strides) - 1 and 1 in strides else None
 
-    def packed(self, names: "_Names", is_nested: bool, uses_dots: bool, signed: bool) -> Expr:
+    def packed(self, names: "_Names", is_nested: bool, uses_dots: bool, dot: Dot | None) -> Expr:
         """The contraction's sum, rewritten to read its weights from words."""
         contraction, code, k = self.contraction, self.code, self.k
         *outer, column = (axis for axis in contraction.axes if axis in code.expr.axes)
         reduction, inputs = contraction.reduction, contraction.lhs.element
         groups = [axis for axis in reduction.over if self.scale and axis in self.scale.axes]
         uses_dots = uses_dots and self.dot_dtype is not None
+        if uses_dots and dot and self.is_paired_for(dot):
+            code = code.in_pairs_along(k)
         rest = [axis for axis in reduction.over if axis not in groups and axis is not k]
         if input_scale := self.input_scale if uses_dots else None:
             groups, rest = [*groups, *rest], []
@@ -203,7 +229,7 @@ class WordProduct:
             scalar.replace(contraction.rhs.element, changes), contraction
         ):
             if load.tensor is not words:
-                changes[load] = copy = operands.in_panels(load, contraction, words.shape[-1])
+                changes[load] = copy = operands.in_panels(load, contraction, _width_for(column))
                 names.give(copy.tensor)
 
         def total(axes: list[Axis], left: Expr, right: Expr) -> Expr:
@@ -212,7 +238,7 @@ class WordProduct:
             return reduce(f"arith.add{kind}", axes, term, origin)
 
         if input_scale:
-            inner = as_f32(self._sum_of_block(field, longer, names, signed))
+            inner = as_f32(self._sum_of_block(field, longer, names, dot))
             if self.scale:
                 inner = scalar.binary(
                     "arith.mulf", inner, scalar.replace(self.scale, changes), origin
@@ -222,7 +248,14 @@ class WordProduct:
             load = self._contiguous_inputs(longer, names)
             is_float = code.bits == 16
             inputs = scalar.apply("arith.extf", (load,), "f32") if is_float else as_i32(load, False)
-            inner = total([*rest, longer], inputs, field)
+            if dot and not dot.intrinsic:  # It takes only signed bytes, so the inputs lose 128.
+                lost = with_number("muli", reduce("arith.addi", [*rest, k], code.expr, origin), 128)
+                lost = operands.panels_of(lost, outer, column, groups, _width_for(column), [origin])
+                names.give(lost.tensor)
+                inner = total([*rest, longer], as_i32(with_number("xori", load, -128)), field)
+                inner = scalar.binary("arith.addi", inner, lost, origin)
+            else:
+                inner = total([*rest, longer], inputs, field)
             inner = inner if reduction.dtype == "i32" else as_f32(inner)
         elif is_nested and self.scale:
             inner = total([*rest, k], inputs, scalar.replace(self.steps, changes))
@@ -230,14 +263,15 @@ class WordProduct:
             return total(over, inputs, scalar.replace(contraction.rhs.element, changes))
         return total(groups, inner, scalar.replace(self.scale, changes)) if self.scale else inner
 
-    def _sum_of_block(self, weight: Expr, k: Axis, names: "_Names", signed: bool) -> Expr:
+    def _sum_of_block(self, weight: Expr, k: Axis, names: "_Names", dot: Dot | None) -> Expr:
         """The sum of signed inputs times `weight`. Most dot instructions need one unsigned.
 
         So the weights get an offset, and the sum starts at minus that times the inputs' own sum.
         """
         load, offset = self._contiguous_inputs(k, names), 2 ** (self.code.bits - 1)
         source, origin = load.tensor, self.contraction.reduction.origin
-        if signed and self.code.bits == 8 and source.bounds == integers.SYMMETRIC_BYTE:
+        is_symmetric = self.code.bits == 8 and source.bounds == integers.SYMMETRIC_BYTE
+        if dot and (dot.of_signed or (dot.sign and is_symmetric)):
             term = scalar.binary("arith.muli", as_i32(load), weight, origin)
             return reduce("arith.addi", [k], term, origin)
 
@@ -293,18 +327,25 @@ class _Names:
 
 @graph_rewrite("pack_words")
 def pack_words(
-    graph: Graph, stage: str = "result", nest: bool = True, dots: bool = False, signed: bool = False
+    graph: Graph,
+    stage: str = "result",
+    nest: bool = True,
+    dots: bool = False,
+    instruction: str = "",
 ) -> None:
     """Copy a stage's int4, int8 or bf16 weights into words, in stages `<stage>.packed0` and so on.
 
     With `nest`, a group of weights that share a scale is summed first, and then scaled. With
-    `dots`, sums are put in the form that `mlirpipe.multiply_words` has dot instructions for. With
-    `signed`, that instruction takes two signed bytes, if the inputs are known to exclude -128.
+    `dots`, sums are put in the form that `mlirpipe.multiply_words` has dot instructions for. If
+    `instruction` names the one that will be used, signs and layout are those that suit it best.
     """
+    dot = next((each for each in DOTS if each.name == instruction), None)
+    if instruction and not dot:
+        raise CompileError(f"mlirpipe.pack_words knows no instruction '{instruction}'")
     reader, names = operands.tensor_named(graph, stage), _Names(stage)
     found = (WordProduct.of(each, graph.is_exact) for each in contractions_along_last_axis(reader))
     sums: dict[Expr, Expr] = {
-        p.contraction.reduction: p.packed(names, nest, dots, signed) for p in found if p
+        p.contraction.reduction: p.packed(names, nest, dots, dot) for p in found if p
     }
     reader.body = scalar.replace(reader.body, sums)
 
@@ -333,11 +374,11 @@ def lookups(tensor: Computed, bf16: bool = False) -> list[tuple[Load, Code]]:
 
 
 @graph_rewrite("pack_tables")
-def pack_tables(graph: Graph, bf16: bool = False) -> None:
+def pack_tables(graph: Graph, bf16: bool = False, pairs: bool = False) -> None:
     """Copy each table of int4 or int8 into words, as `mlirpipe.pack_words` would for a matmul.
 
     An embedding so shares its memory with an output layer that is tied to it. With `bf16`, tables
-    of that dtype are copied too.
+    of that dtype are copied too. `pairs` is the layout of an instruction that multiplies matrices.
     """
     for tensor in structure.stages(graph):
         names, changes = _Names(f"{tensor.name}.table"), {}
@@ -349,6 +390,7 @@ def pack_tables(graph: Graph, bf16: bool = False) -> None:
             row, k = Axis(rows), Axis(table.size // rows)
             source = table.load_flat(row.index * k.extent + k.index)
             whole = replace(code, expr=scalar.replace(code.expr, {load: source}))
+            whole = whole.in_pairs_along(k) if pairs else whole
             words, field = whole.packed([], row, [k], load.address % k.extent, origin)
             names.give(words)
             if code.bits == 16:  # It comes as an f32, and rounding that could flush a denormal.

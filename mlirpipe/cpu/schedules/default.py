@@ -64,7 +64,8 @@ def cpu_schedule(s: Schedule, machine: Machine) -> None:
     s.only_if(tensors)
     tied = {"bf16": True} if attrs.TIED in s.payload.attributes else {}
     if any(words.lookups(tensor, bool(tied)) for tensor in tensors):
-        s.apply("pack_tables", s.function, **tied)
+        pairs = {"pairs": True} if any(dot.matrix for dot in machine.dots("i8")) else {}
+        s.apply("pack_tables", s.function, **tied, **pairs)
         s.apply("hoist_constants", s.function)
     if machine.dots("bf16") and len(tensors) == 2 and bf16_operands.wide_padding(tensors[-1]):
         s.apply("pad_in_bf16", s.function)

@@ -55,7 +55,7 @@ def wants_packing(tensor: Computed, machine: Machine) -> bool:
 
 
 def rewrite(
-    s: Schedule, transform: str, tensor: Computed, hoist: bool = False, **options: int
+    s: Schedule, transform: str, tensor: Computed, hoist: bool = False, **options: int | str
 ) -> list[Computed]:
     """Apply a transform op to a stage. Returns the new stages that must run in every call."""
     before = s.stages
@@ -130,6 +130,11 @@ class Matmul:
     @property
     def sums_at_once(self) -> int:
         return len(self.weights)
+
+    @property
+    def rows_at_once(self) -> int:
+        """How many rows one instruction multiplies."""
+        return 1
 
     def panel_width(self, vectors: int) -> int:
         """The columns of weights that one piece of work reads."""
@@ -208,7 +213,10 @@ class Matmul:
         counts = {axis: planned(extents.get(axis, axis.extent)) for axis in rows}
         rows = [axis for axis in rows if counts[axis] > 1]
         if rows:
-            options = range(1, min(most, counts[rows[-1]]) + 1)
+            tallest = min(most, counts[rows[-1]])
+            options = [
+                n for n in range(1, tallest + 1) if n % self.rows_at_once == 0 or n == tallest
+            ]
             default = min(reversed(options), key=lambda n: _cycles(counts[rows[-1]], n, per_row))
             height = tile.sizes[rows[-1]] = self.knob(s, "rows", options[-4:], default)
         if len(rows) > 1 and 2 * height <= most:

@@ -25,6 +25,8 @@ _ROWS_WORTH_A_PANEL_OF_BF16 = 6
 """A panel in bf16 pays sooner, since its products are twice as fast."""
 _ROWS_TO_HIDE_FETCHING = 128
 """Up to this many rows, even small weights are fetched once and ahead, as large ones are."""
+_WORDS_IN_A_BLOCK = 8
+"""Unrolled so far, the usual block of 32 bytes that share a scale needs no loop."""
 _FETCH_AHEAD = 2 << 10
 """How many bytes ahead of their use the words are prefetched, if a single row reads them."""
 
@@ -49,10 +51,18 @@ def in_words(s: Schedule, matmul: Matmul) -> tuple[Matmul, list[Computed]] | Non
         least = _ROWS_WORTH_A_PANEL_OF_BF16 if of_panel else _ROWS_WORTH_A_PANEL
         by_panel = bool(matmul.knob(s, "by_panel", [0, 1], rows >= least))
     nest = not (by_panel or s.graph.is_exact)
-    form = {"dots": bool(dot), "signed": bool(dot and dot.sign)}
-    copies = rewrite(s, "pack_words", tensor, hoist=True, nest=nest, **form)
+    is_paired = all(dot and product.is_paired_for(dot) for product in products)
+    copies = rewrite(
+        s,
+        "pack_words",
+        tensor,
+        hoist=True,
+        nest=nest,
+        dots=bool(dot),
+        instruction=dot.name if dot else "",
+    )
     dot = of_panel if by_panel else dot
-    packed = WordMatmul(tensor, machine, matmul.inputs, [], min(widths), dot, by_panel)
+    packed = WordMatmul(tensor, machine, matmul.inputs, [], min(widths), dot, by_panel, is_paired)
     return packed.for_stage(tensor), copies
 
 
@@ -69,6 +79,8 @@ class WordMatmul(Matmul):
     """Without a dot instruction, the weights are turned into floats."""
     by_panel: bool
     """Whether each thread dequantises a panel just before it uses it: to bf16 with a `dot`."""
+    is_paired: bool
+    """Whether the words lie in pairs, for an instruction that multiplies matrices."""
 
     @property
     def lanes(self) -> int:
@@ -80,7 +92,11 @@ class WordMatmul(Matmul):
 
     @property
     def k_unit(self) -> int:
-        return WORD_BITS // self.bits
+        return WORD_BITS // self.bits * (2 if self.is_paired else 1)
+
+    @property
+    def rows_at_once(self) -> int:
+        return 2 if self.is_paired else 1
 
     @property
     def sums_at_once(self) -> int:
@@ -107,7 +123,9 @@ class WordMatmul(Matmul):
         usual = usual_vectors(self.machine) if self.rows else BUSY_ACCUMULATORS
         usual //= self.sums_at_once
         is_tall = self.is_nested and self.bits == 4 and (not self.dot or self.dot.is_fused)
-        if is_tall and self.rows and is_static(extent(self.rows)):
+        has_squares_of_nibbles = self.is_paired and self.bits == 4
+        is_by_lane = self.dot and self.dot.by_lane and (self.is_nested or has_squares_of_nibbles)
+        if self.rows and (is_by_lane or (is_tall and is_static(extent(self.rows)))):
             usual //= 2  # Twice the rows then share the work of unpacking.
         return self.knob(s, "vectors", options, max(n for n in options if n <= max(1, usual)))
 
@@ -116,6 +134,11 @@ class WordMatmul(Matmul):
         per_row = vectors * self.sums_at_once
         is_whole = self.by_panel or (self.dot and self.dot.is_fused and self.bits > 4)
         free = self.machine.registers - (per_row + 1 if is_whole else 2 * per_row + 2)
+        if self.dot and self.dot.by_lane:
+            # Inputs stay in registers too: one for each row, or for bytes in squares, each two.
+            step = self.rows_at_once
+            inputs = step if self.bits == 4 or self.is_nested else 1
+            return max(0, free // (step * per_row * (1 + self.is_nested) + inputs) * step)
         if self.dot and not self.dot.is_fused:
             return max(0, (free - 1) // per_row)
         return max(0, free // (2 * per_row if self.is_nested else per_row))
@@ -131,6 +154,10 @@ class WordMatmul(Matmul):
             tile.options["instruction"] = self.dot.name
             # Unrolled further, the steps of an instruction that is not fused run out of registers.
             usual = 4 if self.dot.is_fused else 2
+            if self.dot.by_lane and self.is_nested:
+                usual = _WORDS_IN_A_BLOCK
+            elif self.is_paired:  # LLVM would load the steps ahead, and spill them.
+                usual = 1
             tile.options["unroll"] = self.knob(s, "unroll", [1, 2, 4, 8], usual)
         else:
             # Unpacking bytes by a shuffle shrinks the inputs, so the least of them underflow.

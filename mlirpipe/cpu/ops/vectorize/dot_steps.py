@@ -31,6 +31,8 @@ _MOST_WORDS_IN_HALVES = 4
 """Each word adds four products of at most 15 * 128 to a half."""
 WORD_AT = "mlirpipe.word_at"
 """`Apply(WORD_AT, (load,))` is the 32 bits that start at a load's element."""
+OF_PAIR = "mlirpipe.word_of_pair"
+"""`Apply(OF_PAIR, (load,), detail=n)` is the word that lies n after a load's, in a pair of them."""
 _MOST_NIBBLES = 1 << 16
 """The longest sum of int4 that fits an i32, given that each is multiplied as 16 times itself."""
 EMITTERS: dict[str, Callable[..., ir.Value]] = {
@@ -51,13 +53,16 @@ def with_dots(element: Expr, dot: Dot, across: Axis) -> Expr:
 
 def _by_words(reduction: Reduce, dot: Dot, across: Axis) -> Expr | None:
     (*outer, last), name = reduction.over, DOT
+    any_width = (4, 8) if extent(reduction.over) <= _MOST_NIBBLES else (8,)
     match reduction.combining:
         case ("arith.addi", Apply("arith.muli", (Apply("arith.extui", (inputs,)), weights))):
-            widths, is_signed = (4, 8) if extent(reduction.over) <= _MOST_NIBBLES else (8,), False
+            widths, is_signed = any_width, False
         case ("arith.addi", Apply("arith.muli", (Apply("arith.extsi", (inputs,)), unsigned))):
             match unsigned:
                 case Apply("arith.addi", (weights, Constant(8 | 128 as half))):
                     widths, is_signed = (int(half).bit_length(),), True
+                case weights if dot.of_signed:
+                    widths, is_signed, name = any_width, False, SIGNED_DOT
                 case weights if dot.sign and integers.bounds(inputs) == integers.SYMMETRIC_BYTE:
                     widths, is_signed = (8,), False
                     name = SIGNED_DOT
@@ -67,6 +72,12 @@ def _by_words(reduction: Reduce, dot: Dot, across: Axis) -> Expr | None:
             widths, is_signed = (16,), False
         case _:
             return None
+    is_flipped = False
+    match inputs:
+        case Apply("arith.xori", (unflipped, Constant(-128))):
+            inputs, is_flipped = unflipped, True
+    if name == DOT and not dot.intrinsic:
+        return None
     if not isinstance(inputs, Load) or inputs.dtype != dot.dtype or across in inputs.axes:
         return None
     word = next(reversed(find(weights, Load)), None)  # Any before it pick from a stack.
@@ -78,13 +89,16 @@ def _by_words(reduction: Reduce, dot: Dot, across: Axis) -> Expr | None:
     count = WORD_BITS // bits
     if last.extent < count or (last.extent % count and bits < 16):
         return None
-    step, within = Axis(ceil_div(last.extent, count)), Axis(count)
+    is_paired = bool(dot.matrix) and not is_signed and _is_in_pairs(word, last, count)
+    span = count * (1 + is_paired)
+    step, within = Axis(ceil_div(last.extent, span)), Axis(count)
     over = (*outer, step) if step.extent > 1 or not outer else tuple(outer)
-    first = step.index * count if step in over else constant(0)
+    first = step.index * span if step in over else constant(0)
     word = scalar.rewrite(word, {last: first + within.index})
     if within in word.axes or not (is_signed or reduction.inits[0] is scalar.zero(reduction.dtype)):
         return None
-    runs = [_run(inputs, last, first + start) for start in range(0, count, 4)]
+    runs = [_run(inputs, last, first + start) for start in range(0, span, 4 // BYTES[dot.dtype])]
+    runs = [_in_each_byte("xori", run, 0x80) for run in runs] if is_flipped else runs
 
     def add(total: Expr, *words: Expr) -> Expr:
         return Apply(name, (total, *words), total.dtype, dot.name, reduction.origin)
@@ -92,9 +106,7 @@ def _by_words(reduction: Reduce, dot: Dot, across: Axis) -> Expr | None:
     def summed(update: Expr) -> Expr:
         return Reduce(over, reduction.inits, (update,), reduction.origin)
 
-    total = Accumulator(0, reduction.dtype)
-    if name == SIGNED_DOT:
-        return summed(add(total, word, runs[0]))
+    total: Expr = Accumulator(0, reduction.dtype)
     if is_signed and bits == 8:
         return summed(add(total, _in_each_byte("xori", word, 0x80), runs[0]))
     if is_signed:
@@ -106,10 +118,28 @@ def _by_words(reduction: Reduce, dot: Dot, across: Axis) -> Expr | None:
         halves = Reduce(over, (scalar.zero("i32"),), (step_of_halves,), reduction.origin)
         whole = Apply(HALVES, (halves,), "i32", dot.name, reduction.origin)
         return scalar.binary("arith.addi", whole, reduction.inits[0], reduction.origin)
+    words = (
+        [Apply(OF_PAIR, (word,), "i32", n, reduction.origin) for n in (0, 1)]
+        if is_paired
+        else [word]
+    )
+    parts = [words]
     if bits == 4:  # A nibble keeps its sign at the top of its byte, as 16 times itself.
-        low, high = (_in_each_byte("andi", w, 0xF0) for w in (with_number("shli", word, 4), word))
-        return with_number("shrsi", summed(add(add(total, runs[0], low), runs[1], high)), 4)
-    return summed(add(total, runs[0], word))
+        parts = [[with_number("shli", each, 4) for each in words], words]
+        parts = [[_in_each_byte("andi", each, 0xF0) for each in part] for part in parts]
+    for n, part in enumerate(parts):
+        for run, each in zip(runs[n :: len(parts)], part, strict=True):
+            total = add(total, run, each) if name == DOT else add(total, each, run)
+    return with_number("shrsi", summed(total), 4) if bits == 4 else summed(total)
+
+
+def _is_in_pairs(word: Load, k: Axis, count: int) -> bool:
+    """Whether each even word along `k`, of `count` numbers, lies just before the next one."""
+    if k.extent % (2 * count):
+        return False
+    start = Axis(k.extent // (2 * count)).index * (2 * count)
+    one, other = (word.address.substitute({k: start + n}) for n in (0, count))
+    return other - one == constant(1)
 
 
 def _run(inputs: Load, k: Axis, start: Index) -> Expr:

@@ -8,6 +8,7 @@ from torch_mlir import ir
 from torch_mlir.dialects import scf
 
 from mlirpipe.cpu.machines.dots import DOTS
+from mlirpipe.cpu.ops.vectorize.by_lane import ByLaneEmitter
 from mlirpipe.cpu.ops.vectorize.dot_steps import with_dots
 from mlirpipe.cpu.ops.vectorize.memory import at_lane, can_fail
 from mlirpipe.cpu.ops.vectorize.prefetch import PrefetchingEmitter, fetch_epilogue
@@ -114,7 +115,8 @@ def multiply_words(
         message = f"mlirpipe.multiply_words knows no instruction '{instruction}' of {lanes} lanes"
         raise CompileError(message)
     tile = _read(op, lanes, unroll)
-    emitter = PrefetchingEmitter(unroll, tile.trips, prefetch, prefetch_ahead)
+    kind = ByLaneEmitter if dot and dot.by_lane else PrefetchingEmitter
+    emitter = kind(unroll, tile.trips, prefetch, prefetch_ahead)
     emitter.unpacks = "" if dot or instruction == "shift" else instruction
     element = with_dots(tile.element, dot, tile.axes[-1]) if dot and tile.axes else tile.element
     variants = Variants(tile, emitter, lanes, halves, accumulators).each(None)

@@ -45,7 +45,7 @@ _SPILLED_BLOCK, _LONGEST_SPILLED_SUM = 256, 768
 
 
 @dataclass(frozen=True)
-class _Fold:
+class Fold:
     """Reductions that run in one loop nest. Each slot has an accumulator of its own."""
 
     over: tuple[Axis, ...]
@@ -157,7 +157,7 @@ class RegisterEmitter(MemoryEmitter):
     def _reduce_together(self, group: list[Reduce]) -> None:
         over = tuple(Axis(axis.extent) for axis in group[0].over)
         inits: Values = []
-        fold, firsts = _Fold(over, [], [], [], []), []
+        fold, firsts = Fold(over, [], [], [], []), []
         for reduction in group:
             renamed = {old: new.index for old, new in zip(reduction.over, over, strict=True)}
             slots = {
@@ -177,7 +177,7 @@ class RegisterEmitter(MemoryEmitter):
         results = self._nest(fold, over, inits)
         self.known.update(zip(group, (results[first] for first in firsts), strict=True))
 
-    def _nest(self, fold: _Fold, over: tuple[Axis, ...], values: Values) -> Values:
+    def _nest(self, fold: Fold, over: tuple[Axis, ...], values: Values) -> Values:
         axis, inner = over[0], over[1:]
         zero, whole = ix.constant(0), ix.constant(axis.extent)
         if inner:
@@ -193,22 +193,22 @@ class RegisterEmitter(MemoryEmitter):
         counter = Axis(axis.extent // factor)
         points = [{axis: counter.index * factor + copy} for copy in range(factor)]
 
-        def steps(carried: Values) -> Values:
+        def unrolled(carried: Values) -> Values:
             outer, self._around = self._around, [*self._around, *fold.over[:-1], counter]
             self.before_steps(self._around, unmasked.updates, points)
-            carried, self._around = self._steps(unmasked, points, carried), outer
+            carried, self._around = self.do_steps(unmasked, points, carried), outer
             return carried
 
-        values = self._loop(fold, counter, zero, unmasked_end // factor, values, steps, factor)
+        values = self._loop(fold, counter, zero, unmasked_end // factor, values, unrolled, factor)
         done = unmasked_end // factor * factor
         if mask or (factor > 1 and not is_static(axis.extent % factor)):
-            return self._loop(fold, axis, done, end, values, lambda v: self._steps(fold, [{}], v))
+            return self._loop(fold, axis, done, end, values, lambda v: self.do_steps(fold, [{}], v))
         rest = [{axis: done + k} for k in range(axis.extent % factor)]
-        return self._steps(fold, rest, values)
+        return self.do_steps(fold, rest, values)
 
     def _loop(
         self,
-        fold: _Fold,
+        fold: Fold,
         axis: Axis,
         start: Index,
         end: Index,
@@ -230,7 +230,7 @@ class RegisterEmitter(MemoryEmitter):
         bounds = self.index(start), self.index(end)
         return summation.in_blocks(sizes, *bounds, values, fold.is_sum, loop)
 
-    def _steps(self, fold: _Fold, points: Sequence[AxisValues], values: Values) -> Values:
+    def do_steps(self, fold: Fold, points: Sequence[AxisValues], values: Values) -> Values:
         for point in points:
             updates = [with_fma(scalar.rewrite(update, point)) for update in fold.updates]
             # What was computed from the old accumulators must not be reused for the new.
@@ -242,7 +242,7 @@ class RegisterEmitter(MemoryEmitter):
         return values
 
 
-def _masked_range(fold: _Fold, axis: Axis) -> tuple[Index, Index, _Fold] | None:
+def _masked_range(fold: Fold, axis: Axis) -> tuple[Index, Index, Fold] | None:
     """The part of a sum along `axis` that a causal mask leaves, if it has such a mask.
 
     Returns where the mask starts to hide terms from some accumulators, where it hides them from
