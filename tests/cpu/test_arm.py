@@ -109,7 +109,10 @@ def test_each_dot_instruction_is_exact(target, instructions, tmp_path):
     compiled = mlirpipe.compile(model, args, target=target, fallback=False)
     (actual,) = results_of(compiled, target, [args], tmp_path, 5)
     torch.testing.assert_close(actual, model(*args), rtol=0, atol=0)
-    assert set(instructions) <= set(narrow.assembly(compiled).split())
+    code = subprocess.check_output(
+        ["aarch64-linux-gnu-objdump", "-d", tmp_path / "model.o"], text=True
+    )
+    assert set(instructions) <= set(code.split())
 
 
 @needs_qemu
