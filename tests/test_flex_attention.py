@@ -117,7 +117,9 @@ def test_the_log_sum_exp_is_minus_infinity_for_a_hidden_row(options):
         return result, extra.lse
 
     args = operands(70)
-    assert check(both, *args, options=options, **CLOSE)(*args)[1][:, :, 0].isneginf().all()
+    compiled = check(both, *args, options=options, **CLOSE)
+    assert compiled(*args)[1][:, :, 0].isneginf().all()
+    assert options or "block_attention" in compiled.kernels[0].schedule
 
 
 BIAS, BY_DISTANCE, CAP = torch.randn(2, 1, 50, 75), torch.randn(4, 75), torch.tensor(3.0)

@@ -133,8 +133,10 @@ def flex_attention(
     shift = torch.where(peak == -math.inf, 0, peak)  # A row with every key hidden gives zeros.
     weights = (scores - shift).exp()
     total = reduce("sum", weights, [_KEY])
-    weights = p.cast(weights / torch.where(total == 0, 1, total), query.dtype)
+    # No real sum is infinite, so this also tells a hidden row, with no other result of the kernel.
+    total = torch.where(total == 0, math.inf, total)
+    weights = p.cast(weights / total, query.dtype)
     result = p.cast(batch_product(widen(weights), widen(p.cast(value, query.dtype))), query.dtype)
-    rows = shift + total.log(), torch.where(total == 0, -math.inf, shift)
+    rows = (torch.where(total == math.inf, -math.inf, x) for x in (shift + total.log(), shift))
     log_total, peak = (row.squeeze(_KEY) / math.log(2) for row in rows)
     return result, log_total, peak

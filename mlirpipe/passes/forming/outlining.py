@@ -6,7 +6,7 @@ from mlirpipe.index_ir import attributes as attrs
 from mlirpipe.index_ir import axes, function_writer, integers, scalar, structure
 from mlirpipe.index_ir import index as ix
 from mlirpipe.index_ir.contraction import contraction_of
-from mlirpipe.index_ir.expr import Expr, Load, Reduce, outer_reductions
+from mlirpipe.index_ir.expr import Expr, Guard, Load, Reduce, find, outer_reductions
 from mlirpipe.index_ir.quantized import is_widened_bf16
 from mlirpipe.index_ir.tensor import (
     Call,
@@ -168,4 +168,7 @@ def _with_a_long_last_axis(tensor: Computed) -> Computed:
     *outer, before, last = tensor.axes
     large = [load for load in tensor.loads if last in load.axes]
     merged, values = axes.merge_contiguous([before, last], large)
-    return axes.regrouped(tensor, ((*outer, *merged), values)) if large else tensor
+    # Parts that are computed and then interleaved, as those of complex numbers, load nothing by it.
+    interleaves = any(last in guard.axes for guard in find(tensor.body, Guard))
+    is_worth = large or (interleaves and not structure.only_moves_data(tensor))
+    return axes.regrouped(tensor, ((*outer, *merged), values)) if is_worth else tensor

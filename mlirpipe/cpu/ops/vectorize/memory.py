@@ -50,7 +50,17 @@ class MemoryEmitter(Emitter):
         stride = address.stride(lane)
         if type(lane) is Lane and stride in _NEAR_STRIDES and tensor.dtype != "i1":
             return self._read_spaced(tensor, address, lane, stride)
+        if type(lane) is Lane and stride is None and (picks := _near_offsets(address, lane)):
+            return self._read_near(tensor, at_lane(address, lane, 0), picks)
         return self._gather(tensor, address, lane)
+
+    def _read_near(self, tensor: Tensor, start: Index, offsets: list[int]) -> ir.Value:
+        """Shuffles two vectors, which overlap so as to read nothing beyond the last offset."""
+        span = max(offsets) + 1
+        size = 1 << span.bit_length() - 1
+        near = ir.VectorType.get([size], builder.element_type(tensor.dtype))
+        low, high = (self.read_contiguous(tensor, start + at, near) for at in (0, span - size))
+        return vector.shuffle(low, high, [n if n < size else n + 2 * size - span for n in offsets])
 
     def _read_spaced(self, tensor: Tensor, address: Index, lane: Lane, stride: int) -> ir.Value:
         """A read with a small stride, as shuffled whole vectors that stay within its span."""
@@ -208,6 +218,17 @@ def at_lane(index: Index, lane: Lane, position: int) -> Index:
 
 def _as_bools(flags: ir.Value) -> ir.Value:
     return builder.compare("arith.cmpi", scalar.NE, flags, 0)
+
+
+def _near_offsets(address: Index, lane: Lane) -> list[int] | None:
+    """How far beyond the first lane each reads, if that is known and within one vector."""
+    if address.data:
+        return None
+    places = [at_lane(address, lane, position) for position in range(lane.extent)]
+    if not ix.differ_by_numbers(places):
+        return None
+    offsets = [(place - places[0]).offset for place in places]
+    return offsets if min(offsets) == 0 and 0 < max(offsets) < lane.extent else None
 
 
 def _only_clamp(address: Index, lane: Lane) -> ix.Clamp | None:
