@@ -17,6 +17,8 @@ _TYPES = {
     torch.int32: "i32",
 }
 _SWIZZLE_BYTES = (0, 32, 64, 128)
+_OPTIONS = {"enable_fp_fusion": True, "ptx_version": 88}
+"""PTX 8.8 is read both by the assemblers that Triton brings and by any of CUDA 13."""
 _SCRATCH_POINTERS = 2
 """Triton adds them to every kernel."""
 
@@ -47,7 +49,7 @@ def plan_of(kernel, arch, grid, arguments, constants, **options):
         kernel, signature | dict.fromkeys(constants, "constexpr"), constants, aligned
     )
     target = GPUTarget("cuda", int(arch[3:5]), 32)
-    compiled = triton.compile(source, target=target, options=options | {"enable_fp_fusion": True})
+    compiled = triton.compile(source, target=target, options=options | _OPTIONS)
     descriptors, tensors, parameters = iter(compiled.metadata.tensordesc_meta or ()), [], []
     for argument in arguments:
         if isinstance(argument, int):

@@ -5,8 +5,6 @@ import re
 import subprocess
 import tempfile
 from functools import cache, lru_cache
-from importlib.util import find_spec
-from pathlib import Path
 from typing import NamedTuple
 
 from mlirpipe.errors import CompileError
@@ -39,23 +37,15 @@ def assemble(ptx: bytes, arch: str) -> dict[str, Resources]:
 
 @cache
 def _ptxas() -> str:
-    """The `ptxas` of NVIDIA's wheel or toolkit, or else Triton's, which CUDA builds of torch have.
-
-    nvJitLink will not do: it makes relocatable code, in which `setmaxnreg` is ignored.
-    """
+    """Not nvJitLink, which makes relocatable code, in which `setmaxnreg` is ignored."""
     missing = CompileError("assembling PTX needs `pip install mlirpipe[cuda]`")
     try:
         from cuda.pathfinder import find_nvidia_binary_utility
     except ImportError as error:
         raise missing from error
-    if path := find_nvidia_binary_utility("ptxas"):
-        return str(path)
-    triton = find_spec("triton")
-    folders = triton.submodule_search_locations if triton else None
-    if found := [p for f in folders or () for p in Path(f).glob("backends/nvidia/bin/ptxas*")]:
-        # Where it has two, the one with a suffix is the newer, and reads later versions of PTX.
-        return str(max(found))
-    raise missing
+    if not (path := find_nvidia_binary_utility("ptxas")):
+        raise missing
+    return str(path)
 
 
 def _read_report(log: str) -> dict[str, Resources]:
