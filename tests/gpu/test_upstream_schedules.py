@@ -1,6 +1,8 @@
 """Schedules of upstream's transform ops. The lowering finishes what they leave, or says why not."""
 
 import re
+import runpy
+from pathlib import Path
 
 import pytest
 import torch
@@ -215,3 +217,26 @@ def test_a_python_schedule_with_mappings_is_tuned(tmp_path):
     assert len(Database(options["database"]).trials()) >= 3, report
     assert {trial.outcome for trial in Database(options["database"]).trials()} == {"ok"}
     check(torch.tanh, randn(5000), **options)
+
+
+@pytest.mark.parametrize(
+    "choices",
+    [
+        {"rows": 32, "columns": 64, "depth": 16, "stages": 4},
+        pytest.param({"rows": 64, "columns": 32, "depth": 32, "stages": 3}, marks=pytest.mark.slow),
+    ],
+)
+def test_the_examples_matmul_is_pipelined_on_tensor_cores_under_other_knobs(choices):
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples/upstream_gpu_matmul.py"))
+
+    @mlirpipe.register_schedule(f"test-upstream-matmul-{choices['stages']}")
+    def chosen(s):
+        knob = s.knob
+        s.knob = lambda name, options: knob(name, options, choices[name])
+        example["upstream_matmul"](s)
+
+    pipeline = mlirpipe.Pipeline.default("sm_80").insert_before("mlirpipe-gpu-schedule", chosen)
+    args = (randn(64, 192) * 2).round(), (randn(192, 128) * 2).round()
+    compiled, (step,) = check(torch.mm, *args, pipeline=pipeline)
+    assert step.counts.mma_instructions
+    assert re.search(rf"wait_group\s+{choices['stages'] - 1}", compiled.kernels[0].ir("ptx"))

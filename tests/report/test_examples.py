@@ -13,6 +13,7 @@ PRINTS = {
     "save_and_load.py": "<mlirpipe.Loaded Sequential",
     "train_with_torch_compile.py": "Backward: Delegated",
     "tune_and_reuse.py": "transform.named_sequence",
+    "upstream_gpu_matmul.py": "bank conflicts",
 }
 
 
@@ -25,5 +26,5 @@ def test_example(name, tmp_path, monkeypatch, capsys):
     # The benchmarks have a module of the same name.
     monkeypatch.delitem(sys.modules, "models", raising=False)
     runpy.run_path(str(EXAMPLES / name), run_name="__main__")
-    del sys.modules["models"]
+    sys.modules.pop("models", None)
     assert PRINTS[name] in capsys.readouterr().out
