@@ -3,9 +3,9 @@
     python benchmarks/gpu_host_time.py [inference] [decoding] [training]
 
 It counts the CPU time inside mlirpipe's programs: guards, allocating outputs, and the launcher. It
-leaves out the driver's own work, and what torch and transformers do around a program. Tensors are
-on the CPU and nothing is computed. Layers are narrow, which changes only how long compiling takes,
-and leaves no matmul to cuBLAS.
+leaves out the driver's own work, ops that fall back, and what torch and transformers do around a
+program. Tensors are on the CPU and nothing is computed. Layers are narrow, so that they compile
+quickly, which leaves no matmul to cuBLAS.
 """
 
 import statistics
@@ -21,8 +21,9 @@ from mlirpipe.runtime.calls.program_set import ProgramSet
 from mlirpipe.runtime.gpu import executors
 from mlirpipe.runtime.gpu.launcher import CudaExecutor
 from mlirpipe.runtime.gpu.switching import switching
+from mlirpipe.runtime.torch.adapter import TORCH
 
-ROUNDS = 30
+ROUNDS = 100
 NARROW = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2, "vocab_size": 64}
 
 
@@ -62,11 +63,21 @@ def training():
     return step
 
 
-def measure(step) -> str:
-    plans, seconds, run = [], [], ProgramSet._run
+def run_only_once(name, operator=TORCH.operator):
+    """An op that falls back would work on the GPU, not on the host."""
+    function, results = operator(name), []
+
+    def call(*args, **kwargs):
+        results[:] = results or [function(*args, **kwargs)]
+        return results[0]
+
+    return call
+
+
+def microseconds(step) -> float:
+    seconds, run = [], ProgramSet._run
 
     def executor_for(plan, _emulate, waits=True):
-        plans.append(plan)
         return switching(plan, lambda each: CudaExecutor(each, driver, waits))
 
     def timed(*arguments):
@@ -81,20 +92,21 @@ def measure(step) -> str:
     with (
         mock.patch.object(executors, "executor_for", executor_for),
         mock.patch.object(ProgramSet, "_run", timed),
+        mock.patch.object(TORCH, "operator", run_only_once),
     ):
         for _ in range(ROUNDS):
             seconds.append(0.0)
             step()
-    kernels = sum(len(plan.steps) for plan in plans)
-    return f"{len(plans)} plans, {kernels} kernels, {statistics.median(seconds) * 1e6:.0f} us"
+    return statistics.median(seconds) * 1e6
 
 
 def main() -> None:
+    torch.set_num_threads(1)
     cases = {case.__name__: case for case in (inference, decoding, training)}
     parser = publishing.command_line(__doc__)
     parser.add_argument("cases", nargs="*", default=list(cases))
     for name in parser.parse_args().cases:
-        print(f"{name}: {measure(cases[name]())}")
+        print(f"{name}: {microseconds(cases[name]()):.0f} us")
 
 
 if __name__ == "__main__":

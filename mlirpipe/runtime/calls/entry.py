@@ -191,7 +191,8 @@ def _plan_runner(call: RunPlan, executor_for: ExecutorFor) -> Callable[[tuple[An
             with forks.native_state:
                 executors[:] = executors or [executor_for(call.plan)]
         tensors = list(operands[: len(buffers)])
-        for position, order in permuted:
+        # The launcher needs only addresses, so it is spared a view of each tensor.
+        for position, order in () if hasattr(executors[0], "takes_any_order") else permuted:
             tensors[position] = tensors[position].permute(order)
         for position, target in updated:
             tensors[position] = tensors[target]

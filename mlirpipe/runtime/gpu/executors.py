@@ -30,6 +30,8 @@ def executor_for(plan: Plan, emulate: bool, waits: bool = True) -> Executor:
 class _OnTheirDevice:
     """Loads the plan at its first call on each GPU, so that call cannot be captured."""
 
+    takes_any_order = True
+
     def __init__(self, plan: Plan, waits: bool) -> None:
         require_gpu()
         self._plan, self._waits = plan, waits

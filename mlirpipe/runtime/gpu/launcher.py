@@ -62,6 +62,8 @@ class CudaExecutor:
     Without `waits`, a failed check is an assertion on the device, and no call waits for the GPU.
     """
 
+    takes_any_order = True
+
     def __init__(self, plan: Plan, driver: Driver, waits: bool = True) -> None:
         self.plan, self.driver, self._waits = plan, driver, waits
         limits.check_architecture(plan.target, driver)

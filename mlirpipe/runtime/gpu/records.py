@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -40,16 +41,25 @@ _loops = functools.cache(_Loops)
 
 
 class _Records:
+    """They lie one after another, since a call reads them in that order from a cold cache."""
+
     def __init__(self) -> None:
-        self._kept: list[Any] = []
-        self._loops = _loops()
+        self._loops, self._blocks, self._used = _loops(), [array([])], 0
 
     def _place(self, words: Sequence[int]) -> int:
-        return self._keep(array(words))
+        if self._used + len(words) >= len(self._blocks[-1]):
+            self._blocks.append(
+                (ctypes.c_int64 * (2 * len(self._blocks[-1]) + 2 * len(words) + 1))()
+            )
+            self._used = 0
+        start, self._used = self._used, self._used + len(words)
+        self._blocks[-1][start : self._used] = words
+        return ctypes.addressof(self._blocks[-1]) + 8 * start
 
-    def _keep(self, memory: Any) -> int:
-        self._kept.append(memory)
-        return ctypes.addressof(memory)
+    def _place_halves(self, numbers: Sequence[int]) -> int:
+        """As an array of 32-bit numbers."""
+        pairs = itertools.zip_longest(numbers[::2], numbers[1::2], fillvalue=0)
+        return self._place([low | high << 32 for low, high in pairs])
 
 
 class Operands(_Records):
@@ -88,22 +98,21 @@ class Parameters(_Records):
         self._api, self._functions, self._calls = api, functions, calls
         self.of_nodes: list[Any] = []
         """A `CUDA_KERNEL_NODE_PARAMS` for each call."""
-        self._nodes = [array(self._node(call)) for call in calls]
+        self._nodes = [self._place(self._node(call)) for call in calls]
         head = native.Nodes.words(node_count=len(calls), **functions)
-        self._record = array([*head, *map(ctypes.addressof, self._nodes)])
+        self._address = self._place([*head, *self._nodes])
 
     def attach(self, executable: Any, handles: Sequence[Any]) -> None:
         """From now on `refresh` also updates this graph, which has the parameters as they are."""
-        self._record[_field(native.Nodes, "executable")] = int(executable)
+        _field(self._address, native.Nodes, "executable").value = int(executable)
         for node, handle in zip(self._nodes, handles, strict=True):
-            node[_field(native.Node, "node_handle")] = int(handle)
+            _field(node, native.Node, "node_handle").value = int(handle)
 
     def refresh(self, values: Values) -> None:
-        status = self._loops.refresh(ctypes.addressof(self._record), ctypes.addressof(values))
-        if status:
-            failed = self._record[_field(native.Nodes, "failed_function")]
+        if status := self._loops.refresh(self._address, ctypes.addressof(values)):
+            failed = _field(self._address, native.Nodes, "failed_function").value
             name = next(DRIVER_FUNCTIONS[k] for k, at in self._functions.items() if at == failed)
-            step = self._calls[self._record[_field(native.Nodes, "failed_node")]].step
+            step = self._calls[_field(self._address, native.Nodes, "failed_node").value].step
             raise DeviceError(f"{step}: {name} failed with {self._api.CUresult(status).name}")
 
     def _node(self, call: Call) -> list[int]:
@@ -116,7 +125,7 @@ class Parameters(_Records):
         next_word, pointers, maps = held + 8 * len(call.grid), [], []
         for each in call.arguments:
             if isinstance(each, Mapped):
-                memory = self._keep(ctypes.create_string_buffer(2 * _MAP_BYTES))
+                memory = self._place([0] * (2 * _MAP_BYTES // 8))
                 pointers.append(round_up(memory, _MAP_BYTES))
                 maps.append(self._map(each, pointers[-1]))
             else:
@@ -143,14 +152,13 @@ class Parameters(_Records):
         swizzle = f"{described.swizzle_bytes}B" if described.swizzle_bytes else "NONE"
         # A copy only moves bits, so an integer type of the same width serves for any.
         bits = f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * described.element_bytes}"
-        each_dim = ctypes.c_uint32 * len(described.box)
         return self._part(
             terms,
             self._place([0] * len(terms)),
             tensor_map=address,
             map_type=getattr(self._api.CUtensorMapDataType, bits).value,
-            box=self._keep(each_dim(*described.box)),
-            element_strides=self._keep(each_dim(*[1] * len(described.box))),
+            box=self._place_halves(described.box),
+            element_strides=self._place_halves([1] * len(described.box)),
             swizzle=getattr(self._api.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}").value,
         )
 
@@ -160,5 +168,5 @@ class Parameters(_Records):
         return self._place(native.Part.words(**fields, **others))
 
 
-def _field(struct: type, name: str) -> int:
-    return list(struct.__annotations__).index(name)
+def _field(record: int, struct: type, name: str) -> ctypes.c_int64:
+    return ctypes.c_int64.from_address(record + 8 * list(struct.__annotations__).index(name))

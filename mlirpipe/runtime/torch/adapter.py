@@ -1,6 +1,7 @@
 """Lets a native entry take and make torch's tensors, and call its ops."""
 
 import ctypes
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -49,8 +50,8 @@ class TorchAdapter(Adapter):
         return self._description(self.layout(item), address)
 
     def make(self, shape: Sequence[int], strides: Sequence[int], kind: int) -> Any:
-        dtype, device = names_of(kind)
-        return torch.empty_strided(shape, strides, dtype=getattr(torch, dtype), device=device)
+        dtype, device = _dtype_and_device(kind)
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
     def view(self, shape: Sequence[int], strides: Sequence[int], place: tuple[Any, int]) -> Any:
         base, offset = place
@@ -87,6 +88,12 @@ class TorchAdapter(Adapter):
                 return function(*args, **kwargs)
 
         return call
+
+
+@functools.cache
+def _dtype_and_device(kind: int) -> tuple[torch.dtype, torch.device]:
+    dtype, device = names_of(kind)
+    return getattr(torch, dtype), torch.device(device)
 
 
 def _is_lazy(tensor: torch.Tensor) -> bool:

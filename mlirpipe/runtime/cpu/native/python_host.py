@@ -26,7 +26,7 @@ from mlirpipe.runtime.cpu.native.layout import (
 _TYPE = object.__basicsize__ // 8 - 1
 """The word of an object that holds its type."""
 _POLL_NANOSECONDS = 50_000_000
-TRUE, NONE = id(True), id(None)
+TRUE, NONE, _INT = id(True), id(None), id(int)
 
 
 class Mode(enum.IntEnum):
@@ -104,7 +104,7 @@ def _adopt(frame: Word, tensor: Word, item: Word) -> Word:
     tensor.handle, adapter = item, frame.adapter
     if not item:
         return Failure.IN_HOST
-    if item == NONE:
+    if item == NONE or type_of(item) == _INT:
         tensor.kind, tensor.is_readable = 0, False
         return 0
     room = (frame.image.tensor_words - Tensor.WORDS) // 2
