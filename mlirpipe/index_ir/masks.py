@@ -16,10 +16,10 @@ _MOST_BLOCKS = 16
 
 
 class Span(NamedTuple):
-    """`count` values of an axis. `first` is a multiple of `count`, and lies within the axis."""
+    """`length` values of an axis. `first` is a multiple of `length`, and lies within the axis."""
 
     first: Index
-    count: int
+    length: int
 
 
 Tile = Mapping[Axis, Span]
@@ -61,7 +61,7 @@ def in_tile(expr: Expr, tile: Tile) -> Expr:
     def at_corner(node: Expr) -> Expr | None:
         if not isinstance(node, Load):
             return None
-        fixed = (a for a in tile if a in node.axes and _side(node.address, a) % tile[a].count == 0)
+        fixed = (a for a in tile if a in node.axes and _side(node.address, a) % tile[a].length == 0)
         return scalar.rewrite(node, {axis: tile[axis].first for axis in fixed})
 
     return scalar.rewrite(expr, {}, at_corner)
@@ -77,8 +77,8 @@ def may_show(mask: Expr, tile: Tile) -> Expr:
     The tile may lie beyond the end of its axes.
     """
     sides = {axis: block_side(mask, axis) for axis in tile}
-    steps = {axis: math.gcd(side, tile[axis].count) for axis, side in sides.items()}
-    starts = [range(0, tile[axis].count, step) for axis, step in steps.items()]
+    steps = {axis: math.gcd(side, tile[axis].length) for axis, side in sides.items()}
+    starts = [range(0, tile[axis].length, step) for axis, step in steps.items()]
     if not any(sides.values()) or math.prod(map(len, starts)) > _MOST_BLOCKS:
         return scalar.TRUE
     found: Expr = scalar.FALSE
@@ -100,7 +100,7 @@ def _outcomes(mask: Expr, tile: Tile) -> Outcomes:
             return Outcomes(*(scalar.apply(name, pair, "i1") for pair in pairs))
         case Guard(index) if all(isinstance(index.stride(axis), int) for axis in tile):
             corner = index.substitute({axis: span.first for axis, span in tile.items()})
-            rises = [index.terms.get(axis, 0) * (span.count - 1) for axis, span in tile.items()]
+            rises = [index.terms.get(axis, 0) * (span.length - 1) for axis, span in tile.items()]
             least, most = (sum(pick(rise, 0) for rise in rises) for pick in (min, max))
             return Outcomes(scalar.guard(corner + least), scalar.guard(corner + most))
     return Outcomes(scalar.FALSE, scalar.TRUE)

@@ -137,7 +137,7 @@ class Loops(BufferLoops):
             return START, count
         visible = in_tile(work.visible, tile)
         rows = {
-            axis: (span.first + Axis(span.count).index).at_most(axis.extent - 1)
+            axis: (span.first + Axis(span.length).index).at_most(axis.extent - 1)
             for axis, span in tile.items()
         }
 

@@ -140,6 +140,7 @@ def _unpaired(user: fx.Node, pairs: fx.Node) -> Parts:
 
 
 def _read(graph: Graph, reader: fx.Node, parts: Parts) -> None:
+    call: tuple[Any, tuple[Any, ...]]
     if reader.target is aten.view_as_real.default:
         call = aten.stack.default, ([*parts], -1)
     else:
