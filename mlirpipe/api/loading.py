@@ -50,7 +50,9 @@ class Loaded(CalledLikeTheModel):
     """A saved program. Call it as you called the model, with torch's tensors or NumPy's arrays."""
 
     def __init__(self, saved: Saved, emulate: bool) -> None:
-        self._saved, self._all, self._emulate = saved, saved.programs, emulate
+        self._saved, self._emulate = saved, emulate
+        # What was just compiled for another CPU refuses calls, but can be saved or exported.
+        self._all = saved.programs if len(saved.levels) > 1 else saved.levels[0]
         self._use(ProgramSet())
         self._adapters: set[Adapter] = set()
         self._needs_torch = saved.target != "cpu"

@@ -40,6 +40,8 @@ def test_another_architecture_is_refused_by_name(tmp_path):
         mlirpipe.load(path)
     with pytest.raises(InputError, match="built for aarch64, and this is x86_64"):
         compiled(torch.randn(7))
+    compiled.standalone().export_library(tmp_path)
+    assert (tmp_path / "model.o").read_bytes()[18] == 183  # ELF's number for AArch64.
     with pytest.raises(InputError, match="one architecture, and x86-64-v3 is of another"):
         compiled.save(path, also_for="x86-64-v3")
 

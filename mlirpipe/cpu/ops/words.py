@@ -91,7 +91,7 @@ class Code:
         value = scalar.rewrite(value, {k: position.clamp(0, k.extent - 1)})
         part = integers.in_place(value, within.index, self.bits)
         part = scalar.select(scalar.inside(position, k.extent), part, Constant(0, "i32"))
-        word = reduce("arith.addi", [within], part, origin)
+        word: Expr = reduce("arith.addi", [within], part, origin)
         width = _width_for(column)
         if self.is_paired:
             pair, half, place = Axis(step.extent // 2), Axis(2), at // self.per_word

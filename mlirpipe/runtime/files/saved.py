@@ -61,7 +61,8 @@ def read_saved(path: Path, emulate: bool) -> Saved:
     """A GPU program takes tensors on the current GPU, wherever it was compiled, unless emulated."""
     contents, blocks, file = read_archive(path)
     saved = replace(_decode(contents, blocks, emulate, path), file=file)
-    require_features(min(map(features_of, saved.levels), key=len), str(path))
+    fewest = min(map(features_of, saved.levels), key=len)
+    require_features(fewest, str(path))
     return saved
 
 

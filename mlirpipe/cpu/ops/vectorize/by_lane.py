@@ -120,7 +120,7 @@ class ByLaneEmitter(PrefetchingEmitter):
 
 def _runs_in(updates: list[Expr]) -> dict[Expr, tuple[Load, ...]]:
     """A run has only words that are read anyway, so it never passes the end of a tensor."""
-    rows, runs = defaultdict[Any, dict[int, Expr]](dict), {}
+    rows, runs = defaultdict[Any, dict[int, Expr]](dict), dict[Expr, tuple[Load, ...]]()
     for node in outer_nodes(updates):
         match node:
             case Apply(name, (Load() as load,)) if name == WORD_AT:
