@@ -85,7 +85,8 @@ class ModelCompiler(SubgraphCompiler):
                 if entry is not None:
                     entry.write(result, usage)
         program, modules = result
-        _summaries.append(replace(program.summary, left_out=left_out))
+        summary = program.summary
+        _summaries.append(replace(summary, left_out=left_out) if left_out else summary)
         self.warn_of_idle_schedules(modules)
         return Variant(program, modules, self.target, graph.moves)
 
