@@ -23,7 +23,7 @@ from mlirpipe.runtime.gpu.launcher import CudaExecutor
 from mlirpipe.runtime.gpu.switching import switching
 from mlirpipe.runtime.torch.adapter import TORCH
 
-ROUNDS = 100
+WARM_UPS, ROUNDS = 4, 100
 NARROW = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2, "vocab_size": 64}
 
 
@@ -80,23 +80,29 @@ def microseconds(step) -> float:
     def executor_for(plan, _emulate, waits=True):
         return switching(plan, lambda each: CudaExecutor(each, driver, waits))
 
-    def timed(*arguments):
+    def compiling(*arguments):
         with stand_in.installed():  # Not for longer, since Dynamo trips over its mocks.
-            start = time.thread_time()
-            result = run(*arguments)
-            seconds[-1] += time.thread_time() - start
+            return run(*arguments)
+
+    def timed(*arguments):
+        start = time.thread_time()
+        result = run(*arguments)
+        seconds[-1] += time.thread_time() - start
         return result
 
     with (stand_in := StandIn(records=False)).installed() as driver:
         pass
     with (
         mock.patch.object(executors, "executor_for", executor_for),
-        mock.patch.object(ProgramSet, "_run", timed),
         mock.patch.object(TORCH, "operator", run_only_once),
     ):
-        for _ in range(ROUNDS):
-            seconds.append(0.0)
-            step()
+        with mock.patch.object(ProgramSet, "_run", compiling):
+            for _ in range(WARM_UPS):
+                step()
+        with mock.patch.object(ProgramSet, "_run", timed), stand_in.installed():
+            for _ in range(ROUNDS):
+                seconds.append(0.0)
+                step()
     return statistics.median(seconds) * 1e6
 
 

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -41,7 +42,7 @@ class LoadedPlan:
             for number, step in enumerate(plan.steps)
         ]
         """For each step."""
-        self.matrices = {
+        self.matrices: dict[int, list[Any]] = {
             number: [
                 (step.slots[n], self._pointer(number, n), *(self._each(step, x) for x in layout))
                 for n, *layout in library.operands
@@ -62,7 +63,9 @@ class LoadedPlan:
         symbolic = {size: n for size, n in self._positions.items() if isinstance(size, Symbolic)}
         self.varying, self.evaluate = list(symbolic.values()), evaluator(list(symbolic))
         """The positions of the run-time sizes, and a function from the symbols to their values."""
-        addresses = {("weight", n): weight.data_ptr() for n, weight in enumerate(weights)}
+        addresses: dict[Hashable, int] = {
+            ("weight", n): w.data_ptr() for n, w in enumerate(weights)
+        }
         self.initial = [k if isinstance(k, int) else addresses.get(k, 0) for k in self._positions]
 
     def _at(self, size_or_tensor: Hashable) -> int:
