@@ -1,6 +1,6 @@
 """Finds the sums in which one dot instruction can do all the products of a word of weights."""
 
-from collections.abc import Callable
+from typing import Any
 
 from torch_mlir import ir
 from torch_mlir.dialects import vector
@@ -35,7 +35,7 @@ OF_PAIR = "mlirpipe.word_of_pair"
 """`Apply(OF_PAIR, (load,), detail=n)` is the word that lies n after a load's, in a pair of them."""
 _MOST_NIBBLES = 1 << 16
 """The longest sum of int4 that fits an i32, given that each is multiplied as 16 times itself."""
-EMITTERS: dict[str, Callable[..., ir.Value]] = {
+EMITTERS: dict[str, Any] = {
     DOT: dots.add_products,
     SIGNED_DOT: dots.add_signed_products,
     HALVES: dots.sum_of_halves,

@@ -58,7 +58,7 @@ class Variants:
             sizes = [size.substitute(loops) for size in tile.sizes]
             for choices, is_whole in self._dims(sizes, 0, 1):
                 points = (zip(tile.axes, each, strict=True) for each in itertools.product(*choices))
-                vectors = [{**dict(point), **loops} for point in points]
+                vectors: list[AxisValues] = [{**dict(point), **loops} for point in points]
                 yield Variant(vectors, is_whole, len(vectors) / most, self._turn)
 
     def _dims(
