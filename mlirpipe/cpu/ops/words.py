@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from mlirpipe.cpu.machines.dots import DOTS, Dot
 from mlirpipe.errors import CompileError
 from mlirpipe.index_ir import index as ix
-from mlirpipe.index_ir import integers, scalar, structure
+from mlirpipe.index_ir import integers, scalar
 from mlirpipe.index_ir.contraction import Contraction, contractions_along_last_axis
 from mlirpipe.index_ir.dtypes import FLOATS
 from mlirpipe.index_ir.expr import (
@@ -19,9 +19,7 @@ from mlirpipe.index_ir.expr import (
     Expr,
     Load,
     Reduce,
-    find,
     nodes,
-    outer_nodes,
     reduce,
 )
 from mlirpipe.index_ir.index import Axis, Index
@@ -39,7 +37,7 @@ from mlirpipe.mlir.locations import Origin
 from mlirpipe.rounding import ceil_div, round_up
 from mlirpipe.schedule import operands
 from mlirpipe.schedule.transform_ops import graph_rewrite
-from mlirpipe.sizes import is_multiple, is_static, typical
+from mlirpipe.sizes import is_multiple, is_static
 
 PANEL = 64
 """The columns in a panel: four vectors of AVX-512, which is the widest register tile."""
@@ -207,7 +205,9 @@ class WordProduct:
         strides = [index.stride(self.k) for index in self.contraction.lhs.load.indices]
         return strides.index(1) if strides.count(0) == len(strides) - 1 and 1 in strides else None
 
-    def packed(self, names: "_Names", is_nested: bool, uses_dots: bool, dot: Dot | None) -> Expr:
+    def packed(
+        self, names: "StageNames", is_nested: bool, uses_dots: bool, dot: Dot | None
+    ) -> Expr:
         """The contraction's sum, rewritten to read its weights from words."""
         contraction, code, k = self.contraction, self.code, self.k
         *outer, column = (axis for axis in contraction.axes if axis in code.expr.axes)
@@ -263,7 +263,7 @@ class WordProduct:
             return total(over, inputs, scalar.replace(contraction.rhs.element, changes))
         return total(groups, inner, scalar.replace(self.scale, changes)) if self.scale else inner
 
-    def _sum_of_block(self, weight: Expr, k: Axis, names: "_Names", dot: Dot | None) -> Expr:
+    def _sum_of_block(self, weight: Expr, k: Axis, names: "StageNames", dot: Dot | None) -> Expr:
         """The sum of signed inputs times `weight`. Most dot instructions need one unsigned.
 
         So the weights get an offset, and the sum starts at minus that times the inputs' own sum.
@@ -289,7 +289,7 @@ class WordProduct:
         )
         return Reduce((k,), (start,), reduce("arith.addi", [k], term, origin).updates, origin)
 
-    def _contiguous_inputs(self, longer: Axis, names: "_Names") -> Load:
+    def _contiguous_inputs(self, longer: Axis, names: "StageNames") -> Load:
         """The load of the inputs along `longer`, which is K rounded up to whole words.
 
         It reads a copy if K is strided or ragged. Inputs beyond K meet weights of zero.
@@ -312,7 +312,7 @@ class WordProduct:
         return names.copies[key].load([*indices[:dim], *indices[dim + 1 :], indices[dim]])
 
 
-class _Names:
+class StageNames:
     """Names the stages that are added for one stage."""
 
     def __init__(self, stage: str) -> None:
@@ -342,60 +342,9 @@ def pack_words(
     dot = next((each for each in DOTS if each.name == instruction), None)
     if instruction and not dot:
         raise CompileError(f"mlirpipe.pack_words knows no instruction '{instruction}'")
-    reader, names = operands.tensor_named(graph, stage), _Names(stage)
+    reader, names = operands.tensor_named(graph, stage), StageNames(stage)
     found = (WordProduct.of(each, graph.is_exact) for each in contractions_along_last_axis(reader))
     sums: dict[Expr, Expr] = {
         p.contraction.reduction: p.packed(names, nest, dots, dot) for p in found if p
     }
     reader.body = scalar.replace(reader.body, sums)
-
-
-def lookups(tensor: Computed, bf16: bool = False) -> list[tuple[Load, Code]]:
-    """Where `tensor` reads rows of a constant table of integers, as a quantised embedding does.
-
-    A table of int8 whose rows are summed is left out: such a sum is bound by memory, and reads
-    unpacked rows faster.
-    """
-    found, outer = [], outer_nodes([tensor.body])
-    stacks = {
-        x for each in contractions_along_last_axis(tensor) for x in find(each.rhs.element, Load)
-    }
-    for load in (load for load in tensor.loads if load.tensor.is_constant and load.children):
-        is_by_row = len(load.indices) > 1 and not any(index.data for index in load.indices[1:])
-        is_by_row &= load not in stacks
-        code = Code.around(load, tensor.body) if is_by_row else None
-        if bf16 and is_by_row and load.dtype == "bf16":
-            code = Code(load, 16)
-        if code and (code.bits == 4 or load in outer):
-            row = Axis(load.tensor.shape[0])
-            alone = scalar.replace(code.expr, {load: load.tensor.load_flat(row.index)})
-            found += [(load, code)] if alone.axes <= {row} and len(find(alone, Load)) == 1 else []
-    return found
-
-
-@graph_rewrite("pack_tables")
-def pack_tables(graph: Graph, bf16: bool = False, pairs: bool = False) -> None:
-    """Copy each table of int4 or int8 into words, as `mlirpipe.pack_words` would for a matmul.
-
-    An embedding so shares its memory with an output layer that is tied to it. With `bf16`, tables
-    of that dtype are copied too. `pairs` is the layout of an instruction that multiplies matrices.
-    """
-    for tensor in structure.stages(graph):
-        names, changes = _Names(f"{tensor.name}.table"), {}
-        for load, code in lookups(tensor, bf16):
-            table, origin = load.tensor, next(iter(tensor.origins), Origin())
-            # A table with a scale for each block may come with its blocks as rows.
-            blocks = max(1, *map(typical, load.indices[0].terms.values()))
-            rows = table.shape[0] // (blocks if is_multiple(table.shape[0], blocks) else 1)
-            row, k = Axis(rows), Axis(table.size // rows)
-            source = table.load_flat(row.index * k.extent + k.index)
-            whole = replace(code, expr=scalar.replace(code.expr, {load: source}))
-            whole = whole.in_pairs_along(k) if pairs else whole
-            words, field = whole.packed([], row, [k], load.address % k.extent, origin)
-            names.give(words)
-            if code.bits == 16:  # It comes as an f32, and rounding that could flush a denormal.
-                bits = with_number("shrsi", scalar.apply("arith.bitcast", (field,), "i32"), 16)
-                half = scalar.apply("arith.trunci", (bits,), "i16")
-                field = scalar.apply("arith.bitcast", (half,), "bf16")
-            changes[code.expr] = scalar.rewrite(field, {row: load.address // k.extent})
-        tensor.body = scalar.replace(tensor.body, changes)

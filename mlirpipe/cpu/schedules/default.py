@@ -7,7 +7,7 @@ from torch_mlir import ir
 
 from mlirpipe.cpu.lowering import threads
 from mlirpipe.cpu.machines.machine import CPU_HELP, NATIVE, Machine, machine_named
-from mlirpipe.cpu.ops import bf16_operands, winograd, words
+from mlirpipe.cpu.ops import bf16_operands, winograd, word_tables
 from mlirpipe.cpu.ops.attention import gradient as _registers_its_transform_op  # noqa: F401
 from mlirpipe.cpu.ops.attention import in_bf16
 from mlirpipe.cpu.ops.attention.op import has_few_queries
@@ -63,7 +63,7 @@ def cpu_schedule(s: Schedule, machine: Machine) -> None:
     tensors = s.stages
     s.only_if(tensors)
     tied = {"bf16": True} if attrs.TIED in s.payload.attributes else {}
-    if any(words.lookups(tensor, bool(tied)) for tensor in tensors):
+    if any(word_tables.lookups(tensor, bool(tied)) for tensor in tensors):
         pairs = {"pairs": True} if any(dot.matrix for dot in machine.dots("i8")) else {}
         s.apply("pack_tables", s.function, **tied, **pairs)
         s.apply("hoist_constants", s.function)
