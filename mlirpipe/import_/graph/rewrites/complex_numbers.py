@@ -140,12 +140,11 @@ def _unpaired(user: fx.Node, pairs: fx.Node) -> Parts:
 
 
 def _read(graph: Graph, reader: fx.Node, parts: Parts) -> None:
-    call: tuple[Any, tuple[Any, ...]]
     if reader.target is aten.view_as_real.default:
-        call = aten.stack.default, ([*parts], -1)
+        result = add_call(reader, aten.stack.default, ([*parts], -1), spec(reader))
     else:
-        call = aten.clone.default, (parts[reader.target is aten.imag.default],)
-    result = add_call(reader, *call, spec(reader))
+        part = parts[reader.target is aten.imag.default]
+        result = add_call(reader, aten.clone.default, (part,), spec(reader))
     result.meta["is_added"] = False
     graph.replace(reader, result)
 
