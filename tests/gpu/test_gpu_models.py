@@ -10,7 +10,8 @@ import torch
     ("name", "arch", "dtype"),
     [
         ("resnet50", "sm_80", torch.float32),
-        *((name, "sm_90a", torch.bfloat16) for name in ("bert", "gpt2", "llama")),
+        *((name, "sm_90a", torch.bfloat16) for name in ("bert", "llama")),
+        pytest.param("gpt2", "sm_90a", torch.bfloat16, marks=pytest.mark.slow),
         pytest.param("mobilenet_v2", "sm_80", torch.float32, marks=pytest.mark.slow),
         pytest.param("bert", "sm_80", torch.float32, marks=pytest.mark.slow),
         pytest.param("vit", "sm_90a", torch.bfloat16, marks=pytest.mark.slow),

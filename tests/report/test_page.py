@@ -43,8 +43,8 @@ class Block(nn.Module):
         self.attention, self.token_type_embeddings = Attention(), nn.Linear(24, 8192, bias=False)
 
     def forward(self, x):
-        spectrum = torch.fft.rfft(x).view(-1)
-        return self.token_type_embeddings(self.attention(x)), torch.view_as_real(spectrum).flatten()
+        spectrum = torch.fft.rfft(x).view(3, -1)
+        return self.token_type_embeddings(self.attention(x)), torch.fft.irfft(spectrum).flatten()
 
 
 @pytest.fixture(scope="module")

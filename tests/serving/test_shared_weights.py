@@ -95,12 +95,12 @@ class Tied(nn.Embedding):
         return rows, rows.tanh() @ self.weight.t()
 
 
-@pytest.mark.parametrize("width", [48, 37])
+@pytest.mark.parametrize(("width", "target"), [(48, "cpu"), (37, "cpu"), (37, "x86-64-v3")])
 @torch.no_grad()
-def test_a_tied_table_in_bf16_is_held_once(width):
+def test_a_tied_table_in_bf16_is_held_once(width, target):
     model, ids = Tied(150, width).bfloat16(), torch.tensor([[149, 0, 64], [7, 7, 130]])
     model.weight[7, :2] = torch.tensor([1e-39, -0.0])
-    compiled = mlirpipe.compile(model, (ids,), dynamic_shapes=True)
+    compiled = mlirpipe.compile(model, (ids,), dynamic_shapes=True, target=target)
     (rows, logits), expected = compiled(ids), model(ids)
     assert torch.equal(rows.view(torch.int16), expected[0].view(torch.int16))
     assert_same(logits, expected[1], atol=0.1, rtol=0.02)

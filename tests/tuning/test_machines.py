@@ -74,6 +74,7 @@ def test_this_machine_takes_over_from_a_broken_executor(database):
         tune_on(executor, database, trials=2)
 
 
+@pytest.mark.slow
 def test_a_cluster_shares_the_work_and_survives_a_killed_worker(client, database, tmp_path, capsys):
     pids, store, killed = client.run(os.getpid), Database(database).create(), []
 

@@ -5,15 +5,12 @@ from dataclasses import replace
 from mlirpipe.cpu.ops.words import Code, StageNames
 from mlirpipe.index_ir import scalar, structure
 from mlirpipe.index_ir.contraction import contractions_along_last_axis
-from mlirpipe.index_ir.expr import (
-    Load,
-    find,
-    outer_nodes,
-)
+from mlirpipe.index_ir.expr import Expr, Load, find, outer_nodes
 from mlirpipe.index_ir.index import Axis
 from mlirpipe.index_ir.integers import with_number
 from mlirpipe.index_ir.tensor import Computed, Graph
 from mlirpipe.mlir.locations import Origin
+from mlirpipe.schedule import operands
 from mlirpipe.schedule.transform_ops import graph_rewrite
 from mlirpipe.sizes import is_multiple, typical
 
@@ -42,14 +39,15 @@ def lookups(tensor: Computed, bf16: bool = False) -> list[tuple[Load, Code]]:
 
 
 @graph_rewrite("pack_tables")
-def pack_tables(graph: Graph, bf16: bool = False, pairs: bool = False) -> None:
+def pack_tables(graph: Graph, bf16: bool = False, pairs: bool = False, width: int = 0) -> None:
     """Copy each table of int4 or int8 into words, as `mlirpipe.pack_words` would for a matmul.
 
     An embedding so shares its memory with an output layer that is tied to it. With `bf16`, tables
-    of that dtype are copied too. `pairs` is the layout of an instruction that multiplies matrices.
+    of that dtype are copied too: with a `width`, into the plain panels of `mlirpipe.pack`. `pairs`
+    is the layout of an instruction that multiplies matrices.
     """
     for tensor in structure.stages(graph):
-        names, changes = StageNames(f"{tensor.name}.table"), {}
+        names, changes = StageNames(f"{tensor.name}.table"), dict[Expr, Expr]()
         for load, code in lookups(tensor, bf16):
             table, origin = load.tensor, next(iter(tensor.origins), Origin())
             # A table with a scale for each block may come with its blocks as rows.
@@ -57,6 +55,12 @@ def pack_tables(graph: Graph, bf16: bool = False, pairs: bool = False) -> None:
             rows = table.shape[0] // (blocks if is_multiple(table.shape[0], blocks) else 1)
             row, k = Axis(rows), Axis(table.size // rows)
             source = table.load_flat(row.index * k.extent + k.index)
+            if code.bits == 16 and width:
+                plain = operands.panels_of(source, [], row, [k], width, [origin])
+                names.give(plain.tensor)
+                place = {row: load.address // k.extent, k: load.address % k.extent}
+                changes[load] = scalar.rewrite(plain, place)
+                continue
             whole = replace(code, expr=scalar.replace(code.expr, {load: source}))
             whole = whole.in_pairs_along(k) if pairs else whole
             words, field = whole.packed([], row, [k], load.address % k.extent, origin)

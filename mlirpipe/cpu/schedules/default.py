@@ -62,11 +62,7 @@ class CpuSchedule:
 def cpu_schedule(s: Schedule, machine: Machine) -> None:
     tensors = s.stages
     s.only_if(tensors)
-    tied = {"bf16": True} if attrs.TIED in s.payload.attributes else {}
-    if any(word_tables.lookups(tensor, bool(tied)) for tensor in tensors):
-        pairs = {"pairs": True} if any(dot.matrix for dot in machine.dots("i8")) else {}
-        s.apply("pack_tables", s.function, **tied, **pairs)
-        s.apply("hoist_constants", s.function)
+    _pack_tables(s, machine)
     if machine.dots("bf16") and len(tensors) == 2 and bf16_operands.wide_padding(tensors[-1]):
         s.apply("pad_in_bf16", s.function)
     # Their sums lose denormals anyway, and rounding to bf16 is then one instruction.
@@ -87,6 +83,23 @@ def cpu_schedule(s: Schedule, machine: Machine) -> None:
     chunks = s.knob("chunks", [4, 10, 64], threads.USUAL_CHUNKS)
     s.apply("split_work", s.function, chunks=chunks)
     s.clean_up()
+
+
+def _pack_tables(s: Schedule, machine: Machine) -> None:
+    """In the layout that an output layer would give them, so that one which is tied shares it."""
+    is_tied = attrs.TIED in s.payload.attributes
+    loads = [load for tensor in s.stages for load, _ in word_tables.lookups(tensor, is_tied)]
+    if not loads:
+        return
+    options: dict[str, Option] = {"bf16": True} if is_tied else {}
+    if any(dot.matrix for dot in machine.dots("i8")):
+        options["pairs"] = True
+    if is_tied and not machine.dots("bf16"):
+        lanes = machine.vector_bytes // 4
+        needed = ceil_div(max(load.tensor.shape[0] for load in loads), lanes)
+        options["width"] = matmul.default_vectors(machine, needed) * lanes
+    s.apply("pack_tables", s.function, **options)
+    s.apply("hoist_constants", s.function)
 
 
 def _is_a_product_in_bf16(tensor: Computed) -> bool:

@@ -43,6 +43,14 @@ def usual_vectors(machine: Machine) -> int:
     return machine.registers // _REGISTERS_PER_VECTOR
 
 
+def default_vectors(machine: Machine, needed: int, products: int = 1) -> int:
+    """The same for a result that is `needed` vectors wide, with so many sums for each element."""
+    usual = max(1, usual_vectors(machine) // products)
+    if usual > 3 and needed % usual and needed % 3 == 0:
+        return 3  # Three vectors are as fast as four, and leave no narrow last panel.
+    return needed if needed <= usual + 1 and products == 1 else min(usual, needed)
+
+
 def wants_packing(tensor: Computed, machine: Machine) -> bool:
     weights = [each.rhs for each in contractions_along_last_axis(tensor)]
     if not weights or tiles.is_too_narrow(tensor, machine):
@@ -191,10 +199,7 @@ class Matmul:
         """The tile's width in vectors. It ignores M, so one packed copy serves every batch size."""
         products, registers = len(self.weights), self.machine.registers
         needed = ceil_div(planned(self.tensor.shape[-1]), self.lanes)
-        usual = max(1, usual_vectors(self.machine) // products)
-        default = needed if needed <= usual + 1 and products == 1 else min(usual, needed)
-        if usual > 3 and needed % usual and needed % 3 == 0:
-            default = 3  # Three vectors are as fast as four, and leave no narrow last panel.
+        default = default_vectors(self.machine, needed, products)
         options = [n for n in (1, 2, 3, 4, 6) if n <= needed and 2 * n * products < registers]
         return self.knob(s, "vectors", options, default)
 

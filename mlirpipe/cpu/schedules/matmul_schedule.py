@@ -155,9 +155,8 @@ def _is_worth_widening(matmul: Matmul, reduction: Reduce) -> bool:
     """Without a dot instruction, broadcasting a bf16 takes three instructions, and an f32 one."""
     inputs, is_short = matmul.inputs, planned(extent(reduction.over)) <= _LONGEST_K_TO_WIDEN
     is_plain = inputs.dtype == "bf16" and not has_window(inputs.load, reduction)
-    is_live = not (matmul.has_constant_weights or inputs.is_constant)
-    gains = is_live or (matmul.machine.vectors.by_lane and not inputs.is_constant)
-    return is_plain and gains and is_short and planned(extent(matmul.rows)) >= _ROWS_WORTH_BLOCKING
+    is_reused = planned(extent(matmul.rows)) >= _ROWS_WORTH_BLOCKING
+    return is_plain and is_short and is_reused and not inputs.is_constant
 
 
 def _pack_in_each_call(s: Schedule, nest: _Nest) -> None:
