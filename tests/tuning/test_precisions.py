@@ -102,8 +102,9 @@ def test_calls_that_differ_widely_leave_a_margin_for_unseen_ones():
             trial.errors = trial.errors._replace(unseen=search.error_on_unseen(errors))
             return trial
 
-    assert search.error_on_unseen([0.01] * 4) == search.error_on_unseen([0.01]) == 0.01
-    assert 0.013 < searched(Varied(0), 0.02).chosen.error < 0.0165
+    for errors, bound in ([0.01] * 4, 0.01), ([0, 0.01], 0.01), ([1e-9, 0.01], 0.04):
+        assert search.error_on_unseen(errors) == pytest.approx(bound)
+    assert 0.005 < searched(Varied(0), 0.02).chosen.error < 0.007
     assert searched(MadeUp(0), 0.02).chosen.error > 0.018
 
 

@@ -33,6 +33,8 @@ _CLEAR_WIN = 0.99
 """A mixture must beat the best uniform precision by this ratio, or the simpler one is chosen."""
 _DEVIATIONS, _SLACK_ON_UNSEEN = 3, 1.25
 """A call that is so many deviations worse than the mean may exceed the tolerance by this factor."""
+_WIDEST_MARGIN = 4
+"""Over the worst call. A few calls with almost no error would otherwise forbid all rounding."""
 _FEWEST_ROUNDS, _MOST_ROUNDS, _TIMING_SECONDS = 3, 31, 2.0
 T = TypeVar("T")
 
@@ -57,11 +59,13 @@ class Errors(NamedTuple):
 
 
 def error_on_unseen(errors: Sequence[float]) -> float:
-    """An upper bound for one more call, from the spread of these calls' errors."""
-    if len(errors) < 2 or math.inf in errors:
+    """An upper bound for one more call. Errors have a long tail, so their logarithms are fitted."""
+    logs = [math.log(error) for error in errors if error > 0]
+    if len(logs) < 2 or math.inf in logs:
         return max(errors)
-    spread = statistics.stdev(errors) * math.sqrt(1 + 1 / len(errors))
-    return statistics.fmean(errors) + _DEVIATIONS * spread
+    spread = statistics.stdev(logs) * math.sqrt(1 + 1 / len(logs))
+    bound = min(statistics.fmean(logs) + _DEVIATIONS * spread, max(logs) + math.log(_WIDEST_MARGIN))
+    return math.exp(bound)
 
 
 class Built(Protocol):
