@@ -26,7 +26,7 @@ from mlirpipe.index_ir.torch_ops import DTYPES
 from mlirpipe.progress import showing
 from mlirpipe.runtime.torch.specs import allocate
 
-_forms = weakref.WeakValueDictionary[tuple[str, torch.dtype], torch.Tensor]()
+_forms: weakref.WeakValueDictionary[str, torch.Tensor] = weakref.WeakValueDictionary()
 _recent: dict[str, torch.Tensor] = {}
 """The latest operands that were computed, since a quantised weight's scales are read twice."""
 _RECENT_BYTES = 32 << 20
@@ -211,7 +211,7 @@ def _new_form(recipe: Recipe, uses_cache: bool) -> torch.Tensor:
     if dtype not in (torch.int32, torch.bfloat16):
         return form
     # Different recipes pack the same bytes for an embedding and the output layer tied to it.
-    first = _forms.setdefault(((block or cache.Block.of(bytes_of(form))).hash, dtype), form)
+    first = _forms.setdefault(f"{(block or cache.Block.of(bytes_of(form))).hash} {dtype}", form)
     if first is not form:  # Each keeps an object of its own, by which a cached program knows it.
         form = first.view(shape)
         form._keeps_alive = first
