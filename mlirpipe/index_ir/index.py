@@ -396,3 +396,8 @@ def delinearize(position: Index, shape: Sequence[Size]) -> tuple[Index, ...]:
         indices.append(position // stride if outermost else position // stride % extent)
         outermost = False
     return tuple(indices)
+
+
+def point_at(axes: Sequence[Axis], position: Index) -> dict[Axis, Index]:
+    """The index along each of `axes` at a row-major `position`."""
+    return dict(zip(axes, delinearize(position, [axis.extent for axis in axes]), strict=True))

@@ -79,11 +79,6 @@ class _Blocks:
     is_exact: bool
 
 
-def _along(axes: Sequence[Axis], position: Index) -> AxisValues:
-    """The point of `axes` at a row-major position."""
-    return dict(zip(axes, ix.delinearize(position, [axis.extent for axis in axes]), strict=True))
-
-
 class _Rows:
     """One thread's block of rows, of one head."""
 
@@ -114,9 +109,12 @@ class _Rows:
     def _copy_of(self, element: Expr, head: tuple[Axis, ...], terms: int) -> Stored:
         """The buffer for the values. They are often what a product streams too."""
         at = Axis(extent(head)).index
-        wanted = scalar.rewrite(element, _along(head, at))
+        wanted = scalar.rewrite(element, ix.point_at(head, at))
         for (other, axes), buffer in zip(self.sources, self.streamed, strict=True):
-            if extent(axes) == extent(head) and scalar.rewrite(other, _along(axes, at)) is wanted:
+            if (
+                extent(axes) == extent(head)
+                and scalar.rewrite(other, ix.point_at(axes, at)) is wanted
+            ):
                 return buffer
         self.sources.append((element, head))
         self.streamed.append(self.code.allocate(terms, extent(head)))
@@ -164,7 +162,7 @@ class _Rows:
     ) -> None:
         def square(dims: list[Index]) -> None:
             self.code.store(
-                (held.load([tile, at, lane]), scalar.rewrite(element, _along(head, at)))
+                (held.load([tile, at, lane]), scalar.rewrite(element, ix.point_at(head, at)))
                 for at in dims
             )
 
@@ -198,11 +196,11 @@ class _Rows:
         def is_seen(at: Index) -> list[Expr]:
             """Lanes run along whichever of the two is contiguous in the mask."""
             if all(load.address.stride(self.row) in (0, 1) for load in find(work.visible, Load)):
-                terms = _along(work.total.over, (at + term.index).at_most(self.length - 1))
+                terms = ix.point_at(work.total.over, (at + term.index).at_most(self.length - 1))
                 points = [{**self._at_rows(tile, n), **terms} for n in range(len(self.lanes))]
                 over = term
             else:
-                terms = _along(work.total.over, code.partial(at, self.length))
+                terms = ix.point_at(work.total.over, code.partial(at, self.length))
                 each = (rows + row.index).at_most(self.row.extent - 1)
                 points, over = [{**self.point, self.row: each, **terms}], row
             tests = (scalar.rewrite(work.visible, point) for point in points)
@@ -223,12 +221,12 @@ class _Rows:
     def _copy(self, first: Index, start: Index, end: Index) -> None:
         code = self.code
         with code.loop(end, start) as term:
-            point = {**self.point, **_along(self.work.total.over, first + term)}
+            point = {**self.point, **ix.point_at(self.work.total.over, first + term)}
             for (element, head), buffer in zip(self.sources, self.streamed, strict=True):
                 code.store(
                     (
                         buffer.load([term, at]),
-                        scalar.rewrite(element, {**point, **_along(head, at)}),
+                        scalar.rewrite(element, {**point, **ix.point_at(head, at)}),
                     )
                     for at in code.vectors(extent(head))
                 )
@@ -267,7 +265,7 @@ class _Rows:
                 known: dict[Expr, Expr] = {
                     dot.reduction: at for dot, at in zip(work.dots, places, strict=True)
                 }
-                point = {**rows, **_along(work.total.over, first + term)}
+                point = {**rows, **ix.point_at(work.total.over, first + term)}
                 stores.append((places[0], scalar.rewrite(scalar.replace(weight, known), point)))
             code.store(stores)
 
@@ -300,7 +298,7 @@ class _Rows:
                 point = {
                     **self.point,
                     self.row: self.first + tile * self.width + row,
-                    **_along(work.columns, at),
+                    **ix.point_at(work.columns, at),
                 }
                 value = scalar.replace(
                     work.result.body, {work.total: self.sums.load([tile, at, row])}

@@ -52,8 +52,7 @@ class Work:
             queries = [axis for axis in axes[:-1] if axis not in key.axes | form.value.axes]
             keys, row = Axis(extent(over)), Axis(extent(queries))
             for merged, parts in ((keys, over), (row, queries)):
-                places = ix.delinearize(merged.index, [axis.extent for axis in parts])
-                flat.update(zip(parts, places, strict=True))
+                flat.update(ix.point_at(parts, merged.index))
             axes = (*(axis for axis in axes[:-1] if axis not in queries), row, column)
             moved: dict[str, Any] = {
                 n: scalar.rewrite(getattr(form, n), flat) for n in ("score", "dots", "value")
@@ -111,8 +110,7 @@ class Work:
         return scalar.TRUE if self.is_exact else visibility(self.form.score)
 
     def at_depth(self, position: Index) -> AxisValues:
-        over = self.form.dots.over
-        return dict(zip(over, ix.delinearize(position, [a.extent for a in over]), strict=True))
+        return ix.point_at(self.form.dots.over, position)
 
     def score(self, dot: Expr, point: AxisValues) -> Expr:
         return scalar.replace(

@@ -77,10 +77,11 @@ class Variants:
     def _turns(self, vectors: list[Index], height: int) -> Iterator[list[Index]]:
         """A loop over as many of a row's `vectors` as fit beside the other rows, and the rest."""
         width = 1 << max(1, self._vectors // height).bit_length() - 1
-        turns = (len(vectors) - (vectors[-1].axes != vectors[0].axes)) // width
         if not self._vectors or len(vectors) <= width:
             yield vectors
             return
+        is_ragged = vectors[-1].axes != vectors[0].axes
+        turns = (len(vectors) - is_ragged) // width
         for turn in self._loop(turns, ix.constant(0), ix.constant(turns)):
             self._turn = next(iter(turn.axes), None)
             yield [each + turn * (width * self._lanes) for each in vectors[:width]]
