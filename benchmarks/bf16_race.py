@@ -1,6 +1,6 @@
 """Races `quantize="bf16"` against OpenVINO's default, which is bf16 where the CPU has it.
 
-    python benchmarks/bf16_race.py [--models NAME ...] [--rounds N] [--publish]
+    python benchmarks/bf16_race.py [--models NAME ...] [--rounds N]
 
 The models are the six of race.py, or with `--models` any of its families too. Errors are against
 eager in f32.
@@ -26,13 +26,11 @@ _ERROR_OVER_RIVAL = 1.5
 
 @torch.no_grad()
 def main() -> None:
-    parser = publishing.command_line(__doc__)
+    parser = publishing.command_line(__doc__, publishes=False)
     parser.add_argument("--models", nargs="+", choices=[*models.NAMES, *families.NAMES])
     parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--folder", type=Path, default=publishing.FOLDER)
     flags = parser.parse_args()
-    if flags.publish and flags.models:
-        parser.error("only the whole race is published")
     if (default := peers.openvino_default_precision()) != "bf16":
         raise SystemExit(f"OpenVINO's default on this CPU is {default}, not bf16")
     torch.set_num_threads(peers.THREADS)
@@ -53,8 +51,6 @@ def main() -> None:
         ratio = timing.against_fastest(times, peers.OURS, [RIVAL])
         table.add([name, *medians, ratio, *(f"{error:.1e}" for error in errors)])
     table.add(["geometric mean", "", "", f"**{statistics.geometric_mean(speedups):.2f}x**", "", ""])
-    if flags.publish:
-        table.publish()
 
 
 if __name__ == "__main__":

@@ -5,6 +5,8 @@
 `cold` has empty caches, for Inductor too. It then times the loading of a saved program.
 `depth` compiles BERT with 12 and 120 layers, and a narrow BERT, whose weights cost next to nothing.
 Importing torch and transformers and building the model are not counted; importing the compiler is.
+
+Our share is all but `torch.export`, and includes packing the weights. Only `cold` is published.
 """
 
 import os
@@ -113,7 +115,7 @@ def main() -> None:
     flags = parser.parse_args()
     for part in flags.parts:
         table = {"cold": cold, "depth": depth}[part]()
-        if flags.publish:
+        if flags.publish and part == "cold":
             table.publish()
 
 

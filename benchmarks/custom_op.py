@@ -1,6 +1,6 @@
 """The tutorial's op in linalg, against what Inductor makes of the same formula in PyTorch.
 
-    python benchmarks/custom_op.py [--rounds N] [--publish]
+    python benchmarks/custom_op.py [--rounds N]
 
 Each engine is compiled for the one shape, but for the op in eager, whose sizes all vary.
 """
@@ -42,7 +42,7 @@ def race(op: torch.library.CustomOpDef, shape: tuple[int, ...], rounds: int) -> 
 
 @torch.no_grad()
 def main() -> None:
-    parser = publishing.command_line(__doc__)
+    parser = publishing.command_line(__doc__, publishes=False)
     parser.add_argument("--rounds", type=int, default=9)
     flags = parser.parse_args()
     torch.set_num_threads(peers.THREADS)
@@ -50,8 +50,6 @@ def main() -> None:
     table = publishing.Table("custom-op", ["Shape", "Inductor, us", *OURS])
     for shape in SHAPES:
         table.add([" x ".join(map(str, shape)), *race(op, shape, flags.rounds)])
-    if flags.publish:
-        table.publish()
 
 
 if __name__ == "__main__":

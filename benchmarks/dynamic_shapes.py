@@ -1,6 +1,6 @@
 """Compiles each benchmark model for one shape and for all, and races the two on that shape.
 
-    python benchmarks/dynamic_shapes.py [--models NAME ...] [--publish]
+    python benchmarks/dynamic_shapes.py [--models NAME ...]
 
 Each compile is in a new process with empty caches, and is timed up to its first result.
 """
@@ -43,19 +43,15 @@ def compare(name: str) -> list[str]:
 
 @torch.no_grad()
 def main() -> None:
-    parser = publishing.command_line(__doc__)
+    parser = publishing.command_line(__doc__, publishes=False)
     parser.add_argument("--models", nargs="+", choices=models.NAMES, help="only these")
     flags = parser.parse_args()
-    if flags.publish and flags.models:
-        parser.error("only whole races are published")
     torch.set_num_threads(peers.THREADS)
     calls = ["Static, ms", "Dynamic, ms", "Ratio"]
     compiles = ["Static compile, s", "Dynamic compile, s", "Ratio"]
     table = publishing.Table("dynamic", ["Model", *calls, *compiles])
     for name in flags.models or models.NAMES:
         table.add([name, *compare(name)])
-    if flags.publish:
-        table.publish()
 
 
 if __name__ == "__main__":

@@ -1,9 +1,11 @@
 """Races one compile of MiniLM, on sentences of mixed lengths, against peers with dynamic axes.
 
-    python benchmarks/embedding.py [--publish]
+    python benchmarks/embedding.py
 
 As in sentence-transformers, a batch holds sentences of similar lengths, padded to the longest.
 The saved program then serves the same batches in a process that cannot import MLIR.
+
+There are 500 sentences, and tokenising is not timed.
 """
 
 import statistics
@@ -59,7 +61,7 @@ def serve_without_mlir(path: Path, size: int) -> list[list[float]]:
 
 @torch.no_grad()
 def main() -> None:
-    flags = publishing.command_line(__doc__).parse_args()
+    publishing.command_line(__doc__, publishes=False).parse_args()
     torch.set_num_threads(peers.THREADS)
     model, example = pretrained.Embedder(), batches_of(32)[0]
     compiled = mlirpipe.compile(model, example, dynamic_shapes=True, fallback=False)
@@ -92,8 +94,6 @@ def main() -> None:
                 *(f"{errors[OURS]:.0e}", f"{saved_error:.0e}"),
             ]
         )
-    if flags.publish:
-        table.publish()
 
 
 if __name__ == "__main__":

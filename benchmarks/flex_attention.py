@@ -1,6 +1,6 @@
 """`flex_attention` with ALiBi, a sliding window and a document mask, against Inductor's.
 
-    python benchmarks/flex_attention.py [--tokens N ...] [--rounds N] [--publish]
+    python benchmarks/flex_attention.py [--tokens N ...] [--rounds N]
 
 Both are called through `torch.compile`, with the same `BlockMask`, on 8 heads of 64 in float32.
 """
@@ -67,7 +67,7 @@ def race(tokens: int, score_mod: Any, mask_mod: Any, rounds: int) -> list[str]:
 
 @torch.no_grad()
 def main() -> None:
-    parser = publishing.command_line(__doc__)
+    parser = publishing.command_line(__doc__, publishes=False)
     parser.add_argument("--tokens", type=int, nargs="+", default=[512, 4096])
     parser.add_argument("--rounds", type=int, default=7)
     flags = parser.parse_args()
@@ -77,8 +77,6 @@ def main() -> None:
     for tokens in flags.tokens:
         for name, functions in variants(tokens).items():
             table.add([name, f"{tokens:,}", *race(tokens, *functions, flags.rounds)])
-    if flags.publish:
-        table.publish()
 
 
 if __name__ == "__main__":

@@ -1,6 +1,11 @@
 """Measures the memory that compiled models hold, beside eager PyTorch's.
 
-python benchmarks/footprint.py [--publish]
+python benchmarks/footprint.py
+
+Activations are the planned buffers, the threads' scratch memory and the results. Where threads
+share a long K, they include each chunk's partial sums. Eager's peak is that of torch's allocator in
+one call. A 3x3 layer that uses Winograd keeps its own weights, and a form up to five times their
+size. The second table is for two layers of Llama at several lengths.
 """
 
 import gc
@@ -47,7 +52,7 @@ def _activations(case: models.Case, compiled) -> list[str]:
     return [f"{nbytes / _MB:.1f}" for nbytes in sizes]
 
 
-def whole_models() -> publishing.Table:
+def whole_models() -> None:
     header = ["Model", "Weights", "Packed", "With a second shape", "Eager's peak", "Activations"]
     table = publishing.Table("memory", header, is_timed=False)
     for name in models.NAMES:
@@ -58,10 +63,9 @@ def whole_models() -> publishing.Table:
         compiled(torch.cat([case.args[0]] * 2))
         weights.append(weight_bytes())
         table.add([name, *(f"{nbytes / _MB:.0f}" for nbytes in weights), *activations])
-    return table
 
 
-def long_sequences() -> publishing.Table:
+def long_sequences() -> None:
     table = publishing.Table(
         "tokens", ["Tokens", "Weights", "Eager's peak", "Activations"], is_timed=False
     )
@@ -69,17 +73,14 @@ def long_sequences() -> publishing.Table:
         case = models.build("llama", layers=2, tokens=tokens)
         compiled = mlirpipe.compile(case.model, case.args)
         table.add([tokens, f"{weight_bytes() / _MB:.1f}", *_activations(case, compiled)])
-    return table
 
 
 @torch.no_grad()
 def main() -> None:
-    flags = publishing.command_line(__doc__).parse_args()
+    publishing.command_line(__doc__, publishes=False).parse_args()
     torch.set_num_threads(peers.THREADS)
     for measure in (whole_models, long_sequences):
-        table = measure()
-        if flags.publish:
-            table.publish()
+        measure()
 
 
 if __name__ == "__main__":

@@ -1,6 +1,8 @@
 """Checks that a generator, and `generate()` under `torch.compile`, give eager's tokens in f32.
 
 python benchmarks/generated_tokens.py [MODEL ...] [--ways generator]
+
+Under `torch.compile` it tries each kind of cache and padded beams, and counts the compiles.
 """
 
 import argparse

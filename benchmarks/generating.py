@@ -1,10 +1,13 @@
 """Races SmolLM2-135M through transformers' plain `generate()` against llama.cpp, in f32.
 
     pip install llama-cpp-python gguf   # builds llama.cpp for this CPU
-    python benchmarks/generating.py [--rounds N] [--publish]
+    python benchmarks/generating.py [--rounds N]
 
 A step is one call of the model, without the rest of `generate()`. The least time for it is that
 of reading the weights, keys and values once, at the bandwidth that two threads reach here.
+
+The prompt has 128 tokens and the reply 64. llama.cpp has the same weights, and ratios are against
+the faster of its two settings. The bandwidth is a best case, not a sustained rate.
 """
 
 import itertools
@@ -137,7 +140,7 @@ def step_bytes(model: torch.nn.Module) -> float:
 
 @torch.no_grad()
 def main() -> None:
-    parser = publishing.command_line(__doc__)
+    parser = publishing.command_line(__doc__, publishes=False)
     parser.add_argument("--rounds", type=int, default=5)
     flags = parser.parse_args()
     torch.set_num_threads(peers.THREADS)
@@ -170,8 +173,6 @@ def main() -> None:
                 f"{errors[name]:.0e}",
             ]
         )
-    if flags.publish:
-        table.publish()
 
 
 if __name__ == "__main__":

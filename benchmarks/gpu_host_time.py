@@ -109,7 +109,7 @@ def microseconds(step) -> float:
 def main() -> None:
     torch.set_num_threads(1)
     cases = {case.__name__: case for case in (inference, decoding, training)}
-    parser = publishing.command_line(__doc__)
+    parser = publishing.command_line(__doc__, publishes=False)
     parser.add_argument("cases", nargs="*", default=list(cases))
     for name in parser.parse_args().cases:
         print(f"{name}: {microseconds(cases[name]()):.0f} us")

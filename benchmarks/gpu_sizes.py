@@ -39,7 +39,7 @@ def print_kernels(title: str, rows: dict) -> None:
 
 @torch.no_grad()
 def main() -> int:
-    parser = publishing.command_line(__doc__)
+    parser = publishing.command_line(__doc__, publishes=False)
     parser.add_argument("models", nargs="*", default=models.NAMES)
     parser.add_argument("--arch", nargs="+", default=["sm_80", "sm_90a"])
     parser.add_argument("--batch", type=int, default=1)
@@ -59,8 +59,6 @@ def main() -> int:
             if flags.kernels:
                 print_kernels("static", profiles[0])
                 print_kernels("run-time sizes", profiles[1])
-    if flags.publish:
-        table.publish()
     return failed
 
 

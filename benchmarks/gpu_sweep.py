@@ -91,7 +91,7 @@ def count(model, args, arch: str, is_dynamic: bool) -> Outcome:
 
 
 def main() -> int:
-    parser = publishing.command_line(__doc__)
+    parser = publishing.command_line(__doc__, publishes=False)
     parser.add_argument("cases", nargs="*", default=[name.strip() for name in NAMES.split(";")])
     parser.add_argument("--arch", default="sm_80")
     flags = parser.parse_args()

@@ -1,8 +1,10 @@
 """How near large float32 matmuls come to the measured FMA peak, and to eager.
 
-    python benchmarks/large_matmuls.py [--size N] [--rounds N] [--publish]
+    python benchmarks/large_matmuls.py [--size N] [--rounds N]
 
 The peak is measured again in each round, since a shared host's speed drifts.
+
+T marks an operand that is stored transposed.
 """
 
 import functools
@@ -42,7 +44,7 @@ def race(a: torch.Tensor, b: torch.Tensor, is_constant: bool, rounds: int) -> li
 
 @torch.no_grad()
 def main() -> None:
-    parser = publishing.command_line(__doc__)
+    parser = publishing.command_line(__doc__, publishes=False)
     parser.add_argument("--size", type=int, default=2048)
     parser.add_argument("--rounds", type=int, default=5)
     flags = parser.parse_args()
@@ -52,8 +54,6 @@ def main() -> None:
     for kind, *layouts in itertools.product(("live", "constant"), "NT", "NT"):
         a, b = (operand(flags.size, layout) for layout in layouts)
         table.add(["".join(layouts), kind, *race(a, b, kind == "constant", flags.rounds)])
-    if flags.publish:
-        table.publish()
 
 
 if __name__ == "__main__":

@@ -1,10 +1,13 @@
 """Simulates each benchmark model on 16 and 64 threads, and times one beside a busy process.
 
-    python benchmarks/many_cores.py [--models NAME ...] [--publish]
+    python benchmarks/many_cores.py [--models NAME ...]
 
 The simulation takes each phase's time on one thread and its number of tiles. Tiles take equally
 long, a step starts when its plan lets it, and every wait for a phase costs a microsecond. Memory
 bandwidth is left out.
+
+The last two columns are measured: how much slower a call on two threads gets beside a process that
+keeps one core busy.
 """
 
 import ctypes
@@ -88,11 +91,9 @@ def mean_seconds(run: peers.Run) -> float:
 
 @torch.no_grad()
 def main() -> None:
-    parser = publishing.command_line(__doc__)
+    parser = publishing.command_line(__doc__, publishes=False)
     parser.add_argument("--models", nargs="+", choices=models.NAMES, help="only these")
     flags = parser.parse_args()
-    if flags.publish and flags.models:
-        parser.error("only whole runs are published")
     header = [f"Efficiency on {count} threads, simulated" for count in THREADS]
     table = publishing.Table("cores", ["Model", *header, "Eager, busy", "mlirpipe, busy"])
     for name in flags.models or models.NAMES:
@@ -105,8 +106,6 @@ def main() -> None:
         torch.set_num_threads(peers.THREADS)
         runs = {"eager": partial(case.model, *case.args), peers.OURS: partial(compiled, *case.args)}
         table.add([name, *cells, *slowdowns(runs)])
-    if flags.publish:
-        table.publish()
 
 
 if __name__ == "__main__":

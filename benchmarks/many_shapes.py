@@ -1,6 +1,6 @@
 """Measures the memory of a process that gives MiniLM 1,000 shapes, against the largest alone.
 
-    python benchmarks/many_shapes.py [--publish]
+    python benchmarks/many_shapes.py
 
 Each figure is a new process's peak resident memory from after its compile. The growth is that
 peak less what the process held then, once its allocator had returned what was free.
@@ -67,7 +67,7 @@ def serve(way: str, shapes: list[tuple[int, int]]) -> tuple[float, float, int]:
 
 
 def main() -> None:
-    flags = publishing.command_line(__doc__).parse_args()
+    publishing.command_line(__doc__, publishes=False).parse_args()
     shuffled = random.Random(0).sample(SHAPES, len(SHAPES))
     header = ["By", "Compiles", "Largest shape, MB", f"{len(SHAPES):,} shapes, MB", "Ratio"]
     table = publishing.Table(
@@ -78,8 +78,6 @@ def main() -> None:
         one, every = (timing.in_new_process(serve, way, s) for s in ([max(SHAPES)] * 3, shuffled))
         cells = [(f"{one[n]:.1f}", f"{every[n]:.1f}", f"{every[n] / one[n]:.2f}") for n in (0, 1)]
         table.add([f"`{way}`", every[2], *cells[0], *cells[1]])
-    if flags.publish:
-        table.publish()
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Races single operators and small fused programs against eager.
 
-    python benchmarks/operator_sweep.py [--cases NAME ...] [--threads N] [--publish]
+    python benchmarks/operator_sweep.py [--cases NAME ...] [--threads N]
 
 Compiles are cold. An op that mlirpipe leaves to PyTorch counts like any other.
 """
@@ -55,12 +55,10 @@ def quickest(run) -> float:
 
 @torch.no_grad()
 def main() -> None:
-    parser = publishing.command_line(__doc__)
+    parser = publishing.command_line(__doc__, publishes=False)
     parser.add_argument("--cases", nargs="+", choices=CASES, metavar="NAME", help="only these")
     parser.add_argument("--threads", type=int, default=peers.THREADS)
     flags = parser.parse_args()
-    if flags.publish and (flags.cases or flags.threads != peers.THREADS):
-        parser.error("only whole races are published")
     torch.set_num_threads(flags.threads)
     with tempfile.TemporaryDirectory() as folder:
         os.environ["MLIRPIPE_CACHE_DIR"] = folder
@@ -84,8 +82,6 @@ def main() -> None:
             f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.1f}",
         ]
     )
-    if flags.publish:
-        table.publish()
 
 
 if __name__ == "__main__":

@@ -10,11 +10,13 @@ FOLDER = Path("build/benchmarks")
 """For what is kept between runs: ONNX files and recorded trials."""
 
 
-def command_line(description: str | None) -> argparse.ArgumentParser:
+def command_line(description: str | None, publishes: bool = True) -> argparse.ArgumentParser:
+    """A benchmark `publishes` if the manual shows its table, and not only a summary of it."""
     parser = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--publish", action="store_true", help="write the results into docs/")
+    if publishes:
+        parser.add_argument("--publish", action="store_true", help="write the results into docs/")
     return parser
 
 

@@ -1,6 +1,6 @@
 """How near one row times quantised weights comes to the memory's bandwidth.
 
-    python benchmarks/quantized_bandwidth.py [--rounds N] [--publish]
+    python benchmarks/quantized_bandwidth.py [--rounds N]
 
 The weights are several times as large as the last cache. Their bytes include the scales. The
 bandwidth is that of a read loop's quickest pieces. That loop also races over as many bytes in all.
@@ -37,7 +37,7 @@ def plain_read(nbytes: int) -> peers.Run:
 
 @torch.no_grad()
 def main() -> None:
-    parser = publishing.command_line(__doc__)
+    parser = publishing.command_line(__doc__, publishes=False)
     parser.add_argument("--rounds", type=int, default=5)
     flags = parser.parse_args()
     torch.set_num_threads(peers.THREADS)
@@ -61,8 +61,6 @@ def main() -> None:
         rate, *ratios = map(statistics.median, (rates, shares, speedups))
         cells = f"{nbytes / 1e6:.0f}", f"{rate / 1e9:.1f}", *(f"{each:.0%}" for each in ratios)
         table.add([recipe, *cells])
-    if flags.publish:
-        table.publish()
 
 
 if __name__ == "__main__":

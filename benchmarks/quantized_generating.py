@@ -1,12 +1,16 @@
 """Races SmolLM2-135M in int8 and int4, through `generate()`, against llama.cpp's Q8_0 and Q4_0.
 
     pip install llama-cpp-python gguf   # builds llama.cpp for this CPU
-    python benchmarks/quantized_generating.py [--rounds N] [--publish]
+    python benchmarks/quantized_generating.py [--rounds N]
 
 A step is one call of the model. What `generate()` adds to it is transformers' own share.
 
 A quantised model may take other tokens than the original, so each engine's logits are compared with
 eager's on the tokens that the engine took.
+
+That error comes from the recipe: torchao's `int8` has one scale for a token's activations, where
+Q8_0 has one for each 32. Before timing, our logits must be within twice eager's distance from
+itself on that recipe, or within 1e-4.
 """
 
 import statistics
@@ -54,7 +58,7 @@ def checked_error(
 
 @torch.no_grad()
 def main() -> None:
-    parser = publishing.command_line(__doc__)
+    parser = publishing.command_line(__doc__, publishes=False)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
     flags = parser.parse_args()
@@ -92,8 +96,6 @@ def main() -> None:
             share = "" if name in rivals else f"{1 - step / token:.0%}"
             cells = f"{1e3 * prompt:.0f}", f"{1e3 * step:.2f}", ratio, f"{1 / token:.0f}"
             table.add([name, *cells, share, f"{errors[name]:.3f}"])
-    if flags.publish:
-        table.publish()
 
 
 if __name__ == "__main__":

@@ -1,10 +1,13 @@
 """Each recipe on trained weights: that nothing falls back, its saved size, and its quality.
 
-    python benchmarks/quantized_quality.py [--models bert smollm2 resnet50] [--publish]
+    python benchmarks/quantized_quality.py [--models bert smollm2 resnet50]
 
 The reference is eager on the same quantised model. Where activations are quantised, a sum near a
 tie may round either way, and later layers magnify that. So the last column shows how far eager is
 from itself with its plain kernels for attention and convolution in place of its fast ones.
+
+The inputs are 2,048 tokens of prose and eight photographs. Eager's int8 matmuls are done in
+doubles, which hold the same sums exactly and are quicker without VNNI.
 """
 
 import tempfile
@@ -118,7 +121,7 @@ SUBJECTS = {each.__name__: each for each in (bert, smollm2, resnet50)}
 
 @torch.no_grad()
 def main() -> None:
-    parser = publishing.command_line(__doc__)
+    parser = publishing.command_line(__doc__, publishes=False)
     parser.add_argument("--models", nargs="+", choices=SUBJECTS, default=list(SUBJECTS))
     parser.add_argument("--recipes", nargs="+", help="only these")
     flags = parser.parse_args()
@@ -140,8 +143,6 @@ def main() -> None:
                 again = eager_again(model, subject.calls)
             gaps = [subject.compare(each, expected) for each in (actual, again)]
             table.add([name, recipe, f"{share:.3f}", *gaps])
-    if flags.publish:
-        table.publish()
 
 
 if __name__ == "__main__":

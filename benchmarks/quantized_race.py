@@ -1,9 +1,11 @@
 """Races int8 BERT and ResNet-50 against the int8 of ONNX Runtime and OpenVINO.
 
-    python benchmarks/quantized_race.py [--rounds N] [--publish]
+    python benchmarks/quantized_race.py [--rounds N]
 
 The peers run what ONNX Runtime's quantiser makes of the same model, with a scale for each channel:
 static, in the QDQ format, and for BERT also dynamic. Each is compared with the fastest of all.
+
+The input is 128 tokens, or one image of 224 by 224 pixels.
 """
 
 import statistics
@@ -60,7 +62,7 @@ def quantized_onnx(case: models.Case, kind: str, calls: Sequence[tuple] = ()) ->
 
 @torch.no_grad()
 def main() -> None:
-    parser = publishing.command_line(__doc__)
+    parser = publishing.command_line(__doc__, publishes=False)
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--models", nargs="+", choices=RECIPES, default=list(RECIPES))
     flags = parser.parse_args()
@@ -86,8 +88,6 @@ def main() -> None:
             milliseconds = 1e3 * statistics.median(times[engine])
             error = timing.largest_error(run(), exact)
             table.add([name, engine, f"{milliseconds:.1f}", ratio, f"{error:.2f}"])
-    if flags.publish:
-        table.publish()
 
 
 if __name__ == "__main__":

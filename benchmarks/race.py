@@ -5,6 +5,15 @@
 The races are `models`, `batch`, `unseen` (other models, with odd sizes), `families` (twenty
 architectures), `avx2` (the same without AVX-512) and `live` (under torch.compile, with live
 weights). Keep the machine quiet.
+
+Times are medians over 11 rounds, or 5 for `batch` and the families. The speed-up is the median
+ratio within a round, against the peer for which that is lowest. A race is run again, up to five
+times, if that is more than 2% from the ratio of the medians, and the last run stands. The error is
+mlirpipe's largest. `--publish` writes the table of `models`, and its chart of median times.
+
+`avx2` limits the peers by the variables that it asks for. ONNX Runtime has no such setting, so it
+is fair only on a CPU with nothing wider. On one with AVX-512, OpenVINO can crash when so limited,
+so another process tries each model first.
 """
 
 import functools
@@ -134,9 +143,8 @@ def main() -> None:
     for title in flags.races:
         names = [name for name in RACES[title].names if name in (flags.models or [name])]
         table, results = run_race(title, names, flags.folder)
-        if flags.publish:
-            table.publish()
         if flags.publish and title == "models":
+            table.publish()
             draw(results, publishing.DOCS / "speed.svg")
 
 

@@ -1,11 +1,15 @@
 """Compares the tuner's search and its budget with their baselines, by replaying recorded trials.
 
     python benchmarks/search.py record [--threads 2]    # about an hour; it can be resumed
-    python benchmarks/search.py [--publish]
+    python benchmarks/search.py
 
 `record` tries 96 candidates of each kernel: 72 at random and 24 by guided search. A replay chooses
 among those alone and is told their recorded times, so timing noise favours no side. Every search
 proposes from the whole space, and gets the recorded candidate that is nearest.
+
+The table has the trials that find 90% of the recording's gain: the median of five seeds, and their
+range. Round robin replaces only the budget, and random search only the search. The number of trials
+that a kernel gets at a time was fitted to these recordings, so they may flatter the tuner.
 """
 
 import contextlib
@@ -133,7 +137,7 @@ def trials_to_goal(
     return [next(n for n, share in enumerate(run, 1) if share >= goal) for run in runs]
 
 
-def compare(recordings: dict[tuple[str, str], list[Task]]) -> publishing.Table:
+def compare(recordings: dict[tuple[str, str], list[Task]]) -> None:
     header = ["Tuner", "Round robin", "Random search", "With the other models' trials"]
     table = publishing.Table("replay", ["Model", "Target", "Gain", *header], is_timed=False)
     ratios = []
@@ -148,12 +152,11 @@ def compare(recordings: dict[tuple[str, str], list[Task]]) -> publishing.Table:
         table.add([name, target, f"{seconds / (seconds - _saved(tasks)):.3f}x", *cells])
     means = map(statistics.geometric_mean, zip(*ratios, strict=True))
     table.add(["geometric mean of the ratios", "", "", *(f"**{mean:.2f}**" for mean in means)])
-    return table
 
 
 @torch.no_grad()
 def main() -> None:
-    parser = publishing.command_line(__doc__)
+    parser = publishing.command_line(__doc__, publishes=False)
     parser.add_argument("action", nargs="?", choices=["record", "replay"], default="replay")
     parser.add_argument("--models", nargs="+", default=MODELS)
     parser.add_argument("--targets", nargs="+", default=TARGETS)
@@ -167,11 +170,9 @@ def main() -> None:
         for (name, target), stem in stems.items():
             record(name, target, stem)
         return
-    table = compare(
+    compare(
         {key: pickle.loads(stem.with_suffix(".pickle").read_bytes()) for key, stem in stems.items()}
     )
-    if flags.publish:
-        table.publish()
 
 
 if __name__ == "__main__":

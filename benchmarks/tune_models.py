@@ -1,9 +1,13 @@
 """Measures what tuning gains on five models that no default schedule was fitted to.
 
-    python benchmarks/tune_models.py [--budget 300] [--models NAME ...] [--publish]
+    python benchmarks/tune_models.py [--budget 300] [--models NAME ...]
 
 Each is tuned from an empty database. It is then tuned for a tenth as long, from nothing and from a
 copy of the next model's database. The results race the untuned model ten minutes or more later.
+
+The budget includes importing and compiling the model. A shared host's FMA rate drifts, so the
+roofline is given twice: with the best rate that the CPU has shown, as a profile has it, and scaled
+by the rate just before each round. Neither allows for the products that Winograd spares.
 """
 
 import shutil
@@ -57,7 +61,7 @@ def race(case: Case, folder: Path) -> tuple[timing.Times, list[str]]:
     return timing.interleave(runs, ROUNDS), roofline_shares(programs[TUNED], case)
 
 
-def measure(cases: list[Case], budget: float, folder: Path) -> publishing.Table:
+def measure(cases: list[Case], budget: float, folder: Path) -> None:
     def tune(case: Case, way: str, seconds: float) -> int:
         path = database(folder, case.name, way)
         return mlirpipe.tune(case.model, case.args, budget=seconds, database=path).trials
@@ -83,12 +87,11 @@ def measure(cases: list[Case], budget: float, folder: Path) -> publishing.Table:
         table.add([case.name, before, count, tuned, spread, *shares, *others])
     tuned, *others = (f"**{statistics.geometric_mean(c):.3f}x**" for c in zip(*rows, strict=True))
     table.add(["geometric mean", "", "", tuned, "", "", "", *others])
-    return table
 
 
 @torch.no_grad()
 def main() -> None:
-    parser = publishing.command_line(__doc__)
+    parser = publishing.command_line(__doc__, publishes=False)
     parser.add_argument("--budget", type=float, default=300, help="seconds for each model")
     parser.add_argument("--models", nargs="+", choices=families.NAMES, default=families.HELD_OUT)
     flags = parser.parse_args()
@@ -96,9 +99,7 @@ def main() -> None:
         parser.error("each model needs another, whose database it borrows")
     torch.set_num_threads(peers.THREADS)
     with tempfile.TemporaryDirectory() as folder:
-        table = measure(list(map(families.build, flags.models)), flags.budget, Path(folder))
-    if flags.publish:
-        table.publish()
+        measure(list(map(families.build, flags.models)), flags.budget, Path(folder))
 
 
 if __name__ == "__main__":

@@ -5,6 +5,10 @@
 `tune` searches for at most five minutes, and keeps the result for the other parts. `race` times it
 in turns with our f32, each uniform precision of 8 bits or more, and the peers in each of
 theirs. `steering` counts the trials that a search needs which knows no layer's flops or time.
+
+The error is that of the logits, or of BERT's last hidden state. The peers' int8 comes from ONNX
+Runtime's quantiser. The search of `steering` has the sensitivities, but starts with every uniform
+kind, since nothing tells it which are slow. Only the table of `race` is published.
 """
 
 import json
@@ -146,21 +150,20 @@ def main() -> None:
         kept = json.loads(_kept(name).read_text())
         raced += [race(name, subject, kept, flags.rounds)] if "race" in parts else []
         steered += [steering(name, subject, kept, flags.rounds)] if "steering" in parts else []
-    tables = []
     if raced:
         against = ["Against f32", "Against the fastest uniform", "Against the fastest peer"]
         header = ["Model", "Tuned for, s", "ms", "Error: tuned on, unseen", *against]
-        tables.append(publishing.Table("precisions", [*header, "At no more than its error"]))
+        table = publishing.Table("precisions", [*header, "At no more than its error"])
         for row, _ in raced:
-            tables[-1].add(row)
+            table.add(row)
         means = map(statistics.geometric_mean, zip(*(ratios for _, ratios in raced), strict=True))
-        tables[-1].add(["geometric mean", "", "", "", *(f"**{mean:.2f}x**" for mean in means)])
+        table.add(["geometric mean", "", "", "", *(f"**{mean:.2f}x**" for mean in means)])
+        if flags.publish:
+            table.publish()
     if steered:
-        tables.append(publishing.Table("steering", ["Model", "Trials, guided", "Without flops"]))
+        table = publishing.Table("steering", ["Model", "Trials, guided", "Without flops"])
         for row in steered:
-            tables[-1].add(row)
-    for table in tables if flags.publish else ():
-        table.publish()
+            table.add(row)
 
 
 if __name__ == "__main__":

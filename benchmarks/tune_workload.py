@@ -1,8 +1,11 @@
 """Races one dynamic MiniLM, tuned for a workload, against a static one tuned at each of its sizes.
 
-    python benchmarks/tune_workload.py [--budget 300] [--publish]
+    python benchmarks/tune_workload.py [--budget 300]
 
 The four static programs share the same budget equally. Each size has the same share of the tokens.
+
+Ratios are times, as multiples of the static program's. From run to run they move by about 0.02, and
+at 16 tokens by 0.06 or more.
 """
 
 import statistics
@@ -32,7 +35,7 @@ def batch_of(rows: int, tokens: int) -> Batch:
     return encoded.input_ids, encoded.attention_mask
 
 
-def measure(budget: float, folder: Path) -> publishing.Table:
+def measure(budget: float, folder: Path) -> None:
     model, batches = pretrained.Embedder(), [batch_of(*size) for size in SIZES]
     most = max(ids.numel() for ids, _ in batches)
     workload = [batch for batch in batches for _ in range(most // batch[0].numel())]
@@ -55,19 +58,16 @@ def measure(budget: float, folder: Path) -> publishing.Table:
         table.add(
             [*batch[0].shape, milliseconds, *ratios, timing.quartiles(times, "static", "tuned")]
         )
-    return table
 
 
 @torch.no_grad()
 def main() -> None:
-    parser = publishing.command_line(__doc__)
+    parser = publishing.command_line(__doc__, publishes=False)
     parser.add_argument("--budget", type=float, default=300, help="seconds for each side")
     flags = parser.parse_args()
     torch.set_num_threads(peers.THREADS)
     with tempfile.TemporaryDirectory() as folder:
-        table = measure(flags.budget, Path(folder))
-    if flags.publish:
-        table.publish()
+        measure(flags.budget, Path(folder))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Times whole jobs from the start of their process, and gives their peak memory.
 
-    python benchmarks/whole_job.py [PART ...] [--model NAME] [--inductor] [--publish]
+    python benchmarks/whole_job.py [PART ...] [--model NAME] [--inductor]
 
     chat        two replies of SmolLM2-1.7B under `torch.compile`, beside eager
     checkpoint  `mlirpipe compile hf:NAME` of that model, and the generator's first token
@@ -8,6 +8,10 @@
     encode      `SentenceTransformer.encode` on 1,000 sentences, beside eager
 
 Each job runs with an empty cache, and then again. The checkpoint is in Linux's page cache.
+
+In `chat`, our share is all that the replies take beyond Dynamo's tracing and the time of the same
+replies when nothing is left to compile. On a shared host it varies by a third from run to run. A
+peak is that of the process or of its largest child.
 """
 
 import compileall
@@ -143,7 +147,7 @@ def chat_job(name: str, backend: str) -> Facts:
     }
 
 
-def chat(flags: Any) -> publishing.Table:
+def chat(flags: Any) -> None:
     """Our share is all that the first two replies take beyond tracing and the same two again."""
     header = ["Engine", "First reply, s", "Second, s", "Dynamo's share, s", "Our share, s"]
     header += ["Graphs", "Tokens a second", "Peak, GB", "Beyond checkpoint and packed, GB"]
@@ -163,7 +167,6 @@ def chat(flags: Any) -> publishing.Table:
     for backend in ("mlirpipe", "inductor")[: 1 + flags.inductor]:
         for start, facts in starts(chat_job, flags.model, backend):
             add(f"{backend}, {start}", facts)
-    return table
 
 
 def compile_job(name: str, output: str) -> Facts:
@@ -218,7 +221,7 @@ def _compile_command(table: publishing.Table, name: str, count: int) -> None:
         print(f"The saved program is off by {alone(check_job, name, output)['error']:.0e}.")
 
 
-def checkpoint(flags: Any) -> publishing.Table:
+def checkpoint(flags: Any) -> None:
     table = _checkpoint_table("checkpoint job")
     download(flags.model)
     _compile_command(table, flags.model, len(STARTS))
@@ -228,7 +231,6 @@ def checkpoint(flags: Any) -> publishing.Table:
         _add_start(table, f"the generator's first token, {start}", facts)
     if len(texts) > 1:
         raise SystemExit(f"the two starts reply differently: {texts}")
-    return table
 
 
 def llama_job(folder: str, layers: str) -> Facts:
@@ -253,12 +255,11 @@ def llama_job(folder: str, layers: str) -> Facts:
     return {}
 
 
-def llama_7b(flags: Any) -> publishing.Table:
+def llama_7b(flags: Any) -> None:
     table = _checkpoint_table("7B job")
     with tempfile.TemporaryDirectory() as folder:
         alone(llama_job, folder, flags.layers)
         _compile_command(table, folder, 1)
-    return table
 
 
 def encode_job(backend: str) -> Facts:
@@ -284,7 +285,7 @@ def encode_job(backend: str) -> Facts:
     return times | {"vectors": vectors.tolist()}
 
 
-def encode(flags: Any) -> publishing.Table:
+def encode(flags: Any) -> None:
     import timing
     import torch
 
@@ -302,7 +303,6 @@ def encode(flags: Any) -> publishing.Table:
     for backend in list(ways)[: 2 + flags.inductor]:
         for start, facts in starts(encode_job, backend):
             add(f"{ways[backend]}, {start}", facts)
-    return table
 
 
 PARTS = {"chat": chat, "checkpoint": checkpoint, "llama-7b": llama_7b, "encode": encode}
@@ -312,7 +312,7 @@ def main() -> None:
     if sys.argv[1:2] == ["--job"]:
         print(json.dumps(globals()[sys.argv[2]](*sys.argv[3:]) | {"peak": _peak()}))
         return
-    parser = publishing.command_line(__doc__)
+    parser = publishing.command_line(__doc__, publishes=False)
     parser.add_argument("parts", nargs="*", metavar="PART", help="by default, all")
     parser.add_argument("--model", default=CHAT_MODEL, help="for `chat` and `checkpoint`")
     parser.add_argument("--layers", type=int, default=32, help="for `llama-7b`")
@@ -323,9 +323,7 @@ def main() -> None:
     # As pip does for an installed package.
     compileall.compile_dir(Path(__file__).parent.parent / "mlirpipe", quiet=1)
     for part in flags.parts or PARTS:
-        table = PARTS[part](flags)
-        if flags.publish:
-            table.publish()
+        PARTS[part](flags)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,8 @@
-"""Passes see only IR, so what they need to know of the weights' values is written into it."""
+"""Passes see only IR, so what they need to know of the weights' values is written into it.
+
+The compiler looks at values only here and through `Constants`. Both record what they found, so that
+a cached program can be tried on other weights.
+"""
 
 import io
 from collections.abc import Callable, Hashable, Mapping, Sequence

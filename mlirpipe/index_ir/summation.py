@@ -2,6 +2,9 @@
 
 A running total of n terms has an error that grows with n, and stops growing at all once a term is
 below its last bit. With blocks that start from zero, and blocks of blocks, it grows with log n.
+
+A ragged edge uses the same blocks as a whole tile, so within one kernel a row's result does not
+depend on how many rows come with it.
 """
 
 from collections.abc import Callable, Sequence

@@ -1,6 +1,9 @@
 """Searches for a faster graph: one in which some layouts are not changed, or some ops not fused.
 
 It comes before the search for schedules, since it decides which kernels exist.
+
+Computing a tensor again in its reader, and merging the projections that share an input, are not
+searched.
 """
 
 import hashlib

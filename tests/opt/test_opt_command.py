@@ -69,6 +69,7 @@ def test_a_failure_does_not_destroy_the_input_that_it_would_overwrite(opt):
         (["-mlirpipe-count-flop"], "did you mean '--mlirpipe-count-flops'?"),
         (["--split-input"], "did you mean '--split-input-file'?"),
         (["--zzz"], "see --help and --list-passes"),
+        (["--describe=mlirpipe-fus"], "no Python pass or transform op; did you mean"),
         (["-o"], "'--o' needs a value"),
         (["-o", "no/such/folder"], "cannot write the output file 'no/such/folder'"),
         (["--", "-b"], "expected one input file, but got 2: in.mlir, -b"),
@@ -119,6 +120,16 @@ def test_help_and_list_describe_a_plugins_passes(opt, plugin):
         assert "the attribute's name (default: tag)" in text
     assert "  --one-shot-bufferize\n" in text
     assert opt("", "--version").out.startswith(b"mlirpipe-opt 0.")
+
+
+def test_describe_gives_a_whole_docstring_and_the_options(opt):
+    text = opt("", "--describe", "mlirpipe-apply-schedule").out.decode()
+    assert "Give either `file` or `text`" in text
+    assert "(default: __transform_main)" in text
+    for name in ("split_k", "mlirpipe.split_k"):
+        text = opt("", "--describe", name).out.decode()
+        assert "`<stage>.chunks0`" in text
+        assert "stage: str = 'result'" in text
 
 
 def test_python_pass_that_leaves_invalid_ir_is_named(opt, plugin):

@@ -43,12 +43,17 @@ def _run(command: CommandLine) -> int:
     flags = command.flags
     for plugin in flags.load_pass_plugin:
         load_plugin(plugin)
-    if flags.help or flags.list_passes or flags.version:
+    if flags.help or flags.list_passes or flags.version or flags.describe is not None:
         from mlirpipe.cli.opt import help
 
         load_installed_plugins()
-        text = help.help_text if flags.help else help.pass_list
-        print((help.version_text if flags.version else text)(), end="")
+        if flags.version:
+            text = help.version_text()
+        elif flags.describe is not None:
+            text = help.description(flags.describe)
+        else:
+            text = help.help_text() if flags.help else help.pass_list()
+        print(text, end="")
         return 0
     if flags.emit and flags.emit_bytecode:
         raise InputError("'--emit' cannot be used with '--emit-bytecode'")

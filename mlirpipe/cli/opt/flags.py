@@ -55,6 +55,7 @@ class Flags:
     mlir_timing: bool = _flag(False, "Report the time of each pass")
     mlir_disable_threading: bool = _flag(False, "Accepted; passes always run on one thread")
     list_passes: bool = _flag(False, "List every pass")
+    describe: str | None = _flag(None, "Explain this Python pass or transform op in full")
     version: bool = _flag(False, "Print the versions of mlirpipe and Torch-MLIR")
     help: bool = _flag(False, "Print this")
 

@@ -1,26 +1,28 @@
-"""`--help`, `--list-passes`, and the pass reference in the docs, all made from the registry."""
+"""`--help`, `--list-passes`, `--describe` and docs/passes.md, all made from the registry."""
 
 import inspect
 import textwrap
+from collections.abc import Iterable
 from importlib.metadata import version
 
 import mlirpipe
 import mlirpipe.api.workbench
 from mlirpipe.cli.opt.flags import OPTIONS
+from mlirpipe.errors import InputError
 from mlirpipe.pipeline.options import REQUIRED, Option, spell
-from mlirpipe.pipeline.registry import PassInfo, all_passes, upstream_names
+from mlirpipe.pipeline.registry import PassInfo, all_passes, suggestion, upstream_names
 from mlirpipe.schedule.transform_ops import TransformOp, transform_ops
 
 _NAME_WIDTH = 48
 _REFERENCE_INTRODUCTION = """\
 # Passes
 
-mlirpipe's own passes, for [`mlirpipe-opt`](opt.md) and `Pipeline.parse`. `mlirpipe-opt
---list-passes` also names those of MLIR and Torch-MLIR. This page is made from the passes'
-docstrings by `python -m mlirpipe.cli.opt.help > docs/passes.md`.
+mlirpipe's own passes, for [`mlirpipe-opt`](opt.md) and `Pipeline.parse`, with their options in
+brackets. **`mlirpipe-opt --describe NAME`** explains a pass or a transform op in full, with its
+options' types and defaults. `python -m mlirpipe.cli.opt.help > docs/passes.md` makes this page.
 """
 _OPS_INTRODUCTION = """\
-# Transform ops
+## Transform ops
 
 The `mlirpipe` dialect adds these to upstream's. A handle is a value of a schedule that stands for
 some ops of the payload. Each op here takes one handle, and its options as attributes. Options that
@@ -32,24 +34,28 @@ are listed in `knobs` come from the further operands, which are params:
 ```
 
 In a Python schedule, `s.apply("vectorize", tile, lanes=8, unroll=knob)` writes the same.
+You can [define your own](index-ir.md#transform-ops-of-your-own).
+"""
+_HANDLES = """\
+### Handles
 
 A handle is stale once its ops have been rewritten, and using it is an error at that line.
 
 | Op | It takes | That handle | Its result, which is optional |
 |---|---|---|---|
 | `vectorize` | a tile | is consumed | the ops that take the tile's place |
-| `stage_operands` | a matmul's tile | stays valid, as do all others | the same op |
+| `stage_operands` | a matmul's tile | stays valid | the same op |
 | `multiply_tiles` | a matmul's tile | is consumed | the new loop along K |
 | `multiply_by_warpgroups` | a matmul's tile | is consumed | none |
 | `pipeline`, `sum_in_blocks` | the loop along K | is consumed | the new loop |
 | `store_tile`, `reduce_rows`, `transpose_tile` | the blocks' loop | is consumed | the new loop |
-| `expect` | any op | stays valid, as do all others | the same ops |
-| `only_in` | a module, or any ops | stays valid, as do all others | those that it selects |
-| `split_work`, `flush_denormals` | a kernel | stays valid, as do all others | the same kernel |
+| `expect` | any op | stays valid | the same ops |
+| `only_in` | a module, or any ops | stays valid | those that it selects |
+| `split_work`, `flush_denormals` | a kernel | stays valid | the same kernel |
 | the others | a kernel | is consumed if the op has a result | the kernel, to match in again |
 
-The ops of the last row make the handles to the ops inside the kernel stale.
-[`transform_op`](index-ir.md#transform-ops-of-your-own) defines an op of your own.
+The ops of the last row make the handles to the ops inside the kernel stale. Where the handle
+stays valid, so do all others.
 """
 
 
@@ -71,22 +77,42 @@ def pass_list() -> str:
     return "\n".join([*_python_passes(), "", "MLIR and Torch-MLIR passes:", *upstream]) + "\n"
 
 
+def description(name: str) -> str:
+    """The whole docstring and the options of a Python pass or a transform op."""
+    known = {each.name: _describe_pass(each) for each in all_passes()}
+    known |= {op.name: _describe_op(op) for op in transform_ops().values()}
+    for full_name in (name, f"mlirpipe.{name}"):
+        if full_name in known:
+            return "\n\n".join(filter(None, [full_name, *known[full_name]])) + "\n"
+    raise InputError(f"'{name}' is no Python pass or transform op{suggestion(name, known)}")
+
+
 def reference() -> str:
     """The text of docs/passes.md."""
-    sections = [_section(info) for info in all_passes() if info.is_builtin]
-    known = (op for _, op in sorted(transform_ops().items()))
-    ops = [_op_section(op) for op in known if op.function.__module__.startswith("mlirpipe.")]
-    return "\n".join([_REFERENCE_INTRODUCTION, *sections, _OPS_INTRODUCTION, *ops])
+    passes = [
+        _entry(info.name, info.summary, info.options) for info in all_passes() if info.is_builtin
+    ]
+    ops = [
+        _entry(name.removeprefix("mlirpipe."), op.help, [each.name for each in _options_of(op)])
+        for name, op in sorted(transform_ops().items())
+        if op.function.__module__.startswith("mlirpipe.")
+    ]
+    parts = _REFERENCE_INTRODUCTION, "".join(passes), _OPS_INTRODUCTION, "".join(ops), _HANDLES
+    return "\n".join(parts)
 
 
 def _python_passes() -> list[str]:
     lines = ["Python passes:"]
     for info in all_passes():
-        lines.append(_row(f"  --{info.name}", info.summary))
-        for option in info.options.values():
-            details = f"{option.help} ({_default(option)})".lstrip()
-            lines.append(_row(f"      {_usage(option)}", details))
+        lines += [_row(f"  --{info.name}", info.summary), *_option_rows(info)]
     return lines
+
+
+def _option_rows(info: PassInfo) -> list[str]:
+    return [
+        _row(f"      {_usage(option)}", f"{option.help} ({_default(option)})".lstrip())
+        for option in info.options.values()
+    ]
 
 
 def _usage(option: Option) -> str:
@@ -106,24 +132,25 @@ def _row(name: str, text: str) -> str:
     return f"{name:{_NAME_WIDTH}} - {wrapped}" if text else name
 
 
-def _section(info: PassInfo) -> str:
-    lines = [f"## `--{info.name}`", "", info.help, ""]
-    if info.anchor not in (None, "builtin.module"):
-        lines += [f"Runs on each `{info.anchor}`.", ""]
-    if info.options:
-        lines += ["| Option | Type | Default | Meaning |", "|---|---|---|---|"]
-        for option in info.options.values():
-            default = _default(option).removeprefix("default: ")
-            lines.append(f"| `{option.key}` | {option.type_name} | {default} | {option.help} |")
-        lines.append("")
-    return "\n".join(lines)
+def _describe_pass(info: PassInfo) -> list[str]:
+    anchor = "" if info.anchor in (None, "builtin.module") else f"Runs on each `{info.anchor}`."
+    return [info.help, anchor, "\n".join(_option_rows(info))]
 
 
-def _op_section(op: TransformOp) -> str:
-    _, *parameters = inspect.signature(op.function).parameters.values()
-    spelled = ", ".join(f"`{each}`" for each in parameters).replace("collections.abc.", "")
-    options = f"Options: {spelled}.\n" if parameters else ""
-    return "\n".join([f"## `{op.name}`", "", op.help, "", options]).rstrip() + "\n"
+def _describe_op(op: TransformOp) -> list[str]:
+    options = "\n".join(f"      {each}" for each in _options_of(op))
+    return [op.help, options.replace("collections.abc.", "")]
+
+
+def _options_of(op: TransformOp) -> list[inspect.Parameter]:
+    """The first parameter is the payload op."""
+    return list(inspect.signature(op.function).parameters.values())[1:]
+
+
+def _entry(name: str, help: str, options: Iterable[str]) -> str:
+    summary = " ".join(help.partition("\n\n")[0].split())
+    listed = ", ".join(f"`{each}`" for each in options)
+    return f"- **`{name}`**{f' ({listed})' if listed else ''}: {summary}\n"
 
 
 if __name__ == "__main__":

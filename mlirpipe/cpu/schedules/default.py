@@ -1,4 +1,8 @@
-"""The default CPU schedule, which picks a strategy by the structure of each kernel."""
+"""The default CPU schedule, which picks a strategy by the structure of each kernel.
+
+It never looks at the example's value of a run-time size. A register tile is chosen as for a long
+size, and other choices as for the typical ones in `sizes`.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field

@@ -1,4 +1,8 @@
-"""Schedules a matmul or a convolution, of any dtype, for the caches and the threads."""
+"""Schedules a matmul or a convolution, of any dtype, for the caches and the threads.
+
+Weights are packed into panels. A K whose panel would overflow L2 is done in blocks, and with few
+results, threads share chunks of K.
+"""
 
 import functools
 import math

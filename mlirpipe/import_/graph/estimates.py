@@ -1,4 +1,8 @@
-"""The work of an op that PyTorch runs. Where that is unknown, it is estimated from above."""
+"""The work of an op that PyTorch runs. Where that is unknown, it is estimated from above.
+
+A size that depends on data is taken at its bound, a custom or linear-algebra op as a matmul of its
+operands, and any other op at one flop for each element.
+"""
 
 import math
 import re

@@ -2,6 +2,9 @@
 
 A repeat is found by its steps alone, whatever modules they came from. Its edges go where the
 passes would store a tensor anyway, so its kernels are those that one long function would have.
+
+A stretch with no such place stays in `@main`. `import_model`, and a pipeline with other passes
+before its schedules, have every layer written out.
 """
 
 import itertools

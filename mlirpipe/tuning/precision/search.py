@@ -1,4 +1,9 @@
-"""One search of precisions. A trial is a compile, so predictions choose the few that are made."""
+"""One search of precisions. A trial is a compile, so predictions choose the few that are made.
+
+The uniform kinds on either side of the tolerance are tried first, and correct the predictions.
+Layers are then lowered in the order of time saved for error added. Every third call is held back
+from the sensitivities and the corrections, and a result must meet the tolerance on those too.
+"""
 
 import itertools
 import math
