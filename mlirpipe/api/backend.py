@@ -26,6 +26,7 @@ from mlirpipe.import_.capture.patches.checkpoints import (
     trace_checkpoints_for,
 )
 from mlirpipe.import_.capture.patches.double_backward import refusing_double_backward
+from mlirpipe.import_.capture.patches.gpu_training import tracing_for_a_gpu
 from mlirpipe.import_.capture.patches.whole_resizes import keeping_resizes_whole
 from mlirpipe.import_.capture.patches.wrapper_guards import (
     guard_wrappers_once,
@@ -35,7 +36,9 @@ from mlirpipe.import_.capture.saved_layouts import (
     has_free_layouts,
 )
 from mlirpipe.import_.graph.identity import is_wrapper
+from mlirpipe.import_.graph.scopes import scope_in
 from mlirpipe.precisions import Precisions
+from mlirpipe.scopes import selects
 
 _OPTIONS = ("freeze", "budget", *(f.name for f in dataclasses.fields(Options)))
 _TUNING_MODES = ("max-autotune", "max-autotune-no-cudagraphs")
@@ -121,6 +124,7 @@ def backend(
             else compile_graph
         )
 
+    gpu, eager = "cpu" if settings.options.emulate else "cuda", settings.options.eager
     is_cached = is_worth_caching(module, example_inputs)
     compiler = aot_autograd(
         fw_compiler=compiler_of("forward"),
@@ -132,8 +136,9 @@ def backend(
     with (
         starting_with(start),
         keeping_resizes_whole(),
+        tracing_for_a_gpu(gpu, lambda meta: selects(eager, [scope_in(meta, settings.name_scope)])),
         postponing_full_collections(),
-        caching_traces(COMPILER_VERSION) if is_cached else nullcontext(),
+        caching_traces(f"{COMPILER_VERSION} {gpu} {eager}") if is_cached else nullcontext(),
     ):
         function = compiler(module, example_inputs)
     return refusing_double_backward(function) if is_training else function

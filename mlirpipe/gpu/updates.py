@@ -12,7 +12,7 @@ from mlirpipe.gpu.mapping.thread import Thread, Values, at_position, stored_type
 from mlirpipe.gpu.steps.nest import inlined
 from mlirpipe.index_ir import dtypes, scalar, updates
 from mlirpipe.index_ir import index as ix
-from mlirpipe.index_ir.attributes import dtype_of
+from mlirpipe.index_ir.attributes import ADDS, dtype_of
 from mlirpipe.index_ir.expr import Expr, Load
 from mlirpipe.index_ir.index import Axis, Index, extent
 from mlirpipe.index_ir.reader import Reader
@@ -22,6 +22,7 @@ from mlirpipe.index_ir.tensor import Tensor
 from mlirpipe.index_ir.tensor_ops import clamped, kept_dims
 from mlirpipe.mlir import builder, rewriting
 from mlirpipe.mlir.context import body
+from mlirpipe.mlir.locations import LocatedError, origin_of
 from mlirpipe.rounding import ceil_div
 from mlirpipe.sizes import Size
 
@@ -51,7 +52,10 @@ def map_update(kernel: ir.Operation, op: ir.Operation) -> None:
     at = [axis.index for axis in axes]
     place = inlined(target.load(_place(reader, op, at)))
     assert isinstance(place, Load)
-    mapping = _Update(axes, inlined(source.load(at)), place, op.name == updates.SCATTER)
+    may_collide, adds = op.name == updates.SCATTER, ADDS in op.attributes
+    if adds and target.dtype not in ("f32", "f64"):
+        raise LocatedError(f"{ADDS} needs f32 or f64 on a GPU, not {target.dtype}", origin_of(op))
+    mapping = _Update(axes, inlined(source.load(at)), place, may_collide, adds)
     *old, end = (each.operation for each in body(kernel).operations)
     with ir.InsertionPoint(end):
         buffers = [buffer_of(value) for value in arguments]
@@ -92,6 +96,7 @@ class _Update:
     place: Load
     may_collide: bool
     """Whether two pieces may go to one place. Any of them may win, as in PyTorch on a GPU."""
+    adds: bool
     threads = DEFAULT_THREADS
 
     def _address(self, position: Index) -> Index:
@@ -99,6 +104,8 @@ class _Update:
 
     @property
     def _width(self) -> int:
+        if self.adds:  # An atomic takes one element, so neighbouring threads take neighbours.
+            return 1
         return runs.run_width(self._address, extent(self.axes), runs.full_width(self.place.dtype))
 
     @property
@@ -112,17 +119,27 @@ class _Update:
             values = thread.values([at_position(self.element, self.axes, p) for p in positions])
             address = thread.address(self._address(positions[0]))
             if self.may_collide:
-                _write_racing(thread.buffers[self.place.tensor], address, values, self.place.dtype)
+                pointer = _pointer(thread.buffers[self.place.tensor], address, self.place.dtype)
+                (_add_atomically if self.adds else _write_racing)(pointer, values, self.place.dtype)
             else:
                 thread.write(self.place.tensor, address, values)
 
 
-def _write_racing(buffer: ir.Value, position: ir.Value, values: Values, dtype: str) -> None:
+def _pointer(buffer: ir.Value, position: ir.Value, dtype: str) -> ir.Value:
+    offset = builder.binary("arith.muli", position, dtypes.BYTES[dtype])
+    start = builder.binary("arith.addi", memref.extract_aligned_pointer_as_index(buffer), offset)
+    return llvm.inttoptr(ir.Type.parse(_GLOBAL_POINTER), resized(start, "i64"))
+
+
+def _add_atomically(pointer: ir.Value, values: Values, dtype: str) -> None:
+    """As inline PTX, since LLVM's atomics would order memory and wait for the old value."""
+    text, register = f"red.global.add.{dtype} [$0], $1;", "f" if dtype == "f32" else "d"
+    llvm.inline_asm(None, [pointer, *values], text, f"l,{register}", has_side_effects=True)
+
+
+def _write_racing(pointer: ir.Value, values: Values, dtype: str) -> None:
     """Write with a volatile store, so that several writes to one place are no data race in PTX."""
     if dtype == "i1":
         values = [builder.create("arith.extui", stored_type(dtype), [value]) for value in values]
-    offset = builder.binary("arith.muli", position, dtypes.BYTES[dtype])
-    start = builder.binary("arith.addi", memref.extract_aligned_pointer_as_index(buffer), offset)
-    pointer = llvm.inttoptr(ir.Type.parse(_GLOBAL_POINTER), resized(start, "i64"))
     wide = vector.from_elements(ir.VectorType.get([len(values)], values[0].type), values)
     llvm.store(wide, pointer, alignment=len(values) * dtypes.BYTES[dtype], volatile_=True)

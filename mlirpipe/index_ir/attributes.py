@@ -45,6 +45,8 @@ PREPARED_FROM = "mlirpipe.prepared_from"
 """...from the arguments at these positions."""
 IN_BOUNDS = "mlirpipe.in_bounds"
 """On a `tensor.extract` that needs no clamp."""
+ADDS = "mlirpipe.adds"
+"""On a `tensor.scatter` of floats: it adds each piece to what is there, in any order."""
 
 SIZE = "mlirpipe.size"
 """On an `index` argument: the symbol, such as `s0`, whose value it is."""

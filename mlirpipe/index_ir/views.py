@@ -10,6 +10,7 @@ from mlirpipe.index_ir.tensor import Computed, Graph
 _WIDENING = ("arith.extf", "arith.extsi", "arith.extui")
 _FREE_NODES = 6
 """An expression with no load, such as a mask, of at most so many nodes is as cheap as a load."""
+_MIXING, _RANDOM_NODES = {"arith.xori", "arith.shrui", "arith.muli"}, 32
 
 
 def inline(reader: Computed, sources: set[Computed]) -> None:
@@ -44,6 +45,16 @@ def inline_views(graph: Graph) -> None:
             views.add(tensor)
 
 
+def _is_random(parts: list[Expr]) -> bool:
+    """Whether they hash a position with a seed, as for dropout, whose mask is never stored."""
+    loads = [part for part in parts if isinstance(part, Load)]
+    names = {part.name for part in parts if isinstance(part, Apply) and part.dtype == "i64"}
+    is_seeded = len(loads) == 1 and not loads[0].axes and names >= _MIXING
+    return (
+        is_seeded and len(parts) <= _RANDOM_NODES and not any(isinstance(p, Reduce) for p in parts)
+    )
+
+
 def _is_free(element: Expr) -> bool:
     """Whether computing it again costs no more than loading it."""
     if isinstance(element, Apply) and element.name in _WIDENING:
@@ -65,6 +76,8 @@ def _is_free(element: Expr) -> bool:
         ):
             return all(_is_free(x) and x.axes.isdisjoint(at.axes) for x in (chosen, number))
     parts = nodes([element])
+    if _is_random(parts):
+        return True
     is_cheap = len(parts) <= _FREE_NODES and not any(
         isinstance(part, Load | Reduce) for part in parts
     )

@@ -8,6 +8,7 @@ from mlirpipe.index_ir import attributes as attrs
 from mlirpipe.index_ir.tensor import (
     Graph,
 )
+from mlirpipe.passes.forming.memory import fill_in_each_call
 from mlirpipe.passes.forming.outlining import outline_groups
 from mlirpipe.pipeline.graph_pass import GraphPass
 from mlirpipe.pipeline.registry import register_pass
@@ -23,5 +24,6 @@ class FoldConstants(GraphPass):
     """
 
     def change(self, graph: Graph, function: ir.Operation) -> None:
+        fill_in_each_call(graph)
         groups = [[t] for t in graph.computed() if t.is_constant and not t.reshaped_from]
         outline_groups(graph, groups, function, attrs.CONSTANT)

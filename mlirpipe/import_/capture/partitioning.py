@@ -4,6 +4,8 @@ PyTorch's partitioner chooses what to save and what to compute again. Attention 
 a plain function of a boolean mask, for two reasons. It takes fused attention for a random op, even
 with no dropout, and would recompute it by a call that cannot be compiled. And it would save the
 mask as the bias that PyTorch makes of it, which is up to four times as large.
+
+Of dropout on a GPU, the seed is always saved and the mask never.
 """
 
 from typing import Any
@@ -15,6 +17,8 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from mlirpipe.import_.graph.graph import argument
 from mlirpipe.import_.graph.rewrites.attention_operands import is_bias_of_a_condition
+from mlirpipe.import_.graph.rewrites.dropout import is_seed
+from mlirpipe.runtime.torch.training import DROPOUT_MASK
 
 aten = torch.ops.aten
 _FORWARD = aten._scaled_dot_product_flash_attention_for_cpu.default
@@ -27,7 +31,9 @@ def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> tuple[fx.Grap
     for node in joint.graph.nodes:
         if node.target in (_FORWARD, _BACKWARD) and not argument(node, "dropout_p"):
             _disguise(node)
-        elif _is_part_of_a_loss(node):
+        elif is_seed(node):
+            node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+        elif _is_part_of_a_loss(node) or node.target is DROPOUT_MASK:
             node.meta.setdefault("recompute", CheckpointPolicy.PREFER_RECOMPUTE)
     modules = min_cut_rematerialization_partition(joint, *args, **kwargs)
     for module in modules:

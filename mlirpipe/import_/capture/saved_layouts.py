@@ -14,6 +14,7 @@ from mlirpipe.import_.graph.graph import Graph, is_item, operands, spec
 from mlirpipe.import_.graph.layouts import dense_in, memory_order
 from mlirpipe.import_.graph.strides import reads_layout
 from mlirpipe.runtime.torch.specs import TensorSpec
+from mlirpipe.runtime.torch.training import TRAINING_OPS
 
 
 def has_free_layouts(joint: fx.GraphModule) -> bool:
@@ -23,7 +24,8 @@ def has_free_layouts(joint: fx.GraphModule) -> bool:
 
 def _is_opaque(node: fx.Node) -> bool:
     namespace = getattr(node.target, "namespace", "aten")
-    return namespace not in ("aten", "prims") or node.target is torch.ops.aten.sym_stride.int
+    is_foreign = namespace not in ("aten", "prims") and node.target not in TRAINING_OPS
+    return is_foreign or node.target is torch.ops.aten.sym_stride.int
 
 
 def save_channels_last(graph: Graph, visible: int) -> None:

@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from mlirpipe.import_.graph.graph import ARITHMETIC_MODULES
 from mlirpipe.import_.graph.scopes import module_stack
 from mlirpipe.runtime.torch.specs import TensorSpec
+from mlirpipe.runtime.torch.training import TRAINING_OPS
 
 
 class _Operand(int):
@@ -77,7 +78,8 @@ def from_bytes(stored: bytes) -> fx.GraphModule:
 
 def _target(node: fx.Node) -> Any:
     target = node.target
-    if isinstance(target, OpOverload) and target.namespace in ("aten", "prims"):
+    is_torchs = isinstance(target, OpOverload) and target.namespace in ("aten", "prims")
+    if is_torchs or target in TRAINING_OPS:
         return tuple(str(target).split("."))
     if isinstance(target, str) or getattr(target, "__module__", None) in ARITHMETIC_MODULES:
         return target

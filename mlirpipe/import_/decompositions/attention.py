@@ -1,6 +1,7 @@
 """Scaled dot-product attention: bmm, scale, mask, softmax, bmm."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,10 +11,12 @@ from torch.nn import functional
 from mlirpipe.import_.decompositions.contractions import batch_product, linear
 from mlirpipe.import_.decompositions.reductions import reduce
 from mlirpipe.import_.decompositions.table import decomposes, widen
+from mlirpipe.import_.decompositions.training import dropout_mask
 from mlirpipe.import_.linalg import primitives as p
 from mlirpipe.import_.linalg.primitives import aten
 from mlirpipe.import_.sizes.sym_numbers import surely
 from mlirpipe.import_.sizes.symbols import Unsupported
+from mlirpipe.runtime.torch import training
 
 _PADDING_MASK = 1
 
@@ -47,6 +50,12 @@ def _scores(
     return scores + p.cast(mask, scores.dtype)
 
 
+def _dropped(weights: Tensor, seed: Tensor | None, rate: float) -> Tensor:
+    if seed is None:
+        return weights
+    return weights * torch.where(dropout_mask(seed, weights.shape, rate), 1 / (1 - rate), 0.0)
+
+
 def attend(
     query: Tensor,
     key: Tensor,
@@ -58,12 +67,13 @@ def attend(
     scale: float | None = None,
     enable_gqa: bool = False,
     may_hide_rows: bool = True,
+    seed: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The result, and each row's log-sum-exp for the backward pass.
 
     `may_hide_rows` is False when the mask is known to leave each query some key to look at.
     """
-    if dropout_p:
+    if dropout_p and seed is None:
         raise Unsupported("its dropout draws from PyTorch's random number generator")
     p.require(key.shape[-2] > 0 and not p.is_empty(key), "it reads a tensor with no elements")
     if enable_gqa and not is_causal and _is_one_query_of_a_group(query, key, value):
@@ -73,7 +83,9 @@ def attend(
             return tensor if is_shared else tensor.squeeze(-2).unflatten(-2, (key.shape[-3], -1))
 
         rows = as_rows(query), key, value, None if attn_mask is None else as_rows(attn_mask)
-        result, log_totals = attend(*rows, scale=scale, may_hide_rows=may_hide_rows)
+        result, log_totals = attend(
+            *rows, dropout_p, scale=scale, may_hide_rows=may_hide_rows, seed=seed
+        )
         return result.flatten(-3, -2).unsqueeze(-2), log_totals.flatten(-2).unsqueeze(-1)
     if enable_gqa:
         key, value = _for_each_head(key, query), _for_each_head(value, query)
@@ -88,7 +100,7 @@ def attend(
     if guarded:
         total = torch.where(total == 0, 1, total)
     # Rounding the weights to the inputs' dtype, as eager's fused kernels do, suits tensor cores.
-    weights = p.cast(weights / total, query.dtype)
+    weights = p.cast(_dropped(weights / total, seed, dropout_p), query.dtype)
     result = p.cast(batch_product(widen(weights), widen(value)), query.dtype)
     return result, (peak + total.log()).squeeze(-1)
 
@@ -151,6 +163,21 @@ def biased_cuda_attention(
     return attend(*arguments, enable_gqa=True, **options)[0], *[None] * 8
 
 
+@decomposes(training.ATTENTION)
+def seeded_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    seed: Tensor | None,
+    rate: float,
+    is_causal: bool,
+    scale: float | None,
+    _order: Sequence[int],
+) -> tuple[Tensor, Tensor]:
+    return attend(query, key, value, mask, rate, is_causal, scale=scale, enable_gqa=True, seed=seed)
+
+
 @decomposes(aten._scaled_dot_product_flash_attention_for_cpu_backward)
 def fused_cpu_attention_backward(
     gradient: Tensor,
@@ -165,16 +192,40 @@ def fused_cpu_attention_backward(
     attn_mask: Tensor | None = None,
     scale: float | None = None,
 ) -> tuple[Tensor, ...]:
+    operands = gradient, query, key, value, attn_mask, None, result, log_totals
+    return attention_backward(*operands, dropout_p, is_causal, scale, is_mask_learnt=False)[:3]
+
+
+@decomposes(training.ATTENTION_BACKWARD)
+def attention_backward(
+    gradient: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    seed: Tensor | None,
+    result: Tensor,
+    log_totals: Tensor,
+    rate: float,
+    is_causal: bool,
+    scale: float | None,
+    is_mask_learnt: bool,
+) -> tuple[Tensor, ...]:
     keys, values = widen(_for_each_head(key, query)), widen(_for_each_head(value, query))
-    weights = (_scores(query, keys, attn_mask, is_causal, scale) - log_totals[..., None]).exp()
+    weights = (_scores(query, keys, mask, is_causal, scale) - log_totals[..., None]).exp()
     gradient = widen(gradient)
     expected = (gradient * widen(result)).sum(-1, keepdim=True)
-    of_scores = weights * (batch_product(gradient, values.mT) - expected) * _factor(query, scale)
+    of_scores = weights * (_dropped(batch_product(gradient, values.mT), seed, rate) - expected)
+    of_mask = p.full([0], 0, query.dtype)
+    if mask is not None and is_mask_learnt:
+        of_mask = p.cast(of_scores.sum_to_size(mask.shape), mask.dtype)
+    weights, of_scores = _dropped(weights, seed, rate), of_scores * _factor(query, scale)
     # As in the forward pass, and in eager, each product's operands have the inputs' dtype.
     weights, of_scores = (widen(p.cast(each, query.dtype)) for each in (weights, of_scores))
     of_shared = batch_product(of_scores.mT, widen(query)), batch_product(weights.mT, gradient)
     summed = (part.unflatten(1, (key.shape[1], -1)).sum(2) for part in of_shared)
-    return tuple(p.cast(part, query.dtype) for part in (batch_product(of_scores, keys), *summed))
+    found = (p.cast(part, query.dtype) for part in (batch_product(of_scores, keys), *summed))
+    return *found, of_mask
 
 
 @decomposes(aten._native_multi_head_attention.default)

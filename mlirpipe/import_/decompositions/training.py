@@ -1,6 +1,7 @@
-"""Ops that only training has: the gradient of a loss, and the `_foreach_` ops of optimisers."""
+"""Ops that only training has: dropout, the gradient of a loss, and optimisers' `_foreach_` ops."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,10 +10,19 @@ from torch import Tensor
 
 from mlirpipe.import_.decompositions.indexing import select
 from mlirpipe.import_.decompositions.table import decomposes
+from mlirpipe.import_.linalg import linalg_ops
 from mlirpipe.import_.linalg import primitives as p
 from mlirpipe.import_.linalg.primitives import aten
+from mlirpipe.runtime.torch import training
 
 _MEAN = 1
+
+
+@decomposes(training.DROPOUT_MASK)
+def dropout_mask(seed: Tensor, shape: Sequence[int], rate: float) -> Tensor:
+    positions = p.reshape(p.iota(math.prod(shape)), shape)
+    call: Any = (linalg_ops.dropout_mask, positions, seed, training.least_kept(rate))
+    return p.emit(*call, shape=shape, dtype=torch.bool, computes=True)
 
 
 @decomposes(aten.nll_loss_backward.default)

@@ -21,7 +21,7 @@ from mlirpipe.import_.decompositions.indexing import FEW_UPDATES
 from mlirpipe.import_.decompositions.reductions import CPU_SCANS
 from mlirpipe.import_.decompositions.table import DECOMPOSITIONS
 from mlirpipe.import_.decompositions.tracer import Expansion, trace
-from mlirpipe.import_.decompositions.updates import SCATTERS
+from mlirpipe.import_.decompositions.updates import ATOMIC_SUMS, SCATTERS
 from mlirpipe.import_.failures import cause_of, reraise_interrupt
 from mlirpipe.import_.graph.constants import Constants
 from mlirpipe.import_.graph.eager import why_eager
@@ -52,6 +52,7 @@ from mlirpipe.runtime.program.program import CONTROL_FLOW
 from mlirpipe.runtime.program.summary import OpRecord
 from mlirpipe.runtime.torch.functions import kept_by_dropout
 from mlirpipe.runtime.torch.specs import TensorSpec
+from mlirpipe.runtime.torch.training import draw_seeds
 from mlirpipe.sizes import Size, typical
 
 _PARTS = (aten.slice.Tensor, aten.select.int, aten.alias.default)
@@ -84,6 +85,8 @@ class Delegation:
             if is_item(node) or (node in constants and node not in constants.learnt):
                 continue
             if is_added(node) and sources(node):  # It reads a size, and is no op of the model.
+                continue
+            if node.target is draw_seeds:  # It only seeds the kernels that do dropout.
                 continue
             if is_complex_view(node):  # PyTorch makes that view, which costs nothing.
                 continue
@@ -164,6 +167,8 @@ class Delegation:
         if node.target in SCATTERS and spec(node).shape:
             is_direct = node in self.partial_writes or (self.is_for_cpu and _has_many_places(node))
             function = SCATTERS[node.target] if is_direct else function
+        if not self.is_for_cpu and _may_add_atomically(node):
+            function = ATOMIC_SUMS[node.target]
         if self.is_for_cpu and node.target in CPU_SCANS:
             function = CPU_SCANS[node.target]
         key = (call_key(node), function, bool(hints), tuple(used_results(node)))
@@ -202,8 +207,18 @@ def _partial_writes(graph: Graph) -> set[fx.Node]:
 
 
 def _has_many_places(scatter: fx.Node) -> bool:
-    indices = argument(scatter, "indices") or [argument(scatter, "index")]
+    given = argument(scatter, "indices") or argument(scatter, "index")
+    indices = [given] if isinstance(given, fx.Node) else given
     return not all(math.prod(spec(index).shape) <= FEW_UPDATES for index in indices if index)
+
+
+def _may_add_atomically(node: fx.Node) -> bool:
+    """The order of atomic additions varies, and so does the rounding of their sum."""
+    if node.target not in ATOMIC_SUMS or argument(node, "accumulate") is False:
+        return False
+    is_repeatable = torch.are_deterministic_algorithms_enabled()
+    is_float = spec(node).shape and spec(node).dtype.is_floating_point
+    return is_float and not is_repeatable and _has_many_places(node)
 
 
 def _has_transposed_convolution(node: fx.Node) -> bool:

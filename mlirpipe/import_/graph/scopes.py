@@ -27,15 +27,24 @@ ScopeNamer = Callable[[str], str]
 
 def module_stack(node: fx.Node) -> dict[str, tuple[str, Any]]:
     """The path and class of each module around the node, from the outermost."""
-    return node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
+    return _stack_in(node.meta)
+
+
+def _stack_in(meta: dict[str, Any]) -> dict[str, tuple[str, Any]]:
+    return meta.get("nn_module_stack") or meta.get("fwd_nn_module_stack") or {}
+
+
+def scope_in(meta: dict[str, Any], name_scope: ScopeNamer) -> str:
+    """The scope of the node that has this `meta`."""
+    stack = _stack_in(meta)
+    key, (path, _class) = next(reversed(stack.items())) if stack else ("", ("", None))
+    repeat = _REPEAT.search(key)
+    return name_scope(path) + (repeat[0] if repeat else "")
 
 
 def origin_of_node(node: fx.Node, name_scope: ScopeNamer) -> Origin:
-    stack = module_stack(node)
-    key, (path, _class) = next(reversed(stack.items())) if stack else ("", ("", None))
-    scope, repeat = name_scope(path), _REPEAT.search(key)
     return Origin(
-        scope + (repeat[0] if repeat else ""),
+        scope_in(node.meta, name_scope),
         op_name(node.target),
         *user_line(node.meta.get("stack_trace") or ""),
     )

@@ -19,6 +19,8 @@ from mlirpipe.import_.linalg.element_types import (
     static_sizes,
     tensor_type,
 )
+from mlirpipe.index_ir.attributes import ADDS
+from mlirpipe.runtime.torch import training
 
 _LARGE_PRIME = 2**31 - 1
 
@@ -101,10 +103,34 @@ def insert_slice(
 
 
 def scatter(
-    _result: Result, target: ir.Value, source: ir.Value, places: ir.Value, dims: Sequence[int]
+    _result: Result,
+    target: ir.Value,
+    source: ir.Value,
+    places: ir.Value,
+    dims: Sequence[int],
+    adds: bool,
 ) -> ir.Value:
-    """`places` ends in a coordinate for each of `dims`. Where they repeat, the last write wins."""
-    return tensor.ScatterOp(target.type, source, target, places, list(dims), unique=True).result
+    """`places` ends in a coordinate for each of `dims`. Of writes to one place, the last wins."""
+    op = tensor.ScatterOp(target.type, source, target, places, list(dims), unique=True)
+    if adds:
+        op.attributes[ADDS] = ir.UnitAttr.get()
+    return op.result
+
+
+def dropout_mask(result: Result, positions: ir.Value, seed: ir.Value, least: int) -> ir.Value:
+    """As `training.dropout_mask`. It is one op, so that each reader computes it for itself."""
+
+    def word(number: int) -> ir.Value:
+        return _constant(number, torch.int64)
+
+    def body(position: ir.Value, start: ir.Value) -> ir.Value:
+        bits = arith.addi(arith.muli(position, word(training.SPLITMIX_STEP)), start)
+        for shift, factor in training.SPLITMIX_ROUNDS:
+            bits = arith.muli(arith.xori(bits, arith.shrui(bits, word(shift))), word(factor))
+        drawn = arith.shrui(bits, word(64 - training.DRAWN_BITS))
+        return arith.cmpi(arith.CmpIPredicate.uge, drawn, word(least))
+
+    return _pointwise(result, [positions, seed], body)
 
 
 def pad(

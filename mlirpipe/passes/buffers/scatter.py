@@ -1,8 +1,9 @@
 """Rewrites `tensor.scatter`, which upstream cannot bufferise, as a loop of insertions."""
 
 from torch_mlir import ir
-from torch_mlir.dialects import scf, tensor
+from torch_mlir.dialects import linalg, scf, tensor
 
+from mlirpipe.index_ir.attributes import ADDS
 from mlirpipe.index_ir.reader import Reader
 from mlirpipe.index_ir.symbols import SizeEmitter, enclosing_function
 from mlirpipe.index_ir.updates import SCATTER
@@ -58,11 +59,17 @@ def _insert_piece(
         builder.static_part(given),
         [1] * len(given),
     )
-    return tensor.insert_slice(
-        values,
-        target,
+    box = (
         *([places[dim] for dim in sorted(dims)], dynamic, []),
         [unknown if dim in dims else 0 for dim in range(len(shape))],
         builder.static_part(piece),
         [1] * len(shape),
     )
+    if ADDS in op.attributes:
+        old = tensor.extract_slice(values.type, target, *box)
+        added = linalg.MapOp([old.type], [values], old)
+        element = old.type.element_type
+        with ir.InsertionPoint(block := added.mapper.blocks.append(element, element)):
+            linalg.YieldOp([builder.binary("arith.addf", *block.arguments)])
+        values = added.results[0]
+    return tensor.insert_slice(values, target, *box)

@@ -5,6 +5,7 @@ from collections import defaultdict
 from torch_mlir import ir
 
 from mlirpipe.index_ir import function_writer
+from mlirpipe.index_ir.expr import Constant
 from mlirpipe.index_ir.tensor import (
     Call,
     CallResult,
@@ -39,6 +40,17 @@ def copy_where_needed(graph: Graph, function: ir.Operation) -> None:
     for position, target in graph.updates.items():
         if first_value(graph.results[position]) is not target:
             graph.results[position] = _written_over(target, graph.results[position], function)
+
+
+def fill_in_each_call(graph: Graph) -> None:
+    """A fill that an update starts from is cheaper to write again than to keep and copy."""
+    for new, place in _updates(graph):
+        if _is_fill(storage_of(new.call.operands[place])):
+            new.call.operands[place] = _copy(new.call.operands[place])
+
+
+def _is_fill(tensor: Tensor) -> bool:
+    return isinstance(tensor, Computed) and isinstance(tensor.body, Constant)
 
 
 def order_updates(graph: Graph) -> None:
@@ -81,7 +93,8 @@ def first_value(tensor: Tensor) -> Tensor:
 
 def _copy(tensor: Tensor) -> Computed:
     storage, origins = storage_of(tensor), tensor.origins if isinstance(tensor, Computed) else []
-    copy = Computed.of(storage.shape, storage.load, origins)
+    element = storage.at if isinstance(storage, Computed) and _is_fill(storage) else storage.load
+    copy = Computed.of(storage.shape, element, origins)
     copy.name, copy.is_constant = RESULT, False
     return reshaped(copy, tensor.shape, origins)
 

@@ -9,6 +9,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
+from torch._prims_common import alert_not_deterministic
 from torch.autograd import profiler
 
 from mlirpipe.errors import InputError
@@ -74,11 +75,14 @@ class CudaExecutor:
             self._weights = list(map(self._upload, map(as_tensor, plan.weights)))
         self._loaded = LoadedPlan(plan, driver, functions, [w.on_device for w in self._weights])
         self._has_checks = any(code.checks for code in plan.kernels.values())
+        self._adds_atomically = any(b"red.global.add.f" in k.code for k in plan.kernels.values())
         changed = (step.reads[0] for step in plan.steps if step.reads and not step.writes)
         self._updated = {slot.position for slot in changed if slot.space == "input"}
         self._replays: dict[_Arena, Replay] = {}
 
     def run(self, inputs: Tensors, outputs: Tensors, sizes: Sequence[int] = ()) -> None:
+        if self._adds_atomically:
+            alert_not_deterministic("A program that was compiled with atomic additions")
         with self.driver.current():
             run = self._capture if self.driver.is_capturing() else self._replay
             used = run(inputs, outputs, tuple(sizes))

@@ -11,7 +11,9 @@ Read in this order:
 | `disabling` | the tracer notes the ops under the user's `torch.compiler.disable` | a trace |
 | `plain_sizes` | a symbolic size passes for an `int` | a trace |
 | `gradients` | `torch.func.grad` is traced below autograd | a trace |
+| `kernels` | the Python kernels of ops, for the next two | a trace |
 | `whole_resizes` | AOTAutograd does not decompose resizes | a trace |
+| `gpu_training` | for a GPU, dropout and attention are traced as functions of a seed | a trace |
 | `autograd_cache` | the key under which AOTAutograd keeps a trace | a trace |
 | `double_backward` | differentiating a compiled backward graph is an error | one graph |
 | `wrapper_guards` | Dynamo's guards on frozen tensor subclasses | one graph |

@@ -57,7 +57,7 @@ def _is_custom(node: fx.Node) -> bool:
 
 @contextmanager
 def caching_traces(version: str) -> Iterator[None]:
-    """`version` is the compiler's own."""
+    """`version` is the compiler's own, with the options that change a trace."""
 
     def describe(details: Any, module: fx.GraphModule, inputs: Any, _inductors: Any) -> None:
         details.gm, details.example_inputs, details.version = module, inputs, version

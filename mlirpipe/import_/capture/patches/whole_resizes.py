@@ -5,51 +5,34 @@ whose gradient is a scatter. PyTorch's C++ code for the whole ops takes only fix
 it lacks for symbolic ones is lent to it meanwhile.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C import DispatchKey
-from torch._ops import OpOverload
 from torch._prims_common import suggest_memory_format
 
+from mlirpipe.import_.capture.patches.kernels import DECOMPOSING_KEYS, Kernels, lending
 from mlirpipe.import_.decompositions.resizing import COMPILED_RESIZES, by_counts_or_factors
 
 aten = torch.ops.aten
-Kernels = dict[tuple[OpOverload, DispatchKey], Callable[..., Tensor] | None]
-"""The Python kernel for each op and dispatch key, or None where PyTorch's C++ one runs."""
 
 
-@contextmanager
-def keeping_resizes_whole() -> Iterator[None]:
+def keeping_resizes_whole() -> AbstractContextManager[None]:
     lent: Kernels = {}
     for name in COMPILED_RESIZES:
         op = getattr(aten, name)
-        for key in DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd:
+        for key in DECOMPOSING_KEYS:
             lent[op.default, key] = None
             lent[op.vec, key] = partial(by_counts_or_factors, op.default)
     for name in (*COMPILED_RESIZES, "_upsample_bicubic2d_aa"):
         backward = getattr(aten, f"{name}_backward").default
         if DispatchKey.Meta not in backward.py_kernels:
             lent[backward, DispatchKey.Meta] = _empty_gradient
-    own = {(op, key): op.py_kernels.get(key) for op, key in lent}
-    try:
-        _install(lent)
-        yield
-    finally:
-        _install(own)
-
-
-def _install(kernels: Kernels) -> None:
-    for (op, key), kernel in kernels.items():
-        if kernel is None:
-            op.py_kernels.pop(key, None)
-        else:
-            op.py_kernels[key] = kernel
-        op._dispatch_cache.clear()
+    return lending(lent)
 
 
 def _empty_gradient(gradient: Tensor, _counts: Any, sizes: Sequence[int], *_: Any) -> Tensor:

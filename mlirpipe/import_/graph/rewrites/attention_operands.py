@@ -28,6 +28,7 @@ from mlirpipe.import_.graph.graph import (
     spec,
 )
 from mlirpipe.runtime.program.program import Source
+from mlirpipe.runtime.torch import training
 from mlirpipe.runtime.torch.specs import TensorSpec
 from mlirpipe.sizes import Size, is_static
 
@@ -46,7 +47,7 @@ _SHORT_CACHE = 128
 
 def tie_keys_to_values(graph: Graph) -> None:
     """PyTorch traces attention without noting that there are as many values as keys."""
-    for node in _attention_calls(graph, *CUDA_ATTENTION):
+    for node in _attention_calls(graph, *CUDA_ATTENTION, training.ATTENTION):
         keys, values = (spec(argument(node, name)).shape[-2] for name in ("key", "value"))
         if not graph.symbols.depends_on_data(keys - values):
             graph.symbols.are_equal(keys, values)
@@ -55,7 +56,8 @@ def tie_keys_to_values(graph: Graph) -> None:
 def fix_heads_for_training(graph: Graph) -> None:
     """Blocked gradients need a static head size, and groups of heads. Dynamo may vary both."""
     for node in graph.calls:
-        if node.target is _FUSED_BACKWARD or (node.target is _FUSED and len(node.users) > 1):
+        is_forward = node.target in (_FUSED, training.ATTENTION) and len(node.users) > 1
+        if is_forward or node.target in (_FUSED_BACKWARD, training.ATTENTION_BACKWARD):
             query, key = (spec(argument(node, name)).shape for name in ("query", "key"))
             heads = (query[1], key[1]) if query[1] != key[1] else ()
             for size in (query[-1], key[-1], spec(argument(node, "value")).shape[-1], *heads):

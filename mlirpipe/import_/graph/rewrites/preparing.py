@@ -14,7 +14,7 @@ from mlirpipe.import_.graph.rewrites.attention_operands import (
 from mlirpipe.import_.graph.rewrites.block_masks import tabulate_block_masks
 from mlirpipe.import_.graph.rewrites.complex_numbers import split_complex
 from mlirpipe.import_.graph.rewrites.cuda_ops import respell_cuda_ops
-from mlirpipe.import_.graph.rewrites.dropout import split_dropout
+from mlirpipe.import_.graph.rewrites.dropout import seed_dropout, split_dropout
 from mlirpipe.import_.graph.rewrites.equalities import substitute_equalities, tie_like_inputs
 from mlirpipe.import_.graph.rewrites.scans import scans_to_loops
 from mlirpipe.import_.graph.strides import use_eager_strides
@@ -41,7 +41,10 @@ def prepare(
         substitute_equalities(graph)
     use_eager_strides(graph)
     respell_cuda_ops(graph)
-    split_dropout(graph)
+    if is_for_cpu:
+        split_dropout(graph)
+    else:
+        seed_dropout(graph, device)
     split_complex(graph)
     scans_to_loops(graph)
     tabulate_block_masks(graph)
