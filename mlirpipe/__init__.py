@@ -12,7 +12,7 @@ __version__ = "0.1.0"
 
 # Loaded on first use: `mlirpipe-opt` starts without torch, and `load` works without MLIR.
 _HOMES = {
-    "compile": "mlirpipe.api.compiled",
+    "compile": "mlirpipe.api.compiling",
     "compile_generator": "mlirpipe.api.generating",
     "custom_op": "mlirpipe.api.custom_ops",
     "load": "mlirpipe.api.loading",

@@ -1,4 +1,4 @@
-"""`mlirpipe.compile`, and the object that it returns."""
+"""The object that `mlirpipe.compile` returns for a model."""
 
 import dataclasses
 import io
@@ -11,15 +11,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.export import ExportedProgram
-from torch_mlir import ir
 
 from mlirpipe import scopes
-from mlirpipe.api.linalg import CompiledLinalg
 from mlirpipe.api.loading import Loaded
 from mlirpipe.compiler.kernel import Kernel
-from mlirpipe.compiler.linalg import Linalg
 from mlirpipe.compiler.other_sides import OtherSides
-from mlirpipe.compiler.source_cache import compiled_once
 from mlirpipe.compiler.variants import (
     CACHED_VARIANTS,
     ModelCompiler,
@@ -28,7 +24,7 @@ from mlirpipe.compiler.variants import (
     warn_of_recompiles,
 )
 from mlirpipe.errors import CompileError, InputError
-from mlirpipe.import_.capture.capture import Model, captures, example_arguments, root_module
+from mlirpipe.import_.capture.capture import Model, captures, root_module
 from mlirpipe.import_.capture.dynamic_shapes import (
     Shapes,
     Varying,
@@ -41,16 +37,11 @@ from mlirpipe.import_.capture.exported import with_tensors
 from mlirpipe.import_.capture.patches.isolation import compiling
 from mlirpipe.import_.capture.state.buffers import ModelState
 from mlirpipe.import_.capture.state.stores import without_stores
-from mlirpipe.import_.checkpoint import Checkpoint
 from mlirpipe.import_.graph.graph import Graph, Weight
 from mlirpipe.import_.graph.identity import identity, is_wrapper, overlap
-from mlirpipe.pipeline.pipeline import Pipeline
-from mlirpipe.precisions import Quantize
 from mlirpipe.report.profile import Profile, profile_program
 from mlirpipe.runtime.calls.program_set import CalledLikeTheModel, ProgramSet
-from mlirpipe.runtime.files.encoding import Encoder
 from mlirpipe.runtime.files.saved import Saved, to_stored, write_saved
-from mlirpipe.runtime.gpu.driver import require_gpu
 from mlirpipe.runtime.library.export import export_library
 from mlirpipe.runtime.program.arguments import Arguments
 from mlirpipe.runtime.program.binding import complaint, sizes_for
@@ -61,64 +52,7 @@ from mlirpipe.runtime.torch.specs import TensorSpec
 from mlirpipe.tuning.precision.findings import Findings
 
 
-def compile(
-    model: Model | Linalg,
-    args: Any = None,
-    kwargs: dict[str, Any] | None = None,
-    *,
-    target: str = "auto",
-    emulate: bool = False,
-    database: str | PathLike[str] | None = None,
-    pipeline: Pipeline | None = None,
-    fallback: bool = True,
-    exact: bool = False,
-    dynamic_shapes: Any = None,
-    quantize: Quantize = None,
-    eager: str | Sequence[str] = (),
-) -> "Compiled | CompiledLinalg | Loaded":
-    """Compile `model` for inference, with a snapshot of its weights.
-
-    `model` is an `nn.Module`, a function, an `ExportedProgram`, or a module of linalg or its path.
-    For "hf:NAME", a Hugging Face base model, the result is as from `load`.
-    `args` and `kwargs` are example inputs. `target` is "cpu", a level such as "x86-64-v3", "cuda"
-    or an architecture such as "sm_80", whose kernels run on the CPU with checks on if `emulate` is
-    set. `database` is the path of a tuning database, and `pipeline` replaces the target's own. With
-    `fallback=False`, an op that PyTorch would have to run is an error. `exact=True` turns off the
-    rewrites that change more than the order of rounding, such as Winograd.
-
-    `dynamic_shapes` says which sizes one compile serves: as for `torch.export.export`, or with
-    `True` all that the model lets vary. By default a size becomes dynamic once it has changed.
-    `False` compiles each shape separately.
-
-    `quantize` lowers the precision of layers: to "bf16", "int8", "int4", "int8-weights" or
-    "int4-weights". A dict gives one of those, or "none", for each pattern of scopes.
-
-    PyTorch runs the ops in the scopes that the patterns in `eager` select, and those under
-    `torch.compiler.disable`.
-    """
-    options = Options(target, emulate, database, pipeline, fallback, exact, quantize, eager)
-    if isinstance(model, str) and model.startswith("hf:"):
-        return _of_checkpoint(
-            model, example_arguments(torch.nn.Module(), args, kwargs), options, dynamic_shapes
-        )
-    if isinstance(model, ir.Module | str | PathLike):
-        if kwargs:
-            raise InputError("a module of linalg takes no keyword arguments")
-        return CompiledLinalg(model, args, options)
-    examples = example_arguments(model, args, kwargs)
-    if (
-        target == "cuda"
-        and not emulate
-        and not any(x.is_cuda for x in _placed(model, examples, options))
-    ):
-        require_gpu()
-        raise InputError(
-            'the target is "cuda", but the model and its inputs are on the CPU: move them'
-        )
-    return Compiled(model, examples, options, dynamic_shapes)
-
-
-def _placed(model: Model, examples: Arguments, options: Options) -> list[torch.Tensor]:
+def deciding_device(model: Model, examples: Arguments, options: Options) -> list[torch.Tensor]:
     """The tensors whose first GPU is the program's. A model may move its own inputs there."""
     root = model if isinstance(model, ExportedProgram) else root_module(model)
     may_use_gpu = options.target in ("auto", "cuda") and not options.emulate
@@ -126,23 +60,7 @@ def _placed(model: Model, examples: Arguments, options: Options) -> list[torch.T
     return [*examples.tensors, *weights]
 
 
-def _of_checkpoint(name: str, examples: Arguments, options: Options, dynamic_shapes: Any) -> Loaded:
-    """It keeps no model with which to compile new shapes, so by default sizes vary."""
-    checkpoint, call = Checkpoint(name), _Call.of(examples)
-    dynamic_shapes = True if dynamic_shapes is None else dynamic_shapes
-
-    def build() -> tuple[Any, ...]:
-        model = checkpoint.load()
-        model.config.use_cache = False
-        saved = Compiled(model, examples, options, dynamic_shapes)._saved()
-        return saved.name, saved.target, saved.levels
-
-    settings = Encoder().encode(call.structure), *call[1:], options, dynamic_shapes
-    shared = {key: getattr(options, key) for key in ("target", "emulate", "database", "pipeline")}
-    return Loaded(Saved(*compiled_once(checkpoint, settings, build, **shared)), options.emulate)
-
-
-class _Call(NamedTuple):
+class Call(NamedTuple):
     """A call's arguments without their data, from which it can be compiled again."""
 
     structure: Structure
@@ -150,7 +68,7 @@ class _Call(NamedTuple):
     specs: tuple[TensorSpec, ...]
 
     @classmethod
-    def of(cls, arguments: Arguments) -> "_Call":
+    def of(cls, arguments: Arguments) -> "Call":
         specs = tuple(map(TensorSpec.of, arguments.tensors))
         return cls(arguments.structure, arguments.keywords, specs)
 
@@ -177,10 +95,10 @@ class Compiled(CalledLikeTheModel):
     def __init__(
         self, model: Model, examples: Arguments, options: Options, dynamic_shapes: Any = None
     ) -> None:
-        self._model, self._calls = model, {_Call.of(examples): None}
+        self._model, self._calls = model, {Call.of(examples): None}
         self._declared = declared(model, examples, dynamic_shapes)
         self._mode = dynamic_shapes if isinstance(dynamic_shapes, bool) else None
-        self._compiler = ModelCompiler(options, _placed(model, examples, options))
+        self._compiler = ModelCompiler(options, deciding_device(model, examples, options))
         self._state = ModelState(root_module(model))
         devices = {tensor.device.type for tensor in examples.tensors}
         self._autocast = {
@@ -269,7 +187,7 @@ class Compiled(CalledLikeTheModel):
         return getattr(self._model, "__name__", type(self._model).__name__)
 
     @property
-    def _example(self) -> _Call:
+    def _example(self) -> Call:
         return next(iter(self._calls))
 
     def _start(self, examples: Arguments) -> None:
@@ -322,7 +240,7 @@ class Compiled(CalledLikeTheModel):
             return found or self._compile_again(arguments)
 
     def _compile_again(self, arguments: Arguments) -> Variant:
-        call, example = _Call.of(arguments), self._example
+        call, example = Call.of(arguments), self._example
         mismatch = f"compiled for {example}, but called with {call}"
         if call[:2] == example[:2]:
             for spec, first in zip(call.specs, example.specs, strict=True):
@@ -337,7 +255,7 @@ class Compiled(CalledLikeTheModel):
         self._calls[call] = None
         return found
 
-    def _change(self, call: _Call, arguments: Arguments) -> str:
+    def _change(self, call: Call, arguments: Arguments) -> str:
         last = next(reversed(self._calls))
         text = f"it was compiled for {last}, and is now called with {call}"
         program, tensors = self._last.program, arguments.tensors
@@ -351,7 +269,7 @@ class Compiled(CalledLikeTheModel):
             return Varying({})
         if self._mode or isinstance(self._model, ExportedProgram):
             return everything(shapes)
-        is_alike = _Call.of(arguments)[:2] == example[:2]
+        is_alike = Call.of(arguments)[:2] == example[:2]
         if (
             is_alike
             and self._declared.is_required
@@ -467,7 +385,9 @@ class Compiled(CalledLikeTheModel):
         (options, self._autocast, self._calls, sizes), weights, plain, written = rest
         self._declared, self._mode = sizes
         self._model, examples = model, self._example.arguments()
-        self._compiler = compiler = ModelCompiler(options, _placed(model, examples, options))
+        self._compiler = compiler = ModelCompiler(
+            options, deciding_device(model, examples, options)
+        )
         compiler.import_weights(weights)
         self._state = ModelState(root_module(model))
         self._state.restore(plain, values)

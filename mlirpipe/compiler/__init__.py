@@ -8,7 +8,7 @@ Read in this order:
 | `program_cache`, `fingerprint`, `cache` | programs, kernels and packed weights on disk |
 | `pipeline_keys` | when a user's pipeline may be cached |
 | `source_cache` | a checkpoint's programs, found there with no trace |
-| `program_builder`, `subgraph_compiler` | subgraphs, strung together with the other ops |
+| `program_builder`, `subgraphs`, `subgraph_compiler` | subgraphs, strung with the other ops |
 | `module`, `records`, `selecting` | one module, into distinct kernels |
 | `weight_marks`, `exactness`, `bounds` | what passes need to know of the weights' values |
 | `building`, `all_cores`, `kernel` | kernels, into machine code |

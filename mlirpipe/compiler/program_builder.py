@@ -1,11 +1,10 @@
-"""Compiles a graph's subgraphs, and strings them together with its fallback ops."""
+"""Strings a graph's compiled subgraphs together with its fallback ops."""
 
 import itertools
-import warnings
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import fx
@@ -13,10 +12,8 @@ from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx.node import map_aggregate
 from torch.utils._python_dispatch import _disable_current_modes
 
-from mlirpipe.compiler.module import CompiledModule, main_function
 from mlirpipe.compiler.subgraph_compiler import SubgraphCompiler
-from mlirpipe.errors import CompileError, InputError, OutOfRangeError
-from mlirpipe.import_.failures import cause_of, reraise_interrupt
+from mlirpipe.compiler.subgraphs import Subgraphs
 from mlirpipe.import_.graph.aliasing import Views
 from mlirpipe.import_.graph.delegation import is_control_flow
 from mlirpipe.import_.graph.eager import keep_eager
@@ -26,7 +23,6 @@ from mlirpipe.import_.graph.graph import (
     Graph,
     is_added,
     is_item,
-    origin,
     sources,
     spec,
     weight,
@@ -38,16 +34,9 @@ from mlirpipe.import_.graph.rewrites.preparing import prepare
 from mlirpipe.import_.graph.scopes import op_name
 from mlirpipe.import_.graph.strided_views import Placement, placed, without_needless_views
 from mlirpipe.import_.graph.strides import reads_layout
-from mlirpipe.import_.graph.updates import targets_by_result
-from mlirpipe.import_.linalg.steps import Kinds
-from mlirpipe.import_.linalg.subgraph import SubgraphSteps
 from mlirpipe.import_.sizes.sym_numbers import Formula
 from mlirpipe.import_.sizes.symbols import DEPENDS_ON_DATA
-from mlirpipe.index_ir.repeats import renaming
-from mlirpipe.mlir.diagnostics import PassError
 from mlirpipe.mlir.locations import Origin
-from mlirpipe.passes.flops import flops_by_origin
-from mlirpipe.runtime.program.plan import Plan
 from mlirpipe.runtime.program.program import (
     CONTROL_FLOW,
     Buffer,
@@ -72,30 +61,6 @@ def build_program(graph: Graph, compiler: SubgraphCompiler) -> tuple[Program, li
     with torch.no_grad(), torch._C._DisableAutocast(), _disable_current_modes():
         program = _Builder(compiler, graph, modules).build()
     return program, [modules[id(plan)] for plan in program.plans]
-
-
-class _Compiled(NamedTuple):
-    """A subgraph's plan, how to call it, and its flops."""
-
-    plan: Plan
-    inputs: list[fx.Node]
-    sizes: tuple[Size, ...]
-    updates: dict[int, int]
-    flops: dict[Origin, Size | None]
-
-
-class _Lowered(NamedTuple):
-    module: Any
-    """What `compile_subgraph` returned."""
-    sizes: tuple[Size, ...]
-    flops: dict[Origin, Size | None]
-    scopes: list[str]
-
-    def renamed(self, scopes: list[str]) -> "_Lowered":
-        """For a subgraph that has these scopes in place of its own."""
-        rename = renaming(list(map(Origin, self.scopes)), list(map(Origin, scopes)))
-        flops = {rename(place): count for place, count in self.flops.items()}
-        return _Lowered(self.module.renamed(rename), self.sizes, flops, scopes)
 
 
 class _Builder:
@@ -133,13 +98,10 @@ class _Builder:
             self._note_layout(number, spec(node))
         self._has_view_of_input = False
         self._bodies: list[Summary] = []
-        self._plans: dict[Any, _Compiled] = {}
-        self._kinds, self._twins = Kinds(), dict[Hashable, _Lowered]()
-        self._targets: dict[fx.Node, fx.Node] = {}
-        """The inputs and buffers that plans write in place, by their new values."""
+        self._subgraphs = Subgraphs(compiler, graph, self._constants, self._delegation, modules)
 
     def build(self) -> Program:
-        graph, partition = self._graph, self._compile_subgraphs()
+        graph, partition = self._graph, self._subgraphs.compile_all()
         for segment in partition.segments:
             for node in segment.fallbacks:
                 self._call(node)
@@ -147,7 +109,11 @@ class _Builder:
                 self._run_plan(segment)
         outputs = self._outputs()
         # All the new values are taken first: one may be the old value of another's target.
-        values = {t: self._new_value(t) for t, v in graph.writes.items() if v not in self._targets}
+        values = {
+            t: self._new_value(t)
+            for t, v in graph.writes.items()
+            if v not in self._subgraphs.targets
+        }
         for target, value in values.items():
             write = graph.rebinds.get(target, aten.copy_.default)
             self._append(write, (self._operand(target), value))
@@ -162,85 +128,8 @@ class _Builder:
             signature=graph.signature,
         )
 
-    def _compile_subgraphs(self) -> Partition:
-        """After a compiler fault its ops fall back, and the graph is split again."""
-        while True:
-            reasons = self._delegation.reasons
-            if reasons and not self._options.fallback:
-                nodes = [node for node in sorted(reasons) if node not in self._constants]
-                listed = "".join(f"\n  {self._delegation.record(node)}" for node in nodes)
-                raise CompileError(f"fallback=False, but PyTorch would have to run:{listed}")
-            partition = Partition(self._graph, self._delegation, self._constants)
-            self._targets = targets_by_result(self._graph, partition)
-            if all(
-                self._compile(segment, partition)
-                for segment in partition.segments
-                if segment.outputs
-            ):
-                return partition
-
-    def _compile(self, segment: Segment, partition: Partition) -> bool:
-        if self._key(segment) in self._plans:
-            return True
-        try:
-            steps = SubgraphSteps(
-                segment.compiled,
-                segment.outputs,
-                self._delegation,
-                self._constants,
-                None,
-                self._targets,
-            )
-            lowered = self._lowered(steps)
-            self._modules[id(lowered.module.plan)] = lowered.module
-            self._plans[self._key(segment)] = _Compiled(
-                lowered.module.plan, steps.inputs, lowered.sizes, steps.updates, lowered.flops
-            )
-        except (InputError, OutOfRangeError):
-            raise
-        except Exception as error:  # No fault of the compiler may stop the model from running.
-            reraise_interrupt(error)
-            self._blame(segment, partition, error)
-            return False
-        return True
-
-    def _lowered(self, steps: SubgraphSteps) -> "_Lowered":
-        """Where fallbacks or cuts part a model's layers, each is a subgraph like the one before."""
-        key, scopes = steps.structure(self._kinds)
-        if twin := self._twins.get(key := (key, self._compiler.selections(scopes))):
-            return twin.renamed(scopes)
-        subgraph = steps.lower(self._compiler.shares_layers)
-        flops = {
-            place: value_of(count, subgraph.sizes)
-            for place, (_, count) in flops_by_origin(main_function(subgraph.module)).items()
-        }
-        lowered = _Lowered(self._compiler.compile_subgraph(subgraph), subgraph.sizes, flops, scopes)
-        if self._compiler.shares_subgraphs and isinstance(lowered.module, CompiledModule):
-            self._twins[key] = lowered
-        return lowered
-
-    def _blame(self, segment: Segment, partition: Partition, error: Exception) -> None:
-        places = getattr(error, "origins", None) or [getattr(error, "origin", None)]
-        nodes = sorted(node for node in segment.compiled - partition.views if not is_item(node))
-        blamed = [node for node in nodes if origin(node) in places]
-        cause = cause_of(error)
-        if not isinstance(error, CompileError):
-            cause = f"{type(error).__name__}: {cause}"
-        place = (
-            str(origin(blamed[0])) if blamed else f"the subgraph that ends in {origin(nodes[-1])}"
-        )
-        # A fault in the user's own pipeline is an error, not a fallback.
-        if not self._options.fallback or self._options.pipeline is not None:
-            if isinstance(error, PassError):
-                raise error  # It has the place already, and the command that repeats it.
-            raise CompileError(f"could not compile {place}: {cause}") from error
-        warnings.warn(
-            f"mlirpipe could not compile {place}, so PyTorch runs it: {cause}", stacklevel=2
-        )
-        self._delegation.reasons |= dict.fromkeys(blamed or nodes, f"compiler fault: {cause}")
-
     def _run_plan(self, segment: Segment) -> None:
-        plan, read, sizes, updates, _ = self._plans[self._key(segment)]
+        plan, read, sizes, updates, _ = self._subgraphs[segment]
         inputs = tuple(_buffer(self._operand(node).number, spec(node)) for node in read)
         self._registers |= {node: next(self._numbers) for node in segment.outputs}
         outputs = tuple(
@@ -385,7 +274,7 @@ class _Builder:
         if not isinstance(item, fx.Node):
             return self._computed(item)
         # A later call may write to a buffer.
-        memory = (self._targets.get(node, node) for node in self._views.aliased(item))
+        memory = (self._subgraphs.targets.get(node, node) for node in self._views.aliased(item))
         if self._views_constant(item) or (_is_tensor(item) and any(map(_is_state, memory))):
             return self._clone(item)
         if item in self._graph.rebinds:
@@ -421,7 +310,7 @@ class _Builder:
         uncounted |= {node for node in self._graph.calls if is_item(node) or is_added(node)}
         nodes = [node for node in self._graph.calls if node not in uncounted]
         flops: dict[Origin, Size | None] = {}
-        compiled = [self._plans[self._key(segment)] for segment in used]
+        compiled = [self._subgraphs[segment] for segment in used]
         for each in compiled:
             for place, count in each.flops.items():
                 flops[place] = (flops.get(place) or 0) + (count or 0)
@@ -437,11 +326,6 @@ class _Builder:
             (*records, *(record for body in self._bodies for record in body.records)),
             (*calls, *(call for body in self._bodies for call in body.library_calls)),
             tuple(self._graph.symbols.examples),
-        )
-
-    def _key(self, segment: Segment) -> Any:
-        return frozenset(segment.compiled), tuple(
-            (n, self._targets.get(n)) for n in segment.outputs
         )
 
 

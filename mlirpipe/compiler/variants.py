@@ -1,7 +1,7 @@
 """What `compile` and the `torch.compile` backend share: the programs of a model.
 
 `ModelCompiler.compile` is the top of the driver. It asks `program_cache` for a graph's program, and
-on a miss calls `program_builder`, which hands each subgraph to `subgraph_compiler`.
+on a miss calls `program_builder`, whose `subgraphs` are each built by `subgraph_compiler`.
 """
 
 import warnings

@@ -14,6 +14,7 @@ from torch_mlir import ir
 from mlirpipe import scopes
 from mlirpipe.index_ir import attributes as attrs
 from mlirpipe.index_ir import functions, repeats
+from mlirpipe.index_ir.symbols import enclosing_function
 from mlirpipe.mlir import builder
 from mlirpipe.mlir.context import walk
 from mlirpipe.mlir.locations import LocatedError, Origin, fused_location, origin_of, origins
@@ -31,7 +32,7 @@ def is_in(op: ir.Operation | ir.OpView, *patterns: str) -> bool:
     `mlirpipe-merge-kernels` needs an option `scopes` with its patterns, which splits the kernels.
     """
     scopes.check_against_model(patterns)
-    op, function = op.operation, _function_around(op.operation)
+    op, function = op.operation, enclosing_function(op.operation)
     own, answers = origins(op.location), set()
     if function is not None and _may_be_shared(function):
         written = origins(function.location)
@@ -91,7 +92,7 @@ def split_kernel(kernel: ir.Operation, key_of: Callable[[Site], Hashable]) -> li
     """Give the calls with each key a kernel of their own. Returns those kernels."""
     key_of = functools.cache(key_of)
     if len(set(map(key_of, sites_of(kernel)))) > 1:
-        for caller in dict.fromkeys(map(_function_around, _calls(kernel))):
+        for caller in dict.fromkeys(map(enclosing_function, _calls(kernel))):
             if attrs.REPEATED in caller.attributes:
                 _split(caller, lambda outer, f=caller: tuple(map(key_of, _sites(kernel, f, outer))))
     return _split(kernel, lambda call: key_of(site_of(kernel, origins(call.location))))
@@ -100,7 +101,7 @@ def split_kernel(kernel: ir.Operation, key_of: Callable[[Site], Hashable]) -> li
 def sites_of(function: ir.Operation) -> list[Site]:
     """One for each distinct call, with those in a repeated function counted for each layer."""
     found: list[Site] = []
-    for caller in dict.fromkeys(map(_function_around, _calls(function))):
+    for caller in dict.fromkeys(map(enclosing_function, _calls(function))):
         outer_calls = _calls(caller) if attrs.REPEATED in caller.attributes else []
         found += [site for each in outer_calls or [None] for site in _sites(function, caller, each)]
     return list(dict.fromkeys(found))
@@ -158,12 +159,6 @@ def _calls(function: ir.Operation) -> list[ir.Operation]:
 
 def _may_be_shared(function: ir.Operation) -> bool:
     return attrs.KERNEL in function.attributes or attrs.REPEATED in function.attributes
-
-
-def _function_around(op: ir.Operation) -> ir.Operation:
-    while op is not None and op.name != "func.func":
-        op = op.parent
-    return op
 
 
 def _scopes(places: Sequence[Origin]) -> tuple[str, ...]:

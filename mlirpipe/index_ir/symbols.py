@@ -50,7 +50,8 @@ def data_arguments(function: ir.Operation) -> list[tuple[ir.BlockArgument, ir.Di
 
 
 def enclosing_function(op: ir.Operation) -> ir.Operation:
-    while op.name != "func.func":
+    """None for an op that lies in no function."""
+    while op is not None and op.name != "func.func":
         op = op.parent
     return op
 

@@ -32,8 +32,8 @@ _PANELS_IN_L2 = 4
 """A panel of weights may fill a quarter of L2. So may the next one; the inputs get the rest."""
 _STRIDED_K, _COLUMNS_WORTH_PACKING = 256, 128
 """Inputs whose K is strided are transposed first if K and N are at least this large."""
-_LONGEST_K_TO_WIDEN = 8192
-"""A longer K is a vocabulary or the like, whose copy in f32 would raise the peak of memory."""
+_K_TO_WIDEN, _K_TO_WIDEN_FOR_EACH_COLUMN = 8192, 8
+"""A K beyond both is a vocabulary or the like, whose copy in f32 would raise the peak of memory."""
 _FEW_TILES = 32
 """A result with fewer register tiles cannot keep the threads busy, so K is split among them too."""
 _ENOUGH_TILES = 64
@@ -157,7 +157,8 @@ def _pack_inputs(s: Schedule, matmul: Matmul) -> list[Computed]:
 
 def _is_worth_widening(matmul: Matmul, reduction: Reduce) -> bool:
     """Without a dot instruction, broadcasting a bf16 takes three instructions, and an f32 one."""
-    inputs, is_short = matmul.inputs, planned(extent(reduction.over)) <= _LONGEST_K_TO_WIDEN
+    longest = max(_K_TO_WIDEN, _K_TO_WIDEN_FOR_EACH_COLUMN * planned(extent(matmul.columns)))
+    inputs, is_short = matmul.inputs, planned(extent(reduction.over)) <= longest
     is_plain = inputs.dtype == "bf16" and not has_window(inputs.load, reduction)
     is_reused = planned(extent(matmul.rows)) >= _ROWS_WORTH_BLOCKING
     return is_plain and is_short and is_reused and not inputs.is_constant
