@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import publishing
+import recipes
 import torch
 from torch.nn import functional as F
 
@@ -45,6 +46,11 @@ def attention() -> Example:
     return lambda x: F.scaled_dot_product_attention(*x), torch.randn(3, 1, 2, 384, 64)
 
 
+def by_torchao() -> Example:
+    layer, x = linear()
+    return recipes.quantized(torch.nn.Sequential(layer), "int8"), x
+
+
 class OfBytes(torch.nn.Module):
     """A layer as PT2E leaves it: one scale for its inputs, and one for each channel's weights."""
 
@@ -73,9 +79,12 @@ CASES = [
     Case("f32 attention", "f32", 75, attention),
     Case("bf16 matmul", "bf16", 85, linear, "bf16"),
     Case("bf16 convolution", "bf16", 85, convolution, "bf16"),
+    Case("bf16 attention", "bf16", 75, attention, "bf16"),
     Case("int8 matmul, scales by channel", "int8", 85, of_bytes(linear, 8)),
     Case("int8 convolution, scales by channel", "int8", 85, of_bytes(convolution, 8)),
     Case("int4 matmul, scales by channel", "int8", 60, of_bytes(linear, 4)),
+    Case("matmul, torchao's int8", "int8", 85, by_torchao),
+    Case('matmul, `quantize="int8-coarse"`', "int8", 85, linear, "int8-coarse"),
     Case('matmul, `quantize="int8"`', "int8", 85, linear, "int8"),
     Case('matmul, `quantize="int4"`', "int8", 60, linear, "int4"),
 ]
@@ -117,7 +126,8 @@ def measured(case: Case, target: str, mca: str) -> str:
     core, loops = CORES[target], main_loops(case, target)
     rate = min(products_in(loop) / cycles_of(loop, core, mca) for loop in loops)
     spills = max(sum(bool(re.search(r"\b[qd]\d+, \[sp", line)) for line in loop) for loop in loops)
-    return f"{rate / PEAKS[core][case.peak]:.0%}" + f", {spills} spills and reloads" * bool(spills)
+    percent = int(100 * rate / PEAKS[core][case.peak])  # Rounded down, so as to flatter no aim.
+    return f"{percent}%" + f", {spills} spills and reloads" * bool(spills)
 
 
 def main() -> None:

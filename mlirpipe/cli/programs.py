@@ -13,6 +13,7 @@ from mlirpipe.cli.options import compile_keywords
 from mlirpipe.cli.terminal import progress
 from mlirpipe.errors import InputError
 from mlirpipe.generation.generator import Generator
+from mlirpipe.runtime.cpu.architectures import is_cpu_level
 
 if TYPE_CHECKING:
     from mlirpipe.cli.models import Example
@@ -75,7 +76,7 @@ def _load_saved(arguments: argparse.Namespace) -> Prepared:
     seconds = time.perf_counter() - start
     if isinstance(loaded, Generator):
         raise InputError(f"{arguments.model} is a generator: use `mlirpipe generate`")
-    if arguments.target.startswith(("x86-64", "armv")):
+    if is_cpu_level(arguments.target):
         raise InputError(f"a CPU level applies to compiling, and {arguments.model} is compiled")
     if arguments.target not in ("auto", loaded.target, "cpu" if loaded.target == "cpu" else "cuda"):
         raise InputError(f"{arguments.model} was built for {loaded.target}, not {arguments.target}")

@@ -60,6 +60,7 @@ def build_program(graph: Graph, compiler: SubgraphCompiler) -> tuple[Program, li
     modules: dict[int, Any] = {}
     with torch.no_grad(), torch._C._DisableAutocast(), _disable_current_modes():
         program = _Builder(compiler, graph, modules).build()
+    program = program if program.plans else replace(program, features=compiler.target.features)
     return program, [modules[id(plan)] for plan in program.plans]
 
 

@@ -32,7 +32,7 @@ from mlirpipe.mlir.isolation import fork_quietly
 from mlirpipe.records.database import Database
 from mlirpipe.rounding import round_up
 from mlirpipe.runtime.calls.adapter import present_adapter
-from mlirpipe.runtime.cpu.architectures import host_features
+from mlirpipe.runtime.cpu.architectures import host_features, is_cpu_level
 from mlirpipe.runtime.files.encoding import Decoder, Encoder
 from mlirpipe.runtime.files.memory import aligned_copy
 from mlirpipe.runtime.files.saved import copy_state
@@ -159,7 +159,7 @@ def _machine(target: str, emulate: bool, path: str | os.PathLike[str] | None) ->
     caches = sorted(Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size"))
     facts = [llvm.get_host_cpu_name(), repr(sorted(host_features().items()))]
     facts += [file.read_text() for file in caches]
-    if not (target in ("auto", "cpu") or str(target).startswith(("x86-64", "armv"))):
+    if not (target in ("auto", "cpu") or is_cpu_level(str(target))):
         from mlirpipe.compiler.targets import resolve
 
         facts.append(

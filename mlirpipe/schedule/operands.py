@@ -100,16 +100,22 @@ def panels_of(
 def pack_inputs(graph: Graph, stage: str = "result", widen: bool = False) -> None:
     """Copy the other operand of a stage's contractions into `<stage>.inputs`: [batch, M, K].
 
-    With `widen`, the copy has the type of the sum.
+    With `widen`, the copy has the type of the sum. That of an image under a window keeps its shape.
     """
     reader = tensor_named(graph, stage)
     for number, contraction in enumerate(contractions_along_last_axis(reader)):
         element = contraction.lhs.element if widen else contraction.lhs.narrow
-        origins = [contraction.reduction.origin]
-        order = [a for a in (*contraction.axes, *contraction.reduction.over) if a in element.axes]
-        copy = Computed.over(order, element, origins)
+        origins, load = [contraction.reduction.origin], contraction.lhs.load
+        if widen and contraction.is_windowed and contraction.lhs.is_load:
+            order, place = list(map(Axis, load.tensor.shape)), list(load.indices)
+            source = scalar.replace(element, {load: load.tensor.load(a.index for a in order)})
+        else:
+            axes = (*contraction.axes, *contraction.reduction.over)
+            order = [axis for axis in axes if axis in element.axes]
+            source, place = element, [axis.index for axis in order]
+        copy = Computed.over(order, source, origins)
         copy.name = f"{stage}.inputs{number or ''}"
-        packed = scalar.replace(contraction.reduction, {element: copy.load(a.index for a in order)})
+        packed = scalar.replace(contraction.reduction, {element: copy.load(place)})
         reader.body = scalar.replace(reader.body, {contraction.reduction: packed})
 
 

@@ -9,7 +9,6 @@ import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 import pytest
 import torch
 from eager import assert_near, tensors_in
@@ -25,7 +24,7 @@ from mlirpipe.runtime.library import export as library
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="there is no C compiler")
 HERE = Path(__file__).parent
 TENSOR = struct.Struct("<Qii8q")
-CODES = {name: code | bits << 8 for name, (code, bits) in DTYPES.items()}
+CODES = {getattr(torch, name): code | bits << 8 for name, (code, bits) in DTYPES.items()}
 
 
 class Failed(NamedTuple):
@@ -48,10 +47,10 @@ class Program:
         with open(self.folder / "calls", "wb") as file:
             for number, tensors in enumerate(calls):
                 file.write(bytes([number in resets]))
-                for array in (tensor.contiguous().numpy() for tensor in tensors):
-                    shape = [*array.shape, *[0] * (8 - array.ndim)]
-                    file.write(TENSOR.pack(0, CODES[array.dtype.name], array.ndim, *shape))
-                    file.write(array.tobytes())
+                for tensor in tensors:
+                    shape = [*tensor.shape, *[0] * (8 - tensor.ndim)]
+                    file.write(TENSOR.pack(0, CODES[tensor.dtype], tensor.ndim, *shape))
+                    file.write(_bytes_of(tensor.clone(memory_format=torch.contiguous_format)))
         files = self.weights, self.folder / "calls", self.folder / "results"
         command = [*prefix, self.path, *files, str(threads), str(callers)]
         return subprocess.run(command, capture_output=True, text=True, timeout=120)
@@ -64,15 +63,18 @@ class Program:
         return [_result(file, outputs + len(call)) for file in files for call in calls]
 
 
+def _bytes_of(tensor):
+    return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy()
+
+
 def _result(file, count):
     if status := file.read(1)[0]:
         return Failed(Status(status), file.readline().decode())
     tensors = []
     for _ in range(count):
         _, code, rank, *shape = TENSOR.unpack(file.read(TENSOR.size))
-        array = np.empty(shape[:rank], next(name for name in CODES if CODES[name] == code))
-        file.readinto(array.reshape(-1).view(np.uint8))
-        tensors.append(torch.from_numpy(array))
+        tensors.append(torch.empty(shape[:rank], dtype=next(d for d in CODES if CODES[d] == code)))
+        file.readinto(_bytes_of(tensors[-1]))
     return tensors
 
 

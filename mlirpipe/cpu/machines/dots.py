@@ -164,11 +164,9 @@ def add_square(intrinsic: str, total: ir.Value, rows: ir.Value, columns: ir.Valu
     return _call(intrinsic, total.type, total, cast_bits(rows, dtype), cast_bits(columns, dtype))
 
 
-def sixteenths_as_floats(sums: ir.Value) -> ir.Value:
-    """`sums` / 16 in one instruction, which comes with those that multiply by lane."""
-    whole, bits = _resized(sums, 4), builder.constant(sums.type.element_type, 4)
-    floats = _call("aarch64.neon.vcvtfxs2fp", builder.like(whole.type, "f32"), whole, bits)
-    return _resized(floats, sums.type.shape[0])
+def zip_halves(first: ir.Value, second: ir.Value, half: int) -> ir.Value:
+    """That half of each vector of four. It turns two rows into two squares, and back."""
+    return vector.shuffle(first, second, [2 * half + lane for lane in (0, 1, 4, 5)])
 
 
 def sum_of_halves(dot: Dot, total: ir.Value) -> ir.Value:

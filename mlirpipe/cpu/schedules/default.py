@@ -96,12 +96,13 @@ def _pack_tables(s: Schedule, machine: Machine) -> None:
     if not loads:
         return
     options: dict[str, Option] = {"bf16": True} if is_tied else {}
-    if any(dot.matrix for dot in machine.dots("i8")):
+    has_squares = any(dot.matrix for dot in machine.dots("i8"))
+    if has_squares and attrs.TIED_TO_FLOATS not in s.payload.attributes:
         options["pairs"] = True
     if is_tied and not machine.dots("bf16"):
         lanes = machine.vector_bytes // 4
         needed = ceil_div(max(load.tensor.shape[0] for load in loads), lanes)
-        options["width"] = matmul.default_vectors(machine, needed) * lanes
+        options["width"] = matmul.default_vectors(machine, needed, "bf16") * lanes
     s.apply("pack_tables", s.function, **options)
     s.apply("hoist_constants", s.function)
 

@@ -29,6 +29,8 @@ _ROWS_WORTH_PACKING_AHEAD = 512
 """With more rows, packing live weights once costs less than doing so for each block of rows."""
 _REGISTERS_PER_VECTOR = 8
 """Each vector across the tile takes a register for the weights and accumulators for six rows."""
+_INPUTS_BY_LANE = 3
+"""Inputs that need no broadcast are loaded two at a time and ahead, into so many registers."""
 _WHOLE_K = 9
 """A loop over K of up to this many steps is unrolled completely."""
 _LONG_K = 128
@@ -43,9 +45,11 @@ def usual_vectors(machine: Machine) -> int:
     return machine.registers // _REGISTERS_PER_VECTOR
 
 
-def default_vectors(machine: Machine, needed: int, products: int = 1) -> int:
-    """The same for a result that is `needed` vectors wide, with so many sums for each element."""
+def default_vectors(machine: Machine, needed: int, dtype: str, products: int = 1) -> int:
+    """The same for `needed` vectors of weights of `dtype`, with so many sums for each element."""
     usual = max(1, usual_vectors(machine) // products)
+    if usual > 3 and BYTES[dtype] == 2 and machine.vectors.by_lane:
+        usual = 3  # Widening takes the pipes that multiply, so more rows should share it.
     if usual > 3 and needed % usual and needed % 3 == 0:
         return 3  # Three vectors are as fast as four, and leave no narrow last panel.
     return needed if needed <= usual + 1 and products == 1 else min(usual, needed)
@@ -199,14 +203,15 @@ class Matmul:
         """The tile's width in vectors. It ignores M, so one packed copy serves every batch size."""
         products, registers = len(self.weights), self.machine.registers
         needed = ceil_div(planned(self.tensor.shape[-1]), self.lanes)
-        default = default_vectors(self.machine, needed, products)
+        default = default_vectors(self.machine, needed, self.weights[0].dtype, products)
         options = [n for n in (1, 2, 3, 4, 6) if n <= needed and 2 * n * products < registers]
         return self.knob(s, "vectors", options, default)
 
     def most_rows(self, vectors: int) -> int:
-        """The rows of accumulators that fit in registers beside a row of weights and one input."""
+        """The rows of accumulators that fit in registers beside a row of weights and the inputs."""
         per_row = vectors * len(self.weights)
-        return (self.machine.registers - 1 - per_row) // per_row
+        inputs = _INPUTS_BY_LANE if self.machine.vectors.by_lane else 1
+        return (self.machine.registers - inputs - per_row) // per_row
 
     def most_panels(self, vectors: int) -> int:
         """How many times `vectors` a tile of few rows may be wide."""

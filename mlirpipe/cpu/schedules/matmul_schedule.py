@@ -159,7 +159,9 @@ def _is_worth_widening(matmul: Matmul, reduction: Reduce) -> bool:
     """Without a dot instruction, broadcasting a bf16 takes three instructions, and an f32 one."""
     longest = max(_K_TO_WIDEN, _K_TO_WIDEN_FOR_EACH_COLUMN * planned(extent(matmul.columns)))
     inputs, is_short = matmul.inputs, planned(extent(reduction.over)) <= longest
-    is_plain = inputs.dtype == "bf16" and not has_window(inputs.load, reduction)
+    # Multiplying by lane, an f32 needs no broadcast at all, so even an image is worth a copy.
+    may_be_image = matmul.machine.vectors.by_lane and inputs.is_load
+    is_plain = inputs.dtype == "bf16" and (may_be_image or not has_window(inputs.load, reduction))
     is_reused = planned(extent(matmul.rows)) >= _ROWS_WORTH_BLOCKING
     return is_plain and is_short and is_reused and not inputs.is_constant
 

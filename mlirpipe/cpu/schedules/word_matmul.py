@@ -27,6 +27,8 @@ _ROWS_TO_HIDE_FETCHING = 128
 """Up to this many rows, even small weights are fetched once and ahead, as large ones are."""
 _WORDS_IN_A_BLOCK = 8
 """Unrolled so far, the usual block of 32 bytes that share a scale needs no loop."""
+_OPERANDS_OF_SQUARES = {8: 8, 4: 12}
+"""By the weights' bits, the registers for a step of them, unpacked, and the inputs that pass by."""
 _FETCH_AHEAD = 2 << 10
 """How many bytes ahead of their use the words are prefetched, if a single row reads them."""
 
@@ -103,12 +105,18 @@ class WordMatmul(Matmul):
         return 1 if self.is_nested and not self.by_panel else len(self.weights)
 
     @property
+    def has_scaled_squares(self) -> bool:
+        return self.is_paired and self.is_nested and bool(self.rows)
+
+    @property
     def takes_turns(self) -> bool:
         """With a run-time number of rows, a tile is as wide as a panel and takes it in turns.
 
-        A single row then reads the weights in the order that they lie in memory.
+        A single row then reads the weights in the order that they lie in memory. Squares of scaled
+        blocks always take turns, since the first rearranges their inputs for the others.
         """
-        return bool(self.dot) and not self.by_panel and not is_static(extent(self.rows))
+        is_varying = bool(self.dot) and not self.by_panel and not is_static(extent(self.rows))
+        return is_varying or self.has_scaled_squares
 
     def panel_width(self, vectors: int) -> int:
         return PANEL if self.takes_turns else vectors * self.lanes
@@ -127,6 +135,7 @@ class WordMatmul(Matmul):
         is_by_lane = self.dot and self.dot.by_lane and (self.is_nested or has_squares_of_nibbles)
         if self.rows and (is_by_lane or (is_tall and is_static(extent(self.rows)))):
             usual //= 2  # Twice the rows then share the work of unpacking.
+        usual = 1 if self.has_scaled_squares else usual
         return self.knob(s, "vectors", options, max(n for n in options if n <= max(1, usual)))
 
     def most_rows(self, vectors: int) -> int:
@@ -134,6 +143,8 @@ class WordMatmul(Matmul):
         per_row = vectors * self.sums_at_once
         is_whole = self.by_panel or (self.dot and self.dot.is_fused and self.bits > 4)
         free = self.machine.registers - (per_row + 1 if is_whole else 2 * per_row + 2)
+        if self.has_scaled_squares:
+            return (self.machine.registers - _OPERANDS_OF_SQUARES[self.bits]) // (4 * per_row) * 2
         if self.dot and self.dot.by_lane:
             # Inputs stay in registers too: one for each row, or for bytes in squares, each two.
             step = self.rows_at_once
@@ -169,7 +180,10 @@ class WordMatmul(Matmul):
             }
         if self.takes_turns:
             last = self.tensor.axes[-1]
-            tile.options["accumulators"] = math.prod(tile.sizes.values()) // self.lanes
+            vectors = math.prod(tile.sizes.values()) // self.lanes
+            # A wider tile of few rows would hold more weights than the registers have room for.
+            most = BUSY_ACCUMULATORS if self.has_scaled_squares else vectors
+            tile.options["accumulators"] = min(vectors, most)
             tile.sizes[last] = PANEL
         if not self.rows or self.takes_turns:
             ahead = [0, _FETCH_AHEAD, 4 * _FETCH_AHEAD]

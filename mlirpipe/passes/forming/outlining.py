@@ -40,20 +40,23 @@ def outline_groups(graph: Graph, groups: list[Group], caller: ir.Operation, *mar
         tied = _looking_up_tied_tables([tensor for group in groups for tensor in group])
         for group in groups:
             results = [group[-1], *(tensor for tensor in group[:-1] if tensor in needed)]
-            own = marks if tied.isdisjoint(group) else (*marks, attrs.TIED)
+            own = (*marks, *sorted({mark for tensor, mark in tied if tensor in group}))
             _outline(graph, group, results, symbols, own, steps)
 
 
-def _looking_up_tied_tables(tensors: list[Computed]) -> set[Computed]:
-    rows = [(t, x.tensor) for t in tensors for x in t.loads if x.children and x.dtype == "bf16"]
-    tables = {storage_of(table) for _, table in rows if table.is_constant}
+def _looking_up_tied_tables(tensors: list[Computed]) -> list[tuple[Computed, str]]:
+    """Each with the mark that says how a matmul reads its table."""
+    narrow = [(t, x) for t in tensors for x in t.loads if x.dtype in ("bf16", "i8")]
+    rows = [(t, storage_of(x.tensor)) for t, x in narrow if x.children and x.tensor.is_constant]
+    tables, marks = {table for _, table in rows}, dict[Tensor, str]()
     readers = (t for t in tensors if not tables.isdisjoint(map(storage_of, t.operands)))
-    weights = {
-        storage_of(product.rhs.load.tensor)
-        for product in filter(None, map(contraction_of, readers))
-        if is_widened_bf16(product.lhs.element) and is_widened_bf16(product.rhs.element)
-    }
-    return {tensor for tensor, table in rows if storage_of(table) in tables & weights}
+    for product in filter(None, map(contraction_of, readers)):
+        inputs, weights = product.lhs, product.rhs
+        if is_widened_bf16(inputs.element) and is_widened_bf16(weights.element):
+            marks[storage_of(weights.tensor)] = attrs.TIED
+        elif weights.load.dtype == "i8" and not (inputs.is_byte or weights.load.children):
+            marks[storage_of(weights.tensor)] = attrs.TIED_TO_FLOATS
+    return [(tensor, marks[table]) for tensor, table in rows if table in marks]
 
 
 def _outline(

@@ -18,6 +18,8 @@ HWCAP_WORDS = (16, 26)
 class Architecture:
     name: str
     """As `uname -m` prints it."""
+    level_prefix: str
+    """How the names of its levels start, such as `x86-64-v3`."""
     plainest_cpu: str
     """LLVM's name of the processor that has none of the features."""
     feature_bits: tuple[dict[str, int], ...]
@@ -36,9 +38,12 @@ class Architecture:
 
     def target_machine(self, features: Iterable[str] = (), level: int = 2) -> llvm.TargetMachine:
         """`level` is as for `-O`."""
-        llvm.initialize_all_targets()
-        llvm.initialize_all_asmprinters()
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
         llvm.initialize_native_asmparser()
+        if self is not host_architecture():  # This reads 9 MB more of LLVM.
+            llvm.initialize_all_targets()
+            llvm.initialize_all_asmprinters()
         return llvm.Target.from_triple(f"{self.name}-unknown-linux-gnu").create_target_machine(
             cpu=self.plainest_cpu,
             features=",".join(f"+{feature}" for feature in features),
@@ -54,6 +59,7 @@ def _bits(positions: dict[str, int]) -> dict[str, int]:
 
 X86_64 = Architecture(
     name="x86_64",
+    level_prefix="x86-64",
     plainest_cpu="x86-64",
     feature_bits=(
         _bits(
@@ -69,6 +75,7 @@ X86_64 = Architecture(
 )
 AARCH64 = Architecture(
     name="aarch64",
+    level_prefix="armv",
     plainest_cpu="generic",
     feature_bits=(_bits({"neon": 1, "dotprod": 20}), _bits({"i8mm": 13, "bf16": 14})),
     # `yield` takes no time on a core that has one thread.
@@ -79,6 +86,11 @@ _ALL = {each.name: each for each in (X86_64, AARCH64)}
 
 def host_architecture() -> Architecture:
     return _ALL[platform.machine()]
+
+
+def is_cpu_level(target: str) -> bool:
+    """Whether a target's name is spelt as a level's. The compiler knows which there are."""
+    return target.startswith(tuple(each.level_prefix for each in _ALL.values()))
 
 
 def architecture_with(features: Iterable[str]) -> Architecture:

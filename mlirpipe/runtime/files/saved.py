@@ -50,7 +50,8 @@ class Saved:
 
 
 def features_of(programs: Programs) -> list[str]:
-    return list({name: 0 for each in programs for plan in each.plans for name in plan.features})
+    holders = (holder for each in programs for holder in (each, *each.plans))
+    return list({name: 0 for holder in holders for name in holder.features})
 
 
 def write_saved(path: Path, saved: Saved) -> None:

@@ -203,6 +203,8 @@ class Program:
     guards: tuple[Guard, ...] = ()
     example_sizes: tuple[int, ...] = ()
     """For every symbol, its value in the call that was compiled, or a typical one."""
+    features: tuple[str, ...] = ()
+    """Those of the CPU that it was compiled for, if it has no plan to name them."""
 
     @property
     def plans(self) -> list[Plan]:

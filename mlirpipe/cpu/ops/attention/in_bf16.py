@@ -15,7 +15,7 @@ from mlirpipe.cpu.ops.vectorize.dot_steps import DOT, word_at
 from mlirpipe.cpu.ops.vectorize.registers import Values
 from mlirpipe.cpu.ops.vectorize.tile import Stored
 from mlirpipe.index_ir import scalar
-from mlirpipe.index_ir.expr import Accumulator, Apply, Expr, Reduce
+from mlirpipe.index_ir.expr import Accumulator, Apply, Expr, Load, Reduce
 from mlirpipe.index_ir.index import Axis, Index
 from mlirpipe.index_ir.integers import pair_of_bf16, with_number
 from mlirpipe.index_ir.quantized import is_widened_bf16
@@ -37,6 +37,9 @@ def _nearest(weight: Expr) -> Expr:
 
 
 class ItemInBf16(Item):
+    span = 2
+    """The terms of a sum that one instruction adds."""
+
     def _allocate_operands(self, keys: int, columns: int) -> tuple[Stored, Stored, Stored]:
         code, depth = self.code, self.work.depth
         self.weights = code.allocate(self.blocks.keys // 2, self.width, dtype="i32")
@@ -52,33 +55,41 @@ class ItemInBf16(Item):
             (self.queries.load([tile, start // 2 + n, lane]), word) for n, word in enumerate(words)
         )
 
-    def _second(self, value: Expr, key: Index, count: Index) -> Expr:
-        """`value` for the second key of a pair, which an odd `count` leaves with none."""
-        is_even = self.work.keys.extent % 2 == 0
-        return value if is_even else scalar.select(scalar.guard(count - key - 1), value, ZERO)
+    def _key(self, key: Index, dim: Index) -> Load:
+        return self.keys.load([key, dim])
+
+    def _put_step(self, operand: Stored, place: Sequence[Index], terms: Sequence[Expr]) -> None:
+        self.code.store([(operand.load(place), pair_of_bf16(*terms))])
+
+    def _steps(self, count: Index) -> Index:
+        return (count + self.span - 1) // self.span
+
+    def _up_to(self, count: Index, keys: Sequence[Index], terms: Sequence[Expr]) -> list[Expr]:
+        """The `terms` of one step's `keys`. A ragged last step has zeros from `count` on."""
+        if self.work.keys.extent % self.span == 0:
+            return list(terms)
+        later = zip(keys[1:], terms[1:], strict=True)
+        return [terms[0], *(scalar.select(scalar.guard(count - k - 1), x, ZERO) for k, x in later)]
 
     def _copy(self, first: Index, start: Index, end: Index) -> None:
         code, work = self.code, self.work
-        with code.loop((end + 1) // 2, (start + 1) // 2) as pair:
-            keys = [pair * 2, pair * 2 + 1]
+        with code.loop(self._steps(end), self._steps(start)) as step:
+            keys = [step * self.span + n for n in range(self.span)]
             points = [
                 {**self.point, work.keys: (first + key).at_most(work.keys.extent - 1)}
                 for key in keys
             ]
             code.store(
                 (
-                    self.keys.load([key, at]),
+                    self._key(key, at),
                     scalar.rewrite(work.key.children[0], {**point, **work.at_depth(at)}),
                 )
                 for key, point in zip(keys, points, strict=True)
                 for at in code.vectors(work.depth)
             )
             for at in code.vectors(work.column.extent):
-                one, other = (
-                    scalar.rewrite(work.form.value, {**p, work.column: at}) for p in points
-                )
-                word = pair_of_bf16(one, self._second(other, keys[1], end))
-                code.store([(self.values.load([pair, at]), word)])
+                values = [scalar.rewrite(work.form.value, {**p, work.column: at}) for p in points]
+                self._put_step(self.values, [step, at], self._up_to(end, keys, values))
 
     def _dot(self, tile: Index, key: Index, lane: Index) -> Expr:
         step, origin = Axis(self.work.depth // 2), self.work.form.dots.origin
@@ -91,11 +102,11 @@ class ItemInBf16(Item):
 
     def _exponentiate(self, tile: Index, count: Index, maxima: Values) -> None:
         super()._exponentiate(tile, count, maxima)
-        with self.code.loop((count + 1) // 2) as pair:
+        with self.code.loop(self._steps(count)) as step:
+            keys = [step * self.span + n for n in range(self.span)]
             for lane in self.lanes:
-                one, other = (self.scores.load([pair * 2 + n, lane]) for n in range(2))
-                word = pair_of_bf16(*map(_nearest, (one, self._second(other, pair * 2 + 1, count))))
-                self.code.store([(self.weights.load([pair, lane]), word)])
+                weights = self._up_to(count, keys, [self.scores.load([k, lane]) for k in keys])
+                self._put_step(self.weights, [step, lane], list(map(_nearest, weights)))
 
     def _add_values(
         self,
@@ -117,6 +128,6 @@ class ItemInBf16(Item):
                 for total, (w, v) in zip(totals, itertools.product(weights, values), strict=True)
             ]
 
-        totals = code.fold(START, (count + 1) // 2, code.values(olds), step)
+        totals = code.fold(START, self._steps(count), code.values(olds), step)
         for place, total in zip(places, totals, strict=True):
             code.put(place, total)

@@ -57,13 +57,16 @@ def emit(
 class Item:
     """One thread's block of queries, of one head."""
 
+    rows_at_once = 1
+    """How many rows of a product one instruction multiplies."""
+
     def __init__(self, code: Loops, blocks: Blocks, point: AxisValues, first: Index) -> None:
         self.code, self.work, self.blocks = code, code.work, blocks
         self.point, self.first, self.query = point, first, code.work.rows[-1]
         self.width = width = blocks.vectors * code.lanes
         self.count = (first * -1 + self.query.extent).clamp(0, width * blocks.tiles)
         self.tiles = (self.count + width - 1) // width
-        self.key_rows = blocks.accumulators // blocks.vectors
+        self.key_rows = round_up(blocks.accumulators // blocks.vectors, self.rows_at_once)
         keys = round_up(blocks.keys, self.key_rows)
         columns = round_up(self.work.column.extent, code.lanes)
         self.queries, self.keys, self.values = self._allocate_operands(keys, columns)
@@ -219,8 +222,8 @@ class Item:
         # The registers that hold no sums, a third as many, hold a row of values and one weight.
         widest = min(math.isqrt(self.blocks.accumulators) + 1, self.blocks.accumulators // 3 - 1)
         across = ceil_div(len(columns), ceil_div(len(columns), widest))
-        most = self.blocks.accumulators // across
-        height = max(n for n in range(1, most + 1) if self.width % n == 0)
+        most, unit = self.blocks.accumulators // across, self.rows_at_once
+        height = max(n for n in range(unit, max(unit, most) + 1, unit) if self.width % n == 0)
         count_of_rows = (self.count - tile * self.width).clamp(0, self.width)
         for left in range(0, len(columns), across):
             with code.loop((count_of_rows + height - 1) // height) as step:

@@ -6,7 +6,7 @@ from torch_mlir import ir
 from torch_mlir.dialects import bufferization
 
 from mlirpipe.cpu.machines.dots import DOTS
-from mlirpipe.cpu.ops.attention import few_queries, in_bf16, many_queries
+from mlirpipe.cpu.ops.attention import few_queries, in_bf16, in_squares, many_queries
 from mlirpipe.cpu.ops.attention.loops import Loops
 from mlirpipe.cpu.ops.attention.work import Work
 from mlirpipe.cpu.ops.vectorize.tile import Stored
@@ -63,6 +63,7 @@ def block_attention(
         if has_few != 1:
             blocks = many_queries.Blocks(vectors, tiles, keys, accumulators, dot)
             item = in_bf16.ItemInBf16 if dot else many_queries.Item
+            item = in_squares.ItemInSquares if in_squares.suits(work, blocks) else item
             many_queries.emit(code, [result, *statistics], blocks, 1 - has_few, item)
         return_buffers(end, [result, *statistics])
     rewriting.erase(*old)

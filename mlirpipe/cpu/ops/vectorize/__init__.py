@@ -8,6 +8,9 @@ memory         vector loads and stores
 registers      the loops of reductions, with their accumulators
 reductions     rewrites that come before those loops: unrolling, and sums across lanes
 dot_steps      steps of integer and bf16 sums that are one dot instruction
+by_lane        the loops for instructions that take a lane, or multiply small matrices
+squares        two rows' sums, in the form that those matrices need
+biased         short sums of bytes that need no conversion to floats
 unpacking      narrow integers as floats
 rounding       roundings to bf16 that can be left out
 prefetch       what is fetched while they run

@@ -33,6 +33,7 @@ WORD_AT = "mlirpipe.word_at"
 """`Apply(WORD_AT, (load,))` is the 32 bits that start at a load's element."""
 OF_PAIR = "mlirpipe.word_of_pair"
 """`Apply(OF_PAIR, (load,), detail=n)` is the word that lies n after a load's, in a pair of them."""
+HIGH_NIBBLES = int.from_bytes(b"\xf0" * 4, signed=True)
 _MOST_NIBBLES = 1 << 16
 """The longest sum of int4 that fits an i32, given that each is multiplied as 16 times itself."""
 EMITTERS: dict[str, Any] = {
@@ -49,6 +50,16 @@ def with_dots(element: Expr, dot: Dot, across: Axis) -> Expr:
         return _by_words(node, dot, across) if isinstance(node, Reduce) else None
 
     return scalar.rewrite(element, {}, change)
+
+
+def products_in(update: Expr) -> list[tuple[Expr, Expr]]:
+    """The inputs and the weights of each fused dot instruction in one step of a sum, in order."""
+    found = list[tuple[Expr, Expr]]()
+    while isinstance(update, Apply) and update.name in (DOT, SIGNED_DOT):
+        total, left, right = update.operands
+        found.insert(0, (left, right) if update.name == DOT else (right, left))
+        update = total
+    return found
 
 
 def _by_words(reduction: Reduce, dot: Dot, across: Axis) -> Expr | None:

@@ -78,11 +78,11 @@ class MemoryEmitter(Emitter):
 
     def read_contiguous(self, tensor: Tensor, start: Index, wide: ir.VectorType) -> ir.Value:
         if tensor.dtype == "i1":
-            return _as_bools(llvm.load(like(wide, "i8"), self._pointer(tensor, start), alignment=1))
+            return _as_bools(llvm.load(like(wide, "i8"), self.pointer(tensor, start), alignment=1))
         return create("vector.load", wide, [self.buffer(tensor), self.index(start)])
 
-    def _pointer(self, tensor: Tensor, start: Index) -> ir.Value:
-        """The address of a bool. A tensor has a byte for each, but `vector.load` reads bits."""
+    def pointer(self, tensor: Tensor, start: Index) -> ir.Value:
+        """The address of byte `start`. A tensor has one for each bool, and `vector.load` a bit."""
         base = memref.extract_aligned_pointer_as_index(self.buffer(tensor))
         address = builder.binary("arith.addi", base, self.index(start))
         address = create("arith.index_cast", builder.element_type("i64"), [address])
@@ -165,7 +165,7 @@ class MemoryEmitter(Emitter):
             memref.store(value, buffer, [self.index(address)])
         elif tensor.dtype == "i1" and address.stride(lane) == 1 and type(lane) is Lane:
             value = self.broadcast(value, lane)
-            pointer = self._pointer(tensor, at_lane(address, lane, 0))
+            pointer = self.pointer(tensor, at_lane(address, lane, 0))
             llvm.store(create("arith.extui", like(value.type, "i8"), [value]), pointer, alignment=1)
         elif tensor.dtype != "i1" and address.stride(lane) == 1:
             value, start = self.broadcast(value, lane), [self.index(at_lane(address, lane, 0))]

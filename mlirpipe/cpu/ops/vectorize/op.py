@@ -8,6 +8,7 @@ from torch_mlir import ir
 from torch_mlir.dialects import scf
 
 from mlirpipe.cpu.machines.dots import DOTS
+from mlirpipe.cpu.ops.vectorize.biased import with_biased_sums
 from mlirpipe.cpu.ops.vectorize.by_lane import ByLaneEmitter
 from mlirpipe.cpu.ops.vectorize.dot_steps import with_dots
 from mlirpipe.cpu.ops.vectorize.memory import at_lane, can_fail
@@ -119,6 +120,7 @@ def multiply_words(
     emitter = kind(unroll, tile.trips, prefetch, prefetch_ahead)
     emitter.unpacks = "" if dot or instruction == "shift" else instruction
     element = with_dots(tile.element, dot, tile.axes[-1]) if dot and tile.axes else tile.element
+    element = with_biased_sums(element) if kind is ByLaneEmitter else element
     variants = Variants(tile, emitter, lanes, halves, accumulators).each(None)
     element, at_edges = _with_merged_loops(element), _UNROLL_AT_EDGES if dot else unroll
     emitter.streams_weights = True
