@@ -21,7 +21,7 @@ from mlirpipe.gpu.mapping.contraction import MatrixWork, Tiled
 from mlirpipe.gpu.mapping.elements import Task, map_elements
 from mlirpipe.gpu.mapping.rows import RowWork
 from mlirpipe.gpu.mapping.thread import Mapping, Thread, stored_type
-from mlirpipe.gpu.work import classify, split_around_attention, split_into_launches
+from mlirpipe.gpu.work import classify, other_results, split_around_attention, split_into_launches
 from mlirpipe.index_ir import attributes as attrs
 from mlirpipe.index_ir import functions, scalar
 from mlirpipe.index_ir.expr import Expr, Load, find
@@ -74,8 +74,7 @@ class Host:
         self.kernel = kernel
         self.graph: Graph = functions.read_function(kernel)
         *self.earlier, self.last = split_into_launches(self.graph)
-        (result,) = self.graph.results
-        self.shape = result.shape
+        self.shape = self.graph.results[0].shape
         self.origins = [origin for tensor in self.graph.computed() for origin in tensor.origins]
         self.workspace: list[Tensor] = []
         self.buffers: dict[Tensor, ir.Value] = {}
@@ -113,8 +112,9 @@ class Host:
             changes: dict[Expr, Expr] = {x: stored[x.tensor].load(x.indices) for x in loads}
             yield replace(self.last, body=scalar.replace(self.last.body, changes)), values
 
-    def returns(self, value: ir.Value) -> None:
-        self._terminator.operands[0] = as_type(value, self._terminator.operands[0].type)
+    def returns(self, value: ir.Value, position: int = 0) -> None:
+        operands = self._terminator.operands
+        operands[position] = as_type(value, operands[position].type)
 
     @contextmanager
     def _rewriting(self) -> Iterator[None]:
@@ -137,7 +137,10 @@ class Host:
         ):
             if (before or first) and next(iter(argument.uses), None) is not None:
                 self.buffers[tensor] = flattened(buffer_of(argument), tensor)
-        buffers = {t: self._allocate(t, t.shape) for t in self.workspace}
+        others = other_results(self.graph)
+        buffers = {t: self._allocate(t, t.shape) for t in dict.fromkeys(self.workspace + others)}
+        for position, tensor in enumerate(others, 1):
+            self.returns(as_tensor(buffers[tensor]), position)
         if first:
             first()
         for mapping in before:

@@ -6,7 +6,7 @@ from typing import Literal
 
 from torch_mlir import ir
 
-from mlirpipe.gpu import tilings
+from mlirpipe.gpu import attention_gradients, tilings
 from mlirpipe.gpu.architecture import ARCH_HELP, architecture_of, check_architecture
 from mlirpipe.gpu.cublas import operands_of
 from mlirpipe.gpu.hopper import attention, matmul
@@ -14,6 +14,7 @@ from mlirpipe.gpu.hopper.tiles import SPAN
 from mlirpipe.gpu.launches import DEFAULT_THREADS
 from mlirpipe.gpu.mapping import runs
 from mlirpipe.gpu.mapping.attention import AttentionWork
+from mlirpipe.gpu.mapping.attention_gradient import GradientWork
 from mlirpipe.gpu.mapping.contraction import MatrixWork, product_sums
 from mlirpipe.gpu.mapping.elements import Task, Transposing, map_elements
 from mlirpipe.gpu.mapping.products import fma_runs
@@ -65,6 +66,9 @@ class GpuSchedule:
         fused = split_around_attention(schedule.graph)
         if fused and (default := tilings.default_attention_choice(fused[1], spec)):
             return _attention(schedule, fused[1], default, spec)
+        gradient = GradientWork.of(schedule.graph)
+        if gradient and (default := attention_gradients.default_choice(gradient, spec)):
+            return _attention_gradient(schedule, gradient, default, spec)
         match classify(split_into_launches(schedule.graph)[-1]):
             case MatrixWork() as work:
                 tf32 = self.tf32_conv if work.is_windowed else self.tf32_matmul
@@ -200,6 +204,20 @@ def _attention(
         options["splits"] = schedule.knob("splits", tilings.SPLITS, default.splits)
     _require_shared(schedule, tilings.attention(work, choice).shared_bytes, spec)
     schedule.apply("map_attention", schedule.function, **options)
+
+
+def _attention_gradient(
+    schedule: Schedule, work: GradientWork, default: tilings.AttentionChoice, spec: GpuSpec
+) -> None:
+    options = {
+        "rows": schedule.knob("rows", tilings.ATTENTION_SIDES, default.rows),
+        "terms": schedule.knob("terms", tilings.ATTENTION_SIDES, default.keys),
+        "threads": schedule.knob("threads", tilings.THREADS[:-1], default.threads),
+        "stages": schedule.knob("stages", tilings.ATTENTION_STAGES, default.stages),
+    }
+    mapping = attention_gradients.blocked(work, tilings.AttentionChoice(*options.values()))
+    _require_shared(schedule, mapping.shared_bytes, spec)
+    schedule.apply("map_attention_gradient", schedule.function, **options)
 
 
 def _has_one_running_total(work: MatrixWork | AttentionWork, terms: Size) -> bool:

@@ -94,7 +94,9 @@ class GpuTarget:
 
     def pipeline(self) -> Pipeline:
         schedule = GpuSchedule(self.name, self.tf32_matmul, self.tf32_conv, self.cublas)
-        kernels = kernel_forming_passes(products="tensor-cores")
+        kernels = kernel_forming_passes(
+            products="tensor-cores", attention_gradients=True, stored_scores=0
+        )
         return Pipeline(kernels, schedule, lowering.LowerForGpu(self.name))
 
     def generate(self, lowered: ir.Module) -> Callable[[], KernelCode]:

@@ -191,17 +191,32 @@ def _rough_clocks(mapping: Tiled, spec: GpuSpec) -> float:
 
 
 def attention(work: AttentionWork, choice: AttentionChoice) -> FusedAttention:
+    require(choice.splits == 1 or not work.statistics, "one split, to return its rows' sums")
+    mapping = FusedAttention(work, attention_tiling(work.key.dtype, choice))
+    require_attention_registers(mapping.tiling, 1, mapping.head_sizes[1])
+    return mapping
+
+
+def attention_tiling(dtype: str, choice: AttentionChoice) -> Tiling:
     rows, keys, threads, stages, splits = choice
     require_block(threads)
     require_powers_of_two(rows, keys)
     require(keys >= SIZE_STEP and stages >= 2 and splits >= 1, "16 keys, two stages and a split")
-    tensor_cores = work.key.dtype in HALVES
+    tensor_cores = dtype in HALVES
     grid = (threads // WARP_SIZE, 1) if tensor_cores else (threads // SIZE_STEP, SIZE_STEP)
     require(rows >= grid[0] * (MMA_ROWS if tensor_cores else 1), "rows for every thread")
-    mapping = FusedAttention(work, Tiling(rows, keys, 0, grid, stages, splits, tensor_cores))
-    registers = rows * (keys + mapping.head_sizes[1]) // threads
-    _require_registers(registers, _ACCUMULATOR_REGISTERS + _SCORE_REGISTERS, threads, tensor_cores)
-    return mapping
+    return Tiling(rows, keys, 0, grid, stages, splits, tensor_cores)
+
+
+def require_attention_registers(tiling: Tiling, score_tiles: int, head: int) -> None:
+    registers = tiling.rows * (score_tiles * tiling.columns + head) // tiling.threads
+    most = _ACCUMULATOR_REGISTERS + _SCORE_REGISTERS
+    _require_registers(registers, most, tiling.threads, tiling.tensor_cores)
+
+
+def attention_threads(dtype: str, rows: int) -> int:
+    """A warp for every 16 rows on tensor cores; otherwise 16 threads for every four."""
+    return rows * (2 if dtype in HALVES else 4)
 
 
 def default_attention_choice(work: AttentionWork, spec: GpuSpec) -> AttentionChoice | None:
@@ -219,9 +234,8 @@ def default_attention_choice(work: AttentionWork, spec: GpuSpec) -> AttentionCho
     if is_large and is_narrow and work.key.dtype in HALVES and tall.keys in widths:
         return tall
     for rows, keys in itertools.product(heights, widths):
-        # A warp for every 16 queries on tensor cores; otherwise 16 threads for every four.
-        threads = rows * (2 if work.key.dtype in HALVES else 4)
-        idle = spec.multiprocessors // (batch * ceil_div(queries, rows))
+        threads = attention_threads(work.key.dtype, rows)
+        idle = 0 if work.statistics else spec.multiprocessors // (batch * ceil_div(queries, rows))
         most = min(idle, usual(extent(work.key.outer)) // (keys * _STEPS_IN_A_SPLIT))
         splits = max(n for n in SPLITS if n == 1 or (n <= most and queries <= rows))
         choice = AttentionChoice(rows, keys, threads, 2, splits)

@@ -30,6 +30,9 @@ _SMALLEST_MATRIX = (2, 8, 4)
 def split_into_launches(graph: Graph) -> list[Task]:
     """Cut a kernel into the fewest launches that repeat no reduction. The last is its result."""
     result, reducing = _result_and_reducing(graph)
+    if others := other_results(graph):
+        kept = [tensor for tensor in graph.computed() if tensor in (*reducing, *others)]
+        return _launches_for([*kept, result], kept)
     stored: list[Computed] = []
     for tensor in reducing:
         if RowWork.of(_inlined(result, stored)):
@@ -45,13 +48,18 @@ def split_around_attention(graph: Graph) -> tuple[list[Task], AttentionWork] | N
         return None
     result, reducing = _result_and_reducing(graph)
     stored = [tensor for tensor in reducing if tensor not in attention.tensors]
-    work = AttentionWork.of(_inlined(result, stored), attention)
+    work = AttentionWork.of(_inlined(result, stored), attention, other_results(graph))
     return (_launches_for(stored, stored), work) if work else None
+
+
+def other_results(graph: Graph) -> list[Tensor]:
+    """The earlier stages that a kernel also returns, as attention does for its backward pass."""
+    return list(map(storage_of, graph.results[1:]))
 
 
 def _result_and_reducing(graph: Graph) -> tuple[Computed, list[Computed]]:
     """The kernel's result, and its other tensors that have a reduction."""
-    (result,) = map(storage_of, graph.results)
+    result = storage_of(graph.results[0])
     if not isinstance(result, Computed):
         result = Computed.of(result.shape, result.load, [])
     return result, [t for t in graph.computed() if t is not result and outer_reductions([t.body])]

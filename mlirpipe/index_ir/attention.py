@@ -23,7 +23,8 @@ from mlirpipe.index_ir.expr import (
 )
 from mlirpipe.index_ir.index import Axis
 from mlirpipe.index_ir.rows import shared_rows
-from mlirpipe.index_ir.tensor import Computed, Tensor
+from mlirpipe.index_ir.tensor import Computed, Tensor, storage_of
+from mlirpipe.index_ir.views import with_inlined
 
 Dim = dict[Computed, Axis]
 """One dim of attention, as the axis that stands for it in each tensor."""
@@ -169,7 +170,7 @@ def visibility(score: Expr) -> Expr:
 class OnlineForm:
     """Attention as one expression that an online softmax can compute in a single pass:
 
-    `weighted = sum(exp(score - row_max) / divisor * value)` over the keys.
+    `weighted = sum(exp(score - row_max) / divisor * factor * value)` over the keys.
     """
 
     weighted: Reduce
@@ -182,6 +183,13 @@ class OnlineForm:
     dots: Reduce
     row_max: Reduce
     row_sum: Reduce
+    factor: Expr | None
+    """What each weight is multiplied by after the softmax, as under dropout."""
+
+    def given(self, element: Expr, row_max: Expr, row_sum: Expr) -> Expr:
+        """`element`, with a row's maximum and sum in place of their reductions."""
+        element = scalar.replace(element, {self.row_sum: row_sum})
+        return scalar.replace(element, {self.row_max: row_max})
 
 
 def online_form(attention: Attention, body: Expr) -> OnlineForm | None:
@@ -192,7 +200,10 @@ def online_form(attention: Attention, body: Expr) -> OnlineForm | None:
     if not isinstance(term, Apply) or term.name != "arith.mulf":
         return None
     value, weight = sorted(term.operands, key=lambda factor: bool(find(factor, Reduce)))
-    exponential, divisor = _unguarded(without_casts(weight)), None
+    exponential, divisor, factor = _unguarded(without_casts(weight)), None, None
+    match exponential:
+        case Apply("arith.mulf", (scaled, other)) if not find(other, Reduce):
+            exponential, factor = _unguarded(scaled), other
     match exponential:
         case Apply("arith.divf", (top, bottom)) if bottom.axes.isdisjoint(keys):
             exponential, divisor = _unguarded(top), bottom
@@ -208,7 +219,29 @@ def online_form(attention: Attention, body: Expr) -> OnlineForm | None:
         return None
     if [found.over for found in dots] != [attention.scoring.reduction.over] or find(value, Reduce):
         return None
-    return OnlineForm(weighted[0], weight, value, divisor, score, dots[0], row_max, row_sum)
+    return OnlineForm(weighted[0], weight, value, divisor, score, dots[0], row_max, row_sum, factor)
+
+
+def statistics_of(
+    attention: Attention, form: OnlineForm, tensors: Sequence[Tensor]
+) -> list[Computed] | None:
+    """A kernel's other results, over the output's axes and with all stages inlined.
+
+    None if one of them is more than a function of each row's maximum and sum.
+    """
+    found, nothing = [], scalar.zero("f32")
+    for tensor in map(storage_of, tensors):
+        if tensor not in attention.softmax:
+            return None
+        assert isinstance(tensor, Computed)
+        axes = {row[tensor]: row[attention.output] for row in attention.rows}
+        if set(tensor.axes) != axes.keys():
+            return None
+        own = [axes[axis] for axis in tensor.axes]
+        moved = Computed(own, tensor.at([axis.index for axis in own]), tensor.origins)
+        found.append(with_inlined(moved, attention.tensors))
+    is_known = not any(find(form.given(each.body, nothing, nothing), Reduce) for each in found)
+    return found if is_known else None
 
 
 def _unguarded(expr: Expr) -> Expr:

@@ -37,9 +37,19 @@ class OutlineKernels(GraphPass):
         },
     )
 
+    # Up to this many for a head, scores take about as much memory as its other tensors do.
+    stored_scores: int = field(
+        default=128 * 128,
+        metadata={"help": "with attention-gradients, the most scores of a head that are stored"},
+    )
+
     def change(self, graph: Graph, function: ir.Operation) -> None:
         copy_where_needed(graph, function)
         groups = group_tensors(
-            graph, Skips(function), self.several_results, self.attention_gradients
+            graph,
+            Skips(function),
+            self.several_results,
+            self.attention_gradients,
+            self.stored_scores,
         )
         outline_groups(graph, groups, function)

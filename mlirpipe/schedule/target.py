@@ -115,7 +115,10 @@ def set_target(module: ir.Module | ir.Operation | ir.OpView, name: str) -> None:
 
 
 def kernel_forming_passes(
-    several_results: bool = False, products: Products = USUAL, attention_gradients: bool = False
+    several_results: bool = False,
+    products: Products = USUAL,
+    attention_gradients: bool = False,
+    stored_scores: int = OutlineKernels.stored_scores,
 ) -> Pipeline:
     """The start of every target's pipeline: from linalg on tensors to calls of distinct kernels."""
     return Pipeline(
@@ -124,7 +127,7 @@ def kernel_forming_passes(
         FoldBatchNorm(),
         FoldConstants(),
         ChooseLayouts(),
-        OutlineKernels(several_results, attention_gradients),
+        OutlineKernels(several_results, attention_gradients, stored_scores),
         MergeKernels(),
         CountFlops(),
     )

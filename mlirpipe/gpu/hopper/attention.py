@@ -167,6 +167,7 @@ class WarpgroupAttention:
             state = over_keys(point, first_row, turns[2:] + softmax.empty(), step)
             query_ring.release(query_turn.slot)
             maxima, row_sums, sums = softmax.totals(state[2:])
+            softmax.store_statistics(maxima, row_sums)
             with thread.when(scalar.inside(thread.id % weighting.row_lanes, 1)):
                 addresses = [row + n * self.rows for n in (0, 1) for row in weighting.own_rows]
                 thread.store(by_row, addresses, maxima + row_sums)

@@ -14,6 +14,7 @@ neighbouring elements that one wide instruction moves. Read in this order:
 | `results` | from the accumulators through the epilogue to global memory |
 | `contraction` | matmul and convolution, from those three |
 | `attention`, `softmax` | two products with an online softmax between them |
+| `attention_gradient` | a gradient of attention, which computes its scores again |
 
 These serve the others: `runs` finds wide accesses, `clamps` keeps padded loads wide, and
 `integers` does index arithmetic in 32 bits.

@@ -31,6 +31,7 @@ from mlirpipe.index_ir.attention import (
     Attention,
     OnlineForm,
     online_form,
+    statistics_of,
     visibility,
 )
 from mlirpipe.index_ir.expr import Expr, Reduce, find
@@ -55,9 +56,11 @@ class AttentionWork:
     query: Operand
     key: Operand
     value: Operand
+    statistics: tuple[Task, ...]
+    """The kernel's other results: each row's maximum and sum, for a backward pass."""
 
     @classmethod
-    def of(cls, task: Task, attention: Attention) -> "AttentionWork | None":
+    def of(cls, task: Task, attention: Attention, others: list[Tensor]) -> "AttentionWork | None":
         """None if an online softmax cannot do it. `task` has the tensors of `attention` inlined."""
         form = online_form(attention, task.body)
         if form is None or not (scoring := matrix_product(task.axes, form.dots)):
@@ -71,12 +74,18 @@ class AttentionWork:
         columns = tuple(axis for axis in task.axes if axis in value.axes - form.score.axes)
         if not is_static(extent(columns), extent(form.dots.over)):
             return None
+        found = statistics_of(attention, form, others)
+        if found is None or (form.factor and not form.factor.axes.isdisjoint(columns)):
+            return None
+        statistics = tuple(
+            Task(t, own.axes, own.body) for t, own in zip(others, found, strict=True)
+        )
         operands = (
             Operand(query, tuple(rows[-1:]), form.dots.over),
             Operand(key, keys, form.dots.over),
             Operand(value, columns, keys),
         )
-        work, nothing = cls(task, attention, form, *operands), zero("f32")
+        work, nothing = cls(task, attention, form, *operands, statistics), zero("f32")
         return None if find(work.epilogue(nothing, nothing, nothing), Reduce) else work
 
     @property
@@ -89,8 +98,7 @@ class AttentionWork:
         if form.divisor is not None:
             weighted = scalar.binary("arith.divf", weighted, form.divisor, form.weighted.origin)
         body = scalar.replace(self.task.body, {form.weighted: finished(form.weighted, weighted)})
-        body = scalar.replace(body, {form.row_sum: row_sum})
-        return scalar.replace(body, {form.row_max: row_max})
+        return form.given(body, row_max, row_sum)
 
     @cached_property
     def last_visible_key(self) -> Index | None:
@@ -265,6 +273,7 @@ class _AttentionThread:
         thread, work, product, mapping = self.thread, self.work, self.weighting, self.mapping
         axes, corner = (work.query.outer, work.value.outer), (self.first_row, ix.constant(0))
         results = ResultTile(thread, axes, corner, (mapping.tiling.rows, mapping.head_sizes[1]))
+        self.softmax.store_statistics(maxima, row_sums)
         thread.release_shared()
         loads = [results.share(product, sums)]
         loads += [results.share_by_row(product, values) for values in (maxima, row_sums)]

@@ -1,7 +1,7 @@
 """The online softmax of attention, on the scores that one thread holds."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from typing import TYPE_CHECKING
 
@@ -51,7 +51,7 @@ class OnlineSoftmax:
             accumulators[row] = [
                 builder.binary("arith.mulf", value, rescale) for value in accumulators[row]
             ]
-            weights.append([self._narrowed(weight) for weight in own])
+            weights.append(list(map(self._narrowed, self._with_factors(first_key, row, own))))
         return weights, maxima + row_sums, self.weighting.pack(accumulators)
 
     def merge(self, earlier: Values, later: Values) -> Values:
@@ -78,18 +78,29 @@ class OnlineSoftmax:
         ]
         return state[:rows], sums, state[2 * rows :]
 
+    def store_statistics(self, maxima: Values, row_sums: Values) -> None:
+        """The first thread of each row writes what a backward pass needs of it."""
+        thread, work, rows = self.thread, self.work, self.work.query.outer
+        if not work.statistics:
+            return
+        with thread.when(scalar.inside(thread.id % self.weighting.row_lanes, 1)):
+            for row, *totals in zip(self.scoring.own_rows, maxima, row_sums, strict=True):
+                with thread.within([self.first_row + row], [extent(rows)]) as (inside,):
+                    point = self.point | axis_values(rows, inside)
+                    for task in work.statistics:
+                        body = work.form.given(task.body, *map(thread.hold, totals))
+                        replace(task, body=body).store(thread, [point])
+
     def _parts(self, state: Values) -> tuple[Values, Values, Grid]:
         rows = len(self.scoring.own_rows)
         return state[:rows], state[rows : 2 * rows], self.weighting.unpack(state[2 * rows :])
 
     def _scores(self, first_key: Index, dots: Values) -> Grid:
-        thread, work, form, product = self.thread, self.work, self.work.form, self.scoring
-        rows, keys = extent(work.query.outer), extent(work.key.outer)
+        thread, form, product = self.thread, self.work.form, self.scoring
+        keys = extent(self.work.key.outer)
 
         def score(row: Index, column: Index, dot: ir.Value) -> Expr:
-            key = first_key + column
-            point = axis_values(work.query.outer, (self.first_row + row).clamp(0, rows - 1))
-            point |= self.point | axis_values(work.key.outer, key.clamp(0, keys - 1))
+            point = self._at(row, key := first_key + column)
             value = scalar.replace(form.score, {form.dots: finished(form.dots, thread.hold(dot))})
             return scalar.select(scalar.inside(key, keys), scalar.rewrite(value, point), HIDDEN)
 
@@ -99,6 +110,22 @@ class OnlineSoftmax:
             )
             for row, own in zip(product.own_rows, product.unpack(dots), strict=True)
         ]
+
+    def _at(self, row: Index, key: Index) -> dict[Axis, Index]:
+        """Beyond the last query or key, that one."""
+        places = (self.work.query.outer, self.first_row + row), (self.work.key.outer, key)
+        point = dict(self.point)
+        for axes, position in places:
+            point |= axis_values(axes, position.clamp(0, extent(axes) - 1))
+        return point
+
+    def _with_factors(self, first_key: Index, row: int, weights: Values) -> Values:
+        if (factor := self.work.form.factor) is None:
+            return weights
+        own_row = self.scoring.own_rows[row]
+        points = (self._at(own_row, first_key + column) for column in self.scoring.own_columns)
+        factors = self.thread.values([scalar.rewrite(factor, point) for point in points])
+        return [builder.binary("arith.mulf", *pair) for pair in zip(weights, factors, strict=True)]
 
     def _narrowed(self, weight: ir.Value) -> ir.Value:
         kind = builder.element_type(self.work.value.dtype)

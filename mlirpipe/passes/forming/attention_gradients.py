@@ -21,8 +21,6 @@ from mlirpipe.sizes import is_static
 Stages = list[Computed]
 """The tensors with an element for each query and key, operands first, and then their reader."""
 
-_SCORES_WORTH_STORING = 128 * 128
-"""Up to this many for a head, scores take about as much memory as its other tensors do."""
 _MOST_STAGES = 4
 """How far the scores may be from a sum. It keeps the search from following a residual stream."""
 
@@ -40,7 +38,9 @@ def weighted_sums(graph: Graph) -> list[Stages]:
     return found
 
 
-def separate_gradients(graph: Graph, sums: list[Stages], skips: Skips) -> list[Stages]:
+def separate_gradients(
+    graph: Graph, sums: list[Stages], skips: Skips, most_stored: int
+) -> list[Stages]:
     """Of `sums`, the gradients of attention, each now with tensors that nothing else reads."""
     readers: dict[Tensor, set[Computed]] = defaultdict(set)
     for tensor in graph.computed():
@@ -55,7 +55,7 @@ def separate_gradients(graph: Graph, sums: list[Stages], skips: Skips) -> list[S
 
     def is_long_gradient(stages: Stages) -> bool:
         found = attention_gradient_of(stages)
-        return bool(found and _is_long(found) and skips.allows(ATTENTION, stages[0]))
+        return bool(found and _is_long(found, most_stored) and skips.allows(ATTENTION, stages[0]))
 
     # Weights that anything else reads are stored anyway.
     inside = {tensor for stages in sums for tensor in stages}
@@ -83,9 +83,9 @@ def _back_to_products(tensor: Tensor, depth: int = 1) -> Iterator[Computed]:
         yield from (*earlier, tensor)
 
 
-def _is_long(gradient: AttentionGradient) -> bool:
+def _is_long(gradient: AttentionGradient, most_stored: int) -> bool:
     scores = gradient.rows[-1].extent * extent(gradient.total.over)
-    return not is_static(scores) or scores > _SCORES_WORTH_STORING
+    return not is_static(scores) or scores > most_stored
 
 
 def _with_copies(stages: Stages) -> Stages:

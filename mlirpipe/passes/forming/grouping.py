@@ -27,17 +27,19 @@ _MOST_SERIAL_TERMS = 1 << 17
 
 
 def group_tensors(
-    graph: Graph, skips: Skips, several_results: bool, attention_gradients: bool
+    graph: Graph, skips: Skips, several_results: bool, attention_gradients: bool, stored_scores: int
 ) -> list[Group]:
     """The kernels of `graph`, in an order that they can run in."""
     sums = weighted_sums(graph) if attention_gradients else []
-    gradients = separate_gradients(graph, sums, skips)
+    gradients = separate_gradients(graph, sums, skips, stored_scores)
     # Attention that is recomputed must come before its gradients, which read its rows' sums.
     grouping = _Grouping(graph, _forward_first(sums, gradients))
     grouping.softmax_weights = {stages[-2] for stages in sums}
     for *members, last in gradients:
         grouping.close(members, last)
-    finders = [grouping.only_reader, *[grouping.first_reader] * several_results]
+    finders = [grouping.only_reader]
+    if several_results or sums:
+        finders.append(grouping.first_reader if several_results else grouping.softmax_reader)
     for reader_of in finders:
         grouping.join_rows(reader_of)
         grouping.join_attention(skips)
@@ -85,6 +87,13 @@ class _Grouping:
             return None
         readers = (self.groups[reader] for reader in self._readers[tensor])
         return min(readers, key=self._place, default=None)
+
+    def softmax_reader(self, tensor: Tensor) -> Group | None:
+        """As `only_reader`, but attention may also return its rows' maxima and sums."""
+        group = self.first_reader(tensor)
+        if group and group[-1] in self.softmax_weights and tensor.size != group[-1].size:
+            return group
+        return self.only_reader(tensor)
 
     def join_rows(self, reader_of: Callable[[Tensor], Group | None]) -> None:
         for tensor in reversed(self.last_tensors()):

@@ -193,7 +193,7 @@ class _Rows:
         rows = self.first + tile * self.width
         row, term = Axis(self.width), Axis(code.lanes)
 
-        def is_seen(at: Index) -> list[Expr]:
+        def is_seen(at: Index) -> ir.Value:
             """Lanes run along whichever of the two is contiguous in the mask."""
             if all(load.address.stride(self.row) in (0, 1) for load in find(work.visible, Load)):
                 terms = ix.point_at(work.total.over, (at + term.index).at_most(self.length - 1))
@@ -204,19 +204,12 @@ class _Rows:
                 each = (rows + row.index).at_most(self.row.extent - 1)
                 points, over = [{**self.point, self.row: each, **terms}], row
             tests = (scalar.rewrite(work.visible, point) for point in points)
-            return [reduce("arith.ori", [over], test, Origin()) for test in tests]
+            found = code.values([reduce("arith.ori", [over], test, Origin()) for test in tests])
+            either = functools.partial(builder.binary, "arith.ori")
+            return functools.reduce(either, map(builder.any_lane, found))
 
-        def step(vector: Index, ends: Values) -> Values:
-            tests = map(builder.any_lane, code.values(is_seen(first + vector * code.lanes)))
-            seen = functools.reduce(functools.partial(builder.binary, "arith.ori"), tests)
-            start, end = code.index(vector * code.lanes), code.index((vector + 1) * code.lanes)
-            start = builder.binary("arith.minsi", start, ends[0])
-            return [builder.select(seen, start, ends[0]), builder.select(seen, end, ends[1])]
-
-        nothing = [code.index(count), code.index(START)]
-        start, end = code.fold(START, (count + code.lanes - 1) // code.lanes, nothing, step)
-        end = builder.binary("arith.minsi", end, code.index(count))
-        return code.bound(start, most), code.bound(end, most)
+        vectors = (count + code.lanes - 1) // code.lanes
+        return code.seen_range(lambda at: is_seen(first + at), vectors, count, most)
 
     def _copy(self, first: Index, start: Index, end: Index) -> None:
         code = self.code

@@ -114,6 +114,29 @@ class BufferLoops(RegisterEmitter):
         """Lanes from `start`, which stop before `end`."""
         return start + PartialLane(self.lanes, last=start * -1 + end - 1).index
 
+    def seen_range(
+        self,
+        is_seen: Callable[[Index], ir.Value],
+        vectors: Index,
+        count: Index,
+        most: int,
+        ends: Values | None = None,
+    ) -> tuple[Index, Index]:
+        """Where among `count` positions those that a mask shows start and end, in whole vectors.
+
+        `is_seen` tests the vector at a position. With no `vectors` to test, the answer is `ends`.
+        """
+
+        def step(vector: Index, ends: Values) -> Values:
+            seen = is_seen(vector * self.lanes)
+            start, end = (self.index((vector + n) * self.lanes) for n in range(2))
+            start = builder.binary("arith.minsi", start, ends[0])
+            return [builder.select(seen, *pair) for pair in zip((start, end), ends, strict=True)]
+
+        every = self.index(count)
+        start, end = self.fold(START, vectors, ends or [every, self.index(START)], step)
+        return self.bound(start, most), self.bound(builder.binary("arith.minsi", end, every), most)
+
 
 class Loops(BufferLoops):
     """With the steps that every form of the forward pass has."""
@@ -141,13 +164,10 @@ class Loops(BufferLoops):
             for axis, span in tile.items()
         }
 
-        def step(vector: Index, ends: Values) -> Values:
-            keys = {work.keys: self.partial(first + vector * self.lanes, work.keys.extent)}
+        def is_seen(at: Index) -> ir.Value:
+            keys = {work.keys: self.partial(first + at, work.keys.extent)}
             tests = (scalar.rewrite(visible, {**point, **rows, **keys}) for point in points)
-            is_seen = builder.any_lane(self.broadcast(self._any(tests), self.lane))
-            start, end = (self.index((vector + n) * self.lanes) for n in range(2))
-            start = builder.binary("arith.minsi", start, ends[0])
-            return [builder.select(is_seen, *pair) for pair in zip((start, end), ends, strict=True)]
+            return builder.any_lane(self.broadcast(self._any(tests), self.lane))
 
         # The keys are looked at only where the mask may show some scores and hide others.
         surely, possibly = outcomes(work.visible, tile)
@@ -161,8 +181,7 @@ class Loops(BufferLoops):
         )
         vectors = self.bound(builder.select(is_whole, none, vectors), ceil_div(most, self.lanes))
         ends = [builder.select(is_whole, *pair) for pair in ((none, every), (every, none))]
-        start, end = self.fold(START, vectors, ends, step)
-        return self.bound(start, most), self.bound(builder.binary("arith.minsi", end, every), most)
+        return self.seen_range(is_seen, vectors, count, most, ends)
 
     def _any(self, tests: Iterable[Expr]) -> ir.Value:
         """Whether any holds, for any value of the axes that no loop has bound."""

@@ -271,5 +271,5 @@ class Item:
             )
             point = {**self.point, self.query: self.first + row}
             for place, each in zip(statistics, work.statistics, strict=True):
-                value = scalar.rewrite(work.given(each.body, *totals), point)
+                value = scalar.rewrite(work.form.given(each.body, *totals), point)
                 code.store([(place.load(at.substitute(point) for at in each.indices), value)])

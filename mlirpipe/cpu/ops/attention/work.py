@@ -6,11 +6,17 @@ from typing import Any
 
 from mlirpipe.index_ir import index as ix
 from mlirpipe.index_ir import scalar, structure
-from mlirpipe.index_ir.attention import Attention, OnlineForm, attention_of, online_form, visibility
+from mlirpipe.index_ir.attention import (
+    OnlineForm,
+    attention_of,
+    online_form,
+    statistics_of,
+    visibility,
+)
 from mlirpipe.index_ir.contraction import factors
 from mlirpipe.index_ir.expr import AxisValues, Expr, Load, Reduce, find
 from mlirpipe.index_ir.index import Axis, Index, extent
-from mlirpipe.index_ir.tensor import Computed, Graph, Tensor, storage_of
+from mlirpipe.index_ir.tensor import Computed, Graph, Tensor
 from mlirpipe.index_ir.views import with_inlined
 from mlirpipe.sizes import is_static, typical
 
@@ -42,7 +48,7 @@ class Work:
             return None
         result = with_inlined(stages[-1], stages)
         form = online_form(attention, result.body)
-        if form is None or not (pair := factors(form.dots)):
+        if form is None or form.factor is not None or not (pair := factors(form.dots)):
             return None
         over, column = form.weighted.over, result.axes[-1]
         query, key = sorted((side.element for side in pair), key=lambda side: over[0] in side.axes)
@@ -67,23 +73,10 @@ class Work:
         is_whole = is_plain and is_apart and not find(work.epilogue(ZERO, ZERO, ZERO), Reduce)
         if not (is_whole and is_static(work.depth, column.extent)):
             return None
-        return work.with_statistics(attention, graph.results[1:])
-
-    def with_statistics(self, attention: Attention, tensors: list[Tensor]) -> "Work | None":
-        """None if one of `tensors` is more than a function of each row's maximum and sum."""
-        found, output = [], attention.output
-        for tensor in map(storage_of, tensors):
-            if tensor not in attention.softmax or self.flat:
-                return None
-            assert isinstance(tensor, Computed)
-            axes = {row[tensor]: row[output] for row in attention.rows}
-            if set(tensor.axes) != axes.keys():
-                return None
-            own = [axes[axis] for axis in tensor.axes]
-            moved = Computed(own, tensor.at([axis.index for axis in own]), tensor.origins)
-            found.append(with_inlined(moved, attention.tensors))
-        is_known = not any(find(self.given(each.body, ZERO, ZERO), Reduce) for each in found)
-        return replace(self, statistics=tuple(found)) if is_known else None
+        statistics = statistics_of(attention, form, graph.results[1:])
+        if statistics is None or (statistics and flat):
+            return None
+        return replace(work, statistics=tuple(statistics))
 
     @property
     def column(self) -> Axis:
@@ -123,11 +116,7 @@ class Work:
         if form.divisor is not None:
             weighted = scalar.binary("arith.divf", weighted, form.divisor, form.weighted.origin)
         body = scalar.replace(self.result.body, {form.weighted: weighted})
-        return self.given(body, row_max, row_sum)
-
-    def given(self, element: Expr, row_max: Expr, row_sum: Expr) -> Expr:
-        element = scalar.replace(element, {self.form.row_sum: row_sum})
-        return scalar.replace(element, {self.form.row_max: row_max})
+        return form.given(body, row_max, row_sum)
 
     def stored(self, result: Tensor, point: AxisValues, *totals: Expr) -> tuple[Load, Expr]:
         """The place and the value of the result at `point`, given the totals of `epilogue`."""
