@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from mlirpipe.import_.decompositions.reductions import total
-from mlirpipe.import_.decompositions.table import decomposes, per_dimension, rounds_once
+from mlirpipe.import_.decompositions.table import decomposes, per_dimension, rounds_once, widen
 from mlirpipe.import_.decompositions.views import pad, pad_dimension, take_slice
 from mlirpipe.import_.linalg import linalg_ops
 from mlirpipe.import_.linalg import primitives as p
@@ -112,7 +112,6 @@ def distances(left: Tensor, right: Tensor, order: float, _mode: int | None) -> T
 
 
 @decomposes(aten.convolution)
-@rounds_once
 def convolution(
     tensor: Tensor,
     weight: Tensor,
@@ -128,13 +127,17 @@ def convolution(
     strides, padding, dilations, output_padding = (
         per_dimension(values, rank) for values in (strides, padding, dilations, output_padding)
     )
-    if transposed:
-        transpose = _transposed if _weights_are_finite.get() else _transposed_by_taps
-        result = transpose(tensor, weight, strides, padding, dilations, output_padding, groups)
-    else:
-        padded = pad(tensor, [amount for amount in reversed(padding) for _ in range(2)])
+    geometry, weight = (strides, padding, dilations, output_padding, groups), widen(weight)
+    if not transposed:
+        padded = pad(widen(tensor), [amount for amount in reversed(padding) for _ in range(2)])
         result = _convolve(padded, weight, strides, dilations, groups)
-    return result if bias is None else result + p.reshape(bias, [bias.numel()] + [1] * rank)
+    elif _weights_are_finite.get():
+        result = _transposed(tensor, weight, *geometry, (tensor if bias is None else weight).dtype)
+    else:
+        result = _transposed_by_taps(widen(tensor), weight, *geometry)
+    if bias is not None:
+        result = result + p.reshape(widen(bias), [bias.numel()] + [1] * rank)
+    return p.cast(result, tensor.dtype)
 
 
 def _convolve(
@@ -205,6 +208,7 @@ def _transposed(
     dilations: list[int],
     output_padding: list[int],
     groups: int,
+    dtype: torch.dtype,
 ) -> Tensor:
     """Ordinary convolutions give each phase of the stride a channel; these then interleave.
 
@@ -219,13 +223,15 @@ def _transposed(
         margins[:0] = [lengths[dim] - size] * 2
         wanted = (size - 1) * strides[dim] + last_tap + 1 - padding[dim] + output_padding[dim]
         crops[:0] = -padding[dim], wanted - lengths[dim] * strides[dim]
-    padded = pad(tensor, margins)
+    phases = list(map(_phases, kernel, strides, dilations))
+    # One convolution pads as it loads. For several the image is stored, narrow for tensor cores.
+    padded = widen(pad(tensor if max(map(len, phases)) > 1 else widen(tensor), margins))
 
     def with_phases(chosen: list[_Phases]) -> Tensor:
         """[batch, channels, *phases, *lengths], with every phase of the dims not yet chosen."""
         if (dim := len(chosen)) == rank:
-            return _convolve_phases(padded, weight, chosen, lengths, groups)
-        found = _phases(kernel[dim], strides[dim], dilations[dim])
+            return p.cast(_convolve_phases(padded, weight, chosen, lengths, groups), dtype)
+        found = phases[dim]
         ends = [each.first for each in found[1:]] + [strides[dim]]
         parts = [
             pad_dimension(with_phases([*chosen, each]), 2 + dim, 0, end - each.first - each.number)
@@ -243,21 +249,20 @@ def _convolve_phases(
     padded: Tensor, weight: Tensor, chosen: list[_Phases], lengths: list[int], groups: int
 ) -> Tensor:
     rank, channels = len(chosen), weight.shape[0]
-    for dim in reversed(range(rank)):
-        each, place = chosen[dim], 2 + dim
-        # As [taps, phases]. What pads the last row is cut off again.
-        weight = pad_dimension(weight, place, 0, -weight.shape[place] % each.tap_step)
-        weight = take_slice(weight.unflatten(place, (-1, each.tap_step)), place, 0, each.taps)
-        weight = take_slice(weight, place + 1, each.first_tap, each.first_tap + each.number)
-        end = padded.shape[place] - each.delay
+    numbers, taps = [each.number for each in chosen], [each.taps for each in chosen]
+    shape = [channels, *numbers, weight.shape[1], *taps]
+    coordinates: list[Tensor | int] = [0, 1 + rank]
+    for dim, each in enumerate(chosen):
+        phase, tap = (p.positions(shape[n], n, len(shape)) for n in (1 + dim, 2 + rank + dim))
+        coordinates.append(each.first_tap + phase + (each.taps - 1 - tap) * each.tap_step)
+        end = padded.shape[2 + dim] - each.delay
         padded = take_slice(
-            padded, place, end - lengths[dim] - (each.taps - 1) * each.dilation, end
+            padded, 2 + dim, end - lengths[dim] - (each.taps - 1) * each.dilation, end
         )
-    tap_dims, phase_dims = range(2, 2 + 2 * rank, 2), range(3, 2 + 2 * rank, 2)
-    weight = weight.flip(list(tap_dims)).permute(0, *phase_dims, 1, *tap_dims).flatten(0, rank)
+    weight = p.lookup(weight, coordinates, shape).flatten(0, rank)
     dilations = [each.dilation for each in chosen]
     result = _convolve(padded, weight, [1] * rank, dilations, groups)
-    return result.unflatten(1, (channels, *(each.number for each in chosen)))
+    return result.unflatten(1, (channels, *numbers))
 
 
 @functools.cache
