@@ -193,3 +193,13 @@ def test_one_query_splits_its_keys_among_blocks(arch, dtype):
     compiled, _ = check(model, randn(1, 2, 1, 32, dtype=dtype), key, value.clone(), mask, arch=arch)
     first, _ = next(iter(compiled._first.program.plans[0].kernels.values())).launches
     assert first.grid[0] >= 8
+
+
+def test_a_matmul_whose_batch_has_two_strides_is_left_to_the_other_schedule():
+    weights, values = randn(2, 64, 2, 64, dtype=BFLOAT) / 8, randn(2, 64, 2, 64, dtype=BFLOAT)
+
+    def model(weights, values):
+        return (weights.transpose(1, 2) @ values.transpose(1, 2)).transpose(1, 2).contiguous()
+
+    compiled = mlirpipe.compile(model, (weights, values), **OPTIONS)
+    torch.testing.assert_close(compiled(weights, values), model(weights, values))

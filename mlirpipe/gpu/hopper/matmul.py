@@ -1,6 +1,6 @@
 """The transform op `mlirpipe.multiply_by_warpgroups`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch_mlir import ir
 
@@ -38,7 +38,10 @@ _SPARE_BYTES = 1024
 
 
 def suits(work: MatrixWork) -> bool:
-    return all(map(Strided.of, (work.left, *work.rights)))
+    """`normalize` makes one axis of the batch, which must still have a single stride."""
+    flat = axis_values(work.batch, Axis(extent(work.batch)).index)
+    operands = (work.left, *work.rights)
+    return all(Strided.of(replace(x, element=scalar.rewrite(x.element, flat))) for x in operands)
 
 
 def shared_bytes(work: MatrixWork, rows: int, columns: int, depth: int, stages: int) -> int:
