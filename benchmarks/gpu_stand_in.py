@@ -23,7 +23,7 @@ _WITHOUT_RESULTS = (
 )
 _POINTER, _UINT = ctypes.c_void_p, ctypes.c_uint32
 _UINTS, _WORDS = ctypes.POINTER(_UINT), ctypes.POINTER(ctypes.c_uint64)
-_C_PARAMETERS = {
+C_PARAMETERS = {
     "cuGraphExecKernelNodeSetParams": (ctypes.c_uint64, ctypes.c_uint64, _POINTER),
     "cuGraphNodeSetEnabled": (ctypes.c_uint64, ctypes.c_uint64, _UINT),
     "cuTensorMapEncodeTiled": (
@@ -132,7 +132,7 @@ class StandIn:
             is_valid = name != self.failing and getattr(self, f"_{name}")(*arguments)
             return (_SUCCESS if is_valid else api.CUresult.CUDA_ERROR_INVALID_VALUE).value
 
-        self._callbacks.append(ctypes.CFUNCTYPE(_UINT, *_C_PARAMETERS[name])(call))
+        self._callbacks.append(ctypes.CFUNCTYPE(_UINT, *C_PARAMETERS[name])(call))
         function = self._callbacks[-1] if self.records else _RETURNS_ZERO
         return ctypes.cast(function, _POINTER).value, 0
 

@@ -7,8 +7,13 @@ from pathlib import Path
 import gpu_hardware
 import pytest
 import torch
+from gpu_case_checks import ERROR_LIMITS
 from gpu_cases import cases
 
+WHOLE_CASES = [
+    *("bert-sm_90a", "decoding-sm_80", "training-sm_80", "generator", "torchao_int8"),
+    *("matmul_upstream", "transformer_dynamic-sm_90a"),
+]
 # A GPU machine need not have these.
 WITHOUT_A_COMPILER = f"""
 import sys
@@ -20,7 +25,7 @@ sys.exit(gpu_hardware.main())
 
 
 def test_the_bundle_is_checked_with_no_compiler_and_a_wrong_program_is_named(tmp_path):
-    names = ["elementwise", "matmul_f16", "matmul_int8", "attention_causal", "transformer_dynamic"]
+    names = ["elementwise", "matmul_f16", "matmul_int8", "attention_causal", "norm_dynamic"]
     gpu_hardware.write(tmp_path, small=True, names=names)
     # The same shapes and dtype, but another function; and a program that cannot be loaded.
     (tmp_path / "matmul_f16-sm_80.mlp").write_bytes(
@@ -34,7 +39,7 @@ def test_the_bundle_is_checked_with_no_compiler_and_a_wrong_program_is_named(tmp
     results = json.loads((tmp_path / "results.json").read_text())["results"]
     wrong = [(each["case"], each["arch"]) for each in results if each["verdict"] != "ok"]
     assert wrong == [("elementwise", "sm_80"), ("matmul_f16", "sm_80")], finished.stdout
-    assert [each["arch"] for each in results] == ["sm_80", "sm_90a"] * 3 + ["sm_80"] * 2
+    assert [each["arch"] for each in results] == ["sm_80", "sm_90a"] * 2 + ["sm_80"] * 3
     assert all(each["estimate_us"] > 0 for each in results)
 
 
@@ -42,7 +47,8 @@ def test_the_bundle_is_checked_with_no_compiler_and_a_wrong_program_is_named(tmp
     "name",
     [
         *("matmul_int8_activations", "matmul_tf32", "update_in_place", "two_streams"),
-        *("attention_head_128-sm_90a", "matmul_64_64_64_128_4"),
+        *("attention_head_128-sm_90a", "matmul_64_64_64_128_4", "softmax_dynamic"),
+        *(pytest.param(name, marks=pytest.mark.slow) for name in WHOLE_CASES),
     ],
 )
 def test_a_case_passes_in_the_emulator(name, tmp_path):
@@ -50,7 +56,7 @@ def test_a_case_passes_in_the_emulator(name, tmp_path):
     (result,) = gpu_hardware.check(tmp_path, emulate=True)["results"]
     assert result["verdict"] == "ok", str(result)
     if "tf32" in name:
-        assert float(result["error"]) > gpu_hardware.ERROR_LIMITS[torch.float32]
+        assert float(result["error"]) > ERROR_LIMITS[torch.float32]
 
 
 def test_the_estimate_of_a_cublas_step_computes_no_product(tmp_path, monkeypatch):
@@ -70,7 +76,7 @@ def run_check(tmp_path, monkeypatch):
 
     def run(gpu, facts_of_case, *options):
         monkeypatch.setattr(gpu_hardware, "_facts_of_gpu", lambda: iter([{"arch": gpu}]))
-        monkeypatch.setattr(gpu_hardware, "_facts_of_case", facts_of_case)
+        monkeypatch.setattr(gpu_hardware, "facts_of_case", facts_of_case)
         monkeypatch.setattr(
             sys, "argv", ["", "check", str(tmp_path), f"--json={results}", *options]
         )
@@ -118,3 +124,21 @@ def test_results_are_written_as_they_come(run_check, tmp_path):
         run_check("sm_90", interrupted)
     results = json.loads((tmp_path / "results.json").read_text())["results"]
     assert [each["verdict"] for each in results] == ["ok"] * 2 + ["not reached"] * 6
+
+
+def test_a_race_is_reported_against_its_bar(tmp_path, monkeypatch, capsys):
+    times = {"matmul_bf16": {"eager_us": 95.0}, "bert": {"inductor_us": 80.0}, "decoding": {}}
+    programs = [{"case": name, "arch": "sm_90a"} for name in times]
+    manifest = {"version": gpu_hardware.VERSION, "small": True, "programs": programs}
+    (tmp_path / gpu_hardware.MANIFEST).write_text(json.dumps(manifest))
+
+    def timed(path, *_):
+        yield {"verdict": "ok", "us": 100.0} | times[path.name.partition("-")[0]]
+
+    monkeypatch.setattr(gpu_hardware, "facts_of_case", timed)
+    gpu_hardware.check(tmp_path, emulate=True)
+    assert [line.split()[:3] for line in capsys.readouterr().out.splitlines()[-3:]] == [
+        ["met", "matmul_bf16-sm_90a", "0.95"],
+        ["MISSED", "bert-sm_90a", "0.80"],
+        ["untimed", "decoding-sm_90a", "against"],
+    ]
