@@ -21,57 +21,50 @@ from mlirpipe.runtime.calls.program_set import ProgramSet
 from mlirpipe.runtime.gpu import executors
 from mlirpipe.runtime.gpu.launcher import CudaExecutor
 from mlirpipe.runtime.gpu.switching import switching
-from mlirpipe.runtime.torch.adapter import TORCH
 
 WARM_UPS, ROUNDS = 4, 100
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 NARROW = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2, "vocab_size": 64}
 
 
 def compiled(model, **options):
-    model.bfloat16().compile(backend="mlirpipe", options={"target": "sm_90a", **options})
+    # `emulate` has CPU tensors traced as CUDA's are. The stand-in then replaces the emulator.
+    options |= {"target": "sm_90a", "emulate": DEVICE == "cpu", "fallback": False}
+    model.to(DEVICE, torch.bfloat16).compile(backend="mlirpipe", options=options)
     return model
 
 
 def inference():
     bert = transformers.BertModel(transformers.BertConfig(**NARROW))
     model = compiled(bert.eval(), freeze=True)
-    return torch.no_grad()(lambda: model(torch.ones(1, 128, dtype=torch.long)))
+    tokens = torch.ones(1, 128, dtype=torch.long, device=DEVICE)
+    return torch.no_grad()(lambda: model(tokens))
 
 
 def decoding():
     """A token of a Llama of 32 layers. The default cache grows, so no sizes come twice."""
     config = transformers.LlamaConfig(num_hidden_layers=32, **NARROW)
     model = compiled(transformers.LlamaForCausalLM(config).eval())
-    states = torch.zeros(1, 2, 8, 64, dtype=torch.bfloat16)
+    states = torch.zeros(1, 2, 8, 64, dtype=torch.bfloat16, device=DEVICE)
     cache = transformers.DynamicCache([(states, states)] * 32)
     for layer in cache.layers:
         for tensor in (layer.keys, layer.values):
             torch._dynamo.maybe_mark_dynamic(tensor, 2)
-    token = torch.ones(1, 1, dtype=torch.long)
+    token = torch.ones(1, 1, dtype=torch.long, device=DEVICE)
     return torch.no_grad()(lambda: model(token, past_key_values=cache))
 
 
 def training():
     """The forward and backward passes of a BERT of 12 layers."""
-    model = compiled(transformers.BertForSequenceClassification(transformers.BertConfig(**NARROW)))
-    tokens, labels = torch.ones(2, 128, dtype=torch.long), torch.zeros(2, dtype=torch.long)
+    config = transformers.BertConfig(**NARROW, problem_type="single_label_classification")
+    model = compiled(transformers.BertForSequenceClassification(config))
+    tokens, labels = (torch.ones(x, dtype=torch.long, device=DEVICE) for x in [(2, 128), 2])
 
     def step():
         model.zero_grad()
         model(tokens, labels=labels).loss.backward()
 
     return step
-
-
-def run_only_once(name, operator=TORCH.operator):
-    """An op that falls back would work on the GPU, not on the host."""
-    function, results = operator(name), []
-
-    def call(*args, **kwargs):
-        results[:] = results or [function(*args, **kwargs)]
-        return results[0]
-
-    return call
 
 
 def microseconds(step) -> float:
@@ -92,10 +85,7 @@ def microseconds(step) -> float:
 
     with (stand_in := StandIn(records=False)).installed() as driver:
         pass
-    with (
-        mock.patch.object(executors, "executor_for", executor_for),
-        mock.patch.object(TORCH, "operator", run_only_once),
-    ):
+    with mock.patch.object(executors, "executor_for", executor_for):
         with mock.patch.object(ProgramSet, "_run", compiling):
             for _ in range(WARM_UPS):
                 step()

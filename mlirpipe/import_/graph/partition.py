@@ -19,6 +19,8 @@ aten = torch.ops.aten
 _CONTRACTIONS = (aten.mm, aten.addmm, aten.convolution_backward)
 _MOST_CUTS, _LEAST_FREED_BYTES = 12, 4 << 20
 """Cutting a backward graph frees saved tensors early, but costs a call and some fusion."""
+_LEAST_FREED_ON_A_GPU = 64 << 20
+"""There a cut costs the host about 30 us, in which a GPU could write and read this much."""
 _FEWEST_LAYERS = 3
 
 
@@ -77,7 +79,8 @@ class Partition:
         for_kernels: dict[fx.Node, int] = {}
         for_pytorch: dict[fx.Node, int] = {}
         last_fallback, first_open = 0, 0
-        cuts = _cuts_that_free_inputs(graph, self.views) if graph.frees_inputs else set()
+        least = _LEAST_FREED_BYTES if self.delegation.is_for_cpu else _LEAST_FREED_ON_A_GPU
+        cuts = _cuts_that_free_inputs(graph, self.views, least) if graph.frees_inputs else set()
         for node in graph.calls:
             if node in self._constants:
                 continue
@@ -123,7 +126,7 @@ class Partition:
         return found
 
 
-def _cuts_that_free_inputs(graph: Graph, views: set[fx.Node]) -> set[fx.Node]:
+def _cuts_that_free_inputs(graph: Graph, views: set[fx.Node], least_bytes: int) -> set[fx.Node]:
     """The nodes that start a new subgraph, since a plan holds all its inputs until it ends."""
     bases = {node: {node} for node in graph.inputs}
     last_use: dict[fx.Node, fx.Node] = {}
@@ -137,7 +140,7 @@ def _cuts_that_free_inputs(graph: Graph, views: set[fx.Node]) -> set[fx.Node]:
     for node, user in last_use.items():
         if isinstance(item := example_spec(node), TensorSpec):
             freed[user] += math.prod(item.shape) * item.dtype.itemsize
-    enough, pending, cuts = max(_LEAST_FREED_BYTES, freed.total() // _MOST_CUTS), 0, set()
+    enough, pending, cuts = max(least_bytes, freed.total() // _MOST_CUTS), 0, set()
     decided = _cuts_between_layers(graph.calls, freed, enough)
     for node in graph.calls:
         if decided.get(node, pending >= enough and _is_contraction(node)):

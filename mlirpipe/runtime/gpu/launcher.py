@@ -178,11 +178,8 @@ class CudaExecutor:
             if tensor.device != self.driver.device:
                 raise InputError(f"expected tensors on {self.driver.device}, not {tensor.device}")
         updated = {id(inputs[position]) for position in self._updated}
-        written = {n: output for n, output in enumerate(outputs) if id(output) not in updated}
-        if any(output.data_ptr() % POINTER_ALIGNMENT for output in written.values()):
+        if any(x.data_ptr() % POINTER_ALIGNMENT for x in outputs if id(x) not in updated):
             raise InputError(f"outputs must be aligned to {POINTER_ALIGNMENT} bytes")
-        if (position := _overlapping_output(inputs, written)) is not None:
-            raise InputError(f"output {position} shares memory with another argument")
         return list(map(_aligned, inputs))
 
 
@@ -199,17 +196,3 @@ def _gates(plan: Plan) -> set[int]:
 def _aligned(tensor: torch.Tensor) -> torch.Tensor:
     """A slice such as `x[1:]` is contiguous, but may start anywhere."""
     return tensor.clone() if tensor.data_ptr() % POINTER_ALIGNMENT else tensor
-
-
-def _overlapping_output(inputs: Tensors, outputs: dict[int, torch.Tensor]) -> int | None:
-    numbered = [*((-1, tensor) for tensor in inputs), *outputs.items()]
-    reach = written_reach = last_written = 0
-    for start, nbytes, position in sorted((t.data_ptr(), t.nbytes, n) for n, t in numbered):
-        if not nbytes:
-            continue
-        if start < (written_reach if position < 0 else reach):
-            return last_written if position < 0 else position
-        reach = max(reach, start + nbytes)
-        if position >= 0:
-            written_reach, last_written = start + nbytes, position
-    return None

@@ -29,8 +29,6 @@ class Operands(Struct):
     torch_adapter: Word
     device_type: Word
     device_number: Word
-    are_apart: Word
-    """Whether the spans that they now have were found not to overlap."""
     tensor_count: Word
     by_address: Trailing
     """Pointers to them, in the order of the last call, which seldom changes much."""
@@ -43,7 +41,6 @@ class Operand(Struct):
     needed_at: Word
     """These two are positions of values."""
     span_start: Word
-    span_end: Word
 
 
 class Nodes(Struct):
@@ -97,10 +94,7 @@ def take_addresses(operands: Word, values: Word, inputs: Word, outputs: Word) ->
         if not is_usual:
             c.PyErr_Clear()
             return False
-    if not operands.are_apart:
-        _sort(operands.by_address, operands.tensor_count)
-        operands.are_apart = _are_apart(operands.by_address, operands.tensor_count)
-    return operands.are_apart
+    return overlapping_output(operands, values) < 0
 
 
 def _take_address(operands: Word, operand: Word, values: Word, item: Word) -> Word:
@@ -115,8 +109,6 @@ def _take_address(operands: Word, operand: Word, values: Word, item: Word) -> Wo
     start, nbytes = found[0] + found[5], (load32(found + 20) >> 8 & 255) // 8
     for dim in range(load32(found + 16)):
         nbytes *= found[3][dim]
-    if start != operand.span_start or start + nbytes != operand.span_end:
-        operand.span_start, operand.span_end, operands.are_apart = start, start + nbytes, False
     values[operand.address_at] = start
     is_aligned = found[0] and not start % POINTER_ALIGNMENT
     return is_aligned and nbytes >= max(values[operand.needed_at], 1)
@@ -135,16 +127,22 @@ def _sort(operands: Word, count: Word) -> Word:
             operands[place] = operand
 
 
-def _are_apart(operands: Word, count: Word) -> Word:
-    reach, written_reach = 0, 0
+def overlapping_output(operands: Word, values: Word) -> Word:
+    """The number of an output that shares memory with another operand, or -1."""
+    ordered, count = operands.by_address, operands.tensor_count
     for n in range(count):
-        operand = operands[n]
-        if operand.span_start < (reach if operand.is_output else written_reach):
-            return False
-        reach = max(reach, operand.span_end)
-        if operand.is_output:
-            written_reach = operand.span_end
-    return True
+        ordered[n].span_start = values[ordered[n].address_at]
+    _sort(ordered, count)
+    reach, written_reach, last_written = 0, 0, -1
+    for n in range(count):
+        operand = ordered[n]
+        start, end = operand.span_start, operand.span_start + values[operand.needed_at]
+        if start < min(end, reach if operand.is_output else written_reach):
+            return operand.ordinal if operand.is_output else last_written
+        reach = max(reach, end)
+        if operand.is_output and end > written_reach:
+            written_reach, last_written = end, operand.ordinal
+    return -1
 
 
 def refresh(nodes: Word, values: Word) -> Word:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from mlirpipe.errors import InputError
 from mlirpipe.rounding import round_up
 from mlirpipe.runtime import forks
 from mlirpipe.runtime.cpu.linker import linker
@@ -29,12 +30,15 @@ _MAP_BYTES = 128
 
 class _Loops:
     def __init__(self) -> None:
+        names = "take_addresses", "overlapping_output", "refresh"
         with forks.native_state:
-            self._code = linker().compile([native], ["take_addresses", "refresh"], level=1)
+            self._code = linker().compile([native], names, level=1)
         word, item = ctypes.c_int64, ctypes.py_object
         taking = ctypes.PYFUNCTYPE(word, word, word, item, item)
         self.take_addresses = taking(self._code["mlirpipe_take_addresses"])
-        self.refresh = ctypes.CFUNCTYPE(word, word, word)(self._code["mlirpipe_refresh"])
+        on_values = ctypes.CFUNCTYPE(word, word, word)
+        self.overlapping_output = on_values(self._code["mlirpipe_overlapping_output"])
+        self.refresh = on_values(self._code["mlirpipe_refresh"])
 
 
 _loops = functools.cache(_Loops)
@@ -87,6 +91,10 @@ class Operands(_Records):
     def take(self, values: Values, inputs: Sequence[Any], outputs: Sequence[Any]) -> bool:
         """False if any tensor needs a closer look."""
         return self._loops.take_addresses(self._address, ctypes.addressof(values), inputs, outputs)
+
+    def check_apart(self, values: Values) -> None:
+        if (found := self._loops.overlapping_output(self._address, ctypes.addressof(values))) >= 0:
+            raise InputError(f"output {found} shares memory with another argument")
 
 
 class Parameters(_Records):

@@ -71,7 +71,7 @@ class Replay:
         return self._operands.take(self._values, inputs, outputs)
 
     def point_at(self, inputs: Tensors, outputs: Tensors, arena: torch.Tensor) -> None:
-        """The caller has checked their devices, alignment and overlaps."""
+        """The caller has checked their devices and alignment."""
         given = {"input": list(inputs), "output": list(outputs)}
         for (space, position), (address, needed) in self._loaded.operands.items():
             tensor, nbytes = given[space][position], self._values[needed]
@@ -80,6 +80,7 @@ class Replay:
             elif tensor.nbytes < nbytes:
                 raise InputError(f"{space} {position} has {tensor.nbytes} bytes, not {nbytes}")
             self._values[address] = tensor.data_ptr()
+        self._operands.check_apart(self._values)
         self._hold(given["input"], given["output"], arena)
 
     def release(self) -> None:

@@ -41,6 +41,8 @@ def switching(plan: Plan, executor_for: Callable[[Plan], Executor]) -> Executor:
 
 
 class _Switching:
+    takes_any_order = True
+
     def __init__(self, executor_at: Callable[[Sequence[int]], Executor]) -> None:
         self._executor_at = executor_at
 
