@@ -3,8 +3,8 @@
     python benchmarks/gpu_host_time.py [inference] [decoding] [training]
 
 It counts the CPU time inside mlirpipe's programs: guards, allocating outputs, and the launcher. It
-leaves out the driver's own work, ops that fall back, and what torch and transformers do around a
-program. Tensors are on the CPU and nothing is computed. Layers are narrow, so that they compile
+leaves out the driver's own work, and what torch and transformers do around a program.
+Tensors are on the CPU and nothing is computed. Layers are narrow, so that they compile
 quickly, which leaves no matmul to cuBLAS.
 """
 
@@ -23,21 +23,20 @@ from mlirpipe.runtime.gpu.launcher import CudaExecutor
 from mlirpipe.runtime.gpu.switching import switching
 
 WARM_UPS, ROUNDS = 4, 100
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 NARROW = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2, "vocab_size": 64}
 
 
 def compiled(model, **options):
     # `emulate` has CPU tensors traced as CUDA's are. The stand-in then replaces the emulator.
-    options |= {"target": "sm_90a", "emulate": DEVICE == "cpu", "fallback": False}
-    model.to(DEVICE, torch.bfloat16).compile(backend="mlirpipe", options=options)
+    options |= {"target": "sm_90a", "emulate": True, "fallback": False}
+    model.bfloat16().compile(backend="mlirpipe", options=options)
     return model
 
 
 def inference():
     bert = transformers.BertModel(transformers.BertConfig(**NARROW))
     model = compiled(bert.eval(), freeze=True)
-    tokens = torch.ones(1, 128, dtype=torch.long, device=DEVICE)
+    tokens = torch.ones(1, 128, dtype=torch.long)
     return torch.no_grad()(lambda: model(tokens))
 
 
@@ -45,12 +44,12 @@ def decoding():
     """A token of a Llama of 32 layers. The default cache grows, so no sizes come twice."""
     config = transformers.LlamaConfig(num_hidden_layers=32, **NARROW)
     model = compiled(transformers.LlamaForCausalLM(config).eval())
-    states = torch.zeros(1, 2, 8, 64, dtype=torch.bfloat16, device=DEVICE)
+    states = torch.zeros(1, 2, 8, 64, dtype=torch.bfloat16)
     cache = transformers.DynamicCache([(states, states)] * 32)
     for layer in cache.layers:
         for tensor in (layer.keys, layer.values):
             torch._dynamo.maybe_mark_dynamic(tensor, 2)
-    token = torch.ones(1, 1, dtype=torch.long, device=DEVICE)
+    token = torch.ones(1, 1, dtype=torch.long)
     return torch.no_grad()(lambda: model(token, past_key_values=cache))
 
 
@@ -58,7 +57,7 @@ def training():
     """The forward and backward passes of a BERT of 12 layers."""
     config = transformers.BertConfig(**NARROW, problem_type="single_label_classification")
     model = compiled(transformers.BertForSequenceClassification(config))
-    tokens, labels = (torch.ones(x, dtype=torch.long, device=DEVICE) for x in [(2, 128), 2])
+    tokens, labels = (torch.ones(x, dtype=torch.long) for x in [(2, 128), 2])
 
     def step():
         model.zero_grad()

@@ -187,7 +187,7 @@ class _Current:
 
 class _CudaGraph:
     def __init__(self, driver: CudaDriver, calls: Sequence[Call], values: Values) -> None:
-        self._driver, self._values = driver, values
+        self._driver, self._values, self._refreshed_for = driver, values, b""
         self._parameters = driver.parameters(calls, values)
         # An update names its node by the template's, so that is kept.
         self.template, nodes = driver.call("cuGraphCreate", 0), list[Any]()
@@ -200,5 +200,9 @@ class _CudaGraph:
         self._parameters.attach(self.executable, nodes)
 
     def launch(self, stream: int) -> None:
-        self._parameters.refresh(self._values)
+        # torch's allocator often gives a call the addresses that the last one had.
+        if (values := bytes(self._values)) != self._refreshed_for:
+            self._refreshed_for = b""
+            self._parameters.refresh(self._values)
+            self._refreshed_for = values
         self._driver.call("cuGraphLaunch", self.executable, stream)

@@ -3,11 +3,12 @@
 import ctypes
 import functools
 from collections.abc import Callable, Hashable, Sequence
+from operator import getitem
 from typing import Any
 
 import numpy as np
 import torch
-from torch._C._dynamo.guards import _empty_strided_cpu
+from torch._C._dynamo.guards import _empty_strided_cpu, _empty_strided_cuda
 from torch.autograd import profiler
 
 from mlirpipe.errors import InputError
@@ -29,6 +30,8 @@ class TorchAdapter(Adapter):
             # In deterministic mode, PyTorch fills new memory.
             is_poisoning=torch._C._get_deterministic_algorithms,
             quick_make=_empty_strided_cpu,
+            quick_make_on_gpu=_empty_strided_cuda,
+            current_gpu=getattr(torch._C, "_cuda_getDevice", 0),
             quick_dtypes={kind_of(name, "cpu"): getattr(torch, name) for name in DTYPES},
             profiler=vars(profiler),
             profiler_flag="_is_profiler_enabled",
@@ -51,7 +54,11 @@ class TorchAdapter(Adapter):
 
     def make(self, shape: Sequence[int], strides: Sequence[int], kind: int) -> Any:
         dtype, device = _dtype_and_device(kind)
-        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+        made = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+        # Now that torch has started this GPU, native code can make the next ones itself.
+        if made.is_cuda and dtype in self._fields["quick_dtypes"].values():
+            self._fields["quick_dtypes"][kind] = dtype
+        return made
 
     def view(self, shape: Sequence[int], strides: Sequence[int], place: tuple[Any, int]) -> Any:
         base, offset = place
@@ -80,6 +87,8 @@ class TorchAdapter(Adapter):
         """It records no gradients, and the casts that autocast asked for are in the program."""
         if isinstance(function := find_operator(name), torch._ops.OpOverload):
             function = function._op  # Its own `__call__` is a Python function that only calls this.
+        elif function is getitem:  # It picks one of an op's results.
+            return function
 
         def call(*args: Any, **kwargs: Any) -> Any:
             if not (torch.is_grad_enabled() or torch._C._is_any_autocast_enabled()):

@@ -48,6 +48,8 @@ class Adapter(Struct):
     thread_count: Word
     is_poisoning: Word
     quick_make: Word
+    quick_make_on_gpu: Word
+    current_gpu: Word
     quick_dtypes: Word
     profiler: Word
     profiler_flag: Word
@@ -163,17 +165,32 @@ def _with_layout(function: Word, tensor: Word, last: Word) -> Word:
     return result
 
 
+def _quick_maker(adapter: Word, kind: Word) -> Word:
+    """0 if there is none. That for a GPU takes no device, and uses the current one."""
+    if holds(adapter.is_poisoning, 0, 0):
+        return 0
+    if kind >> DEVICE_SHIFT == CPU:
+        return adapter.quick_make
+    if not adapter.current_gpu:
+        return 0
+    number = apply(adapter.current_gpu, 0, 0, 0, 0)
+    is_current = number and c.PyLong_AsLongLong(number) == kind >> DEVICE_NUMBER_SHIFT
+    c.Py_DecRef(number)
+    c.PyErr_Clear()
+    return adapter.quick_make_on_gpu if is_current else 0
+
+
 def make_object(frame: Word, tensor: Word) -> Word:
     enter_python(frame)
     adapter, kind = frame.adapter, c.PyLong_FromLongLong(tensor.kind)
     dtype = c.PyDict_GetItem(adapter.quick_dtypes, kind)
-    is_quick, failure = dtype and not holds(adapter.is_poisoning, 0, 0), 0
-    if is_quick:
-        tensor.handle = _with_layout(adapter.quick_make, tensor, dtype)
+    maker, failure = _quick_maker(adapter, tensor.kind) if dtype else 0, 0
+    if maker:
+        tensor.handle = _with_layout(maker, tensor, dtype)
     else:
         tensor.handle = _with_layout(adapter.make, tensor, kind)
     c.Py_DecRef(kind)
-    is_quick = is_quick and tensor.handle and adapter.to_dlpack
+    is_quick = maker and tensor.handle and adapter.to_dlpack
     if not (is_quick and _describe_quickly(adapter, tensor, tensor.rank)):
         failure = _adopt(frame, tensor, tensor.handle)
     # A large result is often new memory, whose faults take longer than filling it.
