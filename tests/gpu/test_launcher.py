@@ -242,6 +242,21 @@ def test_cublas_runs_between_graphs_with_the_precision_that_was_compiled(gpu, mo
     assert matmul.fp32_precision != "tf32"
 
 
+def test_cublas_follows_its_tensors_in_any_mode_and_keeps_none_alive():
+    matrices = tuple((slot, (1, 4, 8), (32, 8, 1)) for slot in (0, 0, 1))
+    matrices = ((0, (1, 4, 4), (32, 8, 1)), *matrices[1:])
+    kernels = {"hand_written": KernelCode(b"", library=LibraryCall("f32", matrices))}
+    executor = CudaExecutor(replace(PLAN, kernels=kernels), EmulatedDriver("sm_80"))
+    sources, out = [torch.randn(4, 8) for _ in range(2)], torch.empty(4, 8)
+    for source, is_inference in itertools.product(sources, (True, False)):
+        with torch.inference_mode(is_inference):
+            executor.run([source], [out.fill_(torch.nan)])
+        torch.testing.assert_close(out, source[:, :4] @ source)
+    storage = weakref.ref(out.untyped_storage())
+    del out
+    assert storage() is None
+
+
 def test_plans_share_their_weights_their_code_and_the_arena_of_a_stream(gpu, monkeypatch):
     uploads = []
     monkeypatch.setattr(gpu.driver, "upload", lambda w: uploads.append(w) or w.clone())

@@ -3,13 +3,13 @@
 import functools
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 
 from mlirpipe.runtime.gpu.driver import ZERO, Call, Driver, Function, Mapped, Pointer
+from mlirpipe.runtime.gpu.library import LibraryProduct
 from mlirpipe.runtime.gpu.limits import POINTER_ALIGNMENT, resident_blocks
-from mlirpipe.runtime.program.plan import Launch, Plan, Scalar, Slot, Step, TensorMap
+from mlirpipe.runtime.program.plan import Launch, LibraryCall, Plan, Scalar, Slot, Step, TensorMap
 from mlirpipe.sizes import Size, Symbolic, evaluator, is_static, largest, smallest, value_of
 
 STATUS_BYTES = 4
@@ -42,15 +42,12 @@ class LoadedPlan:
             for number, step in enumerate(plan.steps)
         ]
         """For each step."""
-        self.matrices: dict[int, list[Any]] = {
-            number: [
-                (step.slots[n], self._pointer(number, n), *(self._each(step, x) for x in layout))
-                for n, *layout in library.operands
-            ]
+        self.products = {
+            number: self._product(number, library)
             for number, step in enumerate(plan.steps)
             if (library := plan.kernels[step.kernel].library)
         }
-        """By step, cuBLAS's operands: a slot, its pointer, and its shape and strides."""
+        """By step, those that cuBLAS computes."""
         self.operands = self._operands()
         """By space and number, where an input's or output's address and least size are."""
         self.varying_grids = {
@@ -81,6 +78,13 @@ class LoadedPlan:
             grid = (smallest(grid[0], resident_blocks(launch, self.driver)), *grid[1:])
         arguments = [self._argument(number, each) for each in launch.arguments]
         return Call(step, function, launch, self._each(step, grid), arguments)
+
+    def _product(self, number: int, library: LibraryCall) -> LibraryProduct:
+        operands = [
+            (self._pointer(number, slot), self._each(self.plan.steps[number], (*shape, *strides)))
+            for slot, shape, strides in library.operands
+        ]
+        return LibraryProduct(library.dtype, self.driver.device, operands)
 
     def _argument(self, number: int, wanted: int | Scalar | TensorMap) -> Pointer | Mapped | int:
         step = self.plan.steps[number]

@@ -16,18 +16,9 @@ from mlirpipe.runtime.gpu.driver import DeviceError, Graph
 from mlirpipe.runtime.gpu.limits import MAX_GRID, POINTER_ALIGNMENT, check_grid
 from mlirpipe.runtime.gpu.loaded import STATUS_BYTES, LoadedPlan
 from mlirpipe.runtime.gpu.records import Operands
-from mlirpipe.runtime.program.plan import LibraryCall
 from mlirpipe.runtime.torch.stepping import profiler_span
 
 Tensors = Sequence[torch.Tensor]
-
-_LIBRARY_DTYPES = {
-    "f16": torch.half,
-    "bf16": torch.bfloat16,
-    "tf32": torch.float,
-    "f32": torch.float,
-    "f64": torch.double,
-}
 
 
 class Replay:
@@ -50,7 +41,8 @@ class Replay:
             self.status = words(shape, dtype=torch.int32, device=self._driver.device)[:, 0]
         self._values[loaded.status] = self.status.data_ptr()
         self._operands = Operands(self._driver.device, loaded.operands)
-        self._tensors: dict[str, Tensors] = {}
+        self._held: object = None
+        """The memory of this call that its caller may not be holding."""
         self._has_run = False
         self._graphs: list[tuple[int, Graph | None, int]] = []
         """Each with its first and last step. cuBLAS and the gates come between graphs."""
@@ -67,7 +59,7 @@ class Replay:
 
     def point_at_usual(self, inputs: Tensors, outputs: Tensors, arena: torch.Tensor) -> bool:
         """False unless all are on the device, aligned, large enough, not empty, and apart."""
-        self._hold(inputs, outputs, arena)
+        self._values[self._loaded.arena] = arena.data_ptr()
         return self._operands.take(self._values, inputs, outputs)
 
     def point_at(self, inputs: Tensors, outputs: Tensors, arena: torch.Tensor) -> None:
@@ -81,10 +73,10 @@ class Replay:
                 raise InputError(f"{space} {position} has {tensor.nbytes} bytes, not {nbytes}")
             self._values[address] = tensor.data_ptr()
         self._operands.check_apart(self._values)
-        self._hold(given["input"], given["output"], arena)
+        self._values[self._loaded.arena], self._held = arena.data_ptr(), (given, arena)
 
     def release(self) -> None:
-        self._tensors = {}
+        self._held = None
 
     def launch(self, stream: int, check: Callable[["Replay"], None]) -> None:
         if not self._has_run:  # A plan that runs only once is not worth a graph.
@@ -92,8 +84,8 @@ class Replay:
             return self.launch_each(stream, check)
         self._graphs = self._graphs or self._built_graphs()
         for first, graph, last in self._graphs:
-            if first in self._loaded.matrices:
-                self._call_library(first)
+            if first in self._loaded.products:
+                self._loaded.products[first].launch(self._values)
             if graph:
                 graph.launch(stream)
             if last in self._gates:
@@ -108,15 +100,10 @@ class Replay:
     def launch_step(self, number: int, stream: int | None = None) -> None:
         stream = self._driver.stream() if stream is None else stream
         with profiler_span(self._plan.steps[number]):
-            if number in self._loaded.matrices:
-                self._call_library(number)
+            if number in self._loaded.products:
+                self._loaded.products[number].launch(self._values)
             for call in self._loaded.calls[number]:
                 self._driver.launch(call, self._values, stream)
-
-    def _hold(self, inputs: Tensors, outputs: Tensors, arena: torch.Tensor) -> None:
-        self._values[self._loaded.arena] = arena.data_ptr()
-        weights = self._loaded.weights
-        self._tensors = {"input": inputs, "output": outputs, "arena": [arena], "weight": weights}
 
     def _each(self, positions: Sequence[int]) -> tuple[int, ...]:
         return tuple(self._values[position] for position in positions)
@@ -129,38 +116,10 @@ class Replay:
                 raise DeviceError(f"{step}: {error}") from None
 
     def _built_graphs(self) -> list[tuple[int, Graph | None, int]]:
-        cuts = {0, *self._loaded.matrices, *(n + 1 for n in self._gates), len(self._plan.steps)}
+        cuts = {0, *self._loaded.products, *(n + 1 for n in self._gates), len(self._plan.steps)}
         graphs = []
         for start, end in itertools.pairwise(sorted(cuts)):
             calls = [call for own in self._loaded.calls[start:end] for call in own]
             graph = self._driver.graph(calls, self._values) if calls else None
             graphs.append((start, graph, end - 1))
         return graphs
-
-    def _call_library(self, number: int) -> None:
-        library = self._plan.kernels[self._plan.steps[number].kernel].library
-        assert library is not None
-        matrices = []
-        for slot, pointer, shape, strides in self._loaded.matrices[number]:
-            tensor = self._tensors[slot.space][0 if slot.space == "arena" else slot.position]
-            start, nbytes = self._each((pointer.offset, pointer.nbytes))
-            flat = tensor.detach().as_strided([tensor.numel()], [1])
-            elements = flat.view(torch.uint8)[start:][:nbytes].view(_LIBRARY_DTYPES[library.dtype])
-            matrices.append(elements.as_strided(self._each(shape), self._each(strides)))
-        _multiply(library, *matrices)
-
-
-def _multiply(
-    call: LibraryCall, left: torch.Tensor, right: torch.Tensor, result: torch.Tensor
-) -> None:
-    """With the precision that held when compiling, whatever torch's setting is now."""
-    matmul = torch.backends.cuda.matmul
-    setting, is_rounded = matmul.fp32_precision, call.dtype == "tf32"
-    if left.dtype != torch.float or is_rounded == (setting == "tf32"):
-        torch.bmm(left, right, out=result)
-        return
-    matmul.fp32_precision = "tf32" if is_rounded else "ieee"
-    try:
-        torch.bmm(left, right, out=result)
-    finally:
-        matmul.fp32_precision = setting
