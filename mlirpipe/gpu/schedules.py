@@ -209,6 +209,8 @@ def _attention(
 def _attention_gradient(
     schedule: Schedule, work: GradientWork, default: tilings.AttentionChoice, spec: GpuSpec
 ) -> None:
+    if attention_gradients.leave_to_warpgroups(schedule, work, spec):
+        return
     options = {
         "rows": schedule.knob("rows", tilings.ATTENTION_SIDES, default.rows),
         "terms": schedule.knob("terms", tilings.ATTENTION_SIDES, default.keys),

@@ -69,7 +69,7 @@ def assert_blocked(steps, dtype):
     assert (kinds.count("attention"), kinds.count("attention_gradient")) == (1, 3)
     assert not {"matmul", "softmax"} & set(kinds)
     for kind, step in zip(kinds, steps, strict=True):
-        assert not step.spill_bytes
+        assert not (step.spill_bytes or step.is_serialized)
         is_on_tensor_cores = kind.startswith("attention") and dtype != torch.float32
         assert bool(step.counts.mma_instructions) == is_on_tensor_cores
 
@@ -90,6 +90,7 @@ def test_memory_grows_only_with_the_length(arch):
     for count in (3, 64, 139):
         steps = assert_right(compiled, model, operands(count, count, torch.bfloat16, 64, heads=2))
     assert_blocked(steps, torch.bfloat16)
+    assert sum(bool(step.counts.wgmma_instructions) for step in steps) == 4 * (arch == "sm_90a")
     (plan,) = compiled._first.program.plans
     assert value_of(plan.arena_bytes, [8000]) < 9 * value_of(plan.arena_bytes, [1000])
 
@@ -110,7 +111,7 @@ def padding(_queries, keys):
     [
         ("sm_80", torch.float32, (70, 37, 13, 20), window),
         ("sm_80", torch.float16, (70, 131, 128, 128), padding),
-        ("sm_90a", torch.float16, (130, 72, 64, 40), window),
+        ("sm_90a", torch.float16, (130, 72, 64, 72), window),
     ],
 )
 def test_masks_and_ragged_sizes(arch, dtype, sizes, mask):

@@ -10,5 +10,5 @@ consumers, multiply those with `wgmma`. Read in this order:
 | `tiles` | which operands TMA can read, and their tiles in shared memory |
 | `roles` | the producer, the consumers, the ring between them, and the order of tiles |
 | `products` | the product of two tiles, and its way out through the epilogue |
-| `matmul`, `attention` | the two kernels |
+| `matmul`, `attention`, `attention_gradient` | the kernels |
 """

@@ -32,15 +32,15 @@ from mlirpipe.schedule.transform_ops import transform_op
 from mlirpipe.sizes import Size
 
 SIDES, STAGES = (64, 128), (2, 3, 4)
-_LARGEST_HEAD, _DEFAULT_STAGES = 128, 3
-_SPARE_BYTES = 2048
+LARGEST_HEAD, _DEFAULT_STAGES = 128, 3
+SPARE_BYTES = 2048
 """Shared memory beside the tiles: for the mbarriers, each row's maximum and sum, and alignment."""
 _START = ix.constant(0)
 
 
 def suits(work: AttentionWork) -> bool:
     heads = extent(work.key.k_axes), extent(work.value.outer)
-    return max(heads) <= _LARGEST_HEAD and all(map(Strided.of, (work.query, work.key, work.value)))
+    return max(heads) <= LARGEST_HEAD and all(map(Strided.of, (work.query, work.key, work.value)))
 
 
 @transform_op("attend_by_warpgroups", consumes=False)
@@ -97,7 +97,7 @@ class WarpgroupAttention:
     @property
     def shared_bytes(self) -> int:
         elements = self.rows * self._heads[0] + self.stages * self.keys * sum(self._heads)
-        return elements * ELEMENT_BYTES + staging_bytes(self.rows, 1) + _SPARE_BYTES
+        return elements * ELEMENT_BYTES + staging_bytes(self.rows, 1) + SPARE_BYTES
 
     def emit(self, thread: Thread) -> None:
         work, (key_size, value_size) = self.work, self._heads

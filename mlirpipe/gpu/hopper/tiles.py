@@ -1,6 +1,7 @@
 """Operands that the copy engine can read, and the tiles that it makes of them."""
 
-from dataclasses import dataclass
+import copy
+from dataclasses import dataclass, replace
 
 from torch_mlir import ir
 
@@ -76,6 +77,13 @@ class BulkTile:
             swizzle_bytes=SWIZZLE_BYTES,
         )
         self._map = tensor_map(thread.buffers[source.load.tensor], described)
+
+    def transposed(self) -> "BulkTile":
+        """The same memory, as an operand whose K is this one's M or N."""
+        twin = copy.copy(self)
+        twin.source = replace(self.source, is_k_major=not self.source.is_k_major)
+        twin.outer, twin.k_size = self.k_size, self.outer
+        return twin
 
     def fetch(
         self, slot: Index, start: tuple[Index, Index], batch: dict[Axis, Index], mbarrier: ir.Value

@@ -15,7 +15,7 @@ from torch_mlir.dialects import gpu
 from mlirpipe.gpu.mapping.attention import SIZE_STEP
 from mlirpipe.gpu.mapping.contraction import Tiling, narrowed
 from mlirpipe.gpu.mapping.elements import Task
-from mlirpipe.gpu.mapping.products import Grid, zeros
+from mlirpipe.gpu.mapping.products import Grid, Layout, zeros
 from mlirpipe.gpu.mapping.results import PADDING, ResultTile
 from mlirpipe.gpu.mapping.thread import Thread, Values, at_position, axis_values
 from mlirpipe.gpu.mapping.tiles import Operand, Tile, pipeline, slots_for
@@ -88,12 +88,60 @@ class GradientWork:
                 return number
         return None
 
-    def may_see(self, rows: Span, terms: Span) -> Expr:
+    @property
+    def rounding(self) -> Task:
+        """For `product_sums`: rounded weights need no more care than a 16-bit result does."""
+        return replace(self.task, body=self.weight)
+
+    def epilogue(self, total: Expr) -> Task:
+        return replace(self.task, body=scalar.replace(self.task.body, {self.gradient.total: total}))
+
+    def may_see(self, point: dict[Axis, Index], rows: Span, terms: Span) -> Expr:
         """False where a causal or a block mask hides all these terms from all these rows."""
         if self.is_exact or len(self.terms) > 1:
             return scalar.TRUE
         tile, visible = {self.row: rows, self.terms[0]: terms}, self.gradient.visible
-        return scalar.both(outcomes(visible, tile).possibly, may_show(visible, tile))
+        is_seen = scalar.both(outcomes(visible, tile).possibly, may_show(visible, tile))
+        return scalar.rewrite(is_seen, point)
+
+
+@dataclass(frozen=True)
+class Weights:
+    """The weights of the scores that one thread holds."""
+
+    work: GradientWork
+    thread: Thread
+    scoring: Layout
+    point: dict[Axis, Index]
+    first_row: Index
+
+    def load_by_row(self) -> None:
+        """What is the same for every term stays in registers: loads cannot move past a barrier."""
+        known, points = {self.work.row, *self.work.batch}, map(self._at_row, self.scoring.own_rows)
+        loads = [load for load in find(self.work.weight, Load) if load.axes <= known]
+        self.thread.values([scalar.rewrite(load, point) for point in points for load in loads])
+
+    def of(self, first: Index, dots: list[Values]) -> Grid:
+        """For the tile of terms that begins at `first`, given its products."""
+        thread, work, count = self.thread, self.work, extent(self.work.terms)
+        reductions = [dot.reduction for dot in work.gradient.dots]
+
+        def weight(row: Index, column: Index, *products: ir.Value) -> Expr:
+            known: dict[Expr, Expr] = dict(zip(reductions, map(thread.hold, products), strict=True))
+            term = first + column
+            point = self._at_row(row) | axis_values(work.terms, term.at_most(count - 1))
+            value = scalar.rewrite(scalar.replace(work.weight, known), point)
+            return scalar.select(scalar.inside(term, count), value, scalar.zero(value.dtype))
+
+        columns, grids = self.scoring.own_columns, map(self.scoring.unpack, dots)
+        return [
+            thread.values([weight(row, *each) for each in zip(columns, *own, strict=True)])
+            for row, *own in zip(self.scoring.own_rows, *grids, strict=True)
+        ]
+
+    def _at_row(self, row: Index) -> dict[Axis, Index]:
+        axis = self.work.row
+        return self.point | {axis: (self.first_row + row).at_most(axis.extent - 1)}
 
 
 def _by_exp2(node: Expr) -> Expr | None:
@@ -163,6 +211,7 @@ class _GradientThread:
         self.point, self.first_row = axis_values(work.batch, batch), row_tile * tiling.rows
         self.scoring = tiling.product(thread, dtype, tiling.columns)
         self.weighting = tiling.product(thread, dtype, mapping.columns)
+        self.weights = Weights(work, thread, self.scoring, self.point, self.first_row)
 
         def tile(operand: Operand, lines: int, slots: int, spacing: int) -> Tile:
             shape = lines, _padded(operand.k_axes)
@@ -184,31 +233,16 @@ class _GradientThread:
         mapping, tiling, work, thread = self.mapping, self.mapping.tiling, self.work, self.thread
         for tile, operand in zip(self.held, work.held, strict=True):
             tile.fetch(operand, _START, (self.first_row, _START), self.point)
-        self._load_by_row()
-        # Where the weights are rounded, a sum needs no more care than one with a 16-bit result.
-        rounding = replace(work.task, body=work.weight)
-        blocking = tiling.blocking(rounding, work.value.dtype, tiling.columns)
+        self.weights.load_by_row()
+        blocking = tiling.blocking(work.rounding, work.value.dtype, tiling.columns)
         empty = zeros(thread, self.weighting, "f32")
         self._store(
             pipeline(thread, mapping.steps, mapping.slots, self._fetch, self._step, empty, blocking)
         )
 
-    def _at_row(self, row: Index) -> dict[Axis, Index]:
-        return self.point | {
-            self.work.row: (self.first_row + row).at_most(self.work.row.extent - 1)
-        }
-
-    def _load_by_row(self) -> None:
-        """What is the same for every term stays in registers: loads cannot move past a barrier."""
-        at_hand = {self.work.row, *self.work.batch}
-        loads = [load for load in find(self.work.weight, Load) if load.axes <= at_hand]
-        points = map(self._at_row, self.scoring.own_rows)
-        self.thread.values([scalar.rewrite(load, point) for point in points for load in loads])
-
     def _is_needed(self, step: Index) -> Expr:
         rows, terms = self.mapping.tiling.rows, self.mapping.tiling.columns
-        spans = Span(self.first_row, rows), Span(step * terms, terms)
-        return scalar.rewrite(self.work.may_see(*spans), self.point)
+        return self.work.may_see(self.point, Span(self.first_row, rows), Span(step * terms, terms))
 
     def _fetch(self, step: Index, slot: Index) -> None:
         work, first = self.work, step * self.mapping.tiling.columns
@@ -225,33 +259,14 @@ class _GradientThread:
 
     def _add_terms(self, step: Index, slot: Index, sums: Values) -> Values:
         thread, gradient, scoring = self.thread, self.work.gradient, self.scoring
-        dots = []
+        first, dots = step * self.mapping.tiling.columns, []
         for dot, held, streamed in zip(gradient.dots, self.held, self.streamed, strict=True):
             with thread.location(dot.reduction.origin):
                 empty = zeros(thread, scoring, "f32")
-                dots.append(
-                    scoring.unpack(scoring.accumulate((held, _START), (streamed, slot), empty))
-                )
-        weights = self._weights(step * self.mapping.tiling.columns, dots)
+                dots.append(scoring.accumulate((held, _START), (streamed, slot), empty))
+        weights = self.weights.of(first, dots)
         with thread.location(gradient.total.origin):
             return self.weighting.accumulate_held(weights, scoring, (self.values, slot), sums)
-
-    def _weights(self, first: Index, dots: list[Grid]) -> Grid:
-        thread, work, count = self.thread, self.work, extent(self.work.terms)
-        reductions = [dot.reduction for dot in work.gradient.dots]
-
-        def weight(row: Index, column: Index, *products: ir.Value) -> Expr:
-            known: dict[Expr, Expr] = dict(zip(reductions, map(thread.hold, products), strict=True))
-            term = first + column
-            point = self._at_row(row) | axis_values(work.terms, term.at_most(count - 1))
-            value = scalar.rewrite(scalar.replace(work.weight, known), point)
-            return scalar.select(scalar.inside(term, count), value, scalar.zero(value.dtype))
-
-        columns = self.scoring.own_columns
-        return [
-            thread.values([weight(row, *each) for each in zip(columns, *own, strict=True)])
-            for row, *own in zip(self.scoring.own_rows, *dots, strict=True)
-        ]
 
     def _store(self, sums: Values) -> None:
         thread, work, mapping = self.thread, self.work, self.mapping
@@ -260,5 +275,4 @@ class _GradientThread:
         thread.release_shared()
         total = results.share(self.weighting, sums)
         gpu.barrier()
-        body = scalar.replace(work.task.body, {work.gradient.total: total})
-        results.store(replace(work.task, body=body), self.point)
+        results.store(work.epilogue(total), self.point)
