@@ -4,9 +4,11 @@
 
 One block runs in the emulator, with the loop at its full length and at half of it. The difference
 is the main loop alone. Of Triton's usual configurations, the best is the one that our estimate
-ranks first. The exit status is 1 if any figure of ours is over 10% above Triton's.
+ranks first. The exit status is 1 if any figure of ours is over 10% above Triton's, apart from
+the registers that `setmaxnreg` reserves: for those it compares the ones that the code needs.
 """
 
+import re
 import sys
 from collections.abc import Callable, Iterator
 
@@ -110,8 +112,16 @@ def figures(build: Build, whole: Counts) -> list[float]:
         loop.shared_wavefronts * 128 * share,
         loop.sectors * 32 * share,
         loop.barriers * share,
+        resources.spill_bytes,
+        needed_registers(code.code, plan.target),
         resources.registers,
     ]
+
+
+def needed_registers(ptx: bytes, arch: str) -> int:
+    """With `setmaxnreg` a block takes all of a multiprocessor's registers, however few it uses."""
+    (resources,) = assemble(re.sub(rb"(?m)^\s*(setmaxnreg|\.maxnreg).*", b"", ptx), arch).values()
+    return resources.registers + resources.spill_bytes // 4
 
 
 def fits(plan: Plan) -> bool:
@@ -122,7 +132,14 @@ def fits(plan: Plan) -> bool:
 def main() -> int:
     flags = publishing.command_line(__doc__).parse_args()
     header = ["Work", "Target", "Kernel", "Instructions for each `mma`", "Instructions"]
-    header += ["Shared bytes", "Global bytes", "Barriers", "Registers"]
+    header += [
+        "Shared bytes",
+        "Global bytes",
+        "Barriers",
+        "Spills",
+        "Registers needed",
+        "At launch",
+    ]
     table, is_behind = publishing.Table("main-loops", header, is_timed=False), False
     for work, arch in ((w, a) for w in ("matmul", "attention") for a in ("sm_80", "sm_90a")):
         builds = {name: build for name, build in tritons(work, arch) if fits(build(SIDE)[0])}
@@ -134,7 +151,9 @@ def main() -> int:
         }
         for name, row in rows.items():
             table.add([work, arch, name, *(f"{x:,.0f}" if x >= 100 else f"{x:.3g}" for x in row)])
-        is_behind |= any(a > LIMIT * b for a, b in zip(*rows.values(), strict=True))
+        is_behind |= any(
+            a > LIMIT * b for a, b in zip(*(r[:-1] for r in rows.values()), strict=True)
+        )
     if flags.publish:
         table.publish()
     return is_behind

@@ -62,6 +62,11 @@ def run_with_reports(compiled, args) -> tuple[object, list[StepReport]]:
     return entry.run(arguments.tensors, arguments.mutables), steps
 
 
+def kernel_name(report: StepReport) -> str:
+    """Without the number that its build for a range of sizes has."""
+    return report.step.kernel.partition(".")[0]
+
+
 def contraction_flops(kernel) -> int:
     return sum(
         2 * extent([*reduction.axes, *reduction.over])

@@ -1,6 +1,6 @@
 """Counts what operators and fused programs move on a GPU, with static and with run-time sizes.
 
-    python benchmarks/gpu_sweep.py [CASE ...] [--arch sm_80]
+    python benchmarks/gpu_sweep.py [CASE ...] [--arch sm_80] [--resume] [--publish]
 
 The cases of `operator_cases.py` run in the emulator in f16, and are checked against eager in f32.
 "Bytes" is what all launches read or write, each sector once for a launch, over the bytes of the
@@ -11,11 +11,12 @@ or more is off the tensor cores.
 
 import copy
 import sys
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from functools import partial
 
 import publishing
 import torch
-from gpu_models import contraction_flops, run_with_reports
+from gpu_models import contraction_flops, kernel_name, run_with_reports
 from operator_cases import CASES
 from timing import largest_error
 from torch.utils._pytree import tree_leaves
@@ -23,6 +24,7 @@ from torch.utils._pytree import tree_leaves
 import mlirpipe
 from mlirpipe.runtime.gpu.emulator import Counts
 from mlirpipe.runtime.gpu.specs import SECTOR_BYTES
+from mlirpipe.runtime.program.binding import sizes_for
 from mlirpipe.sizes import value_of
 
 BYTES_LIMIT, FAIR_FLOPS, ERROR_LIMIT = 1.5, 1 << 24, 3e-3
@@ -75,9 +77,9 @@ def count(model, args, arch: str, is_dynamic: bool) -> Outcome:
     least = sum(tensor.nbytes for tensor in (*args, *weights, *tree_leaves(actual)))
     counts = sum((step.counts for step in steps), Counts())
     flops = {kernel.name: contraction_flops(kernel) for kernel in compiled.kernels}
-    sizes = compiled._first.program.example_sizes
+    sizes = sizes_for(compiled._first.program, args) or ()
     off = [
-        value_of(flops[report.step.kernel], [value_of(size, sizes) for size in report.step.sizes])
+        value_of(flops[kernel_name(report)], [value_of(size, sizes) for size in report.step.sizes])
         for report in steps
         if not report.counts.mma_instructions
     ]
@@ -90,25 +92,35 @@ def count(model, args, arch: str, is_dynamic: bool) -> Outcome:
     )
 
 
+def count_case(name: str, arch: str, is_dynamic: bool) -> dict:
+    torch.manual_seed(0)
+    model, *args = CASES[name]()
+    return asdict(count(*converted(model, args, torch.float16), arch, is_dynamic))
+
+
 def main() -> int:
-    parser = publishing.command_line(__doc__, publishes=False)
+    parser = publishing.command_line(__doc__)
     parser.add_argument("cases", nargs="*", default=[name.strip() for name in NAMES.split(";")])
     parser.add_argument("--arch", default="sm_80")
+    parser.add_argument("--resume", action="store_true", help="keep the results of earlier runs")
     flags = parser.parse_args()
     columns = [
         f"{what}, static / run-time sizes" for what in ("Bytes", "Sectors", "Estimate in us")
     ]
     table, failed = publishing.Table("gpu-sweep", ["Case", *columns, "Faults"], False), False
+    kept = publishing.Kept(f"gpu-sweep-{flags.arch}", flags.resume)
     for name in flags.cases:
-        torch.manual_seed(0)
-        model, *args = CASES[name]()
-        model, args = converted(model, args, torch.float16)
-        pair = [count(model, args, flags.arch, is_dynamic) for is_dynamic in (False, True)]
+        pair = [
+            Outcome(**kept.result(f"{name}, {kind}", partial(count_case, name, flags.arch, varies)))
+            for kind, varies in (("static", False), ("run-time sizes", True))
+        ]
         faults = dict.fromkeys(fault for outcome in pair for fault in outcome.faults)
         figures = [(each.bytes_ratio, each.sectors_ratio, each.seconds * 1e6) for each in pair]
         cells = [f"{static:.2f} / {dynamic:.2f}" for static, dynamic in zip(*figures, strict=True)]
         table.add([name, *cells, ", ".join(faults)])
         failed |= bool(faults)
+    if flags.publish:
+        table.publish()
     return failed
 
 

@@ -1,9 +1,11 @@
 """Writes a benchmark's table into the page of the manual that shows it."""
 
 import argparse
+import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 DOCS = Path(__file__).parent.parent / "docs"
 FOLDER = Path("build/benchmarks")
@@ -18,6 +20,22 @@ def command_line(description: str | None, publishes: bool = True) -> argparse.Ar
     if publishes:
         parser.add_argument("--publish", action="store_true", help="write the results into docs/")
     return parser
+
+
+class Kept:
+    """The result of each case, written to a file as it comes, so that a run can be resumed."""
+
+    def __init__(self, name: str, resume: bool) -> None:
+        self._path = FOLDER / f"{name}.json"
+        FOLDER.mkdir(parents=True, exist_ok=True)
+        self._results = json.loads(self._path.read_text()) if self._path.exists() else {}
+        self._resume = resume
+
+    def result(self, case: str, run: Callable[[], Any]) -> Any:
+        if not self._resume or case not in self._results:
+            self._results[case] = run()
+            self._path.write_text(json.dumps(self._results, indent=1))
+        return self._results[case]
 
 
 class Table:

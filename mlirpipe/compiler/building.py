@@ -7,7 +7,7 @@ import threading
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch_mlir import ir
 
@@ -27,12 +27,13 @@ from mlirpipe.pipeline.registry import info_of
 from mlirpipe.pipeline.stages import Nested, Stage, name_of, patterns_of
 from mlirpipe.pipeline.upstream import Upstream
 from mlirpipe.records.decisions import Choices, Decision
+from mlirpipe.records.ranges import Bounds, margins_of
 from mlirpipe.runtime.program.plan import KernelCode
 from mlirpipe.schedule.apply_schedule import ApplySchedule
 from mlirpipe.schedule.choices import Chooser, InfeasibleError, Record, recording
 from mlirpipe.schedule.target import Target
 from mlirpipe.schedule.transform_ops import load_transform_ops, transform_ops
-from mlirpipe.sizes import Size
+from mlirpipe.sizes import Size, value_of
 
 _per_thread = threading.local()
 
@@ -99,6 +100,15 @@ class BuiltKernel:
     """The positions of the arguments that the kernel reads only through `prepared`."""
     changed_by: tuple[str, ...] = ()
     """The user's schedules that did something to it."""
+    ranges: "tuple[tuple[Bounds, BuiltKernel], ...]" = ()
+    """If it has the default schedule, the builds that take its place at some run-time sizes."""
+
+    def at(self, sizes: Sequence[int]) -> "BuiltKernel":
+        """The one build that runs when the kernel's symbols have these values."""
+        for bounds, built in self.ranges:
+            if all(value_of(margin, sizes) >= 0 for margin in margins_of(bounds)):
+                return built
+        return replace(self, ranges=())
 
 
 Pending = Callable[[], BuiltKernel]
@@ -166,12 +176,23 @@ class KernelBuilder:
         return self.start(source, choices)()
 
     def start(self, source: KernelSource, choices: Choices) -> Pending:
-        with self._scheduled(source, choices) as (module, record):
+        """With no `choices`, it also builds what the schedule offers for ranges of sizes."""
+        ranges: list[tuple[Bounds, Choices]] = []
+        with self._scheduled(source, choices, None if choices else ranges) as (module, record):
             prepared, unread = _take_out_preparers(module)
             make_code = self._generate(module, source, choices)
         scripts, decisions = tuple(record.scripts), tuple(record.decisions)
         changed_by = tuple(record.changed_by)
-        return lambda: BuiltKernel(make_code(), scripts, decisions, prepared, unread, changed_by)
+        distinct = {repr(own): own for _, own in ranges}
+        pending = {name: self.start(source, own) for name, own in distinct.items()}
+
+        def finish() -> BuiltKernel:
+            built = {name: each() for name, each in pending.items()}
+            others = tuple((bounds, built[repr(own)]) for bounds, own in ranges)
+            code = make_code()
+            return BuiltKernel(code, scripts, decisions, prepared, unread, changed_by, others)
+
+        return finish
 
     def _generate(
         self, module: ir.Module, source: KernelSource, choices: Choices
@@ -254,10 +275,13 @@ class KernelBuilder:
 
     @contextmanager
     def _scheduled(
-        self, source: KernelSource, choices: Choices
+        self,
+        source: KernelSource,
+        choices: Choices,
+        ranges: list[tuple[Bounds, Choices]] | None = None,
     ) -> Iterator[tuple[ir.Module, Record]]:
         with parsed(source.text) as module, selection.split_only_by(self.patterns):
-            with recording(Record(choices)) as record:
+            with recording(Record(choices, ranges=ranges)) as record:
                 remake_input = None if choices else lambda: source.text
                 self.scheduling_of(source).run(module, remake_input=remake_input)
             yield module, record

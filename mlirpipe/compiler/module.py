@@ -212,15 +212,18 @@ def compile_module(
 
 
 def _schedules(use: KernelUse, built: Mapping[str, BuiltKernel]) -> list[Scheduled]:
-    """The kernel's code for any sizes, and then the code tuned for each range of sizes."""
-    name = use.source.name
-    found: list[Scheduled] = []
-    for key, kernel in built.items():
-        plain, (least, below) = split_key(key)
-        if plain == use.source.key != key:
-            margins = (use.work - least, *([below - 1 - use.work] if below else []))
-            found.append(Scheduled(f"{name}.{len(found) + 1}", kernel, margins))
-    return [Scheduled(name, built[use.source.key]), *found]
+    """The kernel's code for any sizes, then that for ranges: the tuned before the defaults."""
+    name, usual = use.source.name, built[use.source.key]
+    ranges = [
+        ({use.work: split_key(key)[1]}, kernel)
+        for key, kernel in built.items()
+        if split_key(key)[0] == use.source.key != key
+    ]
+    numbers: dict[int, int] = {}  # One build may serve several ranges.
+    return [Scheduled(name, usual, {})] + [
+        Scheduled(f"{name}.{numbers.setdefault(id(kernel), len(numbers) + 1)}", kernel, bounds)
+        for bounds, kernel in (*ranges, *usual.ranges)
+    ]
 
 
 @contextmanager

@@ -19,18 +19,19 @@ from mlirpipe.index_ir.evaluate import literal_value
 from mlirpipe.index_ir.tensor import Call, CallResult, Graph, Literal, Tensor, storage_of
 from mlirpipe.mlir.locations import source_lines
 from mlirpipe.passes.forming.memory import first_value
+from mlirpipe.records.ranges import Bounds, margins_of
 from mlirpipe.runtime.program.plan import Alternative, Slot, Step
-from mlirpipe.sizes import Size, largest, value_of
+from mlirpipe.sizes import Size, divided, is_static, largest, value_of
 
 _NOTHING = Slot("arena", 0, 0)
 
 
 class Scheduled(NamedTuple):
-    """One build of a kernel, for the sizes at which none of `margins` is negative."""
+    """One build of a kernel, for the sizes at which `bounds` hold."""
 
     name: str
     built: BuiltKernel
-    margins: tuple[Size, ...] = ()
+    bounds: Bounds
 
 
 _Places = list[Slot | Place]
@@ -79,12 +80,8 @@ class Planner:
             for result in results:
                 self._slots[result] = self._slots.get(result) or self._arena.take(_room(result))
             written: _Places = [self._slots[result] for result in results]
-            needs = [kernel.code.workspace_bytes for kernel in kernels]
-            workspace: _Places = [
-                self._arena.take(value_of(largest(*each), call.sizes))
-                for each in itertools.zip_longest(*needs, fillvalue=0)
-            ]
-            writes = [written + workspace[: len(each)] for each in needs]
+            workspace, parts = self._workspace(schedules[call.callee], call.sizes)
+            writes = [written + own for own in parts]
             planned.append(list(zip(reads, writes, strict=True)))
             changed = reads[0][:1] if call.updates else written
             touched.append((list(itertools.chain(*reads)), changed + workspace))
@@ -96,6 +93,23 @@ class Planner:
             _step(call, schedules[call.callee], places, uses[call.callee], count)
             for call, places, count in zip(calls, planned, overlaps(touched), strict=True)
         ]
+
+    def _workspace(
+        self, schedules: Sequence[Scheduled], sizes: Sequence[Size]
+    ) -> tuple[_Places, list[_Places]]:
+        """The places that one call's schedules share, and each one's buffers in them."""
+        room: dict[tuple[int, bool], Size] = {}
+        buffers = []
+        for each in schedules:
+            buffers.append(own := [])
+            for position, nbytes in enumerate(each.built.code.workspace_bytes):
+                most = value_of(_at_most(nbytes, each.bounds), sizes)
+                key = position, is_static(most)  # The arena keeps these two kinds apart.
+                room[key] = largest(room.get(key, 0), most)
+                own.append((key, value_of(nbytes, sizes)))
+        places = {key: self._arena.take(nbytes) for key, nbytes in room.items()}
+        parts: list[_Places] = [[Place(places[k].start, n) for k, n in own] for own in buffers]
+        return list(places.values()), parts
 
     def _reads(self, kernel: BuiltKernel, operands: Sequence[Tensor]) -> _Places:
         reads = [_NOTHING if i in kernel.unread else self._read(t) for i, t in enumerate(operands)]
@@ -143,10 +157,18 @@ def _step(
         for each, (reads, writes) in zip(schedules, places, strict=True)
     )
     alternatives = tuple(
-        Alternative(tuple(value_of(margin, call.sizes) for margin in each.margins), step)
+        Alternative(tuple(value_of(margin, call.sizes) for margin in margins_of(each.bounds)), step)
         for each, step in zip(schedules[1:], others, strict=True)
     )
     return replace(usual, alternatives=alternatives, reduced_flops=_reduced_flops(call, use))
+
+
+def _at_most(nbytes: Size, bounds: Bounds) -> Size:
+    """A limit on `nbytes` within `bounds`. A split for few rows must not reserve room for many."""
+    for size, (_, below) in bounds.items():
+        if below and not is_static(size) and (parts := divided(nbytes, size))[1] == 0:
+            nbytes = parts[0] * (below - 1)
+    return nbytes
 
 
 def _reduced_flops(call: Call, use: KernelUse) -> tuple[Size, ...]:

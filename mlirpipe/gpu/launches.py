@@ -46,14 +46,21 @@ _SMALLEST_GPU = spec_of("sm_86")
 
 @transform_op("map_attention", consumes=False)
 def map_attention(
-    kernel: ir.Operation, rows: int, keys: int, threads: int, stages: int = 2, splits: int = 1
+    kernel: ir.Operation,
+    rows: int,
+    keys: int,
+    threads: int,
+    stages: int = 2,
+    splits: int = 1,
+    longest_head: int = 0,
 ) -> None:
     """Give each GPU block `rows` queries, which meet `keys` keys at a time in an online softmax.
 
-    `splits` blocks share the keys, which keeps a GPU busy when there are few queries.
+    `splits` blocks share the keys, which keeps a GPU busy when there are few queries. A head size
+    that varies needs `longest_head`, which promises that it is at most that, and a multiple of 8.
     """
     host = Host(kernel)
-    earlier, work = expected(split_around_attention(host.graph), "attention")
+    earlier, work = expected(split_around_attention(host.graph, longest_head), "attention")
     host.earlier, host.last = earlier, work.task
     choice = tilings.AttentionChoice(rows, keys, threads, stages, splits)
     host.finish(host.with_combining(tilings.attention(work, choice)))

@@ -1,40 +1,37 @@
 """The GPU's schedule: picks a mapping by a kernel's structure, and declares its knobs."""
 
-import math
 from dataclasses import dataclass, field
 from typing import Literal
 
 from torch_mlir import ir
 
-from mlirpipe.gpu import attention_gradients, tilings
+from mlirpipe.gpu import attention_gradients, ranges, tilings
 from mlirpipe.gpu.architecture import ARCH_HELP, architecture_of, check_architecture
 from mlirpipe.gpu.cublas import operands_of
+from mlirpipe.gpu.defaults import AttentionDefaults, MatmulDefaults, is_large
 from mlirpipe.gpu.hopper import attention, matmul
-from mlirpipe.gpu.hopper.tiles import SPAN
 from mlirpipe.gpu.launches import DEFAULT_THREADS
 from mlirpipe.gpu.mapping import runs
 from mlirpipe.gpu.mapping.attention import AttentionWork
 from mlirpipe.gpu.mapping.attention_gradient import GradientWork
-from mlirpipe.gpu.mapping.contraction import MatrixWork, product_sums
+from mlirpipe.gpu.mapping.contraction import MatrixWork
 from mlirpipe.gpu.mapping.elements import Task, Transposing, map_elements
 from mlirpipe.gpu.mapping.products import fma_runs
 from mlirpipe.gpu.mapping.rows import RowWork
 from mlirpipe.gpu.steps.normalize import PRODUCT, RESULT
 from mlirpipe.gpu.work import classify, split_around_attention, split_into_launches
 from mlirpipe.index_ir import dtypes
-from mlirpipe.index_ir.contraction import contractions_along_last_axis
+from mlirpipe.index_ir.contraction import contractions_along_last_axis, is_constant
 from mlirpipe.index_ir.index import extent
 from mlirpipe.pipeline.registry import register_pass
 from mlirpipe.runtime.gpu.specs import GpuSpec, spec_of
 from mlirpipe.schedule import operands as _defines_pack_and_hoist  # noqa: F401
 from mlirpipe.schedule.choices import current_record, decide
 from mlirpipe.schedule.schedule import Handle, Schedule, schedule_kernels
-from mlirpipe.sizes import Size, is_multiple
+from mlirpipe.sizes import is_multiple
 
 Cublas = Literal["never", "recorded", "tuned", "large", "always"]
 CUBLAS_HELP = "when a plain matmul is left to cuBLAS"
-_LARGE_FLOPS = 1 << 32
-"""cuBLAS is the default from these flops on (10 us on an H100): it repays cutting a CUDA graph."""
 
 
 @register_pass("mlirpipe-gpu-schedule", anchor="builtin.module")
@@ -63,19 +60,25 @@ class GpuSchedule:
 
     def _build(self, schedule: Schedule, spec: GpuSpec) -> None:
         _pack_weights(schedule)
-        fused = split_around_attention(schedule.graph)
+        fused = split_around_attention(schedule.graph, ranges.longest_head())
         if fused and (default := tilings.default_attention_choice(fused[1], spec)):
             return _attention(schedule, fused[1], default, spec)
         gradient = GradientWork.of(schedule.graph)
         if gradient and (default := attention_gradients.default_choice(gradient, spec)):
             return _attention_gradient(schedule, gradient, default, spec)
-        match classify(split_into_launches(schedule.graph)[-1]):
+        ranges.offer_for_heads(schedule.graph, spec)
+        may_tile = ranges.UNTILED not in current_record().choices
+        match classify(split_into_launches(schedule.graph)[-1], may_tile):
             case MatrixWork() as work:
                 tf32 = self.tf32_conv if work.is_windowed else self.tf32_matmul
+                may_leave = self.cublas == "large" and bool(operands_of(work))
+                defaults = MatmulDefaults(work, spec, tf32 and work.dtype == "f32", may_leave)
+                if self.cublas != "always" or not operands_of(work):
+                    ranges.offer_for_matmul(defaults, work.task)
                 if _prefers_cublas(work, self.cublas):
                     schedule.apply("call_cublas", schedule.function, tf32=tf32)
                 else:
-                    _matrix(schedule, work, spec, tf32)
+                    _matrix(schedule, defaults)
             case RowWork() as work:
                 _rows(schedule, work, spec)
             case Task() as task:
@@ -85,17 +88,25 @@ class GpuSchedule:
 def _pack_weights(schedule: Schedule) -> None:
     """Lay out once, at compile time, weights that could not be fetched 16 bytes at a time."""
     result = schedule.stages[-1]
-    weights = [contraction.rhs for contraction in contractions_along_last_axis(result)]
+    contractions = contractions_along_last_axis(result)
+    # In a result with channels first, the weights are the rows.
+    are_left = not all(each.rhs.is_constant for each in contractions)
+    weights = [each.lhs if are_left else each.rhs for each in contractions]
     if not weights or not all(weight.is_constant for weight in weights):
         return
     if any(weight.load.dtype not in (*dtypes.FLOATS, "i32", "i64") for weight in weights):
         return  # A copy of quantised weights would be wider than they are.
     work = MatrixWork.of(split_into_launches(schedule.graph)[-1])
     widest = runs.full_width(weights[0].dtype)
-    if work is None or all(right.width == widest for right in work.rights):
+    if work is None:
         return
-    if is_multiple(result.shape[-1], 2 * work.rights[0].width):
-        schedule.apply("pack", schedule.function, stage=result.name, width=0)
+    sides = [side for side in (work.left, *work.rights) if is_constant(side.element)]
+    if all(side.width == widest for side in sides):
+        return
+    if is_multiple(work.sizes[2] if are_left else result.shape[-1], 2 * sides[0].width):
+        packing = {} if are_left else {"width": 0}
+        name = "pack_inputs" if are_left else "pack"
+        schedule.apply(name, schedule.function, stage=result.name, **packing)
         schedule.apply("hoist_constants", schedule.function)
 
 
@@ -105,31 +116,22 @@ def _prefers_cublas(work: MatrixWork, cublas: Cublas) -> bool:
         return False
     if cublas == "never" or not operands_of(work):
         return False
-    is_large = tilings.usual(2 * math.prod(work.sizes) * extent(work.batch)) >= _LARGE_FLOPS
-    return cublas == "always" or bool(decide("cublas", (0, 1), int(cublas == "large" and is_large)))
+    default = cublas == "large" and is_large(tilings.Shape.of(work).usual)
+    return cublas == "always" or bool(decide("cublas", (0, 1), int(default)))
 
 
-def _matrix(schedule: Schedule, work: MatrixWork, spec: GpuSpec, tf32: bool) -> None:
-    tf32 = tf32 and work.dtype == "f32"
-    default = tilings.default_matrix_choice(work, spec, tf32)
-    rows, columns, k = work.sizes
-    if spec.has_wgmma and matmul.suits(work) and _has_one_running_total(work, k):
-        # Few tiles would leave most of the GPU idle, unless they split K.
-        pays = min(map(tilings.usual, work.sizes)) >= SPAN and default.splits == 1
-        if schedule.knob("wgmma", (0, 1), pays):
-            return _hopper_matrix(schedule, work, spec)
-    k_sizes = tilings.k_sizes(work.dtype)
+def _matrix(schedule: Schedule, defaults: MatmulDefaults) -> None:
+    work, spec, tf32, usual = defaults.work, defaults.spec, defaults.tf32, defaults.shape.usual
+    if defaults.suits_wgmma and schedule.knob("wgmma", (0, 1), defaults.wgmma_pays(usual)):
+        return _hopper_matrix(schedule, work, spec)
+    default, (rows, columns, _) = defaults.tilings.at(usual), work.sizes
     choice = tilings.MatrixChoice(
         schedule.knob("rows", tilings.sides_for(rows), default.rows),
         schedule.knob("columns", tilings.sides_for(columns), default.columns),
-        schedule.knob("depth", k_sizes, default.depth),
+        schedule.knob("depth", tilings.k_sizes(work.dtype), default.depth),
         schedule.knob("threads", tilings.THREADS, default.threads),
         schedule.knob("stages", tilings.MATRIX_STAGES, default.stages),
-        schedule.knob(
-            "splits",
-            [n for n in tilings.SPLITS if n * k_sizes[1] <= tilings.usual(k)],
-            default.splits,
-        ),
+        schedule.knob("splits", tilings.splits_for(work), default.splits),
     )
     mapping = tilings.tiled(work, choice, tf32)
     _require_shared(schedule, mapping.shared_bytes, spec)
@@ -184,13 +186,9 @@ def _to_blocks(schedule: Schedule, stage: str, sizes: list[int]) -> tuple[Handle
 def _attention(
     schedule: Schedule, work: AttentionWork, default: tilings.AttentionChoice, spec: GpuSpec
 ) -> None:
-    suits = (
-        spec.has_wgmma
-        and attention.suits(work)
-        and _has_one_running_total(work, extent(work.key.outer))
-    )
-    sides = extent(work.query.outer), extent(work.key.outer), extent(work.key.k_axes)
-    if suits and schedule.knob("wgmma", (0, 1), min(map(tilings.usual, sides)) >= SPAN):
+    ranges.offer_for_attention(defaults := AttentionDefaults(work, spec))
+    pays = defaults.wgmma_pays(defaults.shape.usual)
+    if defaults.suits_wgmma and schedule.knob("wgmma", (0, 1), pays):
         return _hopper_attention(schedule, work, spec)
     choice = tilings.AttentionChoice(
         schedule.knob("rows", tilings.ATTENTION_SIDES, default.rows),
@@ -200,7 +198,9 @@ def _attention(
     )
     options = choice._asdict()
     del options["splits"]
-    if default.splits > 1:
+    if work.longest_head:
+        options["longest_head"] = work.longest_head
+    if default.splits > 1 or current_record().choices.get("splits", 1) != 1:
         options["splits"] = schedule.knob("splits", tilings.SPLITS, default.splits)
     _require_shared(schedule, tilings.attention(work, choice).shared_bytes, spec)
     schedule.apply("map_attention", schedule.function, **options)
@@ -222,14 +222,8 @@ def _attention_gradient(
     schedule.apply("map_attention_gradient", schedule.function, **options)
 
 
-def _has_one_running_total(work: MatrixWork | AttentionWork, terms: Size) -> bool:
-    """Whether a sum of `terms` needs no blocks, for which Hopper's kernels lack the registers."""
-    blocking = product_sums(work.task, "f16", tensor_cores=True)
-    return blocking is None or not blocking.cuts(terms)
-
-
 def _hopper_attention(schedule: Schedule, work: AttentionWork, spec: GpuSpec) -> None:
-    default = attention.WarpgroupAttention.default(work, spec)
+    default = attention.default_choice(spec, tilings.Shape.of(work).usual)
     options = {
         "rows": schedule.knob("wgmma.rows", attention.SIDES, default.rows),
         "keys": schedule.knob("wgmma.keys", attention.SIDES, default.keys),
@@ -246,9 +240,10 @@ def _hopper_matrix(schedule: Schedule, work: MatrixWork, spec: GpuSpec) -> None:
         "depth": matmul.DEPTHS,
         "stages": matmul.STAGES,
     }
+    default = matmul.default_choice(work, spec, tilings.Shape.of(work).usual)
     rows, columns, depth, stages = (
-        schedule.knob(f"wgmma.{name}", spaces[name], default)
-        for name, default in zip(spaces, matmul.default_choice(work, spec), strict=True)
+        schedule.knob(f"wgmma.{name}", spaces[name], value)
+        for name, value in default._asdict().items()
     )
     _require_shared(schedule, matmul.shared_bytes(work, rows, columns, depth, stages), spec)
     schedule.apply("normalize", schedule.function, form="matmul")

@@ -95,7 +95,7 @@ class GpuTarget:
     def pipeline(self) -> Pipeline:
         schedule = GpuSchedule(self.name, self.tf32_matmul, self.tf32_conv, self.cublas)
         kernels = kernel_forming_passes(
-            products="tensor-cores", attention_gradients=True, stored_scores=0
+            products="tensor-cores", attention_gradients=True, stored_scores=0, for_gpu=True
         )
         return Pipeline(kernels, schedule, lowering.LowerForGpu(self.name))
 

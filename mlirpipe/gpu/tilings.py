@@ -1,12 +1,13 @@
 """Which tile sizes go together, and which to use before any tuning."""
 
+import contextlib
 import itertools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from mlirpipe.gpu.mapping.attention import SIZE_STEP, AttentionWork, FusedAttention
-from mlirpipe.gpu.mapping.contraction import MatrixWork, Tiled, Tiling
+from mlirpipe.gpu.mapping.contraction import MatrixWork, Tiled, Tiling, accumulator_dtype, split_k
 from mlirpipe.gpu.mapping.products import HALVES, MMA_ROWS
 from mlirpipe.gpu.mapping.rows import ELEMENTS_IN_REGISTERS, Rows, RowWork
 from mlirpipe.index_ir import dtypes
@@ -44,8 +45,8 @@ LOADED_BYTES_PER_CLOCK = 32
 """What one multiprocessor gets from the L2 cache."""
 _STEP_LATENCY_CLOCKS = 200
 """However little a step along K does, it waits this long for its tiles."""
-_LAUNCH_CLOCKS = 4000
-"""The cost of the second launch, which adds up the splits."""
+LAUNCH_CLOCKS = 4000
+"""The cost of any launch, such as the one that adds up the splits."""
 _DEFAULT_ATTENTION_SIDES = (64, 32, 16)
 _IDLE_GPU_QUERIES = 32
 """The queries in a block when no tile is small enough to give every multiprocessor one."""
@@ -56,6 +57,29 @@ _STEPS_IN_A_SPLIT = 2
 _FEWEST_ROW_THREADS = 128
 _SECTOR_RUNS = 8
 """The most accesses that a 32-byte sector holds, which is of single 32-bit elements."""
+
+
+class Shape(NamedTuple):
+    """The sizes that tiles are chosen for. In attention, rows are queries and columns are keys."""
+
+    batch: Size
+    rows: Size
+    columns: Size
+    k: Size
+
+    @classmethod
+    def of(cls, work: MatrixWork | AttentionWork) -> "Shape":
+        if isinstance(work, MatrixWork):
+            return cls(extent(work.batch), *work.sizes)
+        axes = work.batch, work.query.outer, work.key.outer, work.key.k_axes
+        return cls(*map(extent, axes))
+
+    @property
+    def usual(self) -> "Shape":
+        return Shape(*map(usual, self))
+
+    def tiles(self, rows: int, columns: int) -> Size:
+        return self.batch * ceil_div(self.rows, rows) * ceil_div(self.columns, columns)
 
 
 class MatrixChoice(NamedTuple):
@@ -122,6 +146,10 @@ def sides_for(size: Size) -> list[int]:
     return [side for side in TILE_SIDES if side < 2 * usual(size) or side == TILE_SIDES[0]]
 
 
+def splits_for(work: MatrixWork) -> list[int]:
+    return [n for n in SPLITS if n == 1 or n * k_sizes(work.dtype)[1] <= usual(work.sizes[2])]
+
+
 def tiled(work: MatrixWork, choice: MatrixChoice, tf32: bool) -> Tiled:
     rows, columns, k, threads, stages, splits = choice
     require_block(threads)
@@ -132,11 +160,15 @@ def tiled(work: MatrixWork, choice: MatrixChoice, tf32: bool) -> Tiled:
     return Tiled(work, Tiling(rows, columns, k, grid, stages, splits, tensor_cores))
 
 
+def uses_tensor_cores(dtype: str, tf32: bool) -> bool:
+    return dtype in (*HALVES, "i8") or (tf32 and dtype == "f32")
+
+
 def grid_for(
     dtype: str, rows: int, columns: int, threads: int, products: int, tf32: bool
 ) -> tuple[tuple[int, int], bool]:
     """How a block shares a tile of results, and whether it uses tensor cores."""
-    tensor_cores = dtype in (*HALVES, "i8") or (tf32 and dtype == "f32")
+    tensor_cores = uses_tensor_cores(dtype, tf32)
     workers, smallest = (threads // WARP_SIZE, MMA_ROWS) if tensor_cores else (threads, 1)
     grids = [(down, workers // down) for down in (2**n for n in range(workers.bit_length()))]
     grids = [g for g in grids if rows >= g[0] * smallest and columns >= g[1] * smallest]
@@ -147,47 +179,69 @@ def grid_for(
 
 
 def default_matrix_choice(work: MatrixWork, spec: GpuSpec, tf32: bool) -> MatrixChoice:
-    def choices() -> Iterator[MatrixChoice]:
-        if work.dtype in HALVES and min(map(usual, work.sizes)) >= _LARGE_MATMUL_SIDE:
-            yield _LARGE_MATMUL_CHOICE
-        sides = (sides_for(min(usual(size), _LARGEST_DEFAULT_SIDE)) for size in work.sizes[:2])
+    return MatrixTilings(work, spec, tf32).at(Shape.of(work).usual)
+
+
+class MatrixTilings:
+    """Picks the tiles of one matmul, for any values of its run-time sizes."""
+
+    def __init__(self, work: MatrixWork, spec: GpuSpec, tf32: bool) -> None:
+        self.work, self.spec = work, spec
+        self.fma_per_clock: float = spec.fma_per_clock
+        if uses_tensor_cores(work.dtype, tf32):
+            self.fma_per_clock = spec.tensor_fma_per_clock * 2 / dtypes.BYTES[work.dtype]
+        self._fitting: list[MatrixChoice] = []
+        for choice in self._candidates():
+            with contextlib.suppress(InfeasibleError):
+                if tiled(work, choice, tf32).shared_bytes <= spec.block_shared_bytes:
+                    self._fitting.append(choice)
+
+    def _candidates(self) -> Iterator[MatrixChoice]:
+        work, large = self.work, _LARGE_MATMUL_CHOICE
+        heights, widths = map(sides_for, work.sizes[:2])
+        if work.dtype in HALVES and large.rows in heights and large.columns in widths:
+            yield large
         k = k_sizes(work.dtype)[1]
-        for rows, columns, splits in itertools.product(*sides, SPLITS):
+        for rows, columns, splits in itertools.product(heights, widths, splits_for(work)):
             most = 128 if rows * columns < _LARGE_TILE else 256
             threads = min(max(rows * columns // _RESULTS_PER_THREAD, WARP_SIZE), most)
-            yield MatrixChoice(rows, columns, k, threads, _DEFAULT_STAGES, splits)
+            if max(rows, columns) <= _LARGEST_DEFAULT_SIDE:
+                yield MatrixChoice(rows, columns, k, threads, _DEFAULT_STAGES, splits)
 
-    def feasible() -> Iterator[tuple[Tiled, MatrixChoice]]:
-        for choice in choices():
-            splits = choice.splits
-            try:
-                mapping = tiled(work, choice, tf32)
-            except InfeasibleError:
-                continue
-            fills_gpu_unsplit = (
-                splits > 1 and usual(mapping.blocks) >= splits * spec.multiprocessors
+    def at(self, shape: Shape) -> MatrixChoice:
+        heights, widths = sides_for(shape.rows), sides_for(shape.columns)
+
+        def suits(choice: MatrixChoice) -> bool:
+            if choice == _LARGE_MATMUL_CHOICE:
+                return min(shape[1:]) >= _LARGE_MATMUL_SIDE
+            if choice.rows not in heights or choice.columns not in widths:
+                return False
+            fills_gpu = shape.tiles(choice.rows, choice.columns) >= self.spec.multiprocessors
+            return choice.splits == 1 or (
+                not fills_gpu and split_k(shape.k, choice.depth, choice.splits)[1] == choice.splits
             )
-            is_wasteful = fills_gpu_unsplit or mapping.splits < splits
-            if mapping.shared_bytes <= spec.block_shared_bytes and not is_wasteful:
-                yield mapping, choice
 
-    return min(feasible(), key=lambda pair: _rough_clocks(pair[0], spec))[1]
+        def cost(choice: MatrixChoice) -> tuple[float, float]:
+            """Of equals, the one that is shorter along an operand which takes narrow loads."""
+            loads = choice.rows / self.work.left.width + choice.columns / self.work.rights[0].width
+            return self.clocks(choice, shape), loads
 
+        return min(filter(suits, self._fitting), key=cost)
 
-def _rough_clocks(mapping: Tiled, spec: GpuSpec) -> float:
-    """Estimate a tiling's time: large tiles load less, and small or split ones fill the GPU."""
-    tiling, work = mapping.tiling, mapping.work
-    size, count = dtypes.BYTES[work.dtype], len(work.rights)
-    rate = spec.tensor_fma_per_clock * 2 / size if tiling.tensor_cores else spec.fma_per_clock
-    computing = tiling.rows * tiling.columns * count * tiling.k / rate
-    loading = (tiling.rows + tiling.columns * count) * tiling.k * size / LOADED_BYTES_PER_CLOCK
-    step = computing + loading
-    waves = ceil_div(usual(mapping.blocks), spec.multiprocessors)
-    clocks = usual(mapping.steps) * max(waves * step, _STEP_LATENCY_CLOCKS)
-    if mapping.splits == 1:
-        return clocks
-    moved = 2 * sum(usual(partial.nbytes) for partial in mapping.partial_sums)
-    return clocks + _LAUNCH_CLOCKS + moved / (LOADED_BYTES_PER_CLOCK * spec.multiprocessors)
+    def clocks(self, choice: MatrixChoice, shape: Shape) -> float:
+        """Estimate a tiling's time: large tiles load less, and small or split ones fill the GPU."""
+        (rows, columns, depth, *_), work, spec = choice, self.work, self.spec
+        size, count = dtypes.BYTES[work.dtype], len(work.rights)
+        computing = rows * columns * count * depth / self.fma_per_clock
+        loading = (rows + columns * count) * depth * size / LOADED_BYTES_PER_CLOCK
+        waves = ceil_div(shape.tiles(rows, columns) * choice.splits, spec.multiprocessors)
+        steps = split_k(shape.k, depth, choice.splits)[0]
+        clocks = steps * max(waves * (computing + loading), _STEP_LATENCY_CLOCKS)
+        if choice.splits == 1:
+            return clocks
+        sums = count * choice.splits * shape.tiles(1, 1)
+        moved = 2 * sums * dtypes.BYTES[accumulator_dtype(work.dtype)]
+        return clocks + LAUNCH_CLOCKS + moved / (LOADED_BYTES_PER_CLOCK * spec.multiprocessors)
 
 
 def attention(work: AttentionWork, choice: AttentionChoice) -> FusedAttention:
@@ -219,24 +273,24 @@ def attention_threads(dtype: str, rows: int) -> int:
     return rows * (2 if dtype in HALVES else 4)
 
 
-def default_attention_choice(work: AttentionWork, spec: GpuSpec) -> AttentionChoice | None:
+def default_attention_choice(
+    work: AttentionWork, spec: GpuSpec, shape: Shape | None = None
+) -> AttentionChoice | None:
     """The largest tile that fits, though a smaller one if the GPU would be mostly idle."""
-    queries, batch = usual(extent(work.query.outer)), usual(extent(work.batch))
+    batch, queries, length, _ = shape or Shape.of(work).usual
     heights = [rows for rows in _DEFAULT_ATTENTION_SIDES if rows in sides_for(queries)]
     busy = [rows for rows in heights if batch * ceil_div(queries, rows) >= spec.multiprocessors]
     heights = [rows for rows in heights if rows <= max(busy, default=_IDLE_GPU_QUERIES)]
-    widths = [
-        keys for keys in _DEFAULT_ATTENTION_SIDES if keys in sides_for(extent(work.key.outer))
-    ]
+    widths = [keys for keys in _DEFAULT_ATTENTION_SIDES if keys in sides_for(length)]
     tall = AttentionChoice(128, 64, 128, 2)  # A warp uses each key that it reads for 32 queries.
     is_large = queries >= tall.rows and batch * (queries // tall.rows) >= 2 * spec.multiprocessors
-    is_narrow = max(extent(work.key.k_axes), extent(work.value.outer)) <= 64
+    is_narrow = max(work.longest_heads) <= 64
     if is_large and is_narrow and work.key.dtype in HALVES and tall.keys in widths:
         return tall
     for rows, keys in itertools.product(heights, widths):
         threads = attention_threads(work.key.dtype, rows)
         idle = 0 if work.statistics else spec.multiprocessors // (batch * ceil_div(queries, rows))
-        most = min(idle, usual(extent(work.key.outer)) // (keys * _STEPS_IN_A_SPLIT))
+        most = min(idle, length // (keys * _STEPS_IN_A_SPLIT))
         splits = max(n for n in SPLITS if n == 1 or (n <= most and queries <= rows))
         choice = AttentionChoice(rows, keys, threads, 2, splits)
         try:

@@ -14,7 +14,7 @@ from mlirpipe.index_ir.expr import Expr, Load, Reduce, identity, outer_reduction
 from mlirpipe.index_ir.index import Axis, extent
 from mlirpipe.index_ir.tensor import Computed, Graph, Tensor, storage_of
 from mlirpipe.rounding import ceil_div
-from mlirpipe.sizes import common_factor, typical
+from mlirpipe.sizes import common_factor, is_static, typical
 
 Work = MatrixWork | RowWork | Task
 
@@ -41,14 +41,16 @@ def split_into_launches(graph: Graph) -> list[Task]:
     return _launches_for([*stored, result], stored)
 
 
-def split_around_attention(graph: Graph) -> tuple[list[Task], AttentionWork] | None:
+def split_around_attention(
+    graph: Graph, longest_head: int = 0
+) -> tuple[list[Task], AttentionWork] | None:
     """The attention that ends a kernel as one launch, and any launches that must come before."""
     attention = attention_of(graph.computed())
     if attention is None:
         return None
     result, reducing = _result_and_reducing(graph)
     stored = [tensor for tensor in reducing if tensor not in attention.tensors]
-    work = AttentionWork.of(_inlined(result, stored), attention, other_results(graph))
+    work = AttentionWork.of(_inlined(result, stored), attention, other_results(graph), longest_head)
     return (_launches_for(stored, stored), work) if work else None
 
 
@@ -76,8 +78,10 @@ def _with_long_rows_split(task: Task) -> list[Task]:
         return [task]
     (whole,) = work.reductions
     length = extent(whole.over)
+    # The second launch costs a short row little, and one block would take a long row for ever.
+    is_unbounded = not is_static(length) and is_static(extent(work.rows))
     if (
-        typical(length) < _LONG_ROW
+        (typical(length) < _LONG_ROW and not is_unbounded)
         or typical(extent(work.rows)) >= _ENOUGH_ROWS
         or isinstance(classify(task), MatrixWork)
     ):
@@ -111,10 +115,10 @@ def _inlined(tensor: Computed, stored: list[Computed]) -> Task:
     return Task(tensor, axes, scalar.rewrite(tensor.body, {}, expand))
 
 
-def classify(task: Task) -> Work:
+def classify(task: Task, may_tile: bool = True) -> Work:
     """`task` as a matmul or as rows if that pays, and otherwise itself, to map by elements."""
     matrix = MatrixWork.of(task)
-    if matrix and _is_worth_tiling(matrix):
+    if may_tile and matrix and _is_worth_tiling(matrix):
         return matrix
     rows = RowWork.of(task)
     return rows if rows and _is_worth_sharing(rows) else task

@@ -1,6 +1,6 @@
 """Chooses the order of each tensor's dims in memory."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch_mlir import ir
 
@@ -27,15 +27,25 @@ class ChooseLayouts(GraphPass):
     convolution's channels go inside a window of few taps.
     """
 
+    copies_results: bool = field(
+        default=True,
+        metadata={"help": "let a contraction that is a result be copied back to its own layout"},
+    )
+
     def change(self, graph: Graph, function: ir.Operation) -> None:
         results, skips = set(map(storage_of, graph.pinned())), Skips(function)
-        graph.rewrite_each(lambda tensor: _laid_out(tensor, tensor in results, skips))
+
+        def laid_out(tensor: Computed) -> Computed | None:
+            may_move = tensor not in results or _is_worth_transposing(tensor, self.copies_results)
+            return _laid_out(tensor, may_move, skips)
+
+        graph.rewrite_each(laid_out)
 
 
-def _laid_out(tensor: Computed, is_result: bool, skips: Skips) -> Computed | None:
+def _laid_out(tensor: Computed, may_move: bool, skips: Skips) -> Computed | None:
     if outer_reductions([tensor.body]):
         tensor.body = scalar.rewrite(tensor.body, {}, _in_memory_order)
-    if is_result and not _is_worth_transposing(tensor):
+    if not may_move:
         return None
     order = _best_order(tensor)
     if order == tensor.axes or not skips.allows(LAYOUT, tensor):
@@ -44,9 +54,11 @@ def _laid_out(tensor: Computed, is_result: bool, skips: Skips) -> Computed | Non
     return Computed(tensor.axes, stored.load(axis.index for axis in order), tensor.origins)
 
 
-def _is_worth_transposing(result: Computed) -> bool:
+def _is_worth_transposing(result: Computed, copies_contractions: bool) -> bool:
     """Whether a better layout may save more than the copy that restores the result's own."""
     contraction = contraction_of(result, arguments_are_weights=True)
+    if contraction and contraction.rows and contraction.columns and not copies_contractions:
+        return False
     if contraction and result.axes and typical(result.shape[-1]) >= _LONG_ROW:
         return typical(contraction.k) > _SHORT_SUM
     return bool(outer_reductions([result.body]))

@@ -33,12 +33,13 @@ from mlirpipe.pipeline.registry import register_pass
 from mlirpipe.sizes import TYPICAL, Size, is_static, typical
 
 _CHEAP_OPS = ("arith.negf", "arith.addf", "arith.subf", "arith.mulf")
+_CONVERSIONS = ("arith.extf", "arith.truncf")
 _CHEAP_REPEATS = 2
 """How often a cheap op may be computed for each element, rather than stored once."""
 _PADDING_SHARE = 64
 """A fused reader may exceed its operand by one part in so many, as when it pads a little."""
 _CHEAP_NODES = 3
-"""The most nodes in a cheap tensor's expression: one op and its operands."""
+"""The most nodes in a cheap tensor's expression: one op and its operands, conversions aside."""
 _LARGEST_BODY = 160
 """The most nodes in a fused expression. Beyond this, registers run out and compile time grows."""
 _SMALL_TABLE, _FORMULA_GROWTH = 1 << 12, 32
@@ -146,7 +147,7 @@ def _is_at_most(count: Size, limit: Size) -> bool:
 
 
 def _is_cheap(tensor: Computed) -> bool:
-    parts = nodes([tensor.body])
+    parts = [part for part in nodes([tensor.body]) if getattr(part, "name", "") not in _CONVERSIONS]
     return len(parts) <= _CHEAP_NODES and all(
         isinstance(part, Load | Constant) or getattr(part, "name", "") in _CHEAP_OPS
         for part in parts

@@ -43,6 +43,11 @@ class OutlineKernels(GraphPass):
         metadata={"help": "with attention-gradients, the most scores of a head that are stored"},
     )
 
+    long_rows: bool = field(
+        default=False,
+        metadata={"help": "let many rows of any length share a kernel: a GPU keeps no copy of one"},
+    )
+
     def change(self, graph: Graph, function: ir.Operation) -> None:
         copy_where_needed(graph, function)
         groups = group_tensors(
@@ -51,5 +56,6 @@ class OutlineKernels(GraphPass):
             self.several_results,
             self.attention_gradients,
             self.stored_scores,
+            self.long_rows,
         )
         outline_groups(graph, groups, function)

@@ -1,12 +1,14 @@
-"""The range of sizes for which a record holds, which is spelled in its key."""
+"""The range of sizes for which a schedule is used. A record's is spelled in its key."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
+
+from mlirpipe.sizes import Size
 
 
 class Range(NamedTuple):
-    """A range of a kernel's work: of its flops if they depend on the sizes, or else its bytes."""
+    """In a key, it is of a kernel's flops if they depend on the sizes, or else of its bytes."""
 
     least: int = 0
     below: int | None = None
@@ -20,6 +22,16 @@ class Range(NamedTuple):
             0 if less is None else math.isqrt(less * work) + 1,
             None if more is None else math.isqrt(work * more) + 1,
         )
+
+
+Bounds = Mapping[Size, Range]
+"""The values of a kernel's symbols at which each of some sizes lies in its range."""
+
+
+def margins_of(bounds: Bounds) -> list[Size]:
+    """Sizes of which none is negative exactly where `bounds` hold."""
+    lower = [size - least for size, (least, _) in bounds.items() if least]
+    return lower + [below - 1 - size for size, (_, below) in bounds.items() if below]
 
 
 def ranged_key(key: str, sizes: Range) -> str:

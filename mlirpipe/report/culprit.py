@@ -75,7 +75,7 @@ def compare_kernels(
 def _compare_step(
     module: Any, position: int, ready: ReadyStep, tolerance: float | None
 ) -> Comparison | None:
-    step = ready.step
+    step = module.plan.steps[position]  # What runs may be one of its alternatives.
     use = next(kernel._use for kernel in module.kernels if kernel.name == step.kernel)
     if attrs.HAND_WRITTEN in use.source.text:  # It has no linalg to be compared with.
         ready.run()

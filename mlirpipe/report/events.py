@@ -132,20 +132,21 @@ def _timer(plan: Plan, executor: Executor) -> _Observer:
 
 
 def _estimator(plan: Plan, sampled_blocks: int | None) -> _Observer:
-    def event(report: Any, sizes: Sequence[int]) -> Event:
+    def event(step: Step, report: Any, sizes: Sequence[int]) -> Event:
         resources = {"registers": report.registers, "spill_bytes": report.spill_bytes}
         return dataclasses.replace(
-            _kernel_event(plan, report.step, sizes),
+            _kernel_event(plan, step, sizes),
             seconds=report.estimated_seconds,
             counts=dataclasses.asdict(report.counts) | resources,
         )
 
     from mlirpipe.runtime.gpu.executors import emulate_steps
 
-    return lambda inputs, outputs, sizes: [
-        event(report, sizes)
-        for report in emulate_steps(plan, inputs, outputs, sampled_blocks, sizes)
-    ]
+    def run(inputs: Tensors, outputs: Tensors, sizes: Sequence[int]) -> list[Event]:
+        reports = emulate_steps(plan, inputs, outputs, sampled_blocks, sizes)
+        return [event(*pair, sizes) for pair in zip(plan.steps, reports, strict=True)]
+
+    return run
 
 
 def _kernel_event(plan: Plan, step: Step, sizes: Sequence[int]) -> Event:

@@ -11,6 +11,7 @@ from mlirpipe.errors import CompileError
 from mlirpipe.mlir import builder
 from mlirpipe.mlir.context import walk
 from mlirpipe.records.decisions import Choice, Choices, Decision
+from mlirpipe.records.ranges import Bounds
 
 Chooser = Callable[[str, Sequence[Choice], Choice], Choice]
 
@@ -35,6 +36,9 @@ class Record:
     """The names of the user's schedules that did something."""
     reads_scopes: bool = False
     """Whether a schedule looked at where the kernel comes from, so that its twins may differ."""
+    ranges: list[tuple[Bounds, Choices]] | None = None
+    """If a list, a schedule may add the choices that suit some run-time sizes better than its
+    defaults do. A call uses the first whose bounds hold."""
 
 
 _record: ContextVar[Record | None] = ContextVar("record", default=None)

@@ -119,6 +119,7 @@ def kernel_forming_passes(
     products: Products = USUAL,
     attention_gradients: bool = False,
     stored_scores: int = OutlineKernels.stored_scores,
+    for_gpu: bool = False,
 ) -> Pipeline:
     """The start of every target's pipeline: from linalg on tensors to calls of distinct kernels."""
     return Pipeline(
@@ -126,8 +127,8 @@ def kernel_forming_passes(
         Fuse(),
         FoldBatchNorm(),
         FoldConstants(),
-        ChooseLayouts(),
-        OutlineKernels(several_results, attention_gradients, stored_scores),
+        ChooseLayouts(copies_results=not for_gpu),
+        OutlineKernels(several_results, attention_gradients, stored_scores, long_rows=for_gpu),
         MergeKernels(),
         CountFlops(),
     )

@@ -183,3 +183,14 @@ def test_an_update_moves_only_what_it_writes_and_an_index_may_repeat():
     _, steps = run_with_reports(compiled, args)
     assert sum(step.counts.sectors for step in steps) * 32 <= 3 * args[1].nbytes
     assert args[0].sum() == args[0][0, [7, 9]].sum() == 512
+
+
+def test_a_long_scan_leaves_one_thread_few_steps():
+    def model(x):
+        return x.cumsum(1)
+
+    compiled = mlirpipe.compile(model, (randn(3, 37),), **OPTIONS)
+    for length in (16, 17, 256, 257, 3000):
+        actual, steps = run_with_reports(compiled, args := (randn(3, length),))
+        assert_matches(actual, model, args)
+    assert sum(step.estimated_seconds for step in steps) < 50e-6

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 from torch_mlir import ir
 
@@ -39,8 +40,19 @@ _START = ix.constant(0)
 
 
 def suits(work: AttentionWork) -> bool:
-    heads = extent(work.key.k_axes), extent(work.value.outer)
-    return max(heads) <= LARGEST_HEAD and all(map(Strided.of, (work.query, work.key, work.value)))
+    is_short = all(size <= LARGEST_HEAD for size in work.heads)
+    return is_short and all(map(Strided.of, (work.query, work.key, work.value)))
+
+
+class WarpgroupChoice(NamedTuple):
+    rows: int
+    keys: int
+    stages: int
+
+
+def default_choice(spec: GpuSpec, shape: tilings.Shape) -> WarpgroupChoice:
+    fills_gpu = shape.batch * ceil_div(shape.rows, SIDES[1]) >= spec.multiprocessors
+    return WarpgroupChoice(SIDES[fills_gpu], SIDES[0], _DEFAULT_STAGES)
 
 
 @transform_op("attend_by_warpgroups", consumes=False)
@@ -67,15 +79,6 @@ class WarpgroupAttention:
     keys: int
     stages: int
 
-    @classmethod
-    def default(cls, work: AttentionWork, spec: GpuSpec) -> "WarpgroupAttention":
-        large = cls(work, SIDES[1], SIDES[0], _DEFAULT_STAGES)
-        return (
-            large
-            if tilings.usual(large.blocks) >= spec.multiprocessors
-            else replace(large, rows=SIDES[0])
-        )
-
     @cached_property
     def _grid(self) -> list[Size]:
         return [extent(self.work.batch), ceil_div(extent(self.work.query.outer), self.rows)]
@@ -90,9 +93,7 @@ class WarpgroupAttention:
 
     @property
     def _heads(self) -> list[int]:
-        return [
-            round_up(extent(axes), SPAN) for axes in (self.work.key.k_axes, self.work.value.outer)
-        ]
+        return [round_up(size, SPAN) for size in self.work.heads]
 
     @property
     def shared_bytes(self) -> int:

@@ -1,6 +1,7 @@
 """The transform op `mlirpipe.multiply_by_warpgroups`."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from torch_mlir import ir
 
@@ -26,7 +27,7 @@ from mlirpipe.index_ir.attributes import UnreadableError
 from mlirpipe.index_ir.functions import blaming
 from mlirpipe.index_ir.index import Axis, Index, extent
 from mlirpipe.mlir import builder
-from mlirpipe.rounding import ceil_div
+from mlirpipe.rounding import ceil_div, round_up
 from mlirpipe.runtime.gpu.specs import GpuSpec
 from mlirpipe.schedule.transform_ops import transform_op
 from mlirpipe.sizes import Size
@@ -51,27 +52,31 @@ def shared_bytes(work: MatrixWork, rows: int, columns: int, depth: int, stages: 
     return ring + staging_bytes(rows, count) + _SPARE_BYTES
 
 
-def default_choice(work: MatrixWork, spec: GpuSpec) -> tuple[int, int, int, int]:
-    """The default tile's rows, columns and depth, and the stages. Not calibrated on hardware."""
-    (height, width, _), count = map(tilings.usual, work.sizes), len(work.rights)
+class WarpgroupChoice(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    stages: int
 
-    def clocks(tile: tuple[int, int]) -> float:
-        rows, columns = tile
-        tiles = (
-            tilings.usual(extent(work.batch)) * ceil_div(height, rows) * ceil_div(width, columns)
-        )
-        computing = rows * columns * count / spec.tensor_fma_per_clock
-        loading = (rows + count * columns) * ELEMENT_BYTES / tilings.LOADED_BYTES_PER_CLOCK
-        return ceil_div(tiles, spec.multiprocessors) * (computing + loading)
 
-    tiles = [(r, c) for r in HEIGHTS for c in WIDTHS if c * count <= WIDTHS[-1]]
-    rows, columns = min(tiles, key=clocks)
+def clocks(work: MatrixWork, spec: GpuSpec, tile: tuple[int, int], shape: tilings.Shape) -> float:
+    """A rough estimate, which has not been calibrated on hardware."""
+    (rows, columns), count = tile, len(work.rights)
+    computing = rows * columns * count / spec.tensor_fma_per_clock
+    loading = (rows + count * columns) * ELEMENT_BYTES / tilings.LOADED_BYTES_PER_CLOCK
+    waves = ceil_div(shape.tiles(rows, columns), spec.multiprocessors)
+    return waves * (computing + loading) * round_up(shape.k, SPAN)
+
+
+def default_choice(work: MatrixWork, spec: GpuSpec, shape: tilings.Shape) -> WarpgroupChoice:
+    tiles = [(r, c) for r in HEIGHTS for c in WIDTHS if c * len(work.rights) <= WIDTHS[-1]]
+    rows, columns = min(tiles, key=lambda tile: clocks(work, spec, tile, shape))
     fitting = (
         n
         for n in range(_DEFAULT_STAGES, 1, -1)
         if shared_bytes(work, rows, columns, SPAN, n) <= spec.block_shared_bytes
     )
-    return rows, columns, SPAN, next(fitting)
+    return WarpgroupChoice(rows, columns, SPAN, next(fitting))
 
 
 @transform_op("multiply_by_warpgroups")

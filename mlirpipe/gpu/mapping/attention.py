@@ -40,7 +40,7 @@ from mlirpipe.index_ir.masks import Span, may_show
 from mlirpipe.index_ir.scalar import zero
 from mlirpipe.index_ir.tensor import Tensor
 from mlirpipe.rounding import ceil_div, round_up
-from mlirpipe.sizes import Size, is_static
+from mlirpipe.sizes import Size, is_static, symbol, symbols_in, typical
 
 SIZE_STEP = 16
 """Head sizes are padded to a multiple of this."""
@@ -58,9 +58,13 @@ class AttentionWork:
     value: Operand
     statistics: tuple[Task, ...]
     """The kernel's other results: each row's maximum and sum, for a backward pass."""
+    longest_head: int
+    """If not 0, a bound on the head sizes that vary, which are also multiples of a wide access."""
 
     @classmethod
-    def of(cls, task: Task, attention: Attention, others: list[Tensor]) -> "AttentionWork | None":
+    def of(
+        cls, task: Task, attention: Attention, others: list[Tensor], longest_head: int
+    ) -> "AttentionWork | None":
         """None if an online softmax cannot do it. `task` has the tensors of `attention` inlined."""
         form = online_form(attention, task.body)
         if form is None or not (scoring := matrix_product(task.axes, form.dots)):
@@ -71,8 +75,11 @@ class AttentionWork:
         if not query.axes.isdisjoint(keys) or key.dtype != value.dtype:
             return None
         rows = [a for a in task.axes if a in query.axes and a not in key.axes | value.axes]
+        rows.sort(key=lambda axis: typical(axis.extent))  # Tokens, and not a group of heads.
         columns = tuple(axis for axis in task.axes if axis in value.axes - form.score.axes)
-        if not is_static(extent(columns), extent(form.dots.over)):
+        varying = [size for size in map(extent, (columns, form.dots.over)) if not is_static(size)]
+        aligned = tuple(symbols_in(varying))
+        if varying and not (longest_head and set(varying) == set(map(symbol, aligned))):
             return None
         found = statistics_of(attention, form, others)
         if found is None or (form.factor and not form.factor.axes.isdisjoint(columns)):
@@ -81,12 +88,21 @@ class AttentionWork:
             Task(t, own.axes, own.body) for t, own in zip(others, found, strict=True)
         )
         operands = (
-            Operand(query, tuple(rows[-1:]), form.dots.over),
-            Operand(key, keys, form.dots.over),
-            Operand(value, columns, keys),
+            Operand(query, tuple(rows[-1:]), form.dots.over, aligned=aligned),
+            Operand(key, keys, form.dots.over, aligned=aligned),
+            Operand(value, columns, keys, aligned=aligned),
         )
-        work, nothing = cls(task, attention, form, *operands, statistics), zero("f32")
+        work, nothing = cls(task, attention, form, *operands, statistics, longest_head), zero("f32")
         return None if find(work.epilogue(nothing, nothing, nothing), Reduce) else work
+
+    @property
+    def heads(self) -> tuple[Size, Size]:
+        """The head sizes of the keys and of the values."""
+        return extent(self.key.k_axes), extent(self.value.outer)
+
+    @property
+    def longest_heads(self) -> list[int]:
+        return [size if is_static(size) else self.longest_head for size in self.heads]
 
     @property
     def batch(self) -> tuple[Axis, ...]:
@@ -191,8 +207,7 @@ class FusedAttention:
     @cached_property
     def head_sizes(self) -> list[int]:
         """The head sizes of the keys and of the values, padded."""
-        sizes = extent(self.work.key.k_axes), extent(self.work.value.outer)
-        return [round_up(size, SIZE_STEP) for size in sizes]
+        return [round_up(size, SIZE_STEP) for size in self.work.longest_heads]
 
     @property
     def shared_bytes(self) -> int:
@@ -203,6 +218,7 @@ class FusedAttention:
         return max(operands, tiling.rows * (self.head_sizes[1] + 2 * PADDING) * dtypes.BYTES["f32"])
 
     def emit(self, thread: Thread) -> None:
+        thread.factors = self.work.key.factors
         _AttentionThread(self, thread).emit()
 
 

@@ -62,6 +62,7 @@ class ResultTile:
             lambda at: task.address_at(axis_values(columns, at)),
             extent(columns),
             math.gcd(task.full_width, self.column.extent),
+            thread.factors,
         )
         line_runs = self.column.extent // width
         limits = [self.row.extent, extent(rows), extent(columns) // width]

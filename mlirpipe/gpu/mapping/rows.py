@@ -63,8 +63,10 @@ class RowWork:
 
     @property
     def length(self) -> int:
-        """The typical length of a row, for heuristics."""
-        return max(typical(extent(self._longest.over)), typical(extent(self.columns)), 1)
+        """The typical length of a row, for heuristics. One that varies may fill a warp."""
+        reduced = extent(self._longest.over)
+        least = 1 if is_static(reduced) else WARP_SIZE
+        return max(typical(reduced), typical(extent(self.columns)), least)
 
     @cached_property
     def load(self) -> Load | None:

@@ -41,6 +41,12 @@ class Operand:
     k_major: bool | None = None
     """Overrides what `is_k_major` would find."""
     is_unsigned: bool = False
+    aligned: tuple[int, ...] = ()
+    """The numbers of the symbols that are known to be multiples of the widest access."""
+
+    @property
+    def factors(self) -> runs.Factors:
+        return dict.fromkeys(self.aligned, runs.MAX_WIDTH)
 
     @property
     def dtype(self) -> str:
@@ -70,7 +76,7 @@ class Operand:
             load = runs.main_load(scalar.rewrite(self.element, axis_values(axes, position)))
             return None if load is None else load.address
 
-        return runs.run_width(address_at, extent(axes), runs.full_width(self.dtype))
+        return runs.run_width(address_at, extent(axes), runs.full_width(self.dtype), self.factors)
 
     def at_k(self, position: Index, point: dict[Axis, Index]) -> Expr:
         """The element at `position` along K, or zero past its end. Wide loads stay possible."""
@@ -169,8 +175,8 @@ class Tile:
     def _copy(self, elements: list[Expr], position: ir.Value) -> None:
         thread, width = self.thread, len(elements)
         nbytes = width * dtypes.BYTES[self.dtype]
-        plain = _as_plain_copy(elements) if nbytes >= _SMALLEST_ASYNC_BYTES else None
-        if plain is None:
+        plain = _as_plain_copy(elements, thread.factors)
+        if plain is None or nbytes < _SMALLEST_ASYNC_BYTES:
             thread.write(self.tensor, position, thread.values(elements))
             return
         condition, load = plain
@@ -190,7 +196,7 @@ class Tile:
         )
 
 
-def _as_plain_copy(elements: Sequence[Expr]) -> tuple[Expr, Load] | None:
+def _as_plain_copy(elements: Sequence[Expr], factors: runs.Factors) -> tuple[Expr, Load] | None:
     """Match `elements` as consecutive loads, or zeros, by one condition: it and the first load."""
     conditions, loads = set(), []
     for element in elements:
@@ -203,7 +209,9 @@ def _as_plain_copy(elements: Sequence[Expr]) -> tuple[Expr, Load] | None:
             return None
         conditions.add(condition)
         loads.append(element)
-    is_one_run = len({x.tensor for x in loads}) == 1 and runs.is_run([x.address for x in loads])
+    is_one_run = len({x.tensor for x in loads}) == 1 and runs.is_run(
+        [x.address for x in loads], factors
+    )
     return (conditions.pop(), loads[0]) if is_one_run and len(conditions) == 1 else None
 
 

@@ -1,5 +1,6 @@
 """Softmax and the normalisations, in the plain forms that the compiler fuses by row."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,10 +11,12 @@ from mlirpipe.import_.decompositions.reductions import accurate_sum, mean_over, 
 from mlirpipe.import_.decompositions.table import axis, decomposes, widen
 from mlirpipe.import_.linalg import primitives as p
 from mlirpipe.import_.linalg.primitives import aten
+from mlirpipe.import_.sizes.sym_numbers import surely
 from mlirpipe.import_.sizes.symbols import Unsupported
 from mlirpipe.sizes import is_static
 
 _BAND_SIZES = range(128, 2048)
+_MANY_GROUPS, _LARGE_GROUP = 64, 1 << 16
 
 
 def _shifted(tensor: Tensor, dim: int) -> tuple[Tensor, Tensor, list[int]]:
@@ -107,6 +110,49 @@ def group_norm(
         normal = p.reshape(centred * scale, tensor.shape)
         result = _affine(normal, _by_channel(weight, tensor), _by_channel(bias, tensor))
     return p.cast(result, tensor.dtype), centre.squeeze((2, 3)), scale.squeeze((2, 3))
+
+
+def _group_norm_by_rows(
+    tensor: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    batch: int,
+    channels: int,
+    area: int,
+    groups: int,
+    eps: float,
+) -> tuple[Tensor, ...]:
+    """One kernel, in which a GPU's block takes a whole group. A few large ones get bands."""
+    count = channels // groups * area
+    if surely(batch * groups < _MANY_GROUPS) and surely(count > _LARGE_GROUP):
+        return group_norm(tensor, weight, bias, batch, channels, area, groups, eps)
+    wide = p.reshape(widen(tensor), [batch, groups, channels // groups, *tensor.shape[2:]])
+    dims = list(range(2, wide.dim()))
+    centre = reduce("sum", wide, dims) / count
+    centred = wide - centre
+    scale = (reduce("sum", centred * centred, dims) / count + eps).rsqrt()
+    normal = p.reshape(centred * scale, tensor.shape)
+    result = _affine(normal, _by_channel(weight, tensor), _by_channel(bias, tensor))
+    return p.cast(result, tensor.dtype), centre.squeeze(dims), scale.squeeze(dims)
+
+
+def _whole_group_norm_by_rows(
+    tensor: Tensor,
+    groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    cudnn_enabled: bool = True,
+) -> Tensor:
+    batch, channels, *sides = tensor.shape
+    sizes = batch, channels, math.prod(sides), groups
+    return _group_norm_by_rows(tensor, weight, bias, *sizes, eps)[0]
+
+
+GPU_NORMS = {
+    aten.native_group_norm.default: _group_norm_by_rows,
+    aten.group_norm.default: _whole_group_norm_by_rows,
+}
 
 
 def _band_of(images: Tensor) -> int:

@@ -28,6 +28,8 @@ _LONG_SUM = 16_384
 """Longer sums are cut into pieces, which threads can share, and then those are added up."""
 _SUM_BLOCK = 1024
 _SCAN_BLOCK = 16
+_GPU_SCAN_LEVELS = 2
+"""One thread waits for memory at each step, so it is left only one in 256 of the elements."""
 
 
 def combiner(kind: str, dtype: torch.dtype) -> tuple[str, Number]:
@@ -189,13 +191,16 @@ def _truth(kind: str, tensor: Tensor, dims: Dims = None, keepdim: bool = False) 
     return _finish(kept, axes, keepdim, torch.uint8 if tensor.dtype == torch.uint8 else torch.bool)
 
 
-def scan(kind: str, tensor: Tensor, dim: int) -> Tensor:
-    """Running totals of a wide tensor: within short blocks, and then across the blocks' totals."""
+def scan(kind: str, tensor: Tensor, dim: int, levels: int = 0) -> Tensor:
+    """Running totals of a wide tensor: within short blocks, and then across the blocks' totals.
+
+    A run-time size gets so many `levels` of blocks, and what is left is scanned in turn.
+    """
     size = tensor.shape[dim]
     identity = combiner(kind, tensor.dtype)[1]
-    if not isinstance(size, int):  # The number of levels of blocks would depend on the size.
+    if not isinstance(size, int) and not levels:
         return _scan_by_rows(kind, tensor, dim)
-    if size <= _SCAN_BLOCK:
+    if isinstance(size, int) and size <= _SCAN_BLOCK:
         rank = tensor.dim() + 1
         earlier = p.positions(size, dim + 1, rank) <= p.positions(size, dim, rank)
         terms = torch.where(earlier, tensor.unsqueeze(dim), identity)
@@ -203,7 +208,7 @@ def scan(kind: str, tensor: Tensor, dim: int) -> Tensor:
     within = scan(kind, _in_blocks(tensor, dim, _SCAN_BLOCK, identity), dim + 1)
     if kind == "sum" and tensor.is_floating_point():
         within = p.cast(within, torch.float64)  # As eager's running total is.
-    across = scan(kind, within.narrow(dim + 1, _SCAN_BLOCK - 1, 1), dim)
+    across = scan(kind, within.narrow(dim + 1, _SCAN_BLOCK - 1, 1), dim, levels - 1)
     totals = PAIRWISE[kind](pad_dimension(across, dim, 1, -1, identity), within)
     return narrow(p.cast(totals, tensor.dtype).flatten(dim, dim + 1), dim, 0, size)
 
@@ -229,7 +234,7 @@ def _cumulative(
         return p.cast(_scan_by_rows(kind, wide, dim), dtype)
     if kind == "prod" and wide.is_floating_point():
         wide = p.cast(wide, torch.float64)  # Eager's running product does not overflow either.
-    return p.cast(scan(kind, wide, dim), dtype)
+    return p.cast(scan(kind, wide, dim, 0 if on_cpu else _GPU_SCAN_LEVELS), dtype)
 
 
 def _running_extreme(kind: str, tensor: Tensor, dim: int) -> tuple[Tensor, Tensor]:

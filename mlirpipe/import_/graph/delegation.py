@@ -18,6 +18,7 @@ from mlirpipe.import_.decompositions.contractions import (
 from mlirpipe.import_.decompositions.cuda_only import CELL_GRADIENTS
 from mlirpipe.import_.decompositions.flex_attention import flex_attention
 from mlirpipe.import_.decompositions.indexing import FEW_UPDATES
+from mlirpipe.import_.decompositions.norms import GPU_NORMS
 from mlirpipe.import_.decompositions.reductions import CPU_SCANS
 from mlirpipe.import_.decompositions.table import DECOMPOSITIONS
 from mlirpipe.import_.decompositions.tracer import Expansion, trace
@@ -169,8 +170,8 @@ class Delegation:
             function = SCATTERS[node.target] if is_direct else function
         if not self.is_for_cpu and _may_add_atomically(node):
             function = ATOMIC_SUMS[node.target]
-        if self.is_for_cpu and node.target in CPU_SCANS:
-            function = CPU_SCANS[node.target]
+        if node.target in (own := CPU_SCANS if self.is_for_cpu else GPU_NORMS):
+            function = own[node.target]
         key = (call_key(node), function, bool(hints), tuple(used_results(node)))
         if key not in self._known:
             self._known[key] = _expansion(function, node, hints)

@@ -11,6 +11,7 @@ from mlirpipe.index_ir.index import extent
 from mlirpipe.index_ir.rows import shared_rows
 from mlirpipe.index_ir.tensor import Computed, Graph, Tensor, in_order, storage_of
 from mlirpipe.passes.forming.attention_gradients import separate_gradients, weighted_sums
+from mlirpipe.passes.forming.row_results import store_row_results
 from mlirpipe.passes.forming.skipping import ATTENTION, Skips
 from mlirpipe.sizes import typical
 
@@ -20,20 +21,27 @@ Group = list[Computed]
 _MOST_STAGES = 12
 _LONGEST_ROW = 1 << 16
 """Elements of one tensor that a thread may keep for one row."""
-_FEWEST_ROWS = 8
+_FEWEST_ROWS, _MANY_ROWS = 8, 64
 _SMALL_TENSOR = 1 << 14
 """Up to this size, sharing work among threads gains less than a kernel boundary costs."""
 _MOST_SERIAL_TERMS = 1 << 17
 
 
 def group_tensors(
-    graph: Graph, skips: Skips, several_results: bool, attention_gradients: bool, stored_scores: int
+    graph: Graph,
+    skips: Skips,
+    several_results: bool,
+    attention_gradients: bool,
+    stored_scores: int,
+    long_rows: bool,
 ) -> list[Group]:
     """The kernels of `graph`, in an order that they can run in."""
+    row_results = [] if several_results else store_row_results(graph)
     sums = weighted_sums(graph) if attention_gradients else []
     gradients = separate_gradients(graph, sums, skips, stored_scores)
     # Attention that is recomputed must come before its gradients, which read its rows' sums.
-    grouping = _Grouping(graph, _forward_first(sums, gradients))
+    grouping = _Grouping(graph, _forward_first(sums, gradients), long_rows)
+    grouping.pinned.update(row_results)
     grouping.softmax_weights = {stages[-2] for stages in sums}
     for *members, last in gradients:
         grouping.close(members, last)
@@ -53,7 +61,8 @@ def _forward_first(sums: list[Group], gradients: list[Group]) -> list[Computed]:
 
 
 class _Grouping:
-    def __init__(self, graph: Graph, early: list[Computed]) -> None:
+    def __init__(self, graph: Graph, early: list[Computed], long_rows: bool) -> None:
+        self._long_rows = long_rows
         ordered = in_order([*early, *graph.results])
         tensors = [t for t in ordered if isinstance(t, Computed) and not t.reshaped_from]
         self._closed: set[Computed] = set()
@@ -61,7 +70,7 @@ class _Grouping:
         """Those of attention, which is computed by rows whatever the layout of its scores."""
         self.groups: dict[Tensor, Group] = {tensor: [tensor] for tensor in tensors}
         self._places = {tensor: place for place, tensor in enumerate(tensors)}
-        self._pinned = set(map(storage_of, graph.pinned()))
+        self.pinned = set(map(storage_of, graph.pinned()))
         self._given_to_calls = set(map(storage_of, graph.given_to_calls()))
         self._readers: dict[Tensor, list[Computed]] = defaultdict(list)
         for tensor in tensors:
@@ -78,7 +87,7 @@ class _Grouping:
 
     def only_reader(self, tensor: Tensor) -> Group | None:
         found = [self.groups[reader] for reader in self._readers[tensor]]
-        is_private = tensor not in self._pinned and found and all(g is found[0] for g in found)
+        is_private = tensor not in self.pinned and found and all(g is found[0] for g in found)
         return found[0] if is_private else None
 
     def first_reader(self, tensor: Tensor) -> Group | None:
@@ -101,7 +110,7 @@ class _Grouping:
             if not group:
                 continue
             is_private = self.only_reader(tensor) is not None
-            if _joins_by_row(members, group):
+            if _joins_by_row(members, group, self._long_rows):
                 is_attention = group[-1] in self.softmax_weights
                 joins = is_private or is_attention or not _sums_long_columns([*members, *group])
             else:
@@ -134,14 +143,14 @@ class _Grouping:
         self.groups.update(dict.fromkeys(members, group))
 
 
-def _joins_by_row(earlier: Group, group: Group) -> bool:
+def _joins_by_row(earlier: Group, group: Group, long_rows: bool) -> bool:
     """Whether they are a softmax, a norm or the like, which can be done a row at a time."""
     tensor, members = earlier[-1], [*earlier, *group]
     if len(members) > _MOST_STAGES or any(map(_reuses_operands, members)):
         return False
     if typical(tensor.size) < typical(group[-1].size) and not outer_reductions([tensor.body]):
         return False
-    return _has_rows(members) and not _would_lose_threads(tensor, members)
+    return _has_rows(members, long_rows) and not _would_lose_threads(tensor, members)
 
 
 def _would_lose_threads(tensor: Computed, members: Group) -> bool:
@@ -164,11 +173,13 @@ def _reuses_operands(tensor: Computed) -> bool:
     return structure.kind_of([tensor]) in ("matmul", "convolution", "pooling")
 
 
-def _has_rows(members: Group) -> bool:
+def _has_rows(members: Group, long_rows: bool = False) -> bool:
     if not structure.can_share_a_loop(members):
         return False
     rows = typical(extent([row[members[-1]] for row in shared_rows(members)]))
     largest = max(typical(member.size) for member in members)
+    if long_rows and _MANY_ROWS <= rows < largest:
+        return True
     return largest <= _SMALL_TENSOR or (rows >= _FEWEST_ROWS and largest <= rows * _LONGEST_ROW)
 
 

@@ -179,7 +179,7 @@ class TunableModel:
             calls, origins = known.use.calls + use.calls, known.use.origins + use.origins
             self.kernels[key] = replace(known, use=replace(known.use, calls=calls, origins=origins))
             return
-        default = part.defaults[split_key(key)[0]]
+        default = part.defaults[split_key(key)[0]].at(use.sizes)
         step = next(step for step in part.plan.steps if step.kernel == use.source.name)
         given = step.reads[: len(step.reads) - len(default.prepared)]
         cold = {i for i, slot in enumerate(given) if slot.space in ("weight", "input")}

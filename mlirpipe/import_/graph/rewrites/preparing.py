@@ -16,6 +16,7 @@ from mlirpipe.import_.graph.rewrites.complex_numbers import split_complex
 from mlirpipe.import_.graph.rewrites.cuda_ops import respell_cuda_ops
 from mlirpipe.import_.graph.rewrites.dropout import seed_dropout, split_dropout
 from mlirpipe.import_.graph.rewrites.equalities import substitute_equalities, tie_like_inputs
+from mlirpipe.import_.graph.rewrites.progressions import fold_empty_counts
 from mlirpipe.import_.graph.rewrites.scans import scans_to_loops
 from mlirpipe.import_.graph.strides import use_eager_strides
 
@@ -47,6 +48,7 @@ def prepare(
         seed_dropout(graph, device)
     split_complex(graph)
     scans_to_loops(graph)
+    fold_empty_counts(graph)
     tabulate_block_masks(graph)
     simplify_attention(graph, reads_masks=is_for_cpu and may_split and not (exact or is_body))
     while True:
