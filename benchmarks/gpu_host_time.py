@@ -8,6 +8,7 @@ Tensors are on the CPU and nothing is computed. Layers are narrow, so that they 
 quickly, which leaves no matmul to cuBLAS.
 """
 
+import itertools
 import statistics
 import time
 from unittest import mock
@@ -16,6 +17,7 @@ import publishing
 import torch
 import transformers
 from gpu_stand_in import StandIn
+from torch._C._dynamo.guards import _empty_strided_cpu
 
 from mlirpipe.runtime.calls.program_set import ProgramSet
 from mlirpipe.runtime.gpu import executors
@@ -66,33 +68,46 @@ def training():
     return step
 
 
-def microseconds(step) -> float:
-    seconds, run = [], ProgramSet._run
+def seconds_of(function, *arguments):
+    start, result = time.thread_time(), function(*arguments)
+    return time.thread_time() - start, result
+
+
+def microseconds(step) -> list[float]:
+    """Medians: inside mlirpipe, for the whole step, and for torch to allocate the results."""
+    run, own, layouts, rows = ProgramSet._run, [], [], []
 
     def executor_for(plan, _emulate, waits=True):
         return switching(plan, lambda each: CudaExecutor(each, driver, waits))
 
-    def compiling(*arguments):
+    def compiling(programs, contents, key, inputs, *rest):
+        given = list(inputs)
         with stand_in.installed():  # Not for longer, since Dynamo trips over its mocks.
-            return run(*arguments)
+            results = run(programs, contents, key, inputs, *rest)
+        for result in results if isinstance(results, tuple) else ():
+            if torch.is_tensor(result) and not any(result is each for each in given):
+                layouts.append((tuple(result.shape), result.stride(), result.dtype))
+        return results
 
     def timed(*arguments):
-        start = time.thread_time()
-        result = run(*arguments)
-        seconds[-1] += time.thread_time() - start
-        return result
+        seconds, results = seconds_of(run, *arguments)
+        own.append(seconds)
+        return results
 
     with (stand_in := StandIn(records=False)).installed() as driver:
         pass
     with mock.patch.object(executors, "executor_for", executor_for):
         with mock.patch.object(ProgramSet, "_run", compiling):
             for _ in range(WARM_UPS):
+                layouts.clear()
                 step()
         with mock.patch.object(ProgramSet, "_run", timed), stand_in.installed():
             for _ in range(ROUNDS):
-                seconds.append(0.0)
-                step()
-    return statistics.median(seconds) * 1e6
+                own.clear()
+                whole = seconds_of(step)[0]
+                allocating = seconds_of(list, itertools.starmap(_empty_strided_cpu, layouts))[0]
+                rows.append((sum(own), whole, allocating))
+    return [statistics.median(column) * 1e6 for column in zip(*rows, strict=True)]
 
 
 def main() -> None:
@@ -101,7 +116,10 @@ def main() -> None:
     parser = publishing.command_line(__doc__, publishes=False)
     parser.add_argument("cases", nargs="*", default=list(cases))
     for name in parser.parse_args().cases:
-        print(f"{name}: {microseconds(cases[name]()):.0f} us")
+        own, whole, allocating = microseconds(cases[name]())
+        print(
+            f"{name}: {own:.0f} us of {whole:.0f}; torch allocates its results in {allocating:.0f}"
+        )
 
 
 if __name__ == "__main__":
