@@ -1,4 +1,4 @@
-"""The transform op `mlirpipe.map_attention_gradient`, and its default schedule."""
+"""The transform op `mlirpipe.map_attention_gradient`, and its default tiles."""
 
 import contextlib
 import itertools
@@ -6,17 +6,15 @@ import itertools
 from torch_mlir import ir
 
 from mlirpipe.gpu import tilings
-from mlirpipe.gpu.hopper import attention_gradient as hopper
-from mlirpipe.gpu.hopper.attention import SIDES, STAGES
-from mlirpipe.gpu.hopper.tiles import SPAN
 from mlirpipe.gpu.launches import Host, expected
 from mlirpipe.gpu.mapping.attention_gradient import BlockedGradient, GradientWork
 from mlirpipe.gpu.tilings import AttentionChoice
+from mlirpipe.index_ir.expr import Load, Position, nodes
 from mlirpipe.index_ir.index import extent
 from mlirpipe.runtime.gpu.specs import GpuSpec
 from mlirpipe.schedule.choices import InfeasibleError
-from mlirpipe.schedule.schedule import Schedule
 from mlirpipe.schedule.transform_ops import transform_op
+from mlirpipe.sizes import is_static
 
 _DEFAULT_SIDES = (64, 32, 16)
 
@@ -36,37 +34,28 @@ def map_attention_gradient(
     host.finish([blocked(work, AttentionChoice(rows, terms, threads, stages))])
 
 
-def leave_to_warpgroups(schedule: Schedule, work: GradientWork, spec: GpuSpec) -> bool:
-    """Whether Hopper's own mapping was chosen, and so applied."""
-    if not (spec.has_wgmma and hopper.suits(work)):
-        return False
-    sides = work.row.extent, extent(work.terms), extent(work.value.outer)
-    if not schedule.knob("wgmma", (0, 1), min(map(tilings.usual, sides)) >= SPAN):
-        return False
-    default = hopper.WarpgroupGradient.default(work, spec)
-    options = {
-        "rows": schedule.knob("wgmma.rows", SIDES, default.rows),
-        "stages": schedule.knob("wgmma.stages", STAGES, default.stages),
-    }
-    fits = hopper.WarpgroupGradient(work, **options).shared_bytes <= spec.block_shared_bytes
-    schedule.require(fits, f"tiles that fit in {spec.arch}'s shared memory")
-    schedule.apply("attention_gradient_by_warpgroups", schedule.function, **options)
-    return True
-
-
 def blocked(work: GradientWork, choice: AttentionChoice) -> BlockedGradient:
     mapping = BlockedGradient(work, tilings.attention_tiling(work.value.dtype, choice))
     tilings.require_attention_registers(mapping.tiling, len(work.held), mapping.columns)
     return mapping
 
 
+def _has_wide_positions(work: GradientWork) -> bool:
+    """Whether each score needs a 64-bit position, for a mask or dropout. Those take registers."""
+    places = (node for node in nodes([work.weight]) if isinstance(node, Load | Position))
+    is_by_score = any(place.axes >= {work.row, *work.terms} for place in places)
+    return is_by_score and not is_static(work.row.extent, extent(work.terms))
+
+
 def default_choice(work: GradientWork, spec: GpuSpec) -> AttentionChoice | None:
     """The largest tile that fits."""
-    sides = (
+    heights, widths = (
         [side for side in _DEFAULT_SIDES if side in tilings.sides_for(size)]
         for size in (work.row.extent, extent(work.terms))
     )
-    for rows, terms in itertools.product(*sides):
+    if _has_wide_positions(work):
+        widths = [side for side in widths if side < _DEFAULT_SIDES[0]]
+    for rows, terms in itertools.product(heights, widths):
         choice = AttentionChoice(rows, terms, tilings.attention_threads(work.value.dtype, rows), 2)
         with contextlib.suppress(InfeasibleError):
             if blocked(work, choice).shared_bytes <= spec.block_shared_bytes:

@@ -9,7 +9,7 @@ from mlirpipe.gpu import attention_gradients, ranges, tilings
 from mlirpipe.gpu.architecture import ARCH_HELP, architecture_of, check_architecture
 from mlirpipe.gpu.cublas import operands_of
 from mlirpipe.gpu.defaults import AttentionDefaults, MatmulDefaults, is_large
-from mlirpipe.gpu.hopper import attention, matmul
+from mlirpipe.gpu.hopper import attention, attention_gradient, matmul
 from mlirpipe.gpu.launches import DEFAULT_THREADS
 from mlirpipe.gpu.mapping import runs
 from mlirpipe.gpu.mapping.attention import AttentionWork
@@ -209,8 +209,9 @@ def _attention(
 def _attention_gradient(
     schedule: Schedule, work: GradientWork, default: tilings.AttentionChoice, spec: GpuSpec
 ) -> None:
-    if attention_gradients.leave_to_warpgroups(schedule, work, spec):
-        return
+    suits = spec.has_wgmma and attention_gradient.suits(work)
+    if suits and schedule.knob("wgmma", (0, 1), attention_gradient.pays(work)):
+        return _hopper_attention_gradient(schedule, work, spec)
     options = {
         "rows": schedule.knob("rows", tilings.ATTENTION_SIDES, default.rows),
         "terms": schedule.knob("terms", tilings.ATTENTION_SIDES, default.keys),
@@ -231,6 +232,17 @@ def _hopper_attention(schedule: Schedule, work: AttentionWork, spec: GpuSpec) ->
     }
     _require_shared(schedule, attention.WarpgroupAttention(work, **options).shared_bytes, spec)
     schedule.apply("attend_by_warpgroups", schedule.function, **options)
+
+
+def _hopper_attention_gradient(schedule: Schedule, work: GradientWork, spec: GpuSpec) -> None:
+    default = attention_gradient.WarpgroupGradient.default(work, spec)
+    options = {
+        "rows": schedule.knob("wgmma.rows", attention.SIDES, default.rows),
+        "stages": schedule.knob("wgmma.stages", attention.STAGES, default.stages),
+    }
+    mapping = attention_gradient.WarpgroupGradient(work, **options)
+    _require_shared(schedule, mapping.shared_bytes, spec)
+    schedule.apply("attention_gradient_by_warpgroups", schedule.function, **options)
 
 
 def _hopper_matrix(schedule: Schedule, work: MatrixWork, spec: GpuSpec) -> None:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from mlirpipe.gpu.filters import with_filter_copied
 from mlirpipe.gpu.mapping import runs
 from mlirpipe.gpu.mapping.attention import AttentionWork
 from mlirpipe.gpu.mapping.contraction import MatrixWork
@@ -68,7 +69,8 @@ def _result_and_reducing(graph: Graph) -> tuple[Computed, list[Computed]]:
 
 
 def _launches_for(tensors: list[Computed], stored: list[Computed]) -> list[Task]:
-    return [part for tensor in tensors for part in _with_long_rows_split(_inlined(tensor, stored))]
+    tasks = (task for tensor in tensors for task in with_filter_copied(_inlined(tensor, stored)))
+    return [part for task in tasks for part in _with_long_rows_split(task)]
 
 
 def _with_long_rows_split(task: Task) -> list[Task]:

@@ -148,6 +148,18 @@ def test_a_softmax_that_no_tile_suits_still_returns_its_sums():
 
 
 @slow
+def test_weights_that_a_model_scales_after_the_softmax_stay_in_one_kernel():
+    def model(query, key, value, gates):
+        scores = (query @ key.mT).where(torch.ones(37, 37, dtype=torch.bool).tril(), -math.inf)
+        return (scores.softmax(-1) * gates) @ value
+
+    args = (*operands(37, 37, torch.float32, 8, groups=4)[:3], randn(4, 1, 37))
+    actual, steps = run_with_reports(compiled_for("sm_80", model, args), args)
+    assert_near(actual, model(*args), 1e-5)
+    assert len(steps) == 1
+
+
+@slow
 def test_random_tiles(monkeypatch):
     choose_at_random(monkeypatch, random.Random(1))
     model, args = Step(is_causal=True), operands(75, 75, torch.float16, 16, heads=1, groups=1)

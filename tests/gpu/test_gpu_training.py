@@ -25,7 +25,7 @@ def assert_on_tensor_cores(steps):
     products = [step for step in steps if step.step.kernel.startswith(CONTRACTIONS)]
     assert products
     assert not [step.step.kernel for step in products if not step.counts.mma_instructions]
-    assert not any(step.spill_bytes for step in steps)
+    assert not {step.step.kernel: step.spill_bytes for step in steps if step.spill_bytes}
 
 
 @pytest.mark.parametrize(
@@ -51,6 +51,23 @@ def test_the_input_gradient_of_a_strided_convolution(kernel, options):
     assert_on_tensor_cores(steps)
 
 
+@slow
+@pytest.mark.parametrize("groups", [1, 2])
+def test_live_filters_are_fetched_sixteen_bytes_at_a_time(groups):
+    def both_ways(x, weight):
+        options = {"padding": 1, "groups": groups}
+        result = nn.functional.conv2d(x, weight, **options)
+        return result, nn.grad.conv2d_input(x.shape, weight, result, **options)
+
+    x = randn(2, 16 * groups, 23, 23).half().contiguous(memory_format=torch.channels_last)
+    args = x, randn(32, 16, 3, 3).half() / 12
+    compiled = mlirpipe.compile(both_ways, args, target="sm_80", emulate=True, fallback=False)
+    actual, steps = run_with_reports(compiled, args)
+    assert_near(actual, [each.half() for each in both_ways(*(a.float() for a in args))], 1e-3)
+    for step in (step for step in steps if step.counts.mma_instructions):
+        assert step.counts.async_requests > step.counts.global_requests / 2
+
+
 @pytest.fixture
 def steps(monkeypatch):
     """What the emulator says of each kernel that `torch.compile` has run."""
@@ -71,7 +88,7 @@ def steps(monkeypatch):
     return found
 
 
-def assert_trains_as_eager(model, loss_of, arch):
+def assert_trains_as_eager(model, loss_of, arch, dynamic=None):
     """Against eager in f32, the gradients are within twice the error of eager in 16 bits."""
 
     def gradients(model, call):
@@ -82,7 +99,8 @@ def assert_trains_as_eager(model, loss_of, arch):
     ours, narrow = (copy.deepcopy(model).half() for _ in range(2))
     wide = copy.deepcopy(narrow).float()
     options = {"target": arch, "emulate": True, "fallback": False}
-    actual = gradients(ours, torch.compile(ours, backend="mlirpipe", options=options))
+    compiled = torch.compile(ours, backend="mlirpipe", dynamic=dynamic, options=options)
+    actual = gradients(ours, compiled)
     with drawing_as_a_gpu():
         exact, rounded = gradients(wide, wide), gradients(narrow, narrow)
     assert (actual - exact).norm() <= 2 * (rounded - exact).norm()
@@ -105,6 +123,26 @@ def test_bert_with_dropout(steps, arch, layers):
     assert_on_tensor_cores(steps)
     kernels = [step.step.kernel for step in steps if "attention" in step.step.kernel]
     assert (len(kernels), len(set(kernels))) == (4 * layers, 4)
+
+
+@slow
+def test_a_checkpointed_llama_at_any_size(steps):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 64}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "attention_dropout": 0.1}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, **heads)).train()
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    model.disable_input_require_grads()
+    tokens = torch.randint(0, 64, (3, 21))
+    mask = (torch.arange(21) >= torch.tensor([[0], [4], [9]])).long()
+    labels = tokens.masked_fill(mask.roll(1, 1) * mask == 0, -100)
+
+    def loss_of(model, _dtype):
+        return model(tokens, attention_mask=mask, labels=labels, use_cache=False).loss
+
+    assert_trains_as_eager(model, loss_of, "sm_80", dynamic=True)
+    assert_on_tensor_cores(steps)
+    assert sum(step.step.kernel.startswith("attention_gradient") for step in steps) == 3
 
 
 @slow

@@ -46,6 +46,12 @@ def suits(work: GradientWork) -> bool:
     return max(heads) <= LARGEST_HEAD and not (blocking and blocking.cuts(extent(work.terms)))
 
 
+def pays(work: GradientWork) -> bool:
+    """Whether its tiles would be mostly filled."""
+    sides = work.row.extent, extent(work.terms), extent(work.value.outer)
+    return min(map(tilings.usual, sides)) >= SPAN
+
+
 @transform_op("attention_gradient_by_warpgroups", consumes=False)
 def attention_gradient_by_warpgroups(kernel: ir.Operation, rows: int, stages: int = 2) -> None:
     """On `sm_90a`, make a gradient of attention into one persistent launch with TMA and `wgmma`.
