@@ -1,5 +1,7 @@
 """Rewrites `tensor.scatter`, which upstream cannot bufferise, as a loop of insertions."""
 
+from typing import Any
+
 from torch_mlir import ir
 from torch_mlir.dialects import linalg, scf, tensor
 
@@ -59,7 +61,7 @@ def _insert_piece(
         builder.static_part(given),
         [1] * len(given),
     )
-    box = (
+    box: tuple[list[Any], ...] = (
         *([places[dim] for dim in sorted(dims)], dynamic, []),
         [unknown if dim in dims else 0 for dim in range(len(shape))],
         builder.static_part(piece),

@@ -77,8 +77,8 @@ def _is_attention_with_dropout(node: fx.Node) -> bool:
         return False
     if not all(isinstance(spec(operand), TensorSpec) for operand in node.all_input_nodes):
         return False
-    operands = (spec(argument(node, name)) for name in ("query", "key", "value"))
-    is_suited = training.suits_attention(*operands, argument(node, "enable_gqa"))
+    query, key, value = (spec(argument(node, name)) for name in ("query", "key", "value"))
+    is_suited = training.suits_attention(query, key, value, argument(node, "enable_gqa"))
     return is_suited and _draws(node, "dropout_p")
 
 
