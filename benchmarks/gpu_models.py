@@ -7,8 +7,10 @@ serialised, or is too far off.
 """
 
 import copy
+import itertools
 import sys
 from dataclasses import dataclass
+from functools import lru_cache, partial
 
 import models
 import publishing
@@ -109,25 +111,29 @@ def main() -> int:
     parser.add_argument("--dtype", nargs="+", default=["float32", "bfloat16"])
     parser.add_argument("--layers", type=int, help="a shallower version")
     parser.add_argument("--kernels", action="store_true", help="a line for each kernel")
+    parser.add_argument("--resume", action="store_true", help="keep the results of earlier runs")
     flags = parser.parse_args()
     header = ["Model", "Target", "Type", "Error", "Limit", "On tensor cores", "Registers", "Spills"]
     table = publishing.Table("emulated", header, is_timed=False)
     failed = False
-    for name in flags.models:
-        case = models.build(name, layers=flags.layers)
-        for arch, dtype in ((arch, dtype) for arch in flags.arch for dtype in flags.dtype):
-            outcome = check(case, arch, getattr(torch, dtype))
-            steps, failed = outcome.steps, failed or not outcome.passes
-            figures = (
-                f"{outcome.error:.1e}",
-                f"{outcome.limit:.1e}",
-                f"{outcome.tensor_core_share:.1%}",
-                max(step.registers for step in steps),
-                sum(step.spill_bytes for step in steps),
-            )
-            table.add([name, arch, dtype, *figures])
-            if flags.kernels:
-                print_kernels(steps)
+    kept, build = publishing.Kept("gpu-models", flags.resume), lru_cache(maxsize=1)(models.build)
+
+    def figures(name: str, arch: str, dtype: str) -> tuple[bool, list[object]]:
+        outcome = check(build(name, layers=flags.layers), arch, getattr(torch, dtype))
+        if flags.kernels:
+            print_kernels(outcome.steps)
+        return outcome.passes, [
+            f"{outcome.error:.1e}",
+            f"{outcome.limit:.1e}",
+            f"{outcome.tensor_core_share:.1%}",
+            max(step.registers for step in outcome.steps),
+            sum(step.spill_bytes for step in outcome.steps),
+        ]
+
+    for case in itertools.product(flags.models, flags.arch, flags.dtype):
+        passes, cells = kept.result(str((*case, flags.layers)), partial(figures, *case))
+        table.add([*case, *cells])
+        failed |= not passes
     if flags.publish:
         table.publish()
     return failed

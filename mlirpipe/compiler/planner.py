@@ -99,7 +99,7 @@ class Planner:
     ) -> tuple[_Places, list[_Places]]:
         """The places that one call's schedules share, and each one's buffers in them."""
         room: dict[tuple[int, bool], Size] = {}
-        buffers = []
+        buffers: list[list[tuple[tuple[int, bool], Size]]] = []
         for each in schedules:
             buffers.append(own := [])
             for position, nbytes in enumerate(each.built.code.workspace_bytes):

@@ -9,14 +9,14 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Protocol, TypeVar
 
 from mlirpipe.gpu.mapping.elements import Task
-from mlirpipe.gpu.mapping.rows import RowWork
+from mlirpipe.gpu.mapping.rows import Rows, RowWork
 from mlirpipe.gpu.mapping.runs import MAX_WIDTH
 from mlirpipe.gpu.tilings import LAUNCH_CLOCKS, Shape, default_attention_choice, usual
 from mlirpipe.gpu.work import classify, split_around_attention
 from mlirpipe.index_ir.tensor import Graph
 from mlirpipe.records.decisions import Choices
 from mlirpipe.records.ranges import Bounds, Range
-from mlirpipe.runtime.gpu.specs import GpuSpec
+from mlirpipe.runtime.gpu.specs import WARP_SIZE, GpuSpec
 from mlirpipe.schedule.choices import current_record
 from mlirpipe.sizes import Floor, Size, is_static, symbol, terms_of, typical
 
@@ -24,7 +24,8 @@ Setting = TypeVar("Setting", bound=Hashable)
 
 UNTILED, _LONGEST_HEAD = "untiled", "longest_head"
 """Choices that only a range makes. They are no knobs, so no record can apply them to all sizes."""
-_HEADS = (64, 128)
+_HEADS, _USUAL_TILE = (64, 128), 64
+"""The bounds on a head size that varies, and the queries and keys in a tile of those builds."""
 _MOST_EXTRA_BUILDS = 3
 """Beside the build for the usual sizes. Each takes as long to compile as that does."""
 _TOLERANCE = 0.1
@@ -37,6 +38,8 @@ _PLENTY = 1 << 26
 """So many results keep any GPU busy with its largest tiles."""
 _FEWEST_PIXELS = 32
 """A size that a stride has divided is taken to count pixels, of which there are never very few."""
+_SHORT_ROW, _SHORT_ROW_LANES, _LONG_ROW = 16, 2, 1024
+"""A short row would leave half a warp idle, and a long one takes it 32 steps."""
 _FEW_QUERIES = 16
 """As in decoding, they fit one tile, and only the keys can be shared among blocks."""
 
@@ -44,7 +47,8 @@ _FEW_QUERIES = 16
 class Defaults(Protocol[Setting]):
     """How the schedule of one kernel follows its shape."""
 
-    shape: Shape
+    @property
+    def shape(self) -> Shape: ...
 
     def at(self, shape: Shape) -> Setting: ...
 
@@ -83,18 +87,25 @@ def offer_for_attention(defaults: Defaults[Setting]) -> None:
     return _offer(defaults, shape, lambda each: each.batch * each.rows)
 
 
+def offer_for_rows(default: Rows, lanes: Sequence[int]) -> None:
+    """A warp for each row would mostly idle on short ones, and take many steps on long ones."""
+    length = default.work.reduced
+    if _wants_ranges([length]) and default.work.is_contiguous and default.lanes == WARP_SIZE:
+        _add({length: Range(1, _SHORT_ROW + 1)}, {"lanes": _SHORT_ROW_LANES})
+        if default.threads in lanes:
+            _add({length: Range(_LONG_ROW)}, {"lanes": default.threads})
+
+
 def offer_for_heads(graph: Graph, spec: GpuSpec) -> None:
     """Attention whose head size varies is one launch only where that size has a bound."""
-    for longest in _HEADS if current_record().ranges == [] else ():
+    for longest in _HEADS if _wants_ranges([each.size for each in graph.arguments]) else ():
         if not (fused := split_around_attention(graph, longest)):
             return
-        work, shape = fused[1], Shape.of(fused[1])
-        busy = Shape(spec.multiprocessors, *[_HEADS[0]] * 3)
+        work, busy = fused[1], Shape(spec.multiprocessors, _USUAL_TILE, _USUAL_TILE, longest)
         choice = default_attention_choice(work, spec, busy)
-        # Several launches share out the keys, which suits a few queries better.
-        if is_static(*work.heads) or not choice or shape.rows <= _FEW_QUERIES:
+        if is_static(*work.heads) or not choice:
             return
-        bounds = {shape.rows: Range(_FEW_QUERIES + 1)}
+        bounds: dict[Size, Range] = {}
         for size in (size for size in work.heads if not is_static(size)):
             bounds |= {size: Range(1, longest + 1), size % MAX_WIDTH: Range(0, 1)}
         _add(bounds, {_LONGEST_HEAD: longest, **choice._asdict()})
@@ -104,10 +115,10 @@ def longest_head() -> int:
     return int(current_record().choices.get(_LONGEST_HEAD, 0))
 
 
-def _wants_ranges(shape: Shape) -> bool:
+def _wants_ranges(sizes: Sequence[Size]) -> bool:
     record = current_record()
     # The choices would also reach the knobs of a user's schedule that ran before.
-    return record.ranges == [] and not record.decisions and not is_static(*shape)
+    return record.ranges == [] and not record.decisions and not is_static(*sizes)
 
 
 def _add(bounds: Bounds, choices: Choices) -> None:
@@ -158,7 +169,8 @@ def _settings(
     def losses_with(kept: Sequence[Setting]) -> list[float]:
         return list(map(min, zip(*(losses[setting] for setting in kept), strict=True)))
 
-    kept, others = (built,), list(losses)[1:]
+    kept: tuple[Setting, ...] = (built,)
+    others = list(losses)[1:]
     while len(kept) <= most and max(losses_with(kept)) > _TOLERANCE:
         sets = ((built, *more) for more in itertools.combinations(others, len(kept)))
         kept = min(sets, key=lambda each: sum(losses_with(each)))

@@ -268,6 +268,7 @@ def _hopper_matrix(schedule: Schedule, work: MatrixWork, spec: GpuSpec) -> None:
 def _rows(schedule: Schedule, work: RowWork, spec: GpuSpec) -> None:
     default = tilings.default_rows(work, spec)
     useful = [lanes for lanes in (2**n for n in range(10)) if lanes < 2 * work.length]
+    ranges.offer_for_rows(default, useful)
     threads = schedule.knob("threads", tilings.THREADS, default.threads)
     lanes = schedule.knob("lanes", useful, default.lanes)
     width = schedule.knob("width", runs.widths(work.full_width), default.width)

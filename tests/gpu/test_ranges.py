@@ -91,6 +91,12 @@ def test_the_ranges_follow_no_example_and_are_saved(linear, tmp_path):
         assert_matches(loaded(*args), model, args)
 
 
+def test_a_softmax_on_both_sides_of_each_boundary():
+    model = nn.Softmax(-1)
+    compiled = compile_for("sm_80", model, (randn(5, 37, dtype=HALF),), [{1: VARIES}])
+    assert len(check_boundaries(compiled, model, lambda n: [(5, n)], range(1, 1100))) == 3
+
+
 def causal(stacked):
     return F.scaled_dot_product_attention(*stacked.unbind(), is_causal=True)
 
@@ -150,3 +156,14 @@ def test_cublas_is_left_only_the_large_sizes():
     plan = plan_of(compile_for("sm_80", model, args, [{0: VARIES}], pipeline=pipeline))
     library_at = by_sizes(plan, lambda each: each.kernels[each.steps[0].kernel].library)
     assert [bool(library_at([rows])) for rows in (1, 16, 512, 8192)] == [False, False, True, True]
+
+
+@slow
+def test_tuning_starts_from_the_build_for_its_sizes(tmp_path):
+    model, options = nn.Linear(256, 64).half(), {"database": tmp_path / "tuning.db"}
+    row = (randn(1, 256, dtype=HALF),)
+    options |= {"target": "sm_87", "dynamic_shapes": True}
+    mlirpipe.tune(model, row, trials=2, **options)
+    compiled = mlirpipe.compile(model, row, emulate=True, **options)
+    _, (report,) = run_with_reports(compiled, row)
+    assert report.counts.mma_instructions == 0  # Tiles beat the usual build, but not this one.

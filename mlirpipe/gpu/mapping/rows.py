@@ -62,11 +62,15 @@ class RowWork:
         return max(self.reductions, key=lambda reduction: typical(extent(reduction.over)))
 
     @property
+    def reduced(self) -> Size:
+        """The terms of its longest reduction."""
+        return extent(self._longest.over)
+
+    @property
     def length(self) -> int:
         """The typical length of a row, for heuristics. One that varies may fill a warp."""
-        reduced = extent(self._longest.over)
-        least = 1 if is_static(reduced) else WARP_SIZE
-        return max(typical(reduced), typical(extent(self.columns)), least)
+        least = 1 if is_static(self.reduced) else WARP_SIZE
+        return max(typical(self.reduced), typical(extent(self.columns)), least)
 
     @cached_property
     def load(self) -> Load | None:
@@ -96,7 +100,7 @@ class RowWork:
 
     def factors_for(self, width: int) -> runs.Factors:
         """What wide accesses need to be tested at run time, if a row's length is a symbol."""
-        length = extent(self._longest.over)
+        length = self.reduced
         return {n: width for n in symbols_in(length) if length == symbol(n) and width > 1}
 
 
