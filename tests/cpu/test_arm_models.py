@@ -1,6 +1,5 @@
 """Whole models and a generator for Arm, under qemu."""
 
-import functools
 import subprocess
 from pathlib import Path
 
@@ -43,30 +42,30 @@ def error(actual, expected):
     return (actual - expected).norm() / expected.norm()
 
 
-@functools.cache
-def subject(name, quantize):
-    """The model, its calls, how to compile it, and the error that each call may have."""
-    model, auto = Hidden(name).eval(), torch.export.Dim.AUTO
-    if name in ("bert", "gpt2", "llama"):
-        calls, sizes = [(torch.randint(100, (2, n)),) for n in (9, 2, 31)], {1: auto}
-    else:
-        calls, sizes = [(torch.randn(n, 3, 40, 40),) for n in (2, 3)], {0: auto}
-    options = {"quantize": quantize, "dynamic_shapes": (sizes,), "fallback": False}
-    if quantize == "none":
-        return model, calls, options, [3e-6] * len(calls)
-    on_host = mlirpipe.compile(model, calls[0], **options)
-    return model, calls, options, [1.5 * error(on_host(*call), model(*call)) for call in calls]
+def rounding_as_for(target):
+    """The host's pipeline. Which layers int8 gives to bf16 depends on the target's instructions."""
+    default, stage = mlirpipe.Pipeline.default, "mlirpipe-quantize"
+    return default("cpu").replace(stage, default(target)[stage])
 
 
 @pytest.mark.parametrize("target", CPUS)
 @pytest.mark.parametrize("quantize", ["none", "bf16", "int8", "int4"])
 @pytest.mark.parametrize("name", CONFIGS)
 def test_a_model_with_run_time_sizes_is_as_close_as_on_the_host(name, quantize, target, tmp_path):
-    model, calls, options, limits = subject(name, quantize)
+    model, auto = Hidden(name).eval(), torch.export.Dim.AUTO
+    if name in ("bert", "gpt2", "llama"):
+        calls, sizes = [(torch.randint(100, (2, n)),) for n in (9, 2, 31)], {1: auto}
+    else:
+        calls, sizes = [(torch.randn(n, 3, 40, 40),) for n in (2, 3)], {0: auto}
+    options = {"quantize": quantize, "dynamic_shapes": (sizes,), "fallback": False}
     compiled = mlirpipe.compile(model, calls[0], target=target, **options)
-    results = results_of(compiled, target, calls, tmp_path)
-    for (actual,), call, limit in zip(results, calls, limits, strict=True):
-        assert error(actual, model(*call)) <= limit
+    options["pipeline"] = rounding_as_for(target)
+    on_host = None if quantize == "none" else mlirpipe.compile(model, calls[0], **options)
+    for (actual,), call in zip(results_of(compiled, target, calls, tmp_path), calls, strict=True):
+        expected = model(*call)
+        assert error(actual, expected) <= (
+            1.5 * error(on_host(*call), expected) if on_host else 3e-6
+        )
 
 
 @pytest.mark.parametrize("target", CPUS)
