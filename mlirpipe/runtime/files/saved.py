@@ -50,8 +50,8 @@ class Saved:
 
 
 def features_of(programs: Programs) -> list[str]:
-    holders = (holder for each in programs for holder in (each, *each.plans))
-    return list({name: 0 for holder in holders for name in holder.features})
+    of_plans = [name for each in programs for plan in each.plans for name in plan.features]
+    return list(dict.fromkeys(of_plans + [name for each in programs for name in each.features]))
 
 
 def write_saved(path: Path, saved: Saved) -> None:

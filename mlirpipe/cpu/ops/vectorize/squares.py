@@ -50,7 +50,8 @@ class _Row(NamedTuple):
             return cls(whole, whole, whole, ())
         (combiner, term), scales = whole.combining or ("", whole), list[Expr]()
         while isinstance(term, Apply) and term.name == "arith.mulf":
-            term, scales = term.operands[0], [term.operands[1], *scales]
+            term, scale = term.operands
+            scales.insert(0, scale)
         match term:
             case Apply("arith.subf", (Apply("arith.bitcast", (Reduce() as block,)), excess)):
                 is_plain = not (excess.axes or outer_reductions(scales)) and _suits(block)
