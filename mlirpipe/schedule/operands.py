@@ -102,8 +102,8 @@ def pack_inputs(graph: Graph, stage: str = "result", widen: bool = False) -> Non
 
     With `widen`, the copy has the type of the sum. That of an image under a window keeps its shape.
     """
-    reader = tensor_named(graph, stage)
-    for number, contraction in enumerate(contractions_along_last_axis(reader)):
+    reader, copies = tensor_named(graph, stage), list[Computed]()
+    for contraction in contractions_along_last_axis(reader):
         element = contraction.lhs.element if widen else contraction.lhs.narrow
         origins, load = [contraction.reduction.origin], contraction.lhs.load
         if widen and contraction.is_windowed and contraction.lhs.is_load:
@@ -113,10 +113,19 @@ def pack_inputs(graph: Graph, stage: str = "result", widen: bool = False) -> Non
             axes = (*contraction.axes, *contraction.reduction.over)
             order = [axis for axis in axes if axis in element.axes]
             source, place = element, [axis.index for axis in order]
-        copy = Computed.over(order, source, origins)
-        copy.name = f"{stage}.inputs{number or ''}"
+        # The two products of a gated MLP read one copy, so that each input is broadcast once.
+        copy = next((each for each in copies if _holds(each, order, source)), None)
+        if copy is None:
+            copy = Computed.over(order, source, origins)
+            copy.name = f"{stage}.inputs{len(copies) or ''}"
+            copies.append(copy)
         packed = scalar.replace(contraction.reduction, {element: copy.load(place)})
         reader.body = scalar.replace(reader.body, {contraction.reduction: packed})
+
+
+def _holds(copy: Computed, axes: list[Axis], element: Expr) -> bool:
+    is_alike = list(copy.shape) == [axis.extent for axis in axes]
+    return is_alike and copy.at([axis.index for axis in axes]) is element
 
 
 @graph_rewrite("split_k")

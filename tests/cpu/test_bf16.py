@@ -151,3 +151,17 @@ def test_inputs_are_widened_once_for_live_weights():
         with fenced_results():
             assert error(compiled(x, weight), F.linear(x.double(), weight.double())) < 3e-3
     assert "widen" in str(compiled.kernels[0].schedule)
+
+
+@pytest.mark.skipif(HAS_DOTS, reason="a dot instruction needs no wider inputs")
+@pytest.mark.parametrize("copies", [1, 2])
+def test_two_products_share_the_widened_copy_only_of_one_input(copies):
+    def gated(gate, up, *inputs):
+        return F.silu(inputs[0] @ gate) * (inputs[-1] @ up)
+
+    args = [randn(*shape).to(BF16) for shape in [(40, 136)] * 2 + [(31, 40)] * copies]
+    compiled = mlirpipe.compile(gated, tuple(args), fallback=False)
+    with poisoned():
+        assert error(compiled(*args), gated(*(each.double() for each in args))) < 1e-2
+    stages = [str(kernel.schedule).count('inputs1"') for kernel in compiled.kernels]
+    assert any(stages) == (copies == 2 and len(stages) == 1)
