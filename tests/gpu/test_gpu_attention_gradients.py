@@ -121,6 +121,14 @@ def test_masks_and_ragged_sizes(arch, dtype, sizes, mask):
 
 
 @slow
+def test_the_widest_head_on_hopper_with_a_mask_and_dropout_spills_at_most_one_register():
+    model = Step(rate=0.3)
+    args = [*operands(130, 72, torch.float16, 128, 72, heads=2, groups=1), window(130, 72)]
+    steps = assert_right(compiled_for("sm_90a", model, args), model, args)
+    assert max(step.spill_bytes for step in steps) <= 4
+
+
+@slow
 @pytest.mark.parametrize("exact", [False, True])
 def test_what_a_causal_mask_hides_is_skipped_unless_exact(exact):
     model, args = Step(is_causal=True), operands(256, 256, torch.float16, 16, heads=1, groups=1)
