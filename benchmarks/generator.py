@@ -198,10 +198,10 @@ class Case:
         for question in (REWRITE.format(self.tokenizer.decode(self.tokens[:200])), WRITE):
             run = partial(generator.generate, [self._chat(question)], max_new_tokens=192, **ENDLESS)
             runs = {"plain": run, OURS: partial(run, prompt_lookup_num_tokens=GUESSES)}
-            plain, guessed = (each() for each in runs.values())
-            same = (plain == guessed).cumprod().sum() - plain.shape[1] + 192
+            if not np.array_equal(*(each() for each in runs.values())):
+                raise SystemExit("prompt lookup changes the tokens")
             times = timing.interleave(runs, self.rounds)
-            cells += [timing.against_fastest(times, OURS, ["plain"]), f"{same} of 192"]
+            cells.append(timing.against_fastest(times, OURS, ["plain"]))
         return cells
 
     def start(self) -> list[str]:
@@ -244,13 +244,7 @@ HEADERS = {
         *("Tokens a second", "Ratio", "Fastest peer", "Of a plain read"),
         *(f"After {CONTEXT:,} tokens", "Ratio", "Error", "Peer's error"),
     ],
-    "more": [
-        f"Batch of {BATCH}",
-        "Lookup, rewriting",
-        "Same tokens",
-        "Lookup, writing",
-        "Same tokens",
-    ],
+    "more": [f"Batch of {BATCH}", "Lookup, rewriting", "Lookup, writing"],
     "start": ["First token, s", "llama.cpp's", "Peak, MB", "llama.cpp's"],
 }
 

@@ -5,8 +5,29 @@
 
 The first needs no GPU. The second needs only torch, numpy, llvmlite, cuda-bindings and this source.
 Each case runs in a process of its own, so a fault on the device spoils no other. It is checked
-against eager, directly and from CUDA graphs, and timed. The exit status is 1 if any case is wrong,
-hangs or is skipped.
+against eager, directly and from CUDA graphs, and timed. The check ends with races in bf16: three
+matmuls against 90% of cuBLAS's speed, and BERT-base and a decoding step against Inductor's.
+
+sm_80 and sm_90a take turns, and the JSON is written after each program. To run some again, name
+cases, architectures or both: `--cases softmax matmul_f16-sm_90a`. A bundle written with `--small`
+can be checked under `scripts/cuda_stand_ins`. The exit status is 0 only if all are `ok` or `n/a`.
+
+    WRONG     a result differs from eager's, or the program raised an error or crashed
+    HUNG      there was no first result in 30 s, or no end in 120 s
+    skipped   two programs of its architecture have hung, or the 540 s are nearly used
+    n/a       this GPU cannot run that architecture
+
+The package requires torch 2.13 or 2.14. On a host with torch 2.11, which the tests do not cover,
+you can still try the compiler and write the bundle there. Install the rest without touching torch:
+
+    pip install torch-mlir==20261001 'llvmlite==0.50.*' --no-deps
+    pip install sympy rich platformdirs jinja2 lightgbm cloudpickle psutil xxhash
+    pip install cuda-bindings cuda-pathfinder
+    pip install --no-deps .           # registers the backend's name with torch.compile
+    export CUDA_HOME=/usr/local/cuda  # for libdevice and ptxas, without NVIDIA's wheels
+
+With no network, carry the wheels there. torch-mlir's shrinks from 80 MB to 51 MB if you unpack it,
+leave out the program `torch-mlir-opt`, and pack it with `xz -3`.
 """
 
 import argparse

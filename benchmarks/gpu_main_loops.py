@@ -1,6 +1,10 @@
 """Sets the main loops of our default kernels beside Triton's. All is counted, and nothing timed.
 
-    python benchmarks/gpu_main_loops.py [--publish]
+    python benchmarks/gpu_main_loops.py
+
+They are a 4096-cubed matmul, and attention with 32 heads of 64 over 4,096 tokens, in bf16.
+Instructions are those of the PTX, once for each warp, and include waits on mbarriers. They, bytes
+and barriers are for each 2^20 flops, and registers for each thread.
 
 One block runs in the emulator, with the loop at its full length and at half of it. The difference
 is the main loop alone. Of Triton's usual configurations, the best is the one that our estimate
@@ -130,7 +134,7 @@ def fits(plan: Plan) -> bool:
 
 
 def main() -> int:
-    flags = publishing.command_line(__doc__).parse_args()
+    publishing.command_line(__doc__, publishes=False).parse_args()
     header = ["Work", "Target", "Kernel", "Instructions for each `mma`", "Instructions"]
     header += [
         "Shared bytes",
@@ -154,8 +158,6 @@ def main() -> int:
         is_behind |= any(
             a > LIMIT * b for a, b in zip(*(r[:-1] for r in rows.values()), strict=True)
         )
-    if flags.publish:
-        table.publish()
     return is_behind
 
 

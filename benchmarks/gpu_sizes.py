@@ -1,6 +1,6 @@
 """Sets the benchmark models with run-time sizes beside static ones, by the GPU's estimate.
 
-    python benchmarks/gpu_sizes.py [MODEL ...] [--arch sm_80 sm_90a] [--resume] [--publish]
+    python benchmarks/gpu_sizes.py [MODEL ...] [--arch sm_80 sm_90a] [--resume]
 
 Nothing runs on a GPU, and `gpu_models.py` is what checks the results. The models are in bf16. The
 exit status is 1 if one is over 10% slower with `dynamic_shapes=True`.
@@ -63,7 +63,7 @@ def print_kernels(title: str, result: dict) -> None:
 
 @torch.no_grad()
 def main() -> int:
-    parser = publishing.command_line(__doc__)
+    parser = publishing.command_line(__doc__, publishes=False)
     parser.add_argument("models", nargs="*", default=models.NAMES)
     parser.add_argument("--arch", nargs="+", default=["sm_80", "sm_90a"])
     parser.add_argument("--batch", type=int, default=1)
@@ -90,8 +90,6 @@ def main() -> int:
         if flags.kernels:
             print_kernels("static", pair[0])
             print_kernels("run-time sizes", pair[1])
-    if flags.publish:
-        table.publish()
     return failed
 
 

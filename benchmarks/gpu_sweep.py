@@ -1,6 +1,6 @@
 """Counts what operators and fused programs move on a GPU, with static and with run-time sizes.
 
-    python benchmarks/gpu_sweep.py [CASE ...] [--arch sm_80] [--resume] [--publish]
+    python benchmarks/gpu_sweep.py [CASE ...] [--arch sm_80] [--resume]
 
 The cases of `operator_cases.py` run in the emulator in f16, and are checked against eager in f32.
 "Bytes" is what all launches read or write, each sector once for a launch, over the bytes of the
@@ -99,7 +99,7 @@ def count_case(name: str, arch: str, is_dynamic: bool) -> dict:
 
 
 def main() -> int:
-    parser = publishing.command_line(__doc__)
+    parser = publishing.command_line(__doc__, publishes=False)
     parser.add_argument("cases", nargs="*", default=[name.strip() for name in NAMES.split(";")])
     parser.add_argument("--arch", default="sm_80")
     parser.add_argument("--resume", action="store_true", help="keep the results of earlier runs")
@@ -119,8 +119,6 @@ def main() -> int:
         cells = [f"{static:.2f} / {dynamic:.2f}" for static, dynamic in zip(*figures, strict=True)]
         table.add([name, *cells, ", ".join(faults)])
         failed |= bool(faults)
-    if flags.publish:
-        table.publish()
     return failed
 
 

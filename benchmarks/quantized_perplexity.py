@@ -63,7 +63,7 @@ def theirs(model: Logits, windows: list[torch.Tensor], folder: Path) -> tuple[li
 @torch.no_grad()
 def main() -> None:
     parser = publishing.command_line(__doc__)
-    parser.add_argument("--models", nargs="+", default=["135M", "1.7B"], help="sizes of SmolLM2")
+    parser.add_argument("--models", nargs="+", default=["135M", "360M", "1.7B"])
     parser.add_argument("--kinds", nargs="+", default=["int8", "int4", Q4_0])
     flags = parser.parse_args()
     torch.set_num_threads(peers.THREADS)

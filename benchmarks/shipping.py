@@ -164,7 +164,7 @@ def decoding_step_without_kernels() -> dict[str, peers.Run]:
     }
 
 
-def overheads() -> publishing.Table:
+def print_overheads() -> None:
     table = publishing.Table("overhead", ["Call", "Microseconds"])
     x = torch.randn(4, 8)
     tiny = mlirpipe.compile(lambda x: (x * 2 + 1).relu(), (x,))
@@ -180,7 +180,6 @@ def overheads() -> publishing.Table:
     torch.set_num_threads(peers.THREADS)
     for name, value in found.items():
         table.add([name, f"{value:.2f}"])
-    return table
 
 
 @torch.no_grad()
@@ -188,12 +187,13 @@ def main() -> None:
     flags = publishing.command_line(__doc__).parse_args()
     torch.set_num_threads(peers.THREADS)
     with tempfile.TemporaryDirectory() as folder:
-        tables = [shipped(Path(folder)), overheads()]
+        table = shipped(Path(folder))
+        print_overheads()
         case = models.build("resnet50")
         quantized = recipes.quantized(case.model, recipes.PT2E, [case.args])
         through_c(mlirpipe.compile(quantized, case.args), Path(folder, "resnet"), *case.args)
         print("An int8 ResNet-50 gives Python's bits from C.")
-    for table in tables if flags.publish else ():
+    if flags.publish:
         table.publish()
 
 

@@ -2,7 +2,8 @@
 
 A block stays on its multiprocessor and takes one tile after another. One thread, the producer,
 has the copy engine (TMA) fill a ring of slots in shared memory. Warpgroups of 128 threads, the
-consumers, multiply those with `wgmma`. Read in this order:
+consumers, multiply those with `wgmma`. A matmul's tiles go down eight rows and then across, so
+that neighbours share operands in the L2 cache. Read in this order:
 
 | Module | Job |
 |---|---|
