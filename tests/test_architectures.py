@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 from eager import assert_near
+from slow_cases import slow_after
 
 import mlirpipe
 
@@ -84,7 +85,7 @@ def build(name, settings):
     return kind(kind.config_class(**settings)).eval().requires_grad_(False)
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("name", slow_after(7, ARCHITECTURES))
 def test_an_architecture_matches_eager_with_nothing_left_to_pytorch(name):
     settings, make_inputs = ARCHITECTURES[name]
     model = build(name, settings)

@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 from eager import assert_same, check
+from slow_cases import slow
 from torch.nn import functional
 
 import mlirpipe
@@ -116,7 +117,9 @@ def test_bool_arithmetic_and_reductions():
     check(function, torch.rand(5, 300) > 0.1, torch.rand(300) > 0.5)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, slow(torch.float64), torch.bfloat16, slow(torch.float16)]
+)
 def test_special_values_through_math_functions(dtype):
     def function(x):
         return each(UNARY)(x), each(ACTIVATIONS, functional)(x), x.clamp(-1, 1), x**0.5, x**-1, 2**x
@@ -149,7 +152,7 @@ def rows_with_special_values(width):
     return x
 
 
-@pytest.mark.parametrize("width", [5, 70])
+@pytest.mark.parametrize("width", [5, slow(70)])
 def test_special_values_and_ties_through_reductions(width):
     def function(x):
         names = "sum nansum mean var amax amin max min argmax argmin logsumexp softmax log_softmax"

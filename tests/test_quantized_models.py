@@ -3,6 +3,7 @@
 import pytest
 import torch
 from eager import assert_near, poisoned
+from slow_cases import slow
 from torch import nn
 from torchao import quantization as ao
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
@@ -49,7 +50,7 @@ def test_torchao_compiles_saves_and_profiles_at_any_size(recipe, tmp_path):
     assert "matmul" in str(compiled.profile(ids))
 
 
-@pytest.mark.parametrize("freeze", [False, True])
+@pytest.mark.parametrize("freeze", [slow(False), True])
 @pytest.mark.parametrize("recipe", RECIPES)
 @torch.no_grad()
 def test_torchao_under_torch_compile(recipe, freeze):

@@ -69,7 +69,8 @@ def check(model, args, lowered, **options):
     return compiled, max(max(calls.values(), default=0) for calls in lowered)
 
 
-@pytest.mark.parametrize("dynamic_shapes", [pytest.param(False, marks=pytest.mark.slow), True])
+@pytest.mark.slow
+@pytest.mark.parametrize("dynamic_shapes", [False, True])
 def test_a_decoder(lowered, dynamic_shapes):
     config = hf.LlamaConfig(**_SIZES, num_attention_heads=4, num_key_value_heads=2)
     config.use_cache = False

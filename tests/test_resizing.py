@@ -6,6 +6,7 @@ import pytest
 import torch
 from eager import assert_same
 from random_resizes import Program, check, random_program
+from slow_cases import slow_after
 from torch.export import Dim
 from torch.nn import functional as F
 
@@ -141,6 +142,6 @@ def test_the_least_of_a_size_and_a_number_is_a_size_in_linalg(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:mlirpipe is compiling")
-@pytest.mark.parametrize("seed", range(DRAWS))
+@pytest.mark.parametrize("seed", slow_after(2, range(DRAWS)))
 def test_a_random_program_of_views_resizes_and_pools(seed):
     check(random_program(seed))

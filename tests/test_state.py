@@ -8,6 +8,7 @@ import random
 import pytest
 import torch
 from eager import assert_same, poisoned
+from slow_cases import slow_after
 from torch import nn
 
 import mlirpipe
@@ -391,8 +392,9 @@ def change_weight(rng, *models):
 
 
 @pytest.mark.filterwarnings("ignore:mlirpipe is compiling")
-@pytest.mark.parametrize(("way", "seed"), [(WAYS[n % 3], n) for n in range(DRAWS)])
-def test_random_stateful_modules(way, seed):
+@pytest.mark.parametrize("seed", slow_after(4, range(DRAWS)))
+def test_random_stateful_modules(seed):
+    way = WAYS[seed % len(WAYS)]
     """`compile` keeps its snapshot of the weights, and refuses rather than mix it with another."""
     rng, is_carried = random.Random(seed), seed // 3 % 2 == 1
     kinds = [(2, 0), (2, 1), (3, 2), (3, 0)]

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from eager import assert_same, check, poisoned
+from slow_cases import slow
 from torch import nn
 
 import mlirpipe
@@ -59,7 +60,7 @@ def hides_some(queries, keys):
     return mask
 
 
-@pytest.mark.parametrize("target", ["cpu", "x86-64-v2"])
+@pytest.mark.parametrize("target", ["cpu", slow("x86-64-v2")])
 @pytest.mark.parametrize(("queries", "keys"), [(1, 301), (3, 131), (50, 301), (200, 37)])
 @pytest.mark.parametrize("kind", ["plain", "bool", "bias"])
 def test_attention(kind, queries, keys, target):

@@ -9,6 +9,7 @@ import pytest
 import torch
 from eager import assert_near, check, poisoned
 from random_kernels import DRAWS, FAMILIES, assert_matches, choose_at_random, randn, size
+from slow_cases import slow, slow_after
 from torch import nn
 from torch.nn import functional as F
 
@@ -60,7 +61,7 @@ def set_threads():
     torch.set_num_threads(before)
 
 
-@pytest.mark.parametrize("seed", range(DRAWS))
+@pytest.mark.parametrize("seed", slow_after(1, range(DRAWS)))
 @pytest.mark.parametrize("family", [*FAMILIES, linear, window, winograd])
 def test_any_setting_of_the_knobs_is_right(family, seed, monkeypatch, set_threads):
     rng = random.Random(f"cpu {family.__name__} {seed}")
@@ -87,7 +88,7 @@ def test_a_large_3x3_convolution_uses_winograd_within_the_error_bar():
 
 
 @pytest.mark.parametrize("dynamic_shapes", [None, True])
-@pytest.mark.parametrize(("gap", "padding"), [(2, 0), (3, 3), (6, 8)])
+@pytest.mark.parametrize(("gap", "padding"), [slow(2, 0), (3, 3), slow(6, 8)])
 def test_a_dilated_convolution_uses_winograd(gap, padding, dynamic_shapes):
     model, x = nn.Conv2d(64, 64, 3, padding=padding, dilation=gap), torch.randn(2, 64, 35, 47)
     compiled = mlirpipe.compile(model, (x,), dynamic_shapes=dynamic_shapes)
@@ -154,7 +155,7 @@ def innermost_loops(assembly):
 
 
 @pytest.mark.parametrize("name", [pytest.param("resnet50", marks=pytest.mark.slow), "llama"])
-@pytest.mark.parametrize(("cpu", "register"), [("x86-64-v3", "%ymm"), ("x86-64-v4", "%zmm")])
+@pytest.mark.parametrize(("cpu", "register"), [("x86-64-v3", "%ymm"), slow("x86-64-v4", "%zmm")])
 def test_sums_of_products_stay_in_the_registers_of_each_cpu(name, cpu, register, monkeypatch):
     monkeypatch.setattr("mlirpipe.compiler.targets.resolve", lambda *_, **__: CpuTarget(cpu))
     monkeypatch.setattr(models, "PIXELS", 96)

@@ -72,6 +72,7 @@ def test_a_folder_that_cannot_be_written_only_costs_time(builds, tmp_path):
     assert len(builds) == 1
 
 
+@pytest.mark.slow
 def test_processes_that_race_for_an_entry_leave_a_whole_one(builds):
     program = """if True:
         import sys, torch, mlirpipe

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from slow_cases import slow
 
 import mlirpipe
 
@@ -13,7 +14,7 @@ NAMES = "exp log erf tanh expm1 log1p sin cos tan atan asin acos sinh cosh log2 
 
 
 @pytest.mark.parametrize("function", [getattr(torch, name) for name in NAMES.split()])
-@pytest.mark.parametrize("target", ["cpu", "x86-64-v2"])
+@pytest.mark.parametrize("target", ["cpu", slow("x86-64-v2")])
 def test_every_thousandth_float(function, target):
     bits = torch.arange(-(2**31), 2**31, 1009).to(torch.int32)
     x = torch.cat([bits.view(torch.float32), torch.tensor(SPECIAL)])

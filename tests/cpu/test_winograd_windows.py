@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from eager import check, fenced, poisoned
 from random_kernels import choose_at_random
+from slow_cases import slow
 from torch import nn
 
 import mlirpipe
@@ -56,7 +57,7 @@ def odd_images(shape):
 
 @pytest.mark.parametrize(
     ("size", "padding", "dilation", "dynamic_shapes"),
-    [(2, 1, 1, False), (3, 0, 1, False), (4, 3, 1, False), (4, 2, 2, False), (4, 1, 1, True)],
+    [(2, 1, 1, False), (3, 0, 1, False), (4, 3, 1, False), slow(4, 2, 2, False), (4, 1, 1, True)],
 )
 def test_odd_pixels_stay_in_their_windows(size, padding, dilation, dynamic_shapes, monkeypatch):
     torch.manual_seed(size)

@@ -9,7 +9,7 @@ import torch
 @pytest.mark.parametrize(
     ("name", "arch", "dtype"),
     [
-        ("resnet50", "sm_80", torch.float32),
+        pytest.param("resnet50", "sm_80", torch.float32, marks=pytest.mark.slow),
         *((name, "sm_90a", torch.bfloat16) for name in ("bert", "llama")),
         pytest.param("gpt2", "sm_90a", torch.bfloat16, marks=pytest.mark.slow),
         pytest.param("mobilenet_v2", "sm_80", torch.float32, marks=pytest.mark.slow),

@@ -9,6 +9,7 @@ from emulated import check
 from gpu_models import run_with_reports
 from random_graphs import random_graph
 from random_kernels import DRAWS, assert_matches, choose_at_random, randn
+from slow_cases import slow, slow_after
 from torch import nn
 from torch.nn import functional as F
 
@@ -48,7 +49,7 @@ KERNELS = {
 }
 
 
-@pytest.mark.parametrize("is_tuned", [False, True])
+@pytest.mark.parametrize("is_tuned", [False, slow(True)])
 @pytest.mark.parametrize("name", KERNELS)
 def test_one_compile_serves_every_size(name, is_tuned, monkeypatch):
     if is_tuned:
@@ -111,7 +112,7 @@ def test_an_empty_input(name):
         assert_same(compiled(*make_args(0)), model(*make_args(0)))
 
 
-@pytest.mark.parametrize("seed", range(DRAWS))
+@pytest.mark.parametrize("seed", slow_after(1, range(DRAWS)))
 def test_a_random_graph_at_random_sizes(seed):
     graph, rng = random_graph(seed + 100, length=5), random.Random(seed)
     compiled = mlirpipe.compile(graph, graph.inputs, **OPTIONS | {"fallback": True})

@@ -24,6 +24,7 @@ sys.exit(gpu_hardware.main())
 """
 
 
+@pytest.mark.slow
 def test_the_bundle_is_checked_with_no_compiler_and_a_wrong_program_is_named(tmp_path):
     names = ["elementwise", "matmul_f16", "matmul_int8", "attention_causal", "norm_dynamic"]
     gpu_hardware.write(tmp_path, small=True, names=names)

@@ -114,6 +114,7 @@ def test_a_quotient_in_an_epilogue_is_eagers():
     )
 
 
+@pytest.mark.slow
 def test_run_time_sizes_reach_the_tensor_maps(few_multiprocessors, tmp_path):
     layer = torch.nn.Linear(64, 384).to(BFLOAT)
 

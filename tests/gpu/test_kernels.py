@@ -4,6 +4,7 @@ import pytest
 import torch
 from emulated import check
 from random_kernels import randn
+from slow_cases import slow
 from torch import nn
 from torch.nn import functional as F
 
@@ -26,7 +27,8 @@ def mapping_of(kernel):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "tolerance"), [(torch.float32, 1e-6), (torch.float64, 1e-14), (torch.bfloat16, 8e-3)]
+    ("dtype", "tolerance"),
+    [(torch.float32, 1e-6), slow(torch.float64, 1e-14), slow(torch.bfloat16, 8e-3)],
 )
 def test_math_functions_run_through_libdevice(dtype, tolerance):
     x = torch.cat(
@@ -80,7 +82,7 @@ def test_accesses_are_sixteen_bytes_wide():
     assert all(access.endswith((".v4.b32", ".v2.b64")) for access in accesses)
 
 
-@pytest.mark.parametrize("right_is_turned", [False, True])
+@pytest.mark.parametrize("right_is_turned", [slow(False), True])
 def test_a_large_matmul_has_no_bank_conflicts_in_its_main_loop(right_is_turned):
     def sampled(depth):
         shapes = (4096, depth), (4096, depth) if right_is_turned else (depth, 4096)

@@ -5,11 +5,12 @@ import random
 import pytest
 from gpu_models import run_with_reports
 from random_kernels import DRAWS, FAMILIES, assert_matches, choose_at_random
+from slow_cases import slow_after
 
 import mlirpipe
 
 
-@pytest.mark.parametrize("seed", range(DRAWS))
+@pytest.mark.parametrize("seed", slow_after(1, range(DRAWS)))
 @pytest.mark.parametrize("family", FAMILIES)
 def test_any_feasible_schedule_is_right(family, seed, monkeypatch):
     rng = random.Random(f"{family.__name__} {seed}")

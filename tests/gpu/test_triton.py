@@ -8,6 +8,7 @@ import pytest
 import torch
 from gpu_triton import Boxes, plan_of
 from random_kernels import randn
+from slow_cases import slow
 from torch.nn import functional as F
 
 from mlirpipe.runtime.gpu.emulator import EmulatedDriver, Fault
@@ -75,7 +76,7 @@ def matmul_by_tma(turned, tile=(64, 128, 64), dtype=HALF, specialize=False):
 
 
 @pytest.mark.parametrize(("arch", "instruction"), [("sm_80", "mma.sync"), ("sm_90a", "wgmma")])
-@pytest.mark.parametrize("dtype", [HALF, BFLOAT, FLOAT])
+@pytest.mark.parametrize("dtype", [slow(HALF), BFLOAT, slow(FLOAT)])
 @pytest.mark.parametrize("turned", LAYOUTS)
 def test_matmul_on_tensor_cores(arch, instruction, dtype, turned):
     plan, tensors, expected = matmul(arch, dtype, turned)

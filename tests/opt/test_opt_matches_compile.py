@@ -60,6 +60,7 @@ def functions_in(text):
     }
 
 
+@pytest.mark.slow
 def test_import_through_opt_gives_the_same_kernels(opt, imported, target, kernels):
     pipeline = Pipeline.default(target)
     for stage, stages in (("linalg", pipeline[:-2]), ("scheduled", pipeline[:-1])):

@@ -34,11 +34,12 @@ def gpt2():
     return hf.GPT2LMHeadModel(config)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("build", "batch", "options"),
     [
         pytest.param(llama, 1, {"cache_implementation": "static"}, id="static cache"),
-        pytest.param(gpt2, 2, {"num_beams": 2}, id="padded beams", marks=pytest.mark.slow),
+        pytest.param(gpt2, 2, {"num_beams": 2}, id="padded beams"),
     ],
 )
 def test_prompts_of_any_length_take_four_compiles(build, batch, options):

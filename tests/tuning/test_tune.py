@@ -298,6 +298,7 @@ def test_knobs_and_alternatives_of_hand_written_transform_ir_are_searched(databa
     assert tried == {(0, 2), (1, 1), (1, 2)}
 
 
+@pytest.mark.slow
 def test_a_gpu_is_tuned_by_estimate_and_the_same_seed_repeats_it(tmp_path):
     model, x = torch.nn.Linear(128, 256).eval(), torch.randn(231, 128)
     runs = []

@@ -5,6 +5,7 @@ import time
 
 import pytest
 import torch
+from slow_cases import slow
 from torch import nn
 
 import mlirpipe
@@ -41,7 +42,7 @@ def test_ranges_are_few_and_keep_the_mean_flops(seed):
     assert all(split_key(ranged_key("abc", each)) == ("abc", each) for each in ranges)
 
 
-@pytest.mark.parametrize("target", ["cpu", "sm_80"])
+@pytest.mark.parametrize("target", ["cpu", slow("sm_80")])
 def test_each_range_is_weighed_by_its_flops_and_frequency(target, tmp_path):
     workload, model = calls(4, 4, 4, 64), mlp()
     options = {"target": target, "database": tmp_path / "tuning.db"}
