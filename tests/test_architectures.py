@@ -85,7 +85,7 @@ def build(name, settings):
     return kind(kind.config_class(**settings)).eval().requires_grad_(False)
 
 
-@pytest.mark.parametrize("name", slow_after(7, ARCHITECTURES))
+@pytest.mark.parametrize("name", slow_after(4, ARCHITECTURES))
 def test_an_architecture_matches_eager_with_nothing_left_to_pytorch(name):
     settings, make_inputs = ARCHITECTURES[name]
     model = build(name, settings)

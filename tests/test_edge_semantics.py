@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 from eager import assert_same, check
-from slow_cases import slow
+from slow_cases import slow, slow_after
 from torch.nn import functional
 
 import mlirpipe
@@ -46,7 +46,7 @@ def each(names, home=torch):
     return lambda *inputs: {name: getattr(home, name)(*inputs) for name in names.split()}
 
 
-@pytest.mark.parametrize("dtype", INTEGERS)
+@pytest.mark.parametrize("dtype", slow_after(2, INTEGERS))
 def test_integer_arithmetic_wraps_and_rounds_as_in_eager(dtype):
     def function(x, y, divisor):
         names = "add sub mul lt ge maximum bitwise_xor true_divide"

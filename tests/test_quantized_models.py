@@ -34,6 +34,7 @@ def language_model(config):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", RECIPES)
 @torch.no_grad()
 def test_torchao_compiles_saves_and_profiles_at_any_size(recipe, tmp_path):

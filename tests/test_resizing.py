@@ -67,6 +67,7 @@ def test_the_gradient_follows_eager_where_it_ignores_the_scale(mode):
     assert_same(actual, expected, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "step",
     [

@@ -262,6 +262,7 @@ def heap_bytes():
     return mapped + in_use + 32 * sys.getallocatedblocks()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("through_dynamo", [False, True])
 @torch.no_grad()
 def test_ten_thousand_calls_leak_nothing(through_dynamo):

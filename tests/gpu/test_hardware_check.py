@@ -44,6 +44,7 @@ def test_the_bundle_is_checked_with_no_compiler_and_a_wrong_program_is_named(tmp
     assert all(each["estimate_us"] > 0 for each in results)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [

@@ -38,6 +38,7 @@ def run_with(bug, kernel, is_lowered=True):
     mlirpipe.compile(nn.Sequential(build()), (x,), **options)(x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kernel", "positions"),
     # Attention's third barrier matters only where its results overlay the tile of values.

@@ -208,6 +208,7 @@ def blocks_and_threads(s):
     s.tile_parallel(tile, [width], ["#gpu.thread<x>"])
 
 
+@pytest.mark.slow
 def test_a_python_schedule_with_mappings_is_tuned(tmp_path):
     pipeline = mlirpipe.Pipeline.default("sm_80").insert_before(
         "mlirpipe-gpu-schedule", blocks_and_threads

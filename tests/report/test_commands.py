@@ -214,6 +214,7 @@ def test_no_difference_hides_in_the_relative_error(actual, expected, error):
     assert relative_error(*tensors) == pytest.approx(error)
 
 
+@pytest.mark.slow
 def test_run_opens_the_export_of_a_transformers_model():
     from transformers import BertConfig, BertModel
 

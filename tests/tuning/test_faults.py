@@ -57,6 +57,7 @@ def test_crashes_errors_and_wrong_results_are_recorded(database):
         assert words in stored[fault][1]
 
 
+@pytest.mark.slow
 def test_a_schedule_or_a_kernel_that_hangs_is_stopped(database, monkeypatch):
     monkeypatch.setattr(session, "HANG_SECONDS", 4)
     stored = tune_with([schedules.HANGS, schedules.KERNEL_HANGS], database)

@@ -29,6 +29,7 @@ def mixed(x, w, filters):
     return F.conv2d((attended @ w).relu(), filters, padding=1).tanh().amax(2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"target": "sm_80", "emulate": True}], ids=str)
 def test_each_rewrite_can_be_skipped_and_the_results_stay(options):
     args = torch.randn(2, 3, 11, 7), torch.randn(7, 19), torch.randn(5, 3, 3, 3)

@@ -264,6 +264,7 @@ class Network(torch.nn.Module):
         return x.abs().log()
 
 
+@pytest.mark.slow
 def test_a_model_with_fallbacks_is_tuned_and_left_as_it_was(database):
     model, tokens = Network().eval(), torch.arange(9) % 3
     state = torch.get_rng_state()
@@ -417,6 +418,7 @@ class Appending(torch.nn.Module):
         return y
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["cpu", "sm_80"])
 def test_run_time_sizes_are_tuned_at_the_example(target, tmp_path):
     model, args = Appending(), (torch.randn(50, 48), torch.zeros(9, 96))
