@@ -1,6 +1,6 @@
 """Races `quantize="bf16"` against OpenVINO's default, which is bf16 where the CPU has it.
 
-    python benchmarks/bf16_race.py [--models NAME ...] [--rounds N]
+    python benchmarks/bf16_race.py [--models NAME ...] [--rounds N] [--target LEVEL]
 
 The models are the six of race.py, or with `--models` any of its families too. Errors are against
 eager in f32.
@@ -30,6 +30,7 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=[*models.NAMES, *families.NAMES])
     parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--folder", type=Path, default=publishing.FOLDER)
+    parser.add_argument("--target", default="cpu", help="x86-64-v4-amx, to use AMX")
     flags = parser.parse_args()
     if (default := peers.openvino_default_precision()) != "bf16":
         raise SystemExit(f"OpenVINO's default on this CPU is {default}, not bf16")
@@ -39,7 +40,8 @@ def main() -> None:
     table, speedups = publishing.Table("bf16 race", header), []
     for name in flags.models or models.NAMES:
         case = (models if name in models.NAMES else families).build(name)
-        exact, options = case.model(*case.args), {"database": flags.folder / "untuned.db"}
+        exact = case.model(*case.args)
+        options = {"database": flags.folder / "untuned.db", "target": flags.target}
         rival = peers.openvino_function(peers.onnx_file(case, flags.folder), in_f32=False)
         ours = mlirpipe.compile(case.model, case.args, quantize="bf16", fallback=False, **options)
         runs = {RIVAL: partial(rival, *case.args), peers.OURS: partial(ours, *case.args)}

@@ -158,7 +158,7 @@ def test_only_a_program_with_a_dot_instruction_requires_it():
 @pytest.mark.skipif("avxvnni" not in HOST.extras, reason="needs AVX-VNNI")
 def test_avx_vnni_is_the_default_where_there_is_no_avx512(monkeypatch):
     alder_lake = replace(machine_named("x86-64-v3"), extras=("avxvnni",))
-    for user in ("schedules", "target"):
+    for user in ("schedules.default", "target"):
         monkeypatch.setattr(f"mlirpipe.cpu.{user}.machine_named", lambda _: alder_lake)
     w, x = codes(360, 28), codes(41, 360)
     compiled = mlirpipe.compile(module(lambda m, x: torch._int_mm(x, m.w), w=w), (x,))

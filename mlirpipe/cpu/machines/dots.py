@@ -35,10 +35,16 @@ class Dot:
     """The intrinsic that does two steps of `intrinsic` for two rows and two columns."""
     signed_matrix: str = ""
     """The same for `of_signed`."""
+    in_tiles: bool = False
+    """Whether it multiplies 16 rows by 16 words at once, in `tile_registers`."""
 
     @property
-    def rows(self) -> int:
-        return 2 if self.matrix else 1
+    def rate(self) -> int:
+        """Its products in a cycle, as a multiple of those of two plain dot instructions.
+
+        By Intel's optimisation manual, a product of whole tiles takes 16 cycles.
+        """
+        return 8 if self.in_tiles else 2 if self.matrix else 1
 
     @property
     def intrinsics(self) -> list[str]:
@@ -53,6 +59,16 @@ class Dot:
 
 
 DOTS = (
+    Dot(
+        "amx-int8",
+        "i8",
+        16,
+        ("amx-tile", "amx-int8"),
+        "x86.tdpbusd",
+        of_signed="x86.tdpbssd",
+        in_tiles=True,
+    ),
+    Dot("amx-bf16", "bf16", 16, ("amx-tile", "amx-bf16"), "x86.tdpbf16ps", in_tiles=True),
     Dot("vnni512", "i8", 16, ("avx512vnni",), "x86.avx512.vpdpbusd.512"),
     Dot("vnni256", "i8", 8, ("avx512vnni", "avx512vl"), "x86.avx512.vpdpbusd.256"),
     Dot("avxvnni", "i8", 8, ("avxvnni",), "x86.avx512.vpdpbusd.256"),

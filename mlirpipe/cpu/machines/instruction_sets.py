@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torch_mlir import ir
 from torch_mlir.dialects import llvm
 
-from mlirpipe.runtime.cpu.architectures import AARCH64, X86_64
+from mlirpipe.runtime.cpu.architectures import AARCH64, TILE_FEATURES, X86_64
 
 _MXCSR_FLUSH_TO_ZERO, _FPCR_FLUSH_TO_ZERO = 1 << 15, 1 << 24
 
@@ -77,6 +77,7 @@ def _flushing_by_fpcr() -> Iterator[None]:
 _SSE = ("sse3", "ssse3", "sse4.1", "sse4.2")
 _AVX2 = (*_SSE, "avx", "avx2", "fma", "f16c", "bmi", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512vl", "avx512bw", "avx512dq")
+_AMX = (*_AVX512, "avx512vnni", "avx512bf16", *TILE_FEATURES)
 
 INSTRUCTION_SETS = {
     X86_64: InstructionSet(
@@ -84,6 +85,7 @@ INSTRUCTION_SETS = {
             "x86-64-v2": Level(_SSE, "x86-64-v2"),
             "x86-64-v3": Level(_AVX2, "x86-64-v3"),
             "x86-64-v4": Level(_AVX512, "x86-64-v4"),
+            "x86-64-v4-amx": Level(_AMX, "sapphirerapids"),
         },
         general=_AVX512,
         vectors=(

@@ -14,6 +14,7 @@ from mlirpipe.cpu.machines.dots import DOTS, Dot
 from mlirpipe.cpu.machines.instruction_sets import INSTRUCTION_SETS, InstructionSet, Vectors
 from mlirpipe.errors import InputError
 from mlirpipe.runtime.cpu.architectures import (
+    TILE_FEATURES,
     Architecture,
     architecture_with,
     host_architecture,
@@ -52,19 +53,25 @@ class Machine:
     def speedup(self, dtype: str) -> float:
         """Products of `dtype` for each in f32, if a dot instruction issues as often as an FMA."""
         per_lane = 2 if dtype == "bf16" else 4
-        fused = (dot for dot in self.dots(dtype) if dot.is_fused)
-        rates = (per_lane * 4 * dot.lanes * dot.rows / self.vector_bytes for dot in fused)
+        fused = (dot for dot in self._usable if dot.dtype == dtype and dot.is_fused)
+        rates = (per_lane * 4 * dot.lanes * dot.rate / self.vector_bytes for dot in fused)
         return max(rates, default=1.0)
 
     def extras_in(self, llvm_ir: str) -> tuple[str, ...]:
-        usable = [dot for dtype in ("i8", "bf16") for dot in self.dots(dtype)]
-        used = {name: dot for dot in reversed(usable) for name in dot.intrinsics if name in llvm_ir}
+        dots = reversed(self._usable)
+        used = {name: dot for dot in dots for name in dot.intrinsics if name in llvm_ir}
         return tuple(name for name in self.extras if any(name in d.features for d in used.values()))
 
     def dots(self, dtype: str) -> list[Dot]:
-        """Its instructions for products of `dtype`, the fastest first."""
-        present = {*self.features, *self.extras}
-        return [dot for dot in DOTS if dot.dtype == dtype and present.issuperset(dot.features)]
+        """Its instructions for products of `dtype` in vectors, the fastest first."""
+        return [dot for dot in self._usable if dot.dtype == dtype and not dot.in_tiles]
+
+    def tile_dot(self, dtype: str) -> Dot | None:
+        return next((dot for dot in self._usable if dot.dtype == dtype and dot.in_tiles), None)
+
+    @property
+    def _usable(self) -> list[Dot]:
+        return [dot for dot in DOTS if {*self.features, *self.extras}.issuperset(dot.features)]
 
     @functools.cached_property
     def vectors(self) -> Vectors:
@@ -97,6 +104,8 @@ def machine_named(name: str) -> Machine:
         raise InputError(f"unknown CPU '{name}': use {', '.join([NATIVE, *LEVELS])}")
     # Only these are used, so that saved code runs on as many other machines as it can.
     present = [feature for feature, is_there in host_features().items() if is_there]
+    # AMX is left to the level that names it, until its code has run on hardware.
+    present = [feature for feature in present if feature not in TILE_FEATURES]
     return Machine(
         tuple(
             feature

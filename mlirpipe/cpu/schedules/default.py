@@ -28,7 +28,7 @@ from mlirpipe.index_ir.masks import block_side
 from mlirpipe.index_ir.quantized import widens
 from mlirpipe.index_ir.tensor import Computed
 from mlirpipe.pipeline.registry import register_pass
-from mlirpipe.rounding import ceil_div, round_up
+from mlirpipe.rounding import ceil_div, even_piece, round_up
 from mlirpipe.schedule import operands
 from mlirpipe.schedule.schedule import Option, Schedule, schedule_kernels
 from mlirpipe.schedule.target import set_target, target_of
@@ -128,7 +128,7 @@ def _block_attention(s: Schedule, work: Work, machine: Machine) -> None:
         options["vectors"] = vectors = s.knob("vectors", [1, 2, 3], default)
         needed = ceil_div(tiles.planned(count), vectors * lanes)
         most = s.knob("queries_at_a_time", [48, 96, 192, 384], 192) // (vectors * lanes)
-        options["tiles"] = ceil_div(needed, ceil_div(needed, most))
+        options["tiles"] = even_piece(needed, most)
         fitting = [n for n in (16, 32, 64, 128) if keys and keys % n == 0]
         usual = fitting[-1] if fitting else 96
         options["keys"] = s.knob("keys_at_a_time", fitting or [48, 96, 192], usual)
@@ -190,7 +190,8 @@ def _choose_winograd(s: Schedule, machine: Machine) -> int:
         return points * (max(rows, _ROWS_TO_HIDE_MEMORY) * channels * features + transforms)
 
     if conv.dtype == "bf16":  # Larger tiles would magnify its rounding too much.
-        return s.knob("winograd", [0, 2], min((0, 2), key=cost))
+        # Tile registers multiply too fast for the transforms to pay.
+        return s.knob("winograd", [0, 2], 0 if machine.tile_dot("bf16") else min((0, 2), key=cost))
     return s.knob("winograd", [0, 2, 3, 4], min((0, 2, 4), key=cost))
 
 

@@ -4,16 +4,17 @@ import math
 from dataclasses import dataclass
 
 from mlirpipe.cpu.machines.dots import Dot
+from mlirpipe.cpu.machines.tile_registers import SIDE
 from mlirpipe.cpu.ops.words import PANEL, WordProduct
 from mlirpipe.cpu.schedules import tiles
 from mlirpipe.cpu.schedules.matmul import Matmul, pack, rewrite, usual_vectors
-from mlirpipe.cpu.schedules.tiles import BUSY_ACCUMULATORS, RegisterTile
+from mlirpipe.cpu.schedules.tiles import BUSY_ACCUMULATORS, Extents, RegisterTile, planned
 from mlirpipe.index_ir.contraction import contractions_along_last_axis
 from mlirpipe.index_ir.index import extent
 from mlirpipe.index_ir.integers import WORD_BITS
 from mlirpipe.index_ir.quantized import is_widened_bf16
 from mlirpipe.index_ir.tensor import Computed
-from mlirpipe.rounding import ceil_div
+from mlirpipe.rounding import ceil_div, even_piece
 from mlirpipe.schedule.schedule import Schedule
 from mlirpipe.sizes import is_static, typical
 
@@ -29,6 +30,8 @@ _WORDS_IN_A_BLOCK = 8
 """Unrolled so far, the usual block of 32 bytes that share a scale needs no loop."""
 _OPERANDS_OF_SQUARES = {8: 8, 4: 12}
 """By the weights' bits, the registers for a step of them, unpacked, and the inputs that pass by."""
+_ROWS_WORTH_TILES, _K_WORTH_TILES = 6, 16
+"""With fewer rows, or a shorter run of K, tile registers would be mostly empty."""
 _FETCH_AHEAD = 2 << 10
 """How many bytes ahead of their use the words are prefetched, if a single row reads them."""
 
@@ -52,6 +55,9 @@ def in_words(s: Schedule, matmul: Matmul) -> tuple[Matmul, list[Computed]] | Non
     if matmul.rows and not dot and products[0].contraction.reduction.dtype == "f32":
         least = _ROWS_WORTH_A_PANEL_OF_BF16 if of_panel else _ROWS_WORTH_A_PANEL
         by_panel = bool(matmul.knob(s, "by_panel", [0, 1], rows >= least))
+    in_tiles = machine.tile_dot(dot.dtype if dot else "bf16" if by_panel and of_panel else "")
+    if in_tiles and matmul.knob(s, "tiles", [0, 1], _suits_tiles(matmul, products[0], by_panel)):
+        dot, of_panel = dot and in_tiles, in_tiles
     nest = not (by_panel or s.graph.is_exact)
     is_paired = all(dot and product.is_paired_for(dot) for product in products)
     copies = rewrite(
@@ -64,8 +70,18 @@ def in_words(s: Schedule, matmul: Matmul) -> tuple[Matmul, list[Computed]] | Non
         instruction=dot.name if dot else "",
     )
     dot = of_panel if by_panel else dot
-    packed = WordMatmul(tensor, machine, matmul.inputs, [], min(widths), dot, by_panel, is_paired)
+    kind = TileMatmul if dot and dot.in_tiles else WordMatmul
+    packed = kind(tensor, machine, matmul.inputs, [], min(widths), dot, by_panel, is_paired)
     return packed.for_stage(tensor), copies
+
+
+def _suits_tiles(matmul: Matmul, product: WordProduct, by_panel: bool) -> bool:
+    """Each scaled block's sums pass through memory, so decoding is left to the vectors."""
+    rows = [axis.extent for axis in matmul.rows if planned(axis.extent) > 1] or [1]
+    has_blocks = (product.scale or product.input_scale) and not by_panel
+    if has_blocks and not is_static(rows[-1]):
+        return False
+    return planned(rows[-1]) >= _ROWS_WORTH_TILES and product.k.extent >= _K_WORTH_TILES
 
 
 def _has_pairs_of_bf16(product: WordProduct) -> bool:
@@ -209,3 +225,22 @@ class WordMatmul(Matmul):
             return tiles.plain_tile(s, copy, self.machine, {})
         sizes = {others[-1]: max(1, self.lanes // self.k_unit), last: self.lanes}
         return RegisterTile(copy, self.lanes, sizes, {"write_out": self.k_unit})
+
+
+class TileMatmul(WordMatmul):
+    """Four tile registers hold its sums: two strips of rows by two vectors, or one by four."""
+
+    @property
+    def takes_turns(self) -> bool:
+        return False
+
+    def choose_vectors(self, s: Schedule) -> int:
+        is_tall = any(planned(axis.extent) > SIDE for axis in self.rows[-1:])
+        return self.knob(s, "vectors", [2, 4], 2 if is_tall else 4)
+
+    def choose_tile(self, s: Schedule, vectors: int, extents: Extents) -> RegisterTile:
+        assert self.dot is not None
+        sizes, options = {self.tensor.axes[-1]: vectors * SIDE}, {"instruction": self.dot.name}
+        for row in [axis for axis in self.rows if planned(axis.extent) > 1][-1:]:
+            sizes[row] = even_piece(planned(row.extent), SIDE) * (4 // vectors)
+        return RegisterTile(self.tensor, SIDE, sizes, {**options}, "multiply_words")

@@ -12,6 +12,11 @@ from mlirpipe.errors import InputError
 
 HWCAP_WORDS = (16, 26)
 """Linux's `AT_HWCAP` and `AT_HWCAP2`, for `getauxval`."""
+TILE_FEATURES = ("amx-tile", "amx-int8", "amx-bf16")
+ASK_FOR_TILES = (158, 0x1023, 18)
+"""The system call `arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA)`. Linux kills a process
+that uses AMX without it."""
+XCR0_TILES = 0x60000
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,7 +74,8 @@ X86_64 = Architecture(
         | _bits({"avx512f": 16, "avx512dq": 17, "avx512bw": 30, "avx512vl": 31}),
         _bits({"avx512vnni": 11}),
         _bits({"avxvnni": 4, "avx512bf16": 5}),
-        {"avx": 0x6, "avx512f": 0xE0},
+        {"avx": 0x6, "avx512f": 0xE0, "amx-tile": XCR0_TILES},
+        _bits({"amx-bf16": 22, "amx-tile": 24, "amx-int8": 25}),
     ),
     spin_hint="call void @llvm.x86.sse2.pause()",
 )
@@ -117,3 +123,11 @@ def require_features(features: Iterable[str], what: str = "the program") -> None
         raise InputError(
             f"{what} was built for a CPU with {', '.join(missing)}, which this one lacks"
         )
+    if "amx-tile" in names and not _may_use_tiles():
+        raise InputError(f"{what} was built for AMX, which Linux does not let this process use")
+
+
+@functools.cache
+def _may_use_tiles() -> bool:
+    """Leave is for all of a process's threads, and for its forks."""
+    return ctypes.CDLL(None).syscall(*map(ctypes.c_long, ASK_FOR_TILES)) == 0

@@ -10,6 +10,7 @@ reductions     rewrites that come before those loops: unrolling, and sums across
 dot_steps      steps of integer and bf16 sums that are one dot instruction
 by_lane        the loops for instructions that take a lane, or multiply small matrices
 squares        two rows' sums, in the form that those matrices need
+in_tiles       the loops for instructions that multiply whole tiles, as AMX's do
 biased         short sums of bytes that need no conversion to floats
 unpacking      narrow integers as floats
 rounding       roundings to bf16 that can be left out

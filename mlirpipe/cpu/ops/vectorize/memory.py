@@ -1,7 +1,7 @@
 """Vector loads and stores at any index."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from torch_mlir import ir
 from torch_mlir.dialects import bufferization, llvm, memref, scf, vector
@@ -158,6 +158,21 @@ class MemoryEmitter(Emitter):
             with self.scope(block):
                 scf.yield_([arm()])
         return branch.result
+
+    def branches(self, conditions: Sequence[Expr], first: int = 0) -> Iterator[int]:
+        """Yields each position inside the branch for that condition. The last is not tested."""
+        if first >= len(conditions) - 1 or conditions[first] is scalar.TRUE:
+            yield from range(first, len(conditions))[:1]
+        elif conditions[first] is scalar.FALSE:
+            yield from self.branches(conditions, first + 1)
+        else:
+            branch = scf.IfOp(self.value(conditions[first]), has_else=True)
+            with self.scope(branch.then_block):
+                yield first
+                scf.yield_([])
+            with self.scope(branch.else_block):
+                yield from self.branches(conditions, first + 1)
+                scf.yield_([])
 
     def write(self, value: ir.Value, tensor: Tensor, address: Index) -> None:
         lane, buffer = lane_of(address.axes), self.buffer(tensor)

@@ -11,6 +11,7 @@ from mlirpipe.cpu.machines.dots import DOTS
 from mlirpipe.cpu.ops.vectorize.biased import with_biased_sums
 from mlirpipe.cpu.ops.vectorize.by_lane import ByLaneEmitter
 from mlirpipe.cpu.ops.vectorize.dot_steps import with_dots
+from mlirpipe.cpu.ops.vectorize.in_tiles import TileEmitter
 from mlirpipe.cpu.ops.vectorize.memory import at_lane, can_fail
 from mlirpipe.cpu.ops.vectorize.prefetch import PrefetchingEmitter, fetch_epilogue
 from mlirpipe.cpu.ops.vectorize.reductions import across_lanes, unrolled
@@ -108,7 +109,8 @@ def multiply_words(
     `instruction` is a dot instruction, such as `vnni512`, and `unroll` then counts words. Or it
     turns the weights into floats: by a `shift`, by a `shuffle` for bytes, or with AVX-512 also by a
     `table` for nibbles. `unroll` should then be the numbers in a word. A tile of more vectors than
-    `accumulators` takes its columns in turns, so the fewer its rows, the wider it reads. The other
+    `accumulators` takes its columns in turns, so the fewer its rows, the wider it reads. `amx-int8`
+    and `amx-bf16` take up to 32 rows, and follow only `prefetch` and `prefetch_ahead`. The other
     options and the result are as for `mlirpipe.vectorize`.
     """
     dot = next((each for each in DOTS if each.name == instruction and lanes <= each.lanes), None)
@@ -116,10 +118,17 @@ def multiply_words(
         message = f"mlirpipe.multiply_words knows no instruction '{instruction}' of {lanes} lanes"
         raise CompileError(message)
     tile = _read(op, lanes, unroll)
+    element = with_dots(tile.element, dot, tile.axes[-1]) if dot and tile.axes else tile.element
+    if dot and dot.in_tiles:
+        element = _with_merged_loops(element)
+        with blaming(op):
+            in_tiles = TileEmitter(tile, rounded_once(element), dot, prefetch, prefetch_ahead)
+        columns = Variants(tile, in_tiles, lanes, halves)
+        columns.free_axis = in_tiles.row
+        return _emit(tile, in_tiles, element, in_tiles.by_row(columns.each(None)), False)
     kind = ByLaneEmitter if dot and dot.by_lane else PrefetchingEmitter
     emitter = kind(unroll, tile.trips, prefetch, prefetch_ahead)
     emitter.unpacks = "" if dot or instruction == "shift" else instruction
-    element = with_dots(tile.element, dot, tile.axes[-1]) if dot and tile.axes else tile.element
     element = with_biased_sums(element) if kind is ByLaneEmitter else element
     variants = Variants(tile, emitter, lanes, halves, accumulators).each(None)
     element, at_edges = _with_merged_loops(element), _UNROLL_AT_EDGES if dot else unroll

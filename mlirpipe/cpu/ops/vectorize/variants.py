@@ -8,11 +8,12 @@ from typing import NamedTuple
 import numpy as np
 from torch_mlir.dialects import scf
 
+from mlirpipe.cpu.ops.vectorize.memory import MemoryEmitter
 from mlirpipe.cpu.ops.vectorize.segments import Segment, segments
 from mlirpipe.cpu.ops.vectorize.tile import Tile
 from mlirpipe.index_ir import index as ix
 from mlirpipe.index_ir import scalar
-from mlirpipe.index_ir.emitter import Emitter, Lane, PartialLane
+from mlirpipe.index_ir.emitter import Lane, PartialLane
 from mlirpipe.index_ir.expr import AxisValues, Expr
 from mlirpipe.index_ir.index import Axis, Index
 from mlirpipe.rounding import ceil_div
@@ -40,8 +41,11 @@ class Variants:
     A form of more than `vectors` vectors takes its last dim in turns.
     """
 
+    free_axis: Axis | None = None
+    """An axis of the tile that is left as it is, for the caller to loop over."""
+
     def __init__(
-        self, tile: Tile, emitter: Emitter, lanes: int, halves: bool, vectors: int = 0
+        self, tile: Tile, emitter: MemoryEmitter, lanes: int, halves: bool, vectors: int = 0
     ) -> None:
         self._tile, self._emitter, self._lanes, self._halves = tile, emitter, lanes, halves
         self._vectors = vectors
@@ -68,8 +72,10 @@ class Variants:
         if dim == len(sizes):
             yield [], True
             return
-        lanes = self._lanes if dim == len(sizes) - 1 else 1
-        for positions, is_whole in self._dim(sizes[dim], self._tile.axes[dim].extent, lanes):
+        axis, lanes = self._tile.axes[dim], self._lanes if dim == len(sizes) - 1 else 1
+        is_free = axis is self.free_axis
+        forms = [([axis.index], True)] if is_free else self._dim(sizes[dim], axis.extent, lanes)
+        for positions, is_whole in forms:
             for turn in self._turns(positions, height) if lanes > 1 else [positions]:
                 for others, are_whole in self._dims(sizes, dim + 1, height * len(turn)):
                     yield [turn, *others], is_whole and are_whole
@@ -92,11 +98,11 @@ class Variants:
     def _dim(self, size: Index, most: int, lanes: int) -> Iterator[tuple[list[Index], bool]]:
         if not size.sizes:
             options = _possible_values(size)
-            for choice in self._branches([_equal(size, option) for option in options]):
+            for choice in self._emitter.branches([_equal(size, option) for option in options]):
                 yield self._positions(ix.constant(0), options[choice], lanes), True
             return
         is_whole = scalar.guard(size - most)
-        for choice in self._branches([is_whole, scalar.TRUE][most <= lanes :]):
+        for choice in self._emitter.branches([is_whole, scalar.TRUE][most <= lanes :]):
             if choice == 0 and most > lanes:
                 yield self._positions(ix.constant(0), most, lanes), True
             else:
@@ -120,7 +126,7 @@ class Variants:
             for start in self._loop(most - height + 1, done, size - left, height):
                 yield self._positions(start, height, 1)
         counts = range(height - 1, -1, -1)
-        for choice in self._branches([scalar.guard(left - count) for count in counts]):
+        for choice in self._emitter.branches([scalar.guard(left - count) for count in counts]):
             if counts[choice]:
                 yield self._positions(size - left, counts[choice], 1)
 
@@ -137,7 +143,9 @@ class Variants:
         found, is_whole = segments(self._tile.element, axis)
         tests = [scalar.inside(axis.index - start, end - start) for start, end in found]
         choices = (
-            self._bisected(axis, found, 0) if is_whole else self._branches([*tests, scalar.TRUE])
+            self._bisected(axis, found, 0)
+            if is_whole
+            else self._emitter.branches([*tests, scalar.TRUE])
         )
         for choice in choices:
             if choice == len(found):
@@ -153,26 +161,13 @@ class Variants:
             yield first
             return
         half = len(among) // 2
-        for is_earlier in self._branches(
+        for is_earlier in self._emitter.branches(
             [scalar.guard(axis.index - among[half].start), scalar.TRUE]
         ):
             if is_earlier:
                 yield from self._bisected(axis, among[:half], first)
             else:
                 yield from self._bisected(axis, among[half:], first + half)
-
-    def _branches(self, conditions: Sequence[Expr], first: int = 0) -> Iterator[int]:
-        """Yields each position inside the branch for that condition. The last is not tested."""
-        if first >= len(conditions) - 1:
-            yield from range(first, len(conditions))
-            return
-        branch = scf.IfOp(self._emitter.value(conditions[first]), has_else=True)
-        with self._emitter.scope(branch.then_block):
-            yield first
-            scf.yield_([])
-        with self._emitter.scope(branch.else_block):
-            yield from self._branches(conditions, first + 1)
-            scf.yield_([])
 
 
 def _possible_values(size: Index) -> list[int]:
