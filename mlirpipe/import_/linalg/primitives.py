@@ -6,10 +6,10 @@ here, or a function in `linalg_ops`. Everything else is decomposed into these, o
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -56,12 +56,17 @@ class Value:
             yield from (item for item in items if isinstance(item, Value))
 
 
-def dependencies(results: Sequence[Value]) -> list[Value]:
+_Node = TypeVar("_Node", bound=Any)
+
+
+def dependencies(
+    results: Iterable[_Node], operands_of: Callable[[Any], Iterable[Any]] = Value.operands
+) -> list[_Node]:
     """`results` and every value that they are computed from, operands first."""
     found = set(results)
     pending = list(found)
     while pending:
-        fresh = set(pending.pop().operands()) - found
+        fresh = set(operands_of(pending.pop())) - found
         found |= fresh
         pending += fresh
     return sorted(found, key=lambda value: value.serial)

@@ -8,7 +8,7 @@ from typing import Any
 
 from mlirpipe.import_.graph.layouts import Order
 from mlirpipe.import_.linalg import linalg_ops
-from mlirpipe.import_.linalg.primitives import Value, aten
+from mlirpipe.import_.linalg.primitives import Value, aten, dependencies
 from mlirpipe.mlir.locations import Origin
 from mlirpipe.sizes import Size, typical
 
@@ -92,14 +92,7 @@ class Call:
 
 def needed(results: Iterable[Step], given: Container[Step] = ()) -> list[Step]:
     """`results` and what they are computed from, back to those `given`, operands first."""
-    found = set(results)
-    pending = list(found)
-    while pending:
-        if (step := pending.pop()) not in given:
-            fresh = set(step.operands) - found
-            found |= fresh
-            pending += fresh
-    return sorted(found, key=lambda step: step.serial)
+    return dependencies(results, lambda step: () if step in given else step.operands)
 
 
 class Kinds:

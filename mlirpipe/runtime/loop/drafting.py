@@ -7,6 +7,7 @@ token is then chosen as it would be without them, and they count for as long as 
 from mlirpipe.runtime.cpu.native.language import Word, c
 from mlirpipe.runtime.loop import cache, passes, penalties, sampling
 from mlirpipe.runtime.loop.records import Outcome
+from mlirpipe.runtime.program.generator import FEW_TOKENS
 
 _SHORTEST_MATCH = 3
 """Shorter runs repeat by chance, and a pass with wrong guesses is slower than one with none."""
@@ -22,7 +23,7 @@ def plan_drafts(request: Word) -> Word:
     wanted = request.prompt_width + settings.max_new_tokens - width - 1
     room = min(wanted, request.decoder.context - width)
     # In a longer pass, or in the prompt's, a guess would be rounded otherwise than a token alone.
-    room = min(room, passes.FEW_TOKENS - 1) if width > request.prompt_width else 0
+    room = min(room, FEW_TOKENS - 1) if width > request.prompt_width else 0
     request.draft_limit = 0
     if settings.prompt_lookup_num_tokens > 0 and not cache.is_recurrent(request.decoder):
         request.drafted = _look_up(

@@ -4,11 +4,8 @@ from mlirpipe.runtime.cpu.native.arguments import ARGUMENT_BYTES
 from mlirpipe.runtime.cpu.native.language import Word, c
 from mlirpipe.runtime.loop import cache
 from mlirpipe.runtime.loop.records import Outcome
-from mlirpipe.runtime.program.generator import LEADING_INPUTS
+from mlirpipe.runtime.program.generator import FEW_TOKENS, LEADING_INPUTS
 
-FEW_TOKENS = 12
-"""A pass of up to this many tokens rounds as one of a single token does, and all longer passes
-round alike. It is where attention's kernels change their form."""
 _NARROWEST_CHUNK = 32
 """Of each prompt in a large batch. With fewer queries, attention leaves vector lanes idle."""
 

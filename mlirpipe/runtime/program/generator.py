@@ -21,6 +21,9 @@ from typing import Any
 
 from mlirpipe.runtime.program.program import Layout
 
+FEW_TOKENS = 12
+"""Of a run-time number of queries, attention does up to this many one by one, which is faster. So
+such a pass rounds as one of a single token does, and all longer passes round alike."""
 LEADING_INPUTS = 4
 """Those of a step that come before its cache."""
 NO_CONTEXT_LIMIT = 1 << 24

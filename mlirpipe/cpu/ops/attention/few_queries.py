@@ -22,12 +22,11 @@ from mlirpipe.index_ir.expr import AxisValues, Expr, Load, Reduce, reduce
 from mlirpipe.index_ir.index import Axis, Index
 from mlirpipe.mlir import builder
 from mlirpipe.rounding import ceil_div, round_up
+from mlirpipe.runtime.program.generator import FEW_TOKENS
 from mlirpipe.sizes import Size, is_static, smallest
 
 MOST_ROWS = 12
 """With more queries than this, they fill enough of a vector's lanes for `many_queries`."""
-MOST_IN_TURN = 12
-"""Of a run-time number of queries, so many are done one by one before `many_queries` is faster."""
 _WHOLE_HEAD = 8
 """How far the product of a query and a key is unrolled, in vectors. Most heads fit in that."""
 
@@ -40,12 +39,12 @@ def emit(code: Loops, result: Stored, chunk: int, accumulators: int, enabled: Si
     work = code.work
     # A chunk is one running sum, so hidden keys at its end change no bit: a query gets the same
     # result with later queries beside it as alone.
-    code.share_of_tile = 0
+    code.sums_long_blocks = True
     fixed = [axis for axis in work.rows if is_static(axis.extent)]
     outer = [*work.batch, *(axis for axis in work.rows if axis not in fixed)]
     counts, chunks = [axis.extent for axis in fixed], ceil_div(work.keys.extent, chunk)
     batch = [axis.extent for axis in work.batch]
-    turns = [smallest(axis.extent, MOST_IN_TURN) for axis in outer[len(batch) :]]
+    turns = [smallest(axis.extent, FEW_TOKENS) for axis in outer[len(batch) :]]
     columns, axes = round_up(work.column.extent, code.lanes), [*outer, *fixed]
     sums = code.allocate(*batch, *turns, chunks, math.prod(counts), columns)
     totals = code.allocate(*batch, *turns, chunks, math.prod(counts), 2)
@@ -81,7 +80,7 @@ def emit(code: Loops, result: Stored, chunk: int, accumulators: int, enabled: Si
     with code.shared_loop([*batch, *turns, math.prod(counts) * enabled]) as place:
         point = dict(zip(axes, (*place[:-1], *ix.delinearize(place[-1], counts)), strict=True))
         code.store(_combined(code, result, sums, totals, place, point))
-    code.share_of_tile = 1
+    code.sums_long_blocks = False
 
 
 def _multiply(

@@ -15,6 +15,7 @@ from mlirpipe.index_ir import functions
 from mlirpipe.index_ir.index import extent
 from mlirpipe.mlir import rewriting
 from mlirpipe.mlir.context import body
+from mlirpipe.runtime.program.generator import FEW_TOKENS
 from mlirpipe.schedule.transform_ops import transform_op
 from mlirpipe.sizes import Size, is_static, largest, smallest
 
@@ -91,4 +92,4 @@ def _has_few(work: Work) -> Size:
         return 0
     if not all(count >= 1 for count in varying):
         return 0
-    return smallest(1, largest(0, few_queries.MOST_IN_TURN + 1 - math.prod(varying)))
+    return smallest(1, largest(0, FEW_TOKENS + 1 - math.prod(varying)))

@@ -54,10 +54,10 @@ class Fold:
     lanes: list[Lane | None]
     is_sum: list[bool]
 
-    def block_sizes(self, trips: Size, terms: Size, share_of_tile: float) -> list[int]:
+    def block_sizes(self, trips: Size, terms: Size, are_long: bool) -> list[int]:
         """The nested blocks in which to sum a loop of `trips` steps, each of `terms` terms."""
         block, longest = summation.FAN_IN, 2 * summation.FAN_IN
-        if len(self.accumulators) > _FEW_ACCUMULATORS * share_of_tile:
+        if are_long:
             block, longest = _SPILLED_BLOCK, _LONGEST_SPILLED_SUM
         if not any(self.is_sum) or trips * terms <= longest:
             return []
@@ -72,6 +72,8 @@ class RegisterEmitter(MemoryEmitter):
     share_of_tile = 1.0
     """The part of a whole tile that is being emitted. An edge sums in the same blocks as a whole
     tile does, so that a row's result does not depend on how many rows come with it."""
+    sums_long_blocks = False
+    """Whether even a few accumulators take the long blocks that many would."""
 
     def __init__(self, unroll: int = 1) -> None:
         super().__init__()
@@ -226,7 +228,8 @@ class RegisterEmitter(MemoryEmitter):
                 scf.yield_(step(list(op.inner_iter_args)))
             return list(op.results)
 
-        sizes = fold.block_sizes(axis.extent, terms, self.share_of_tile)
+        would_spill = len(fold.accumulators) > _FEW_ACCUMULATORS * self.share_of_tile
+        sizes = fold.block_sizes(axis.extent, terms, would_spill or self.sums_long_blocks)
         bounds = self.index(start), self.index(end)
         return summation.in_blocks(sizes, *bounds, values, fold.is_sum, loop)
 
