@@ -108,6 +108,21 @@ def test_calls_that_differ_widely_leave_a_margin_for_unseen_ones():
     assert searched(MadeUp(0), 0.02).chosen.error > 0.018
 
 
+def test_of_two_trials_that_are_as_fast_the_more_exact_is_chosen(monkeypatch):
+    monkeypatch.setitem(TIMES, "int8-coarse", 0.995 * TIMES["int8-channels"])
+    found = searched(MadeUp(0), 10, search="random", trials=len(KINDS) - 1)
+    assert min(found.curve, key=lambda point: point.seconds).name == "int8-coarse"
+    assert found.chosen.name == "int8-channels"
+
+
+@pytest.mark.parametrize(("rows", "is_tried"), [(1, True), (128, False)])
+def test_without_instructions_for_it_bf16_is_tried_only_where_memory_binds(rows, is_tried):
+    weights, avx2 = 1 << 28, Peaks(2e11, 2e11, 2e10, 2e11, 1 << 25, True)
+    works = [Work("matmul", ("layer",), 1, rows * weights // 2, weights, weights)]
+    forecast = search.Forecast(works, {"layer": NOISES}, [""], [], avx2)
+    assert ("bf16" in forecast.promising_kinds()) == is_tried
+
+
 def test_only_the_selected_scopes_are_lowered():
     kinds = Precisions.of(searched(MadeUp(0), 0.01, scopes=("layer.1?",)).chosen.precisions)
     lowered = {n for n in range(24) if kinds.kind_of(f"layer.{n}") != "none"}

@@ -13,6 +13,8 @@ from mlirpipe.tuning.measuring.roofline import limits
 _WEIGHT_BITS = {None: 32, BF16: 16, INT8: 8.5, INT8_CHANNELS: 8, INT4: 4.5}
 _INPUT_BLOCKS_COST, _WEIGHT_BLOCKS_COST = 1.15, 1.08
 """By how much a scale for each block slows products of bytes, as measured with VNNI."""
+_WIDENING_COST = 1.15
+"""By how much bf16 slows products on a CPU with no instruction for it, as measured with AVX2."""
 _PRODUCTS = ("matmul", "convolution", "attention")
 
 
@@ -42,6 +44,7 @@ def predicted_seconds(work: Work, kind: str, peaks: Peaks, model_bytes: int) -> 
         rate = peaks.flops_per_second
         if inputs == BF16:
             rate = peaks.half_flops_per_second * peaks.bf16_speedup
+            rate /= _WIDENING_COST if weights and rate == peaks.flops_per_second else 1
         elif inputs in (INT8, INT8_COARSE):
             rate = peaks.half_flops_per_second * max(2, peaks.int8_speedup)
             rate /= _INPUT_BLOCKS_COST if inputs == INT8 else 1

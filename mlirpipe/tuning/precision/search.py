@@ -35,7 +35,7 @@ _WORTH_A_TRIAL = 0.015
 """The share of the best time so far that a mixture must be predicted to save."""
 _MOST_MIXTURES, _MOST_RANDOM_MIXTURES = 8, 64
 _CLEAR_WIN = 0.99
-"""A mixture must beat the best uniform precision by this ratio, or the simpler one is chosen."""
+"""A trial must beat one with less error by this ratio, and a mixture the best uniform one."""
 _DEVIATIONS, _SLACK_ON_UNSEEN = 3, 1.25
 """A call that is so many deviations worse than the mean may exceed the tolerance by this factor."""
 _WIDEST_MARGIN = 4
@@ -258,9 +258,11 @@ class PrecisionSearch:
         """All trials are timed for the curve, and then the fastest mixture must win once more."""
         self._timed(self._trials)
         ranked = sorted(self._passing(), key=lambda trial: trial.seconds)
-        fastest, uniform = ranked[0], next(t for t in ranked if not t.is_mixed)
-        if fastest is uniform:
-            return uniform
+        as_fast = (t for t in ranked if _CLEAR_WIN * t.seconds <= ranked[0].seconds)
+        fastest = min(as_fast, key=lambda trial: trial.built.errors.worst)
+        if not fastest.is_mixed:
+            return fastest
+        uniform = next(t for t in ranked if not t.is_mixed)
         rounds = zip(*_in_turns([fastest.built.seconds, uniform.built.seconds]), strict=True)
         ratio = statistics.median(mixed / plain for mixed, plain in rounds)
         return fastest if ratio < _CLEAR_WIN else uniform
