@@ -28,7 +28,9 @@ def _target_machine(machine: Machine, text: str) -> llvm.TargetMachine:
 def to_llvm_ir(lowered: ir.Module, machine: Machine, lines: Lines | None = None) -> str:
     for function in walk(lowered, "llvm.func"):
         function.attributes["tune_cpu"] = ir.StringAttr.get(machine.tuned_for)
-    return translate(lowered.operation, lines)
+    text = translate(lowered.operation, lines)
+    machine.require_instructions_in(text)
+    return text
 
 
 def object_code(text: str, machine: Machine) -> bytes:

@@ -40,10 +40,7 @@ class Dot:
 
     @property
     def rate(self) -> int:
-        """Its products in a cycle, as a multiple of those of two plain dot instructions.
-
-        By Intel's optimisation manual, a product of whole tiles takes 16 cycles.
-        """
+        """Its products in a cycle, over two plain dots'. Whole tiles are taken to need 16 cycles."""
         return 8 if self.in_tiles else 2 if self.matrix else 1
 
     @property
@@ -133,6 +130,7 @@ _ANY_LANE = -1
 """In a shuffle, a lane whose value does not matter, and so costs no instruction."""
 TABLE_LANES = 16
 """A vector of AVX-512 holds a float for every nibble."""
+LOOK_UP = "x86.avx512.permvar.sf.512"
 
 
 def named(name: str) -> Dot:
@@ -212,7 +210,7 @@ def rounded_to_bf16(dot: Dot, floats: ir.Value) -> ir.Value | None:
 
 def looked_up(table: ir.Value, indices: ir.Value) -> ir.Value:
     """The floats of `table` at the low four bits of each index."""
-    return _call("x86.avx512.permvar.sf.512", table.type, table, indices)
+    return _call(LOOK_UP, table.type, table, indices)
 
 
 def _call(intrinsic: str, result: ir.Type, *operands: ir.Value) -> ir.Value:

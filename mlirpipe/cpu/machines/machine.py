@@ -10,9 +10,9 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 
-from mlirpipe.cpu.machines.dots import DOTS, Dot
+from mlirpipe.cpu.machines.dots import DOTS, LOOK_UP, Dot
 from mlirpipe.cpu.machines.instruction_sets import INSTRUCTION_SETS, InstructionSet, Vectors
-from mlirpipe.errors import InputError
+from mlirpipe.errors import CompileError, InputError
 from mlirpipe.runtime.cpu.architectures import (
     TILE_FEATURES,
     Architecture,
@@ -61,6 +61,15 @@ class Machine:
         dots = reversed(self._usable)
         used = {name: dot for dot in dots for name in dot.intrinsics if name in llvm_ir}
         return tuple(name for name in self.extras if any(name in d.features for d in used.values()))
+
+    def require_instructions_in(self, llvm_ir: str) -> None:
+        """LLVM would end the process at an instruction that the CPU lacks."""
+        present = {name for dot in self._usable for name in dot.intrinsics}
+        needs = {name: dot.features for dot in DOTS for name in dot.intrinsics}
+        needs |= {} if self.looks_up_nibbles else {LOOK_UP: ("avx512f",)}
+        for name, features in needs.items():
+            if name in llvm_ir and name not in present:
+                raise CompileError(f"llvm.{name} needs a target with {', '.join(features)}")
 
     def dots(self, dtype: str) -> list[Dot]:
         """Its instructions for products of `dtype` in vectors, the fastest first."""

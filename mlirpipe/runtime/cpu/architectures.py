@@ -129,5 +129,5 @@ def require_features(features: Iterable[str], what: str = "the program") -> None
 
 @functools.cache
 def _may_use_tiles() -> bool:
-    """Leave is for all of a process's threads, and for its forks."""
+    """The permission holds for all of a process's threads, and for its forks."""
     return ctypes.CDLL(None).syscall(*map(ctypes.c_long, ASK_FOR_TILES)) == 0

@@ -48,7 +48,7 @@ def block_attention(
     graph = functions.read_function(kernel) if kernel.name == "func.func" else None
     if graph is None or (work := Work.of(graph)) is None:
         raise CompileError("mlirpipe.block_attention needs a kernel of attention")
-    is_known = any((d.name, d.dtype, d.lanes) == (dot, "bf16", lanes) for d in DOTS)
+    is_known = (dot, "bf16", lanes) in [(d.name, d.dtype, d.lanes) for d in DOTS if not d.in_tiles]
     if dot and not (is_known and in_bf16.suits(work) and keys % 2 == 0):
         raise CompileError(
             f"mlirpipe.block_attention cannot use '{dot}': it needs an instruction of {lanes} lanes"
