@@ -29,7 +29,7 @@ from mlirpipe.runtime.program.structure import flatten
 from mlirpipe.tuning import display
 from mlirpipe.tuning.measuring.peaks import peaks_of
 from mlirpipe.tuning.precision.savings import Work
-from mlirpipe.tuning.precision.search import Errors, PrecisionSearch, error_on_unseen
+from mlirpipe.tuning.precision.search import Errors, PrecisionSearch
 from mlirpipe.tuning.precision.sensitivity import Noise, measure_noise
 from mlirpipe.tuning.report import Report
 from mlirpipe.tuning.session import Settings
@@ -130,7 +130,7 @@ class RoundedModel:
             max(errors[n] for n in searched),
             max((errors[n] for n in self._held_back), default=None),
             statistics.fmean(usual[n] ** 2 for n in searched) ** 0.5,
-            error_on_unseen(errors),
+            errors,
         )
 
     def noise(self) -> Noise:

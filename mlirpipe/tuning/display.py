@@ -83,10 +83,13 @@ def findings_as_text(found: Findings) -> str:
         layers.add_row(Text(name), kind, str(len(group)), f"{error:.2g}", duration(saved))
     curve = _text_table(["Tried", ""], ["Time", "Speed-up", "Error"])
     for point in sorted(found.curve, key=lambda point: point.error):
-        note = "chosen" if point == found.chosen else "too far" * (point.error > found.tolerance)
+        fault = "too far" if point.error > found.tolerance else "no margin" * point.is_too_close
+        note = "chosen" if point == found.chosen else fault
         speed = f"{found.curve[0].seconds / point.seconds:.2f}x"
         curve.add_row(point.name, note, duration(point.seconds), speed, f"{point.error:.2g}")
-    return f"{rendered(layers)}\n\n{rendered(curve)}"
+    caution = "\nno margin: the calls' errors differ so widely that others could exceed the limit."
+    is_needed = any(point.is_too_close for point in found.curve)
+    return f"{rendered(layers)}\n\n{rendered(curve)}" + caution * is_needed
 
 
 def _text_table(words: Sequence[str], numbers: Sequence[str]) -> Table:

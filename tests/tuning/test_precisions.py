@@ -18,6 +18,7 @@ from mlirpipe.import_.capture.capture import capture, example_arguments
 from mlirpipe.precisions import KINDS, Precisions
 from mlirpipe.report.agreement import relative_error
 from mlirpipe.schedule.target import Peaks
+from mlirpipe.tuning.display import findings_as_text
 from mlirpipe.tuning.precision import assignment, search
 from mlirpipe.tuning.precision.savings import Work
 from mlirpipe.tuning.precision.sensitivity import measure_noise
@@ -94,18 +95,29 @@ def test_the_users_measure_may_have_any_shape(measure):
     json.dumps(own.to_dict(), allow_nan=False)
 
 
-def test_calls_that_differ_widely_leave_a_margin_for_unseen_ones():
-    class Varied(MadeUp):
-        def build(self, precisions):
-            trial = super().build(precisions)
-            errors = [trial.errors.worst * share for share in (0.2, 0.3, 0.5, 0.6, 1)]
-            trial.errors = trial.errors._replace(unseen=search.error_on_unseen(errors))
-            return trial
+class Varied(MadeUp):
+    def build(self, precisions):
+        trial = super().build(precisions)
+        errors = [trial.errors.worst * share for share in (0.2, 0.3, 0.5, 0.6, 1)]
+        trial.errors = trial.errors._replace(of_calls=errors)
+        return trial
 
+
+def test_calls_that_differ_widely_leave_a_margin_for_unseen_ones():
     for errors, bound in ([0.01] * 4, 0.01), ([0, 0.01], 0.01), ([1e-9, 0.01], 0.04):
-        assert search.error_on_unseen(errors) == pytest.approx(bound)
-    assert 0.005 < searched(Varied(0), 0.02).chosen.error < 0.007
+        assert search.error_on_unseen(errors, 3) == pytest.approx(bound)
+    chosen = searched(Varied(0), 0.012).chosen
+    assert chosen.name.startswith("mixed") and 0.25 < chosen.error / 0.012 < 0.35
     assert searched(MadeUp(0), 0.02).chosen.error > 0.018
+
+
+@pytest.mark.parametrize(("room", "is_chosen"), [(1.6, True), (1.2, False)])
+def test_a_uniform_kind_needs_less_margin_and_the_report_says_if_it_lacks_that(room, is_chosen):
+    error = Varied(0).build(Precisions.of("bf16")).errors.worst
+    found = searched(Varied(0), room * error)
+    (uniform,) = (point for point in found.curve if point.name == "bf16")
+    assert (found.chosen.seconds <= uniform.seconds) == is_chosen
+    assert uniform.is_too_close == ("no margin" in findings_as_text(found)) == (not is_chosen)
 
 
 def test_of_two_trials_that_are_as_fast_the_more_exact_is_chosen(monkeypatch):

@@ -40,7 +40,7 @@ class Dot:
 
     @property
     def rate(self) -> int:
-        """Its products in a cycle, over two plain dots'. Whole tiles are taken to need 16 cycles."""
+        """Its speed as a multiple of a plain dot's. Whole tiles are taken to need 16 cycles."""
         return 8 if self.in_tiles else 2 if self.matrix else 1
 
     @property

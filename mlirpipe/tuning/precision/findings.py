@@ -37,6 +37,8 @@ class Point:
     seconds: float
     error: float
     """The worst on the workload."""
+    is_too_close: bool = False
+    """Whether it meets the tolerance, but leaves too small a margin for other inputs."""
 
 
 @dataclass(frozen=True)

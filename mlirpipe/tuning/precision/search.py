@@ -38,6 +38,8 @@ _CLEAR_WIN = 0.99
 """A trial must beat one with less error by this ratio, and a mixture the best uniform one."""
 _DEVIATIONS, _SLACK_ON_UNSEEN = 3, 1.25
 """A call that is so many deviations worse than the mean may exceed the tolerance by this factor."""
+_DEVIATIONS_OF_UNIFORM = 2
+"""Fewer, since a uniform kind is not fitted to these calls, and seldom lies at the very limit."""
 _WIDEST_MARGIN = 4
 """Over the worst call. A few calls with almost no error would otherwise forbid all rounding."""
 _FEWEST_ROUNDS, _MOST_ROUNDS, _TIMING_SECONDS = 3, 31, 2.0
@@ -50,26 +52,25 @@ class Errors(NamedTuple):
     held_back: float | None
     l2: float
     """The root mean square of those calls' relative L2 errors, which is what noise predicts."""
-    unseen: float = 0
-    """What a bad call outside the workload is expected to have."""
+    of_calls: Sequence[float] = (0,)
+    """By the user's measure, of every call."""
 
     @property
     def worst(self) -> float:
         return self.searched if self.held_back is None else max(self.searched, self.held_back)
 
-    @property
-    def binding(self) -> float:
+    def binding(self, deviations: float = _DEVIATIONS) -> float:
         """What must be within the tolerance. Where calls differ widely, it keeps a margin."""
-        return max(self.worst, self.unseen / _SLACK_ON_UNSEEN)
+        return max(self.worst, error_on_unseen(self.of_calls, deviations) / _SLACK_ON_UNSEEN)
 
 
-def error_on_unseen(errors: Sequence[float]) -> float:
+def error_on_unseen(errors: Sequence[float], deviations: float) -> float:
     """An upper bound for one more call. Errors have a long tail, so their logarithms are fitted."""
     logs = [math.log(error) for error in errors if error > 0]
     if len(logs) < 2 or math.inf in logs:
         return max(errors)
     spread = statistics.stdev(logs) * math.sqrt(1 + 1 / len(logs))
-    bound = min(statistics.fmean(logs) + _DEVIATIONS * spread, max(logs) + math.log(_WIDEST_MARGIN))
+    bound = min(statistics.fmean(logs) + deviations * spread, max(logs) + math.log(_WIDEST_MARGIN))
     return math.exp(bound)
 
 
@@ -105,8 +106,14 @@ class _Trial:
     def is_mixed(self) -> bool:
         return self.name.startswith("mixed")
 
-    def point(self) -> Point:
-        return Point(self.name, self.precisions.to_dict(), self.seconds, self.built.errors.worst)
+    def meets(self, tolerance: float) -> bool:
+        deviations = _DEVIATIONS if self.is_mixed else _DEVIATIONS_OF_UNIFORM
+        return self.built.errors.binding(deviations) <= tolerance
+
+    def point(self, tolerance: float) -> Point:
+        error = self.built.errors.worst
+        is_too_close = error <= tolerance and not self.meets(tolerance)
+        return Point(self.name, self.precisions.to_dict(), self.seconds, error, is_too_close)
 
 
 class PrecisionSearch:
@@ -218,7 +225,7 @@ class PrecisionSearch:
         # Mixtures spare the layers whose noise is least predictable, so they outrank the others.
         reached = max((noises[trial] for trial in self._trials if trial.is_mixed), default=-1)
         points = [
-            (n, t.built.errors.binding) for t, n in noises.items() if t.is_mixed or n > reached
+            (n, t.built.errors.binding()) for t, n in noises.items() if t.is_mixed or n > reached
         ]
         high, too_much = min(((n, e) for n, e in points if e > self._tolerance), default=(0, 0))
         fitting = ((n, e) for n, e in points if e <= self._tolerance and (n < high or not high))
@@ -230,9 +237,7 @@ class PrecisionSearch:
         return (low + share * (high - low)) ** 2
 
     def _passing(self) -> list[_Trial]:
-        return [
-            t for t in self._trials if t is self._base or t.built.errors.binding <= self._tolerance
-        ]
+        return [t for t in self._trials if t is self._base or t.meets(self._tolerance)]
 
     def _may_try(self) -> bool:
         most = math.inf if self._settings.trials is None else self._settings.trials
@@ -245,7 +250,7 @@ class PrecisionSearch:
         trial = _Trial(name, precisions, kinds, self._subject.build(precisions))
         trial.seconds, self._trial_seconds = trial.built.seconds(), time.monotonic() - started
         self._trials.append(trial)
-        self._on_trial(trial.point())
+        self._on_trial(trial.point(self._tolerance))
         return trial
 
     def _timed(self, trials: Sequence[_Trial]) -> Sequence[_Trial]:
@@ -273,8 +278,9 @@ class PrecisionSearch:
             cost, whole = costs[layer][kind], costs[layer][NONE].seconds
             real = self._forecast.in_effect(layer, kind)
             layers.append(Layer(layer, real, math.sqrt(cost.noise), whole - cost.seconds))
-        curve, held_back = tuple(t.point() for t in self._trials), winner.built.errors.held_back
-        return Findings(self._tolerance, curve, winner.point(), tuple(layers), held_back)
+        chosen, *curve = (trial.point(self._tolerance) for trial in (winner, *self._trials))
+        held_back = winner.built.errors.held_back
+        return Findings(self._tolerance, tuple(curve), chosen, tuple(layers), held_back)
 
 
 def _in_turns(timers: Sequence[Callable[[], T]]) -> list[list[T]]:
