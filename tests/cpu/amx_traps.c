@@ -26,7 +26,6 @@ typedef struct {
 static __thread Config config;
 static __thread uint8_t tiles[TILES][ROWS][ROW_BYTES];
 static struct sigaction before;
-long products_done;
 
 static int64_t general_register(const greg_t *saved, int number) {
   static const int low[] = {REG_RAX, REG_RCX, REG_RDX, REG_RBX, REG_RSP, REG_RBP, REG_RSI, REG_RDI};
@@ -93,7 +92,6 @@ static int multiply(const Instruction *each) {
       }
       if (each->opcode == DOT_OF_BF16) *real = flushed(flushed(*real) + flushed(halves[0] + halves[1]));
     }
-  __atomic_fetch_add(&products_done, 1, __ATOMIC_RELAXED);
   return 1;
 }
 
