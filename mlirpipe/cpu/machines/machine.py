@@ -68,7 +68,7 @@ class Machine:
         needs = {name: dot.features for dot in DOTS for name in dot.intrinsics}
         needs |= {} if self.looks_up_nibbles else {LOOK_UP: ("avx512f",)}
         for name, features in needs.items():
-            if name in llvm_ir and name not in present:
+            if f"@llvm.{name}" in llvm_ir and name not in present:
                 raise CompileError(f"llvm.{name} needs a target with {', '.join(features)}")
 
     def dots(self, dtype: str) -> list[Dot]:
