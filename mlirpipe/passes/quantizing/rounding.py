@@ -14,7 +14,7 @@ from mlirpipe.index_ir.index import Axis, Index
 from mlirpipe.index_ir.tensor import Computed, Tensor
 from mlirpipe.mlir.locations import Origin
 from mlirpipe.precisions import BLOCK
-from mlirpipe.rounding import ceil_div, round_up
+from mlirpipe.rounding import even_piece, round_up
 from mlirpipe.sizes import Size
 
 _LARGEST_BYTE = 127
@@ -42,7 +42,7 @@ class Operand:
 
 def block_of(channels: int) -> int:
     """How many of `channels` share a scale: as little padding as whole words of int4 allow."""
-    return round_up(ceil_div(channels, ceil_div(channels, BLOCK)), _NIBBLES_IN_A_WORD)
+    return round_up(even_piece(channels, BLOCK), _NIBBLES_IN_A_WORD)
 
 
 def padded_to_blocks(channels: int) -> int:

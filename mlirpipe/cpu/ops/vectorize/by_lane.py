@@ -80,11 +80,8 @@ class ByLaneEmitter(PrefetchingEmitter):
             for each, place in places.items():
                 self.write(self.value(each), place.tensor, place.address)
             return
-        loop = scf.ForOp(*(self.index(constant(n)) for n in (0, over[0].extent, 1)))
-        with self.scope(loop.body):
-            self.known[over[0]] = loop.induction_variable
+        with self.loop_over(over[0], constant(0), constant(over[0].extent)):
             self._fill(over[1:], places)
-            scf.yield_([])
 
     def do_steps(self, fold: Fold, points: Sequence[AxisValues], values: Values) -> Values:
         """A register of inputs for each row at a time, or for each two. More would not fit."""

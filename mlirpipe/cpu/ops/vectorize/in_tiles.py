@@ -7,6 +7,7 @@ buffer first, and the rest of each element is then computed from there, a row at
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 from torch_mlir import ir
@@ -98,7 +99,7 @@ class TileEmitter(PrefetchingEmitter):
         """Yields each variant inside a loop over the rows, where its sums are known."""
         for variant in variants:
             sums = self._sums([scalar.rewrite(self._element, point) for point in variant.points])
-            for _ in self._each_row():
+            with self._each_row():
                 self.known.update({each: self.value(total) for each, total in sums.items()})
                 yield variant
 
@@ -134,7 +135,7 @@ class TileEmitter(PrefetchingEmitter):
         """For sums whose terms hold sums of products, as blocks with their own scales do."""
 
         def store(values: Sequence[Expr]) -> None:
-            for _ in self._each_row():
+            with self._each_row():
                 for value, place in zip(values, places, strict=True):
                     self.write(self.value(value), place.tensor, place.address)
 
@@ -206,7 +207,7 @@ class TileEmitter(PrefetchingEmitter):
                 )
                 return [tile_registers.load(height, self._depth, dtype, *at) for at in places]
         copy = _buffer(strips * height, "i32")
-        for _ in self._each_row():
+        with self._each_row():
             values = list(map(self.value, self._padded(words)))
             kind = ir.VectorType.get([len(values)], values[0].type)
             row = builder.create("vector.from_elements", kind, values)
@@ -241,12 +242,8 @@ class TileEmitter(PrefetchingEmitter):
     def _memory(self, tensor: Tensor, start: Index, stride: Size) -> Values:
         return [self.buffer(tensor), self.index(start), self.size(stride)]
 
-    def _each_row(self) -> Iterator[None]:
-        loop = scf.ForOp(*map(self.index, (constant(0), self._count, constant(1))))
-        with self.scope(loop.body):
-            self.known[self.row] = loop.induction_variable
-            yield
-            scf.yield_([])
+    def _each_row(self) -> AbstractContextManager[None]:
+        return self.loop_over(self.row, constant(0), self._count)
 
     def _loops(
         self, over: Sequence[Axis], values: Values, step: Callable[[Values], Values]

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 from torch_mlir import ir
 from torch_mlir.dialects import bufferization, llvm, memref, scf, vector
@@ -12,7 +13,7 @@ from mlirpipe.index_ir import scalar
 from mlirpipe.index_ir.dtypes import FLOATS
 from mlirpipe.index_ir.emitter import Emitter, Lane, PartialLane, lane_of
 from mlirpipe.index_ir.expr import CHECK, Apply, AxisValues, Expr, Load, find
-from mlirpipe.index_ir.index import Index
+from mlirpipe.index_ir.index import Axis, Index
 from mlirpipe.index_ir.tensor import Literal, Tensor
 from mlirpipe.mlir import builder
 from mlirpipe.mlir.builder import create, like
@@ -158,6 +159,15 @@ class MemoryEmitter(Emitter):
             with self.scope(block):
                 scf.yield_([arm()])
         return branch.result
+
+    @contextmanager
+    def loop_over(self, axis: Axis, start: Index, end: Index, step: int = 1) -> Iterator[None]:
+        """Ops created inside run for each value of `axis`."""
+        loop = scf.ForOp(*map(self.index, (start, end, ix.constant(step))))
+        with self.scope(loop.body):
+            self.known[axis] = loop.induction_variable
+            yield
+            scf.yield_([])
 
     def branches(self, conditions: Sequence[Expr], first: int = 0) -> Iterator[int]:
         """Yields each position inside the branch for that condition. The last is not tested."""

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from torch_mlir.dialects import scf
 
 from mlirpipe.cpu.ops.vectorize.memory import MemoryEmitter
 from mlirpipe.cpu.ops.vectorize.segments import Segment, segments
@@ -132,12 +131,8 @@ class Variants:
 
     def _loop(self, extent: int, start: Index, end: Index, step: int = 1) -> Iterator[Index]:
         """Emits a loop, and yields its variable, which is below `extent`, once inside it."""
-        emitter, axis = self._emitter, Axis(extent)
-        loop = scf.ForOp(*map(emitter.index, (start, end, ix.constant(step))))
-        with emitter.scope(loop.body):
-            emitter.known[axis] = loop.induction_variable
+        with self._emitter.loop_over(axis := Axis(extent), start, end, step):
             yield axis.index
-            scf.yield_([])
 
     def _peeled(self, axis: Axis) -> Iterator[AxisValues]:
         found, is_whole = segments(self._tile.element, axis)
