@@ -14,7 +14,7 @@ _WEIGHT_BITS = {None: 32, BF16: 16, INT8: 8.5, INT8_CHANNELS: 8, INT4: 4.5}
 _INPUT_BLOCKS_COST, _WEIGHT_BLOCKS_COST = 1.15, 1.08
 """By how much a scale for each block slows products of bytes, as measured with VNNI."""
 _WIDENING_COST = 1.15
-"""By how much bf16 slows products on a CPU with no instruction for it, as measured with AVX2."""
+"""A rough factor by which bf16 slows products on a CPU that must widen each operand first."""
 _PRODUCTS = ("matmul", "convolution", "attention")
 
 
